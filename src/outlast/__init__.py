@@ -1,0 +1,71 @@
+"""Outlast keeps distributed training alive through crashes, hangs and preemptions.
+
+The names in ``__all__`` are the public API; every submodule is internal. They load on first use,
+so importing this package does not import torch.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from outlast.errors import (
+        CheckpointError,
+        Interruption,
+        JoinTimeout,
+        OutlastError,
+        Regroup,
+        StateError,
+        Stop,
+        UsageError,
+    )
+    from outlast.worker.data import Data, Step, shard
+    from outlast.worker.elastic import elastic
+    from outlast.worker.loading import load
+    from outlast.worker.parallel import ddp
+    from outlast.worker.probe import heartbeat
+    from outlast.worker.state import PerRank, State
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Data",
+    "Interruption",
+    "JoinTimeout",
+    "OutlastError",
+    "PerRank",
+    "Regroup",
+    "State",
+    "StateError",
+    "Step",
+    "Stop",
+    "UsageError",
+    "ddp",
+    "elastic",
+    "heartbeat",
+    "load",
+    "shard",
+]
+
+_HOMES = {
+    "Data": "worker.data",
+    "PerRank": "worker.state",
+    "State": "worker.state",
+    "Step": "worker.data",
+    "ddp": "worker.parallel",
+    "elastic": "worker.elastic",
+    "heartbeat": "worker.probe",
+    "load": "worker.loading",
+    "shard": "worker.data",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'outlast' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(f"outlast.{_HOMES.get(name, 'errors')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

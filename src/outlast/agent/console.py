@@ -1,0 +1,42 @@
+"""The launcher's standard streams. One that blocks holds up the workers' output, never the agent."""
+
+import contextlib
+import os
+import re
+import select
+import threading
+
+from outlast.errands import Errands
+
+_BACKLOG_LIMIT = 10_000
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_locks = {1: threading.Lock(), 2: threading.Lock()}
+
+
+def write(fd: int, data: bytes) -> None:
+    """Blocks until all is written. Output that nobody reads any more is dropped."""
+    with _locks[fd], contextlib.suppress(OSError):
+        view = memoryview(data)
+        while view:
+            try:
+                view = view[os.write(fd, view) :]
+            except BlockingIOError:  # Someone who shares the stream made it non-blocking.
+                select.select([], [fd], [])
+
+
+def line(text: str) -> bytes:
+    """Error texts and host names come from outside, and must not steer the terminal."""
+    plain = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return f"outlast: {plain}\n".encode(errors="backslashreplace")
+
+
+class Console:
+    def __init__(self) -> None:
+        self._errands = Errands("outlast-console")
+
+    def say(self, text: str) -> None:
+        if self._errands.backlog < _BACKLOG_LIMIT:
+            self._errands.run(lambda: write(2, line(text)))
+
+    async def close(self, timeout_s: float) -> None:
+        await self._errands.finish(timeout_s)

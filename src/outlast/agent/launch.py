@@ -1,0 +1,55 @@
+"""What an agent is asked to do: the command line, parsed."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from outlast.coordinator.election import Rendezvous
+from outlast.core.messages import Spawn
+from outlast.core.values import Death, Settings
+from outlast.forkserver.protocol import Program
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """Where one stream of a worker goes, besides its log in the run folder."""
+
+    console: bool = True
+    prefix: str = ""  # For each line on the console.
+    file: str | None = None
+    filters: tuple[str, ...] = ()  # Lines that hold one of these are also copied to ``filtered``.
+    filtered: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPlan:
+    argv: list[str]
+    environment: dict[str, str | None] = field(default_factory=dict)  # None removes a variable.
+    stdout: Route = Route()
+    stderr: Route = Route()
+    error_file: str | None = None  # Where torch's @record writes.
+
+
+class Launcher(Protocol):
+    """The launcher that the script was written for."""
+
+    environment: dict[str, str]  # For all workers, and set before torch is imported.
+    ranked: bool  # False if the command is its own launcher.
+
+    def plan(self, spawn: Spawn, scratch: str) -> WorkerPlan:
+        """``scratch`` is a local folder that belongs to the run."""
+
+    def record_failure(self, death: Death) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    program: Program
+    launcher: Launcher
+    settings: Settings
+    rendezvous: Rendezvous
+    workers: int
+    preload: bool = True
+    stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    store_port: int = 0  # The port that rank 0 of a plain script is to serve; 0 for any.
+    store_port_flag: str = "--master-port"
+    worker_ports: tuple[int, ...] = ()  # Likewise, one for each worker, if the launcher needs them.

@@ -1,0 +1,310 @@
+"""The agent: ``run`` is ``outlast run``, from the parsed command line to the exit code."""
+
+import asyncio
+import contextlib
+import errno
+import resource
+import secrets
+import signal
+import socket
+from collections.abc import Coroutine
+from typing import Any, assert_never
+
+from outlast.agent import preload
+from outlast.agent.console import Console
+from outlast.agent.crew import Crew
+from outlast.agent.forks import ForkServer
+from outlast.agent.launch import Launch
+from outlast.agent.places import Places
+from outlast.agent.snapshots import Snapshots
+from outlast.agent.uplink import Connection, Uplink
+from outlast.coordinator.election import Over
+from outlast.coordinator.links import Link
+from outlast.coordinator.network import reserve_port
+from outlast.core import messages as m
+from outlast.core.values import ExitCode
+from outlast.errands import Errands
+from outlast.errors import UsageError
+from outlast.forkserver.protocol import Preload, search_path
+
+_FLUSH_S = 30.0
+
+
+def run(launch: Launch) -> int:
+    """When it returns, no process that it started is left."""
+
+    async def main() -> int:
+        with contextlib.ExitStack() as stack:
+            ports = [launch.store_port, *launch.worker_ports]
+            return await Agent(launch, [_reserve(stack, launch, port) for port in ports]).run()
+
+    return asyncio.run(main())
+
+
+def _reserve(stack: contextlib.ExitStack, launch: Launch, port: int) -> int:
+    try:
+        return int(stack.enter_context(reserve_port(port)).getsockname()[1])
+    except OSError as error:
+        why = (
+            "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used: {error.strerror}"
+        )
+        raise UsageError(f"{launch.store_port_flag}: port {port} {why}") from None
+
+
+class Agent:
+    def __init__(self, launch: Launch, ports: list[int]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._launch = launch
+        self._ports = ports
+        self._id = secrets.token_hex(6)
+        self._console = Console()
+        self._say = self._console.say
+        self._uplink = Uplink(launch.rendezvous, launch.settings, self._id, self._say)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
+        self._link: Link | None = None
+        self._places: Places | None = None
+        self._standing: m.Standing | None = None
+        self._drain: m.Drain | None = None
+        self._interrupts = 0
+        self._killed = asyncio.Event()
+        self._handle_signals()  # Before any child exists.
+        program = launch.program
+        self._forks = ForkServer(launch.launcher.environment, program.argv)
+        self._forks.on_death = self._on_fork_server_death
+        self._snapshots = Snapshots(self._say)
+        self._crew = Crew(
+            launch,
+            self._forks,
+            self._snapshots,
+            report=self._report,
+            on_signal=self._request_stop,
+            say=self._say,
+            run=self._start_task,
+        )
+        path = search_path(program.kind, program.argv[0])
+        self._outlook = preload.look_at(program, path)
+        if launch.preload and self._outlook.modules:
+            self._forks.send(Preload(self._outlook.modules, path))
+        _allow_many_connections()
+
+    async def run(self) -> int:
+        try:
+            await self._crew.open()
+            self._start_task(self._stay_connected())
+            self._start_task(self._watch_memory())
+            outcome = await self._outcome
+            await self._wind_down(outcome)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            self._crew.report_survivors(self._forks.close())
+            await self._crew.close(_FLUSH_S)
+            if self._uplink.coordinator is not None:  # With no other node, nobody takes over.
+                self._uplink.coordinator.close(None)
+                await self._uplink.coordinator.closed.wait()
+            if self._places is not None:
+                await asyncio.wait(
+                    [Errands("upload").run(self._places.upload_logs)], timeout=_FLUSH_S
+                )
+            if (
+                self._outcome.done()
+                and not self._outcome.exception()
+                and self._outcome.result().text
+            ):
+                self._say(self._outcome.result().text)
+            await self._console.close(_FLUSH_S)
+        if outcome.death is not None:
+            self._launch.launcher.record_failure(outcome.death)
+        return int(outcome.code)
+
+    async def _wind_down(self, outcome: m.Dismiss) -> None:
+        """Lets the last trees go in their own time, and a coordinator here serve the others on."""
+
+        async def patiently() -> None:
+            for child in self._crew.children.values():
+                if not child.dying:
+                    child.end("SIGTERM", self._launch.settings.failure_grace_s)
+            await self._crew.settled(lambda _: True)
+            coordinator = self._uplink.coordinator
+            if coordinator is not None and not coordinator.closing and self._drain is None:
+                self._say("this node has no workers left, and stays as the job's coordinator")
+                await coordinator.closed.wait()
+
+        waits = [asyncio.create_task(patiently()), asyncio.create_task(self._killed.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+
+    def _fail(self, error: BaseException) -> None:
+        self._killed.set()
+        if not self._outcome.done():
+            self._outcome.set_exception(error)
+
+    def _finish(self, outcome: m.Dismiss) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    async def _watch_memory(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._crew.oom.sample()
+
+    # Signals.
+
+    def _handle_signals(self) -> None:
+        for name in {*self._launch.stop_signals, "SIGUSR1"}:
+            number = signal.Signals[name]
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._loop.add_signal_handler(number, self._on_signal, name)
+        self._loop.add_signal_handler(signal.SIGCHLD, lambda: self._forks.reap_orphans())
+        # A broken invariant in a callback ends the node. asyncio would log it and go on.
+        self._loop.set_exception_handler(self._on_loop_error)
+
+    def _on_loop_error(self, _loop: object, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if error is not None and not isinstance(error, OSError):
+            self._fail(error)
+
+    def _on_signal(self, name: str) -> None:
+        self._interrupts += name == "SIGINT"
+        if self._interrupts > 1:
+            self._killed.set()
+            self._finish(
+                m.Dismiss(ExitCode.STOPPED, "killed by a second interrupt, without saving")
+            )
+            return
+        if self._interrupts == 1 and name == "SIGINT" and self._crew.children:
+            self._say("a second Ctrl-C kills")
+        self._request_stop(name)
+
+    def _request_stop(self, name: str) -> None:
+        whole_job = name == "SIGUSR1"
+        if self._drain is None or whole_job > self._drain.whole_job:
+            self._drain = m.Drain(name, whole_job)
+            self._report(self._drain)
+        if self._outcome.done() and self._uplink.coordinator is not None:
+            self._uplink.coordinator.close(None)
+        elif self._link is None and not self._crew.children:
+            self._finish(m.Dismiss(ExitCode.STOPPED, f"stopped on request ({name})"))
+
+    def _on_fork_server_death(self) -> None:
+        self._killed.set()
+        text = "the fork server has died, so all workers of this node are being killed"
+        self._finish(m.Dismiss(ExitCode.FAILED, text))
+
+    # The coordinator.
+
+    async def _stay_connected(self) -> None:
+        crew = self._crew
+        while True:
+            connection = await self._uplink.connect()
+            if isinstance(connection, Over):
+                self._finish(m.Dismiss(connection.code, connection.text))
+                return
+            # Those that are ending would be news to a new coordinator, and could confuse its ranks.
+            await crew.settled(lambda child: child.dying)
+            lost: asyncio.Future[str] = self._loop.create_future()
+            self._join(connection)
+            connection.link.start(self._on_command, lost.set_result)
+            reason = await asyncio.shield(lost)
+            self._link = None
+            if self._outcome.done():
+                return
+            self._say(f"lost the coordinator: {reason}")
+            self._snapshots.forget_pending()
+            crew.on_coordinator_lost()
+            await crew.settled(lambda child: child.released)
+
+    def _join(self, connection: Connection) -> None:
+        launch, election = self._launch, self._uplink.election
+        if self._places is None or self._places.storage is not election.journal.storage:
+            self._places = Places(election.journal.storage, self._id)
+        standing = self._standing or m.Standing(-1, 0, 0, "")
+        self._link = connection.link
+        self._report(
+            m.Join(
+                host=socket.gethostname(),
+                address=connection.address,
+                workers=launch.workers,
+                store_port=self._ports[0],
+                node_rank=launch.rendezvous.node_rank,
+                worker_ports=self._ports[1:],
+                via=connection.via,
+                sees_folder=election.sees_folder,
+                declared=self._outlook.elastic or self._crew.elastic,
+                survivors=[child.survivor for child in self._crew.children.values()],
+                held=self._snapshots.held(),
+                generation=standing.generation,
+                restarts=standing.restarts,
+                nodes=standing.nodes,
+            )
+        )
+        if self._drain is not None:
+            self._report(self._drain)
+
+    def _report(self, message: m.NodeMessage) -> None:
+        if self._link is not None:
+            self._link.send(message)
+        elif isinstance(message, m.FromWorker) and isinstance(message.report, m.Captured):
+            self._snapshots.drop(message.report.stamp)
+
+    def _on_command(self, command: m.Command) -> None:
+        crew, snapshots, places = self._crew, self._snapshots, self._places
+        assert places is not None
+        match command:
+            case m.Spawn():
+                crew.spawn(command, places)
+            case m.End() | m.Inspect() | m.ToWorker():
+                self._command_child(command)
+            case m.Standing():
+                self._standing = command
+                crew.address = self._uplink.address = command.address
+            case m.Keep():
+                snapshots.keep(command.stamp, {c.local_rank for c in crew.children.values()})
+            case m.Drop():
+                snapshots.drop(command.stamp)
+            case m.Pin() | m.Unpin():
+                snapshots.pin(command.stamp, pinned=isinstance(command, m.Pin))
+            case m.Write():
+                self._start_task(self._write(command, places))
+            case m.Say():
+                self._say(command.text)
+            case m.Dismiss():
+                self._finish(command)
+            case _:
+                assert_never(command)
+
+    def _command_child(self, command: m.End | m.Inspect | m.ToWorker) -> None:
+        child = self._crew.children.get(command.worker)
+        if child is None or child.status.done():
+            return
+        if isinstance(command, m.End):
+            child.end(command.signal, command.grace_s)
+        elif isinstance(command, m.Inspect):
+            self._start_task(self._crew.inspect(child, kill=command.kill))
+        else:
+            self._crew.tell(child, command.order)
+
+    async def _write(self, order: m.Write, places: Places) -> None:
+        link = self._link
+        written = await self._snapshots.write(order, places.storage)
+        if link is self._link:  # A later coordinator knows nothing of this attempt.
+            self._report(written)
+
+
+def _allow_many_connections() -> None:
+    """After the fork server has started, so that the workers keep the user's limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

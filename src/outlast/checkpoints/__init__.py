@@ -1,0 +1,1 @@
+"""Checkpoints as bytes: their format, their storage, their commit. No torch."""

@@ -1,0 +1,58 @@
+"""From a path that a user gives to the checkpoints that it stands for."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.ledger import CHECKPOINTS, catalog_of
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
+from outlast.checkpoints.storage import open_storage
+from outlast.errors import CheckpointError
+
+T = TypeVar("T")
+
+
+def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
+    """Applies ``read`` to a checkpoint, or to the one that a resume of a run would take.
+
+    In a run, a damaged checkpoint gives a warning and the next older one is tried.
+    """
+    location = location.rstrip("/") or "/"
+    storage = open_storage(location)
+    try:
+        names = storage.names("")
+        if MANIFEST in names:
+            return read(CheckpointReader(storage, ""))
+        if location.endswith(f"/{CHECKPOINTS}") and CHECKPOINTS not in names:
+            storage = open_storage(location.removesuffix(f"/{CHECKPOINTS}"))
+        journal = Journal(storage)
+        journal.refresh()
+        catalog = catalog_of(journal)
+    except OSError as error:
+        raise CheckpointError(f"{location} cannot be read: {error.strerror or error}") from None
+    problems = list(journal.damage)
+    last = journal.last_commit
+    while entry := catalog.latest():
+        # A leader may have died between its commit and the rename.
+        unmoved = last is not None and last.entry == entry and bool(storage.names(last.staged))
+        try:
+            result = read(
+                CheckpointReader(storage, last.staged if last and unmoved else entry.folder)
+            )
+        except CheckpointError as error:
+            problems.append(str(error))
+            catalog.reject(entry.name)
+            continue
+        for problem in problems:
+            warnings.warn(f"{problem}; using {entry.name}", stacklevel=3)
+        return result
+    if catalog.entries:
+        problems.append("its other checkpoints have non-finite weights; name one to read it")
+    if problems or catalog.had_any:
+        raise CheckpointError(f"{location} has no good checkpoint: {'; '.join(problems)}")
+    if not names:
+        raise CheckpointError(f"{location} does not exist, or is not a folder with files in it")
+    if journal.length:
+        raise CheckpointError(f"the run in {location} has no checkpoint yet")
+    raise CheckpointError(f"{location} is no run folder, and no checkpoint: it has no {MANIFEST}")

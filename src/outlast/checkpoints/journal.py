@@ -1,0 +1,163 @@
+"""A run's journal: numbered files, each made only if absent. It is the catalog and the fence.
+
+Every takeover, commit and deletion claims the next number. A leader that has been deposed finds
+its next number taken, so it can change nothing.
+"""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+from outlast.checkpoints import sealed
+from outlast.checkpoints.storage import Storage
+from outlast.core.catalog import Entry
+from outlast.core.values import Value
+from outlast.errors import CheckpointError, OutlastError
+
+JOURNAL = "journal"
+_SLOT = re.compile(r"(\d{10})\.json")
+
+
+class Fenced(OutlastError):
+    """Another coordinator has taken the run."""
+
+
+class _Record(Value, tag_field="record", tag=str.lower, omit_defaults=False):
+    pass
+
+
+class Leader(_Record, kw_only=True):
+    """A coordinator took the run. The number of this record is its term."""
+
+    run_id: str
+    node: str
+    host: str
+    pid: int
+    machine: str  # The kernel's boot id.
+    job: str  # Equal for the nodes of one job; empty for a job that takes no other node.
+    address: str = ""
+    port: int = 0
+    lease_s: float
+
+
+class Resigned(_Record):
+    """The leader let go: the job ended, or with no exit code, another node is to go on."""
+
+    exit_code: int | None
+
+
+class Reserved(_Record):
+    """On storage that cannot rename, an attempt writes straight into this folder."""
+
+    folder: str
+
+
+class Committed(_Record):
+    entry: Entry
+    staged: str
+    displaces: bool = False  # A folder of that name was there, and goes aside.
+    rejected: list[str] = []  # Damaged checkpoints, now written off.
+
+
+class Deleted(_Record):
+    name: str
+    attempt: str
+    folder: str
+
+
+class Finished(_Record):
+    """The ``@elastic`` function ran to its end."""
+
+
+JournalRecord = Leader | Resigned | Reserved | Committed | Deleted | Finished
+
+
+class Journal:
+    """What the records add up to. ``refresh`` reads those that are new."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.length = 0
+        self.term = 0
+        self.leader: Leader | None = None
+        self.leaders: dict[int, str] = {}  # The node of each term.
+        self.resigned: Resigned | None = None
+        self.finished_at = 0  # The number of the record, unless a commit followed it.
+        self.entries: dict[str, Entry] = {}
+        self.last_commit: Committed | None = None
+        self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
+        self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
+        self.damage: list[str] = []
+        self._doubtful: JournalRecord | None = None
+
+    def refresh(self) -> None:
+        if self.length and not self.superseded():
+            return
+        matches = map(_SLOT.fullmatch, self.storage.names(JOURNAL))
+        slots = sorted(slot for m in matches if m and (slot := int(m[1])) > self.length)
+        with ThreadPoolExecutor(16) as pool:
+            read = map if self.storage.renames else pool.map
+            for slot, data in zip(slots, read(self.storage.read, map(_path, slots)), strict=True):
+                if slot != self.length + 1:
+                    self.damage.append(f"{self.storage.locate(_path(self.length + 1))} is missing")
+                self.length = slot
+                try:
+                    self._apply(
+                        sealed.unseal(data, JournalRecord, self.storage.locate(_path(slot)))
+                    )
+                except CheckpointError as error:
+                    self.damage.append(str(error))
+
+    def superseded(self) -> bool:
+        """Whether someone has written past what this reader knows."""
+        return self.storage.exists(_path(self.length + 1))
+
+    def deposed(self) -> bool:
+        """Whether the next record is a rival's. Safe beside an ``append`` in another thread."""
+        term, path = self.term, _path(self.length + 1)
+        try:
+            record = sealed.unseal(self.storage.read(path), JournalRecord, path)
+        except (FileNotFoundError, CheckpointError):
+            return False
+        return isinstance(record, Leader) and record.node != self.leaders.get(term)
+
+    def append(self, record: JournalRecord) -> None:
+        """After an ``OSError`` the record may or may not stand; the next call finds out."""
+        if self._doubtful is not None:
+            doubtful, path = self._doubtful, _path(self.length + 1)
+            if self.storage.exists(path) and self.storage.read(path) == sealed.seal(doubtful):
+                self.length += 1
+                self._apply(doubtful)
+        self._doubtful = record
+        created = self.storage.create(_path(self.length + 1), sealed.seal(record))
+        self._doubtful = None
+        if not created:
+            raise Fenced(f"another coordinator has taken over {self.storage.location}")
+        self.length += 1
+        self._apply(record)
+
+    def _apply(self, record: JournalRecord) -> None:
+        match record:
+            case Leader():
+                self.leader, self.term, self.resigned = record, self.length, None
+                self.leaders[self.term] = record.node
+            case Resigned():
+                self.resigned = record
+            case Reserved():
+                self.reserved[record.folder] = False
+            case Committed(entry=entry):
+                for name in [*record.rejected, entry.name]:
+                    self.entries.pop(name, None)
+                self.entries[entry.name] = entry
+                self.deleted.clear()
+                if entry.folder in self.reserved:
+                    self.reserved[entry.folder] = True
+                self.last_commit, self.finished_at = record, 0
+            case Deleted():
+                self.entries.pop(record.name, None)
+                self.deleted[record.folder] = record
+            case Finished():
+                self.finished_at = self.length
+
+
+def _path(slot: int) -> str:
+    return f"{JOURNAL}/{slot:010d}.json"

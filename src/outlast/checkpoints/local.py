@@ -1,0 +1,147 @@
+"""Storage on a local or shared file system."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+
+from outlast.checkpoints.storage import Storage
+
+_BLOCK_BYTES = 4096
+_WRITE_BYTES = 64 * 2**20
+_DIRECT_FROM_BYTES = 2**20
+
+
+class LocalStorage(Storage):
+    renames = True
+
+    def __init__(self, root: str) -> None:
+        self.location = os.path.abspath(root)
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.locate(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def size(self, path: str) -> int:
+        with _opened(self.locate(path), os.O_RDONLY) as fd:  # Opening defeats NFS's stale sizes.
+            return os.fstat(fd).st_size
+
+    def read(self, path: str) -> bytes:
+        with open(self.locate(path), "rb") as file:
+            return file.read()
+
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> None:
+        with _opened(self.locate(path), os.O_RDONLY) as fd:
+            done = 0
+            while done < len(buffer):
+                count = os.preadv(fd, [buffer[done:]], offset + done)
+                if count == 0:
+                    raise EOFError(path)
+                done += count
+
+    def create(self, path: str, data: bytes) -> bool:
+        target = self.locate(path)
+        folder = self._make_parent(target)
+        draft = f"{folder}/.draft-{os.urandom(8).hex()}"
+        try:
+            with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+                _write_all(fd, memoryview(data))
+                os.fsync(fd)
+            try:
+                os.link(draft, target)
+            except FileExistsError:
+                # NFS repeats a request whose answer was lost, and then reports our own link.
+                if os.stat(draft).st_nlink < 2:
+                    return False
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+        _sync_folder(folder)
+        return True
+
+    def overwrite(self, path: str, data: bytes) -> None:
+        target = self.locate(path)
+        self._make_parent(target)
+        with _opened(target, os.O_WRONLY | os.O_CREAT) as fd:  # In place: a full disk allows it.
+            _write_all(fd, memoryview(data))
+            os.ftruncate(fd, len(data))
+
+    def write(self, path: str, data: memoryview) -> None:
+        target = self.locate(path)
+        folder = self._make_parent(target)
+        with _opened(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+            done = _write_direct(fd, data) if len(data) >= _DIRECT_FROM_BYTES else 0
+            _write_all(fd, data, done)
+            os.fsync(fd)
+        _sync_folder(folder)
+
+    def remove(self, path: str) -> None:
+        target = self.locate(path)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.isdir(target) and not os.path.islink(target):
+                shutil.rmtree(target)
+            else:
+                os.unlink(target)
+
+    def rename(self, source: str, target: str) -> None:
+        source, target = self.locate(source), self.locate(target)
+        folder = self._make_parent(target)
+        os.rename(source, target)
+        _sync_folder(folder)
+        _sync_folder(os.path.dirname(source))
+
+    def _make_parent(self, path: str) -> str:
+        folder = os.path.dirname(path)
+        if not os.path.isdir(folder):
+            parent = self._make_parent(folder)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder)
+            _sync_folder(parent)
+        return folder
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags, 0o666)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _sync_folder(folder: str) -> None:
+    with _opened(folder, os.O_RDONLY | os.O_DIRECTORY) as fd:
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot.
+                raise
+
+
+def _write_all(fd: int, data: memoryview, done: int = 0) -> None:
+    while done < len(data):
+        done += os.pwrite(fd, data[done : done + _WRITE_BYTES], done)
+
+
+def _write_direct(fd: int, data: memoryview) -> int:
+    """Writes whole blocks past the page cache, as far as that is allowed. Returns how far.
+
+    It is faster, and does not push the training data out of the cache.
+    """
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    end = len(data) - len(data) % _BLOCK_BYTES
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+        with data[:end] as blocks:
+            _write_all(fd, blocks)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT):
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+    return end

@@ -1,0 +1,177 @@
+"""``outlast.json``: a checkpoint's files with their checksums. Writing by it and reading by it."""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import xxhash
+
+from outlast.checkpoints import sealed, shards
+from outlast.checkpoints.storage import Storage
+from outlast.core.catalog import Entry
+from outlast.core.values import FileSum, Metrics
+from outlast.errors import CheckpointError
+
+MANIFEST = "outlast.json"
+SEGMENT_BYTES = 4 * 2**20
+_READERS = 8
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    kind: str = "state"
+    name: str
+    step: int
+    attempt: str
+    finite: bool
+    metrics: Metrics
+    files: dict[str, FileSum]
+
+    def entry(self, folder: str) -> Entry:
+        return Entry(self.name, self.step, self.attempt, folder, self.metrics, self.finite)
+
+
+def write_manifest(storage: Storage, folder: str, entry: Entry, files: dict[str, FileSum]) -> None:
+    manifest = Manifest(
+        name=entry.name,
+        step=entry.step,
+        attempt=entry.attempt,
+        finite=entry.finite,
+        metrics=entry.metrics,
+        files=dict(sorted(files.items())),
+    )
+    storage.write(f"{folder}/{MANIFEST}", memoryview(sealed.seal(manifest)))
+
+
+def write_shard(storage: Storage, path: str, buffer: memoryview) -> FileSum:
+    """Writes the shard at the start of ``buffer``, and hashes it meanwhile.
+
+    No segment spans two tensors, so that any one of them can be read and checked alone.
+    """
+    layout = shards.read_layout(lambda at, length: bytes(buffer[at : at + length]), path)
+    edges = sorted({0, layout.size_bytes, *(offset for _, offset in layout.pieces)})
+
+    def checksums() -> list[tuple[int, str]]:
+        cuts = [at for a, b in itertools.pairwise(edges) for at in range(a, b, SEGMENT_BYTES)]
+        spans = itertools.pairwise([*cuts, layout.size_bytes])
+        return [(b - a, xxhash.xxh3_64_hexdigest(buffer[a:b])) for a, b in spans]
+
+    with ThreadPoolExecutor(1) as pool, buffer[: layout.size_bytes] as data:
+        segments = pool.submit(checksums)
+        storage.write(path, data)
+        return FileSum(layout.size_bytes, segments.result())
+
+
+class CheckpointReader:
+    """Hands out only bytes that match the manifest. Anything else is a ``CheckpointError``."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage = storage
+        self._prefix = f"{folder}/" if folder else ""
+        self._starts: dict[str, list[int]] = {}
+        with self._reading(MANIFEST) as path:
+            if storage.size(path) > sealed.MAX_BYTES:
+                raise CheckpointError(f"{self.locate(MANIFEST)} is damaged: it is too large")
+            data = storage.read(path)
+        self.manifest: Manifest = sealed.unseal(data, Manifest, self.locate(MANIFEST))
+        for name, file in self.manifest.files.items():
+            lengths = [length for length, _ in file.segments]
+            self._starts[name] = [0, *itertools.accumulate(lengths)]
+            escapes = name.startswith("/") or ".." in name.split("/")
+            if escapes or self._starts[name][-1] != file.size or min(lengths, default=1) < 1:
+                raise CheckpointError(f"{self.locate(MANIFEST)} is damaged: see its entry {name!r}")
+
+    def locate(self, name: str) -> str:
+        return self._storage.locate(self._prefix + name)
+
+    def layouts(self) -> dict[str, shards.Layout]:
+        """The shards' headers, in the order of their parts."""
+
+        def layout(name: str) -> shards.Layout:
+            expected = self.manifest.files[name].size
+            with self._reading(name) as path:
+                size = self._storage.size(path)
+            if size != expected:
+                raise CheckpointError(f"{self.locate(name)} has {size} bytes instead of {expected}")
+            return shards.read_layout(lambda at, n: self.read(name, at, n), self.locate(name))
+
+        names = sorted(self.manifest.files)
+        with ThreadPoolExecutor(_READERS) as pool:
+            return dict(zip(names, pool.map(layout, names), strict=True))
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        starts = self._starts[name]
+        if offset + length > starts[-1]:
+            raise CheckpointError(f"{self.locate(name)} is shorter than its header says")
+        first = starts[bisect.bisect_right(starts, offset) - 1]
+        buffer = memoryview(bytearray(starts[bisect.bisect_left(starts, offset + length)] - first))
+        self._read_run(list(self._segments(name, first, buffer)))
+        return bytes(buffer[offset - first : offset - first + length])
+
+    def fill(self, wants: Iterable[tuple[str, int, memoryview]]) -> None:
+        """Fills buffers in parallel. Each is (file, offset, buffer) and covers whole segments."""
+        runs: list[list[_Segment]] = []
+        for want in sorted(wants, key=lambda want: want[:2]):
+            for segment in self._segments(*want):
+                run = runs[-1] if runs else None
+                if run and run[-1].touches(segment) and segment.end - run[0].start <= SEGMENT_BYTES:
+                    run.append(segment)  # Small neighbours share one request.
+                else:
+                    runs.append([segment])
+        pool = ThreadPoolExecutor(_READERS)
+        try:
+            for _ in pool.map(self._read_run, runs):
+                pass
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _segments(self, name: str, offset: int, buffer: memoryview) -> Iterator["_Segment"]:
+        starts, sums = self._starts[name], self.manifest.files[name].segments
+        index, at, end = bisect.bisect_left(starts, offset), offset, offset + len(buffer)
+        while at < end:
+            if index >= len(sums) or starts[index] != at or starts[index + 1] > end:
+                raise CheckpointError(f"{self.locate(name)} does not match its manifest's segments")
+            following = starts[index + 1]
+            view = buffer[at - offset : following - offset]
+            yield _Segment(name, at, following, sums[index][1], view)
+            index, at = index + 1, following
+
+    def _read_run(self, run: list["_Segment"]) -> None:
+        if not run:
+            return
+        first = run[0]
+        whole = first.buffer if len(run) == 1 else memoryview(bytearray(run[-1].end - first.start))
+        with self._reading(first.file) as path:
+            self._storage.read_into(path, first.start, whole)
+        for segment in run:
+            if len(run) > 1:
+                segment.buffer[:] = whole[segment.start - first.start : segment.end - first.start]
+            if xxhash.xxh3_64_hexdigest(segment.buffer) != segment.checksum:
+                raise CheckpointError(
+                    f"{self.locate(first.file)} is damaged: the checksum of bytes {segment.start}"
+                    f" to {segment.end} does not match"
+                )
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[str]:
+        try:
+            yield self._prefix + name
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise CheckpointError(f"{self.locate(name)} is missing") from None
+        except EOFError:
+            raise CheckpointError(f"{self.locate(name)} is cut short") from None
+        except OSError as error:
+            raise CheckpointError(f"{self.locate(name)} cannot be read: {error.strerror}") from None
+
+
+class _Segment(msgspec.Struct):
+    file: str
+    start: int
+    end: int
+    checksum: str
+    buffer: memoryview
+
+    def touches(self, following: "_Segment") -> bool:
+        return self.file == following.file and self.end == following.start

@@ -1,0 +1,48 @@
+"""A stored JSON document with its format version and its own checksum."""
+
+from typing import Any
+
+import msgspec
+import xxhash
+
+from outlast.errors import CheckpointError, UsageError
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 * 2**20
+
+
+class NewerFormat(UsageError):
+    """Not damage: falling back past it would throw good work away."""
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+    xxh3: str
+    body: msgspec.Raw
+
+
+def _checksum(version: int, body: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(body, seed=version % 2**32)
+
+
+def seal(document: object) -> bytes:
+    body = msgspec.json.encode(document)
+    envelope = _Envelope(FORMAT_VERSION, _checksum(FORMAT_VERSION, body), msgspec.Raw(body))
+    return msgspec.json.encode(envelope) + b"\n"
+
+
+def unseal(data: bytes, kind: Any, path: str) -> Any:
+    """Decodes a document of the type ``kind``; errors name ``path``."""
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        body = bytes(envelope.body)
+        if envelope.xxh3 != _checksum(envelope.version, body):
+            raise CheckpointError(f"{path} is damaged: its checksum does not match")
+        if envelope.version > FORMAT_VERSION:
+            raise NewerFormat(
+                f"{path} has format version {envelope.version}, and this Outlast reads up to"
+                f" {FORMAT_VERSION}. Upgrade Outlast."
+            )
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,154 @@
+"""One part of a state as a safetensors file: the one byte format of memory and storage.
+
+The header's metadata holds the rest of the state, and where each piece lies in its full tensor.
+``docs/checkpoints.md`` specifies it.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from outlast.checkpoints.sealed import FORMAT_VERSION
+from outlast.errors import CheckpointError, StateError
+
+MAX_HEADER_BYTES = 100_000_000  # Stock safetensors refuses more.
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64
+
+ITEM_BYTES = {
+    "BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1,
+    "F8_E4M3FNUZ": 1, "F8_E5M2FNUZ": 1,
+    "U16": 2, "I16": 2, "F16": 2, "BF16": 2,
+    "U32": 4, "I32": 4, "F32": 4,
+    "U64": 8, "I64": 8, "F64": 8, "C64": 8,
+}  # fmt: skip
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """A tensor, or a box cut from one."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    origin: tuple[int, ...]
+    full_shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class Field(msgspec.Struct, frozen=True):
+    kind: str  # module, optimizer, object or value
+    tree: Any
+
+
+class Contents(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All of a part that is not tensor data. Only part 0 has the ``shared`` fields."""
+
+    version: int
+    step: int
+    seed: int
+    rank: int
+    shared: dict[str, Field] = {}
+    own: dict[str, Field] = {}
+    full_shapes: dict[str, tuple[int, ...]] = {}
+
+
+class Layout(msgspec.Struct, frozen=True):
+    contents: Contents
+    pieces: list[tuple[Piece, int]]  # Each with its offset in the file, in file order.
+    size_bytes: int
+
+
+class _Stored(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Origin(msgspec.Struct):
+    saved_offsets: tuple[int, ...]
+
+
+def file_name(part: int, parts: int) -> str:
+    return f"shard-{part:05d}-of-{parts:05d}.safetensors"
+
+
+def lay_out(contents: Contents, pieces: Iterable[Piece]) -> tuple[bytes, Layout]:
+    """Returns the file's first bytes, and where the pieces go."""
+    # safetensors allows no gaps, so only this order aligns every piece to its item size.
+    ordered = sorted(pieces, key=lambda piece: -ITEM_BYTES[piece.dtype])
+    cut = {piece.name: piece.full_shape for piece in ordered if piece.shape != piece.full_shape}
+    contents = msgspec.structs.replace(contents, full_shapes=cut)
+    origins = {piece.name: _Origin(piece.origin) for piece in ordered}
+    header: dict[str, object] = {
+        "__metadata__": {
+            "format": "pt",
+            "outlast": msgspec.json.encode(contents).decode(),
+            "DCP_SHARDING_INFO": msgspec.json.encode(origins).decode(),
+        }
+    }
+    starts, end = [], 0
+    for piece in ordered:
+        starts.append(end)
+        end += piece.size_bytes
+        header[piece.name] = _Stored(piece.dtype, piece.shape, (starts[-1], end))
+    text = msgspec.json.encode(header)
+    text += b" " * (-(len(text) + _LENGTH.size) % _ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise StateError(
+            f"the plain values of this State take {len(text) // 10**6} MB, and a checkpoint holds"
+            f" {MAX_HEADER_BYTES // 10**6} MB of them. Keep large data in tensors or numpy arrays."
+        )
+    head = _LENGTH.pack(len(text)) + text
+    placed = [(piece, len(head) + start) for piece, start in zip(ordered, starts, strict=True)]
+    return head, Layout(contents, placed, len(head) + end)
+
+
+def read_layout(read: Callable[[int, int], bytes], path: str) -> Layout:
+    """Parses a header through ``read(offset, length)``."""
+    try:
+        (length,) = _LENGTH.unpack(read(0, _LENGTH.size))
+        if length > MAX_HEADER_BYTES:
+            raise ValueError(f"its header claims {length} bytes")
+        header = msgspec.json.decode(read(_LENGTH.size, length), type=dict[str, msgspec.Raw])
+        metadata = msgspec.json.decode(header.pop("__metadata__"), type=dict[str, str])
+        contents = msgspec.json.decode(metadata["outlast"], type=Contents)
+        if contents.version > FORMAT_VERSION:
+            raise ValueError(f"it has format version {contents.version}")
+        origins = msgspec.json.decode(metadata["DCP_SHARDING_INFO"], type=dict[str, _Origin])
+        decoder = msgspec.json.Decoder(_Stored)
+        stored = sorted(
+            ((name, decoder.decode(raw)) for name, raw in header.items()),
+            key=lambda item: item[1].data_offsets,
+        )
+        pieces, end = [], 0
+        for name, item in stored:
+            full_shape = contents.full_shapes.get(name, item.shape)
+            piece = Piece(name, item.dtype, item.shape, origins[name].saved_offsets, full_shape)
+            if item.data_offsets != (end, end + piece.size_bytes) or not _fits(piece):
+                raise ValueError(f"tensor {name} lies outside its bounds")
+            pieces.append((piece, _LENGTH.size + length + end))
+            end += piece.size_bytes
+    except (ValueError, KeyError, RecursionError, struct.error, msgspec.MsgspecError) as error:
+        raise CheckpointError(f"{path} is not a shard of an Outlast state: {error}") from None
+    return Layout(contents, pieces, _LENGTH.size + length + end)
+
+
+def _fits(piece: Piece) -> bool:
+    boxes = zip(piece.origin, piece.shape, piece.full_shape, strict=True)
+    return all(start >= 0 and size >= 0 and start + size <= full for start, size, full in boxes)
+
+
+def share_out(sizes: dict[str, int], parts: int) -> dict[str, int]:
+    """Gives each name a part, so that all hold about as many bytes. Every rank gets the same answer."""
+    total, before = max(sum(sizes.values()), 1), 0
+    shares = {}
+    for name in sorted(sizes):
+        shares[name] = min((2 * before + sizes[name]) * parts // (2 * total), parts - 1)
+        before += sizes[name]
+    return shares

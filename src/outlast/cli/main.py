@@ -1,0 +1,44 @@
+"""``outlast COMMAND``. Commands are imported on use, so that help is quick."""
+
+import importlib
+import os
+import sys
+
+from outlast import __version__
+from outlast.errors import OutlastError, UsageError
+
+_COMMANDS = {
+    "run": "launch a training script, and keep it alive",
+    "export": "write a run's or a checkpoint's tensors to one .safetensors or .pt file",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    _fill_standard_streams()
+    if command == "--version":
+        print(f"outlast {__version__}")
+        return 0
+    if command in ("", "-h", "--help"):
+        lines = [f"  {name:8}{summary}" for name, summary in _COMMANDS.items()]
+        usage = "usage: outlast COMMAND [--help] ...\n\nKeeps distributed training alive.\n"
+        print(usage, *lines, sep="\n", file=sys.stdout if command else sys.stderr)
+        return 0 if command else 2
+    try:
+        if command not in _COMMANDS:
+            raise UsageError(f"there is no command {command!r}; there are {', '.join(_COMMANDS)}")
+        return int(importlib.import_module(f"outlast.cli.{command}").main(arguments))
+    except OutlastError as error:
+        from outlast.agent import console
+
+        console.write(2, console.line(f"error: {error}"))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _fill_standard_streams() -> None:
+    """If one is closed, a socket would get its number, and workers' output with it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)

@@ -1,0 +1,137 @@
+"""``outlast run``."""
+
+import contextlib
+from typing import Any
+
+from outlast.cli import parsing
+from outlast.core.values import Cadence, Score, Settings
+from outlast.errors import UsageError
+from outlast.platforms import flags, paddle_flags, torchrun_flags
+from outlast.platforms.flags import Flag
+
+
+def _cadence(text: str) -> Cadence:
+    with contextlib.suppress(ValueError):
+        if text[-1:].isdigit():
+            return Cadence(steps=flags.whole(1)(text))
+        return Cadence(seconds=flags.positive_seconds(text))
+    raise ValueError("a number of steps such as 100, or a time such as 10m")
+
+
+def _score(text: str) -> Score:
+    metric, _, order = text.rpartition(":")
+    if not metric or order not in ("min", "max"):
+        raise ValueError("METRIC:min or METRIC:max")
+    return Score(metric, "min" if order == "min" else "max")
+
+
+def _location(text: str) -> str:
+    if not text:
+        raise ValueError("a path or a URL")
+    return text
+
+
+_time = flags.positive_seconds
+FLAGS = [
+    Flag("--help", None, "show this; with --launcher paddle, Paddle's flags", aliases=("-h",)),
+    Flag(
+        "--run-dir",
+        _location,
+        "checkpoints, events and logs; the same command resumes it (default: a new folder under"
+        " ./outlast-runs)",
+        metavar="PATH_OR_URL",
+    ),
+    Flag("--reopen", None, "train on in a run that has finished"),
+    Flag(
+        "--min-workers",
+        flags.whole(1),
+        "go on with this few (default: minimum nodes x workers per node)",
+        metavar="N",
+    ),
+    Flag("--checkpoint-every", _cadence, "also at a stop and at the end", "5m", "STEPS|T"),
+    Flag("--snapshot-every", _cadence, "to memory (default: at a cost of 1%)", metavar="STEPS|T"),
+    Flag("--keep", flags.whole(1), "the best N, and the latest two (default: 3)", metavar="N"),
+    Flag("--score", _score, "what makes one best (default: being newer)", metavar="METRIC:min|max"),
+    Flag("--resume-nonfinite", None, "resume also from a checkpoint with NaN or infinite weights"),
+    Flag(
+        "--hang-timeout",
+        _time,
+        "after no progress for this long, kill the culprit (default: 10m under @elastic)",
+        metavar="T",
+    ),
+    Flag("--hang-report", _time, "without that, when to name a plain script's culprit", "60s", "T"),
+    Flag("--join-timeout", _time, "waiting for the minimum (default: 10m)", metavar="T"),
+    Flag("--node-timeout", _time, "a node that is silent this long is lost", "15s", "T"),
+    Flag("--regroup-timeout", _time, "a survivor that takes longer is replaced", "60s", "T"),
+    Flag("--failure-grace", flags.seconds, "for the siblings of a failed worker", "30s", "T"),
+    Flag(
+        "--stop-signal",
+        flags.signal_name,
+        "what makes a plain script save (default: the signal received)",
+        metavar="NAME",
+    ),
+    Flag("--launcher", flags.one_of("torchrun", "paddle"), "or paddle", "torchrun", "NAME"),
+    Flag("--bare", None, "supervise one command that is its own launcher; set no rank variables"),
+    Flag("--no-preload", None, "start each worker as a fresh interpreter"),
+]
+
+
+def main(argv: list[str]) -> int:
+    paddle = _asks_for_paddle(argv)
+    theirs = paddle_flags.FLAGS if paddle else torchrun_flags.FLAGS
+    found, command = parsing.scan(argv, [theirs, FLAGS])
+    if any(flag.name == "--help" for flag, _ in found):
+        print("usage: outlast run [flags] SCRIPT [args]\n\nTimes are written 90, 90s, 15m or 2h.")
+        print("\nOutlast's flags:", *parsing.describe(FLAGS), sep="\n")
+        print(
+            f"\n{'Paddle' if paddle else 'torchrun'}'s flags:", *parsing.describe(theirs), sep="\n"
+        )
+        return 0
+    given = parsing.values([*theirs, *FLAGS], found, variables_win=paddle)
+    if not command:
+        raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
+    return _run(given, command, paddle=paddle)
+
+
+def _asks_for_paddle(argv: list[str]) -> bool:
+    """Scripts have a --launcher of their own often enough, so only what precedes them counts."""
+    for end in range(len(argv)):
+        if argv[end] == "paddle" or argv[end].endswith("=paddle"):
+            with contextlib.suppress(UsageError):
+                tables = [paddle_flags.FLAGS, torchrun_flags.FLAGS, FLAGS]
+                found, rest = parsing.scan(argv[: end + 1], tables)
+                if not rest and found[-1][0].name == "--launcher":
+                    return True
+    return False
+
+
+def _run(given: dict[str, Any], command: list[str], *, paddle: bool) -> int:
+    from outlast.agent import node
+    from outlast.coordinator.election import Rendezvous
+    from outlast.platforms import paddle as paddle_contract
+    from outlast.platforms import torchrun
+
+    settings = Settings(
+        min_workers=given["min_workers"],
+        checkpoint_every=given["checkpoint_every"],
+        snapshot_every=given["snapshot_every"],
+        keep=given["keep"],
+        score=given["score"],
+        resume_nonfinite=given["resume_nonfinite"],
+        hang_timeout_s=given["hang_timeout"],
+        hang_report_s=given["hang_report"],
+        join_timeout_s=given["join_timeout"] or Settings().join_timeout_s,
+        node_timeout_s=given["node_timeout"],
+        regroup_timeout_s=given["regroup_timeout"],
+        failure_grace_s=given["failure_grace"],
+        stop_signal=given["stop_signal"],
+    )
+    if paddle and given["bare"]:
+        raise UsageError("--bare and --launcher paddle cannot be used together")
+    base = Rendezvous(run_dir=given["run_dir"], reopen=given["reopen"])
+    launch = (paddle_contract if paddle else torchrun).launch(given, command, settings, base)
+    if launch.settings.max_nodes == 1 and (settings.min_workers or 0) > launch.workers:
+        raise UsageError(
+            f"--min-workers is {settings.min_workers}, and the job has {launch.workers}"
+        )
+    return node.run(launch)

@@ -1,0 +1,1 @@
+"""The shell around the core: connections, the election, the event log. Active in one agent."""

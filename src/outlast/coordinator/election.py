@@ -1,0 +1,197 @@
+"""Finding the leader, or becoming it: by the run folder, with etcd as the arbiter if there is one."""
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+from dataclasses import dataclass, field
+
+from outlast.checkpoints.journal import Fenced, Journal, Leader
+from outlast.checkpoints.storage import open_storage
+from outlast.coordinator.etcd import EtcdSeat
+from outlast.coordinator.handshake import Welcome
+from outlast.coordinator.network import Endpoint
+from outlast.coordinator.seat import Holder, Seat, clock, machine_id
+from outlast.core.job import Succession
+from outlast.core.values import ExitCode, Settings
+from outlast.errors import UsageError
+
+LEASE_TRUST = 0.8  # The share of its lease for which a leader acts, so that it stops first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    """How this node finds its job. With no endpoint, the job is this node alone."""
+
+    endpoint: Endpoint | None = None
+    flag: str = "--rdzv-endpoint"  # The one to name in errors.
+    etcd: bool = False
+    options: dict[str, str] = field(default_factory=dict)
+    node_rank: int | None = None
+    is_host: bool | None = None
+    local_address: str | None = None
+    run_dir: str | None = None
+    reopen: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Over:
+    code: ExitCode
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    leader: Leader | None = None  # One of this job that may be alive.
+    vacant: bool = False
+    waiting_for: str = ""
+    over: Over | None = None
+
+
+class Election:
+    """Every method but ``leading`` blocks."""
+
+    def __init__(self, rendezvous: Rendezvous, settings: Settings, node: str) -> None:
+        self._rendezvous = rendezvous
+        self._settings = settings
+        self._node = node
+        endpoint = rendezvous.endpoint
+        self._job = f"{settings.rdzv_id}@{endpoint}" if endpoint else ""
+        self._etcd: EtcdSeat | None = None
+        if rendezvous.etcd and endpoint is not None:
+            lease_s = settings.node_timeout_s
+            self._etcd = EtcdSeat(endpoint, settings.rdzv_id, rendezvous.options, lease_s)
+        self._seat = Seat(open_storage(rendezvous.run_dir), node) if rendezvous.run_dir else None
+        self._served_term = 0
+        self._run_id = ""
+        self._trusted_until = 0.0
+        self.sees_folder = True
+
+    @property
+    def journal(self) -> Journal:
+        assert self._seat is not None
+        return self._seat.journal
+
+    @property
+    def has_served(self) -> bool:
+        return self._served_term > 0
+
+    @property
+    def can_replace_leader(self) -> bool:
+        return self._etcd is not None or self.sees_folder
+
+    def look(self) -> View:
+        leader = self._etcd.look() if self._etcd else None
+        if leader is not None and leader.node == self._node and self._etcd:
+            self._etcd.resign()
+            leader = None
+        if self._seat is None or not self.sees_folder:
+            may_stand = self._etcd is not None or not self.has_served
+            return View(leader, vacant=leader is None and may_stand)
+        holder, journal = self._seat.look(), self._seat.journal
+        if over := self._over(journal):
+            return View(over=over)
+        if holder is Holder.NONE or journal.leader is None:
+            return View(leader, vacant=leader is None)
+        other = journal.leader
+        if self._job and other.job == self._job:
+            return View(leader, vacant=leader is None) if self._etcd else View(other)
+        where = (
+            f"{journal.storage.location} is in use by another job (pid {other.pid} on {other.host})"
+        )
+        if holder is Holder.ALIVE:
+            raise UsageError(f"--run-dir: {where}. Stop that one, or choose another folder.")
+        return View(waiting_for=f"{where}, unless it has died; waiting up to {other.lease_s:g} s")
+
+    def stand(self, address: str, port: int) -> Succession | None:
+        """Tries to become the leader. Returns what it succeeds to, or None if a rival won."""
+        began = clock()
+        former = self._seat.journal.leader if self._seat else None
+        run_id = former.run_id if former else self._run_id or _new_run_id(self._settings.rdzv_id)
+        leader = Leader(
+            run_id=run_id,
+            node=self._node,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            machine=machine_id(),
+            job=self._job,
+            address=address,
+            port=port,
+            lease_s=self._settings.node_timeout_s,
+        )
+        if self._etcd is not None and not self._etcd.take(leader):
+            return None
+        if self._seat is None:
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+            self._seat = Seat(open_storage(os.path.join("outlast-runs", name)), self._node)
+        if self._etcd is not None:
+            self.journal.refresh()
+        handed_over = self.journal.resigned is not None
+        if not self._seat.take(leader):
+            if self._etcd is not None:
+                self._etcd.resign()
+            return None
+        succession: Succession = "handover" if handed_over else "crash"
+        succession = succession if self.has_served else "none"
+        self._served_term, self._run_id, self.sees_folder = self.journal.term, run_id, True
+        self._trusted_until = began + LEASE_TRUST * leader.lease_s
+        self.renew()
+        return succession
+
+    def follow(self, welcome: Welcome) -> None:
+        """Learns the run folder from a leader, and whether this node sees the same one."""
+        given = self._rendezvous.run_dir
+        if self._seat is None:
+            self._seat = Seat(open_storage(welcome.run_dir), self._node)
+        for patience_s in (0.2, 1.0, None):  # A network file system may show the record late.
+            with contextlib.suppress(OSError):
+                self.journal.refresh()
+            self.sees_folder = self.journal.leaders.get(welcome.term) == welcome.leader
+            if self.sees_folder or patience_s is None:
+                break
+            time.sleep(patience_s)
+            self._seat.journal = Journal(self._seat.storage)
+        if not self.sees_folder and given and self._seat.storage.location != welcome.run_dir:
+            raise UsageError(f"--run-dir is {given} here, and {welcome.run_dir} in the job")
+        self._served_term, self._run_id = welcome.term, welcome.run_id
+
+    def renew(self) -> bool:
+        """Returns False once deposed. A renewal that fails merely lets the lease run on."""
+        assert self._seat is not None
+        began = clock()
+        seats: list[EtcdSeat | Seat] = [self._etcd, self._seat] if self._etcd else [self._seat]
+        for seat in seats:
+            with contextlib.suppress(OSError):
+                if not seat.renew():
+                    self._trusted_until = 0
+                    return False
+                if seat is seats[0]:
+                    self._trusted_until = began + LEASE_TRUST * self._settings.node_timeout_s
+        return True
+
+    def leading(self) -> bool:
+        """Whether no other node can have taken over. A job of one node has no rival to fear."""
+        return not self._job or clock() < self._trusted_until
+
+    def resign(self, exit_code: int | None) -> None:
+        assert self._seat is not None
+        with contextlib.suppress(OSError, Fenced):
+            self._seat.resign(exit_code)
+        if self._etcd is not None:
+            self._etcd.resign()
+
+    def _over(self, journal: Journal) -> Over | None:
+        if not self.has_served:
+            if journal.finished_at and not self._rendezvous.reopen:
+                text = f"the run in {journal.storage.location} has finished; --reopen trains on"
+                return Over(ExitCode.FINISHED, text)
+        elif journal.resigned is not None and journal.resigned.exit_code is not None:
+            return Over(ExitCode(journal.resigned.exit_code), "the job ended without this node")
+        elif journal.finished_at > self._served_term:
+            return Over(ExitCode.FINISHED, "the job has finished")
+        return None
+
+
+def _new_run_id(rdzv_id: str) -> str:
+    return secrets.token_hex(8) if rdzv_id == "none" else rdzv_id

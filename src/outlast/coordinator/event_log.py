@@ -1,0 +1,61 @@
+"""``events.jsonl``. Writing it never holds up a decision, and failing to never ends a run."""
+
+import contextlib
+import os
+import time
+
+import msgspec
+
+from outlast.checkpoints.storage import Storage
+from outlast.core.records import EVENTS_VERSION, Record
+from outlast.errands import Errands
+
+EVENTS = "events.jsonl"
+_BACKLOG_LIMIT = 100_000
+_UPLOAD_EVERY_S = 10.0
+
+
+class EventLog:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._errands = Errands("outlast-events")
+        self._torn = True  # The file may end in a cut line.
+        self._text: bytearray | None = None  # An object cannot be appended to, so it is put whole.
+        self._uploaded_at = 0.0
+
+    def append(self, record: Record) -> None:
+        fields = {"v": EVENTS_VERSION, "time": round(time.time(), 4), **msgspec.to_builtins(record)}
+        line = msgspec.json.encode(fields) + b"\n"
+        if self._errands.backlog < _BACKLOG_LIMIT:
+            self._errands.run(lambda: self._write(line))
+
+    async def close(self, timeout_s: float, *, upload: bool) -> None:
+        if upload:
+            self._errands.run(self._upload)
+        await self._errands.finish(timeout_s)
+
+    def _write(self, line: bytes) -> None:
+        with contextlib.suppress(OSError):
+            if self._storage.renames:
+                self._append_to_file(line)
+                return
+            if self._text is None:
+                exists = self._storage.exists(EVENTS)
+                self._text = bytearray(self._storage.read(EVENTS) if exists else b"")
+            self._text += line
+            if time.monotonic() - self._uploaded_at > _UPLOAD_EVERY_S:
+                self._upload()
+
+    def _append_to_file(self, line: bytes) -> None:
+        with open(self._storage.locate(EVENTS), "a+b", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if self._torn and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                line = b"\n" + line
+            self._torn = True
+            self._torn = file.write(line) != len(line)
+
+    def _upload(self) -> None:
+        if self._text is not None:
+            self._uploaded_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._storage.overwrite(EVENTS, bytes(self._text))

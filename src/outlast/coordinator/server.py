@@ -1,0 +1,243 @@
+"""Runs the core for one term: feeds it events and the time, and carries out its actions."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import assert_never
+
+from outlast.checkpoints.journal import Fenced, Finished
+from outlast.checkpoints.ledger import Ledger
+from outlast.coordinator.election import Election
+from outlast.coordinator.event_log import EventLog
+from outlast.coordinator.handshake import Welcome
+from outlast.coordinator.links import Link, LocalLink, SocketLink
+from outlast.coordinator.network import Listener
+from outlast.coordinator.reception import Reception
+from outlast.core import actions as a
+from outlast.core import records
+from outlast.core.job import Job, Succession
+from outlast.core.messages import Dismiss, Say
+from outlast.core.narration import narrate
+from outlast.core.values import ExitCode, Settings
+from outlast.errands import Errands, describe
+
+RENEWALS_PER_LEASE = 6
+CLOSING_TIMEOUT_S = 60.0
+
+
+class Coordinator:
+    """Made by the node that has just won the election."""
+
+    def __init__(
+        self, election: Election, settings: Settings, node: str, say: Callable[[str], None]
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._election = election
+        self._settings = settings
+        self._node = node
+        self._say = say
+        journal = election.journal
+        assert journal.leader is not None
+        self.welcome = Welcome(journal.storage.location, journal.leader.run_id, journal.term, node)
+        self._ledger = Ledger(journal)
+        self._storage_errands = Errands("outlast-ledger")
+        self._lease_errands = Errands("outlast-lease")
+        self._events = EventLog(journal.storage)
+        self._links: dict[str, Link] = {}
+        self._reception: Reception | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._renewing = asyncio.create_task(self._keep_lease())
+        self._closing: asyncio.Task[None] | None = None
+        self.closed = asyncio.Event()
+
+    async def open(self, succession: Succession, listener: Listener | None, token: bytes) -> Link:
+        """Recovers the catalog and begins to serve. Returns the link of its own node."""
+        welcome, settings = self.welcome, self._settings
+        catalog = await self._storage_errands.run(self._ledger.recover)
+        self._job = Job(
+            settings,
+            catalog,
+            run_id=welcome.run_id,
+            term=welcome.term,
+            own_node=self._node,
+            succession=succession,
+            now=self._loop.time(),
+        )
+        host, takeover = socket.gethostname(), succession != "none"
+        self._log(records.RunStarted(welcome.run_id, welcome.term, host, welcome.run_dir, takeover))
+        for problem in self._election.journal.damage:
+            self._log(records.JournalDamaged(problem))
+        ours, theirs = LocalLink.pair()
+        self._admit(self._node, ours)
+        if listener is not None:
+            self._reception = Reception(listener, token, settings, welcome, self._admit)
+            await self._reception.open()
+        return theirs
+
+    @property
+    def closing(self) -> bool:
+        return self._closing is not None
+
+    def close(self, code: ExitCode | None, *, resign: bool = True) -> None:
+        """Ends the term. With no exit code, the other nodes go on and elect a successor."""
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(code, resign))
+            if self._timer is not None:
+                self._timer.cancel()
+            if self._reception is not None:
+                self._reception.close()
+
+    async def _close(self, code: ExitCode | None, resign: bool) -> None:
+        if resign:  # Before the links close, so that the others find the seat empty.
+            self._storage_errands.run(lambda: self._election.resign(code))
+            if not await self._storage_errands.finish(CLOSING_TIMEOUT_S):
+                self._say(
+                    f"gave up waiting for {self.welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
+                )
+        self._renewing.cancel()
+        for link in self._links.values():
+            link.close()
+        await self._events.close(CLOSING_TIMEOUT_S if resign else 0, upload=resign)
+        await self._storage_errands.finish(0 if resign else CLOSING_TIMEOUT_S)
+        await self._lease_errands.finish(0)
+        for link in self._links.values():
+            if isinstance(link, SocketLink) and resign:
+                await link.gone.wait()
+        self.closed.set()
+
+    def _step_down(self, why: str) -> None:
+        if self._closing is None:
+            self._say(f"this node is no longer the coordinator: {why}")
+            self.close(None, resign=False)
+
+    async def _keep_lease(self) -> None:
+        interval_s = self._settings.node_timeout_s / RENEWALS_PER_LEASE
+        while True:
+            await asyncio.sleep(interval_s)
+            if self._closing is not None and self._election.journal.resigned:
+                return
+            renewal = self._lease_errands.run(self._election.renew)
+            while not (await asyncio.wait([renewal], timeout=interval_s))[0]:
+                self._check_lease()
+            if not renewal.result():
+                self._step_down("another has taken over")
+            self._check_lease()
+
+    def _check_lease(self) -> None:
+        if not self._election.leading():
+            self._step_down("it could not renew its lease in time")
+
+    def _admit(self, node: str, link: Link) -> None:
+        if self._closing is not None:
+            link.close()
+            return
+        if node in self._links:  # It noticed before we did that its connection is dead.
+            self._links[node].close()
+            self._on_lost(node, "it connected anew")
+        self._links[node] = link
+        link.start(
+            lambda message: self._handle(a.Received(node, message)),
+            lambda reason: self._on_lost(node, reason),
+        )
+
+    def _on_lost(self, node: str, reason: str) -> None:
+        if self._closing is None:
+            del self._links[node]
+            self._handle(a.NodeLost(node, reason))
+
+    def _handle(self, event: a.Event) -> None:
+        self._check_lease()  # After a freeze, before anything else.
+        if self._closing is not None:
+            return
+        actions = self._job.handle(event, self._loop.time())
+        # What frees the workers goes out before what is only said.
+        for action in sorted(actions, key=_urgency):
+            self._perform(action)
+        deadline = self._job.deadline
+        if deadline is not None and (self._timer is None or deadline < self._timer.when()):
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(deadline, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._handle(a.Tick())
+
+    def _perform(self, action: a.Action) -> None:
+        ledger = self._ledger
+        match action:
+            case a.Send():
+                if link := self._links.get(action.node):
+                    link.send(action.command)
+            case a.Log():
+                self._log(action.record)
+            case a.Stage():
+                self._store(
+                    lambda: a.Staged(action.stamp, ledger.stage(action.name)),
+                    lambda problem: a.Staged(action.stamp, problem=problem),
+                )
+            case a.Commit():
+                self._store(
+                    lambda: self._commit(action), lambda problem: a.Committed(action.stamp, problem)
+                )
+            case a.Discard():
+                self._store(lambda: ledger.discard(action.folder))
+            case a.Delete():
+                self._store(lambda: ledger.delete(action.entry))
+            case a.MarkFinished():
+                self._store(lambda: self._election.journal.append(Finished()))
+            case a.Close():
+                self.close(action.code)
+            case _:
+                assert_never(action)
+
+    def _commit(self, commit: a.Commit) -> a.Committed:
+        try:
+            self._ledger.commit(commit.folder, commit.entry, commit.files, commit.rejected)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._ledger.discard(commit.folder)
+            raise
+        return a.Committed(commit.stamp)
+
+    def _store(
+        self, call: Callable[[], a.Event | None], failed: Callable[[str], a.Event] | None = None
+    ) -> None:
+        def done(future: "asyncio.Future[a.Event | None]") -> None:
+            try:
+                event = future.result()
+            except Fenced as error:
+                self._step_down(str(error))
+                return
+            except OSError as error:
+                event = failed(describe(error)) if failed else None
+                if event is None:
+                    self._say(f"WARNING: {describe(error)}")
+            if event is not None:
+                self._handle(event)
+
+        self._storage_errands.run(call).add_done_callback(done)
+
+    def _log(self, record: records.Record) -> None:
+        self._events.append(record)
+        text = narrate(record, several_nodes=self._settings.max_nodes > 1)
+        if text is None:
+            return
+        self._say(text)
+        if len(self._links) <= _NARRATE_TO_NODES:
+            for node, link in self._links.items():
+                if node != self._node:
+                    link.send(Say(text))
+
+
+_NARRATE_TO_NODES = 32  # In a larger job only the coordinator's console tells the story.
+
+
+def _urgency(action: a.Action) -> int:
+    if isinstance(action, a.Log):
+        return 1
+    last = isinstance(action, a.Close) or (
+        isinstance(action, a.Send) and isinstance(action.command, Dismiss)
+    )
+    return 2 if last else 0

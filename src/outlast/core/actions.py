@@ -1,0 +1,100 @@
+"""The edge of the core: what its shell tells it, and what it asks its shell to do."""
+
+from dataclasses import dataclass
+
+from outlast.core.catalog import Entry
+from outlast.core.messages import Command, NodeMessage
+from outlast.core.records import Record
+from outlast.core.values import ExitCode, FileSum, Stamp
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    node: str
+    message: NodeMessage
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLost:
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Staged:
+    """Answers ``Stage``."""
+
+    stamp: Stamp
+    folder: str = ""
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Committed:
+    """Answers ``Commit``."""
+
+    stamp: Stamp
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    """``Job.deadline`` has come."""
+
+
+Event = Received | NodeLost | Staged | Committed | Tick
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    node: str
+    command: Command
+
+
+@dataclass(frozen=True, slots=True)
+class Log:
+    record: Record
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """Find this attempt at a checkpoint a folder that no other attempt writes to."""
+
+    stamp: Stamp
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    stamp: Stamp
+    folder: str
+    entry: Entry
+    files: dict[str, FileSum]
+    rejected: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Discard:
+    """Remove what an abandoned attempt staged."""
+
+    folder: str
+
+
+@dataclass(frozen=True, slots=True)
+class Delete:
+    entry: Entry
+
+
+@dataclass(frozen=True, slots=True)
+class MarkFinished:
+    """The ``@elastic`` function ran to its end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    """This coordinator is done. With no exit code the job is not: another node takes over."""
+
+    code: ExitCode | None
+
+
+Action = Send | Log | Stage | Commit | Discard | Delete | MarkFinished | Close

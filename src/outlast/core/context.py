@@ -1,0 +1,76 @@
+"""What the parts of a job's state machine share: the facts, the time, and the way out."""
+
+from dataclasses import dataclass
+
+from outlast.core.actions import Action, Log, Send
+from outlast.core.messages import Command, End, Order, ToWorker
+from outlast.core.records import Record
+from outlast.core.roster import Node, Roster, Worker
+from outlast.core.values import Death, ExitCode, Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    code: ExitCode
+    reason: str
+    death: Death | None = None
+    join_timeout: bool = False
+
+
+class Context:
+    def __init__(self, settings: Settings, run_id: str, term: int, now: float) -> None:
+        self.settings = settings
+        self.run_id = run_id
+        self.term = term
+        self.now = now
+        self.roster = Roster()
+        self.generation = -1
+        self.restarts = 0
+        self.ending: Ending | None = None
+        self.actions: list[Action] = []
+        self._timers: dict[str, float] = {}
+
+    @property
+    def min_workers(self) -> int:
+        return self.settings.min_workers or self.settings.min_nodes * self.roster.workers_per_node
+
+    def send(self, node: Node, command: Command) -> None:
+        self.actions.append(Send(node.id, command))
+
+    def tell(self, worker: Worker, order: Order) -> None:
+        self.send(worker.node, ToWorker(worker.id, order))
+
+    def log(self, record: Record) -> None:
+        self.actions.append(Log(record))
+
+    def dismiss(self, worker: Worker, signal: str | None, grace_s: float) -> None:
+        worker.dismissed = True
+        self.send(worker.node, End(worker.id, signal, grace_s))
+
+    def end(self, ending: Ending) -> None:
+        """Decides the job's outcome. The first failure stands, and overrides a good outcome."""
+        bad = (ExitCode.FAILED, ExitCode.USAGE)
+        if self.ending is None or (self.ending.code not in bad and ending.code in bad):
+            self.ending = ending
+
+    def ending_is(self, code: ExitCode) -> bool:
+        return self.ending is not None and self.ending.code == code
+
+    # Timers have names. A timer that has run out stays due until it is cancelled.
+
+    def due(self, timer: str, after_s: float) -> bool:
+        """Starts the timer unless it is running, and says whether it has run out."""
+        return self._timers.setdefault(timer, self.now + after_s) <= self.now
+
+    def reached(self, timer: str, time: float) -> bool:
+        """Moves the timer to ``time``, and says whether that has come."""
+        self._timers[timer] = time
+        return time <= self.now
+
+    def cancel(self, *timers: str) -> None:
+        for timer in timers:
+            self._timers.pop(timer, None)
+
+    @property
+    def deadline(self) -> float | None:
+        return min((time for time in self._timers.values() if time > self.now), default=None)

@@ -1,0 +1,74 @@
+"""One membership of an elastic job, from its forming to its first break."""
+
+from outlast.core.boundary import Boundary
+from outlast.core.context import Context
+from outlast.core.messages import Form, FromMemory, FromPeers, Source, Standing
+from outlast.core.records import Origin
+from outlast.core.roster import Worker
+from outlast.core.saves import Saves
+from outlast.core.sources import Choice
+from outlast.core.store import Store
+from outlast.core.stragglers import Stragglers
+
+SNAPSHOT_SHARE = 0.01  # Of training time, unless --snapshot-every says otherwise.
+SNAPSHOT_MIN_INTERVAL_S = 2.0
+
+
+class Generation:
+    def __init__(self, context: Context, saves: Saves, ranked: list[Worker], choice: Choice):
+        self._context = context
+        self._saves = saves
+        self.members = ranked
+        self.nodes = list(dict.fromkeys(worker.node for worker in ranked))
+        self.origin = _origin(choice.source)
+        self.unstepped = set(ranked)
+        self.store = Store()
+        self.boundary = Boundary(context, ranked)
+        self.stragglers = Stragglers(context)
+        saves.begin(ranked)
+        settings = context.settings
+        for node in context.roster.nodes.values():
+            standing = Standing(context.generation, context.restarts, len(self.nodes), node.address)
+            context.send(node, standing)
+        for rank, worker in enumerate(ranked):
+            worker.rank = rank
+            form = Form(
+                context.term,
+                context.generation,
+                rank,
+                len(ranked),
+                choice.source,
+                choice.step,
+                context.run_id,
+                settings.checkpoint_every.steps,
+                settings.snapshot_every.steps if settings.snapshot_every else None,
+            )
+            context.tell(worker, form)
+
+    def advance(self) -> None:
+        """Starts the saves that go by the clock. Workers start those that go by steps."""
+        context, saves = self._context, self._saves
+        self.stragglers.advance(self.members)
+        idle = not saves.capturing and not self.unstepped
+        every_s = context.settings.checkpoint_every.seconds
+        if every_s and context.due("checkpoint", every_s) and idle and not saves.writing:
+            context.cancel("checkpoint", "snapshot")
+            context.due("checkpoint", every_s)
+            self.boundary.want("checkpoint")
+        every_s = self._snapshot_interval_s()
+        if every_s and idle and context.due("snapshot", every_s) and not saves.writing:
+            context.cancel("snapshot")
+            self.boundary.want("snapshot")
+        self.boundary.advance()
+
+    def _snapshot_interval_s(self) -> float | None:
+        cadence, last = self._context.settings.snapshot_every, self._saves.snapshot
+        if cadence is not None:
+            return cadence.seconds
+        return max(last.cost_s / SNAPSHOT_SHARE if last else 0, SNAPSHOT_MIN_INTERVAL_S)
+
+
+def _origin(source: Source) -> Origin:
+    if isinstance(source, FromPeers):
+        return "script" if source.initial else "peers"
+    return "memory" if isinstance(source, FromMemory) else "storage"

@@ -1,0 +1,392 @@
+"""The workers of an ``@elastic`` job, through one generation after another.
+
+A worker is starting, training in the current generation, or parked. Every change goes the same
+way: all who train come to park, by agreement or by interruption; the state is saved if it is about
+to be lost; and then the parked are formed into a new generation, or released.
+"""
+
+from outlast.core import sources
+from outlast.core.actions import MarkFinished
+from outlast.core.blame import count
+from outlast.core.context import Context, Ending
+from outlast.core.generation import Generation
+from outlast.core.hangs import HangWatch
+from outlast.core.messages import (
+    Captured,
+    FoundDamage,
+    Holding,
+    Inspect,
+    Interrupt,
+    Parked,
+    Pulse,
+    Release,
+    Report,
+    Stepped,
+    StoreCall,
+)
+from outlast.core.metrics import Curve
+from outlast.core.records import CheckpointRejected, GroupFormed, Recovered, StepRaised
+from outlast.core.roster import Worker, assign_ranks
+from outlast.core.saves import Saves
+from outlast.core.values import Death, ExitCode, Raised, Stamp
+
+# Nobody has died when a step raises, so collectives that all ranks have entered may finish.
+RAISE_GRACE_S = 0.25
+UNEXPLAINED_BREAKS = 5
+
+
+class Group:
+    def __init__(self, context: Context, saves: Saves, hangs: HangWatch) -> None:
+        self._context = context
+        self._saves = saves
+        self._hangs = hangs
+        self._curve = Curve(context.now)
+        self.starting: dict[Worker, None] = {}  # Oldest first.
+        self.training: dict[Worker, None] = {}
+        self.parked: dict[Worker, Parked] = {}
+        self.generation: Generation | None = None
+        self.short = False  # Too few workers are left, and no more are on their way.
+        self.released = False
+        self.needs_restart = False  # These processes cannot form a group; new ones must.
+        self.wants_break = False  # Park all at the next boundary.
+        self._intact = False
+        self._interrupted = False
+        self._returned = 0
+        self._newcomers = 0
+        self.own_group = False
+        self.failed_at: float | None = None
+        self._unexplained = 0
+        self._tried: set[tuple[str, Stamp]] = set()
+
+    def adopt(self, worker: Worker, *, member: bool, parked: Parked | None) -> None:
+        """Takes in a worker that was started under an earlier connection."""
+        worker.stepped = member or (parked is not None and parked.stamp is not None)
+        self.starting[worker] = None
+        if parked is not None:
+            self._on_parked(worker, parked)
+        elif member and not self._intact:
+            # Its agent has interrupted it. It may hold the newest state, so it is waited for.
+            self.training[worker] = self.starting.pop(worker)
+            self._interrupted = True
+
+    def note_failure(self, at: float | None = None) -> None:
+        self._unexplained = 0
+        if self.failed_at is None:
+            self.failed_at = self._context.now if at is None else at
+
+    def lose(self, worker: Worker) -> None:
+        """The worker is gone, or will take no further part."""
+        self.starting.pop(worker, None)
+        parked = self.parked.pop(worker, None)
+        member = worker in self.training or (parked is not None and parked.cause == "returned")
+        self.training.pop(worker, None)
+        if member or not self._intact:
+            self._saves.on_departure(worker)
+        if member:
+            self._interrupt(0)
+
+    def on_report(self, worker: Worker, report: Report) -> None:
+        context, generation = self._context, self.generation
+        match report:
+            case Parked() if worker in self.starting or worker in self.training:
+                self._on_parked(worker, report)
+            case Captured():
+                self._saves.on_captured(worker, report)
+            case FoundDamage():
+                if self._saves.catalog.reject(report.checkpoint):
+                    context.log(CheckpointRejected(report.checkpoint, report.problem))
+                    self._unexplained = 0
+            case _ if generation is None:
+                pass
+            case StoreCall(generation=number) if number == context.generation:
+                for caller, reply in generation.store.handle(worker.id, report):
+                    if caller in context.roster.workers:
+                        context.tell(context.roster.workers[caller], reply)
+            case Holding():
+                generation.boundary.on_holding(worker, report)
+            case Stepped(generation=number) if number == context.generation:
+                self._on_stepped(worker, generation, report.step)
+            case Pulse(generation=number) if number == context.generation:
+                generation.stragglers.on_rate(worker, report.rate)
+                if record := self._curve.add(report.recorded, context.now):
+                    context.log(record)
+
+    def advance(self) -> None:
+        self.short = False
+        self._saves.advance()
+        self._watch_starters()
+        if self.training:
+            self._steer()
+        elif self._context.ending is not None:
+            self._wind_down(self._context.ending)
+        elif self._see_off_draining_nodes():
+            self._regroup()
+
+    def _on_parked(self, worker: Worker, parked: Parked) -> None:
+        context = self._context
+        self.parked[worker] = parked
+        self.own_group |= parked.own_group
+        if worker in self.starting:
+            del self.starting[worker]
+            self._newcomers += 1
+            return
+        del self.training[worker]
+        self._saves.on_departure(worker)
+        step = parked.stamp.step if parked.stamp else None
+        match parked.cause:
+            case "returned":
+                self._returned += 1
+                if self.generation and self._returned == len(self.generation.members):
+                    self._finish(step)
+            case "planned":
+                self._unexplained = 0
+                if self._intact and self.generation and not self.generation.boundary.parking:
+                    for peer in self.training:  # Perhaps not all passed regroup=True.
+                        context.tell(peer, Interrupt(1.0, step or 0))
+                self._intact = False
+            case "raised":
+                assert parked.error is not None
+                context.log(StepRaised(worker.rank, worker.node.host, step, parked.error))
+                self.note_failure()
+                self._interrupt(RAISE_GRACE_S)
+            case _:
+                if self.failed_at is None:
+                    self.failed_at = context.now
+                self._interrupt(0)
+
+    def _finish(self, step: int | None) -> None:
+        ending = self._context.ending
+        if ending is None or ending.code == ExitCode.STOPPED:
+            at = "" if step is None else f" at step {step}"
+            self._context.ending = Ending(ExitCode.FINISHED, f"finished{at}")
+
+    def _on_stepped(self, worker: Worker, generation: Generation, step: int) -> None:
+        context = self._context
+        worker.stepped = True
+        generation.unstepped.discard(worker)
+        if generation.unstepped or not self._intact:
+            return
+        self._unexplained = 0
+        if self.failed_at is not None:
+            seconds = round(context.now - self.failed_at, 4)
+            size = len(generation.members)
+            context.log(Recovered(context.generation, size, step, generation.origin, seconds))
+            if not self.starting and not self.parked:  # Otherwise full size is yet to come.
+                self.failed_at = None
+
+    def _interrupt(self, grace_s: float) -> None:
+        self._intact = False
+        self.needs_restart |= self.own_group
+        if not self._interrupted:
+            self._interrupted = True
+            for worker in self.training:
+                self._context.tell(worker, Interrupt(grace_s))
+
+    def _steer(self) -> None:
+        """Some workers train, or have yet to come back from a broken group."""
+        context, settings = self._context, self._context.settings
+        ending = context.ending
+        if ending is not None and ending.code != ExitCode.STOPPED:
+            self._interrupt(0)
+        leaving = ending is not None or any(n.workers for n in context.roster.draining.values())
+        if leaving and context.due("shutdown", settings.shutdown_timeout_s):
+            for worker in self.training:
+                if not worker.dismissed and (ending is not None or worker.node.drain_signal):
+                    context.dismiss(worker, None, 0)
+        if self._interrupted:
+            self._await_survivors(ending)
+        if self._intact and self.generation is not None:
+            admit = self._newcomers and (
+                not self.starting or context.due("admit", settings.last_call_s)
+            )
+            if leaving or admit or self.wants_break:
+                self.generation.boundary.want("park")
+            self.generation.advance()
+        if not leaving:  # Nothing is killed inside its grace time.
+            everyone = self.generation.members if self.generation else list(self.training)
+            self._hangs.check(everyone, settings.elastic_hang_timeout_s, kill=True)
+
+    def _await_survivors(self, ending: Ending | None) -> None:
+        context = self._context
+        timeout_s = context.settings.regroup_timeout_s
+        if ending is not None and ending.code != ExitCode.STOPPED:
+            timeout_s = min(timeout_s, context.settings.failure_grace_s)
+        if not self.own_group and not context.due("regroup", timeout_s):
+            return
+        # If all are in a long computation, the late ones hold the only state: the hang watch decides.
+        whole = any(parked.stamp for parked in self.parked.values())
+        for worker in self.training:
+            if self.own_group and not worker.dismissed:  # Nothing frees it from a collective.
+                context.dismiss(worker, None, 0)
+            elif whole or (ending is not None and ending.code != ExitCode.STOPPED):
+                self._kill(worker, f"it did not come back to regroup within {timeout_s:g} s")
+
+    def _watch_starters(self) -> None:
+        context, settings = self._context, self._context.settings
+        limit_s = max(settings.join_timeout_s, settings.elastic_hang_timeout_s)
+        for worker in self.starting:
+            if not context.reached("start", worker.spawned_at + limit_s):
+                break
+            self._kill(worker, f"it did not reach its @elastic function within {limit_s:g} s")
+
+    def _kill(self, worker: Worker, reason: str) -> None:
+        if worker.hang is None and not worker.dismissed:
+            worker.hang = reason
+            self._context.send(worker.node, Inspect(worker.id, kill=True))
+
+    def _see_off_draining_nodes(self) -> bool:
+        """Returns whether they need nothing more."""
+        context = self._context
+        workers = [w for node in context.roster.draining.values() for w in node.workers.values()]
+        workers = [worker for worker in workers if not worker.dismissed]
+        if workers and not self._secure(durable=True):
+            return False
+        for worker in workers:
+            self._release(worker, Release(ExitCode.STOPPED))
+        return True
+
+    def _regroup(self) -> None:
+        context, saves = self._context, self._saves
+        if self.starting and (self.generation is None or len(self.parked) < context.min_workers):
+            return
+        if saves.capturing:
+            return
+        if len(self.parked) < context.min_workers:
+            if len(context.roster.workers) == len(self.parked):  # None is still on its way out.
+                self.short = True
+                self._secure(durable=True)
+            return
+        rebuild = self.own_group and self.generation is not None
+        sharded = any(parked.shards for parked in self.parked.values())
+        if (rebuild or sharded) and not self._secure(durable=False):
+            return
+        ranked = assign_ranks(list(self.parked))
+        checkpoint = saves.catalog.latest(nonfinite=context.settings.resume_nonfinite)
+        choice = sources.choose(
+            ranked,
+            self.parked,
+            saves.snapshot,
+            checkpoint,
+            may_start_over=not saves.catalog.had_any,
+        )
+        if saves.writing and (choice is None or choice.step < max(s.step for s in saves.writing)):
+            return  # A newer state is on its way to storage.
+        if self._unexplained > UNEXPLAINED_BREAKS:
+            errors = [parked.error for parked in self.parked.values() if parked.error]
+            error = errors[0] if errors else Raised("no error was reported")
+            reason = f"the workers cannot keep a process group together: {error.summary}"
+            context.end(Ending(ExitCode.FAILED, reason, Death(1, error=error)))
+        elif choice is None and saves.catalog.had_any:
+            context.end(Ending(ExitCode.FAILED, _no_good_checkpoint(saves)))
+        elif choice is None or rebuild:
+            self.needs_restart = True
+        else:
+            self._form(ranked, choice)
+
+    def _form(self, ranked: list[Worker], choice: sources.Choice) -> None:
+        context, before = self._context, self.generation
+        if before is not None or not all(p.cause == "start" for p in self.parked.values()):
+            context.generation += 1  # The first group of a launch has that launch's number.
+        if record := self._curve.flush():
+            context.log(record)
+        self._curve.begin(len(ranked))
+        self.generation = now = Generation(context, self._saves, ranked, choice)
+        if before is None or before.members != ranked or now.origin != "peers":
+            size = len(ranked), len(now.nodes)
+            resized = before is not None and len(before.members) != len(ranked)
+            context.log(GroupFormed(context.generation, *size, choice.step, now.origin, resized))
+        self.training = dict.fromkeys(ranked)
+        self.parked.clear()
+        self._intact, self._interrupted = True, False
+        self._returned = self._newcomers = 0
+        self._unexplained += 1
+        self._tried.clear()
+        self._hangs.restart()
+        context.cancel("regroup", "admit", "shutdown")
+
+    def _secure(self, *, durable: bool) -> bool:
+        """Moves the newest state to memory, or on to storage. Returns whether that is over."""
+        saves = self._saves
+        if saves.capturing or (durable and saves.writing):
+            return False
+        snapshot = saves.snapshot
+        whole = sources.newest_whole(self.parked)
+        if whole is not None and (snapshot is None or snapshot.stamp < whole[0]):
+            stamp, holders = whole
+            if durable and self._stored(stamp.step):
+                return True
+            if self._first_try("capture", stamp):
+                saves.capture(stamp, holders, durable=durable)
+                return False
+        if not durable or snapshot is None or self._stored(snapshot.stamp.step):
+            return True
+        if ("capture", snapshot.stamp) in self._tried and snapshot.durable:
+            return True
+        if self._first_try("write", snapshot.stamp):
+            saves.write_snapshot()
+            return False
+        return True
+
+    def _first_try(self, what: str, stamp: Stamp) -> bool:
+        first = (what, stamp) not in self._tried
+        self._tried.add((what, stamp))
+        return first
+
+    def _stored(self, step: int) -> bool:
+        """Whether a checkpoint of this step would add nothing."""
+        catalog, ending = self._saves.catalog, self._context.ending
+        good, last = catalog.latest(), catalog.latest(nonfinite=True)
+        if last is None:
+            return step == 0 and (ending is None or ending.code != ExitCode.FINISHED)
+        ours = last.attempt.startswith(f"{self._context.term}.")
+        return (good is not None and good.step >= step) or (ours and last.step == step)
+
+    def _wind_down(self, ending: Ending) -> None:
+        context, saves = self._context, self._saves
+        if saves.writing or (ending.code != ExitCode.USAGE and not self._secure(durable=True)):
+            return
+        grace_s = context.settings.failure_grace_s
+        if ending.join_timeout and self.starting and not context.due("farewell", grace_s):
+            return  # So that @elastic can raise it.
+        if record := self._curve.flush():
+            context.log(record)
+        whole = sources.newest_whole(self.parked)
+        newest = whole[0] if whole else saves.snapshot.stamp if saves.snapshot else None
+        unsaved = newest is not None and not self._stored(newest.step)
+        if unsaved and ending.code in (ExitCode.FINISHED, ExitCode.STOPPED):
+            reason = f"{ending.reason}, but its last checkpoint failed: {saves.problem}"
+            context.end(Ending(ExitCode.FAILED, reason))
+        elif ending.code == ExitCode.FINISHED:
+            context.actions.append(MarkFinished())
+        # Even after a failed save, a script gets the chance to store its result by itself.
+        release = Release(ending.code, ending.reason if ending.join_timeout else None)
+        for worker in [*self.starting, *self.parked]:
+            self._release(worker, release)
+        self.released = True
+
+    def _release(self, worker: Worker, release: Release) -> None:
+        context, settings = self._context, self._context.settings
+        parked = self.parked.get(worker)
+        self.lose(worker)
+        if parked is None:
+            context.dismiss(worker, "SIGTERM", settings.failure_grace_s)
+            return
+        context.tell(worker, release)
+        if release.code == ExitCode.STOPPED:
+            context.dismiss(worker, None, settings.shutdown_timeout_s)
+        elif release.code != ExitCode.FINISHED or parked.cause != "returned":
+            context.dismiss(worker, None, settings.failure_grace_s)
+
+
+def _no_good_checkpoint(saves: Saves) -> str:
+    nonfinite = len(saves.catalog.entries)
+    hint = (
+        f" {count(nonfinite, 'checkpoint')} with non-finite weights can be taken with"
+        " --resume-nonfinite."
+        if nonfinite
+        else ""
+    )
+    return (
+        "this run has checkpoints, but none that is good, and it will not start over silently."
+        f"{hint} Restore one from a backup, or choose another --run-dir."
+    )

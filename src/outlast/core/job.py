@@ -1,0 +1,517 @@
+"""The state machine of a job. ``Job.handle`` is the core's one entrance.
+
+An event first changes the facts; ``_advance`` then does whatever the facts call for. A job begins
+as a gang: its workers start together, and when one fails all are ended. Once a worker calls an
+``@elastic`` function, a ``Group`` steers them instead, and they are replaced one by one.
+"""
+
+from collections import deque
+from enum import Enum, auto
+from typing import Literal, assert_never
+
+import msgspec
+
+from outlast.core import records
+from outlast.core.actions import Action, Close, Committed, Event, NodeLost, Received, Staged, Tick
+from outlast.core.catalog import Catalog
+from outlast.core.context import Context, Ending
+from outlast.core.group import Group
+from outlast.core.hangs import HangWatch
+from outlast.core.inquest import Inquest
+from outlast.core.messages import (
+    Declared,
+    Dismiss,
+    Drain,
+    End,
+    Exited,
+    FromWorker,
+    Inspected,
+    Join,
+    Left,
+    NodeMessage,
+    Parked,
+    Pulse,
+    Report,
+    Stepped,
+    Written,
+)
+from outlast.core.policy import Budget, Verdict
+from outlast.core.roster import Node, Worker
+from outlast.core.saves import Saves
+from outlast.core.staffing import Staffing
+from outlast.core.values import Death, ExitCode, Failure, Settings
+
+Succession = Literal["none", "handover", "crash"]
+
+
+class Phase(Enum):
+    GATHERING = auto()  # No worker runs.
+    RUNNING = auto()
+    CLEARING = auto()  # All workers are on their way out; a restart or the end follows.
+    CLOSED = auto()
+
+
+class Job:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        *,
+        run_id: str,
+        term: int,
+        own_node: str,
+        succession: Succession,
+        now: float,
+    ) -> None:
+        self.context = Context(settings, run_id, term, now)
+        self.phase = Phase.GATHERING
+        self.group: Group | None = None
+        self.saves = Saves(self.context, catalog)
+        self.recent: deque[Event] = deque(maxlen=64)
+        self._own_node = own_node
+        self._succession = succession
+        self._former_nodes = 0
+        self._staffing = Staffing(self.context)
+        self._hangs = HangWatch(self.context)
+        self._budget = Budget(settings.max_restarts)
+        self._inquest = Inquest()
+        self._declared = False  # The script looks as if it will call @elastic.
+        self._elastic = False  # It has done so.
+        self._short = False
+
+    @property
+    def deadline(self) -> float | None:
+        """When to send a ``Tick``, if nothing else comes first."""
+        return None if self.phase is Phase.CLOSED else self.context.deadline
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        context = self.context
+        if self.phase is Phase.CLOSED:
+            return []
+        context.now = now
+        self.recent.append(event)
+        match event:
+            case Received(node=name, message=Join() as join):
+                self._on_join(name, join)
+            case Received(node=name) | NodeLost(node=name) if name not in context.roster.nodes:
+                pass  # We have dismissed it.
+            case Received():
+                self._on_message(context.roster.nodes[event.node], event.message)
+            case NodeLost():
+                self._on_node_lost(context.roster.nodes[event.node], event.reason)
+            case Staged():
+                self.saves.on_staged(event)
+            case Committed():
+                self.saves.on_committed(event)
+            case Tick():
+                pass
+            case _:
+                assert_never(event)
+        while self._advance():
+            pass
+        actions, context.actions = context.actions, []
+        return actions
+
+    # The facts.
+
+    def _on_join(self, name: str, join: Join) -> None:
+        context, roster = self.context, self.context.roster
+        node = Node(name, join, join.address)
+        if refusal := roster.refusal(node):
+            context.send(node, Dismiss(ExitCode.USAGE, refusal))
+            return
+        roster.add_node(node, self._own_node)
+        context.log(records.NodeJoined(name, node.host, join.workers))
+        self._staffing.note_arrival(node)
+        self._declared |= join.declared
+        self._former_nodes = max(self._former_nodes, join.nodes)
+        context.restarts = max(context.restarts, join.restarts)
+        inheriting = self._succession != "none"
+        if inheriting:
+            context.generation = max(context.generation, join.generation)
+        self.saves.inherit(node, join.held)
+        for survivor in join.survivors:
+            worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
+            roster.add_worker(worker)
+        if join.survivors and inheriting and self.group is None:
+            self.group, self._elastic = Group(context, self.saves, self._hangs), True
+            if self._succession == "crash":
+                self.group.note_failure()
+        if not join.survivors:
+            return
+        if self.group is None or len(roster.active) >= context.settings.max_nodes:
+            for worker in node.workers.values():
+                context.dismiss(worker, None, 0)
+            return
+        self._staffing.adopt(node)
+        for survivor in join.survivors:
+            worker = roster.workers[survivor.worker]
+            self.group.adopt(worker, member=survivor.member, parked=survivor.parked)
+
+    def _on_message(self, node: Node, message: NodeMessage) -> None:
+        context = self.context
+        match message:
+            case Written():
+                self.saves.on_written(node, message)
+            case Drain():
+                self._on_drain(node, message)
+            case FromWorker() | Exited() | Inspected():
+                worker = context.roster.workers.get(message.worker)
+                if worker is None or worker.node is not node:
+                    return
+                if isinstance(message, FromWorker):
+                    self._on_report(worker, message.report)
+                elif isinstance(message, Exited):
+                    self._on_exit(worker, message.death)
+                elif worker.hang is not None:
+                    hang = worker.rank, node.host, worker.hang, message.stack, message.killed
+                    context.log(records.Hung(*hang))
+                    worker.hang = worker.hang if message.killed else None
+
+    def _on_drain(self, node: Node, drain: Drain) -> None:
+        context, roster = self.context, self.context.roster
+        if context.ending is None and (drain.whole_job or node.drain_signal is None):
+            context.log(records.StopRequested(node.host, drain.signal, drain.whole_job))
+        node.drain_signal = drain.signal
+        roster.draining[node.id] = node
+        if drain.whole_job or len(roster.draining) == len(roster.nodes):
+            context.end(Ending(ExitCode.STOPPED, f"stopped on request ({drain.signal})"))
+        if self.group is None and (node.workers or context.ending is not None):
+            self._clear(context.settings.stop_signal or drain.signal, planned=True)
+
+    def _on_report(self, worker: Worker, report: Report) -> None:
+        context = self.context
+        match report:
+            case Declared():
+                self._declared = True
+            case Left(error=error):
+                self._on_left(worker, report)
+                if error.refusal:
+                    context.end(Ending(ExitCode.USAGE, error.summary, Death(1, error=error)))
+            case Pulse():
+                self._hangs.on_pulse(worker, report)
+                self._budget.note_step(report.step)
+            case Stepped():
+                self._budget.note_step(report.step)
+            case Parked():
+                self._budget.note_step(report.stamp.step if report.stamp else 0)
+                if not worker.node.join.sees_folder and not worker.dismissed:
+                    self._refuse_blind(worker.node)
+                if self.group is None and self.phase is Phase.RUNNING and not worker.dismissed:
+                    self._become_elastic(report)
+        if self.group is not None:
+            self.group.on_report(worker, report)
+
+    def _on_left(self, worker: Worker, left: Left) -> None:
+        if worker.left_with is not None:
+            return
+        worker.left_with, worker.left_at = left.error, self.context.now
+        if self.group is not None and not worker.dismissed:
+            self.group.note_failure()
+            self.group.lose(worker)
+            self.context.send(worker.node, End(worker.id, None, self._settings.failure_grace_s))
+
+    def _become_elastic(self, first: Parked) -> None:
+        self._elastic = True
+        if self._inquest.pending and first.own_group:
+            return  # Its group has lost a member already, so the gang restarts.
+        self.group = Group(self.context, self.saves, self._hangs)
+        self.group.starting = dict.fromkeys(self.context.roster.workers.values())
+        if self._inquest.restarted_at is not None:
+            self.group.note_failure(self._inquest.restarted_at)
+        for worker, failure in self._inquest.take_pending():
+            self._replace(self.group, worker, failure)
+
+    def _refuse_blind(self, node: Node) -> None:
+        reason = (
+            f"{node.host} at {node.address} does not see the run folder that the coordinator"
+            " sees, so its part of a checkpoint would be lost. Give every node a --run-dir on"
+            " shared storage."
+        )
+        if self.group is None or self.group.generation is None:
+            self.context.end(Ending(ExitCode.USAGE, reason))
+        else:
+            self._dismiss(node, Dismiss(ExitCode.USAGE, reason))
+
+    def _on_exit(self, worker: Worker, death: Death) -> None:
+        context = self.context
+        context.roster.remove_worker(worker)
+        self._hangs.forget(worker)
+        self._budget.note_step(death.step or 0)
+        if worker.left_with is not None and not death.provoked and death.error is None:
+            death = msgspec.structs.replace(death, error=worker.left_with)
+        failure = Failure(worker.rank, worker.node.host, death, worker.hang)
+        if self.group is not None:
+            self.group.lose(worker)
+            if not worker.dismissed:
+                self._replace(self.group, worker, failure)
+        elif not death.clean and (not worker.dismissed or self._inquest.pending):
+            self._inquest.add(worker, failure, context.now)
+
+    def _replace(self, group: Group, worker: Worker, failure: Failure) -> None:
+        context, node = self.context, worker.node
+        group.note_failure()
+        self._inquest.conclude(failure, [])
+        if context.ending is not None or node.drain_signal is not None:
+            if context.ending is None or context.ending.code != ExitCode.USAGE:
+                context.log(
+                    records.WorkerFailed(failure, [], "not replacing it: the run is ending")
+                )
+            return
+        if group.own_group:
+            group.needs_restart = True
+            context.log(records.WorkerFailed(failure, [], "its script made the process group"))
+            return
+        verdict = self._judge(worker)
+        self._staffing.strike(node, lost=False)
+        outcome = f"{'' if verdict.allowed else 'not '}replacing it ({verdict.reason})"
+        context.log(records.WorkerFailed(failure, [], outcome))
+        if verdict.allowed:
+            self._staffing.vacate(worker)
+            if self._staffing.bench_if_due(node):
+                for sibling in node.workers.values():
+                    context.dismiss(sibling, None, 0)
+            return
+        ending = Ending(ExitCode.FAILED, self._inquest.account(verdict.reason), failure.death)
+        left = len(context.roster.workers) + len(node.vacancies)
+        growable = self._settings.min_nodes < self._settings.max_nodes and left > 0
+        if left < context.min_workers and not growable and not context.roster.spares:
+            context.end(ending)
+        elif not node.workers and not node.vacancies:
+            self._dismiss(node, Dismiss(ending.code, ending.reason, ending.death))
+
+    def _judge(self, worker: Worker | None) -> Verdict:
+        context = self.context
+        # A signal can strike before the script gets as far as @elastic; a bug there is just a bug.
+        elastic = self._elastic or (self._declared and (worker is None or not worker.left_with))
+        verdict = self._budget.judge(
+            context.restarts,
+            worker,
+            elastic=elastic,
+            generation=context.generation,
+            now=context.now,
+        )
+        context.restarts += verdict.allowed
+        return verdict
+
+    def _on_node_lost(self, node: Node, reason: str) -> None:
+        self.context.log(records.NodeLeft(node.id, node.host, reason, lost=True))
+        self._staffing.strike(node, lost=True)
+        if any(not worker.dismissed for worker in node.workers.values()):
+            if self.group is not None:
+                self.group.note_failure()
+            elif node.drain_signal is None:
+                self._inquest.lost_node = f"{node.host} at {node.address} was lost: {reason}"
+        self._remove(node)
+
+    def _dismiss(self, node: Node, dismiss: Dismiss) -> None:
+        reason = "it was drained" if node.drain_signal else dismiss.text.splitlines()[0]
+        self.context.send(node, dismiss)
+        self.context.log(records.NodeLeft(node.id, node.host, reason, lost=False))
+        self._remove(node)
+        if node.id == self._own_node and node.drain_signal is not None:
+            self._close(None)
+
+    def _remove(self, node: Node) -> None:
+        self._staffing.free_ranks(node)
+        workers = list(node.workers.values())
+        self.context.roster.remove_node(node)
+        self.saves.on_node_gone(node)
+        for worker in workers:
+            self._hangs.forget(worker)
+            if self.group is not None:
+                self.group.lose(worker)
+
+    # What the facts call for.
+
+    def _advance(self) -> bool:
+        """Returns whether it changed something that calls for another look."""
+        before = self.phase, self.context.ending, len(self.context.roster.nodes)
+        match self.phase:
+            case Phase.GATHERING:
+                self._gather()
+            case Phase.RUNNING if self.group is not None:
+                self._run_group(self.group)
+            case Phase.RUNNING:
+                self._run_gang()
+            case Phase.CLEARING:
+                self._finish_clearing()
+            case Phase.CLOSED:
+                return False
+        if self.context.ending is None:
+            self._see_off_drained_nodes()
+        return before != (self.phase, self.context.ending, len(self.context.roster.nodes))
+
+    def _gather(self) -> None:
+        context, settings = self.context, self._settings
+        nodes = len(context.roster.nodes) - len(context.roster.draining)
+        if not context.roster.nodes and context.generation < 0:
+            return
+        if self._succession != "none":
+            if nodes < self._former_nodes - 1 and not context.due("heirs", settings.last_call_s):
+                return
+            if self._succession == "crash" and self.group is None and context.generation >= 0:
+                self._inquest.lost_node = "the coordinator's node was lost"
+                self.phase = Phase.CLEARING
+            elif self.group is not None:
+                self.phase = Phase.RUNNING
+            self._succession = "none"
+            if self.phase is not Phase.GATHERING:
+                return
+        if context.ending is not None:
+            self.phase = Phase.CLEARING
+        elif self._wait_for_more(nodes < settings.min_nodes):
+            if context.ending is not None and self._declared and nodes:
+                self._launch()  # So that @elastic raises JoinTimeout in the script.
+        elif context.roster.workers:
+            pass  # A node that joined again is still ending its old workers.
+        elif (
+            nodes >= settings.max_nodes
+            or context.generation >= 0
+            or context.due("last call", settings.last_call_s)
+        ):
+            self._launch()
+
+    def _wait_for_more(self, short: bool) -> bool:
+        context, timeout_s = self.context, self._settings.join_timeout_s
+        if not short:
+            context.cancel("join")
+        elif context.due("join", timeout_s):
+            reason = f"JoinTimeout after {timeout_s:g} s: {self._staffing.shortfall()}"
+            context.end(Ending(ExitCode.FAILED, reason, join_timeout=True))
+        elif not self._short:
+            shortfall = self._staffing.shortfall()
+            context.log(records.Waiting(f"{shortfall}; waiting up to {timeout_s:g} s"))
+        self._short = short
+        return short
+
+    def _launch(self) -> None:
+        self._staffing.launch()
+        self._hangs.restart()
+        self.context.cancel("last call", "resize", "verdict", "farewell")
+        self.phase = Phase.RUNNING
+
+    def _run_gang(self) -> None:
+        context, settings = self.context, self._settings
+        workers, ending = context.roster.workers, context.ending
+        if self._inquest.pending or self._inquest.lost_node:
+            # If a sibling reaches @elastic, the failed worker can be replaced alone after all.
+            hopeful = self._declared and workers and not self._hangs.distributed
+            if self._inquest.lost_node and hopeful and not self._inquest.pending:
+                self._inquest.lost_node = None
+            elif ending or not hopeful or context.due("verdict", settings.failure_grace_s):
+                self._clear("SIGTERM", planned=False)
+        elif not workers:
+            context.end(Ending(ExitCode.FINISHED, "finished"))
+            self.phase = Phase.CLEARING
+        elif ending is not None and ending.code != ExitCode.FINISHED:
+            if not ending.join_timeout or context.due("farewell", settings.failure_grace_s):
+                self._clear("SIGTERM", planned=False)
+        elif not self._declared and not ending and (newcomers := self._staffing.promotable()):
+            full = len(context.roster.active) + len(newcomers) >= settings.max_nodes
+            if full or context.due("resize", settings.last_call_s):
+                context.log(records.Waiting("restarting the workers to take in more nodes"))
+                self._clear(settings.stop_signal or "SIGTERM", planned=True)
+        elif self._hangs.distributed and ending is None:
+            timeout_s = settings.hang_timeout_s
+            self._hangs.check(
+                workers.values(), timeout_s or settings.hang_report_s, kill=timeout_s is not None
+            )
+
+    def _run_group(self, group: Group) -> None:
+        context = self.context
+        if context.ending is None and not group.own_group:
+            group.starting.update(dict.fromkeys(self._staffing.replenish()))
+        elif context.ending is None and self._staffing.promotable():
+            group.wants_break = True
+        if context.ending is not None or not group.needs_restart:
+            group.advance()
+        if context.ending is None:
+            self._wait_for_more(group.short)
+        if group.needs_restart and context.ending is None:
+            self._restart_group(group)
+        elif group.released:
+            self.group = (
+                None  # What the script does after its @elastic function, it does as a gang.
+            )
+            finished = context.ending_is(ExitCode.FINISHED) and context.roster.workers
+            self.phase = Phase.RUNNING if finished else Phase.CLEARING
+
+    def _restart_group(self, group: Group) -> None:
+        context = self.context
+        if group.failed_at is not None:
+            verdict = self._judge(None)
+            if not verdict.allowed:
+                context.end(Ending(ExitCode.FAILED, self._inquest.account(verdict.reason)))
+                return
+            context.log(records.Waiting(f"restarting all workers ({verdict.reason})"))
+        self._inquest.restarted_at = group.failed_at
+        for worker in context.roster.workers.values():
+            self.saves.on_departure(worker)
+            if not worker.dismissed:
+                context.dismiss(worker, None, 0)
+        self.group, self.phase = None, Phase.CLEARING
+
+    def _clear(self, signal: str, *, planned: bool) -> None:
+        settings = self._settings
+        grace_s = settings.shutdown_timeout_s if planned else settings.failure_grace_s
+        for worker in self.context.roster.workers.values():
+            if not worker.dismissed:
+                self.context.dismiss(worker, signal, grace_s)
+        if self.phase is Phase.RUNNING:
+            self.phase = Phase.CLEARING
+
+    def _finish_clearing(self) -> None:
+        context = self.context
+        if context.roster.workers or self.saves.writing:
+            return
+        if self._inquest.pending or self._inquest.lost_node:
+            self._rule_on_gang()
+        if context.ending is None:
+            self.phase = Phase.GATHERING
+            return
+        ending = context.ending
+        reason = ending.reason
+        if self._elastic and ending.code in (ExitCode.STOPPED, ExitCode.FAILED):
+            reason += self._inquest.resume_hint(self.saves.catalog, "\n" in reason)
+        context.log(records.RunEnded(ending.code, reason))
+        for node in context.roster.nodes.values():
+            context.send(node, Dismiss(ending.code, reason, ending.death))
+        self._close(ending.code)
+
+    def _rule_on_gang(self) -> None:
+        """Every worker is gone, so all the evidence is in."""
+        context = self.context
+        worker, failure, victims = self._inquest.close()
+        preempted = failure is None or failure.death.signal in ("SIGTERM", "SIGINT", "SIGHUP")
+        if context.ending_is(ExitCode.USAGE) or (context.roster.draining and preempted):
+            return
+        if context.ending is None or context.ending.code == ExitCode.STOPPED:
+            verdict = self._judge(worker)
+        else:
+            verdict = Verdict(False, "the run was ending")
+        outcome = f"{'' if verdict.allowed else 'not '}restarting ({verdict.reason})"
+        if worker is not None and failure is not None:
+            context.log(records.WorkerFailed(failure, victims, outcome))
+            self._staffing.strike(worker.node, lost=False)
+            self._staffing.bench_if_due(worker.node)
+        if not verdict.allowed:
+            death = failure.death if failure else None
+            context.end(Ending(ExitCode.FAILED, self._inquest.account(verdict.reason), death))
+
+    def _see_off_drained_nodes(self) -> None:
+        busy = {node for save in self.saves.writing.values() for node in save.nodes}
+        for node in list(self.context.roster.draining.values()):
+            hands_over = node.id == self._own_node
+            if node.workers or node in busy or self.phase is Phase.CLOSED:
+                continue
+            if not hands_over or not (self.saves.writing or self.phase is Phase.CLEARING):
+                self._dismiss(node, Dismiss(ExitCode.STOPPED, "this node has left on request"))
+
+    def _close(self, code: ExitCode | None) -> None:
+        self.context.actions.append(Close(code))
+        self.phase = Phase.CLOSED
+
+    @property
+    def _settings(self) -> Settings:
+        return self.context.settings

@@ -1,0 +1,412 @@
+"""What workers, agents and the coordinator say to each other.
+
+A worker talks only to its agent, which relays in ``FromWorker`` and ``ToWorker`` envelopes. The
+same messages serve one machine and many. They are never stored, and all nodes of a job run the
+same release.
+"""
+
+from typing import Literal
+
+from outlast.core.values import Death, ExitCode, FileSum, Metrics, Raised, Stamp, Value
+
+
+class Message(Value, tag=True):
+    pass
+
+
+# From a worker to the coordinator.
+
+
+class Declared(Message):
+    """The script has decorated a function with ``@elastic``, and is likely to call it."""
+
+
+class Parked(Message):
+    """The worker is outside any group and waits for ``Form``, ``Capture`` or ``Release``.
+
+    ``stamp`` names the whole state that it holds, if any.
+    """
+
+    cause: Literal["start", "planned", "interrupted", "raised", "returned"]
+    stamp: Stamp | None = None
+    pristine: bool = False  # Its state is still as the script built it.
+    shards: int = 0  # How many workers it takes to make its state whole, if it is sharded.
+    own_group: bool = False  # The script made the process group, so it cannot be formed anew.
+    kept: bool = False  # It raised under rollback=False: its state wins.
+    error: Raised | None = None
+
+
+class Left(Message):
+    """An exception has carried the worker out of its ``@elastic`` function, or its script."""
+
+    error: Raised
+
+
+class Stepped(Message):
+    """The worker made its first commit of a generation."""
+
+    generation: int
+    step: int
+
+
+class Pulse(Message):
+    """A few times a second, from a thread that needs the GIL: its absence is evidence too."""
+
+    step: int = 0
+    beats: int = 0
+    collectives: dict[str, int] = {}  # By process group.
+    waiting: bool = False
+    generation: int = -1
+    rate: float | None = None
+    recorded: list[tuple[int, dict[str, float], Metrics]] = []
+
+
+class Holding(Message):
+    """Answers ``Propose``: the worker will not commit ``step + 1`` before ``Decide``."""
+
+    proposal: int
+    step: int
+
+
+class Captured(Message):
+    """The worker's part of a state is in its agent's memory, or ``problem`` says why not."""
+
+    stamp: Stamp
+    part: int
+    durable: bool
+    problem: str | None = None
+    finite: bool = True
+    schema: int = 0  # A hash of the names and sizes of the tensors that the parts share out.
+    cost_s: float = 0
+    metrics: Metrics = {}
+    recorded: dict[str, float] = {}
+
+
+class FoundDamage(Message):
+    checkpoint: str
+    problem: str
+
+
+class StoreCall(Message):
+    """One operation on a generation's rendezvous store."""
+
+    generation: int
+    call: int
+    operation: Literal["set", "get", "add", "check", "compare_set", "delete", "count"]
+    keys: list[str]
+    values: list[bytes] = []
+
+
+Report = Declared | Parked | Left | Stepped | Pulse | Holding | Captured | FoundDamage | StoreCall
+
+
+# From the coordinator to a worker.
+
+
+class FromPeers(Message):
+    """The first holder's state goes to all; the other holders help to send it."""
+
+    holders: list[int]
+    initial: bool = False
+
+
+class FromMemory(Message):
+    stamp: Stamp
+    servers: list[int]  # For each part, a rank on the node that holds it.
+
+
+class FromStorage(Message):
+    checkpoint: str
+    folder: str
+
+
+Source = FromPeers | FromMemory | FromStorage
+
+
+class Form(Message):
+    """Make a generation's process group, take the state from ``source``, and train."""
+
+    term: int
+    generation: int
+    rank: int
+    world_size: int
+    source: Source
+    step: int
+    run_id: str = ""
+    checkpoint_steps: int | None = None
+    snapshot_steps: int | None = None
+    # The agent fills these in.
+    interface: str | None = None
+    buffers: dict[int, str] = {}
+
+
+class Interrupt(Message):
+    """Leave the group: at the next boundary, and by breaking it once ``grace_s`` has passed.
+
+    A worker that has not reached ``after_step`` goes on until it has.
+    """
+
+    grace_s: float = 0
+    after_step: int = 0
+
+
+class Propose(Message):
+    generation: int
+    proposal: int
+
+
+Purpose = Literal["snapshot", "checkpoint", "park"]
+
+
+class Decide(Message):
+    """Ends a hold. ``step`` is None when the proposal expired."""
+
+    generation: int
+    step: int | None
+    purposes: list[Purpose]
+
+
+class Capture(Message):
+    """Put part ``part`` of ``parts`` of the state named ``stamp`` into the agent's memory."""
+
+    stamp: Stamp
+    part: int
+    parts: int
+    durable: bool
+    reminder: bool = False  # The worker may have done so already.
+
+
+class Saved(Message):
+    stamp: Stamp
+    problem: str | None = None
+
+
+class Release(Message):
+    """Leave the ``@elastic`` function for good."""
+
+    code: ExitCode
+    join_timeout: str | None = None
+
+
+class Fastest(Message):
+    rate: float
+
+
+class StoreReply(Message):
+    call: int
+    values: list[bytes]
+
+
+Order = Form | Interrupt | Propose | Decide | Capture | Saved | Release | Fastest | StoreReply
+
+
+# Between a worker and its own agent.
+
+
+class Attach(Message):
+    secret: str
+
+
+class Attached(Message):
+    run_dir: str
+    page: str  # A file: the worker keeps its step at the start, and appends stack dumps.
+
+
+class Signalled(Message):
+    """The worker got a stop signal that was perhaps meant for the whole node."""
+
+    signal: str
+
+
+class Borrow(Message):
+    """Asks for a buffer for one part. ``need`` says how long it is worth waiting for."""
+
+    stamp: Stamp
+    part: int
+    parts: int
+    size_bytes: int
+    need: Literal["snapshot", "periodic", "must"]
+
+
+class Lent(Message):
+    path: str = ""
+    on_disk: bool = False
+    problem: str | None = None
+
+
+class Prepare(Message):
+    """Asks for this worker's buffers ahead of time, to fault their pages in."""
+
+    size_bytes: int
+
+
+class Prepared(Message):
+    paths: list[str]
+
+
+FromOwnWorker = Report | Attach | Signalled | Borrow | Prepare
+ToOwnWorker = Order | Attached | Lent | Prepared
+
+
+# From an agent to the coordinator.
+
+
+class Survivor(Value):
+    """A worker that has outlived its coordinator, or its agent's connection."""
+
+    worker: str
+    local_rank: int
+    rank: int
+    member: bool
+    parked: Parked | None
+
+
+class Held(Value):
+    """The parts of a snapshot that one agent holds."""
+
+    stamp: Stamp
+    parts: list[int]
+    total: int
+    finite: bool = True
+
+
+class Join(Message):
+    host: str
+    address: str
+    workers: int
+    store_port: int
+    node_rank: int | None = None
+    worker_ports: list[int] = []  # For launchers that give every rank an endpoint.
+    via: str = ""  # The address at which it reached the coordinator.
+    sees_folder: bool = True
+    declared: bool = False
+    # What a node that joins again remembers, so that a new coordinator can carry on.
+    survivors: list[Survivor] = []
+    held: list[Held] = []
+    generation: int = -1
+    restarts: int = 0
+    nodes: int = 0
+
+
+class FromWorker(Message):
+    worker: str
+    report: Report
+
+
+class Exited(Message):
+    worker: str
+    death: Death
+
+
+class Inspected(Message):
+    worker: str
+    stack: str
+    killed: bool
+
+
+class Written(Message):
+    """This node's parts of a checkpoint are durable in its staging folder."""
+
+    stamp: Stamp
+    folder: str
+    files: dict[str, FileSum]
+    problem: str | None = None
+
+
+class Drain(Message):
+    """This node must leave, or with ``whole_job`` all must."""
+
+    signal: str
+    whole_job: bool = False
+
+
+NodeMessage = Join | FromWorker | Exited | Inspected | Written | Drain
+
+
+# From the coordinator to an agent.
+
+
+class Spawn(Message):
+    worker: str
+    local_rank: int
+    rank: int
+    world_size: int
+    node_rank: int
+    nodes: int
+    address: str
+    master_address: str
+    master_port: int
+    restarts: int
+    elastic: bool
+    endpoints: list[str] = []
+
+
+class End(Message):
+    """Send the worker ``signal``, if any, and kill its tree once ``grace_s`` has passed."""
+
+    worker: str
+    signal: str | None
+    grace_s: float
+
+
+class Inspect(Message):
+    """Read the worker's Python stack; with ``kill``, then end it."""
+
+    worker: str
+    kill: bool
+
+
+class ToWorker(Message):
+    worker: str
+    order: Order
+
+
+class Standing(Message):
+    """What an agent must remember for the next coordinator, and where peers can reach it."""
+
+    generation: int
+    restarts: int
+    nodes: int
+    address: str
+
+
+class Keep(Message):
+    """This snapshot is whole: older ones may go."""
+
+    stamp: Stamp
+
+
+class Drop(Message):
+    stamp: Stamp
+
+
+class Pin(Message):
+    """A ``Write`` will follow: until it is done, or ``Unpin`` comes, this snapshot must stay."""
+
+    stamp: Stamp
+
+
+class Unpin(Message):
+    stamp: Stamp
+
+
+class Write(Message):
+    stamp: Stamp
+    folder: str
+
+
+class Say(Message):
+    text: str
+
+
+class Dismiss(Message):
+    """The node's part in the job is over."""
+
+    code: ExitCode
+    text: str = ""
+    death: Death | None = None
+
+
+Command = (
+    Spawn | End | Inspect | ToWorker | Standing | Keep | Drop | Pin | Unpin | Write | Say | Dismiss
+)

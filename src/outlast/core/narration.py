@@ -1,0 +1,75 @@
+"""The console's line for a record."""
+
+from outlast.core import blame
+from outlast.core import records as r
+
+_SOURCES = {
+    "script": "the script's own start",
+    "peers": "a peer",
+    "memory": "the snapshot in memory",
+    "storage": "a checkpoint",
+}
+
+
+def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
+    """Returns None for what belongs in the event log alone."""
+    match record:
+        case r.RunStarted(takeover=True):
+            return f"{record.host} has taken over as the coordinator"
+        case r.RunStarted():
+            return f"run folder: {record.folder}"
+        case r.NodeLeft():
+            return f"node {record.host} {'was lost' if record.lost else 'left'}: {record.reason}"
+        case r.NodeBenched():
+            return (
+                f"node {record.host} has failed {record.failures} times;"
+                f" leaving it out for {record.for_s:g} s"
+            )
+        case r.Waiting():
+            return record.reason
+        case r.WorkersLaunched() if several_nodes:
+            return f"starting {_size(record.world_size, record.nodes)}"
+        case r.WorkerFailed():
+            return f"{blame.headline(record.failure)}; {record.outcome}"
+        case r.StepRaised():
+            at = "" if record.step is None else f" at step {record.step}"
+            what = record.error.summary.splitlines()[0]
+            return f"rank {record.rank} on {record.host} raised {what}{at}; regrouping"
+        case r.Hung():
+            then = "killing it" if record.killed else "--hang-timeout would kill it"
+            where = f"rank {record.rank} on {record.host}"
+            return f"{where} hangs: {record.reason}; {then}\n{blame.indent(record.stack)}"
+        case r.GroupFormed(source="storage"):
+            size = _size(record.world_size, record.nodes)
+            return f"resuming from the checkpoint of step {record.step} with {size}"
+        case r.GroupFormed() if record.resized:
+            return f"going on from step {record.step} with {_size(record.world_size, record.nodes)}"
+        case r.Recovered():
+            return (
+                f"recovered in {record.seconds:.2f} s: step {record.step} is done on"
+                f" {blame.count(record.world_size, 'worker')}, with state from"
+                f" {_SOURCES[record.source]}"
+            )
+        case r.StragglerFound():
+            return (
+                f"rank {record.rank} on {record.host} is a straggler: it works at"
+                f" {record.relative_rate:.0%} of the fastest rank's rate"
+            )
+        case r.CheckpointCommitted():
+            flag = "" if record.finite else "; WARNING: its weights are not finite"
+            size = f"{record.size_bytes / 2**20:.1f} MiB"
+            return f"saved checkpoint {record.name} ({size} in {record.seconds:.2f} s){flag}"
+        case r.CheckpointFailed():
+            return f"WARNING: no checkpoint of step {record.step}: {record.problem}"
+        case r.CheckpointRejected():
+            return f"WARNING: not using checkpoint {record.name}: {record.problem}"
+        case r.JournalDamaged():
+            return f"WARNING: skipping a catalog record: {record.problem}"
+        case r.StopRequested():
+            who = "the job" if record.whole_job or not several_nodes else f"node {record.host}"
+            return f"{record.signal} received: stopping {who}"
+    return None
+
+
+def _size(workers: int, nodes: int) -> str:
+    return blame.count(workers, "worker") + (f" on {nodes} nodes" if nodes > 1 else "")

@@ -1,0 +1,150 @@
+"""The history of a run: one record to a line of ``events.jsonl``.
+
+These are stored, so a field may be added but never renamed, removed or given a new meaning.
+"""
+
+import re
+from typing import Literal
+
+from outlast.core.values import Failure, Metrics, Raised, Value
+
+EVENTS_VERSION = 1
+
+Origin = Literal["script", "peers", "memory", "storage"]
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class Record(Value, tag_field="event", tag=_snake_case, omit_defaults=False):
+    pass
+
+
+class RunStarted(Record):
+    """A coordinator took the run: at its start, at a resume, or in a takeover."""
+
+    run_id: str
+    term: int
+    host: str
+    folder: str
+    takeover: bool
+
+
+class NodeJoined(Record):
+    node: str
+    host: str
+    workers: int
+
+
+class NodeLeft(Record):
+    node: str
+    host: str
+    reason: str
+    lost: bool
+
+
+class NodeBenched(Record):
+    host: str
+    failures: int
+    for_s: float
+
+
+class Waiting(Record):
+    reason: str
+
+
+class WorkersLaunched(Record):
+    generation: int
+    world_size: int
+    nodes: int
+    restarts: int
+
+
+class WorkerFailed(Record):
+    failure: Failure
+    victims: list[int]
+    outcome: str
+
+
+class StepRaised(Record):
+    rank: int
+    host: str
+    step: int | None
+    error: Raised
+
+
+class Hung(Record):
+    rank: int
+    host: str
+    reason: str
+    stack: str
+    killed: bool
+
+
+class GroupFormed(Record):
+    generation: int
+    world_size: int
+    nodes: int
+    step: int
+    source: Origin
+    resized: bool
+
+
+class Recovered(Record):
+    """Every rank has committed a step again, ``seconds`` after the failure was noticed."""
+
+    generation: int
+    world_size: int
+    step: int
+    source: Origin
+    seconds: float
+
+
+class Progressed(Record):
+    step: int
+    metrics: Metrics
+
+
+class StragglerFound(Record):
+    rank: int
+    host: str
+    relative_rate: float
+
+
+class CheckpointCommitted(Record):
+    name: str
+    step: int
+    size_bytes: int
+    seconds: float
+    finite: bool
+    metrics: Metrics
+
+
+class CheckpointFailed(Record):
+    step: int
+    problem: str
+
+
+class CheckpointRejected(Record):
+    name: str
+    problem: str
+
+
+class JournalDamaged(Record):
+    problem: str
+
+
+class CheckpointDeleted(Record):
+    name: str
+
+
+class StopRequested(Record):
+    host: str
+    signal: str
+    whole_job: bool
+
+
+class RunEnded(Record):
+    exit_code: int
+    reason: str

@@ -1,0 +1,251 @@
+"""Follows each save from the workers' copies to a whole snapshot, and on to a checkpoint.
+
+A save is in parts, one for each worker. Once every part is in an agent's memory, the save needs no
+worker any more.
+"""
+
+from dataclasses import dataclass, field
+
+from outlast.core.actions import Commit, Committed, Delete, Discard, Stage, Staged
+from outlast.core.catalog import Catalog, Entry, checkpoint_name
+from outlast.core.context import Context
+from outlast.core.messages import (
+    Capture,
+    Captured,
+    Drop,
+    Held,
+    Keep,
+    Pin,
+    Saved,
+    Unpin,
+    Write,
+    Written,
+)
+from outlast.core.metrics import StepMetrics
+from outlast.core.records import CheckpointCommitted, CheckpointDeleted, CheckpointFailed
+from outlast.core.roster import Node, Worker
+from outlast.core.values import FileSum, Stamp
+
+REMIND_AFTER_S = 1.0
+
+
+@dataclass(eq=False)
+class Save:
+    stamp: Stamp
+    total: int
+    began_at: float
+    durable: bool = False
+    finite: bool = True
+    schemas: set[int] = field(default_factory=set)
+    cost_s: float = 0
+    awaited: dict[Worker, int] = field(default_factory=dict)  # Their parts.
+    asked: bool = False
+    holders: dict[int, Node] = field(default_factory=dict)  # By part.
+    workers: list[Worker] = field(default_factory=list)
+    metrics: StepMetrics = field(default_factory=StepMetrics)
+    folder: str | None = None
+    writers: set[Node] = field(default_factory=set)
+    files: dict[str, FileSum] = field(default_factory=dict)
+    entry: Entry | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(dict.fromkeys(self.holders.values()))
+
+
+class Saves:
+    def __init__(self, context: Context, catalog: Catalog) -> None:
+        self._context = context
+        self.catalog = catalog
+        self.snapshot: Save | None = None  # The newest whole one.
+        self.capturing: dict[Stamp, Save] = {}
+        self.writing: dict[Stamp, Save] = {}
+        self.problem: str | None = None  # Why the latest checkpoint failed, if it did.
+        self._members: list[Worker] = []
+        self._inherited: dict[Stamp, Save] = {}
+        self._abandoned: dict[Stamp, str] = {}
+
+    def begin(self, members: list[Worker]) -> None:
+        """A generation starts: its members save on their own initiative."""
+        self._members = members
+        self._inherited.clear()
+        self._abandoned.clear()
+
+    def capture(self, stamp: Stamp, holders: list[Worker], *, durable: bool) -> None:
+        """Saves the state of workers that are parked."""
+        save = self._open(stamp, holders)
+        save.durable = durable
+        self._ask(save, reminder=False)
+
+    def write_snapshot(self) -> None:
+        save = self.snapshot
+        assert save is not None
+        save.durable, save.folder, save.files, save.entry = True, None, {}, None
+        self.writing[save.stamp] = save
+        for node in save.nodes:
+            self._context.send(node, Pin(save.stamp))
+        self._context.actions.append(Stage(save.stamp, checkpoint_name(save.stamp.step)))
+
+    def advance(self) -> None:
+        """Asks for the missing parts when only some ranks passed ``checkpoint=True``."""
+        save = next((s for s in self.capturing.values() if s.durable and not s.asked), None)
+        if save is not None and self._context.reached("remind", save.began_at + REMIND_AFTER_S):
+            self._ask(save, reminder=True)
+
+    def on_captured(self, worker: Worker, part: Captured) -> None:
+        context = self._context
+        save = self.capturing.get(part.stamp)
+        current = (part.stamp.term, part.stamp.generation) == (context.term, context.generation)
+        if save is None and current and self._members and part.stamp not in self._abandoned:
+            save = self._open(part.stamp, self._members)
+        if save is None:
+            if self.snapshot is None or self.snapshot.stamp != part.stamp:
+                context.send(worker.node, Drop(part.stamp))
+                problem = self._abandoned.get(part.stamp, "the group broke up")
+                context.tell(worker, Saved(part.stamp, problem))
+            return
+        if save.awaited.pop(worker, None) is None:
+            return
+        save.workers.append(worker)
+        save.holders[part.part] = worker.node
+        save.durable |= part.durable
+        save.finite &= part.finite
+        save.schemas.add(part.schema)
+        save.cost_s = max(save.cost_s, part.cost_s)
+        save.metrics.add(part.recorded, part.metrics)
+        if part.problem is not None:
+            self._abandon(save, part.problem)
+        elif len(save.schemas) > 1:
+            self._abandon(save, "the ranks' modules or optimizers differ; see outlast.PerRank")
+        elif not save.awaited:
+            self.snapshot = self.capturing.pop(save.stamp)
+            if save.durable:
+                self.write_snapshot()
+            for node in context.roster.nodes.values():
+                context.send(node, Keep(save.stamp))
+
+    def on_departure(self, worker: Worker) -> None:
+        """A worker parked or died. Parts that it has not delivered by now will never come."""
+        self._members = []
+        for save in [save for save in self.capturing.values() if worker in save.awaited]:
+            self._abandon(save, f"rank {worker.rank} left before it had copied its part")
+
+    def on_node_gone(self, node: Node) -> None:
+        for save in [*self.capturing.values(), *self.writing.values()]:
+            needed = save.writers if save.folder is not None else save.holders.values()
+            if node in needed:
+                self._abandon(save, f"{node.host} left before it had written its part")
+        if self.snapshot is not None and node in self.snapshot.holders.values():
+            self.snapshot = None
+
+    def inherit(self, node: Node, held: list[Held]) -> None:
+        """Pieces an earlier coordinator's snapshot together from what the nodes still hold."""
+        for item in held:
+            save = self._inherited.setdefault(
+                item.stamp, Save(item.stamp, item.total, self._context.now)
+            )
+            save.holders.update(dict.fromkeys(item.parts, node))
+            save.finite &= item.finite
+            if (
+                len(save.holders) == save.total
+                and (self.snapshot is None or self.snapshot.stamp < save.stamp)
+                and all(self._context.roster.nodes.get(n.id) is n for n in save.nodes)
+            ):
+                self.snapshot = save
+
+    def on_staged(self, staged: Staged) -> None:
+        save = self.writing.get(staged.stamp)
+        if save is None:
+            if staged.problem is None:
+                self._context.actions.append(Discard(staged.folder))
+        elif staged.problem is not None:
+            self._abandon(save, staged.problem)
+        elif save.folder is None:
+            save.folder = staged.folder
+            save.writers = set(save.nodes)
+            for node in save.nodes:
+                self._context.send(node, Write(save.stamp, staged.folder))
+
+    def on_written(self, node: Node, written: Written) -> None:
+        save = self.writing.get(written.stamp)
+        if save is None or save.folder != written.folder:
+            self._context.actions.append(Discard(written.folder))  # It was abandoned meanwhile.
+            return
+        if node not in save.writers:
+            return
+        if written.problem is not None:
+            self._abandon(save, f"{written.problem} (on {node.host})")
+            return
+        save.writers.remove(node)
+        save.files.update(written.files)
+        if not save.writers:
+            name = checkpoint_name(save.stamp.step)
+            # A folder outside checkpoints/ is renamed into it at the commit.
+            folder = (
+                save.folder if save.folder.startswith("checkpoints/") else f"checkpoints/{name}"
+            )
+            attempt = f"{self._context.term}.{save.stamp}"
+            save.entry = Entry(
+                name, save.stamp.step, attempt, folder, save.metrics.result(), save.finite
+            )
+            commit = Commit(save.stamp, save.folder, save.entry, save.files, self.catalog.rejected)
+            self._context.actions.append(commit)
+
+    def on_committed(self, committed: Committed) -> None:
+        context = self._context
+        save = self.writing[committed.stamp]
+        entry = save.entry
+        assert entry is not None
+        if committed.problem is not None:
+            save.folder = None  # The commit may have happened after all: the next start decides.
+            self._abandon(save, committed.problem)
+            return
+        del self.writing[save.stamp]
+        self.problem = None
+        self.catalog.add(entry)
+        size = sum(file.size for file in save.files.values())
+        seconds = round(context.now - save.began_at, 4)
+        context.log(
+            CheckpointCommitted(entry.name, entry.step, size, seconds, entry.finite, entry.metrics)
+        )
+        for old in self.catalog.surplus(context.settings.keep, context.settings.score):
+            self.catalog.remove(old.name)
+            context.actions.append(Delete(old))
+            context.log(CheckpointDeleted(old.name))
+        self._announce(save, None)
+
+    def _open(self, stamp: Stamp, workers: list[Worker]) -> Save:
+        save = self.capturing[stamp] = Save(stamp, len(workers), self._context.now)
+        save.awaited = {worker: part for part, worker in enumerate(workers)}
+        return save
+
+    def _ask(self, save: Save, *, reminder: bool) -> None:
+        save.asked = True
+        for worker, part in save.awaited.items():
+            self._context.tell(
+                worker, Capture(save.stamp, part, save.total, save.durable, reminder)
+            )
+
+    def _abandon(self, save: Save, problem: str) -> None:
+        context = self._context
+        if self.capturing.pop(save.stamp, None):
+            self._abandoned[save.stamp] = problem
+            if len(self._abandoned) > 64:
+                del self._abandoned[next(iter(self._abandoned))]
+            for node in save.nodes:
+                context.send(node, Drop(save.stamp))
+        if self.writing.pop(save.stamp, None):
+            for node in save.nodes:
+                context.send(node, Unpin(save.stamp))
+            if save.folder is not None:
+                context.actions.append(Discard(save.folder))
+        if save.durable:
+            self.problem = problem
+            context.log(CheckpointFailed(save.stamp.step, problem))
+            self._announce(save, problem)
+
+    def _announce(self, save: Save, problem: str | None) -> None:
+        for worker in save.workers:
+            if worker.id in self._context.roster.workers:
+                self._context.tell(worker, Saved(save.stamp, problem))
+        save.workers = []

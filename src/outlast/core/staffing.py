@@ -1,0 +1,168 @@
+"""Which nodes work, and starting workers on them."""
+
+from outlast.core.blame import count
+from outlast.core.context import Context
+from outlast.core.messages import Spawn, Standing
+from outlast.core.policy import Bench
+from outlast.core.records import NodeBenched, WorkersLaunched
+from outlast.core.roster import Node, Worker
+
+
+class Staffing:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._bench = Bench()
+        self._serial = 0
+        self._master: Node | None = None
+        self._free_ranks: list[int] = []  # Those of nodes that left; lowest last.
+        self._next_rank = 0
+        self._endpoints: list[str] = []
+        self._vacant: dict[Node, None] = {}
+
+    def launch(self) -> None:
+        """Starts a whole set of workers. No earlier worker is left."""
+        context, roster = self._context, self._context.roster
+        for node in list(roster.active.values()):
+            node.vacancies = dict.fromkeys(range(node.join.workers))
+        self._promote()
+        nodes = sorted(roster.active.values(), key=lambda node: node.join.node_rank or 0)
+        world_size = sum(node.join.workers for node in nodes)
+        context.generation += 1
+        context.log(WorkersLaunched(context.generation, world_size, len(nodes), context.restarts))
+        self._master, self._free_ranks, self._next_rank = nodes[0], [], 0
+        self._vacant.clear()
+        for node in roster.nodes.values():
+            context.send(
+                node, Standing(context.generation, context.restarts, len(nodes), node.address)
+            )
+        self._endpoints = [f"{n.address}:{port}" for n in nodes for port in n.join.worker_ports]
+        for node_rank, node in enumerate(nodes):
+            self._fill(node, node_rank, world_size, elastic=False)
+
+    def replenish(self) -> list[Worker]:
+        """Starts replacements, and the workers of nodes for which there is room."""
+        roster = self._context.roster
+        self._promote()
+        started: list[Worker] = []
+        for node in self._vacant:
+            if roster.active.get(node.id) is node and node.drain_signal is None:
+                node_rank = node.join.node_rank or 0
+                started += self._fill(node, node_rank, 0, elastic=True)
+        self._vacant.clear()
+        return started
+
+    def adopt(self, node: Node) -> None:
+        """Puts a node to work whose workers are running already."""
+        self._context.roster.activate(node)
+        self._vacant[node] = None
+        self._next_rank = max(self._next_rank, *(w.rank + 1 for w in node.workers.values()))
+
+    def vacate(self, worker: Worker) -> None:
+        worker.node.vacancies[worker.local_rank] = worker.rank
+        self._vacant[worker.node] = None
+
+    def free_ranks(self, node: Node) -> None:
+        self._free_ranks += sorted((w.rank for w in node.workers.values()), reverse=True)
+
+    def strike(self, node: Node, *, lost: bool) -> None:
+        """A lost node returns under another id, so losses count against its place."""
+        self._bench.strike(_place(node) if lost else node.id, self._context.now)
+
+    def bench_if_due(self, node: Node) -> bool:
+        """Takes a node off work if it keeps failing and the job can do without it."""
+        context, roster = self._context, self._context.roster
+        for_s = self._benched_until(node) - context.now
+        others = len(roster.active) - len(roster.draining) - 1
+        if for_s <= 0 or node.id not in roster.active or others < context.settings.min_nodes:
+            return False
+        roster.deactivate(node)
+        self._log_benched(node, for_s)
+        return True
+
+    def note_arrival(self, node: Node) -> None:
+        for_s = self._benched_until(node) - self._context.now
+        if for_s > 0 and len(self._context.roster.active) >= self._context.settings.min_nodes:
+            self._log_benched(node, for_s)
+
+    def promotable(self) -> list[Node]:
+        """The spares for which there is room. Benched ones serve only to reach the minimum."""
+        context, roster = self._context, self._context.roster
+        working = len(roster.active) - sum(node in roster.active for node in roster.draining)
+        room = context.settings.max_nodes - working
+        ready: list[Node] = []
+        benched: list[Node] = []
+        for node in roster.spares.values():
+            if len(ready) >= room:
+                break
+            if node.drain_signal is None and not node.workers:
+                (benched if self._benched_until(node) > context.now else ready).append(node)
+        if benched:
+            context.reached("bench", min(map(self._benched_until, benched)))
+        return ready + benched[: max(context.settings.min_nodes - working - len(ready), 0)]
+
+    def shortfall(self) -> str:
+        """Who came, and how many are missing."""
+        context = self._context
+        nodes = [node for node in context.roster.nodes.values() if node.drain_signal is None]
+        names = [f"{node.host} at {node.address}" for node in nodes[:8]]
+        more = f" and {len(nodes) - 8} more" if len(nodes) > 8 else ""
+        came = f"({', '.join(names)}{more})"
+        needed = context.settings.min_nodes
+        if len(nodes) < needed:
+            return f"{len(nodes)} of {needed} nodes came {came}; {needed - len(nodes)} missing"
+        workers = len(context.roster.workers)
+        return (
+            f"{count(workers, 'worker')} of the {context.min_workers} needed are left {came};"
+            f" {context.min_workers - workers} missing"
+        )
+
+    def _promote(self) -> None:
+        for node in self.promotable():
+            self._context.roster.activate(node)
+            self._vacant[node] = None
+
+    def _fill(self, node: Node, node_rank: int, world_size: int, *, elastic: bool) -> list[Worker]:
+        context, roster = self._context, self._context.roster
+        master = self._master or node
+        started = []
+        for local_rank, former_rank in sorted(node.vacancies.items()):
+            self._serial += 1
+            rank = self._new_rank() if former_rank is None else former_rank
+            worker = Worker(f"{context.term}.{self._serial}", node, local_rank, rank, context.now)
+            roster.add_worker(worker)
+            started.append(worker)
+        node.vacancies.clear()
+        for worker in started:
+            spawn = Spawn(
+                worker.id,
+                worker.local_rank,
+                worker.rank,
+                world_size or max(self._next_rank, worker.rank + 1),
+                node_rank,
+                len(roster.active),
+                node.address,
+                master.address,
+                master.join.store_port,
+                context.restarts,
+                elastic,
+                self._endpoints,
+            )
+            context.send(node, spawn)
+        return started
+
+    def _new_rank(self) -> int:
+        if self._free_ranks:
+            return self._free_ranks.pop()
+        self._next_rank += 1
+        return self._next_rank - 1
+
+    def _benched_until(self, node: Node) -> float:
+        return max(self._bench.until(node.id), self._bench.until(_place(node)))
+
+    def _log_benched(self, node: Node, for_s: float) -> None:
+        strikes = max(self._bench.strikes(node.id), self._bench.strikes(_place(node)))
+        self._context.log(NodeBenched(node.host, strikes, round(for_s, 1)))
+
+
+def _place(node: Node) -> str:
+    return f"{node.host}/{node.join.address}"

@@ -1,0 +1,55 @@
+"""Compares the ranks' rates, tells them the fastest, and names those that lag."""
+
+from collections.abc import Collection
+
+from outlast.core.context import Context
+from outlast.core.messages import Fastest
+from outlast.core.records import StragglerFound
+from outlast.core.roster import Worker
+
+STRAGGLER_BELOW = 0.8
+COMPARE_EVERY_S = 0.25
+NAME_AFTER_S = 3.0  # A rank must lag this long before the console names it.
+NAME_AGAIN_AFTER_S = 600.0
+
+
+class Stragglers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._rates: dict[Worker, float] = {}
+        self._slow_since: dict[Worker, float] = {}
+        self._named_at: dict[Worker, float] = {}
+        self._fastest = 0.0
+        self._changed = False
+
+    def on_rate(self, worker: Worker, rate: float | None) -> None:
+        self._changed = True
+        if rate is None:
+            self._rates.pop(worker, None)
+        else:
+            self._rates[worker] = rate
+
+    def advance(self, members: Collection[Worker]) -> None:
+        context = self._context
+        if not self._changed or not context.due("rates", COMPARE_EVERY_S):
+            return
+        context.cancel("rates")
+        self._changed = False
+        fastest = max(self._rates.values(), default=0.0)
+        if fastest <= 0:
+            return
+        if fastest != self._fastest:
+            self._fastest = fastest
+            for worker in members:
+                context.tell(worker, Fastest(fastest))
+        self._slow_since = {
+            worker: self._slow_since.get(worker, context.now)
+            for worker, rate in self._rates.items()
+            if rate / fastest < STRAGGLER_BELOW
+        }
+        for worker, since in self._slow_since.items():
+            named_at = self._named_at.get(worker, float("-inf"))
+            if context.now - since >= NAME_AFTER_S and context.now - named_at > NAME_AGAIN_AFTER_S:
+                self._named_at[worker] = context.now
+                relative = self._rates[worker] / fastest
+                context.log(StragglerFound(worker.rank, worker.node.host, round(relative, 3)))

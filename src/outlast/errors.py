@@ -1,0 +1,37 @@
+"""The exceptions that users can meet."""
+
+
+class OutlastError(Exception):
+    """The base of Outlast's errors. Its text is meant to be shown without a traceback."""
+
+
+class UsageError(OutlastError, ValueError):
+    """A flag or an argument is wrong. Trying again cannot help."""
+
+
+class StateError(UsageError, TypeError):
+    """A field of a ``State`` cannot be saved, or a checkpoint does not fit the ``State``."""
+
+
+class CheckpointError(OutlastError):
+    """A checkpoint or a run folder is absent, damaged or unreadable."""
+
+
+class JoinTimeout(OutlastError, TimeoutError):
+    """Too few nodes or workers came within ``--join-timeout``."""
+
+
+class Interruption(BaseException):
+    """Unwinds an ``@elastic`` function. ``except Exception`` lets it pass, as it must."""
+
+
+class Regroup(Interruption):
+    """The workers are forming a new group; the function will be entered again."""
+
+
+class Stop(Interruption, SystemExit):
+    """The run, or this node, stops with work left. Uncaught, it exits the worker with 75."""
+
+    def __init__(self, code: int = 75) -> None:
+        super().__init__(code)
+        self.code = code

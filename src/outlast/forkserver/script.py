@@ -1,0 +1,116 @@
+"""Runs the user's program in a worker, as ``python -u script.py`` would have."""
+
+import builtins
+import importlib.machinery
+import io
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+import types
+from typing import NoReturn
+
+from outlast.errors import JoinTimeout, Stop, UsageError
+from outlast.forkserver.protocol import INTERPRETER, Fork, search_path
+from outlast.worker import link, probe
+
+
+def start(request: Fork, *, preloaded: bool) -> None:
+    """Turns a child of the fork server into the worker."""
+    for name, value in request.environment.items():
+        if value is None:
+            os.environb.pop(name, None)
+        else:
+            os.environb[name] = value
+    argv = [os.fsdecode(argument) for argument in request.argv]
+    if request.kind == "command":
+        _execute(argv)
+    if not preloaded:
+        _execute([*INTERPRETER, request.kind, *argv])
+    _reseed()
+    probe.hasten_rendezvous()
+    run(request.kind, argv)
+
+
+def run(kind: str, argv: list[str]) -> None:
+    """Returns or raises as the script does, so that the interpreter ends in its usual way."""
+    agent = link.attach()
+    if agent is not None:
+        probe.start(agent)
+    main = types.ModuleType("__main__")
+    main.__dict__.update(__builtins__=builtins, __annotations__={})
+    _launcher_main.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main
+    sys.orig_argv = [sys.executable, "-u", *(["-m"] if kind == "module" else []), *argv]
+    sys.argv = ["-m", *argv[1:]] if kind == "module" else argv
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, search_path(kind, argv[0]))
+    pid = os.getpid()
+    try:
+        _run_main(kind, argv[0], main)
+    except BaseException as error:
+        error.__traceback__ = _script_frames(error.__traceback__)
+        if agent is not None and os.getpid() == pid and not _is_success(error):
+            agent.leave(probe.describe(error))
+        if not isinstance(error, SystemExit):
+            _print_when_uncaught(error, told=agent is not None)
+        raise
+
+
+_launcher_main: list[types.ModuleType] = []  # Its frames are still running.
+
+
+def _run_main(kind: str, target: str, main: types.ModuleType) -> None:
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # What `python -m` calls.
+    if kind == "module":
+        run_module(target)
+    elif pkgutil.get_importer(target) is not None:
+        run_module("__main__", alter_argv=False)
+    else:
+        path = os.path.join(os.getcwd(), target)
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        main.__dict__.update(__file__=path, __cached__=None, __loader__=loader)
+        with io.open_code(path) as file:
+            compiled = pkgutil.read_code(file) if path.endswith(".pyc") else None
+            code = compiled or compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, main.__dict__)
+
+
+def _is_success(error: BaseException) -> bool:
+    return isinstance(error, Stop) or (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def _script_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return frames
+
+
+def _print_when_uncaught(error: BaseException, *, told: bool) -> None:
+    hook, frames = sys.excepthook, error.__traceback__
+
+    def print_error(kind: type[BaseException], value: BaseException, _: object) -> None:
+        sys.excepthook = hook
+        if not (told and isinstance(value, UsageError | JoinTimeout)):  # The agent says it once.
+            hook(kind, value.with_traceback(frames), frames)
+
+    sys.excepthook = print_error
+
+
+def _reseed() -> None:
+    """Forks share their parent's generators. Python's own reseeds itself."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _execute(argv: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these; a program expects not.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        os.write(2, os.fsencode(f"outlast: cannot run {argv[0]}: {error.strerror}\n"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -1,0 +1,1 @@
+"""Other launchers' contracts: their flags, and what their workers expect to find."""

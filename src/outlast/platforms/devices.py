@@ -1,0 +1,48 @@
+"""Counting accelerators without importing torch."""
+
+import contextlib
+import glob
+import itertools
+import os
+
+
+def visible_gpus() -> list[str] | None:
+    """What ``CUDA_VISIBLE_DEVICES`` or its AMD twins list, taken at their word."""
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if variable in os.environ:
+            entries = (entry.strip() for entry in os.environ[variable].split(","))
+            return list(itertools.takewhile(lambda e: e and not e.startswith("-"), entries))
+    return None
+
+
+def gpus() -> list[str]:
+    visible = visible_gpus()
+    if visible is not None:
+        return visible
+    # A device cgroup leaves the files of other jobs' GPUs in sight, but they do not open.
+    found = sum(map(_opens, glob.glob("/dev/nvidia[0-9]*")))
+    if not found and os.path.exists("/dev/kfd"):
+        found = _render_nodes("0x1002")
+    return [str(index) for index in range(found)]
+
+
+def xpu_count() -> int:
+    mask = os.environ.get("ZE_AFFINITY_MASK")
+    return len(mask.split(",")) if mask else _render_nodes("0x8086")
+
+
+def _opens(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _render_nodes(vendor: str) -> int:
+    count = 0
+    for path in glob.glob("/dev/dri/renderD*"):
+        described = f"/sys/class/drm/{os.path.basename(path)}/device/vendor"
+        with contextlib.suppress(OSError), open(described) as file:
+            count += file.read().strip() == vendor
+    return count

@@ -1,0 +1,53 @@
+"""Checks, before anything starts, that what the user names is there."""
+
+import importlib.machinery
+import os
+import shutil
+import signal
+import sys
+
+from outlast.errors import UsageError
+from outlast.forkserver.protocol import Program
+
+__all__ = ["Program", "command", "make_folder", "module", "script", "signal_number"]
+
+
+def script(argv: list[str]) -> Program:
+    path = argv[0]
+    if not os.path.exists(path):
+        hint = " To run a program, add --no-python." if shutil.which(path) else ""
+        raise UsageError(f"the script {path} does not exist.{hint}")
+    if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
+        raise UsageError(f"the script {path} is a folder with no __main__.py")
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"the script {path} cannot be read")
+    return Program("script", argv)
+
+
+def module(argv: list[str]) -> Program:
+    top = argv[0].partition(".")[0]
+    local = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) if top else None
+    if not top or not (local or any(finder.find_spec(top, None) for finder in sys.meta_path)):
+        raise UsageError(f"--module: there is no module named {argv[0]}")
+    return Program("module", argv)
+
+
+def command(argv: list[str]) -> Program:
+    if shutil.which(argv[0]) is None:
+        why = "is not executable" if os.path.exists(argv[0]) and "/" in argv[0] else "was not found"
+        raise UsageError(f"the program {argv[0]} {why}")
+    return Program("command", argv)
+
+
+def make_folder(path: str, flag: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{flag}: cannot make {path}: {error.strerror}") from None
+    if not os.access(path, os.W_OK):
+        raise UsageError(f"{flag}: cannot write to {path}")
+
+
+def signal_number(name: str | None) -> int:
+    known = signal.Signals.__members__.get(name or "")
+    return int(known) if known else int((name or "0").removeprefix("signal "))

@@ -1,0 +1,193 @@
+"""Finding and signalling descendants on Linux, without ever hitting a recycled pid.
+
+A process is held by its ``/proc`` folder, which the kernel ties to the process and not to the
+number. A worker's descendants are known by a tag that survives fork, exec, setsid and the death of
+their parent: the limit on file locks, which Linux keeps but has not enforced since 2.4.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+_RLIMIT_LOCKS = 10
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent(parent: int | None) -> None:
+    """Has this process killed when ``parent`` dies, or with None, not any more."""
+    _libc.prctl(_PR_SET_PDEATHSIG, 0 if parent is None else signal.SIGKILL, 0, 0, 0)
+    if parent is not None and os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    """For a child that has not been reaped, so that its pid is still its own."""
+    if not hasattr(_libc, "tgkill") or _libc.tgkill(pid, pid, number) != 0:
+        os.kill(pid, number)
+
+
+def set_tag(tag: int | None) -> None:
+    """Marks this process and what it forks from now on."""
+    _, hard = resource.getrlimit(_RLIMIT_LOCKS)
+    with contextlib.suppress(ValueError, OSError):  # Sessions stand in where the limit is fixed.
+        resource.setrlimit(_RLIMIT_LOCKS, (hard if tag is None else tag, hard))
+
+
+def own_pid() -> int:
+    """This process's number in ``/proc``, which may belong to an outer PID namespace."""
+    return int(os.readlink("/proc/self"))
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """A process as it was when it was looked at. Numbers are those of ``/proc``."""
+
+    pid: int
+    started: int
+    parent: int
+    session: int
+    state: str
+    name: str
+
+    @property
+    def zombie(self) -> bool:
+        """A leader whose other threads still run shows as a zombie too, but is not one."""
+        return self.state in "ZX" and len(_listing(f"/proc/{self.pid}/task")) <= 1
+
+    def tag(self) -> int | None:
+        for line in _text(f"/proc/{self.pid}/limits").splitlines():
+            if line.startswith("Max file locks"):
+                soft = line.split()[3]
+                return int(soft) if soft.isdigit() else None
+        return None
+
+    def inner_pid(self) -> int:
+        """Its number in our own PID namespace."""
+        depth = len(_namespace_pids("self"))
+        numbers = _namespace_pids(str(self.pid))
+        return numbers[depth - 1] if 0 < depth <= len(numbers) else self.pid
+
+    def signal(self, number: int) -> None:
+        """Does nothing if the process is gone, even if another has its number."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            folder = os.open(f"/proc/{self.pid}", os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                now = look_up(self.pid)  # After the open: if it is still ours, so is the folder.
+                if now is not None and now.started == self.started:
+                    _signal_folder(folder, self.pid, number)
+            finally:
+                os.close(folder)
+
+
+def look_up(pid: int) -> Process | None:
+    head, _, tail = _text(f"/proc/{pid}/stat").rpartition(")")
+    fields = tail.split()
+    if len(fields) < 20:
+        return None
+    name = head.partition("(")[2]
+    return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]), fields[0], name)
+
+
+class Walk:
+    """One look at the tree below a process."""
+
+    def __init__(self, root: int, skip: Callable[[Process], bool]) -> None:
+        """``skip`` is asked about the root's children, and spares each with all that is below it."""
+        self.found: list[Process] = []
+        self.settled = True  # No process came or went under our eyes, so none was missed.
+        self._by_parent: dict[int, list[int]] | None = None
+        pending = [child for child in self._children(root) if not skip(child)]
+        while pending:
+            process = pending.pop()
+            if process.zombie:
+                self.settled = False  # It may have forked just before it exited.
+            else:
+                self.found.append(process)
+                pending += self._children(process.pid)
+
+    def _children(self, parent: int) -> Iterator[Process]:
+        for pid in self._child_pids(parent):
+            process = look_up(pid)
+            if process is None or process.parent != parent:
+                self.settled = False
+            else:
+                yield process
+
+    def _child_pids(self, parent: int) -> list[int]:
+        if _HAS_CHILDREN_FILES:
+            tasks = _listing(f"/proc/{parent}/task")
+            return [
+                int(p) for t in tasks for p in _text(f"/proc/{parent}/task/{t}/children").split()
+            ]
+        if self._by_parent is None:
+            self._by_parent = {}
+            for name in filter(str.isdigit, _listing("/proc")):
+                if process := look_up(int(name)):
+                    self._by_parent.setdefault(process.parent, []).append(process.pid)
+        return self._by_parent.get(parent, [])
+
+
+def kill_below(
+    root: int, skip: Callable[[Process], bool], reap: Callable[[], object], timeout_s: float = 5
+) -> list[Process]:
+    """Kills until nothing is left below ``root``, a subreaper. Returns the survivors."""
+    began = time.monotonic()
+    while True:
+        walk = Walk(root, skip)
+        for process in walk.found:
+            process.signal(signal.SIGKILL)
+        reap()
+        elapsed_s = time.monotonic() - began
+        if (not walk.found and walk.settled) or elapsed_s > timeout_s:
+            return walk.found
+        time.sleep(0.001 if elapsed_s > 0.02 else 0)
+
+
+def _signal_folder(folder: int, pid: int, number: int) -> None:
+    try:
+        signal.pidfd_send_signal(folder, number)
+    except AttributeError:
+        os.kill(pid, number)
+    except OSError as error:  # Before Linux 5.1, and in some sandboxes.
+        if error.errno not in (errno.ENOSYS, errno.EBADF, errno.EINVAL, errno.EPERM):
+            raise
+        if own_pid() == os.getpid():
+            os.kill(pid, number)
+
+
+def _namespace_pids(name: str) -> list[int]:
+    lines = (
+        line for line in _text(f"/proc/{name}/status").splitlines() if line.startswith("NSpid")
+    )
+    return [int(number) for number in next(lines, "").split()[1:]]
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _listing(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+_HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")

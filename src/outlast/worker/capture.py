@@ -1,0 +1,235 @@
+"""Copies this worker's part of a commit into its agent's memory, behind the next step."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import threading
+import time
+from typing import Literal
+
+import torch
+import xxhash
+
+from outlast.checkpoints import shards
+from outlast.checkpoints.sealed import FORMAT_VERSION
+from outlast.core.messages import Borrow, Captured, Lent, Prepare, Prepared
+from outlast.core.values import Stamp
+from outlast.errands import describe
+from outlast.errors import StateError
+from outlast.worker import reporting, tensors
+from outlast.worker.control import Control
+from outlast.worker.image import Image
+from outlast.worker.keeper import Keeper
+
+Need = Literal["snapshot", "periodic", "must"]
+_MADV_POPULATE_WRITE = 23
+_POPULATE_BYTES = 8 * 2**20  # The kernel locks the address space meanwhile.
+_PREPARE_FROM_BYTES = 16 * 2**20
+
+
+class Part:
+    """Which of an image's tensors one worker saves, and the file that they make."""
+
+    def __init__(self, image: Image, seed: int, part: int, parts: int) -> None:
+        first = {name: name for name in image.tensors} | image.aliases
+        replicated = image.replicated
+        sizes = {name: image.tensors[n].nbytes for name, n in first.items() if n in replicated}
+        shares = shards.share_out(sizes, parts)
+        self.schema = xxhash.xxh3_64_intdigest(repr(sorted(sizes.items())).encode()) >> 1
+
+        def is_ours(name: str) -> bool:
+            if first[name] in image.sharded:
+                return tensors.saves_shard(image.tensors[first[name]])
+            return first[name] in image.private or shares.get(name, 0) == part
+
+        # A tied tensor is stored under each of its names, as stock readers expect.
+        self.sources = {name: image.tensors[first[name]] for name in filter(is_ours, first)}
+        shared = image.shared if part == 0 else {}
+        contents = shards.Contents(FORMAT_VERSION, image.step, seed, image.rank, shared, image.own)
+        pieces = (tensors.piece_of(name, tensor) for name, tensor in self.sources.items())
+        self.head, self.layout = shards.lay_out(contents, pieces)
+
+
+class Capturer:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._maps: dict[str, tuple[mmap.mmap, torch.Tensor]] = {}
+        self._maps_lock = threading.Lock()
+        self._copied = threading.Event()
+        self._copied.set()
+        self._thread: threading.Thread | None = None
+        self._preparer: threading.Thread | None = None
+        self._closed = False
+        self.last: Stamp | None = None
+
+    def start(
+        self,
+        keeper: Keeper,
+        seed: int,
+        stamp: Stamp,
+        part: int,
+        parts: int,
+        need: Need,
+        durable: bool,
+    ) -> None:
+        """The caller holds the keeper's lock, and has seen that its image is whole."""
+        image = keeper.image
+        assert image is not None
+        self.finish()
+        self.last = stamp
+        self._copied.clear()
+        ready = _mark_streams(image)
+
+        def work() -> None:
+            began = time.perf_counter()
+            try:
+                layout = Part(image, seed, part, parts)
+                planning_s = time.perf_counter() - began
+                borrow = Borrow(stamp, part, parts, layout.layout.size_bytes, need)
+                lent = self._control.ask(borrow, Lent)
+                began = time.perf_counter() - planning_s
+                problem, finite = lent.problem, True
+                if problem is None:
+                    finite = self._fill(lent, layout, image, ready, keeper)
+                cost_s = time.perf_counter() - began
+                metrics = reporting.resolve(image.metrics) if part == 0 else {}
+                recorded = reporting.totals(image.recorded)
+                report = Captured(
+                    stamp, part, durable, problem, finite, layout.schema, cost_s, metrics, recorded
+                )
+            except Exception as error:  # The coordinator must hear of it, whatever it is.
+                problem = describe(error) if isinstance(error, OSError) else str(error)
+                report = Captured(stamp, part, durable, problem or repr(error))
+            self._copied.set()
+            self._control.send(report)
+
+        self._thread = threading.Thread(target=work, name="outlast-capture", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Returns once the live tensors may change."""
+        self._copied.wait()
+
+    def finish(self) -> None:
+        """Returns once the coordinator has been told."""
+        if self._thread is not None:
+            self._thread.join()
+
+    def prepare(self, image: Image, parts: int) -> None:
+        """Faults both buffers in, in the background: a first touch costs many times a copy."""
+        if self._preparer is not None and self._preparer.is_alive():
+            return
+        if sum(tensor.nbytes for tensor in image.tensors.values()) < _PREPARE_FROM_BYTES * parts:
+            return
+        size_bytes = Part(image, 0, image.rank, parts).layout.size_bytes
+
+        def work() -> None:
+            for path in self._control.ask(Prepare(size_bytes), Prepared).paths:
+                with contextlib.suppress(OSError, ValueError):
+                    self._populate(self._map(path, size_bytes))
+
+        self._preparer = threading.Thread(target=work, name="outlast-prepare", daemon=True)
+        self._preparer.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self.finish()
+        if self._preparer is not None:
+            self._preparer.join()
+        with self._maps_lock:
+            for path in list(self._maps):
+                self._unmap(path)
+
+    def _populate(self, buffer: torch.Tensor) -> None:
+        madvise = ctypes.CDLL(None).madvise  # Unlike mmap's own method, this frees the GIL.
+        for start in range(0, len(buffer), _POPULATE_BYTES):
+            address = ctypes.c_void_p(buffer.data_ptr() + start)
+            length = ctypes.c_size_t(min(_POPULATE_BYTES, len(buffer) - start))
+            if self._closed or madvise(address, length, _MADV_POPULATE_WRITE):
+                return
+
+    def _fill(self, lent: Lent, part: Part, image: Image, ready: "Marks", keeper: Keeper) -> bool:
+        """Returns whether the weights are finite."""
+        copies: list[tuple[str, torch.Tensor]] = []
+        finite = True
+        with torch.no_grad(), _side_streams(ready):
+            if lent.on_disk:
+                finite = _write_file(lent.path, part, image)
+            else:
+                buffer = self._map(lent.path, part.layout.size_bytes, pin=bool(ready))
+                buffer[: len(part.head)].numpy()[:] = memoryview(part.head)
+                for piece, offset in part.layout.pieces:
+                    target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
+                    _copy(target, tensors.local(part.sources[piece.name]))
+                    copies.append((piece.name, target))
+        if not keeper.whole:
+            raise StateError("a weight changed outside the optimizer's step while it was copied")
+        self._copied.set()
+        return finite and all(tensors.is_finite(t) for name, t in copies if name in image.weights)
+
+    def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
+        """Mappings are kept: their page tables are half the cost of a first touch."""
+        with self._maps_lock:
+            if path in self._maps and len(self._maps[path][1]) < size_bytes:
+                self._unmap(path)
+            if path not in self._maps:
+                with open(path.partition("#")[0], "r+b") as file:
+                    mapping = mmap.mmap(file.fileno(), 0)
+                mapping.madvise(mmap.MADV_DONTFORK)
+                self._maps[path] = mapping, torch.frombuffer(mapping, dtype=torch.uint8)
+                while len(self._maps) > 2:
+                    self._unmap(next(iter(self._maps)))
+            buffer = self._maps[path][1]
+            if pin and not buffer.is_pinned():  # If it fails, the copy is merely slower.
+                torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0)
+            return buffer
+
+    def _unmap(self, path: str) -> None:
+        _, buffer = self._maps.pop(path)
+        if torch.cuda.is_initialized() and buffer.is_pinned():
+            torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
+
+
+Marks = dict[torch.device, torch.cuda.Event]
+
+
+def _mark_streams(image: Image) -> Marks:
+    """The point in each GPU's queue at which the image is complete."""
+    if not torch.cuda.is_initialized():
+        return {}
+    devices = {tensor.device for tensor in image.tensors.values() if tensor.is_cuda}
+    return {device: torch.cuda.current_stream(device).record_event() for device in devices}
+
+
+def _side_streams(ready: Marks) -> contextlib.ExitStack:
+    """Copies made inside run beside the next step's kernels, and are complete on leaving."""
+    stack = contextlib.ExitStack()
+    for device, event in ready.items():
+        torch.cuda.set_device(device)  # A new thread would open a context on GPU 0.
+        stream = torch.cuda.Stream(device)
+        stream.wait_event(event)
+        stack.enter_context(torch.cuda.stream(stream))
+        stack.callback(stream.synchronize)
+    return stack
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    if source.is_cpu and source.is_contiguous() and source.nbytes:
+        # One memcpy: torch's copy would start a second team of OpenMP threads for this thread.
+        data = tensors.as_bytes(source)
+        ctypes.memmove(target.data_ptr(), data.data_ptr(), len(data))
+    else:
+        target.copy_(source, non_blocking=source.is_cuda)
+
+
+def _write_file(path: str, part: Part, image: Image) -> bool:
+    """With no memory to spare: through write(2), where a full disk is an error and not a SIGBUS."""
+    finite = True
+    with open(os.open(path.partition("#")[0], os.O_WRONLY), "wb") as file:
+        file.write(part.head)
+        for piece, _ in part.layout.pieces:
+            source = tensors.local(part.sources[piece.name]).cpu()
+            finite = finite and (piece.name not in image.weights or tensors.is_finite(source))
+            file.write(tensors.as_memory(source))
+    return finite

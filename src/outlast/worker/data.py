@@ -1,0 +1,238 @@
+"""``Data``: step *n* has the same samples, whatever the failures and the number of workers."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, Subset
+
+from outlast.errors import StateError, UsageError
+from outlast.worker import feeds, reporting, seeding, steps
+from outlast.worker.feeds import Plan, Position, Share
+
+
+class Data:
+    """Global batches of a dataset, and the position in them. Make it a field of the ``State``.
+
+    Rank *r* of *W* takes positions *r*, *r+W*, … of each global batch; with ``mesh``, those are
+    its data-parallel rank and size. ``epochs=None`` runs until ``steps``, or for ever.
+    ``loader_options`` go to torch's ``DataLoader``: ``num_workers``, ``collate_fn``, ``pin_memory``.
+
+    An iterable dataset is not shuffled, and must yield the same stream on every rank. It is
+    resumed through its ``state_dict`` if it has one, and otherwise by skipping.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        global_batch_size: int,
+        *,
+        micro_batch_size: int | None = None,
+        epochs: int | None = 1,
+        steps: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        mesh: Any = None,
+        **loader_options: Any,
+    ) -> None:
+        _check_count("global_batch_size", global_batch_size, 1)
+        for name, value, least in (
+            ("micro_batch_size", micro_batch_size, 1),
+            ("epochs", epochs, 0),
+            ("steps", steps, 0),
+        ):
+            if value is not None:
+                _check_count(name, value, least)
+        if not isinstance(seed, int):
+            raise UsageError(f"seed must be a whole number, and is {seed!r}")
+        feeds.check_loader_options(loader_options)
+        self.dataset = dataset
+        self._mesh = mesh
+        self._plan = Plan(
+            dataset, _length(dataset), global_batch_size, micro_batch_size, epochs, steps,
+            shuffle, seed, drop_last, loader_options,
+        )  # fmt: skip
+        length = self._plan.length
+        if length is not None and length < (global_batch_size if drop_last else 1):
+            whole = f", and drop_last needs {global_batch_size} for a step" if drop_last else ""
+            raise UsageError(f"the dataset has {length} samples{whole}")
+        self._position = Position(stream=feeds.stream_state(self._plan))
+
+    def __iter__(self) -> Iterator["Step"]:
+        host = steps.current
+        if host is not None and not any(self is value for value in host.holdings.values.values()):
+            host = None  # An evaluation's, say: its batches are no steps of the training.
+        rank, size, group = self._place()
+        feed = feeds.feed(self._plan, self._position, rank, size)
+        with contextlib.closing(feed), _counted(host):
+            while True:
+                if host is not None:
+                    host.between_steps(more=not self._plan.is_over(self._position))
+                if (item := next(feed, None)) is None:
+                    return
+                seeding.seed_step(self._plan.seed, self._position.steps, rank)
+                self._position = item[0].following
+                yield Step(*item, size, group)
+
+    def __len__(self) -> int:
+        """The number of steps in all."""
+        return self._plan.total_steps()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self._position
+        return {
+            "epoch": position.epoch,
+            "offset": position.offset,
+            "steps": position.steps,
+            "stream": position.stream,
+            "length": self._plan.length,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        stream = copy.deepcopy(saved["stream"])
+        self._position = Position(saved["epoch"], saved["offset"], saved["steps"], stream)
+
+    def _outlast_check(self, name: str, saved: Any) -> None:
+        if not isinstance(saved, dict) or "offset" not in saved:
+            raise StateError(f"{name} is no Data there")
+        if saved["offset"] and saved["length"] != self._plan.length:
+            raise StateError(
+                f"{name} is in the middle of an epoch of {saved['length']} samples there, and has"
+                f" {self._plan.length} here"
+            )
+
+    def _place(self) -> tuple[int, int, list[Any]]:
+        """The data-parallel rank and size, and the groups that together span those ranks."""
+        mesh = self._mesh
+        if mesh is None:
+            return (
+                (dist.get_rank(), dist.get_world_size(), [None])
+                if dist.is_initialized()
+                else (0, 1, [])
+            )
+        rank = 0
+        for dimension, index in enumerate(mesh.get_coordinate()):
+            rank = rank * mesh.size(dimension) + index
+        return rank, mesh.size(), mesh.get_all_groups()
+
+
+class Step:
+    """One global batch. ``indices`` are this rank's samples; ``ends_epoch`` marks an epoch's last."""
+
+    def __init__(
+        self, share: Share, fetch: Callable[[], list[Any]], size: int, groups: list[Any]
+    ) -> None:
+        self.epoch = share.epoch
+        self.ends_epoch = share.following.epoch > share.epoch
+        self.indices = share.indices
+        self._share = share
+        self._fetch = fetch
+        self._size = size
+        self._groups = groups
+
+    def batches(
+        self,
+        model: torch.nn.Module | None = None,
+        *,
+        count: Callable[[Any], Any] | None = None,
+        sync: str = "last",
+    ) -> Iterator[tuple[Any, float]]:
+        """Yields (micro-batch, weight), equally often on every rank.
+
+        With each micro-batch's mean loss times its weight, the averaged gradient is that of the
+        mean over the global batch: by samples, or by ``count(batch)``, such as tokens. A rank short
+        of samples gets fillers of weight 0. Given the wrapped ``model``, gradients are synced on
+        the last micro-batch only, unless ``sync`` is ``"every"``.
+        """
+        if sync not in ("last", "every"):
+            raise UsageError(f'sync must be "last" or "every", and is {sync!r}')
+        batches = self._fetch()
+        amounts: list[float] = list(self._share.counts)
+        total: float = self._share.total
+        if count is not None:
+            amounts = [float(count(b)) if n else 0.0 for b, n in zip(batches, amounts, strict=True)]
+            total = self._sum_over_ranks(sum(amounts))
+        for index, (batch, amount) in enumerate(zip(batches, amounts, strict=True)):
+            if steps.current is not None:
+                steps.current.check_interruption()
+            with _gradient_sync(model, on=sync == "every" or index == len(batches) - 1):
+                yield batch, amount * self._size / total if total else 0.0
+
+    def record(self, /, **values: Any) -> None:
+        """Adds weighted values to the step's metrics: summed over micro-batches, averaged over ranks."""
+        for name, value in values.items():
+            number = reporting.number(name, value)
+            if steps.current is not None:
+                steps.current.recorded.setdefault(name, []).append(number)
+
+    def _sum_over_ranks(self, amount: float) -> float:
+        device = "cuda" if self._groups and dist.get_backend() == "nccl" else "cpu"
+        total = torch.tensor(amount, dtype=torch.float64, device=device)
+        for group in self._groups:
+            dist.all_reduce(total, group=group)
+        return float(total)
+
+
+def shard(dataset: Any) -> Any:
+    """This rank's part of an evaluation set, unpadded: the parts may differ in length by one."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    length = _length(dataset)
+    if length is None:
+        return feeds.Strided(dataset, rank, size)
+    return Subset(dataset, range(rank, length, size))
+
+
+def _length(dataset: Any) -> int | None:
+    """None for a stream."""
+    if not isinstance(dataset, IterableDataset):
+        if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"):
+            return len(dataset)
+        if isinstance(dataset, Iterator) and not hasattr(dataset, "load_state_dict"):
+            raise UsageError(
+                "a generator or an iterator cannot be read again after a failure: pass an object"
+                " whose __iter__ starts the stream"
+            )
+        if not isinstance(dataset, Iterable):
+            raise UsageError(
+                f"a dataset needs __len__ and __getitem__, or __iter__; a {type(dataset).__name__}"
+                " has neither"
+            )
+    return None
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise UsageError(f"{name} must be a whole number from {least} up, and is {value!r}")
+
+
+@contextlib.contextmanager
+def _counted(host: steps.Steps | None) -> Iterator[None]:
+    if host is not None:
+        host.data_loops += 1
+    try:
+        yield
+    finally:
+        if host is not None:
+            host.data_loops -= 1
+
+
+@contextlib.contextmanager
+def _gradient_sync(model: Any, *, on: bool) -> Iterator[None]:
+    if on or model is None:
+        yield
+    elif hasattr(model, "set_requires_gradient_sync"):  # FSDP2
+        model.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            model.set_requires_gradient_sync(True)
+    else:
+        with getattr(model, "no_sync", contextlib.nullcontext)():
+            yield

@@ -1,0 +1,162 @@
+"""The process groups of a generation: making them, breaking them from another thread, ending them."""
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outlast.core.messages import Form
+from outlast.errors import Regroup
+from outlast.worker import torch_private
+from outlast.worker.control import Control
+from outlast.worker.store import GenerationStore
+
+
+class Groups:
+    def __init__(self) -> None:
+        self._sockets: dict[int, int] = {}  # gloo's, by descriptor: the inode.
+        self._store: GenerationStore | None = None  # torch holds only its C++ half.
+        self._aborting: threading.Thread | None = None
+        self._named_interface = "GLOO_SOCKET_IFNAME" in os.environ
+        self.in_step = True  # False once peers may be left in collectives that never complete.
+        self.nccl = False
+
+    def form(self, control: Control, form: Form, backend: str, device: torch.device) -> None:
+        """Makes the default group. Raises ``Regroup`` if it is interrupted."""
+        if form.interface and not self._named_interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = form.interface
+        self.nccl = "nccl" in backend
+        if self.nccl:
+            # Otherwise NCCL's watchdog ends the process when a peer dies.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+            os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self._store = GenerationStore(control, form)
+        hook = sys.excepthook
+        try:
+            dist.init_process_group(
+                backend, store=self._store, rank=form.rank, world_size=form.world_size
+            )
+        finally:
+            sys.excepthook = hook  # torch wraps it once more with each group.
+
+    def make_gloo(self, control: Control, construct: Callable[[], Any]) -> Any:
+        """Connects a gloo backend, and learns its sockets.
+
+        While it connects, gloo waits for peers in a way that nothing can end. So that runs on a
+        thread, which is left to its timeout if a peer dies just then.
+        """
+        form = control.form
+        assert form is not None
+        made: Future[Any] = Future()
+
+        def connect() -> None:
+            try:
+                made.set_result(construct())
+            except BaseException as error:
+                made.set_exception(error)
+            control.wake()
+
+        before = _pollers()
+        threading.Thread(target=connect, name="outlast-connect", daemon=True).start()
+        control.await_unless_broken(form, made.done)
+        backend = made.result()
+        for poller in _pollers() - before:  # Each gloo device has an epoll instance of its own.
+            self._sockets.update(_polled(poller))
+        if control.broken:  # Too late for ``interrupt`` to have seen these sockets.
+            raise Regroup
+        return backend
+
+    def interrupt(self) -> None:
+        """Frees every thread that is blocked in a collective. Does not block."""
+        for fd, inode in list(self._sockets.items()):
+            _shut_down(fd, inode)  # gloo's abort() does nothing.
+        if self.nccl and self._aborting is None and dist.is_initialized():
+            # This can hang. The coordinator then replaces the worker, at its deadline.
+            self._aborting = threading.Thread(target=_abort_all, name="outlast-abort", daemon=True)
+            self._aborting.start()
+
+    def end(self) -> None:
+        """Drops all groups, in whatever condition they are."""
+        self.interrupt()
+        if self._aborting is not None:
+            self._aborting.join()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        torch_private.forget_failed_forming()
+        torch_private.forget_meshes()
+        self._sockets, self._store, self._aborting = {}, None, None
+
+    def keep_until_exit(self) -> None:
+        """The script may use the group after its function; torch wants it destroyed in the end."""
+        if self._store is not None and dist.is_initialized():
+            _kept.append((self, weakref.ref(dist.group.WORLD), os.getpid()))
+
+
+_kept: list[tuple[Groups, Any, int]] = []
+
+
+@atexit.register
+def end_kept_groups() -> None:
+    while _kept:
+        groups, default, pid = _kept.pop()
+        if pid != os.getpid() or not dist.is_initialized() or dist.group.WORLD is not default():
+            continue
+        if groups.in_step:
+            dist.destroy_process_group()
+        else:
+            groups.end()
+
+
+def _abort_all() -> None:
+    for group in torch_private.all_groups():
+        with contextlib.suppress(RuntimeError):
+            group.abort()
+
+
+def _pollers() -> set[str]:
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{fd}") == "anon_inode:[eventpoll]":
+                found.add(fd)
+    return found
+
+
+def _polled(poller: str) -> dict[int, int]:
+    found = {}
+    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{poller}") as file:
+        for fd in [int(line.split()[1]) for line in file if line.startswith("tfd:")]:
+            with contextlib.suppress(OSError):
+                found[fd] = os.fstat(fd).st_ino
+    return found
+
+
+def _shut_down(fd: int, inode: int) -> None:
+    try:
+        copy = os.dup(fd)  # gloo may close the number at any moment, and someone else get it.
+    except OSError:
+        return
+    try:
+        if os.fstat(copy).st_ino == inode:
+            sock = socket.socket(fileno=copy)
+            try:
+                if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    sock.shutdown(socket.SHUT_RDWR)
+            finally:
+                sock.detach()
+    except OSError:
+        pass
+    finally:
+        os.close(copy)

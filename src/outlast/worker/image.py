@@ -1,0 +1,128 @@
+"""A state at one step, as trees of plain values and a table of named tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from outlast.checkpoints.shards import Field
+from outlast.core.values import Metrics
+from outlast.errors import StateError
+from outlast.worker import codec, fields, tensors
+from outlast.worker.state import Holdings
+
+
+@dataclass(eq=False)
+class Image:
+    step: int
+    rank: int
+    shared: dict[str, Field] = field(default_factory=dict)
+    own: dict[str, Field] = field(default_factory=dict)  # The PerRank fields.
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # Further names of tied tensors.
+    # Sets of names.
+    weights: set[str] = field(default_factory=set)
+    owned: set[str] = field(default_factory=set)  # Only an optimizer's step changes these.
+    private: set[str] = field(default_factory=set)  # In PerRank fields.
+    sharded: set[str] = field(default_factory=set)
+    copied: set[str] = field(default_factory=set)  # The image's own; the rest are the live ones.
+    # What the step reported.
+    metrics: Metrics = field(default_factory=dict)
+    recorded: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def replicated(self) -> set[str]:
+        """Tensors that any rank can supply. Buffers and plain values are rank 0's to give."""
+        return (self.weights | self.owned) - self.private - self.sharded
+
+    def copy(self, names: set[str], spare: "Image | None") -> None:
+        """Makes these tensors the image's own, in the memory of an older image where it fits."""
+        with torch.no_grad():
+            for name in names - self.copied:
+                live = self.tensors[name]
+                old = spare.tensors.get(name) if spare and name in spare.copied else None
+                if old is not None and _interchangeable(old, live):
+                    self.tensors[name] = old.copy_(live)
+                else:
+                    self.tensors[name] = live.detach().clone()
+        self.copied |= names
+
+    def values(self, saved: dict[str, Field]) -> dict[str, Any]:
+        """Fields for a state to take over. They share no memory with the image's own copies."""
+        made: dict[str, torch.Tensor] = {}
+
+        def get(name: str, _device: str) -> torch.Tensor:
+            if name not in made:
+                tensor = self.tensors[name].detach()
+                made[name] = tensor.clone() if name in self.copied else tensor
+            return made[name]
+
+        return {name: codec.decode(item.tree, get) for name, item in saved.items()}
+
+
+def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None) -> Image:
+    """An image that copies no tensor yet. Tensors that ``before`` had are not checked again."""
+    image = Image(step, rank)
+    kinds = {name: fields.kind_of(value) for name, value in holdings.values.items()}
+    owned = {
+        id(parameter)
+        for name, kind in kinds.items()
+        if kind == "optimizer"
+        for parameter in fields.parameters(holdings.values[name], kind)
+    }
+    known = before.tensors if before is not None else {}
+    names: dict[tuple[int, bool], str] = {}
+    private, state_prefix = False, "\0"
+
+    def put(path: str, tensor: torch.Tensor) -> str:
+        name = path if path.isascii() else path.encode(errors="backslashreplace").decode()
+        while name in image.tensors or name in image.aliases:
+            name += "'"
+        first = names.setdefault((id(tensor), private), name)
+        if first != name:
+            image.aliases[name] = first
+            return first
+        if known.get(name) is not tensor:
+            tensors.check_savable(tensor, path)
+        image.tensors[name] = tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            image.weights.add(name)
+        if id(tensor) in owned or path.startswith(state_prefix):
+            image.owned.add(name)
+        if private:
+            image.private.add(name)
+        elif tensors.is_sharded(tensor):
+            image.sharded.add(name)
+        return name
+
+    for name, kind in kinds.items():
+        private = name in holdings.per_rank
+        path = f"{name}.rank{rank}" if private else name
+        state_prefix = f"{path}.state." if kind == "optimizer" else "\0"
+        tree = codec.encode(fields.read(holdings.values[name], kind), path, put)
+        (image.own if private else image.shared)[name] = Field(kind, tree)
+    return image
+
+
+def check_fields(holdings: Holdings, saved: dict[str, Field], values: dict[str, Any]) -> None:
+    """Plain values may come and go between a checkpoint and a script; other fields must match."""
+    for name, item in saved.items():
+        live = holdings.values.get(name)
+        kind = fields.kind_of(live)
+        if kind != item.kind:
+            here = f"a {kind}" if name in holdings.values else "absent"
+            raise StateError(f"{name} is a {item.kind} there and {here} here")
+        fields.check(name, live, kind, values[name])
+
+
+def assign(holdings: Holdings, saved: dict[str, Field], values: dict[str, Any]) -> None:
+    for name, item in saved.items():
+        live = holdings.values.get(name)
+        in_place = live is holdings.originals.get(name) or isinstance(live, torch.nn.Parameter)
+        holdings.values[name] = fields.write(live, item.kind, values[name], in_place=in_place)
+
+
+def _interchangeable(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if tensors.is_sharded(one) or tensors.is_sharded(other):
+        return False
+    return one.shape == other.shape and one.dtype == other.dtype and one.device == other.device

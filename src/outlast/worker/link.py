@@ -1,0 +1,103 @@
+"""A worker's connection to its agent, and what the agent can read without the worker's help."""
+
+import contextlib
+import ctypes
+import faulthandler
+import mmap
+import os
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Callable
+
+from outlast.core.messages import Attach, Attached, FromOwnWorker, Left, ToOwnWorker
+from outlast.core.values import Raised
+from outlast.wire import Frames, frame
+
+AGENT_VARIABLE = "OUTLAST_AGENT"
+STEP = struct.Struct("<q")  # At the start of the page: the step plus one, or 0 outside @elastic.
+DUMP_SIGNAL = signal.SIGRTMIN + 9
+# For a stopped worker, which must be woken to dump its stack: it then pauses, and so runs no code.
+DUMP_AND_PAUSE_SIGNAL = signal.SIGRTMIN + 10
+
+
+class AgentLink:
+    def __init__(self, address: str, secret: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        self._socket.connect(f"\0{address}")
+        self._lock = threading.Lock()
+        self._frames: Frames[ToOwnWorker] = Frames(ToOwnWorker)
+        self._left = False
+        self.send(Attach(secret))
+        attached = self._receive()
+        if not isinstance(attached, Attached):
+            self._socket.close()
+            raise ConnectionRefusedError("the agent does not know this process")
+        self.run_dir = attached.run_dir
+        page = os.open(attached.page, os.O_RDWR | os.O_APPEND)
+        self._page = mmap.mmap(page, STEP.size)
+        # These handlers are C, and so work while another thread keeps the GIL.
+        libc = ctypes.CDLL(None)
+        libc.signal(int(DUMP_AND_PAUSE_SIGNAL), libc.pause)
+        faulthandler.register(DUMP_SIGNAL, page, all_threads=False)
+        faulthandler.register(DUMP_AND_PAUSE_SIGNAL, page, all_threads=False, chain=True)
+
+    def send(self, message: FromOwnWorker) -> None:
+        data = frame(message)
+        with self._lock, contextlib.suppress(OSError):  # If the agent is dead, so are we, shortly.
+            self._socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def leave(self, error: Raised) -> None:
+        """Reports the exception that ends this worker, unless one has been."""
+        if not self._left:
+            self._left = True
+            self.send(Left(error))
+
+    def publish_step(self, step: int) -> None:
+        STEP.pack_into(self._page, 0, step + 1)
+
+    def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
+        """Starts the control thread."""
+
+        def serve() -> None:
+            while message := self._receive():
+                handler(message)
+
+        threading.Thread(target=serve, name="outlast-control", daemon=True).start()
+
+    def abandon(self) -> None:
+        """In a forked child, which is not the worker."""
+        self._lock = threading.Lock()
+        self._socket.close()
+
+    def _receive(self) -> ToOwnWorker | None:
+        while (message := self._frames.pop()) is None:
+            try:
+                data = self._socket.recv(2**16)
+            except OSError:
+                return None
+            if not data:
+                return None
+            self._frames.feed(data)
+        return message
+
+
+_link: AgentLink | None = None
+
+
+def attach() -> AgentLink | None:
+    """The link of this process, or None if it was not started by ``outlast run``."""
+    global _link
+    if address := os.environ.pop(AGENT_VARIABLE, None):  # Our children are not the worker.
+        _link = AgentLink(*address.split("/", 1))
+        os.register_at_fork(after_in_child=_forget)
+    return _link
+
+
+def _forget() -> None:
+    global _link
+    if _link is not None:
+        _link.abandon()
+        _link = None

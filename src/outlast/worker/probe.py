@@ -1,0 +1,123 @@
+"""Tells the agent, a few times a second, how far this worker has come."""
+
+import _thread
+import atexit
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from outlast.core import blame
+from outlast.core.messages import Pulse
+from outlast.core.values import Raised
+from outlast.errors import UsageError
+from outlast.worker.link import AgentLink
+
+PULSE_EVERY_S = 0.25
+_TEXT_LIMIT = 32_000
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Vitals:
+    def __init__(self) -> None:
+        self.beats = 0
+        # An @elastic function sets these two.
+        self.enrich: Callable[[Pulse], Pulse] | None = None
+        self.on_heartbeat: Callable[[], None] | None = None
+
+
+vitals = Vitals()
+_started_in: int | None = None
+
+
+def heartbeat() -> None:
+    """Marks progress in a long phase with no commit and no collective, such as an evaluation.
+
+    It keeps the job from counting as hung. In an ``@elastic`` function it also raises ``Regroup``
+    if the other workers are waiting to regroup.
+    """
+    vitals.beats += 1
+    if vitals.on_heartbeat is not None:
+        vitals.on_heartbeat()
+
+
+def start(link: AgentLink) -> None:
+    global _started_in
+    if _started_in is not None:
+        return
+    _started_in = os.getpid()
+    busy = threading.Lock()
+    main_thread = threading.main_thread().ident
+
+    def pulse_for_ever() -> None:
+        while True:
+            with busy:
+                pulse = _take_pulse(main_thread)
+                link.send(vitals.enrich(pulse) if vitals.enrich else pulse)
+            time.sleep(PULSE_EVERY_S)
+
+    def silence() -> None:
+        # A thread that is inside torch when the interpreter ends aborts the process.
+        if os.getpid() == _started_in:
+            busy.acquire(timeout=2)
+
+    atexit.register(silence)
+    _thread.start_new_thread(pulse_for_ever, ())  # Not one that threading.enumerate() shows.
+
+
+def hasten_rendezvous() -> None:
+    if _distributed_is_loaded():
+        from outlast.worker import torch_private
+
+        torch_private.connect_to_store_promptly()
+
+
+def describe(error: BaseException) -> Raised:
+    if isinstance(error, SystemExit):
+        return Raised(f"SystemExit: {error.code}"[:_TEXT_LIMIT])
+    whole = traceback.TracebackException.from_exception(error)
+    summary = "".join(whole.format_exception_only()).strip()
+    while whole.stack and whole.stack[0].filename.startswith(_PACKAGE) and len(whole.stack) > 1:
+        del whole.stack[0]
+    text = "".join(whole.format())
+    if len(text) > _TEXT_LIMIT:
+        text = f"{text[: _TEXT_LIMIT // 2]}\n[...]\n{text[-_TEXT_LIMIT // 2 :]}"
+    if isinstance(error, SyntaxError):
+        summary = summary.splitlines()[-1]
+    refusal = isinstance(error, UsageError)
+    summary = str(error) if refusal else summary
+    return Raised(_sendable(summary[:2000]), _sendable(text), _lost_peer(error), refusal)
+
+
+def _lost_peer(error: BaseException | None) -> bool:
+    """Follows explicit causes only: an error in a ``finally`` block may be the script's own."""
+    for _ in range(16):
+        if error is None:
+            break
+        if blame.lost_peer("".join(traceback.format_exception_only(error))):
+            return True
+        error = error.__cause__
+    return False
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _take_pulse(main_thread: int | None) -> Pulse:
+    if not _distributed_is_loaded():
+        return Pulse(beats=vitals.beats)
+    from outlast.worker import torch_private
+
+    frame, waiting = sys._current_frames().get(main_thread or 0), False
+    while frame is not None and not waiting:
+        waiting, frame = frame.f_code.co_filename.endswith("distributed_c10d.py"), frame.f_back
+    return Pulse(beats=vitals.beats, collectives=torch_private.collectives(), waiting=waiting)
+
+
+def _distributed_is_loaded() -> bool:
+    torch = sys.modules.get("torch")
+    importing = getattr(getattr(torch, "__spec__", None), "_initializing", False)
+    return not importing and "torch.distributed.distributed_c10d" in sys.modules

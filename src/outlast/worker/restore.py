@@ -1,0 +1,213 @@
+"""Gives this rank the state that its new generation starts from."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from outlast.checkpoints import shards
+from outlast.checkpoints.manifest import CheckpointReader
+from outlast.checkpoints.sealed import FORMAT_VERSION
+from outlast.checkpoints.shards import Contents, Layout, Piece
+from outlast.checkpoints.storage import open_storage
+from outlast.core.messages import Form, FromMemory, FromPeers, FromStorage
+from outlast.errors import CheckpointError, StateError
+from outlast.worker import assembly, fields, tensors
+from outlast.worker.assembly import Assembly, Want
+from outlast.worker.exchange import Exchange, Move
+from outlast.worker.image import assign, check_fields, survey
+from outlast.worker.state import Holdings
+
+
+class _Offer(msgspec.Struct):
+    contents: Contents
+    pieces: list[Piece]
+    replicated: set[str]
+
+
+class Restorer:
+    """Serves one entry into a group. Every rank of the group runs one at the same time."""
+
+    def __init__(
+        self, holdings: Holdings, form: Form, run_dir: str, before_write: Callable[[], None]
+    ) -> None:
+        """``before_write`` is called before the state stops being what it was."""
+        self._holdings = holdings
+        self._form = form
+        self._run_dir = run_dir
+        self._before_write = before_write
+        self._exchange = Exchange()
+        self._live = survey(holdings, form.step, form.rank)  # Also refuses what cannot be saved.
+        self._optimized: dict[str, torch.Tensor] = {
+            f"{name}.state.{index}": parameter
+            for name, value in holdings.values.items()
+            if fields.kind_of(value) == "optimizer"
+            for index, parameter in enumerate(fields.parameters(value, "optimizer"))
+        }
+
+    def restore(self, seed: int, *, newcomer: bool) -> int:
+        """Takes this rank's random seed, and returns the state's."""
+        match source := self._form.source:
+            case FromPeers():
+                seed = self._from_peers(source, seed)
+                if newcomer and self._live.own and not source.initial:
+                    self._inherit_own_fields()
+                return seed
+            case FromMemory():
+                return self._from_memory(source)
+            case FromStorage():
+                return self._from_storage(source)
+
+    def _from_peers(self, source: FromPeers, seed: int) -> int:
+        exchange, live, holders = self._exchange, self._live, source.holders
+        lead, encoded = holders[0], None
+        if exchange.rank == lead:
+            names = [n for n in live.tensors if n not in live.private and n not in live.sharded]
+            contents = Contents(FORMAT_VERSION, live.step, seed, lead, live.shared)
+            pieces = [tensors.piece_of(name, live.tensors[name]) for name in names]
+            encoded = msgspec.msgpack.encode(_Offer(contents, pieces, live.replicated))
+        offer = msgspec.msgpack.decode(exchange.broadcast(encoded, lead), type=_Offer)
+        everyone = range(exchange.world_size)
+        lacking = tuple(rank for rank in everyone if rank not in holders)
+        followers = tuple(rank for rank in everyone if rank != lead)
+        sizes = {p.name: p.size_bytes for p in offer.pieces if p.name in offer.replicated}
+        shares = shards.share_out(sizes, len(holders))
+        moves = [
+            Move(p.name, p.size_bytes, holders[shares[p.name]], lacking)
+            if p.name in shares
+            else Move(p.name, p.size_bytes, lead, followers)
+            for p in offer.pieces
+        ]
+
+        def fetch(wants: list[Want]) -> None:
+            wanted = {want.piece.name: want for want in wants}
+            exchange.move(
+                moves,
+                lambda name: (
+                    wanted[name].buffer(on_host=False)
+                    if name in wanted
+                    else tensors.as_bytes(live.tensors[name])
+                ),
+            )
+            for want in wants:
+                want.finish()
+
+        if exchange.rank == lead:
+            fetch([])
+            return seed
+        holder = exchange.rank in holders
+        kept = live.sharded | (offer.replicated if holder else set())
+        have = {name: live.tensors[name].detach() for name in kept}
+        layout = Layout(offer.contents, [(piece, 0) for piece in offer.pieces], 0)
+        return self._load([layout], fetch, f"the State of rank {lead}", have, keeps_weights=holder)
+
+    def _from_memory(self, source: FromMemory) -> int:
+        exchange, servers = self._exchange, source.servers
+        buffers = {part: _map(path) for part, path in self._form.buffers.items()}
+        layouts = {part: _layout(buffer) for part, buffer in buffers.items()}
+        served = {part: layouts[part] for part, rank in enumerate(servers) if rank == exchange.rank}
+        for encoded in exchange.gather(msgspec.msgpack.encode(served)):
+            layouts |= msgspec.msgpack.decode(encoded, type=dict[int, Layout])
+
+        def stored(part: int, offset: int, size_bytes: int) -> torch.Tensor:
+            return buffers[part][offset : offset + size_bytes]
+
+        def fetch(wants: list[Want]) -> None:
+            remote = {
+                (w.part, w.offset, w.piece.size_bytes): w for w in wants if w.part not in buffers
+            }
+            targets: dict[tuple[int, int, int], list[int]] = {}
+            for rank, encoded in enumerate(exchange.gather(msgspec.msgpack.encode(list(remote)))):
+                for key in msgspec.msgpack.decode(encoded, type=list[tuple[int, int, int]]):
+                    targets.setdefault(key, []).append(rank)
+            moves = [Move(key, key[2], servers[key[0]], tuple(to)) for key, to in targets.items()]
+            exchange.move(
+                moves,
+                lambda key: remote[key].buffer(on_host=False) if key in remote else stored(*key),
+            )
+            for want in wants:
+                if want.part in buffers:
+                    want.take(stored(want.part, want.offset, want.piece.size_bytes))
+                want.finish()
+
+        return self._load([layouts[part] for part in sorted(layouts)], fetch, "the snapshot", {})
+
+    def _from_storage(self, source: FromStorage) -> int:
+        reader = CheckpointReader(open_storage(self._run_dir), source.folder)
+        layouts = reader.layouts()
+        if not layouts or any(
+            layout.contents.step != self._form.step for layout in layouts.values()
+        ):
+            raise CheckpointError(f"{reader.locate('')} does not hold step {self._form.step}")
+
+        def fetch(wants: list[Want]) -> None:
+            assembly.read_from(reader, list(layouts), wants)
+            self._exchange.barrier()  # If one rank finds damage, all fall back together.
+
+        what = f"the checkpoint {reader.locate('').rstrip('/')}"
+        return self._load(list(layouts.values()), fetch, what, {})
+
+    def _inherit_own_fields(self) -> None:
+        """The PerRank values of the worker that had this rank, as of the last snapshot."""
+        for buffer in map(_map, self._form.buffers.values()):
+            layout = _layout(buffer)
+            if layout.contents.rank == self._form.rank:
+                plan = Assembly([layout], assembly.new_tensor, {})
+                values = plan.decode(layout.contents.own)
+                for want in plan.wants:
+                    want.take(buffer[want.offset : want.offset + want.piece.size_bytes])
+                assign(self._holdings, layout.contents.own, values)
+
+    def _load(
+        self,
+        layouts: list[Layout],
+        fetch: Callable[[list[Want]], None],
+        what: str,
+        have: dict[str, torch.Tensor],
+        *,
+        keeps_weights: bool = False,
+    ) -> int:
+        holdings, first = self._holdings, layouts[0].contents
+        own = next((x.contents.own for x in layouts if x.contents.rank == self._form.rank), {})
+        saved = first.shared | own
+        plan = Assembly(layouts, assembly.new_tensor if keeps_weights else self._place, have)
+        values = plan.decode(saved)
+        try:
+            for name, item in self._live.shared.items():
+                if name not in saved and item.kind != "value":
+                    raise StateError(f"it has no field {name!r}")
+            check_fields(holdings, saved, values)
+        except StateError as error:
+            raise StateError(f"{what} does not fit this State: {error}") from None
+        if not keeps_weights:
+            self._before_write()
+        with torch.no_grad():
+            fetch(plan.wants)
+        assign(holdings, saved, values)
+        holdings.per_rank.update(own)
+        return first.seed
+
+    def _place(self, piece: Piece, device: str) -> torch.Tensor:
+        """The live tensor where it can be filled in place, so that a restore needs no second copy."""
+        live, dtype = self._live, tensors.DTYPES[piece.dtype]
+        tensor: Any = live.tensors.get(piece.name)
+        if tensor is not None and tensor.shape == piece.full_shape:
+            if tensor.dtype == dtype and (piece.name in live.weights or piece.name in live.owned):
+                return tensor.detach()  # type: ignore[no-any-return]
+        else:  # A newcomer's optimizer has no state yet. It is laid out as its parameter is.
+            tensor = self._optimized.get(piece.name.rpartition(".")[0])
+        if tensor is not None and tensor.shape == piece.full_shape and piece.full_shape:
+            return torch.empty_like(tensor.detach(), dtype=dtype)
+        return assembly.new_tensor(piece, device)
+
+
+def _map(path: str) -> torch.Tensor:
+    with open(path.partition("#")[0], "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def _layout(buffer: torch.Tensor) -> Layout:
+    return shards.read_layout(lambda at, n: buffer[at : at + n].numpy().tobytes(), "the snapshot")

@@ -1,0 +1,322 @@
+"""One call of an ``@elastic`` function: park, enter a group, train, and again, until released."""
+
+import contextlib
+import gc
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, cast
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from outlast.core.messages import (
+    Capture,
+    Form,
+    FoundDamage,
+    FromPeers,
+    FromStorage,
+    Parked,
+    Pulse,
+    Release,
+    Signalled,
+)
+from outlast.core.values import ExitCode, Raised
+from outlast.errors import CheckpointError, JoinTimeout, Regroup, Stop, UsageError
+from outlast.worker import fields, probe, signals, steps, torch_private
+from outlast.worker.capture import Capturer
+from outlast.worker.control import Agent, Control
+from outlast.worker.groups import Groups, end_kept_groups
+from outlast.worker.keeper import Keeper
+from outlast.worker.parallel import Wrappers
+from outlast.worker.restore import Restorer
+from outlast.worker.solo import Solo
+from outlast.worker.state import Holdings, State, default_device, holdings_of
+
+R = TypeVar("R")
+Cause = Literal["start", "planned", "interrupted", "raised", "returned"]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    retry_on: tuple[type[Exception], ...]
+    max_failures: int
+    rollback: bool
+    backend: str | None
+
+
+class Session:
+    def __init__(self, agent: Agent, options: Options, given: State | Callable[[], State]) -> None:
+        if steps.current is not None:
+            raise UsageError("an @elastic function cannot be called from another")
+        end_kept_groups()
+        self._options = options
+        self._solo = isinstance(agent, Solo)
+        self._build = None if isinstance(given, State) else given
+        self._state = given if isinstance(given, State) else None
+        self._own_group = dist.is_initialized()
+        self._groups = Groups()
+        self._control = Control(agent, self._groups.interrupt, self._on_capture_order)
+        self._capturer = Capturer(self._control)
+        self._keeper = Keeper(self._before_change)
+        self._wrappers = Wrappers(self._keeper)
+        self._steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
+        self._seed = torch.initial_seed()
+        self._pristine = True
+        self._modes: list[tuple[torch.nn.Module, bool]] = []
+        self._failures = 0
+        self._failed_step = 0
+        if self._state is not None:
+            self._adopt(holdings_of(self._state))
+
+    def run(self, function: Callable[[State], R]) -> R:
+        try:
+            with self._installed():
+                return self._loop(function)
+        except BaseException as error:
+            if not isinstance(error, Stop | JoinTimeout) and not _is_clean_exit(error):
+                self._control.agent.leave(probe.describe(error))
+            self._groups.in_step = _is_clean_exit(error)
+            raise
+        finally:
+            self._capturer.close()
+            self._keeper.release()
+            self._wrappers.unhook()
+            self._groups.keep_until_exit()
+
+    def _loop(self, function: Callable[[State], R]) -> R:
+        parked = self._parked("start")
+        result: R | None = None
+        clean_exit: BaseException | None = None
+        while True:
+            self._control.send(parked)
+            order = self._control.next_order()
+            if isinstance(order, Release):
+                if order.join_timeout is not None:
+                    raise JoinTimeout(order.join_timeout)
+                if order.code != ExitCode.FINISHED or parked.cause != "returned":
+                    raise Stop(order.code)
+                if clean_exit is not None:
+                    raise clean_exit
+                return cast(R, result)
+            result = clean_exit = None
+            try:
+                with self._training(order) as state:
+                    try:
+                        result = function(state)
+                    except SystemExit as error:
+                        if not _is_clean_exit(error):
+                            raise
+                        clean_exit = error
+                    self._take_final_state()
+                parked = self._parked("returned")
+            except Regroup:
+                planned = (
+                    self._steps is not None and self._steps.form is order and self._steps.leaving
+                )
+                parked = self._parked("planned" if planned else "interrupted")
+            except Exception as error:
+                parked = self._judge(error, order)
+            if self._control.broken:
+                self._leave_group()  # Now, while the replacement starts.
+
+    @contextlib.contextmanager
+    def _training(self, form: Form) -> Iterator[State]:
+        state, entered = self._enter(form)
+        work: Any = dist.Work
+        wait, work.wait = work.wait, entered.pace.waiting(work.wait)
+        steps.current, probe.vitals.on_heartbeat = entered, entered.check_interruption
+        try:
+            initial = isinstance(form.source, FromPeers) and form.source.initial
+            entered.begin(snapshot=initial)
+            yield state
+        finally:
+            entered.active, work.wait = False, wait
+            steps.current = probe.vitals.on_heartbeat = None
+            entered.start_deferred_capture()
+            self._capturer.finish()
+
+    def _enter(self, form: Form) -> tuple[State, steps.Steps]:
+        control, keeper = self._control, self._keeper
+        self._capturer.finish()
+        self._leave_group()
+        if not self._solo:
+            os.environ.update(RANK=str(form.rank), WORLD_SIZE=str(form.world_size))
+        device = holdings_of(self._state).device() if self._state is not None else default_device()
+        if self._own_group and (dist.get_rank(), dist.get_world_size()) != (
+            form.rank,
+            form.world_size,
+        ):
+            raise UsageError(
+                "the process group that the script made does not span this job's workers"
+            )
+        if not self._own_group:
+            default = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            self._groups.form(control, form, self._options.backend or default, device)
+        state = self._rebuild(self._build) if self._build is not None else self._state
+        assert state is not None
+        holdings = holdings_of(state)
+        keeper.roll_back(holdings)
+        self._reset_scratch(holdings)
+        restorer = Restorer(holdings, form, control.agent.run_dir, self._before_restore)
+        seed = restorer.restore(self._seed, newcomer=self._steps is None)
+        entered = steps.Steps(
+            holdings,
+            form,
+            holdings.device() if self._build else device,
+            control,
+            keeper,
+            self._capturer,
+            seed=seed,
+            wait_for_all=not self._options.rollback,
+        )
+        entered.settle()
+        before = keeper.image
+        image = keeper.commit(holdings, form.step, form.rank)
+        if before is not None and before.step == form.step:
+            image.metrics, image.recorded = before.metrics, before.recorded
+        holdings.step, holdings.steps = form.step, entered
+        self._steps, self._seed, self._pristine = entered, seed, False
+        control.agent.publish_step(form.step)
+        return state, entered
+
+    def _rebuild(self, build: Callable[[], State]) -> State:
+        image = self._keeper.image
+        if image is not None and image.sharded:  # Its shards are of a mesh that is gone.
+            self._keeper.drop_shared()
+        self._state, self._modes = None, []
+        if image is not None:
+            gc.collect()  # Free the old model before the new one is allocated.
+        state = build()
+        if not isinstance(state, State):
+            raise UsageError(
+                f"the function that builds the State returned a {type(state).__name__}"
+            )
+        self._state = state
+        self._adopt(holdings_of(state))
+        return state
+
+    def _adopt(self, holdings: Holdings) -> None:
+        self._keeper.watch(holdings)
+        self._modes = [
+            (module, module.training)
+            for value in holdings.values.values()
+            if isinstance(value, torch.nn.Module)
+            for module in value.modules()
+        ]
+
+    def _reset_scratch(self, holdings: Holdings) -> None:
+        """What no state dict holds is put as a newcomer has it."""
+        for module, training in self._modes:
+            module.training = training
+        for value in holdings.values.values():
+            for parameter in fields.parameters(value, fields.kind_of(value)):
+                parameter.grad = None
+
+    def _leave_group(self) -> None:
+        if not self._own_group:
+            self._groups.interrupt()
+            self._wrappers.retire()
+            self._groups.end()
+
+    def _take_final_state(self) -> None:
+        """If the function changed weights after its last commit, they are the only ones there are."""
+        entered, keeper = self._steps, self._keeper
+        assert entered is not None
+        entered.settle()
+        if not keeper.whole:
+            self._recommit(entered, entered.holdings.step)
+
+    def _recommit(self, entered: steps.Steps, step: int) -> None:
+        self._keeper.commit(entered.holdings, step, entered.form.rank)
+        entered.holdings.step = step
+
+    def _judge(self, error: Exception, form: Form) -> Parked:
+        """Parks for another try, or raises."""
+        options, raised = self._options, probe.describe(error)
+        entered = self._steps if self._steps is not None and self._steps.form is form else None
+        if (
+            isinstance(error, CheckpointError)
+            and entered is None
+            and isinstance(form.source, FromStorage)
+        ):
+            self._control.send(FoundDamage(form.source.checkpoint, str(error)))
+            return self._parked("interrupted")
+        if raised.lost_peer and not self._solo:
+            return self._parked("interrupted", raised)
+        if isinstance(error, UsageError) or not isinstance(error, options.retry_on):
+            raise error
+        step = entered.holdings.step if entered else form.step
+        # Steps that are made again after a fall-back do not break a run of failures.
+        if step > self._failed_step:
+            self._failures = 0
+        self._failures += 1
+        kept = not options.rollback and entered is not None
+        self._failed_step = max(self._failed_step, step + kept)
+        if self._failures > options.max_failures:
+            limit = f"Exceeded max number of recoverable failures: {options.max_failures}"
+            raise RuntimeError(limit) from error
+        if entered is not None and kept:
+            self._recommit(entered, step + entered.in_step)
+        if self._solo and not (self._keeper.whole or self._pristine):
+            raise error  # It struck inside the optimizer's step, and nobody else has the state.
+        traceback.print_exception(error)
+        return self._parked("raised", raised, kept=kept)
+
+    def _parked(self, cause: Cause, error: Raised | None = None, *, kept: bool = False) -> Parked:
+        entered, image = self._steps, self._keeper.image
+        if entered is not None and not self._solo:
+            self._control.send(entered.enrich(Pulse(beats=probe.vitals.beats, waiting=True)))
+        whole = entered is not None and image is not None and self._keeper.whole
+        return Parked(
+            cause,
+            entered.stamp if entered and whole else None,
+            self._pristine or self._build is not None,
+            entered.form.world_size if entered and image and image.sharded else 0,
+            self._own_group,
+            kept,
+            error,
+        )
+
+    def _before_restore(self) -> None:
+        self._keeper.spoil()
+        self._pristine = False
+
+    def _before_change(self) -> None:
+        if steps.current is not None:
+            steps.current.start_deferred_capture()
+            steps.current.settle()
+        self._capturer.wait()
+
+    def _on_capture_order(self, order: Capture) -> None:
+        if self._steps is not None:
+            self._steps.on_capture_order(order)
+
+    def _enrich(self, pulse: Pulse) -> Pulse:
+        while signals.received:
+            self._control.send(Signalled(signals.received.popleft()))
+        if self._steps is not None:
+            pulse = self._steps.enrich(pulse)
+        return msgspec.structs.replace(pulse, waiting=pulse.waiting or self._control.waiting)
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._wrappers.tracked())
+            if not self._own_group:
+                stack.enter_context(
+                    torch_private.gloo_made_by(
+                        lambda make: self._groups.make_gloo(self._control, make)
+                    )
+                )
+            if not self._solo:
+                stack.enter_context(signals.noted())
+                probe.vitals.enrich = self._enrich
+                stack.callback(setattr, probe.vitals, "enrich", None)
+            yield
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and not isinstance(error, Stop) and error.code in (None, 0)

@@ -1,0 +1,55 @@
+"""Stop signals that reach a worker or its loaders directly, as Slurm's do. None may cost the save."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+_replaced: dict[signal.Signals, Any] = {}
+received: deque[str] = deque(maxlen=8)
+
+
+@contextlib.contextmanager
+def noted() -> Iterator[None]:
+    """Notes in ``received`` the stop signals for which the script has no handler of its own."""
+    if threading.current_thread() is threading.main_thread():
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                _replaced[number] = signal.signal(number, _note)
+    try:
+        yield
+    finally:
+        _restore()
+
+
+def _note(number: int, _frame: object) -> None:
+    received.append(signal.Signals(number).name)
+
+
+def _restore() -> None:
+    while _replaced:
+        number, handler = _replaced.popitem()
+        if signal.getsignal(number) is _note:
+            signal.signal(number, handler)
+
+
+os.register_at_fork(after_in_child=_restore)
+
+
+def shield_loader() -> None:
+    """In a loader process: only its own worker can end it, while that lives."""
+    parent = os.getppid()
+    for number in _STOP_SIGNALS[1:]:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_parent, daemon=True).start()

@@ -1,0 +1,173 @@
+"""``State``: everything that training must not lose."""
+
+import os
+from collections.abc import Mapping
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from outlast.core.stragglers import STRAGGLER_BELOW
+from outlast.errors import StateError
+from outlast.worker import codec, fields, tensors
+
+if TYPE_CHECKING:
+    from outlast.worker.steps import Steps
+
+
+class PerRank:
+    """Marks a field of a ``State`` whose value is each rank's own. It is read without the mark."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Holdings:
+    """What a ``State`` holds, apart from it so that users' field names have the room."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.per_rank: set[str] = set()
+        self.originals: dict[
+            str, Any
+        ] = {}  # What the script declared: these tensors stay in place.
+        self.step = 0
+        self.steps: Steps | None = None
+
+    def device(self) -> torch.device:
+        """Where the modules are; with none, this rank's GPU if it can have one."""
+        found = [
+            tensor.device
+            for value in self.values.values()
+            for tensor in fields.parameters(value, fields.kind_of(value))
+        ]
+        if found:
+            return next((device for device in found if device.type == "cuda"), found[0])
+        return default_device()
+
+
+def default_device() -> torch.device:
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
+        return torch.device("cuda", local_rank)
+    return torch.device("cpu")
+
+
+class State:
+    """Modules, optimizers, anything with ``state_dict`` and ``load_state_dict``, tensors and plain
+    values, read and assigned as attributes.
+
+    Fields are the same on every rank, sharded as DTensors, or wrapped in ``PerRank``. After a
+    failure they are as they were at the last ``commit``. Read plain values through the state each
+    time: a list or a dict is then a new object.
+    """
+
+    __slots__ = ("__weakref__", "_holdings")
+    _holdings: Holdings
+
+    def __init__(self, /, **fields: Any) -> None:
+        object.__setattr__(self, "_holdings", Holdings())
+        for name, value in fields.items():
+            setattr(self, name, value)
+            value = self._holdings.originals[name] = self._holdings.values[name]
+            _check_plain(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_holdings" and name in self._holdings.values:
+            return self._holdings.values[name]
+        raise AttributeError(f"this State has no field {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._holdings.values and (hasattr(State, name) or not name.isidentifier()):
+            raise StateError(f"a State cannot have a field named {name!r}")
+        if isinstance(value, PerRank):
+            self._holdings.per_rank.add(name)
+            value = value.value
+        self._holdings.values[name] = value
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._holdings.values]
+
+    def __repr__(self) -> str:
+        return f"State(step={self.step}, fields={list(self._holdings.values)})"
+
+    @property
+    def step(self) -> int:
+        """The number of commits so far."""
+        return self._holdings.step
+
+    @property
+    def rank(self) -> int:
+        return int(os.environ.get("RANK", 0)) if self._steps is None else self._steps.form.rank
+
+    @property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", 0))
+
+    @property
+    def world_size(self) -> int:
+        if self._steps is None:
+            return int(os.environ.get("WORLD_SIZE", 1))
+        return self._steps.form.world_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._holdings.device() if self._steps is None else self._steps.device
+
+    @property
+    def run_id(self) -> str:
+        """The same through all the resumes of a run."""
+        return "" if self._steps is None else self._steps.form.run_id
+
+    @property
+    def generation(self) -> int:
+        """Rises each time the workers form a new group."""
+        return 0 if self._steps is None else self._steps.form.generation
+
+    @property
+    def relative_rate(self) -> float | None:
+        """This rank's rate divided by the fastest, or None while it has no rate."""
+        return None if self._steps is None else self._steps.relative_rate
+
+    @property
+    def is_straggler(self) -> bool:
+        rate = self.relative_rate
+        return rate is not None and rate < STRAGGLER_BELOW
+
+    def commit(
+        self,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        checkpoint: bool = False,
+        rate: float | EllipsisType | None = ...,
+        regroup: bool = False,
+    ) -> bool:
+        """Ends a step: all work that must last comes before it. It waits for no other rank.
+
+        With ``checkpoint``, it returns once this step is durable. If that save fails, training
+        goes on, and the result is False. With ``regroup``, the workers form a new group before
+        the next step. ``rate`` replaces the measured rate; None means that this rank has none.
+        """
+        if self._steps is None or not self._steps.active:
+            self._holdings.step += 1
+            return not checkpoint
+        return self._steps.commit(metrics, checkpoint=checkpoint, rate=rate, regroup=regroup)
+
+    @property
+    def _steps(self) -> "Steps | None":
+        return self._holdings.steps
+
+
+def holdings_of(state: State) -> Holdings:
+    return state._holdings
+
+
+def _check_plain(name: str, value: Any) -> None:
+    """Other kinds are checked on entering the function, where their errors can be retried."""
+
+    def put(path: str, tensor: torch.Tensor) -> str:
+        tensors.check_savable(tensor, path)
+        return path
+
+    if fields.kind_of(value) == "value":
+        codec.encode(value, name, put)

@@ -1,0 +1,216 @@
+"""The steps of one generation: what happens at a commit, and between two of them."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from types import EllipsisType
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from outlast.core.messages import Capture, Captured, Form, Pulse, Stepped
+from outlast.core.values import Metrics, Stamp
+from outlast.errors import Regroup, UsageError
+from outlast.worker import reporting, seeding, torch_private
+from outlast.worker.capture import Capturer, Need
+from outlast.worker.control import Control
+from outlast.worker.keeper import Keeper
+from outlast.worker.pace import Pace
+from outlast.worker.state import Holdings
+
+Recorded = dict[str, list[torch.Tensor | float]]
+
+current: "Steps | None" = None  # While an @elastic function runs.
+
+
+class Steps:
+    def __init__(
+        self,
+        holdings: Holdings,
+        form: Form,
+        device: torch.device,
+        control: Control,
+        keeper: Keeper,
+        capturer: Capturer,
+        *,
+        seed: int,
+        wait_for_all: bool,
+    ) -> None:
+        self.holdings = holdings
+        self.form = form
+        self.device = device
+        self.pace = Pace(device)
+        self.active = False
+        self.data_loops = 0
+        self.in_step = True  # False from a commit until ``Data`` gives the next batch.
+        self.leaving = False  # All ranks park at this boundary, or the script asked to regroup.
+        self.recorded: Recorded = {}
+        self._control = control
+        self._keeper = keeper
+        self._capturer = capturer
+        self._seed = seed
+        self._wait_for_all = wait_for_all
+        self._nccl = "nccl" in dist.get_backend()
+        self._settled: dict[str, int] | None = None
+        self._deferred: Need | None = None
+        self._given_rate: float | EllipsisType | None = ...
+        self._rate: float | None = None
+        self._unreported: deque[tuple[int, Recorded, Metrics]] = deque()
+
+    @property
+    def stamp(self) -> Stamp:
+        image = self._keeper.image
+        return Stamp(self.form.term, self.form.generation, image.step if image else 0)
+
+    @property
+    def relative_rate(self) -> float | None:
+        rate = self._rate if isinstance(self._given_rate, EllipsisType) else self._given_rate
+        if rate is None:
+            return None
+        fastest = max(self._control.fastest, rate)
+        return rate / fastest if fastest else 1.0
+
+    def begin(self, *, snapshot: bool) -> None:
+        self.active = True
+        if snapshot:
+            self._capture("snapshot")
+        self._begin_step()
+
+    def commit(
+        self,
+        metrics: Mapping[str, Any] | None,
+        *,
+        checkpoint: bool,
+        rate: float | EllipsisType | None,
+        regroup: bool,
+    ) -> bool:
+        form, control = self.form, self._control
+        given = {} if metrics is None else reporting.freeze(metrics)
+        self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
+        self.start_deferred_capture()
+        self.settle()
+        self.pace.end_step()
+        with self._keeper.lock:  # A reminder must not see the one step counted and not the other.
+            image = self._keeper.commit(self.holdings, self.holdings.step + 1, form.rank)
+            image.metrics, image.recorded, self.recorded = given, self.recorded, {}
+            step = self.holdings.step = image.step
+        self.in_step = False
+        control.agent.publish_step(step)
+        purposes = control.pass_boundary()
+        self._unreported.append((step, image.recorded, given if form.rank == 0 else {}))
+        if step == form.step + 1:
+            control.send(Stepped(form.generation, step))
+            self._capturer.prepare(image, form.world_size)
+        self.leaving |= regroup or "park" in purposes
+        if self._wait_for_all:
+            dist.barrier()
+        if "checkpoint" in purposes or _is_multiple(step, form.checkpoint_steps):
+            self._deferred = "periodic"
+        elif "snapshot" in purposes or _is_multiple(step, form.snapshot_steps):
+            self._deferred = "snapshot"
+        durable = self._checkpoint() if checkpoint else True
+        if not self.data_loops:
+            self.between_steps(more=True)
+        return durable
+
+    def between_steps(self, *, more: bool) -> None:
+        """The code after a commit has run. With ``more`` steps to come, this is the place to leave."""
+        if not self.in_step:
+            self._keeper.trust()  # That code is not run again after a failure, so its writes count.
+        self.start_deferred_capture()
+        if more and (self.leaving or self._control.interrupted):
+            raise Regroup
+        self._begin_step()
+
+    def start_deferred_capture(self) -> None:
+        """Not at the commit itself: the code after it may swap weights in and out, unseen."""
+        need, self._deferred = self._deferred, None
+        if need is not None:
+            self._capture(need)
+
+    def check_interruption(self) -> None:
+        if self._control.broken:
+            raise Regroup
+
+    def settle(self) -> None:
+        """Waits until the collectives so far have really happened.
+
+        Aborting NCCL lets the queued kernels run on unreduced gradients. So nothing that cannot be
+        undone is queued until the collectives before it are known to have ended before any abort.
+        """
+        if not self._nccl or (entered := torch_private.collectives()) == self._settled:
+            return
+        torch.cuda.current_stream(self.device).synchronize()
+        self.check_interruption()
+        self._settled = entered
+
+    def on_capture_order(self, order: Capture) -> None:
+        """From another thread."""
+        with self._keeper.lock:
+            if order.reminder and self._capturer.last == order.stamp:
+                return
+            if self.stamp == order.stamp and self._keeper.whole:
+                self._deferred = None
+                self._capturer.start(
+                    self._keeper,
+                    self._seed,
+                    order.stamp,
+                    order.part,
+                    order.parts,
+                    "must",
+                    order.durable,
+                )
+            elif not order.reminder or not self._control.plan(order.stamp.step, "checkpoint"):
+                problem = f"rank {self.form.rank} had gone on; pass checkpoint=True on every rank"
+                self._control.send(Captured(order.stamp, order.part, order.durable, problem))
+
+    def enrich(self, pulse: Pulse) -> Pulse:
+        """From another thread."""
+        self._rate = self.pace.rate()
+        steps = []
+        while self._unreported:
+            step, recorded, given = self._unreported.popleft()
+            steps.append((step, reporting.totals(recorded), reporting.resolve(given)))
+        return msgspec.structs.replace(
+            pulse,
+            step=self.holdings.step,
+            generation=self.form.generation,
+            rate=self._rate if isinstance(self._given_rate, EllipsisType) else self._given_rate,
+            recorded=steps,
+        )
+
+    def _begin_step(self) -> None:
+        self.in_step = True
+        if not self.data_loops:
+            seeding.seed_step(self._seed, self.holdings.step, self.form.rank)
+        self.pace.begin_step()
+
+    def _checkpoint(self) -> bool:
+        self._deferred = None
+        self._capture("must")
+        saved = self._control.await_saved(self.stamp)
+        if saved is None:  # The code after this commit may count on the checkpoint.
+            raise Regroup
+        return saved.problem is None
+
+    def _capture(self, need: Need) -> None:
+        form, keeper = self.form, self._keeper
+        with keeper.lock:
+            if self._capturer.last != self.stamp:
+                durable = need != "snapshot"
+                self._capturer.start(
+                    keeper, self._seed, self.stamp, form.rank, form.world_size, need, durable
+                )
+
+
+def _is_multiple(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _checked_rate(rate: Any) -> float:
+    number = float(reporting.number("rate", rate))
+    if not 0 <= number < math.inf:
+        raise UsageError(f"rate must be a finite number that is not negative, and is {number}")
+    return number

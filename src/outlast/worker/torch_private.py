@@ -1,0 +1,181 @@
+"""Every use of a private torch name. ``tests/test_torch_private.py`` fails when one changes."""
+
+import contextlib
+import functools
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+_c10d: Any = distributed_c10d
+
+
+# Process groups.
+
+
+def collectives() -> dict[str, int]:
+    """How many collectives this rank has entered, by process group."""
+    entered = {}
+    for group, name in list(_c10d._world.pg_names.items()):
+        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
+            entered[str(name)] = int(group._get_sequence_number_for_group())
+    return entered
+
+
+def all_groups() -> list[Any]:
+    return list(_c10d._world.pg_names)
+
+
+def forget_failed_forming() -> None:
+    """c10d names groups by a counter, which a failed attempt leaves raised on survivors alone."""
+    _c10d._world.group_count = 0
+
+
+def forget_meshes() -> None:
+    """DTensor caches by mesh, and a new mesh equals an old one whose groups are gone."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import debug
+
+        debug._clear_sharding_prop_cache()
+
+
+@contextlib.contextmanager
+def gloo_made_by(make: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
+    """Has ``make`` call the constructor of each gloo backend, subgroups' too."""
+    real = _c10d.ProcessGroupGloo
+
+    class Delegating(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(functools.partial(real, *args, **kwargs))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+    _c10d.ProcessGroupGloo = Delegating("ProcessGroupGloo", (), {})
+    try:
+        yield
+    finally:
+        _c10d.ProcessGroupGloo = real
+
+
+def connect_to_store_promptly() -> None:
+    """A rank that comes just before rank 0 serves the store would back off for up to a second."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    create = rendezvous._create_c10d_store
+
+    @functools.wraps(create)
+    def create_when_served(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
+        while rank != 0 and (waited_s := time.monotonic() - began) < 5:
+            try:
+                socket.create_connection((hostname, port), timeout=1).close()
+                break
+            except ConnectionRefusedError:
+                time.sleep(0.002 + waited_s / 20)
+            except (OSError, OverflowError, ValueError):
+                break
+        return create(hostname, port, rank, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_when_served
+
+
+# DistributedDataParallel.
+
+
+class PinnedDDP(DistributedDataParallel):
+    """Stock DDP, whose buckets are laid out once, from the order of the parameters.
+
+    Stock DDP lays them out again after its first step. That changes the order of the sums, so a
+    run that was wrapped anew after a failure would drift from one that was not.
+    """
+
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        reducer: Any = getattr(self, "reducer", None)
+        if reducer is not None and not self.find_unused_parameters:
+            reducer._push_all_rebuilt_params()
+            self._has_rebuilt_buckets = reducer._rebuild_buckets()
+
+    def _build_params_for_reducer(self) -> Any:
+        stock: Any = super()
+        parameters, sparse = stock._build_params_for_reducer()
+        if self.find_unused_parameters:  # Then DDP itself reverses them, and never rebuilds.
+            return parameters, sparse
+        return parameters[::-1], sparse[::-1]  # Gradients come about in this order.
+
+
+class _Retired:
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError(
+            "this DistributedDataParallel belongs to an earlier group: wrap the model inside the"
+            " @elastic function, each time it is entered"
+        )
+
+
+def retire_ddp(wrapper: Any) -> None:
+    """An old wrapper that is still referenced would go on firing, and keep its group alive."""
+    if "reducer" in vars(wrapper) and not isinstance(wrapper.reducer, _Retired):
+        wrapper._remove_autograd_hooks()
+        for handle in getattr(wrapper, "_accum_grad_hooks", []):
+            handle.remove()
+        wrapper.reducer = wrapper.logger = _Retired()
+        wrapper.process_group = None
+
+
+def around_buffer_sync(wrapper: Any, around: Callable[[Any], Any]) -> None:
+    if wrapper.modules_buffers:
+        wrapper._sync_buffers = around(wrapper._sync_buffers)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass. Callbacks run in order, and DDP waits for its peers in one."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# State.
+
+
+def unwrap(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside DDP and torch.compile, whose prefixes do not belong in a checkpoint."""
+    while True:
+        inner = module._modules.get("_orig_mod")
+        if isinstance(module, DistributedDataParallel):
+            inner = module.module
+        if inner is None:
+            return module
+        module = inner
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Rises with most in-place writes. Fused kernels and writes through ``.data`` leave it."""
+    return tensor._version
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper that skips ``Optimizer.__init__`` has none, so we cannot see its step coming."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def carry_module_versions(source: Any, target: Any) -> None:
+    if hasattr(source, "_metadata"):
+        target._metadata = source._metadata
+
+
+def reset_scaler(scaler: Any) -> None:
+    """Forgets an ``unscale_`` or ``step`` that no ``update`` followed."""
+    if hasattr(scaler, "_per_optimizer_states"):
+        scaler._per_optimizer_states.clear()
+
+
+def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the origin of this rank's part of a DTensor."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.sizes), tuple(chunk.offsets)

@@ -1,0 +1,57 @@
+import contextlib
+import os
+import shutil
+import time
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from outlast import processes
+from support.runs import Lab, is_alive
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+processes.adopt_orphans()  # So that nothing a test leaks can get out of sight.
+
+
+def pytest_collection_modifyitems(items):
+    if not shutil.which("nvidia-smi"):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="this machine has no CUDA device"))
+
+
+def living_descendants():
+    return [child for child in psutil.Process().children(recursive=True) if is_alive(child.pid)]
+
+
+@pytest.fixture(autouse=True)
+def _no_leaked_process():
+    yield
+    deadline = time.monotonic() + 2  # What the fork server is promised, once its agent is killed.
+    while (leaked := living_descendants()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    names = []
+    for process in leaked:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            names.append(f"{process.pid} {process.cmdline()}")
+    processes.kill_below(processes.own_pid(), lambda _: False, _reap)
+    assert not names, f"leaked processes: {names}"
+
+
+def _reap():
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    running = [run.process for run in lab.runs if run.process.poll() is None]
+    for process in running:
+        process.kill()
+        process.wait()
+    assert not running, f"still running: {[process.args for process in running]}"
