@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from outlast import processes
+from support.cluster import Cluster, Hosts
 from support.runs import Lab, is_alive
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -55,3 +56,16 @@ def lab(tmp_path):
         process.kill()
         process.wait()
     assert not running, f"still running: {[process.args for process in running]}"
+
+
+@pytest.fixture
+def cluster(lab):
+    return Cluster(lab)
+
+
+@pytest.fixture
+def network(lab):
+    """A cluster whose nodes, a to d, each have an address of their own."""
+    hosts = Hosts("abcd")
+    yield Cluster(lab, hosts)
+    hosts.close()

@@ -14,7 +14,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 OUTLAST = [sys.executable, "-m", "outlast"]
-PATIENCE_S = 150
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 150))
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
@@ -53,6 +53,16 @@ def read_lines(path):
 
 def matching(records, **fields):
     return [r for r in records if all(r.get(key) == value for key, value in fields.items())]
+
+
+def differences(ours, theirs):
+    """Of two lists of dicts. Whole environments do not belong in a test's output."""
+    return [
+        (key, one.get(key), other.get(key))
+        for one, other in zip(ours, theirs, strict=True)
+        for key in one | other
+        if one.get(key) != other.get(key)
+    ]
 
 
 class Run:

@@ -98,6 +98,8 @@ class CheckpointReader:
             return shards.read_layout(lambda at, n: self.read(name, at, n), self.locate(name))
 
         names = sorted(self.manifest.files)
+        if not names:
+            raise CheckpointError(f"{self.locate(MANIFEST)} lists no shard")
         with ThreadPoolExecutor(_READERS) as pool:
             return dict(zip(names, pool.map(layout, names), strict=True))
 

@@ -6,7 +6,7 @@ The header's metadata holds the rest of the state, and where each piece lies in 
 
 import math
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -78,35 +78,39 @@ def file_name(part: int, parts: int) -> str:
     return f"shard-{part:05d}-of-{parts:05d}.safetensors"
 
 
-def lay_out(contents: Contents, pieces: Iterable[Piece]) -> tuple[bytes, Layout]:
+def lay_out(contents: Contents, pieces: list[Piece]) -> tuple[bytes, Layout]:
     """Returns the file's first bytes, and where the pieces go."""
-    # safetensors allows no gaps, so only this order aligns every piece to its item size.
-    ordered = sorted(pieces, key=lambda piece: -ITEM_BYTES[piece.dtype])
-    cut = {piece.name: piece.full_shape for piece in ordered if piece.shape != piece.full_shape}
+    cut = {piece.name: piece.full_shape for piece in pieces if piece.shape != piece.full_shape}
     contents = msgspec.structs.replace(contents, full_shapes=cut)
-    origins = {piece.name: _Origin(piece.origin) for piece in ordered}
-    header: dict[str, object] = {
-        "__metadata__": {
-            "format": "pt",
-            "outlast": msgspec.json.encode(contents).decode(),
-            "DCP_SHARDING_INFO": msgspec.json.encode(origins).decode(),
-        }
+    origins = {piece.name: _Origin(piece.origin) for piece in pieces}
+    metadata = {
+        "format": "pt",
+        "outlast": msgspec.json.encode(contents).decode(),
+        "DCP_SHARDING_INFO": msgspec.json.encode(origins).decode(),
     }
-    starts, end = [], 0
-    for piece in ordered:
-        starts.append(end)
-        end += piece.size_bytes
-        header[piece.name] = _Stored(piece.dtype, piece.shape, (starts[-1], end))
-    text = msgspec.json.encode(header)
-    text += b" " * (-(len(text) + _LENGTH.size) % _ALIGNMENT)
-    if len(text) > MAX_HEADER_BYTES:
+    head, placed = header(pieces, metadata)
+    if len(head) > MAX_HEADER_BYTES:
         raise StateError(
-            f"the plain values of this State take {len(text) // 10**6} MB, and a checkpoint holds"
+            f"the plain values of this State take {len(head) // 10**6} MB, and a checkpoint holds"
             f" {MAX_HEADER_BYTES // 10**6} MB of them. Keep large data in tensors or numpy arrays."
         )
+    return head, Layout(contents, placed, len(head) + sum(piece.size_bytes for piece in pieces))
+
+
+def header(pieces: list[Piece], metadata: dict[str, str]) -> tuple[bytes, list[tuple[Piece, int]]]:
+    """A safetensors header, and the pieces in file order with their offsets."""
+    entries: dict[str, object] = {"__metadata__": metadata}
+    placed, end = [], 0
+    # safetensors allows no gaps, so only this order aligns every piece to its item size.
+    for piece in sorted(pieces, key=lambda piece: -ITEM_BYTES[piece.dtype]):
+        placed.append((piece, end))
+        entries[piece.name] = _Stored(
+            piece.dtype, piece.shape, (end, end := end + piece.size_bytes)
+        )
+    text = msgspec.json.encode(entries)
+    text += b" " * (-(len(text) + _LENGTH.size) % _ALIGNMENT)
     head = _LENGTH.pack(len(text)) + text
-    placed = [(piece, len(head) + start) for piece, start in zip(ordered, starts, strict=True)]
-    return head, Layout(contents, placed, len(head) + end)
+    return head, [(piece, len(head) + start) for piece, start in placed]
 
 
 def read_layout(read: Callable[[int, int], bytes], path: str) -> Layout:

@@ -25,7 +25,7 @@ from outlast.core.messages import (
     StoreCall,
 )
 from outlast.core.metrics import Curve
-from outlast.core.records import CheckpointRejected, GroupFormed, Recovered, StepRaised
+from outlast.core.records import CheckpointRejected, GroupFormed, Recovered, StepRaised, WorkersReady
 from outlast.core.roster import Worker, assign_ranks
 from outlast.core.saves import Saves
 from outlast.core.values import Death, ExitCode, Raised, Stamp
@@ -129,6 +129,8 @@ class Group:
         if worker in self.starting:
             del self.starting[worker]
             self._newcomers += 1
+            if self._intact and not self.starting:
+                context.log(WorkersReady(self._newcomers))
             return
         del self.training[worker]
         self._saves.on_departure(worker)

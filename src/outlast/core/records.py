@@ -61,6 +61,12 @@ class WorkersLaunched(Record):
     restarts: int
 
 
+class WorkersReady(Record):
+    """Newcomers wait to be let in at the next step boundary."""
+
+    waiting: int
+
+
 class WorkerFailed(Record):
     failure: Failure
     victims: list[int]

@@ -56,7 +56,7 @@ class Roster:
         self.nodes[node.id] = self.spares[node.id] = self._node_ranks[node.join.node_rank] = node
         own = self.nodes.get(own_node)
         if own is not None and _is_loopback(node.address):
-            node.address = own.address
+            node.address = node.address if _is_loopback(own.address) else own.address
         elif own is not None and _is_loopback(own.address) and node.join.via:
             for (
                 local

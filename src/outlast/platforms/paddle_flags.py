@@ -1,5 +1,8 @@
 """The flags of ``paddle.distributed.launch`` for collective jobs. Their variables beat them."""
 
+import dataclasses
+from typing import Any
+
 from outlast.platforms import flags
 from outlast.platforms.flags import Flag
 from outlast.platforms.torchrun_flags import NO_EFFECT
@@ -13,8 +16,9 @@ def _master(text: str) -> tuple[bool, str, int | None]:
     return scheme == "etcd", *flags.endpoint(rest)
 
 
-def _flag(name: str, *details: object, variable: str = "", **more: object) -> Flag:
-    return Flag(f"--{name}", *details, variable=variable or f"PADDLE_{name.upper()}", **more)  # type: ignore[arg-type]
+def _flag(name: str, *details: Any, variable: str = "", **more: Any) -> Flag:
+    flag = Flag(f"--{name}", *details, **more)
+    return dataclasses.replace(flag, variable=variable or f"PADDLE_{name.upper()}")
 
 
 FLAGS = [

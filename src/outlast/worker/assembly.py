@@ -1,7 +1,5 @@
-"""Plans how saved pieces become this rank's tensors, whatever the number of parts on either side."""
+"""Plans how saved pieces become this rank's tensors, however either side is cut."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout, Piece
-from outlast.errors import CheckpointError
+from outlast.checkpoints.tiles import Tiles, overlap
 from outlast.worker import codec, tensors
 from outlast.worker.probe import vitals
 
@@ -57,10 +55,7 @@ class Assembly:
     def __init__(self, layouts: list[Layout], place: Placer, have: dict[str, torch.Tensor]) -> None:
         self._place = place
         self._made = dict(have)
-        self._pieces: dict[str, list[tuple[int, int, Piece]]] = {}
-        for part, layout in enumerate(layouts):
-            for piece, offset in layout.pieces:
-                self._pieces.setdefault(piece.name, []).append((part, offset, piece))
+        self._tiles = Tiles(layouts)
         self.wants: list[Want] = []
 
     def decode(self, saved: dict[str, Field]) -> dict[str, Any]:
@@ -68,17 +63,14 @@ class Assembly:
 
     def _get(self, name: str, device: str) -> torch.Tensor:
         if name not in self._made:
-            stored = self._pieces.get(name, [])
-            _check_tiling(name, [piece for _, _, piece in stored])
-            tensor = self._made[name] = self._place(stored[0][2], device)
+            stored = self._tiles.of(name)
+            tensor = self._made[name] = self._place(stored[0].piece, device)
             ours, data = tensors.piece_of(name, tensor), tensors.local(tensor)
             for part, offset, piece in stored:
-                if overlap := _overlap(piece, ours):
-                    theirs, mine = overlap[0]
-                    whole = data[mine].shape == piece.shape
-                    self.wants.append(
-                        Want(part, offset, piece, data[mine], None if whole else theirs)
-                    )
+                if common := overlap(piece, ours):
+                    theirs, target = common[0], data[common[1]]
+                    cut = None if target.shape == piece.shape else theirs
+                    self.wants.append(Want(part, offset, piece, target, cut))
         return self._made[name]
 
 
@@ -107,36 +99,3 @@ def _batches(wants: list[Want]) -> Iterator[list[Want]]:
             yield batch
             batch, size_bytes = [], 0
     yield batch
-
-
-def _overlap(one: Piece, other: Piece) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """The common box as seen from each, in a list that is empty if there is none."""
-    in_one, in_other = [], []
-    for a, a_size, b, b_size in zip(one.origin, one.shape, other.origin, other.shape, strict=True):
-        start, end = max(a, b), min(a + a_size, b + b_size)
-        if start >= end:
-            return []
-        in_one.append(slice(start - a, end - a))
-        in_other.append(slice(start - b, end - b))
-    return [(tuple(in_one), tuple(in_other))]
-
-
-def _check_tiling(name: str, pieces: list[Piece]) -> None:
-    if not pieces:
-        raise CheckpointError(f"the tensor {name} is in none of the shards")
-    first = pieces[0]
-    alike = all((p.dtype, p.full_shape) == (first.dtype, first.full_shape) for p in pieces)
-    volume = sum(math.prod(piece.shape) for piece in pieces)
-    if not alike or volume != math.prod(first.full_shape) or _any_overlap(pieces):
-        raise CheckpointError(f"the pieces of the tensor {name} do not tile it")
-
-
-def _any_overlap(pieces: list[Piece]) -> bool:
-    ordered = sorted((p for p in pieces if math.prod(p.shape)), key=lambda piece: piece.origin)
-    for index, piece in enumerate(ordered):
-        for later in itertools.islice(ordered, index + 1, None):
-            if piece.origin and later.origin[0] >= piece.origin[0] + piece.shape[0]:
-                break
-            if _overlap(piece, later):
-                return True
-    return False

@@ -47,7 +47,7 @@ class Part:
         self.sources = {name: image.tensors[first[name]] for name in filter(is_ours, first)}
         shared = image.shared if part == 0 else {}
         contents = shards.Contents(FORMAT_VERSION, image.step, seed, image.rank, shared, image.own)
-        pieces = (tensors.piece_of(name, tensor) for name, tensor in self.sources.items())
+        pieces = [tensors.piece_of(name, tensor) for name, tensor in self.sources.items()]
         self.head, self.layout = shards.lay_out(contents, pieces)
 
 

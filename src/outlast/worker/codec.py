@@ -14,7 +14,7 @@ from outlast.errors import CheckpointError, StateError
 
 MAX_DEPTH = 64
 Put = Callable[[str, torch.Tensor], str]  # Takes a path and a tensor; returns the tensor's name.
-Get = Callable[[str, str], torch.Tensor]  # Takes a name and a device type.
+Get = Callable[[str, str], torch.Tensor]  # Takes a name, and a device type or "numpy".
 
 _SEQUENCES: dict[type, str] = {
     tuple: "tuple",
@@ -169,9 +169,9 @@ def _decode(tree: Any, get: Get) -> Any:
         case "device":
             return torch.device(body)
         case "numpy":
-            return get(body, "cpu").numpy()
+            return get(body, "numpy").numpy()
         case "numpy_bytes":
-            return get(body[0], "cpu").numpy().view(np.dtype(body[1])).reshape(body[2])
+            return get(body[0], "numpy").numpy().view(np.dtype(body[1])).reshape(body[2])
         case "numpy_scalar":
             dtype, data = np.dtype(body[0]), base64.b64decode(body[1])
             return np.frombuffer(data, dtype)[0] if data else dtype.type()

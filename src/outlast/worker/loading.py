@@ -1,12 +1,15 @@
 """``outlast.load``: a checkpoint's fields, in any process."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from outlast.checkpoints.finding import read_latest
 from outlast.checkpoints.manifest import CheckpointReader
-from outlast.errors import CheckpointError
+from outlast.checkpoints.shards import Field, Layout
 from outlast.worker import assembly
+
+Decoder = Callable[[dict[str, Field]], dict[str, Any]]
 
 
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -18,16 +21,19 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     return read_latest(os.fspath(path), _read)
 
 
+def decode_fields(layouts: list[Layout], decode: Decoder) -> dict[str, Any]:
+    fields = decode(layouts[0].contents.shared)
+    ranks = 1 + max(layout.contents.rank for layout in layouts)
+    for layout in layouts:
+        for name, value in decode(layout.contents.own).items():
+            fields.setdefault(name, [None] * ranks)[layout.contents.rank] = value
+    return fields | {"step": layouts[0].contents.step}
+
+
 def _read(reader: CheckpointReader) -> dict[str, Any]:
     by_file = reader.layouts()
     layouts = list(by_file.values())
-    if not layouts:
-        raise CheckpointError(f"{reader.locate('')} holds no shard")
     plan = assembly.Assembly(layouts, lambda piece, _: assembly.new_tensor(piece, "cpu"), {})
-    fields = plan.decode(layouts[0].contents.shared)
-    ranks = 1 + max(layout.contents.rank for layout in layouts)
-    for layout in layouts:
-        for name, value in plan.decode(layout.contents.own).items():
-            fields.setdefault(name, [None] * ranks)[layout.contents.rank] = value
+    fields = decode_fields(layouts, plan.decode)
     assembly.read_from(reader, list(by_file), plan.wants)
-    return fields | {"step": layouts[0].contents.step}
+    return fields

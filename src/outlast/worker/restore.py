@@ -137,9 +137,7 @@ class Restorer:
     def _from_storage(self, source: FromStorage) -> int:
         reader = CheckpointReader(open_storage(self._run_dir), source.folder)
         layouts = reader.layouts()
-        if not layouts or any(
-            layout.contents.step != self._form.step for layout in layouts.values()
-        ):
+        if any(layout.contents.step != self._form.step for layout in layouts.values()):
             raise CheckpointError(f"{reader.locate('')} does not hold step {self._form.step}")
 
         def fetch(wants: list[Want]) -> None:

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from torch.distributed import DistStoreError, Store
+from torch.distributed import DistStoreError, Store  # type: ignore[attr-defined]
 
 from outlast.core.messages import Form
 from outlast.worker.control import Control, Operation

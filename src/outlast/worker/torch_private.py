@@ -5,6 +5,7 @@ import functools
 import socket
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -173,6 +174,20 @@ def reset_scaler(scaler: Any) -> None:
     """Forgets an ``unscale_`` or ``step`` that no ``update`` followed."""
     if hasattr(scaler, "_per_optimizer_states"):
         scaler._per_optimizer_states.clear()
+
+
+def pickled_tensor(storage: object, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """How ``torch.save`` spells a contiguous tensor, as a result of ``__reduce__``."""
+    strides = torch.empty(shape, device="meta").stride()
+    return torch._utils._rebuild_tensor_v3, (
+        storage,
+        0,
+        shape,
+        strides,
+        False,
+        OrderedDict(),
+        dtype,
+    )
 
 
 def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,0 +1,161 @@
+"""The last screen names the real cause, and a hang names the rank that the others wait for."""
+
+import re
+import signal
+import socket
+
+import psutil
+import pytest
+
+JOB = """
+    import os, re, signal, sys, time
+    import kit, torch, torch.distributed as dist
+
+    def culprit_is_here():
+        kit.note("fault")
+        {fault}
+
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    dist.init_process_group("gloo")
+    model = torch.nn.Linear(2, 2)
+    {wrap}
+    for step in range(5):
+        dist.all_reduce(torch.ones(1))
+        loss = model(torch.ones(2)).sum()
+        if step == 3 and dist.get_rank() == 2 and attempt <= {attempts} - 1:
+            culprit_is_here()
+        loss.backward()
+    kit.note("done")
+    dist.destroy_process_group()
+"""
+DDP = "model = torch.nn.parallel.DistributedDataParallel(model)"
+HANGS = {
+    "sleeping": "time.sleep(1000)",
+    "keeping the GIL": "re.match('(a+)+$', 'a' * 80 + 'b')",
+    "stopped": "os.kill(os.getpid(), signal.SIGSTOP)",
+}
+
+
+def job(lab, fault, attempts=1, wrap=""):
+    script = lab.script(JOB.format(fault=fault, attempts=attempts, wrap=wrap))
+    return "--nproc-per-node", 4, script
+
+
+def last_screen(run):
+    return run.output.rpartition("outlast: ")[2]
+
+
+def test_an_exception_is_named_with_its_rank_host_and_traceback(lab):
+    screen = last_screen(lab.run(*job(lab, "raise ValueError('bad \\x1b[2J batch')"), code=1))
+    assert screen.startswith(
+        f"rank 2 on {socket.gethostname()} failed with ValueError: bad \\x1b[2J"
+    )
+    assert "in culprit_is_here" in screen
+    assert "Victims, which only lost their peer: ranks 0, 1, 3\n" in screen
+    assert "gloo" not in screen
+    assert "logs/rank-2.log" in screen
+
+
+def test_a_signal_is_named_with_the_log_tail_and_no_guess_at_memory(lab):
+    fault = "print('loading shard 7'); os.kill(os.getpid(), 9)"
+    screen = last_screen(lab.run(*job(lab, fault, wrap=DDP), code=1))
+    assert re.match(r"rank 2 on \S+ was killed by SIGKILL\n", screen)
+    assert "loading shard 7" in screen
+    assert "ranks 0, 1, 3" in screen
+    assert "memory" not in screen.replace(str(lab.folder), "")
+
+
+def test_the_rank_that_raised_first_is_the_cause_though_it_exits_last(lab):
+    script = lab.script("""
+        import atexit, os, kit
+        if os.environ["RANK"] == "1":
+            atexit.register(lambda: (kit.once("raised"), kit.sleep_for_ever()))
+            raise KeyError("first")
+        kit.wait_for("raised")
+        raise ValueError("second")
+    """)
+    screen = last_screen(lab.run("--nproc-per-node", 2, script, code=1))
+    assert re.match(r"rank 1 on \S+ failed with KeyError: 'first'", screen)
+
+
+def test_after_restarts_the_original_failure_is_still_shown(lab):
+    fault = "raise (OSError('port busy') if attempt else ValueError('the origin'))"
+    screen = last_screen(lab.run("--max-restarts", 2, *job(lab, fault, attempts=9), code=1))
+    assert len(lab.notes("fault")) == 3
+    assert "OSError: port busy" in screen
+    assert "all 2 restarts are used" in screen
+    assert "ValueError: the origin" in screen.partition("first failure")[2]
+
+
+def test_a_bug_in_an_elastic_job_ends_the_run_after_three_restarts(lab):
+    script = lab.script("""
+        import kit, outlast, torch.distributed as dist
+
+        @outlast.elastic
+        def train(state):
+            while True:
+                dist.barrier()
+                if state.step == 4 and state.rank == 1:
+                    kit.note("fault")
+                    {}["key"]
+                dist.barrier()
+                state.commit()
+
+        train(outlast.State())
+    """)
+    screen = last_screen(lab.run("--nproc-per-node", 2, script, code=1))
+    assert len(lab.notes("fault")) == 4
+    assert "failed at step 4 with KeyError: 'key'" in screen
+
+
+@pytest.mark.parametrize("kind", HANGS)
+def test_a_hung_rank_is_named_with_its_stack_then_killed_and_the_job_recovers(lab, kind):
+    run = lab.run("--hang-timeout", 4, "--max-restarts", 1, *job(lab, HANGS[kind], wrap=DDP))
+    (hang,) = lab.events("hung")
+    assert hang["rank"] == 2
+    assert "ranks 0, 1, 3 wait for it" in hang["reason"]
+    assert "in culprit_is_here" in hang["stack"]
+    assert "in culprit_is_here" in run.output
+    assert lab.events("worker_failed")[0]["failure"]["rank"] == 2
+    assert len(lab.notes("done")) == 4
+
+
+def test_without_a_timeout_a_hang_is_only_reported_and_a_stopped_rank_stays_stopped(lab):
+    run = lab.start("--hang-report", 3, *job(lab, HANGS["stopped"]))
+    run.wait_for("in culprit_is_here")
+    culprit = psutil.Process(lab.notes("fault")[0]["pid"])
+    assert not lab.notes("done")
+    while culprit.status() != psutil.STATUS_STOPPED:
+        assert not lab.notes("done")
+    culprit.send_signal(signal.SIGCONT)
+    run.exits()
+    assert len(lab.notes("done")) == 4
+    assert not lab.events("worker_failed")
+
+
+def test_a_rank_that_never_joins_the_group_is_the_culprit(lab):
+    script = lab.script("""
+        import os, kit, torch.distributed as dist
+        if os.environ["RANK"] == "1":
+            kit.sleep_for_ever()
+        dist.init_process_group("gloo")
+    """)
+    run = lab.run("--nproc-per-node", 3, "--hang-timeout", 3, script, code=1)
+    assert re.match(r"rank 1 on \S+ hung", last_screen(run))
+
+
+def test_heartbeats_keep_a_long_phase_from_counting_as_a_hang(lab):
+    script = lab.script("""
+        import time, outlast, torch.distributed as dist
+
+        @outlast.elastic
+        def train(state):
+            for _ in range(50 * (state.rank == 0)):
+                time.sleep(0.1)
+                outlast.heartbeat()
+            dist.barrier()
+
+        train(outlast.State())
+    """)
+    lab.run("--nproc-per-node", 2, "--hang-timeout", 2, "--max-restarts", 0, script)
+    assert not lab.events("hung")
