@@ -49,7 +49,8 @@ def views(lab, volatile=VOLATILE):
     (lab.folder / "notes.jsonl").unlink()
     for note in notes:
         del note["pid"]
-        note["env"].pop("GLOO_SOCKET_IFNAME", None)
+        for name in ("GLOO_SOCKET_IFNAME", "OUTLAST_AGENT"):
+            note["env"].pop(name, None)
         if re.fullmatch("[0-9a-f-]{36}", note["env"]["TORCHELASTIC_RUN_ID"]):
             note["env"]["TORCHELASTIC_RUN_ID"] = "a uuid"
         env = note.pop("env")
@@ -256,7 +257,7 @@ def test_a_terminal_shows_progress_bars_and_serves_the_debugger(lab):
             kit.wait_for("seen")
         answer = 41
         breakpoint()
-        print("after")
+        print(1 + 1, "after")
     """)
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
@@ -273,7 +274,7 @@ def test_a_terminal_shows_progress_bars_and_serves_the_debugger(lab):
         lab.allow("seen")
         wait_until(lambda: shows(b"(Pdb) "), lambda: screen)
         os.write(ours, b"p answer + 958\nc\n")
-        wait_until(lambda: shows(b"after"), lambda: screen)
+        wait_until(lambda: shows(b"2 after"), lambda: screen)
         assert b"999" in screen
         run.exits()
     finally:

@@ -1,6 +1,5 @@
 """Nodes come, go, freeze and split, and the coordinator's does too."""
 
-import os
 import re
 import signal
 import socket
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from support.cluster import numbers, start_etcd
-from support.runs import free_port, wait_until
+from support.runs import free_port
 from support.training import result, trainer, undisturbed
 
 QUICK = ("--node-timeout", 4)
@@ -22,7 +21,9 @@ LONG_TOTAL = sum(range(11, 411))
 def training_at(lab, size, nodes):
     """Waits until each of these nodes takes a new step in a group of that size."""
     for node in nodes:
-        lab.wait_for_notes("took", len(lab.notes("took", node=node, size=size)) + 2, node=node, size=size)
+        lab.wait_for_notes(
+            "took", len(lab.notes("took", node=node, size=size)) + 2, node=node, size=size
+        )
 
 
 def finish(cluster, nodes):
@@ -156,7 +157,14 @@ def test_etcd_finds_and_elects_the_leader(network, lab, backend):
 def elsewhere(lab):
     """A command prefix under which the run folder's path is another, empty folder."""
     lab.run_dir.mkdir(exist_ok=True)
-    return ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {lab.run_dir} && exec "$@"', "-"]
+    return [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        f'mount -t tmpfs none {lab.run_dir} && exec "$@"',
+        "-",
+    ]
 
 
 def test_with_no_shared_folder_the_coordinators_death_ends_the_run_with_the_reason(network, lab):
@@ -278,7 +286,13 @@ def test_garbage_oversized_and_stalled_connections_are_dropped_and_disturb_nobod
     script = lab.script(WAITER)
     cluster.start("a", "2:3", script, last_call_s=0)
     address = "127.0.0.1", int(cluster.endpoint.rpartition(":")[2])
-    payloads = [b"GET / HTTP/1.1\r\n\r\n", struct.pack("<I", 2**31), b"\x05\0\0\0hello", b"\x40\0", b""]
+    payloads = [
+        b"GET / HTTP/1.1\r\n\r\n",
+        struct.pack("<I", 2**31),
+        b"\x05\0\0\0hello",
+        b"\x40\0",
+        b"",
+    ]
     strangers = [socket.create_connection(address, timeout=60) for _ in payloads]
     for stranger, payload in zip(strangers, payloads, strict=True):
         stranger.sendall(payload)
@@ -295,10 +309,18 @@ def test_garbage_oversized_and_stalled_connections_are_dropped_and_disturb_nobod
 
 
 def test_a_single_node_opens_no_port(lab):
-    run = lab.start("--rdzv-backend", "c10d", "--rdzv-endpoint", f"localhost:{free_port()}", *trainer(pause_at=1))
+    run = lab.start(
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        f"localhost:{free_port()}",
+        *trainer(pause_at=1),
+    )
     lab.wait_for_notes("paused")
     assert not psutil.Process(run.pid).net_connections("inet")
-    listening = [c for p in run.descendants() for c in p.net_connections("inet") if c.status == "LISTEN"]
+    listening = [
+        c for p in run.descendants() for c in p.net_connections("inet") if c.status == "LISTEN"
+    ]
     assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1", "::1"}
     lab.allow("go")
     run.exits()

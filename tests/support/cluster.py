@@ -9,7 +9,6 @@ from support.needs import need_namespaces, need_program
 from support.runs import SCRIPTS, free_port, wait_until
 
 
-
 def numbers(**options):
     return [SCRIPTS / "numbers_job.py", json.dumps(options)]
 
@@ -67,7 +66,9 @@ class Hosts:
         self._hold("hub")
         self._run("hub", self._ip, "link", "add", "bridge0", "up", "type", "bridge")
         for name in names:
-            pair = f"link add to-{name} master bridge0 up type veth peer eth0 netns {self._hold(name)}"
+            pair = (
+                f"link add to-{name} master bridge0 up type veth peer eth0 netns {self._hold(name)}"
+            )
             self._run("hub", self._ip, *pair.split())
             steps = f"addr add {self.address(name)}/24 dev eth0\nlink set eth0 up\nlink set lo up\n"
             self._run(name, self._ip, "-batch", "-", input=steps)
@@ -85,7 +86,9 @@ class Hosts:
             listed = ", ".join(map(self.address, peers))
             chain = f"type filter hook input priority 0; ip saddr {{ {listed} }} drop;"
             for name in names:
-                self._run(name, self._nft, "-f", "-", input=f"table ip cut {{ chain c {{ {chain} }}; }}")
+                self._run(
+                    name, self._nft, "-f", "-", input=f"table ip cut {{ chain c {{ {chain} }}; }}"
+                )
 
     def heal(self):
         for name in self._holders:
@@ -120,5 +123,3 @@ def start_etcd(lab, address, port, prefix=()):
     server = lab.spawn(*prefix, need_program("etcd", "etcd-server"), *arguments)
     server.wait_for("serving insecure client requests")
     return server
-
-

@@ -64,7 +64,7 @@ class Agent:
         self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
         self._link: Link | None = None
         self._places: Places | None = None
-        self._standing: m.Standing | None = None
+        self._standing = m.Standing()
         self._drain: m.Drain | None = None
         self._interrupts = 0
         self._killed = asyncio.Event()
@@ -230,7 +230,6 @@ class Agent:
         launch, election = self._launch, self._uplink.election
         if self._places is None or self._places.storage is not election.journal.storage:
             self._places = Places(election.journal.storage, self._id)
-        standing = self._standing or m.Standing(-1, 0, 0, "")
         self._link = connection.link
         self._report(
             m.Join(
@@ -245,9 +244,7 @@ class Agent:
                 declared=self._outlook.elastic or self._crew.elastic,
                 survivors=[child.survivor for child in self._crew.children.values()],
                 held=self._snapshots.held(),
-                generation=standing.generation,
-                restarts=standing.restarts,
-                nodes=standing.nodes,
+                standing=self._standing,
             )
         )
         if self._drain is not None:

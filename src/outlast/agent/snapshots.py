@@ -91,7 +91,7 @@ class Snapshots:
         buffer.in_use = True
         state = self._states.setdefault(borrow.stamp, _State(borrow.parts))
         state.lent[borrow.part] = worker, buffer
-        state.total, state.dropped = borrow.parts, False
+        state.dropped = False
         return Lent(buffer.path, buffer.on_disk)
 
     def prepare(self, local_rank: int, size_bytes: int) -> list[str]:
@@ -121,9 +121,9 @@ class Snapshots:
         self._collect()
 
     def keep(self, stamp: Stamp, staffed: set[int]) -> None:
-        self._kept = stamp
         for other, state in self._states.items():
-            state.dropped |= other < stamp
+            state.dropped |= other != stamp and (other < stamp or other == self._kept)
+        self._kept = stamp
         self._collect()
         for local_rank in self._buffers.keys() - staffed:  # The job has shrunk.
             for buffer in [buffer for buffer in self._buffers[local_rank] if not buffer.in_use]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outlast.core.actions import Action, Log, Send
-from outlast.core.messages import Command, End, Order, ToWorker
+from outlast.core.messages import Command, End, Order, Standing, ToWorker
 from outlast.core.records import Record
 from outlast.core.roster import Node, Roster, Worker
 from outlast.core.values import Death, ExitCode, Settings
@@ -18,10 +18,13 @@ class Ending:
 
 
 class Context:
-    def __init__(self, settings: Settings, run_id: str, term: int, now: float) -> None:
+    def __init__(
+        self, settings: Settings, run_id: str, term: int, own_node: str, now: float
+    ) -> None:
         self.settings = settings
         self.run_id = run_id
         self.term = term
+        self.own_node = own_node
         self.now = now
         self.roster = Roster()
         self.generation = -1
@@ -39,6 +42,14 @@ class Context:
 
     def tell(self, worker: Worker, order: Order) -> None:
         self.send(worker.node, ToWorker(worker.id, order))
+
+    def announce_generation(self, working: list[Node]) -> None:
+        heirs = {node.id for node in working} - {self.own_node}
+        for node in self.roster.nodes.values():
+            is_heir = node.id in heirs
+            self.send(
+                node, Standing(self.generation, self.restarts, len(heirs), is_heir, node.address)
+            )
 
     def log(self, record: Record) -> None:
         self.actions.append(Log(record))

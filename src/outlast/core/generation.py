@@ -2,7 +2,7 @@
 
 from outlast.core.boundary import Boundary
 from outlast.core.context import Context
-from outlast.core.messages import Form, FromMemory, FromPeers, Source, Standing
+from outlast.core.messages import Form, FromMemory, FromPeers, Source
 from outlast.core.records import Origin
 from outlast.core.roster import Worker
 from outlast.core.saves import Saves
@@ -27,9 +27,7 @@ class Generation:
         self.stragglers = Stragglers(context)
         saves.begin(ranked)
         settings = context.settings
-        for node in context.roster.nodes.values():
-            standing = Standing(context.generation, context.restarts, len(self.nodes), node.address)
-            context.send(node, standing)
+        context.announce_generation(self.nodes)
         for rank, worker in enumerate(ranked):
             worker.rank = rank
             form = Form(

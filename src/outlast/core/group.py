@@ -25,10 +25,16 @@ from outlast.core.messages import (
     StoreCall,
 )
 from outlast.core.metrics import Curve
-from outlast.core.records import CheckpointRejected, GroupFormed, Recovered, StepRaised, WorkersReady
+from outlast.core.records import (
+    CheckpointRejected,
+    GroupFormed,
+    Recovered,
+    StepRaised,
+    WorkersReady,
+)
 from outlast.core.roster import Worker, assign_ranks
 from outlast.core.saves import Saves
-from outlast.core.values import Death, ExitCode, Raised, Stamp
+from outlast.core.values import Death, ExitCode, Raised
 
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
 RAISE_GRACE_S = 0.25
@@ -51,12 +57,11 @@ class Group:
         self.wants_break = False  # Park all at the next boundary.
         self._intact = False
         self._interrupted = False
-        self._returned = 0
         self._newcomers = 0
         self.own_group = False
         self.failed_at: float | None = None
         self._unexplained = 0
-        self._tried: set[tuple[str, Stamp]] = set()
+        self._tried: set[tuple[object, ...]] = set()
 
     def adopt(self, worker: Worker, *, member: bool, parked: Parked | None) -> None:
         """Takes in a worker that was started under an earlier connection."""
@@ -82,7 +87,7 @@ class Group:
         self.training.pop(worker, None)
         if member or not self._intact:
             self._saves.on_departure(worker)
-        if member:
+        if member and not self.released:
             self._interrupt(0)
 
     def on_report(self, worker: Worker, report: Report) -> None:
@@ -115,8 +120,11 @@ class Group:
         self.short = False
         self._saves.advance()
         self._watch_starters()
+        self._watch_captures()
         if self.training:
             self._steer()
+        elif self._intact:
+            self._finish()
         elif self._context.ending is not None:
             self._wind_down(self._context.ending)
         elif self._see_off_draining_nodes():
@@ -137,9 +145,7 @@ class Group:
         step = parked.stamp.step if parked.stamp else None
         match parked.cause:
             case "returned":
-                self._returned += 1
-                if self.generation and self._returned == len(self.generation.members):
-                    self._finish(step)
+                pass  # The others may have steps left, or code after their loop.
             case "planned":
                 self._unexplained = 0
                 if self._intact and self.generation and not self.generation.boundary.parking:
@@ -156,11 +162,15 @@ class Group:
                     self.failed_at = context.now
                 self._interrupt(0)
 
-    def _finish(self, step: int | None) -> None:
-        ending = self._context.ending
-        if ending is None or ending.code == ExitCode.STOPPED:
-            at = "" if step is None else f" at step {step}"
-            self._context.ending = Ending(ExitCode.FINISHED, f"finished{at}")
+    def _finish(self) -> None:
+        """All have returned. The job has finished once that state is saved, with none lost."""
+        context = self._context
+        if not self._secure(durable=True) or self._leavers():
+            return
+        if context.ending is None or context.ending_is(ExitCode.STOPPED):
+            step = max((p.stamp.step for p in self.parked.values() if p.stamp), default=0)
+            context.ending = Ending(ExitCode.FINISHED, f"finished at step {step}")
+        self._wind_down(context.ending)
 
     def _on_stepped(self, worker: Worker, generation: Generation, step: int) -> None:
         context = self._context
@@ -190,11 +200,19 @@ class Group:
         ending = context.ending
         if ending is not None and ending.code != ExitCode.STOPPED:
             self._interrupt(0)
-        leaving = ending is not None or any(n.workers for n in context.roster.draining.values())
-        if leaving and context.due("shutdown", settings.shutdown_timeout_s):
+        draining = context.roster.draining.values()
+        leaving = ending is not None or any(
+            w.stepped or w in self.training for n in draining for w in n.workers.values()
+        )
+        if not leaving:
+            context.cancel("shutdown")
+        elif context.due("shutdown", settings.shutdown_timeout_s):
             for worker in self.training:
                 if not worker.dismissed and (ending is not None or worker.node.drain_signal):
                     context.dismiss(worker, None, 0)
+        for worker in [w for node in draining for w in node.workers.values()]:
+            if not (worker.stepped or worker.dismissed or worker in self.training):
+                self._release(worker, Release(ExitCode.STOPPED))  # It holds nothing to save.
         if self._interrupted:
             self._await_survivors(ending)
         if self._intact and self.generation is not None:
@@ -204,9 +222,13 @@ class Group:
             if leaving or admit or self.wants_break:
                 self.generation.boundary.want("park")
             self.generation.advance()
-        if not leaving:  # Nothing is killed inside its grace time.
-            everyone = self.generation.members if self.generation else list(self.training)
-            self._hangs.check(everyone, settings.elastic_hang_timeout_s, kill=True)
+        if ending is None:  # Nothing is killed inside its grace time.
+            self._hangs.check(
+                self.generation.members if self.generation else self.training,
+                settings.elastic_hang_timeout_s,
+                kill=True,
+                suspect=lambda worker: worker in self.training and not worker.node.drain_signal,
+            )
 
     def _await_survivors(self, ending: Ending | None) -> None:
         context = self._context
@@ -230,6 +252,16 @@ class Group:
             if not context.reached("start", worker.spawned_at + limit_s):
                 break
             self._kill(worker, f"it did not reach its @elastic function within {limit_s:g} s")
+
+    def _watch_captures(self) -> None:
+        """The hang watch sees only to workers that train."""
+        context, saves = self._context, self._saves
+        limit_s = context.settings.elastic_hang_timeout_s
+        if self.training or saves.writing or not saves.capturing:
+            context.cancel("capture")
+        elif context.due("capture", limit_s):
+            for worker in [worker for save in saves.capturing.values() for worker in save.awaited]:
+                self._kill(worker, f"it did not copy its state within {limit_s:g} s")
 
     def _kill(self, worker: Worker, reason: str) -> None:
         if worker.hang is None and not worker.dismissed:
@@ -300,7 +332,7 @@ class Group:
         self.training = dict.fromkeys(ranked)
         self.parked.clear()
         self._intact, self._interrupted = True, False
-        self._returned = self._newcomers = 0
+        self._newcomers = 0
         self._unexplained += 1
         self._tried.clear()
         self._hangs.restart()
@@ -317,21 +349,19 @@ class Group:
             stamp, holders = whole
             if durable and self._stored(stamp.step):
                 return True
-            if self._first_try("capture", stamp):
+            if self._first_try(stamp, *holders):
                 saves.capture(stamp, holders, durable=durable)
                 return False
         if not durable or snapshot is None or self._stored(snapshot.stamp.step):
             return True
-        if ("capture", snapshot.stamp) in self._tried and snapshot.durable:
-            return True
-        if self._first_try("write", snapshot.stamp):
+        if not (snapshot.durable and snapshot.stamp.copy) and self._first_try(snapshot.stamp):
             saves.write_snapshot()
             return False
         return True
 
-    def _first_try(self, what: str, stamp: Stamp) -> bool:
-        first = (what, stamp) not in self._tried
-        self._tried.add((what, stamp))
+    def _first_try(self, *attempt: object) -> bool:
+        first = attempt not in self._tried
+        self._tried.add(attempt)
         return first
 
     def _stored(self, step: int) -> bool:
@@ -362,9 +392,15 @@ class Group:
             context.actions.append(MarkFinished())
         # Even after a failed save, a script gets the chance to store its result by itself.
         release = Release(ending.code, ending.reason if ending.join_timeout else None)
+        for worker in self._leavers():
+            worker.dismissed = True
         for worker in [*self.starting, *self.parked]:
             self._release(worker, release)
         self.released = True
+
+    def _leavers(self) -> list[Worker]:
+        """Those that an exception is carrying out. Each is judged once it has exited."""
+        return [w for w in self._context.roster.workers.values() if w.left_with and not w.dismissed]
 
     def _release(self, worker: Worker, release: Release) -> None:
         context, settings = self._context, self._context.settings

@@ -1,13 +1,13 @@
 """Notices that a job has stopped moving, and finds the ranks that the others wait for."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from outlast.core.blame import name_ranks
 from outlast.core.context import Context
 from outlast.core.messages import Inspect, Pulse
 from outlast.core.roster import Worker
 
-SILENT_S = 1.5  # Several pulses: the process is stopped, or a thread is keeping the GIL.
+SILENT_S = 1.0  # Several pulses: the process is stopped, or a thread is keeping the GIL.
 
 
 class HangWatch:
@@ -15,12 +15,12 @@ class HangWatch:
         self._context = context
         self._pulses: dict[Worker, tuple[Pulse, float]] = {}
         self._moved_at = context.now
-        self._judged = False
+        self._reported = False
         self.distributed = False  # Some worker has been seen in torch.distributed.
 
     def restart(self) -> None:
         self._moved_at = self._context.now
-        self._judged = False
+        self._reported = False
 
     def forget(self, worker: Worker) -> None:
         self._pulses.pop(worker, None)
@@ -32,13 +32,23 @@ class HangWatch:
         if last is None or _position(last) != _position(pulse):
             self.restart()
 
-    def check(self, workers: Collection[Worker], timeout_s: float, *, kill: bool) -> None:
-        """Has the culprits inspected, once for each standstill."""
+    def check(
+        self,
+        workers: Collection[Worker],
+        timeout_s: float,
+        *,
+        kill: bool,
+        suspect: Callable[[Worker], bool] = lambda _: True,
+    ) -> None:
+        """Has the culprits inspected. A mere report is made once for each standstill."""
         context = self._context
-        if self._judged or not context.reached("hang", self._moved_at + timeout_s):
+        if self._reported or not context.reached("hang", self._moved_at + timeout_s):
             return
-        self._judged = True
-        culprits, waiting = self._divide(workers)
+        self._reported = not kill
+        self._moved_at = context.now  # If killing these does not help, the next ones are due.
+        context.reached("hang", context.now + timeout_s)
+        culprits = self._culprits(workers, [w for w in workers if suspect(w) and not w.dismissed])
+        waiting = set(workers).difference(culprits)
         if not (waiting or kill):
             return  # All are busy outside collectives, which is a script's own business.
         reason = f"no progress for {timeout_s:g} s"
@@ -49,23 +59,20 @@ class HangWatch:
             worker.hang = reason
             context.send(worker.node, Inspect(worker.id, kill))
 
-    def _divide(self, workers: Collection[Worker]) -> tuple[list[Worker], list[Worker]]:
-        """The culprits, and those that wait for them."""
+    def _culprits(self, workers: Collection[Worker], suspects: list[Worker]) -> list[Worker]:
+        """Those that are silent; else those that wait for nobody; else all."""
         seen = {worker: self._pulses[worker] for worker in workers if worker in self._pulses}
         least: dict[str, int] = {}
         for pulse, _ in seen.values():
             for group, entered in pulse.collectives.items():
                 least[group] = min(least.get(group, entered), entered)
-        latest = max((at for _, at in seen.values()), default=0.0)
-        silent_before = max(latest, self._context.now - SILENT_S) - SILENT_S / 2
-        culprits = [worker for worker, (_, at) in seen.items() if at < silent_before]
-        culprits = culprits or [
-            worker
-            for worker, (pulse, _) in seen.items()
-            if not pulse.waiting and all(n == least[g] for g, n in pulse.collectives.items())
-        ]
-        guilty = set(culprits or workers)
-        return [w for w in workers if w in guilty], [w for w in workers if w not in guilty]
+        silent = [w for w in suspects if w not in seen or seen[w][1] < self._context.now - SILENT_S]
+
+        def waits(worker: Worker) -> bool:
+            pulse = seen[worker][0]
+            return pulse.waiting or any(n > least[group] for group, n in pulse.collectives.items())
+
+        return silent or [worker for worker in suspects if not waits(worker)] or suspects
 
 
 def _position(pulse: Pulse) -> object:

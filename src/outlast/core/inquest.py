@@ -1,63 +1,132 @@
-"""Collects the evidence on a job's failures, and gives the account that ends a failed run."""
+"""Rules on a job's failures: whose fault each is, whether to try again, and what to tell the user."""
 
 from outlast.core import blame
-from outlast.core.catalog import Catalog
+from outlast.core.context import Context, Ending
+from outlast.core.policy import Budget, Verdict
+from outlast.core.records import Waiting, WorkerFailed
 from outlast.core.roster import Worker
-from outlast.core.values import Failure
+from outlast.core.staffing import Staffing
+from outlast.core.values import Death, ExitCode, Failure
+
+_PREEMPTIONS = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 class Inquest:
-    def __init__(self) -> None:
-        self.pending: list[tuple[float, Worker, Failure]] = []  # Since the gang last started.
+    def __init__(self, context: Context, staffing: Staffing) -> None:
+        self._context = context
+        self._staffing = staffing
+        self.budget = Budget(context.settings.max_restarts)
+        self.declared = False  # The script looks as if it will call @elastic.
+        self.elastic = False  # It has done so.
+        # The evidence on a gang, since it last started.
+        self.pending: list[tuple[float, Worker, Failure]] = []
         self.lost_node: str | None = None
         self.restarted_at: float | None = None  # When the failure behind a restart was noticed.
-        self._first: str | None = None
-        self._latest = "a step raised, and no worker holds a whole state to redo it from"
-        self._latest_headline = self._first_headline = ""
+        # Each a headline and an explanation.
+        self._first: tuple[str, str] | None = None
+        self._latest = "", "a step raised, and no worker holds a whole state to redo it from"
 
-    def add(self, worker: Worker, failure: Failure, now: float) -> None:
+    @property
+    def open(self) -> bool:
+        return bool(self.pending) or self.lost_node is not None
+
+    def add(self, worker: Worker, failure: Failure) -> None:
         """A worker that raised failed then, however long it took to exit."""
-        self.pending.append((now if worker.left_at is None else worker.left_at, worker, failure))
+        at = self._context.now if worker.left_at is None else worker.left_at
+        self.pending.append((at, worker, failure))
 
     def take_pending(self) -> list[tuple[Worker, Failure]]:
         pending, self.pending = sorted(self.pending, key=lambda item: item[0]), []
         return [(worker, failure) for _, worker, failure in pending]
 
-    def close(self) -> tuple[Worker | None, Failure | None, list[int]]:
-        """The worker that brought the gang down, unless a lost node did, and its victims."""
+    def rule_on_gang(self) -> None:
+        """Every worker is gone, so all the evidence is in. Ends the job unless it may restart."""
+        context = self._context
         self.restarted_at = min((at for at, _, _ in self.pending), default=None)
         pending, lost_node, self.lost_node = self.take_pending(), self.lost_node, None
         failures = [failure for _, failure in pending]
+        worker, cause, victims = None, None, []
         if lost_node is not None and all(map(blame.is_victim, failures)):
             self._note(lost_node, lost_node)
-            return None, None, []
-        cause, victims = blame.first_cause(failures)
-        self.conclude(cause, victims)
-        return next(worker for worker, failure in pending if failure is cause), cause, victims
+        else:
+            cause, victims = blame.first_cause(failures)
+            worker = next(worker for worker, failure in pending if failure is cause)
+            self._note(blame.headline(cause), blame.explain(cause, victims))
+        preempted = cause is None or cause.death.signal in _PREEMPTIONS
+        if context.ending_is(ExitCode.USAGE) or (context.roster.draining and preempted):
+            return
+        if context.ending is None or context.ending_is(ExitCode.STOPPED):
+            verdict = self._judge(worker)
+        else:
+            verdict = Verdict(False, "the run was ending")
+        if worker is not None and cause is not None:
+            context.log(WorkerFailed(cause, victims, _outcome("restarting", verdict)))
+            self._staffing.strike(worker.node, lost=False)
+            self._staffing.bench_if_due(worker.node)
+        if not verdict.allowed:
+            context.end(self._failed(verdict, cause.death if cause else None))
 
-    def conclude(self, cause: Failure, victims: list[int]) -> None:
-        self._note(blame.headline(cause), blame.explain(cause, victims))
+    def rule_on_worker(self, worker: Worker, failure: Failure, *, alone: bool) -> Ending | None:
+        """For an elastic job. Has the worker replaced, or returns what to say if that ends things.
 
-    def account(self, why_no_restart: str) -> str:
-        """The latest failure in full, and the original one if it was another."""
-        text = f"{self._latest}\n  No restart: {why_no_restart}."
-        if self._first is not None and self._first_headline != self._latest_headline:
-            text += f"\n  The run's first failure: {self._first}"
-        return text
+        Unless it can be replaced ``alone``, the ruling waits for ``allow_restart``.
+        """
+        context, node = self._context, worker.node
+        self._note(blame.headline(failure), blame.explain(failure, []))
+        if context.ending_is(ExitCode.USAGE):
+            return None
+        if context.ending is not None or node.drain_signal is not None or not alone:
+            why = "the run is ending" if alone else "its script made the process group"
+            context.log(WorkerFailed(failure, [], f"not replacing it alone ({why})"))
+            return None
+        verdict = self._judge(worker)
+        self._staffing.strike(node, lost=False)
+        context.log(WorkerFailed(failure, [], _outcome("replacing it", verdict)))
+        if not verdict.allowed:
+            return self._failed(verdict, failure.death)
+        self._staffing.vacate(worker)
+        if self._staffing.bench_if_due(node):
+            for sibling in node.workers.values():
+                context.dismiss(sibling, None, 0)
+        return None
 
-    @staticmethod
-    def resume_hint(catalog: Catalog, own_line: bool) -> str:
-        latest = catalog.latest()
-        hint = (
-            "There was nothing to save."
-            if latest is None and not catalog.had_any
-            else f"The same --run-dir resumes from {latest.name}."
-            if latest is not None
-            else ""
+    def allow_restart(self, failed_at: float | None) -> bool:
+        """Of all an elastic job's workers. Ends the job if a failure has used up the budget."""
+        self.restarted_at = failed_at
+        if failed_at is None:
+            return True
+        verdict = self._judge(None)
+        if verdict.allowed:
+            self._context.log(Waiting(f"restarting all workers ({verdict.reason})"))
+        else:
+            self._context.end(self._failed(verdict, None))
+        return verdict.allowed
+
+    def _judge(self, worker: Worker | None) -> Verdict:
+        context = self._context
+        # A signal can strike before the script gets as far as @elastic; a bug there is just a bug.
+        elastic = self.elastic or (self.declared and (worker is None or not worker.left_with))
+        verdict = self.budget.judge(
+            context.restarts,
+            worker,
+            elastic=elastic,
+            generation=context.generation,
+            now=context.now,
         )
-        return hint and (f"\n  {hint}" if own_line else f". {hint}")
+        context.restarts += verdict.allowed
+        return verdict
+
+    def _failed(self, verdict: Verdict, death: Death | None) -> Ending:
+        """The latest failure in full, and the original one if it was another."""
+        text = f"{self._latest[1]}\n  No restart: {verdict.reason}."
+        if self._first is not None and self._first[0] != self._latest[0]:
+            text += f"\n  The run's first failure: {self._first[1]}"
+        return Ending(ExitCode.FAILED, text, death)
 
     def _note(self, headline: str, explanation: str) -> None:
-        self._latest_headline, self._latest = headline, explanation
-        if self._first is None:
-            self._first_headline, self._first = headline, explanation
+        self._latest = headline, explanation
+        self._first = self._first or self._latest
+
+
+def _outcome(action: str, verdict: Verdict) -> str:
+    return f"{'' if verdict.allowed else 'not '}{action} ({verdict.reason})"

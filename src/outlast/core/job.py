@@ -35,7 +35,6 @@ from outlast.core.messages import (
     Stepped,
     Written,
 )
-from outlast.core.policy import Budget, Verdict
 from outlast.core.roster import Node, Worker
 from outlast.core.saves import Saves
 from outlast.core.staffing import Staffing
@@ -63,20 +62,16 @@ class Job:
         succession: Succession,
         now: float,
     ) -> None:
-        self.context = Context(settings, run_id, term, now)
+        self.context = Context(settings, run_id, term, own_node, now)
         self.phase = Phase.GATHERING
         self.group: Group | None = None
         self.saves = Saves(self.context, catalog)
         self.recent: deque[Event] = deque(maxlen=64)
-        self._own_node = own_node
         self._succession = succession
-        self._former_nodes = 0
+        self._heirs = self._heirs_joined = 0
         self._staffing = Staffing(self.context)
         self._hangs = HangWatch(self.context)
-        self._budget = Budget(settings.max_restarts)
-        self._inquest = Inquest()
-        self._declared = False  # The script looks as if it will call @elastic.
-        self._elastic = False  # It has done so.
+        self._inquest = Inquest(self.context, self._staffing)
         self._short = False
 
     @property
@@ -120,21 +115,22 @@ class Job:
         if refusal := roster.refusal(node):
             context.send(node, Dismiss(ExitCode.USAGE, refusal))
             return
-        roster.add_node(node, self._own_node)
+        roster.add_node(node, self.context.own_node)
         context.log(records.NodeJoined(name, node.host, join.workers))
         self._staffing.note_arrival(node)
-        self._declared |= join.declared
-        self._former_nodes = max(self._former_nodes, join.nodes)
-        context.restarts = max(context.restarts, join.restarts)
+        self._inquest.declared |= join.declared
+        self._heirs = max(self._heirs, join.standing.heirs)
+        self._heirs_joined += join.standing.is_heir
+        context.restarts = max(context.restarts, join.standing.restarts)
         inheriting = self._succession != "none"
         if inheriting:
-            context.generation = max(context.generation, join.generation)
+            context.generation = max(context.generation, join.standing.generation)
         self.saves.inherit(node, join.held)
         for survivor in join.survivors:
             worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
             roster.add_worker(worker)
         if join.survivors and inheriting and self.group is None:
-            self.group, self._elastic = Group(context, self.saves, self._hangs), True
+            self.group, self._inquest.elastic = Group(context, self.saves, self._hangs), True
             if self._succession == "crash":
                 self.group.note_failure()
         if not join.survivors:
@@ -183,18 +179,18 @@ class Job:
         context = self.context
         match report:
             case Declared():
-                self._declared = True
+                self._inquest.declared = True
             case Left(error=error):
                 self._on_left(worker, report)
                 if error.refusal:
                     context.end(Ending(ExitCode.USAGE, error.summary, Death(1, error=error)))
             case Pulse():
                 self._hangs.on_pulse(worker, report)
-                self._budget.note_step(report.step)
+                self._inquest.budget.note_step(report.step)
             case Stepped():
-                self._budget.note_step(report.step)
+                self._inquest.budget.note_step(report.step)
             case Parked():
-                self._budget.note_step(report.stamp.step if report.stamp else 0)
+                self._inquest.budget.note_step(report.stamp.step if report.stamp else 0)
                 if not worker.node.join.sees_folder and not worker.dismissed:
                     self._refuse_blind(worker.node)
                 if self.group is None and self.phase is Phase.RUNNING and not worker.dismissed:
@@ -209,10 +205,17 @@ class Job:
         if self.group is not None and not worker.dismissed:
             self.group.note_failure()
             self.group.lose(worker)
+            if (
+                len(self.context.roster.workers) > self.context.min_workers
+                and not left.error.refusal
+            ):
+                # The others will be training again before it has exited.
+                what = left.error.summary.splitlines()[0]
+                self.context.log(records.Waiting(f"rank {worker.rank} is leaving with {what}"))
             self.context.send(worker.node, End(worker.id, None, self._settings.failure_grace_s))
 
     def _become_elastic(self, first: Parked) -> None:
-        self._elastic = True
+        self._inquest.elastic = True
         if self._inquest.pending and first.own_group:
             return  # Its group has lost a member already, so the gang restarts.
         self.group = Group(self.context, self.saves, self._hangs)
@@ -237,7 +240,7 @@ class Job:
         context = self.context
         context.roster.remove_worker(worker)
         self._hangs.forget(worker)
-        self._budget.note_step(death.step or 0)
+        self._inquest.budget.note_step(death.step or 0)
         if worker.left_with is not None and not death.provoked and death.error is None:
             death = msgspec.structs.replace(death, error=worker.left_with)
         failure = Failure(worker.rank, worker.node.host, death, worker.hang)
@@ -246,33 +249,15 @@ class Job:
             if not worker.dismissed:
                 self._replace(self.group, worker, failure)
         elif not death.clean and (not worker.dismissed or self._inquest.pending):
-            self._inquest.add(worker, failure, context.now)
+            self._inquest.add(worker, failure)
 
     def _replace(self, group: Group, worker: Worker, failure: Failure) -> None:
         context, node = self.context, worker.node
         group.note_failure()
-        self._inquest.conclude(failure, [])
-        if context.ending is not None or node.drain_signal is not None:
-            if context.ending is None or context.ending.code != ExitCode.USAGE:
-                context.log(
-                    records.WorkerFailed(failure, [], "not replacing it: the run is ending")
-                )
+        group.needs_restart |= group.own_group
+        ending = self._inquest.rule_on_worker(worker, failure, alone=not group.own_group)
+        if ending is None:
             return
-        if group.own_group:
-            group.needs_restart = True
-            context.log(records.WorkerFailed(failure, [], "its script made the process group"))
-            return
-        verdict = self._judge(worker)
-        self._staffing.strike(node, lost=False)
-        outcome = f"{'' if verdict.allowed else 'not '}replacing it ({verdict.reason})"
-        context.log(records.WorkerFailed(failure, [], outcome))
-        if verdict.allowed:
-            self._staffing.vacate(worker)
-            if self._staffing.bench_if_due(node):
-                for sibling in node.workers.values():
-                    context.dismiss(sibling, None, 0)
-            return
-        ending = Ending(ExitCode.FAILED, self._inquest.account(verdict.reason), failure.death)
         left = len(context.roster.workers) + len(node.vacancies)
         growable = self._settings.min_nodes < self._settings.max_nodes and left > 0
         if left < context.min_workers and not growable and not context.roster.spares:
@@ -280,27 +265,13 @@ class Job:
         elif not node.workers and not node.vacancies:
             self._dismiss(node, Dismiss(ending.code, ending.reason, ending.death))
 
-    def _judge(self, worker: Worker | None) -> Verdict:
-        context = self.context
-        # A signal can strike before the script gets as far as @elastic; a bug there is just a bug.
-        elastic = self._elastic or (self._declared and (worker is None or not worker.left_with))
-        verdict = self._budget.judge(
-            context.restarts,
-            worker,
-            elastic=elastic,
-            generation=context.generation,
-            now=context.now,
-        )
-        context.restarts += verdict.allowed
-        return verdict
-
     def _on_node_lost(self, node: Node, reason: str) -> None:
         self.context.log(records.NodeLeft(node.id, node.host, reason, lost=True))
         self._staffing.strike(node, lost=True)
         if any(not worker.dismissed for worker in node.workers.values()):
             if self.group is not None:
                 self.group.note_failure()
-            elif node.drain_signal is None:
+            elif node.drain_signal is None and not self.context.ending_is(ExitCode.FINISHED):
                 self._inquest.lost_node = f"{node.host} at {node.address} was lost: {reason}"
         self._remove(node)
 
@@ -309,7 +280,7 @@ class Job:
         self.context.send(node, dismiss)
         self.context.log(records.NodeLeft(node.id, node.host, reason, lost=False))
         self._remove(node)
-        if node.id == self._own_node and node.drain_signal is not None:
+        if node.id == self.context.own_node and node.drain_signal is not None:
             self._close(None)
 
     def _remove(self, node: Node) -> None:
@@ -348,7 +319,7 @@ class Job:
         if not context.roster.nodes and context.generation < 0:
             return
         if self._succession != "none":
-            if nodes < self._former_nodes - 1 and not context.due("heirs", settings.last_call_s):
+            if self._heirs_joined < self._heirs and not context.due("heirs", settings.last_call_s):
                 return
             if self._succession == "crash" and self.group is None and context.generation >= 0:
                 self._inquest.lost_node = "the coordinator's node was lost"
@@ -361,7 +332,7 @@ class Job:
         if context.ending is not None:
             self.phase = Phase.CLEARING
         elif self._wait_for_more(nodes < settings.min_nodes):
-            if context.ending is not None and self._declared and nodes:
+            if context.ending is not None and self._inquest.declared and nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
         elif context.roster.workers:
             pass  # A node that joined again is still ending its old workers.
@@ -394,9 +365,9 @@ class Job:
     def _run_gang(self) -> None:
         context, settings = self.context, self._settings
         workers, ending = context.roster.workers, context.ending
-        if self._inquest.pending or self._inquest.lost_node:
+        if self._inquest.open:
             # If a sibling reaches @elastic, the failed worker can be replaced alone after all.
-            hopeful = self._declared and workers and not self._hangs.distributed
+            hopeful = self._inquest.declared and workers and not self._hangs.distributed
             if self._inquest.lost_node and hopeful and not self._inquest.pending:
                 self._inquest.lost_node = None
             elif ending or not hopeful or context.due("verdict", settings.failure_grace_s):
@@ -407,7 +378,9 @@ class Job:
         elif ending is not None and ending.code != ExitCode.FINISHED:
             if not ending.join_timeout or context.due("farewell", settings.failure_grace_s):
                 self._clear("SIGTERM", planned=False)
-        elif not self._declared and not ending and (newcomers := self._staffing.promotable()):
+        elif (
+            not self._inquest.declared and not ending and (newcomers := self._staffing.promotable())
+        ):
             full = len(context.roster.active) + len(newcomers) >= settings.max_nodes
             if full or context.due("resize", settings.last_call_s):
                 context.log(records.Waiting("restarting the workers to take in more nodes"))
@@ -439,13 +412,8 @@ class Job:
 
     def _restart_group(self, group: Group) -> None:
         context = self.context
-        if group.failed_at is not None:
-            verdict = self._judge(None)
-            if not verdict.allowed:
-                context.end(Ending(ExitCode.FAILED, self._inquest.account(verdict.reason)))
-                return
-            context.log(records.Waiting(f"restarting all workers ({verdict.reason})"))
-        self._inquest.restarted_at = group.failed_at
+        if not self._inquest.allow_restart(group.failed_at):
+            return
         for worker in context.roster.workers.values():
             self.saves.on_departure(worker)
             if not worker.dismissed:
@@ -465,44 +433,24 @@ class Job:
         context = self.context
         if context.roster.workers or self.saves.writing:
             return
-        if self._inquest.pending or self._inquest.lost_node:
-            self._rule_on_gang()
+        if self._inquest.open:
+            self._inquest.rule_on_gang()
         if context.ending is None:
             self.phase = Phase.GATHERING
             return
         ending = context.ending
         reason = ending.reason
-        if self._elastic and ending.code in (ExitCode.STOPPED, ExitCode.FAILED):
-            reason += self._inquest.resume_hint(self.saves.catalog, "\n" in reason)
+        if self._inquest.elastic and ending.code in (ExitCode.STOPPED, ExitCode.FAILED):
+            reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
         context.log(records.RunEnded(ending.code, reason))
         for node in context.roster.nodes.values():
             context.send(node, Dismiss(ending.code, reason, ending.death))
         self._close(ending.code)
 
-    def _rule_on_gang(self) -> None:
-        """Every worker is gone, so all the evidence is in."""
-        context = self.context
-        worker, failure, victims = self._inquest.close()
-        preempted = failure is None or failure.death.signal in ("SIGTERM", "SIGINT", "SIGHUP")
-        if context.ending_is(ExitCode.USAGE) or (context.roster.draining and preempted):
-            return
-        if context.ending is None or context.ending.code == ExitCode.STOPPED:
-            verdict = self._judge(worker)
-        else:
-            verdict = Verdict(False, "the run was ending")
-        outcome = f"{'' if verdict.allowed else 'not '}restarting ({verdict.reason})"
-        if worker is not None and failure is not None:
-            context.log(records.WorkerFailed(failure, victims, outcome))
-            self._staffing.strike(worker.node, lost=False)
-            self._staffing.bench_if_due(worker.node)
-        if not verdict.allowed:
-            death = failure.death if failure else None
-            context.end(Ending(ExitCode.FAILED, self._inquest.account(verdict.reason), death))
-
     def _see_off_drained_nodes(self) -> None:
         busy = {node for save in self.saves.writing.values() for node in save.nodes}
         for node in list(self.context.roster.draining.values()):
-            hands_over = node.id == self._own_node
+            hands_over = node.id == self.context.own_node
             if node.workers or node in busy or self.phase is Phase.CLOSED:
                 continue
             if not hands_over or not (self.saves.writing or self.phase is Phase.CLEARING):
@@ -515,3 +463,15 @@ class Job:
     @property
     def _settings(self) -> Settings:
         return self.context.settings
+
+
+def _resume_hint(catalog: Catalog, *, own_line: bool) -> str:
+    latest = catalog.latest()
+    if latest is None and catalog.had_any:
+        return ""
+    hint = (
+        f"The same --run-dir resumes from {latest.name}."
+        if latest
+        else "There was nothing to save."
+    )
+    return f"\n  {hint}" if own_line else f". {hint}"

@@ -167,13 +167,15 @@ class Decide(Message):
 
 
 class Capture(Message):
-    """Put part ``part`` of ``parts`` of the state named ``stamp`` into the agent's memory."""
+    """Put part ``part`` of ``parts`` of the state named ``stamp`` into the agent's memory.
+
+    Copy 0 is the one that training workers make by themselves, so for it this is a reminder.
+    """
 
     stamp: Stamp
     part: int
     parts: int
     durable: bool
-    reminder: bool = False  # The worker may have done so already.
 
 
 class Saved(Message):
@@ -270,6 +272,19 @@ class Held(Value):
     finite: bool = True
 
 
+class Standing(Message):
+    """What an agent must remember for the next coordinator, and where peers can reach it.
+
+    The heirs are the nodes at work, but for the coordinator's own. A successor waits for them.
+    """
+
+    generation: int = -1
+    restarts: int = 0
+    heirs: int = 0
+    is_heir: bool = False
+    address: str = ""
+
+
 class Join(Message):
     host: str
     address: str
@@ -283,9 +298,7 @@ class Join(Message):
     # What a node that joins again remembers, so that a new coordinator can carry on.
     survivors: list[Survivor] = []
     held: list[Held] = []
-    generation: int = -1
-    restarts: int = 0
-    nodes: int = 0
+    standing: Standing = Standing()
 
 
 class FromWorker(Message):
@@ -359,15 +372,6 @@ class Inspect(Message):
 class ToWorker(Message):
     worker: str
     order: Order
-
-
-class Standing(Message):
-    """What an agent must remember for the next coordinator, and where peers can reach it."""
-
-    generation: int
-    restarts: int
-    nodes: int
-    address: str
 
 
 class Keep(Message):

@@ -4,6 +4,7 @@ A save is in parts, one for each worker. Once every part is in an agent's memory
 worker any more.
 """
 
+import itertools
 from dataclasses import dataclass, field
 
 from outlast.core.actions import Commit, Committed, Delete, Discard, Stage, Staged
@@ -61,6 +62,7 @@ class Saves:
         self.capturing: dict[Stamp, Save] = {}
         self.writing: dict[Stamp, Save] = {}
         self.problem: str | None = None  # Why the latest checkpoint failed, if it did.
+        self._copies = itertools.count(1)
         self._members: list[Worker] = []
         self._inherited: dict[Stamp, Save] = {}
         self._abandoned: dict[Stamp, str] = {}
@@ -73,9 +75,10 @@ class Saves:
 
     def capture(self, stamp: Stamp, holders: list[Worker], *, durable: bool) -> None:
         """Saves the state of workers that are parked."""
-        save = self._open(stamp, holders)
+        copy = self._context.term << 32 | next(self._copies)
+        save = self._open(Stamp(stamp.term, stamp.generation, stamp.step, copy), holders)
         save.durable = durable
-        self._ask(save, reminder=False)
+        self._ask(save)
 
     def write_snapshot(self) -> None:
         save = self.snapshot
@@ -90,12 +93,12 @@ class Saves:
         """Asks for the missing parts when only some ranks passed ``checkpoint=True``."""
         save = next((s for s in self.capturing.values() if s.durable and not s.asked), None)
         if save is not None and self._context.reached("remind", save.began_at + REMIND_AFTER_S):
-            self._ask(save, reminder=True)
+            self._ask(save)
 
     def on_captured(self, worker: Worker, part: Captured) -> None:
         context = self._context
         save = self.capturing.get(part.stamp)
-        current = (part.stamp.term, part.stamp.generation) == (context.term, context.generation)
+        current = part.stamp == Stamp(context.term, context.generation, part.stamp.step)
         if save is None and current and self._members and part.stamp not in self._abandoned:
             save = self._open(part.stamp, self._members)
         if save is None:
@@ -219,12 +222,10 @@ class Saves:
         save.awaited = {worker: part for part, worker in enumerate(workers)}
         return save
 
-    def _ask(self, save: Save, *, reminder: bool) -> None:
+    def _ask(self, save: Save) -> None:
         save.asked = True
         for worker, part in save.awaited.items():
-            self._context.tell(
-                worker, Capture(save.stamp, part, save.total, save.durable, reminder)
-            )
+            self._context.tell(worker, Capture(save.stamp, part, save.total, save.durable))
 
     def _abandon(self, save: Save, problem: str) -> None:
         context = self._context

@@ -45,7 +45,7 @@ def choose(
         by_node = {worker.node: rank for worker, rank in ranks.items()}
         if all(node in by_node for node in snapshot.nodes):
             servers = [by_node[snapshot.holders[part]] for part in range(snapshot.total)]
-            options.append((snapshot.stamp, FromMemory(snapshot.stamp, servers)))
+            options.append((snapshot.stamp.state, FromMemory(snapshot.stamp, servers)))
     if options:
         stamp, source = max(options, key=lambda option: option[0])
         if checkpoint is None or checkpoint.step <= stamp.step:

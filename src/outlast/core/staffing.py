@@ -2,7 +2,7 @@
 
 from outlast.core.blame import count
 from outlast.core.context import Context
-from outlast.core.messages import Spawn, Standing
+from outlast.core.messages import Spawn
 from outlast.core.policy import Bench
 from outlast.core.records import NodeBenched, WorkersLaunched
 from outlast.core.roster import Node, Worker
@@ -31,10 +31,7 @@ class Staffing:
         context.log(WorkersLaunched(context.generation, world_size, len(nodes), context.restarts))
         self._master, self._free_ranks, self._next_rank = nodes[0], [], 0
         self._vacant.clear()
-        for node in roster.nodes.values():
-            context.send(
-                node, Standing(context.generation, context.restarts, len(nodes), node.address)
-            )
+        context.announce_generation(nodes)
         self._endpoints = [f"{n.address}:{port}" for n in nodes for port in n.join.worker_ports]
         for node_rank, node in enumerate(nodes):
             self._fill(node, node_rank, world_size, elastic=False)

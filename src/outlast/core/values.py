@@ -30,6 +30,11 @@ class Stamp(msgspec.Struct, frozen=True, order=True, array_like=True):
     term: int
     generation: int
     step: int
+    copy: int = 0  # Tells apart snapshots of one state that were cut into parts differently.
+
+    @property
+    def state(self) -> "Stamp":
+        return Stamp(self.term, self.generation, self.step)
 
     def __str__(self) -> str:
         return f"{self.term}-{self.generation}-{self.step}"

@@ -83,8 +83,12 @@ class Server:
         processes.die_with_parent(self._agent_pid)  # We are deaf meanwhile, and have no child yet.
         gc.disable()
         try:
-            for module in request.modules:
+            importlib.import_module(request.modules[0])
+            variables = set(os.environ)  # As the script would find them after its own import.
+            for module in request.modules[1:]:
                 importlib.import_module(module)
+            for name in os.environ.keys() - variables:
+                del os.environ[name]
             self.preloaded = not _shadowed(request.search_path)
         except Exception:
             self.preloaded = False  # The script will meet the error itself, in its own traceback.

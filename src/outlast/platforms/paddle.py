@@ -122,7 +122,7 @@ class Paddle:
             "PADDLE_RANK_IN_NODE": local_rank,
             "PADDLE_CURRENT_ENDPOINT": spawn.endpoints[spawn.rank],
             "PADDLE_TRAINER_ENDPOINTS": ",".join(spawn.endpoints),
-            "PADDLE_AUTO_CLUSTER": False,
+            "PADDLE_AUTO_CLUSTER": 0,
             "PADDLE_LOG_DIR": self._log_dir,
             "PADDLE_BACKUP_ENV_PATH": backup,
             "POD_NAME": self._pod,

@@ -60,6 +60,10 @@ class Restorer:
             case FromStorage():
                 return self._from_storage(source)
 
+    def await_all(self) -> None:
+        """No rank begins a step that another's failed restore would have it redo."""
+        self._exchange.barrier()
+
     def _from_peers(self, source: FromPeers, seed: int) -> int:
         exchange, live, holders = self._exchange, self._live, source.holders
         lead, encoded = holders[0], None

@@ -180,6 +180,7 @@ class Session:
         holdings.step, holdings.steps = form.step, entered
         self._steps, self._seed, self._pristine = entered, seed, False
         control.agent.publish_step(form.step)
+        restorer.await_all()
         return state, entered
 
     def _rebuild(self, build: Callable[[], State]) -> State:

@@ -149,9 +149,9 @@ class Steps:
     def on_capture_order(self, order: Capture) -> None:
         """From another thread."""
         with self._keeper.lock:
-            if order.reminder and self._capturer.last == order.stamp:
+            if self._capturer.last == order.stamp:
                 return
-            if self.stamp == order.stamp and self._keeper.whole:
+            if self.stamp == order.stamp.state and self._keeper.whole:
                 self._deferred = None
                 self._capturer.start(
                     self._keeper,
@@ -162,7 +162,7 @@ class Steps:
                     "must",
                     order.durable,
                 )
-            elif not order.reminder or not self._control.plan(order.stamp.step, "checkpoint"):
+            elif order.stamp.copy or not self._control.plan(order.stamp.step, "checkpoint"):
                 problem = f"rank {self.form.rank} had gone on; pass checkpoint=True on every rank"
                 self._control.send(Captured(order.stamp, order.part, order.durable, problem))
 

@@ -1,0 +1,312 @@
+"""Simulated agents, and the shell that runs the real core as their coordinator."""
+
+from outlast.core import actions as a
+from outlast.core import messages as m
+from outlast.core.catalog import Catalog
+from outlast.core.job import Job
+from outlast.core.values import ExitCode, FileSum
+from simulator.workers import Worker
+
+
+class Link:
+    """Delivers in order, late, or once it is doomed, never."""
+
+    def __init__(self, agent, leader):
+        self.agent, self.leader = agent, leader
+        self.doomed = False
+        self._busy_until = {True: 0.0, False: 0.0}
+
+    def send(self, call, *arguments, up):
+        world = self.agent.world
+        if not self.doomed:
+            at = self._busy_until[up] = max(self._busy_until[up], world.now + world.delay())
+            self._busy_until[up] += 1e-7
+            world.after(
+                at - world.now, (self.leader.agent if up else self.agent).act, call, *arguments
+            )
+
+    def close(self):
+        self.send(self.leader.lose, self, up=True)
+        self.send(self.agent.lose, self, up=False)
+        self.doomed = True
+
+    def fall_silent(self):
+        world, timeout_s = self.agent.world, self.agent.world.settings.node_timeout_s
+        self.doomed = True
+        world.after(timeout_s, self.leader.agent.act, self.leader.lose, self)
+        world.after(timeout_s * 0.8, self.agent.act, self.agent.lose, self)
+
+
+class Leader:
+    def __init__(self, agent):
+        world = self.world = agent.world
+        self.agent, self.open, self.links = agent, True, {}
+        self.lease_ends_at = float("inf")
+        self._timer, self._storage_busy_until = None, 0.0
+        world.term += 1
+        self.term = world.term
+        succession = "handover" if world.handed_over else "crash"
+        self.job = Job(
+            world.settings,
+            Catalog(entry for entry, _ in world.checkpoints.values()),
+            run_id="run",
+            term=self.term,
+            own_node=agent.id,
+            succession=succession if agent.has_served else "none",
+            now=world.now,
+        )
+        world.leader, world.handed_over = self, False
+
+    def admit(self, link):
+        if link.agent.id in self.links:
+            self.lose(self.links[link.agent.id])
+        self.links[link.agent.id] = link
+
+    def receive(self, link, message):
+        if self.links.get(link.agent.id) is link:
+            self.handle(a.Received(link.agent.id, message))
+
+    def lose(self, link):
+        if self.links.get(link.agent.id) is link:
+            del self.links[link.agent.id]
+            self.handle(a.NodeLost(link.agent.id, "it fell silent"))
+
+    def step_down(self):
+        self.open = False
+        for link in self.links.values():
+            link.close()
+
+    def handle(self, event):
+        world = self.world
+        if self.open and world.now >= self.lease_ends_at:
+            self.step_down()
+        if not self.open:
+            return
+        for action in self.job.handle(event, world.now):
+            if isinstance(action, a.Send):
+                if link := self.links.get(action.node):
+                    link.send(link.agent.obey, link, action.command, up=False)
+            elif not isinstance(action, a.Log):
+                at = self._storage_busy_until = (
+                    max(self._storage_busy_until, world.now) + world.delay()
+                )
+                world.after(at - world.now, self.agent.act, self._store, action)
+        deadline = self.job.deadline
+        if deadline is not None and (self._timer is None or deadline < self._timer):
+            self._timer = deadline
+            world.after(deadline - world.now + 1e-9, self.agent.act, self._tick, deadline)
+
+    def _tick(self, deadline):
+        if self._timer == deadline:
+            self._timer = None
+            self.handle(a.Tick())
+
+    def _store(self, action):
+        world = self.world
+        if world.term != self.term:  # The journal's fence.
+            self.step_down()
+            return
+        match action:
+            case a.Stage():
+                self.handle(a.Staged(action.stamp, f"staging/{next(world.names)}"))
+            case a.Commit():
+                parts = world.staged[action.folder]
+                whole = parts and all(total == len(parts) for total, _ in parts.values())
+                world.require(whole and len(action.files) == len(parts), "a checkpoint is whole")
+                (state,) = {state for _, state in parts.values()}
+                world.require(world.history.get(state) == action.entry.step, "it holds its step")
+                world.checkpoints.pop(action.entry.name, None)
+                world.checkpoints[action.entry.name] = action.entry, state
+                self.handle(a.Committed(action.stamp))
+            case a.Discard():
+                world.staged.pop(action.folder, None)
+            case a.Delete():
+                world.require(action.entry.name not in list(world.checkpoints)[-2:], "two are kept")
+                world.checkpoints.pop(action.entry.name, None)
+            case a.MarkFinished():
+                world.finished = True
+            case a.Close():
+                left = [w for link in self.links.values() for w in link.agent.workers.values()]
+                served = [w for w in left if w.agent.id in self.job.context.roster.nodes]
+                world.require(action.code is None or not served, "no worker is left at the end")
+                world.handed_over, world.exit_code = True, action.code
+                self.step_down()
+
+
+class Agent:
+    def __init__(self, world, place):
+        self.world, self.place, self.id = world, place, f"node{next(world.names)}"
+        self.alive, self.has_served, self.dismissed = True, False, False
+        self.paused_until = self.cut_until = self.disk_full_until = 0.0
+        self.link, self.leader = None, None
+        self.workers = {}
+        self.standing, self.draining = m.Standing(), None
+        self.parts, self.kept, self.pinned = {}, None, set()  # By stamp, then by part.
+        self._deferred, self._writer_busy_until = [], 0.0
+        self.connect()
+
+    def act(self, call, *arguments):
+        """All that happens on this node goes through here."""
+        if self.alive and (self._deferred or self.world.now < self.paused_until):
+            self._deferred.append((call, arguments))
+        elif self.alive:
+            call(*arguments)
+
+    def later(self, delay_s, call, *arguments):
+        self.world.after(delay_s, self.act, call, *arguments)
+
+    @property
+    def reachable(self):
+        return self.alive and self.world.now >= max(self.paused_until, self.cut_until)
+
+    # Faults.
+
+    def crash(self):
+        world, self.alive = self.world, False
+        silently = world.random.random() < 0.5
+        for link in self._links():
+            link.fall_silent() if silently else link.close()
+        if self.leader is not None:
+            self.leader.lease_ends_at = world.now + silently * world.settings.node_timeout_s
+
+    def pause(self, for_s):
+        world = self.world
+        if world.now < self.paused_until:
+            return
+        self.paused_until = world.now + for_s
+        world.after(for_s, self._wake)
+        if for_s > world.settings.node_timeout_s:
+            for link in self._links():
+                link.fall_silent()
+            if self.leader is not None:
+                self.leader.lease_ends_at = world.now + world.settings.node_timeout_s
+
+    def _wake(self):
+        deferred, self._deferred = self._deferred, []
+        if self.leader is not None and self.world.now >= self.leader.lease_ends_at:
+            self.leader.step_down()
+        for call, arguments in deferred:
+            if self.alive:
+                call(*arguments)
+
+    def cut(self, for_s):
+        self.cut_until = max(self.cut_until, self.world.now + for_s)
+        for link in self._links():
+            if link.agent is not link.leader.agent:
+                link.fall_silent()
+
+    def drain(self, *, whole_job):
+        self.draining = m.Drain("SIGTERM", whole_job)
+        self.act(self.report, self.draining)
+
+    def _links(self):
+        led = list(self.leader.links.values()) if self.leader and self.leader.open else []
+        return [link for link in dict.fromkeys([self.link, *led]) if link and not link.doomed]
+
+    # The agent's work.
+
+    def connect(self):
+        world, leader = self.world, self.world.leader
+        if world.finished:
+            world.exit_code = ExitCode.FINISHED
+            return
+        if leader is None or not leader.open or world.now >= leader.lease_ends_at:
+            leader = self.leader = Leader(self)
+        ending = any(worker.ending for worker in self.workers.values())
+        if ending or not (leader.agent is self or (self.reachable and leader.agent.reachable)):
+            self.later(0.2, self.connect)
+            return
+        self.link, self.has_served = Link(self, leader), True
+        self.link.send(leader.admit, self.link, up=True)
+        kept = self.parts.get(self.kept)
+        join = m.Join(
+            f"host{self.place}",
+            f"192.0.2.{self.place}",
+            world.workers_per_node,
+            1,
+            declared=True,
+            survivors=[worker.survivor() for worker in self.workers.values()],
+            held=[m.Held(self.kept, list(kept), next(iter(kept.values()))[0])] if kept else [],
+            standing=self.standing,
+        )
+        self.report(join)
+        if self.draining:
+            self.report(self.draining)
+
+    def report(self, message):
+        if self.link is not None:
+            self.link.send(self.link.leader.receive, self.link, message, up=True)
+
+    def lose(self, link):
+        if link is not self.link or self.dismissed:
+            return
+        self.link, link.doomed = None, True
+        self.pinned.clear()
+        self.parts = {stamp: parts for stamp, parts in self.parts.items() if stamp == self.kept}
+        for worker in list(self.workers.values()):
+            worker.obey(m.Interrupt())
+        self.later(self.world.delay(), self.connect)
+
+    def obey(self, link, command):
+        if link is not self.link or self.dismissed:
+            return
+        world, worker = self.world, self.workers.get(getattr(command, "worker", None))
+        match command:
+            case m.Spawn():
+                taken = any(w.local_rank == command.local_rank for w in self.workers.values())
+                world.require(not taken, "a replacement starts once its predecessor is gone")
+                self.workers[command.worker] = Worker(self, command)
+            case m.End() if worker:
+                worker.ending = True
+                self.later(world.delay() if command.signal else command.grace_s, worker.die)
+            case m.Inspect() if worker:
+                self.report(m.Inspected(worker.id, "", command.kill))
+                worker.die()
+            case m.ToWorker() if worker:
+                worker.obey(command.order)
+            case m.Standing():
+                self.standing = command
+            case m.Keep():
+                self.kept = command.stamp
+                self._collect()
+            case m.Drop() if command.stamp != self.kept and command.stamp not in self.pinned:
+                self.parts.pop(command.stamp, None)
+            case m.Pin():
+                self.pinned.add(command.stamp)
+            case m.Unpin():
+                self.pinned.discard(command.stamp)
+                self._collect()
+            case m.Write():
+                at = max(self._writer_busy_until, world.now) + world.random.random() * 0.3
+                self._writer_busy_until = at
+                self.later(
+                    at - world.now, self._write, link, command, self.parts.get(command.stamp)
+                )
+            case m.Dismiss():
+                self._leave(command)
+
+    def _collect(self):
+        for stamp in [
+            s for s in self.parts if self.kept and s < self.kept and s not in self.pinned
+        ]:
+            del self.parts[stamp]
+
+    def _write(self, link, order, parts):
+        world = self.world
+        world.require(parts, "a snapshot stays until it is written")
+        written = m.Written(order.stamp, order.folder, {}, "the disk is full")
+        if world.now >= self.disk_full_until:
+            world.staged[order.folder].update(parts)
+            written = m.Written(order.stamp, order.folder, {str(p): FileSum(0, []) for p in parts})
+        self.pinned.discard(order.stamp)
+        self._collect()
+        if link is self.link:
+            self.report(written)
+
+    def _leave(self, dismiss):
+        world, self.dismissed = self.world, True
+        world.require(not self.workers, "a node is dismissed once its workers are gone")
+        self.link.close()
+        self.later(1, setattr, self, "alive", False)
+        if dismiss.code == ExitCode.STOPPED:
+            world.after(2, world.start_agent, self.place)
