@@ -41,6 +41,7 @@ class Leader:
     def __init__(self, agent):
         world = self.world = agent.world
         self.agent, self.open, self.links = agent, True, {}
+        self.dialled = []  # Also those that it has yet to admit.
         self.lease_ends_at = float("inf")
         self._timer, self._storage_busy_until = None, 0.0
         world.term += 1
@@ -73,7 +74,7 @@ class Leader:
 
     def step_down(self):
         self.open = False
-        for link in self.links.values():
+        for link in self.dialled:
             link.close()
 
     def handle(self, event):
@@ -200,7 +201,7 @@ class Agent:
         self.act(self.report, self.draining)
 
     def _links(self):
-        led = list(self.leader.links.values()) if self.leader and self.leader.open else []
+        led = self.leader.dialled if self.leader and self.leader.open else []
         return [link for link in dict.fromkeys([self.link, *led]) if link and not link.doomed]
 
     # The agent's work.
@@ -217,6 +218,7 @@ class Agent:
             self.later(0.2, self.connect)
             return
         self.link, self.has_served = Link(self, leader), True
+        leader.dialled.append(self.link)
         self.link.send(leader.admit, self.link, up=True)
         kept = self.parts.get(self.kept)
         join = m.Join(

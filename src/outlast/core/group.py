@@ -200,19 +200,18 @@ class Group:
         ending = context.ending
         if ending is not None and ending.code != ExitCode.STOPPED:
             self._interrupt(0)
-        draining = context.roster.draining.values()
-        leaving = ending is not None or any(
-            w.stepped or w in self.training for n in draining for w in n.workers.values()
-        )
+        leaving = ending is not None
+        for worker in self._draining_workers():
+            if worker.stepped or worker in self.training:
+                leaving = True
+            else:
+                self._release(worker, Release(ExitCode.STOPPED))  # It holds nothing to save.
         if not leaving:
             context.cancel("shutdown")
         elif context.due("shutdown", settings.shutdown_timeout_s):
             for worker in self.training:
                 if not worker.dismissed and (ending is not None or worker.node.drain_signal):
                     context.dismiss(worker, None, 0)
-        for worker in [w for node in draining for w in node.workers.values()]:
-            if not (worker.stepped or worker.dismissed or worker in self.training):
-                self._release(worker, Release(ExitCode.STOPPED))  # It holds nothing to save.
         if self._interrupted:
             self._await_survivors(ending)
         if self._intact and self.generation is not None:
@@ -224,7 +223,7 @@ class Group:
             self.generation.advance()
         if ending is None:  # Nothing is killed inside its grace time.
             self._hangs.check(
-                self.generation.members if self.generation else self.training,
+                context.roster.workers.values(),
                 settings.elastic_hang_timeout_s,
                 kill=True,
                 suspect=lambda worker: worker in self.training and not worker.node.drain_signal,
@@ -268,11 +267,13 @@ class Group:
             worker.hang = reason
             self._context.send(worker.node, Inspect(worker.id, kill=True))
 
+    def _draining_workers(self) -> list[Worker]:
+        nodes = self._context.roster.draining.values()
+        return [w for node in nodes for w in node.workers.values() if not w.dismissed]
+
     def _see_off_draining_nodes(self) -> bool:
         """Returns whether they need nothing more."""
-        context = self._context
-        workers = [w for node in context.roster.draining.values() for w in node.workers.values()]
-        workers = [worker for worker in workers if not worker.dismissed]
+        workers = self._draining_workers()
         if workers and not self._secure(durable=True):
             return False
         for worker in workers:
@@ -316,6 +317,7 @@ class Group:
             self.needs_restart = True
         else:
             self._form(ranked, choice)
+            self._steer()
 
     def _form(self, ranked: list[Worker], choice: sources.Choice) -> None:
         context, before = self._context, self.generation
