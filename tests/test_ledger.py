@@ -94,7 +94,7 @@ def test_power_lost_at_any_operation_leaves_the_old_checkpoint_or_the_new(
             assert {entry.name for entry in catalog.entries} == {
                 p.name for p in after.glob("checkpoints/*")
             }
-            assert len(list(after.glob("aside/*"))) == (replayed and found == (20, 4))
+            assert any(after.glob("aside/*")) == (replayed and found == (20, 4))
         disk.release()
         if not crashed:
             break

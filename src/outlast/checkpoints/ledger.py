@@ -86,8 +86,15 @@ class Ledger:
         storage, entry = self._storage, record.entry
         if record.staged == entry.folder or not storage.exists(record.staged):
             return
-        aside = f"{ASIDE}/{entry.name}.before-{entry.attempt}"
-        if record.displaces and storage.exists(entry.folder) and not storage.exists(aside):
+        if self._holds(entry.folder, entry.attempt):  # Power failed before the old name was gone.
+            return
+        if record.displaces and storage.exists(entry.folder):
+            aside = f"{ASIDE}/{entry.name}.before-{entry.attempt}"
+            # The committer insists on this name: if a successor has used it, its own move fails.
+            if not record.staged.startswith(f"{STAGING}/{self._journal.term}-") and storage.exists(
+                aside
+            ):
+                aside += f".{self._journal.term}"
             storage.rename(entry.folder, aside)
         storage.rename(record.staged, entry.folder)
 
@@ -100,11 +107,16 @@ class Ledger:
             storage.remove(record.folder)
             return
         # Names recur after a fall-back, and the folder may be a later attempt's by now.
-        with contextlib.suppress(CheckpointError):
-            if CheckpointReader(storage, record.folder).manifest.attempt == record.attempt:
-                doomed = f"{STAGING}/{self._journal.term}-{next(self._attempts)}-deleted"
-                storage.rename(record.folder, doomed)  # So that none is ever half there.
-                storage.remove(doomed)
+        if self._holds(record.folder, record.attempt):
+            doomed = f"{STAGING}/{self._journal.term}-{next(self._attempts)}-deleted"
+            storage.rename(record.folder, doomed)  # So that none is ever half there.
+            storage.remove(doomed)
+
+    def _holds(self, folder: str, attempt: str) -> bool:
+        try:
+            return CheckpointReader(self._storage, folder).manifest.attempt == attempt
+        except CheckpointError:
+            return False
 
 
 def strays(journal: Journal) -> list[Entry]:

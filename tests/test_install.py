@@ -1,0 +1,51 @@
+"""Outlast works when it is installed as users install it, away from the checkout."""
+
+import shutil
+import site
+import subprocess
+import sys
+
+import pytest
+
+from support.needs import need
+from support.runs import ROOT
+
+
+def pip(*arguments):
+    command = [sys.executable, "-m", "pip", "--quiet", *arguments]
+    subprocess.run(command, check=True)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_example_runs_outside_the_checkout(lab, source):
+    if source == "wheel":
+        pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", lab.folder, ROOT)
+        (requirement,) = lab.folder.glob("outlast-*.whl")
+    else:
+        need((ROOT / ".git").exists(), "a git checkout")
+        requirement = f"git+file://{ROOT}"
+    env = lab.folder / "env"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", env], check=True)
+    (packages,) = env.glob("lib/*/site-packages")
+    pip("install", "--no-deps", "--no-build-isolation", "--target", packages, requirement)
+    # torch and the other dependencies are borrowed. The checkout's own path file is not read.
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    python = env / "bin/python"
+    where = lab.spawn(python, "-c", "import outlast; print(outlast.__file__)").exits().output
+    assert where.startswith(str(packages))
+    example = shutil.copy(ROOT / "examples/gpt.py", lab.folder)
+    run = lab.spawn(
+        python, packages / "bin/outlast", "run", "--nproc-per-node", 2, example, "--steps", 3
+    )
+    assert "final weights" in run.exits().output
+
+
+def test_the_demo_shows_a_recovery_a_falling_loss_and_identical_weights(lab):
+    small = ["--steps", 120, "--width", 16, "--context", 16]
+    *_, recovery, loss, weights = (
+        lab.spawn(sys.executable, ROOT / "examples/demo.py", *small).exits().output.splitlines()
+    )
+    assert recovery.startswith("Recovery: ")
+    first, last = map(float, loss.removeprefix("Loss:").split("->"))
+    assert last < first - 1
+    assert "bit-identical" in weights
