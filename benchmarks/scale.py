@@ -1,4 +1,4 @@
-"""How a new generation's cost grows with the job: real sockets at 1,000 nodes, the core at 10,000."""
+"""What a new generation costs: with real sockets at 1,000 nodes, in the core at 10,000."""
 
 import asyncio
 import math

@@ -1,4 +1,4 @@
-"""Trains ``gpt.py`` twice on four workers, kills a worker in the second run, and compares the two."""
+"""Trains ``gpt.py`` twice on four workers, kills a worker in the second run, and compares."""
 
 import json
 import os

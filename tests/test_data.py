@@ -156,7 +156,8 @@ def test_count_shard_and_sync_across_real_ranks(lab):
                 for batch, weight in step.batches(model, count=lambda batch: int(batch.sum())):
                     (weight * model(batch[:, None].float()).mean()).backward()
                     synced.append(model.require_backward_grad_sync)
-                every = [model.require_backward_grad_sync for _ in step.batches(model, sync="every")]
+                again = step.batches(model, sync="every")
+                every = [model.require_backward_grad_sync for _ in again]
             parts = [list(outlast.shard(range(5))), list(outlast.shard({7: 0, 8: 0, 9: 0}.keys()))]
             kit.note("saw", grad=state.model.weight.grad.item(), synced=synced + every, parts=parts)
 

@@ -26,7 +26,8 @@ REPORT = """
         orig_argv=sys.orig_argv,
         path=sys.path,
         flags=list(sys.flags),
-        main=[__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__],
+        main=[__name__, __file__, __package__, __spec__ and __spec__.name],
+        loader=type(__loader__).__name__,
         names=sorted(vars(main)),
         is_main=vars(main) is globals(),
         leads_group=os.getpgid(0) == os.getpid(),
@@ -64,7 +65,7 @@ def views(lab, volatile=VOLATILE):
         ("--nproc-per-node 2 sub/report.py --nnodes x${local_rank} -m $$", {}),
         ("--standalone --nproc_per_node=2 --max_restarts 3 --role trainer -m sub.report", {}),
         (
-            "--nnod 1 --standal --virtual-local --start-method fork --monitor-interval 1 sub/report.py",
+            "--nnod 1 --standal --virtual-local --start-method fork --monitor 1 sub/report.py",
             {"PET_NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "5,7", "OMP_NUM_THREADS": "2"},
         ),
         (f"--no-python --signals-to-handle SIGTERM,SIGUSR2 {sys.executable} -u sub/report.py", {}),

@@ -10,7 +10,8 @@ from support.runs import ROOT, differences, free_port
 
 REPORT = """
     import os, kit
-    kit.note("view", env={k: v for k, v in os.environ.items() if k.startswith(("PADDLE", "FLAGS_sel", "POD", "http"))})
+    prefixes = "PADDLE", "FLAGS_sel", "POD", "http"
+    kit.note("view", env={k: v for k, v in os.environ.items() if k.startswith(prefixes)})
     print("hello from", os.environ["PADDLE_TRAINER_ID"])
 """
 PADDLE = ("--launcher", "paddle")

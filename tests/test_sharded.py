@@ -92,14 +92,16 @@ def test_dtensors_cut_along_any_axis_or_replicated_are_written_once_and_exported
         def build():
             mesh = dist.init_device_mesh("cpu", (2, dist.get_world_size() // 2))
             whole = torch.arange(105.0).view(3, 5, 7)
-            cuts = {"a": [Shard(1), Shard(2)], "b": [Replicate(), Shard(0)], "c": [Shard(2), Replicate()]}
+            cuts = {"a": [Shard(1), Shard(2)], "b": [Replicate(), Shard(0)]}
+            cuts["c"] = [Shard(2), Replicate()]
             fields = {name: distribute_tensor(whole, mesh, cut) for name, cut in cuts.items()}
             return outlast.State(**fields)
 
         @outlast.elastic
         def train(state):
             for name in "abc":
-                assert torch.equal(getattr(state, name).full_tensor().flatten(), torch.arange(105.0) + state.step)
+                whole = getattr(state, name).full_tensor().flatten()
+                assert torch.equal(whole, torch.arange(105.0) + state.step)
                 getattr(state, name).add_(1)
             state.commit()
 

@@ -105,7 +105,7 @@ class Walk:
     """One look at the tree below a process."""
 
     def __init__(self, root: int, skip: Callable[[Process], bool]) -> None:
-        """``skip`` is asked about the root's children, and spares each with all that is below it."""
+        """``skip`` is asked about the root's children, and spares each with all below it."""
         self.found: list[Process] = []
         self.settled = True  # No process came or went under our eyes, so none was missed.
         self._by_parent: dict[int, list[int]] | None = None

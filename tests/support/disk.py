@@ -43,7 +43,7 @@ class Disk:
         return operation
 
     def reboot(self, target, loses):
-        """Writes what survives. It ``loses`` unsynced "data", "everything" unsynced, or "nothing"."""
+        """Writes what survives. Of what is unsynced it loses "data", "everything" or "nothing"."""
         self._copy(os.stat(self.root).st_ino, True, str(self.root), target, loses)
 
     def release(self):

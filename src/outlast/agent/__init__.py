@@ -1,1 +1,1 @@
-"""One node: its workers, their output and their snapshots. Never imports torch. Start at ``node``."""
+"""One node: its workers, their output and snapshots. Never imports torch. Start at ``node``."""

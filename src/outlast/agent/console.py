@@ -1,4 +1,4 @@
-"""The launcher's standard streams. One that blocks holds up the workers' output, never the agent."""
+"""The launcher's standard streams. One that blocks holds up workers' output, never the agent."""
 
 import contextlib
 import os

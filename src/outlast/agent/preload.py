@@ -18,7 +18,8 @@ from outlast.forkserver.protocol import Program
 _HARMLESS = sys.stdlib_module_names | {
     "PIL", "attr", "attrs", "click", "datasets", "einops", "hydra", "matplotlib", "msgspec",
     "numpy", "omegaconf", "outlast", "pandas", "psutil", "pydantic", "pytest", "requests", "rich",
-    "safetensors", "scipy", "tiktoken", "tqdm", "typer", "typing_extensions", "tyro", "wandb", "yaml",
+    "safetensors", "scipy", "tiktoken", "tqdm", "typer", "typing_extensions", "tyro", "wandb",
+    "yaml",
 }  # fmt: skip
 _IMPORT_TORCH = {
     "torch", "torchaudio", "torchvision", "accelerate", "lightning", "pytorch_lightning",

@@ -214,8 +214,8 @@ class Snapshots:
         if not self._warned:
             self._warned = True
             self._say(
-                f"WARNING: snapshots need 2 x {size_bytes / 2**20:.0f} MiB of memory for each worker"
-                f" here, and {max(room, 0) / 2**20:.0f} MiB are left. Checkpoints that find no"
+                f"WARNING: snapshots need 2 x {size_bytes / 2**20:.0f} MiB of memory for each"
+                f" worker here, and {max(room, 0) / 2**20:.0f} MiB are left. Checkpoints that find no"
                 " buffer go directly to disk, and training waits for them."
             )
         return False

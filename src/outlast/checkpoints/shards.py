@@ -149,7 +149,7 @@ def _fits(piece: Piece) -> bool:
 
 
 def share_out(sizes: dict[str, int], parts: int) -> dict[str, int]:
-    """Gives each name a part, so that all hold about as many bytes. Every rank gets the same answer."""
+    """Gives each name a part, so that all hold about as many bytes. All ranks agree on it."""
     total, before = max(sum(sizes.values()), 1), 0
     shares = {}
     for name in sorted(sizes):

@@ -1,4 +1,4 @@
-"""Finding the leader, or becoming it: by the run folder, with etcd as the arbiter if there is one."""
+"""Finding the leader, or becoming it: through the run folder, or etcd if there is one."""
 
 import contextlib
 import os

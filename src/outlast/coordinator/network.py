@@ -65,7 +65,7 @@ def interface_of(address: str) -> str | None:
 def reserve_port(port: int = 0) -> socket.socket:
     """Keeps a port from being given to anyone who does not ask for it by number.
 
-    The socket never listens, so a worker can bind and serve the same port, again after each restart.
+    The socket never listens, so a worker can bind and serve the same port, after each restart.
     """
     return _bound("", port)
 

@@ -93,7 +93,7 @@ class Seat:
             self._let_go()
 
     def _outwait(self, former: Leader, lease: bytes | None) -> None:
-        """A renewal between our last look and our claim lets the former leader act a while longer."""
+        """A renewal between our last look and our claim lets the former leader act on."""
         if self._read_lease(former) != lease:
             for _ in range(5):
                 time.sleep(former.lease_s / 5)

@@ -236,7 +236,7 @@ class Group:
             timeout_s = min(timeout_s, context.settings.failure_grace_s)
         if not self.own_group and not context.due("regroup", timeout_s):
             return
-        # If all are in a long computation, the late ones hold the only state: the hang watch decides.
+        # While the late ones hold the only state, they are left to the hang watch.
         whole = any(parked.stamp for parked in self.parked.values())
         for worker in self.training:
             if self.own_group and not worker.dismissed:  # Nothing frees it from a collective.

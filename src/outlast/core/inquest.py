@@ -1,4 +1,4 @@
-"""Rules on a job's failures: whose fault each is, whether to try again, and what to tell the user."""
+"""Rules on failures: whose fault each is, whether to try again, and what to tell the user."""
 
 from outlast.core import blame
 from outlast.core.context import Context, Ending

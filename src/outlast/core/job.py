@@ -309,7 +309,7 @@ class Job:
                 self._finish_clearing()
             case Phase.CLOSED:
                 return False
-        if self.context.ending is None:
+        if self.context.ending is None and self.context.roster.draining:
             self._see_off_drained_nodes()
         return before != (self.phase, self.context.ending, len(self.context.roster.nodes))
 

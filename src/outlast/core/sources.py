@@ -1,4 +1,4 @@
-"""Where a new generation's state comes from: peers, memory, storage or the script, in that order."""
+"""Where a generation's state comes from: peers, memory, storage or the script, in that order."""
 
 from dataclasses import dataclass
 

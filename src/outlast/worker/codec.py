@@ -115,8 +115,8 @@ def _encode_leaf(value: Any, path: str, put: Put) -> Any:
     )
     where = f" (at {path})" if "." in path else ""
     raise StateError(
-        f"State field {path.partition('.')[0]!r} cannot be saved: it holds a {kind.__name__}{where}."
-        f" {hint}"
+        f"State field {path.partition('.')[0]!r} cannot be saved: it holds a"
+        f" {kind.__name__}{where}. {hint}"
     )
 
 

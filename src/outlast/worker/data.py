@@ -19,7 +19,7 @@ class Data:
 
     Rank *r* of *W* takes positions *r*, *r+W*, … of each global batch; with ``mesh``, those are
     its data-parallel rank and size. ``epochs=None`` runs until ``steps``, or for ever.
-    ``loader_options`` go to torch's ``DataLoader``: ``num_workers``, ``collate_fn``, ``pin_memory``.
+    ``loader_options`` go to torch's ``DataLoader``: ``num_workers``, ``collate_fn`` and so on.
 
     An iterable dataset is not shuffled, and must yield the same stream on every rank. It is
     resumed through its ``state_dict`` if it has one, and otherwise by skipping.
@@ -124,7 +124,7 @@ class Data:
 
 
 class Step:
-    """One global batch. ``indices`` are this rank's samples; ``ends_epoch`` marks an epoch's last."""
+    """One global batch. ``indices`` are this rank's samples; ``ends_epoch`` marks the last."""
 
     def __init__(
         self, share: Share, fetch: Callable[[], list[Any]], size: int, groups: list[Any]
@@ -166,7 +166,7 @@ class Step:
                 yield batch, amount * self._size / total if total else 0.0
 
     def record(self, /, **values: Any) -> None:
-        """Adds weighted values to the step's metrics: summed over micro-batches, averaged over ranks."""
+        """Notes weighted values, to be summed over micro-batches and averaged over ranks."""
         for name, value in values.items():
             number = reporting.number(name, value)
             if steps.current is not None:

@@ -56,7 +56,7 @@ class Exchange:
         token.item()
 
     def move(self, moves: list[Move], buffer: Callable[[Any], torch.Tensor]) -> None:
-        """``buffer(key)`` is the flat bytes to send, or to receive into. Sources send in parallel."""
+        """``buffer(key)`` is the bytes to send or receive into. Sources send in parallel."""
         pending: list[Any] = []
         for bundle in _bundles([move for move in moves if move.size_bytes and move.targets]):
             source, targets = bundle[0].source, bundle[0].targets

@@ -77,7 +77,7 @@ def _check_optimizer(name: str, optimizer: Any, saved: dict[str, Any]) -> None:
         missing = optimizer.defaults.keys() - their_group.keys()
         if extra and missing:
             raise StateError(
-                f"{name} is another kind of optimizer there, with {min(extra)} and no {min(missing)}"
+                f"{name} is another optimizer there, with {min(extra)} and no {min(missing)}"
             )
 
 

@@ -1,4 +1,4 @@
-"""The process groups of a generation: making them, breaking them from another thread, ending them."""
+"""A generation's process groups: making them, breaking them from another thread, ending them."""
 
 import atexit
 import contextlib

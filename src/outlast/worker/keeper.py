@@ -153,6 +153,7 @@ class Keeper:
         if not self._needs_undo and image.rank == 0:
             warnings.warn(
                 "a collective runs between optimizer.step() and state.commit(). A failure there"
-                " costs the steps since the last snapshot: move it before the one or after the other.",
+                " costs the steps since the last snapshot: move it before the one or after"
+                " the other.",
                 stacklevel=1,
             )

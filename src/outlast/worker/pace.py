@@ -53,7 +53,7 @@ class Pace:
         return timed
 
     def watch_ddp(self, wrapper: torch.nn.Module) -> Any:
-        """Times DDP's wait at the end of a backward pass. Returns a handle that removes the hook."""
+        """Times DDP's wait at the end of a backward pass. Returns the hook's handle."""
 
         def before_wait() -> None:  # Queued before DDP's callback; what it queues comes after.
             self.toggle()

@@ -192,7 +192,7 @@ class Restorer:
         return first.seed
 
     def _place(self, piece: Piece, device: str) -> torch.Tensor:
-        """The live tensor where it can be filled in place, so that a restore needs no second copy."""
+        """The live tensor where it can be filled in place, so that no second copy is needed."""
         live, dtype = self._live, tensors.DTYPES[piece.dtype]
         tensor: Any = live.tensors.get(piece.name)
         if tensor is not None and tensor.shape == piece.full_shape:

@@ -223,7 +223,7 @@ class Session:
             self._groups.end()
 
     def _take_final_state(self) -> None:
-        """If the function changed weights after its last commit, they are the only ones there are."""
+        """Weights that changed after the last commit are the only ones there are."""
         entered, keeper = self._steps, self._keeper
         assert entered is not None
         entered.settle()

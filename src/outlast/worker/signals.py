@@ -1,4 +1,4 @@
-"""Stop signals that reach a worker or its loaders directly, as Slurm's do. None may cost the save."""
+"""Stop signals that reach a worker or its loaders directly, as Slurm's do."""
 
 import contextlib
 import os

@@ -116,7 +116,7 @@ class Steps:
         return durable
 
     def between_steps(self, *, more: bool) -> None:
-        """The code after a commit has run. With ``more`` steps to come, this is the place to leave."""
+        """The code after a commit has run. If ``more`` steps follow, here is where to leave."""
         if not self.in_step:
             self._keeper.trust()  # That code is not run again after a failure, so its writes count.
         self.start_deferred_capture()
