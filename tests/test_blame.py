@@ -3,6 +3,7 @@
 import re
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -158,4 +159,58 @@ def test_heartbeats_keep_a_long_phase_from_counting_as_a_hang(lab):
         train(outlast.State())
     """)
     lab.run("--nproc-per-node", 2, "--hang-timeout", 2, "--max-restarts", 0, script)
+    assert not lab.events("hung")
+
+
+def test_a_culprit_that_is_slow_in_its_cleanup_is_waited_for(lab):
+    fault = """
+        try:
+            raise ValueError("the real cause")
+        finally:
+            dist.destroy_process_group()
+            while '"attempt_failed"' not in open("notes.jsonl").read():
+                time.sleep(0.01)
+            time.sleep(2)
+    """.strip()
+    wrap = "import atexit; atexit.register(kit.note, 'attempt_failed')"
+    screen = last_screen(lab.run(*job(lab, fault, wrap=wrap), code=1))
+    assert re.match(r"rank 2 on \S+ failed with ValueError: the real cause", screen)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("os._exit(0)", "exited with code 0, while other"),
+        ("dist.destroy_process_group(); time.sleep(999)", "hung"),
+    ],
+)
+def test_when_all_that_failed_lost_a_peer_that_peer_is_named(lab, fault, said):
+    screen = last_screen(lab.run("--failure-grace", 3, *job(lab, fault), code=1))
+    assert re.match(rf"rank 2 on \S+ {said}", screen)
+
+
+def test_a_suspended_job_is_not_hung(lab):
+    script = lab.script("""
+        import time, kit, outlast
+
+        @outlast.elastic
+        def train(state):
+            kit.note("up")
+            while not kit.allowed("end"):
+                time.sleep(0.05)
+                state.commit()
+
+        train(outlast.State())
+    """)
+    run = lab.start("--hang-timeout", 3, script)
+    lab.wait_for_notes("up")
+    everyone = [psutil.Process(run.pid), *run.descendants()]
+    for process in everyone:
+        process.suspend()
+    time.sleep(4)  # The suspension is the fault.
+    for process in everyone:
+        process.resume()
+    lab.wait_for_events("progressed", len(lab.events("progressed")) + 2)
+    lab.allow("end")
+    run.exits()
     assert not lab.events("hung")

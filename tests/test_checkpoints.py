@@ -256,7 +256,8 @@ def test_non_finite_weights_are_flagged_evict_nothing_and_are_not_resumed(lab):
     command = [*TWO, "--keep", 1, *trainer(save_at=list(range(2, 13, 2)), nan_at=5)]
     assert "its weights are not finite" in lab.run(*command).output
     assert lab.checkpoints() == ["step-00000002", "step-00000004", "step-00000012"]
-    assert outlast.load(lab.run_dir)["step"] == 4
+    with pytest.warns(UserWarning, match="not finite"):
+        assert outlast.load(lab.run_dir)["step"] == 4
     (lab.folder / "notes.jsonl").unlink()
     lab.run("--reopen", *command)
     assert lab.notes("entered")[0]["step"] == 4

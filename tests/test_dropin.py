@@ -111,6 +111,7 @@ def test_two_nodes_see_what_they_see_under_torchrun(lab, backend):
             run.exits()
         if backend == "static":
             assert "out 1" in runs[0].output
+        assert backend != "static" or lab.notes("view")[0]["env"]["MASTER_PORT"] == str(port)
         seen.append(views(lab))
     assert not differences(*seen)
     assert len(os.listdir(lab.folder / "outlast-runs")) == 1
@@ -189,8 +190,11 @@ def test_a_forked_worker_ends_and_spawns_as_a_fresh_one_does(lab):
         preloaded = "torch" in sys.modules
         import torch
 
+        class Number(int):
+            pass
+
         def square(x):
-            return x * x
+            return Number(x * x)
 
         def late():
             threading.main_thread().join()
@@ -230,6 +234,9 @@ def test_a_variable_set_before_importing_torch_takes_effect(lab, opening):
 
 def test_the_scripts_own_module_beats_a_preloaded_one_of_that_name(lab):
     lab.script("ours = True", "sympy.py")
+    lab.script("ours = True", "token.py")
+    lab.run(lab.script("import token; assert token.ours"))
+    (lab.folder / "token.py").unlink()
     lab.run(lab.script("import torch.optim, sympy; assert sympy.ours"))
 
 

@@ -1,6 +1,7 @@
 """Nodes come, go, freeze and split, and the coordinator's does too."""
 
 import re
+import shutil
 import signal
 import socket
 import stat
@@ -333,3 +334,55 @@ def test_a_node_that_finds_no_coordinator_says_where_it_looked(lab):
     assert said.startswith("JoinTimeout")
     assert f"127.0.0.1:{port}: nothing listens there" in said
     assert not lab.run_dir.exists()
+
+
+def test_a_late_spare_that_takes_over_keeps_the_survivors_and_their_state(cluster, lab):
+    command = [*QUICK, *numbers(**LONG)]
+    cluster.start("ab", "1:2", *command)
+    training_at(lab, 2, "b")
+    cluster.start("c", "1:2", *command)
+    lab.wait_for_events("node_joined", 3)
+    cluster.nodes["b"].signal(signal.SIGSTOP)  # So that the spare wins the election.
+    cluster.signal_all_of("a", signal.SIGKILL)
+    cluster.nodes["c"].wait_for("has taken over")
+    cluster.nodes["b"].signal(signal.SIGCONT)
+    training_at(lab, 2, "bc")
+    finish(cluster, "bc")
+    cluster.exit("a", -9)
+    assert_kept_their_processes(lab, "b")
+    assert lab.events("group_formed")[1]["source"] == "peers"
+
+
+def test_a_node_that_is_cut_off_still_obeys_sigterm(network, lab):
+    network.start("ab", "1:2", *QUICK, "--shutdown-timeout", 1, *numbers(**LONG))
+    training_at(lab, 2, "b")
+    network.hosts.cut("a", "b")
+    network.nodes["b"].signal(signal.SIGTERM)
+    assert "cut off and with no checkpoint" in network.nodes["b"].exits(75).output
+    finish(network, "a")
+
+
+def test_storage_may_be_away_while_every_node_stays_connected(cluster, lab):
+    cluster.start("ab", "1:2", *QUICK, *numbers(**LONG))
+    training_at(lab, 2, "b")
+    shutil.move(lab.run_dir / "leases", lab.folder / "leases")
+    (lab.run_dir / "leases").touch()  # No renewal can succeed now.
+    for _ in range(8):
+        training_at(lab, 2, "a")
+    finish(cluster, "ab")
+    assert len(lab.events("run_started")) == 1
+
+
+def test_a_fixed_rank_waits_for_its_former_self_to_time_out(lab):
+    flags = ["--nnodes", 2, "--master-port", free_port(), *QUICK, *numbers(**LONG)]
+    first, old = (lab.start("--node-rank", rank, *flags) for rank in range(2))
+    lab.wait_for_notes("took")
+    old.signal(signal.SIGSTOP)
+    new = lab.start("--node-rank", 1, *flags)
+    lab.wait_for_events("recovered")
+    old.signal(signal.SIGKILL)
+    old.exits(-9)
+    assert "--node-rank 1 is taken" in lab.run("--node-rank", 1, *flags, code=2).output
+    lab.allow("hurry")
+    first.exits()
+    new.exits()

@@ -91,7 +91,7 @@ def test_a_job_goes_on_without_a_benched_node_and_takes_it_back():
         world.after(at_s, lambda: sizes.append(len(world.agents[1].workers)))
     world.run()
     assert sizes[0] == 0
-    assert sizes[1] > 0 or len(world.agents) > world.settings.max_nodes
+    assert sizes[1] > 0
 
 
 def test_the_store_wakes_a_waiter_once_all_its_keys_are_set():

@@ -21,10 +21,12 @@ def assert_only_the_killed_were_replaced(lab, faults, workers=4):
     assert len(started - killed) == workers
 
 
-def assert_no_step_was_made_twice(lab):
+def assert_no_worker_went_back(lab):
     for rank in range(4):
         steps = [note["step"] for note in lab.notes("step", rank=rank)]
-        assert steps == sorted(set(steps))
+        assert steps == sorted(steps)
+        pids = [(note["pid"], note["step"]) for note in lab.notes("step", rank=rank)]
+        assert len(set(pids)) == len(pids)
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -34,7 +36,7 @@ def test_a_kill_anywhere_in_a_step_costs_that_step_at_most(lab, rank):
     run = lab.run(*FOUR, *trainer(faults=faults))
     assert result(lab)["digest"] == undisturbed()["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
-    assert_no_step_was_made_twice(lab)
+    assert_no_worker_went_back(lab)
     failures = [line for line in run.said if "killed" in line]
     assert len(failures) == len(faults)
     assert re.fullmatch(
@@ -62,7 +64,7 @@ def test_kills_during_another_recovery(lab):
     lab.run(*FOUR, *trainer(faults=faults))
     assert result(lab)["digest"] == undisturbed()["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
-    assert_no_step_was_made_twice(lab)
+    assert_no_worker_went_back(lab)
 
 
 def test_two_and_three_kills_at_once(lab):
@@ -102,7 +104,7 @@ def test_stock_ddp_recovers_also_in_a_generations_first_step(lab):
     lab.run(*FOUR, *trainer(faults=faults, stock=True))
     torch.testing.assert_close(result(lab)["weights"], undisturbed()["weights"], rtol=0, atol=1e-5)
     assert_only_the_killed_were_replaced(lab, faults)
-    assert_no_step_was_made_twice(lab)
+    assert_no_worker_went_back(lab)
 
 
 def test_batchnorm_ema_a_fused_optimizer_and_a_grad_scaler_recover(lab):
@@ -170,7 +172,7 @@ def test_survivors_go_on_while_the_replacement_starts(lab):
 
 
 def test_a_job_that_cannot_go_on_saves_what_its_survivors_hold(lab):
-    command = [*FOUR, "--max-restarts", 0, *trainer(faults=[["committed", 4, 2]])]
+    command = [*FOUR, "--max-restarts", 0, *trainer(faults=[["backward", 5, 2]])]
     run = lab.run(*command, code=1)
     assert "rank 2" in run.said[-1]
     assert "resumes from step-00000005" in run.output

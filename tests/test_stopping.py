@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -127,3 +128,21 @@ def test_a_stop_before_the_first_step_says_that_there_was_nothing_to_save(lab):
     run.signal(signal.SIGTERM)
     assert "nothing to save" in run.exits(75).output
     assert not lab.checkpoints()
+
+
+@pytest.mark.parametrize("sent", ["SIGTERM", "SIGINT"])
+def test_a_stop_reaches_a_worker_behind_a_shell_and_spares_its_loader(lab, sent):
+    run = lab.start("--no-python", "bash", "-c", f"{sys.executable} {lab.script(SAVER)}; true")
+    lab.wait_for_notes("up")
+    run.signal(signal.Signals[sent])
+    lab.wait_for_notes("signalled", name=sent)
+    lab.allow("saved")
+    run.exits(75)
+    assert lab.notes("saved", loader_lives=True)
+
+
+def test_a_crash_while_saving_is_told(lab):
+    run = lab.start("-r", 3, lab.script(SAVER.replace('kit.wait_for("saved")', "1 / 0")))
+    lab.wait_for_notes("up")
+    run.signal(signal.SIGTERM)
+    assert "ZeroDivisionError: division by zero; it was being stopped" in run.exits(75).output

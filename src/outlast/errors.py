@@ -17,6 +17,10 @@ class CheckpointError(OutlastError):
     """A checkpoint or a run folder is absent, damaged or unreadable."""
 
 
+class Unreadable(CheckpointError):
+    """Storage fails to read a checkpoint that may be good. That is no reason to pass it over."""
+
+
 class JoinTimeout(OutlastError, TimeoutError):
     """Too few nodes or workers came within ``--join-timeout``."""
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SHELLS = {"sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "tcsh", "zsh"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -66,6 +67,16 @@ class Process:
     def zombie(self) -> bool:
         """A leader whose other threads still run shows as a zombie too, but is not one."""
         return self.state in "ZX" and len(_listing(f"/proc/{self.pid}/task")) <= 1
+
+    def is_running(self) -> bool:
+        now = look_up(self.pid)
+        return now is not None and now.started == self.started and not now.zombie
+
+    def is_shell(self) -> bool:
+        try:
+            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe")) in _SHELLS
+        except OSError:
+            return False
 
     def tag(self) -> int | None:
         for line in _text(f"/proc/{self.pid}/limits").splitlines():

@@ -121,7 +121,7 @@ class Leader:
                 self.handle(a.Committed(action.stamp))
             case a.Discard():
                 world.staged.pop(action.folder, None)
-            case a.Delete():
+            case a.Delete() if action.entry in [entry for entry, _ in world.checkpoints.values()]:
                 world.require(action.entry.name not in list(world.checkpoints)[-2:], "two are kept")
                 world.checkpoints.pop(action.entry.name, None)
             case a.MarkFinished():

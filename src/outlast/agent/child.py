@@ -52,6 +52,8 @@ class Child:
         self._error_file: str | None = None
         self._attached_pid: int | None = None
         self._provoked = False
+        self._is_command = False
+        self._wrapped: list[processes.Process] = []
         self._grace_s = 0.0
         self._signalled: set[int] = set()
         self._kill_timer: asyncio.TimerHandle | None = None
@@ -75,7 +77,7 @@ class Child:
 
     def start(self, program: Program, plan: WorkerPlan, log_path: str, address: str | None) -> None:
         self.output = Output(log_path, plan.stdout, plan.stderr)
-        self._error_file = plan.error_file
+        self._error_file, self._is_command = plan.error_file, program.kind == "command"
         variables = plan.environment | {AGENT_VARIABLE: address and f"{address}/{self.secret}"}
         environment = {
             os.fsencode(name): None if value is None else os.fsencode(value)
@@ -105,7 +107,11 @@ class Child:
             self._provoked = True
             self.status.set_result(-signal.SIGTERM)
         if name is not None and not self.status.done():
+            # A shell would keep the signal to itself, so what it runs is the worker too.
+            self._wrapped = self._forks.behind_shells(self.pid) if self._is_command else []
             self._signal(signal.Signals[name])
+            for process in self._wrapped:
+                process.signal(signal.Signals[name])
             self._forks.send(Signal(self.id, signal.SIGCONT))
         deadline = self._loop.time() + grace_s
         if self._kill_timer is None or deadline < self._kill_timer.when():
@@ -149,6 +155,8 @@ class Child:
             return given if planned else min(given, own_deadline)
 
         try:
+            while self._loop.time() < deadline() and any(p.is_running() for p in self._wrapped):
+                await asyncio.sleep(0.02)
             return await self._forks.sweep(self.tag, deadline)
         finally:
             if self._kill_timer is not None:

@@ -93,7 +93,9 @@ class Crew:
                 child.output.log_path = self.places.log(order.rank)
             stamp = order.source.stamp if isinstance(order.source, m.FromMemory) else None
             order = msgspec.structs.replace(
-                order, interface=self._interface(), buffers=self._snapshots.paths(stamp)
+                order,
+                interface=self._interface(),
+                buffers=self._snapshots.paths(stamp) if stamp else {},
             )
         child.released |= isinstance(order, m.Release)
         child.tell(order)

@@ -92,6 +92,19 @@ class ForkServer:
         found = Walk(self._proc_pid, lambda _: False).found if self._proc_pid else []
         return next((process for process in found if process.inner_pid() == pid), None)
 
+    def behind_shells(self, pid: int | None) -> list[Process]:
+        """If that worker is a shell: the topmost processes below it that are none."""
+        worker = self.find(pid) if pid else None
+        if worker is None or not worker.is_shell():
+            return []
+        shells, found = {worker.pid}, []
+        for process in Walk(worker.pid, lambda _: False).found:  # Parents come before children.
+            if process.parent in shells and process.is_shell():
+                shells.add(process.pid)
+            elif process.parent in shells:
+                found.append(process)
+        return found
+
     def close(self) -> list[Process]:
         """Kills it and all that is below it. Returns the survivors."""
         survivors = []

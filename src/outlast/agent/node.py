@@ -86,6 +86,8 @@ class Agent:
         self._outlook = preload.look_at(program, path)
         if launch.preload and self._outlook.modules:
             self._forks.send(Preload(self._outlook.modules, path))
+        if launch.settings.hang_timeout_s and program.kind == "command":
+            self._say("WARNING: --hang-timeout sees inside a program only once it uses @elastic")
         _allow_many_connections()
 
     async def run(self) -> int:
@@ -195,8 +197,25 @@ class Agent:
             self._report(self._drain)
         if self._outcome.done() and self._uplink.coordinator is not None:
             self._uplink.coordinator.close(None)
-        elif self._link is None and not self._crew.children:
-            self._finish(m.Dismiss(ExitCode.STOPPED, f"stopped on request ({name})"))
+        elif self._link is None:
+            self._leave_unless_reconnected()
+
+    def _leave_unless_reconnected(self) -> None:
+        if self._drain is None:
+            return
+        settings, text = self._launch.settings, f"stopped on request ({self._drain.signal})"
+        if not self._crew.children:
+            self._finish(m.Dismiss(ExitCode.STOPPED, text))
+            return
+        wait_s = min(settings.shutdown_timeout_s, 3 * settings.node_timeout_s)
+        self._say(f"{self._drain.signal} received: waiting up to {wait_s:g} s for a coordinator")
+
+        def give_up() -> None:
+            if self._link is None:
+                self._killed.set()
+                self._finish(m.Dismiss(ExitCode.STOPPED, f"{text}, cut off and with no checkpoint"))
+
+        self._loop.call_later(wait_s, give_up)
 
     def _on_fork_server_death(self) -> None:
         self._killed.set()
@@ -225,6 +244,7 @@ class Agent:
             self._snapshots.forget_pending()
             crew.on_coordinator_lost()
             await crew.settled(lambda child: child.released)
+            self._leave_unless_reconnected()
 
     def _join(self, connection: Connection) -> None:
         launch, election = self._launch, self._uplink.election
@@ -236,7 +256,7 @@ class Agent:
                 host=socket.gethostname(),
                 address=connection.address,
                 workers=launch.workers,
-                store_port=self._ports[0],
+                store_port=self._store_port(),
                 node_rank=launch.rendezvous.node_rank,
                 worker_ports=self._ports[1:],
                 via=connection.via,
@@ -249,6 +269,14 @@ class Agent:
         )
         if self._drain is not None:
             self._report(self._drain)
+
+    def _store_port(self) -> int:
+        """Rank 0 of a plain script gets the very port that the user named, as under torchrun."""
+        rendezvous = self._launch.rendezvous
+        named = rendezvous.node_rank == 0 and not rendezvous.etcd and not self._launch.worker_ports
+        if rendezvous.endpoint is not None and named and not self._outlook.elastic:
+            return rendezvous.endpoint.port
+        return self._ports[0]
 
     def _report(self, message: m.NodeMessage) -> None:
         if self._link is not None:

@@ -5,6 +5,7 @@ import mmap
 import os
 
 from outlast.checkpoints.storage import Storage
+from outlast.coordinator.election import default_root
 
 
 class Places:
@@ -17,7 +18,7 @@ class Places:
         local = self.run_dir
         if not self.storage.renames:
             name = self.run_dir.rpartition("/")[2]
-            local = os.path.abspath(os.path.join("outlast-runs", f"{name}-{node}"))
+            local = f"{default_root()}/{name}-{node}"
         self.logs = f"{local}/logs"
         self.spill = f"{local}/staging"
 

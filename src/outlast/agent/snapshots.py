@@ -152,10 +152,9 @@ class Snapshots:
             return []
         return [Held(self._kept, list(state.filled), state.total, state.finite)]
 
-    def paths(self, stamp: Stamp | None) -> dict[int, str]:
-        """By part. With no stamp, those of the newest whole state."""
-        stamp = stamp or self._kept
-        state = self._states.get(stamp) if stamp else None
+    def paths(self, stamp: Stamp) -> dict[int, str]:
+        """By part."""
+        state = self._states.get(stamp)
         return {part: buffer.path for part, buffer in state.filled.items()} if state else {}
 
     async def write(self, order: Write, storage: Storage) -> Written:
@@ -215,8 +214,8 @@ class Snapshots:
             self._warned = True
             self._say(
                 f"WARNING: snapshots need 2 x {size_bytes / 2**20:.0f} MiB of memory for each"
-                f" worker here, and {max(room, 0) / 2**20:.0f} MiB are left. Checkpoints that find no"
-                " buffer go directly to disk, and training waits for them."
+                f" worker here, and {max(room, 0) / 2**20:.0f} MiB are left. Checkpoints that"
+                " find no buffer go directly to disk, and training waits for them."
             )
         return False
 

@@ -8,7 +8,7 @@ from outlast.checkpoints.journal import Journal
 from outlast.checkpoints.ledger import CHECKPOINTS, catalog_of
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.storage import open_storage
-from outlast.errors import CheckpointError
+from outlast.errors import CheckpointError, Unreadable
 
 T = TypeVar("T")
 
@@ -32,6 +32,10 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
     except OSError as error:
         raise CheckpointError(f"{location} cannot be read: {error.strerror or error}") from None
     problems = list(journal.damage)
+    if (newest := catalog.latest(nonfinite=True)) and not newest.finite:
+        problems.append(
+            f"{newest.name} has weights that are not finite; name its folder to read it"
+        )
     last = journal.last_commit
     while entry := catalog.latest():
         # A leader may have died between its commit and the rename.
@@ -40,6 +44,8 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
             result = read(
                 CheckpointReader(storage, last.staged if last and unmoved else entry.folder)
             )
+        except Unreadable:
+            raise
         except CheckpointError as error:
             problems.append(str(error))
             catalog.reject(entry.name)
@@ -47,8 +53,6 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
         for problem in problems:
             warnings.warn(f"{problem}; using {entry.name}", stacklevel=3)
         return result
-    if catalog.entries:
-        problems.append("its other checkpoints have non-finite weights; name one to read it")
     if problems or catalog.had_any:
         raise CheckpointError(f"{location} has no good checkpoint: {'; '.join(problems)}")
     if not names:

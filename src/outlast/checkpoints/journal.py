@@ -153,7 +153,8 @@ class Journal:
                     self.reserved[entry.folder] = True
                 self.last_commit, self.finished_at = record, 0
             case Deleted():
-                self.entries.pop(record.name, None)
+                if (known := self.entries.get(record.name)) and known.attempt == record.attempt:
+                    del self.entries[record.name]
                 self.deleted[record.folder] = record
             case Finished():
                 self.finished_at = self.length

@@ -106,11 +106,13 @@ class Ledger:
         if not storage.renames:
             storage.remove(record.folder)
             return
-        # Names recur after a fall-back, and the folder may be a later attempt's by now.
-        if self._holds(record.folder, record.attempt):
-            doomed = f"{STAGING}/{self._journal.term}-{next(self._attempts)}-deleted"
-            storage.rename(record.folder, doomed)  # So that none is ever half there.
-            storage.remove(doomed)
+        # Names recur: the folder may be a later attempt's by now, and this one's moved aside.
+        displaced = [f"{ASIDE}/{each}" for each in storage.names(ASIDE) if each.startswith(name)]
+        for folder in [record.folder, *displaced]:
+            if self._holds(folder, record.attempt):
+                doomed = f"{STAGING}/{self._journal.term}-{next(self._attempts)}-deleted"
+                storage.rename(folder, doomed)  # So that none is ever half there.
+                storage.remove(doomed)
 
     def _holds(self, folder: str, attempt: str) -> bool:
         try:

@@ -13,7 +13,7 @@ from outlast.checkpoints import sealed, shards
 from outlast.checkpoints.storage import Storage
 from outlast.core.catalog import Entry
 from outlast.core.values import FileSum, Metrics
-from outlast.errors import CheckpointError
+from outlast.errors import CheckpointError, Unreadable
 
 MANIFEST = "outlast.json"
 SEGMENT_BYTES = 4 * 2**20
@@ -165,7 +165,7 @@ class CheckpointReader:
         except EOFError:
             raise CheckpointError(f"{self.locate(name)} is cut short") from None
         except OSError as error:
-            raise CheckpointError(f"{self.locate(name)} cannot be read: {error.strerror}") from None
+            raise Unreadable(f"{self.locate(name)} cannot be read: {error.strerror}") from None
 
 
 class _Segment(msgspec.Struct):

@@ -41,9 +41,11 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
-class Field(msgspec.Struct, frozen=True):
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str  # module, optimizer, object or value
     tree: Any
+    members: list[list[str]] = []  # An optimizer's parameters, by group.
+    frozen: list[str] = []  # A module's parameters that need no gradient.
 
 
 class Contents(msgspec.Struct, frozen=True, omit_defaults=True):

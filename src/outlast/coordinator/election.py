@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import tempfile
 import time
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from outlast.coordinator.etcd import EtcdSeat
 from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.network import Endpoint
 from outlast.coordinator.seat import Holder, Seat, clock, machine_id
-from outlast.core.job import Succession
+from outlast.core.gathering import Succession
 from outlast.core.values import ExitCode, Settings
 from outlast.errors import UsageError
 
@@ -124,7 +125,7 @@ class Election:
             return None
         if self._seat is None:
             name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-            self._seat = Seat(open_storage(os.path.join("outlast-runs", name)), self._node)
+            self._seat = Seat(open_storage(os.path.join(default_root(), name)), self._node)
         if self._etcd is not None:
             self.journal.refresh()
         handed_over = self.journal.resigned is not None
@@ -191,6 +192,15 @@ class Election:
         elif journal.finished_at > self._served_term:
             return Over(ExitCode.FINISHED, "the job has finished")
         return None
+
+
+def default_root() -> str:
+    """torchrun needs no writable working folder, so neither does a script that comes from it."""
+    if os.access("outlast-runs" if os.path.isdir("outlast-runs") else ".", os.W_OK):
+        with contextlib.suppress(OSError):
+            os.makedirs("outlast-runs", exist_ok=True)
+            return os.path.abspath("outlast-runs")
+    return tempfile.mkdtemp(prefix="outlast-runs-")
 
 
 def _new_run_id(rdzv_id: str) -> str:

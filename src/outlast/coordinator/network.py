@@ -88,8 +88,21 @@ class Listener:
                 if error.errno == errno.EADDRINUSE:
                     raise PortTaken(by_outlast=by_outlast) from None
                 raise
+            self._host = host
             self.port: int = self.socket.getsockname()[1]
             stack.pop_all()
+
+    def listen(self) -> bool:
+        """Again, if ``socket`` has been closed. Returns False while another has the port."""
+        try:
+            if self.socket.fileno() < 0:
+                self.socket = _bound(self._host, self.port)
+                self.socket.listen(4096)
+        except OSError:
+            self.socket.close()
+            return False
+        self.socket.setblocking(False)
+        return True
 
     def close(self) -> None:
         self.socket.close()

@@ -1,6 +1,7 @@
 """Accepts connections, and passes on only those that prove the token and agree with the job."""
 
 import asyncio
+import socket
 from collections.abc import Callable
 
 import msgspec
@@ -31,18 +32,39 @@ class Reception:
         self._welcome = welcome
         self._admit = admit
         self._strangers: dict[SocketLink, asyncio.Task[None]] = {}
-        self._server: asyncio.Server | None = None
+        self._serving: asyncio.Task[None] | None = None
 
-    async def open(self) -> None:
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: SocketLink(handshake.AGENT_GREETINGS, self._on_connection),
-            sock=self._listener.socket,
-            backlog=4096,
-        )
+    def lend_port(self, port: int | None) -> None:
+        """Stops listening while rank 0 needs our port, as torchrun's --master-port; else listens.
+
+        The connections that we have stay. No node can join a gang of fixed size meanwhile anyway.
+        """
+        if port == self._listener.port:
+            self._stop_listening()
+        elif self._serving is None and self._listener.listen():
+            self._serving = asyncio.create_task(self._serve())
+
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(self._listener.socket)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await loop.connect_accepted_socket(
+                    lambda: SocketLink(handshake.AGENT_GREETINGS, self._on_connection), connection
+                )
+            except OSError:  # Out of descriptors, or it has hung up already.
+                await asyncio.sleep(0.05)
+
+    def _stop_listening(self) -> None:
+        if self._serving is not None:
+            self._serving.cancel()
+            asyncio.get_running_loop().remove_reader(self._listener.socket)
+            self._serving = None
+        self._listener.socket.close()
 
     def close(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        self._stop_listening()
         self._listener.close()
         for link in self._strangers:
             link.abort()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 from collections.abc import Callable
 from typing import assert_never
@@ -16,7 +17,8 @@ from outlast.coordinator.network import Listener
 from outlast.coordinator.reception import Reception
 from outlast.core import actions as a
 from outlast.core import records
-from outlast.core.job import Job, Succession
+from outlast.core.gathering import Succession
+from outlast.core.job import Job
 from outlast.core.messages import Dismiss, Say
 from outlast.core.narration import narrate
 from outlast.core.values import ExitCode, Settings
@@ -24,6 +26,8 @@ from outlast.errands import Errands, describe
 
 RENEWALS_PER_LEASE = 6
 CLOSING_TIMEOUT_S = 60.0
+TICK_S = 0.5
+ASLEEP_AFTER_S = 2.0  # With no event for this long, in spite of the ticks, we were suspended.
 
 
 class Coordinator:
@@ -45,6 +49,8 @@ class Coordinator:
         self._lease_errands = Errands("outlast-lease")
         self._events = EventLog(journal.storage)
         self._links: dict[str, Link] = {}
+        self._missing: set[str] = set()  # Lost nodes, which may be alive and watching the lease.
+        self._handled_at = self._loop.time()
         self._reception: Reception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._renewing = asyncio.create_task(self._keep_lease())
@@ -65,14 +71,17 @@ class Coordinator:
             now=self._loop.time(),
         )
         host, takeover = socket.gethostname(), succession != "none"
+        if succession == "crash":
+            self._missing.add("the former leader")
         self._log(records.RunStarted(welcome.run_id, welcome.term, host, welcome.run_dir, takeover))
         for problem in self._election.journal.damage:
             self._log(records.JournalDamaged(problem))
         ours, theirs = LocalLink.pair()
+        self._handled_at = self._loop.time()
         self._admit(self._node, ours)
         if listener is not None:
             self._reception = Reception(listener, token, settings, welcome, self._admit)
-            await self._reception.open()
+            self._reception.lend_port(None)
         return theirs
 
     @property
@@ -124,9 +133,10 @@ class Coordinator:
                 self._step_down("another has taken over")
             self._check_lease()
 
-    def _check_lease(self) -> None:
-        if not self._election.leading():
-            self._step_down("it could not renew its lease in time")
+    def _check_lease(self, *, slept: bool = False) -> None:
+        """While every node is with us, none will take over: storage may be away for a while."""
+        if (slept or self._missing) and not self._election.leading():
+            self._step_down(f"it could not renew its lease in {self.welcome.run_dir} in time")
 
     def _admit(self, node: str, link: Link) -> None:
         if self._closing is not None:
@@ -136,6 +146,7 @@ class Coordinator:
             self._links[node].close()
             self._on_lost(node, "it connected anew")
         self._links[node] = link
+        self._missing.discard(node)
         link.start(
             lambda message: self._handle(a.Received(node, message)),
             lambda reason: self._on_lost(node, reason),
@@ -144,18 +155,24 @@ class Coordinator:
     def _on_lost(self, node: str, reason: str) -> None:
         if self._closing is None:
             del self._links[node]
+            self._missing.add(node)
             self._handle(a.NodeLost(node, reason))
 
     def _handle(self, event: a.Event) -> None:
-        self._check_lease()  # After a freeze, before anything else.
+        now = self._loop.time()
+        idle_s, self._handled_at = now - self._handled_at, now
+        self._check_lease(slept=idle_s > ASLEEP_AFTER_S)  # Before anything else.
         if self._closing is not None:
             return
-        actions = self._job.handle(event, self._loop.time())
+        actions = self._job.handle(a.Slept(idle_s), now) if idle_s > ASLEEP_AFTER_S else []
+        actions += self._job.handle(event, now)
+        if self._reception is not None:
+            self._reception.lend_port(self._job.store_port)
         # What frees the workers goes out before what is only said.
         for action in sorted(actions, key=_urgency):
             self._perform(action)
-        deadline = self._job.deadline
-        if deadline is not None and (self._timer is None or deadline < self._timer.when()):
+        deadline = min(self._job.deadline or math.inf, now + TICK_S)
+        if self._timer is None or deadline < self._timer.when():
             if self._timer is not None:
                 self._timer.cancel()
             self._timer = self._loop.call_at(deadline, self._on_timer)

@@ -42,7 +42,14 @@ class Tick:
     """``Job.deadline`` has come."""
 
 
-Event = Received | NodeLost | Staged | Committed | Tick
+@dataclass(frozen=True, slots=True)
+class Slept:
+    """The coordinator was suspended. What it did not hear meanwhile is nobody's fault."""
+
+    seconds: float
+
+
+Event = Received | NodeLost | Staged | Committed | Tick | Slept
 
 
 @dataclass(frozen=True, slots=True)

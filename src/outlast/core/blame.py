@@ -18,12 +18,12 @@ _LOST_PEER = re.compile(
 
 def lost_peer(text: str) -> bool:
     """Whether an error's text shows a broken connection to another rank."""
-    return _LOST_PEER.search(text) is not None
+    return _LOST_PEER.search(text) is not None and "EADDRINUSE" not in text
 
 
 def is_victim(failure: Failure) -> bool:
     death = failure.death
-    if failure.hang is not None:
+    if failure.hang is not None or (death.clean and death.error is None):
         return False
     if death.provoked:
         return True
@@ -50,6 +50,8 @@ def headline(failure: Failure) -> str:
     elif death.signal is not None:
         killer = "the kernel, out of memory (SIGKILL)" if death.out_of_memory else death.signal
         what = f"was killed by {killer}{at}"
+    elif death.clean:
+        what = f"exited with code 0{at}, while other ranks still needed it"
     else:
         what = f"exited with code {death.exit_code}{at}"
     return f"rank {failure.rank} on {failure.host} {what}"

@@ -49,11 +49,13 @@ class Catalog:
     def latest(self, *, nonfinite: bool = False) -> Entry | None:
         return next((e for e in reversed(self._entries.values()) if e.finite or nonfinite), None)
 
-    def add(self, entry: Entry) -> None:
-        self._entries.pop(entry.name, None)
+    def add(self, entry: Entry) -> Entry | None:
+        """Returns the entry of that name that it replaces, if any."""
+        replaced = self._entries.pop(entry.name, None)
         self._entries[entry.name] = entry
         self._rejected.clear()
         self._had_any = True
+        return replaced
 
     def remove(self, name: str) -> None:
         self._entries.pop(name, None)

@@ -28,6 +28,8 @@ class Context:
         self.now = now
         self.roster = Roster()
         self.generation = -1
+        self.announced = False  # This coordinator has begun a generation.
+        self._heirs: set[str] = set()
         self.restarts = 0
         self.ending: Ending | None = None
         self.actions: list[Action] = []
@@ -38,18 +40,23 @@ class Context:
         return self.settings.min_workers or self.settings.min_nodes * self.roster.workers_per_node
 
     def send(self, node: Node, command: Command) -> None:
-        self.actions.append(Send(node.id, command))
+        self.send_to(node.id, command)
+
+    def send_to(self, name: str, command: Command) -> None:
+        self.actions.append(Send(name, command))
 
     def tell(self, worker: Worker, order: Order) -> None:
         self.send(worker.node, ToWorker(worker.id, order))
 
     def announce_generation(self, working: list[Node]) -> None:
-        heirs = {node.id for node in working} - {self.own_node}
+        self._heirs, self.announced = {node.id for node in working} - {self.own_node}, True
         for node in self.roster.nodes.values():
-            is_heir = node.id in heirs
-            self.send(
-                node, Standing(self.generation, self.restarts, len(heirs), is_heir, node.address)
-            )
+            self.announce_to(node)
+
+    def announce_to(self, node: Node) -> None:
+        if self.announced:
+            heirs = len(self._heirs), node.id in self._heirs
+            self.send(node, Standing(self.generation, self.restarts, *heirs, node.address))
 
     def log(self, record: Record) -> None:
         self.actions.append(Log(record))
@@ -64,6 +71,12 @@ class Context:
         if self.ending is None or (self.ending.code not in bad and ending.code in bad):
             self.ending = ending
 
+    @property
+    def refused(self) -> bool:
+        """Whether the job ends with a refusal, beside which its workers' exits are no news."""
+        death = self.ending.death if self.ending else None
+        return self.ending_is(ExitCode.USAGE) or bool(death and death.error and death.error.refusal)
+
     def ending_is(self, code: ExitCode) -> bool:
         return self.ending is not None and self.ending.code == code
 
@@ -77,6 +90,9 @@ class Context:
         """Moves the timer to ``time``, and says whether that has come."""
         self._timers[timer] = time
         return time <= self.now
+
+    def postpone(self, seconds: float) -> None:
+        self._timers = {timer: time + seconds for timer, time in self._timers.items()}
 
     def cancel(self, *timers: str) -> None:
         for timer in timers:

@@ -291,6 +291,10 @@ class Group:
                 self.short = True
                 self._secure(durable=True)
             return
+        if saves.owed and not saves.writing:  # It is written while training goes on.
+            saves.owed = False
+            if not self._secure(durable=True) and saves.capturing:
+                return
         rebuild = self.own_group and self.generation is not None
         sharded = any(parked.shards for parked in self.parked.values())
         if (rebuild or sharded) and not self._secure(durable=False):
@@ -347,11 +351,13 @@ class Group:
             return False
         snapshot = saves.snapshot
         whole = sources.newest_whole(self.parked)
-        if whole is not None and (snapshot is None or snapshot.stamp < whole[0]):
+        if whole is not None:
             stamp, holders = whole
-            if durable and self._stored(stamp.step):
+            revised = any(self.parked[holder].revised for holder in holders)
+            uncopied = snapshot is None or snapshot.stamp < stamp
+            if durable and uncopied and not revised and self._stored(stamp.step):
                 return True
-            if self._first_try(stamp, *holders):
+            if (uncopied or revised) and self._first_try(stamp, durable, *holders):
                 saves.capture(stamp, holders, durable=durable)
                 return False
         if not durable or snapshot is None or self._stored(snapshot.stamp.step):
@@ -377,7 +383,7 @@ class Group:
 
     def _wind_down(self, ending: Ending) -> None:
         context, saves = self._context, self._saves
-        if saves.writing or (ending.code != ExitCode.USAGE and not self._secure(durable=True)):
+        if not self._secure(durable=True):
             return
         grace_s = context.settings.failure_grace_s
         if ending.join_timeout and self.starting and not context.due("farewell", grace_s):
@@ -386,7 +392,8 @@ class Group:
             context.log(record)
         whole = sources.newest_whole(self.parked)
         newest = whole[0] if whole else saves.snapshot.stamp if saves.snapshot else None
-        unsaved = newest is not None and not self._stored(newest.step)
+        revised = saves.problem and any(parked.revised for parked in self.parked.values())
+        unsaved = revised or (newest is not None and not self._stored(newest.step))
         if unsaved and ending.code in (ExitCode.FINISHED, ExitCode.STOPPED):
             reason = f"{ending.reason}, but its last checkpoint failed: {saves.problem}"
             context.end(Ending(ExitCode.FAILED, reason))

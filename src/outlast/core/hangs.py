@@ -59,6 +59,12 @@ class HangWatch:
             worker.hang = reason
             context.send(worker.node, Inspect(worker.id, kill))
 
+    def kill_among(self, suspects: list[Worker], reason: str) -> None:
+        if not any(worker.hang for worker in suspects):
+            for worker in self._culprits(suspects, suspects):
+                worker.hang = reason
+                self._context.send(worker.node, Inspect(worker.id, kill=True))
+
     def _culprits(self, workers: Collection[Worker], suspects: list[Worker]) -> list[Worker]:
         """Those that are silent; else those that wait for nobody; else all."""
         seen = {worker: self._pulses[worker] for worker in workers if worker in self._pulses}

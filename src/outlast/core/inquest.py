@@ -1,5 +1,7 @@
 """Rules on failures: whose fault each is, whether to try again, and what to tell the user."""
 
+from collections.abc import Iterable
+
 from outlast.core import blame
 from outlast.core.context import Context, Ending
 from outlast.core.policy import Budget, Verdict
@@ -20,6 +22,7 @@ class Inquest:
         self.elastic = False  # It has done so.
         # The evidence on a gang, since it last started.
         self.pending: list[tuple[float, Worker, Failure]] = []
+        self.done: list[tuple[Worker, Failure]] = []  # Those that exited with 0.
         self.lost_node: str | None = None
         self.restarted_at: float | None = None  # When the failure behind a restart was noticed.
         # Each a headline and an explanation.
@@ -35,6 +38,12 @@ class Inquest:
         at = self._context.now if worker.left_at is None else worker.left_at
         self.pending.append((at, worker, failure))
 
+    def lacks_culprit(self, running: Iterable[Worker]) -> bool:
+        """Whether all that is known is that some ranks have lost a peer."""
+        raised = any(w.left_with is not None and not w.left_with.lost_peer for w in running)
+        victims = all(blame.is_victim(failure) for _, _, failure in self.pending)
+        return victims and not (raised or self.done or self.lost_node)
+
     def take_pending(self) -> list[tuple[Worker, Failure]]:
         pending, self.pending = sorted(self.pending, key=lambda item: item[0]), []
         return [(worker, failure) for _, worker, failure in pending]
@@ -44,8 +53,11 @@ class Inquest:
         context = self._context
         self.restarted_at = min((at for at, _, _ in self.pending), default=None)
         pending, lost_node, self.lost_node = self.take_pending(), self.lost_node, None
+        if lost_node is None and all(blame.is_victim(failure) for _, failure in pending):
+            pending += self.done[:1]  # It left while the others still needed it.
         failures = [failure for _, failure in pending]
-        worker, cause, victims = None, None, []
+        worker, cause = None, None
+        victims: list[int] = []
         if lost_node is not None and all(map(blame.is_victim, failures)):
             self._note(lost_node, lost_node)
         else:
@@ -53,7 +65,7 @@ class Inquest:
             worker = next(worker for worker, failure in pending if failure is cause)
             self._note(blame.headline(cause), blame.explain(cause, victims))
         preempted = cause is None or cause.death.signal in _PREEMPTIONS
-        if context.ending_is(ExitCode.USAGE) or (context.roster.draining and preempted):
+        if context.refused or (context.roster.draining and preempted):
             return
         if context.ending is None or context.ending_is(ExitCode.STOPPED):
             verdict = self._judge(worker)
@@ -73,7 +85,7 @@ class Inquest:
         """
         context, node = self._context, worker.node
         self._note(blame.headline(failure), blame.explain(failure, []))
-        if context.ending_is(ExitCode.USAGE):
+        if context.refused:
             return None
         if context.ending is not None or node.drain_signal is not None or not alone:
             why = "the run is ending" if alone else "its script made the process group"

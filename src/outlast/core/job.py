@@ -1,20 +1,31 @@
 """The state machine of a job. ``Job.handle`` is the core's one entrance.
 
 An event first changes the facts; ``_advance`` then does whatever the facts call for. A job begins
-as a gang: its workers start together, and when one fails all are ended. Once a worker calls an
-``@elastic`` function, a ``Group`` steers them instead, and they are replaced one by one.
+as a ``Gang``. Once a worker calls an ``@elastic`` function, a ``Group`` steers them instead.
 """
 
 from collections import deque
 from enum import Enum, auto
-from typing import Literal, assert_never
+from typing import assert_never
 
 import msgspec
 
 from outlast.core import records
-from outlast.core.actions import Action, Close, Committed, Event, NodeLost, Received, Staged, Tick
+from outlast.core.actions import (
+    Action,
+    Close,
+    Committed,
+    Event,
+    NodeLost,
+    Received,
+    Slept,
+    Staged,
+    Tick,
+)
 from outlast.core.catalog import Catalog
 from outlast.core.context import Context, Ending
+from outlast.core.gang import Gang
+from outlast.core.gathering import Gathering, Succession
 from outlast.core.group import Group
 from outlast.core.hangs import HangWatch
 from outlast.core.inquest import Inquest
@@ -39,8 +50,6 @@ from outlast.core.roster import Node, Worker
 from outlast.core.saves import Saves
 from outlast.core.staffing import Staffing
 from outlast.core.values import Death, ExitCode, Failure, Settings
-
-Succession = Literal["none", "handover", "crash"]
 
 
 class Phase(Enum):
@@ -67,12 +76,18 @@ class Job:
         self.group: Group | None = None
         self.saves = Saves(self.context, catalog)
         self.recent: deque[Event] = deque(maxlen=64)
-        self._succession = succession
-        self._heirs = self._heirs_joined = 0
         self._staffing = Staffing(self.context)
         self._hangs = HangWatch(self.context)
         self._inquest = Inquest(self.context, self._staffing)
-        self._short = False
+        self._gathering = Gathering(self.context, self._staffing, succession)
+        self._gang = Gang(self.context, self._staffing, self._inquest, self._hangs)
+
+    @property
+    def store_port(self) -> int | None:
+        """The port of the coordinator's own node that rank 0 may be serving."""
+        own = self.context.roster.nodes.get(self.context.own_node)
+        gang = self.group is None and self.context.roster.workers
+        return own.join.store_port if own and gang else None
 
     @property
     def deadline(self) -> float | None:
@@ -89,7 +104,8 @@ class Job:
             case Received(node=name, message=Join() as join):
                 self._on_join(name, join)
             case Received(node=name) | NodeLost(node=name) if name not in context.roster.nodes:
-                pass  # We have dismissed it.
+                if isinstance(event, NodeLost):  # Otherwise we have dismissed it.
+                    self._gathering.withdraw(name)
             case Received():
                 self._on_message(context.roster.nodes[event.node], event.message)
             case NodeLost():
@@ -98,6 +114,9 @@ class Job:
                 self.saves.on_staged(event)
             case Committed():
                 self.saves.on_committed(event)
+            case Slept():
+                context.postpone(event.seconds)
+                self._hangs.restart()
             case Tick():
                 pass
             case _:
@@ -111,30 +130,26 @@ class Job:
 
     def _on_join(self, name: str, join: Join) -> None:
         context, roster = self.context, self.context.roster
-        node = Node(name, join, join.address)
-        if refusal := roster.refusal(node):
-            context.send(node, Dismiss(ExitCode.USAGE, refusal))
+        if roster.holder_of(join.node_rank) is not None:
+            self._gathering.contend(name, join)
             return
-        roster.add_node(node, self.context.own_node)
+        node = Node(name, join, join.address)
+        roster.add_node(node, context.own_node)
         context.log(records.NodeJoined(name, node.host, join.workers))
         self._staffing.note_arrival(node)
         self._inquest.declared |= join.declared
-        self._heirs = max(self._heirs, join.standing.heirs)
-        self._heirs_joined += join.standing.is_heir
-        context.restarts = max(context.restarts, join.standing.restarts)
-        inheriting = self._succession != "none"
-        if inheriting:
-            context.generation = max(context.generation, join.standing.generation)
+        self._gathering.remember(join)
+        context.announce_to(node)
         self.saves.inherit(node, join.held)
+        if not join.survivors:
+            return
+        if self.group is None and self.phase is not Phase.CLEARING and context.ending is None:
+            self._become_elastic(own_group=False)
+            if self.group is not None and self._gathering.succession != "handover":
+                self.group.note_failure()
         for survivor in join.survivors:
             worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
             roster.add_worker(worker)
-        if join.survivors and inheriting and self.group is None:
-            self.group, self._inquest.elastic = Group(context, self.saves, self._hangs), True
-            if self._succession == "crash":
-                self.group.note_failure()
-        if not join.survivors:
-            return
         if self.group is None or len(roster.active) >= context.settings.max_nodes:
             for worker in node.workers.values():
                 context.dismiss(worker, None, 0)
@@ -166,14 +181,15 @@ class Job:
 
     def _on_drain(self, node: Node, drain: Drain) -> None:
         context, roster = self.context, self.context.roster
-        if context.ending is None and (drain.whole_job or node.drain_signal is None):
+        if not context.ending_is(ExitCode.STOPPED) and (drain.whole_job or node.drain_signal is None):
             context.log(records.StopRequested(node.host, drain.signal, drain.whole_job))
         node.drain_signal = drain.signal
         roster.draining[node.id] = node
         if drain.whole_job or len(roster.draining) == len(roster.nodes):
             context.end(Ending(ExitCode.STOPPED, f"stopped on request ({drain.signal})"))
-        if self.group is None and (node.workers or context.ending is not None):
-            self._clear(context.settings.stop_signal or drain.signal, planned=True)
+        running = self.phase is Phase.RUNNING and self.group is None
+        if running and self._gang.on_drain(node, drain):
+            self.phase = Phase.CLEARING
 
     def _on_report(self, worker: Worker, report: Report) -> None:
         context = self.context
@@ -183,7 +199,7 @@ class Job:
             case Left(error=error):
                 self._on_left(worker, report)
                 if error.refusal:
-                    context.end(Ending(ExitCode.USAGE, error.summary, Death(1, error=error)))
+                    context.end(Ending(error.refusal, error.summary, Death(1, error=error)))
             case Pulse():
                 self._hangs.on_pulse(worker, report)
                 self._inquest.budget.note_step(report.step)
@@ -194,7 +210,7 @@ class Job:
                 if not worker.node.join.sees_folder and not worker.dismissed:
                     self._refuse_blind(worker.node)
                 if self.group is None and self.phase is Phase.RUNNING and not worker.dismissed:
-                    self._become_elastic(report)
+                    self._become_elastic(own_group=report.own_group)
         if self.group is not None:
             self.group.on_report(worker, report)
 
@@ -202,7 +218,10 @@ class Job:
         if worker.left_with is not None:
             return
         worker.left_with, worker.left_at = left.error, self.context.now
-        if self.group is not None and not worker.dismissed:
+        if self.group is None and self._settings.hang_timeout_s and not worker.dismissed:
+            # A thread that is no daemon can keep it from ever exiting.
+            self.context.send(worker.node, End(worker.id, None, self._settings.hang_timeout_s))
+        elif self.group is not None and not worker.dismissed:
             self.group.note_failure()
             self.group.lose(worker)
             if (
@@ -214,12 +233,13 @@ class Job:
                 self.context.log(records.Waiting(f"rank {worker.rank} is leaving with {what}"))
             self.context.send(worker.node, End(worker.id, None, self._settings.failure_grace_s))
 
-    def _become_elastic(self, first: Parked) -> None:
+    def _become_elastic(self, *, own_group: bool) -> None:
         self._inquest.elastic = True
-        if self._inquest.pending and first.own_group:
+        if self._inquest.pending and own_group:
             return  # Its group has lost a member already, so the gang restarts.
         self.group = Group(self.context, self.saves, self._hangs)
         self.group.starting = dict.fromkeys(self.context.roster.workers.values())
+        self._inquest.lost_node = None
         if self._inquest.restarted_at is not None:
             self.group.note_failure(self._inquest.restarted_at)
         for worker, failure in self._inquest.take_pending():
@@ -248,8 +268,8 @@ class Job:
             self.group.lose(worker)
             if not worker.dismissed:
                 self._replace(self.group, worker, failure)
-        elif not death.clean and (not worker.dismissed or self._inquest.pending):
-            self._inquest.add(worker, failure)
+        else:
+            self._gang.on_exit(worker, failure)
 
     def _replace(self, group: Group, worker: Worker, failure: Failure) -> None:
         context, node = self.context, worker.node
@@ -297,6 +317,8 @@ class Job:
 
     def _advance(self) -> bool:
         """Returns whether it changed something that calls for another look."""
+        if contender := self._gathering.successful_contender():
+            self._on_join(*contender)
         before = self.phase, self.context.ending, len(self.context.roster.nodes)
         match self.phase:
             case Phase.GATHERING:
@@ -304,7 +326,7 @@ class Job:
             case Phase.RUNNING if self.group is not None:
                 self._run_group(self.group)
             case Phase.RUNNING:
-                self._run_gang()
+                self.phase = Phase.CLEARING if self._gang.advance() else self.phase
             case Phase.CLEARING:
                 self._finish_clearing()
             case Phase.CLOSED:
@@ -314,82 +336,27 @@ class Job:
         return before != (self.phase, self.context.ending, len(self.context.roster.nodes))
 
     def _gather(self) -> None:
-        context, settings = self.context, self._settings
-        nodes = len(context.roster.nodes) - len(context.roster.draining)
-        if not context.roster.nodes and context.generation < 0:
+        context, gathering = self.context, self._gathering
+        if not context.roster.nodes or gathering.awaits_heirs():
             return
-        if self._succession != "none":
-            if self._heirs_joined < self._heirs and not context.due("heirs", settings.last_call_s):
-                return
-            if self._succession == "crash" and self.group is None and context.generation >= 0:
-                self._inquest.lost_node = "the coordinator's node was lost"
-                self.phase = Phase.CLEARING
-            elif self.group is not None:
-                self.phase = Phase.RUNNING
-            self._succession = "none"
-            if self.phase is not Phase.GATHERING:
-                return
-        if context.ending is not None:
+        succession, gathering.succession = gathering.succession, "none"
+        if self.group is not None:
+            self.phase = Phase.RUNNING
+        elif succession == "crash" and context.generation >= 0:
+            self._inquest.lost_node = "the coordinator was lost, and its workers were ended"
             self.phase = Phase.CLEARING
-        elif self._wait_for_more(nodes < settings.min_nodes):
-            if context.ending is not None and self._inquest.declared and nodes:
+        elif context.ending is not None:
+            self.phase = Phase.CLEARING
+        elif gathering.wait_if(gathering.nodes < self._settings.min_nodes):
+            if context.ending is not None and self._inquest.declared and gathering.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
-        elif context.roster.workers:
-            pass  # A node that joined again is still ending its old workers.
-        elif (
-            nodes >= settings.max_nodes
-            or context.generation >= 0
-            or context.due("last call", settings.last_call_s)
-        ):
+        elif not context.roster.workers and gathering.is_complete():
             self._launch()
-
-    def _wait_for_more(self, short: bool) -> bool:
-        context, timeout_s = self.context, self._settings.join_timeout_s
-        if not short:
-            context.cancel("join")
-        elif context.due("join", timeout_s):
-            reason = f"JoinTimeout after {timeout_s:g} s: {self._staffing.shortfall()}"
-            context.end(Ending(ExitCode.FAILED, reason, join_timeout=True))
-        elif not self._short:
-            shortfall = self._staffing.shortfall()
-            context.log(records.Waiting(f"{shortfall}; waiting up to {timeout_s:g} s"))
-        self._short = short
-        return short
 
     def _launch(self) -> None:
         self._staffing.launch()
-        self._hangs.restart()
-        self.context.cancel("last call", "resize", "verdict", "farewell")
+        self._gang.begin()
         self.phase = Phase.RUNNING
-
-    def _run_gang(self) -> None:
-        context, settings = self.context, self._settings
-        workers, ending = context.roster.workers, context.ending
-        if self._inquest.open:
-            # If a sibling reaches @elastic, the failed worker can be replaced alone after all.
-            hopeful = self._inquest.declared and workers and not self._hangs.distributed
-            if self._inquest.lost_node and hopeful and not self._inquest.pending:
-                self._inquest.lost_node = None
-            elif ending or not hopeful or context.due("verdict", settings.failure_grace_s):
-                self._clear("SIGTERM", planned=False)
-        elif not workers:
-            context.end(Ending(ExitCode.FINISHED, "finished"))
-            self.phase = Phase.CLEARING
-        elif ending is not None and ending.code != ExitCode.FINISHED:
-            if not ending.join_timeout or context.due("farewell", settings.failure_grace_s):
-                self._clear("SIGTERM", planned=False)
-        elif (
-            not self._inquest.declared and not ending and (newcomers := self._staffing.promotable())
-        ):
-            full = len(context.roster.active) + len(newcomers) >= settings.max_nodes
-            if full or context.due("resize", settings.last_call_s):
-                context.log(records.Waiting("restarting the workers to take in more nodes"))
-                self._clear(settings.stop_signal or "SIGTERM", planned=True)
-        elif self._hangs.distributed and ending is None:
-            timeout_s = settings.hang_timeout_s
-            self._hangs.check(
-                workers.values(), timeout_s or settings.hang_report_s, kill=timeout_s is not None
-            )
 
     def _run_group(self, group: Group) -> None:
         context = self.context
@@ -400,7 +367,7 @@ class Job:
         if context.ending is not None or not group.needs_restart:
             group.advance()
         if context.ending is None:
-            self._wait_for_more(group.short)
+            self._gathering.wait_if(group.short)
         if group.needs_restart and context.ending is None:
             self._restart_group(group)
         elif group.released:
@@ -419,15 +386,6 @@ class Job:
             if not worker.dismissed:
                 context.dismiss(worker, None, 0)
         self.group, self.phase = None, Phase.CLEARING
-
-    def _clear(self, signal: str, *, planned: bool) -> None:
-        settings = self._settings
-        grace_s = settings.shutdown_timeout_s if planned else settings.failure_grace_s
-        for worker in self.context.roster.workers.values():
-            if not worker.dismissed:
-                self.context.dismiss(worker, signal, grace_s)
-        if self.phase is Phase.RUNNING:
-            self.phase = Phase.CLEARING
 
     def _finish_clearing(self) -> None:
         context = self.context

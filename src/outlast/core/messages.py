@@ -34,6 +34,8 @@ class Parked(Message):
     own_group: bool = False  # The script made the process group, so it cannot be formed anew.
     kept: bool = False  # It raised under rollback=False: its state wins.
     error: Raised | None = None
+    private_ranks: int = 0  # The size of its last group, if the state has PerRank fields.
+    revised: bool = False  # The state has changed since any save of this stamp.
 
 
 class Left(Message):

@@ -46,11 +46,8 @@ class Roster:
         self.workers_per_node = 0  # The least that a node has offered.
         self._node_ranks: dict[int | None, Node] = {}
 
-    def refusal(self, node: Node) -> str | None:
-        holder = self._node_ranks.get(node.join.node_rank)
-        if holder is None or node.join.node_rank is None:
-            return None
-        return f"--node-rank {node.join.node_rank} is taken by {holder.host} at {holder.address}"
+    def holder_of(self, node_rank: int | None) -> Node | None:
+        return None if node_rank is None else self._node_ranks.get(node_rank)
 
     def add_node(self, node: Node, own_node: str) -> None:
         self.nodes[node.id] = self.spares[node.id] = self._node_ranks[node.join.node_rank] = node

@@ -62,6 +62,7 @@ class Saves:
         self.capturing: dict[Stamp, Save] = {}
         self.writing: dict[Stamp, Save] = {}
         self.problem: str | None = None  # Why the latest checkpoint failed, if it did.
+        self.owed = False  # A checkpoint was lost to a broken group.
         self._copies = itertools.count(1)
         self._members: list[Worker] = []
         self._inherited: dict[Stamp, Save] = {}
@@ -104,6 +105,7 @@ class Saves:
         if save is None:
             if self.snapshot is None or self.snapshot.stamp != part.stamp:
                 context.send(worker.node, Drop(part.stamp))
+                self.owed |= part.durable and not self._members
                 problem = self._abandoned.get(part.stamp, "the group broke up")
                 context.tell(worker, Saved(part.stamp, problem))
             return
@@ -131,6 +133,7 @@ class Saves:
         """A worker parked or died. Parts that it has not delivered by now will never come."""
         self._members = []
         for save in [save for save in self.capturing.values() if worker in save.awaited]:
+            self.owed |= save.durable
             self._abandon(save, f"rank {worker.rank} left before it had copied its part")
 
     def on_node_gone(self, node: Node) -> None:
@@ -205,7 +208,8 @@ class Saves:
             return
         del self.writing[save.stamp]
         self.problem = None
-        self.catalog.add(entry)
+        if replaced := self.catalog.add(entry):
+            context.actions.append(Delete(replaced))
         size = sum(file.size for file in save.files.values())
         seconds = round(context.now - save.began_at, 4)
         context.log(

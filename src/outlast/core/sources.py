@@ -27,6 +27,14 @@ def newest_whole(parked: dict[Worker, Parked]) -> tuple[Stamp, list[Worker]] | N
     return stamp, [keeper] if keeper and not parked[keeper].shards else holders
 
 
+def _loses_private_fields(
+    ranked: list[Worker], parked: dict[Worker, Parked], holders: list[Worker]
+) -> bool:
+    """No peer has the PerRank fields of a rank that died, or that has missed a commit."""
+    first = parked[holders[0]]
+    return not first.kept and not set(ranked[: first.private_ranks]) <= set(holders)
+
+
 def choose(
     ranked: list[Worker],
     parked: dict[Worker, Parked],
@@ -46,6 +54,8 @@ def choose(
         if all(node in by_node for node in snapshot.nodes):
             servers = [by_node[snapshot.holders[part]] for part in range(snapshot.total)]
             options.append((snapshot.stamp.state, FromMemory(snapshot.stamp, servers)))
+    if len(options) == 2 and whole is not None and _loses_private_fields(ranked, parked, whole[1]):
+        del options[0]
     if options:
         stamp, source = max(options, key=lambda option: option[0])
         if checkpoint is None or checkpoint.step <= stamp.step:

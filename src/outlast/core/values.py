@@ -37,7 +37,7 @@ class Stamp(msgspec.Struct, frozen=True, order=True, array_like=True):
         return Stamp(self.term, self.generation, self.step)
 
     def __str__(self) -> str:
-        return f"{self.term}-{self.generation}-{self.step}"
+        return f"{self.term}-{self.generation}-{self.step}-{self.copy % 2**32}"
 
 
 class Cadence(Value):
@@ -86,7 +86,7 @@ class Raised(Value):
     summary: str
     traceback: str = ""
     lost_peer: bool = False  # A collective failed because of another rank.
-    refusal: bool = False  # Outlast refused the script's input; a restart would do no better.
+    refusal: ExitCode | None = None  # Outlast itself says no; a restart would do no better.
 
 
 class Death(Value):

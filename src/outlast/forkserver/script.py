@@ -11,7 +11,7 @@ import sys
 import types
 from typing import NoReturn
 
-from outlast.errors import JoinTimeout, Stop, UsageError
+from outlast.errors import JoinTimeout, Stop, Unreadable, UsageError
 from outlast.forkserver.protocol import INTERPRETER, Fork, search_path
 from outlast.worker import link, probe
 
@@ -42,10 +42,15 @@ def run(kind: str, argv: list[str]) -> None:
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     _launcher_main.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:  # multiprocessing's name for it, bound when that is imported.
+        sys.modules["__mp_main__"] = main
     sys.orig_argv = [sys.executable, "-u", *(["-m"] if kind == "module" else []), *argv]
     sys.argv = ["-m", *argv[1:]] if kind == "module" else argv
     if not os.environ.get("PYTHONSAFEPATH"):
-        sys.path.insert(0, search_path(kind, argv[0]))
+        path = search_path(kind, argv[0])
+        for name in shadowed(path):
+            del sys.modules[name]
+        sys.path.insert(0, path)
     pid = os.getpid()
     try:
         _run_main(kind, argv[0], main)
@@ -56,6 +61,18 @@ def run(kind: str, argv: list[str]) -> None:
         if not isinstance(error, SystemExit):
             _print_when_uncaught(error, told=agent is not None)
         raise
+
+
+def shadowed(folder: str) -> list[str]:
+    """Modules that we have imported, where the script would get one of its own folder's."""
+    if folder in sys.path or not os.path.isdir(folder):
+        return []
+    stems = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys()
+    return [
+        stem
+        for stem in stems - {"__main__", "outlast"}
+        if any(os.path.isfile(f"{folder}/{stem}{rest}") for rest in (".py", "/__init__.py"))
+    ]
 
 
 _launcher_main: list[types.ModuleType] = []  # Its frames are still running.
@@ -92,7 +109,9 @@ def _print_when_uncaught(error: BaseException, *, told: bool) -> None:
 
     def print_error(kind: type[BaseException], value: BaseException, _: object) -> None:
         sys.excepthook = hook
-        if not (told and isinstance(value, UsageError | JoinTimeout)):  # The agent says it once.
+        if not (
+            told and isinstance(value, UsageError | Unreadable | JoinTimeout)
+        ):  # The agent says it once.
             hook(kind, value.with_traceback(frames), frames)
 
     sys.excepthook = print_error

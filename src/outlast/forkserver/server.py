@@ -11,7 +11,6 @@ import os
 import select
 import signal
 import socket
-import sys
 from collections import deque
 
 from outlast import processes
@@ -25,6 +24,7 @@ from outlast.forkserver.protocol import (
     Signal,
     Started,
 )
+from outlast.forkserver.script import shadowed
 from outlast.wire import Frames, frame
 
 _STOP_SIGNALS = {
@@ -89,7 +89,7 @@ class Server:
                 importlib.import_module(module)
             for name in os.environ.keys() - variables:
                 del os.environ[name]
-            self.preloaded = not _shadowed(request.search_path)
+            self.preloaded = not shadowed(request.search_path)
         except Exception:
             self.preloaded = False  # The script will meet the error itself, in its own traceback.
         gc.freeze()  # Collections in a worker would copy all these pages, and take long.
@@ -145,15 +145,3 @@ class Server:
     def _send(self, reply: Reply) -> None:
         with contextlib.suppress(ConnectionError):  # The next read finds the agent gone.
             self._channel.sendall(frame(reply))
-
-
-def _shadowed(search_path: str) -> bool:
-    """Whether the script's folder has a module that it would get in place of a preloaded one."""
-    if search_path in sys.path:
-        return False
-    for name in os.listdir(search_path):
-        stem = name.removesuffix(".py")
-        is_module = stem != name or os.path.exists(os.path.join(search_path, name, "__init__.py"))
-        if is_module and stem in sys.modules and stem != "__main__":
-            return True
-    return False

@@ -166,7 +166,9 @@ class Capturer:
         if not keeper.whole:
             raise StateError("a weight changed outside the optimizer's step while it was copied")
         self._copied.set()
-        return finite and all(tensors.is_finite(t) for name, t in copies if name in image.weights)
+        return finite and all(
+            tensors.is_finite(t) for name, t in copies if image.must_be_finite(name)
+        )
 
     def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
         """Mappings are kept: their page tables are half the cost of a first touch."""
@@ -230,6 +232,6 @@ def _write_file(path: str, part: Part, image: Image) -> bool:
         file.write(part.head)
         for piece, _ in part.layout.pieces:
             source = tensors.local(part.sources[piece.name]).cpu()
-            finite = finite and (piece.name not in image.weights or tensors.is_finite(source))
+            finite = finite and (not image.must_be_finite(piece.name) or tensors.is_finite(source))
             file.write(tensors.as_memory(source))
     return finite

@@ -60,12 +60,13 @@ class Data:
         if length is not None and length < (global_batch_size if drop_last else 1):
             whole = f", and drop_last needs {global_batch_size} for a step" if drop_last else ""
             raise UsageError(f"the dataset has {length} samples{whole}")
-        self._position = Position(stream=feeds.stream_state(self._plan))
+        self._position = self._start = Position(stream=feeds.stream_state(self._plan))
 
     def __iter__(self) -> Iterator["Step"]:
         host = steps.current
         if host is not None and not any(self is value for value in host.holdings.values.values()):
             host = None  # An evaluation's, say: its batches are no steps of the training.
+            self._position = self._start
         rank, size, group = self._place()
         feed = feeds.feed(self._plan, self._position, rank, size)
         with contextlib.closing(feed), _counted(host):
@@ -215,7 +216,7 @@ def _check_count(name: str, value: object, least: int) -> None:
 @contextlib.contextmanager
 def _counted(host: steps.Steps | None) -> Iterator[None]:
     if host is not None:
-        host.data_loops += 1
+        host.data_loops, host.uses_data = host.data_loops + 1, True
     try:
         yield
     finally:

@@ -61,6 +61,8 @@ def _check_module(name: str, live: dict[str, Any], saved: dict[str, Any]) -> Non
         if tensor.shape != theirs.shape and not key.endswith("_extra_state"):
             shapes = f"{list(theirs.shape)} there and {list(tensor.shape)} here"
             problems.append(f"{name}.{key} has the shape {shapes}")
+        elif tensor.dtype != theirs.dtype and isinstance(tensor, torch.nn.Parameter):
+            problems.append(f"{name}.{key} is of {theirs.dtype} there and {tensor.dtype} here")
     if problems:
         more = f" (and {len(problems) - 1} more differences)" if len(problems) > 1 else ""
         raise StateError(problems[0] + more)

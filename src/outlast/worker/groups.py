@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import select
 import socket
 import sys
 import threading
@@ -24,6 +25,8 @@ from outlast.worker.store import GenerationStore
 class Groups:
     def __init__(self) -> None:
         self._sockets: dict[int, int] = {}  # gloo's, by descriptor: the inode.
+        self._peers: dict[int, int] = {}  # Those of the default group.
+        self._hang_ups = select.poll()
         self._store: GenerationStore | None = None  # torch holds only its C++ half.
         self._aborting: threading.Thread | None = None
         self._named_interface = "GLOO_SOCKET_IFNAME" in os.environ
@@ -50,6 +53,17 @@ class Groups:
             )
         finally:
             sys.excepthook = hook  # torch wraps it once more with each group.
+        self._peers = dict(self._sockets)
+        for fd in self._peers:
+            self._hang_ups.register(fd, select.POLLRDHUP)
+
+    def has_lost_a_peer(self) -> bool:
+        """gloo can know it before the coordinator tells us. It closes a socket that has failed."""
+        try:
+            reused = any(os.fstat(fd).st_ino != inode for fd, inode in self._peers.items())
+        except OSError:
+            return True
+        return reused or bool(self._hang_ups.poll(0))
 
     def make_gloo(self, control: Control, construct: Callable[[], Any]) -> Any:
         """Connects a gloo backend, and learns its sockets.
@@ -84,7 +98,9 @@ class Groups:
             _shut_down(fd, inode)  # gloo's abort() does nothing.
         if self.nccl and self._aborting is None and dist.is_initialized():
             # This can hang. The coordinator then replaces the worker, at its deadline.
-            self._aborting = threading.Thread(target=_abort_all, name="outlast-abort", daemon=True)
+            self._aborting = threading.Thread(
+                target=torch_private.abort_all, name="outlast-abort", daemon=True
+            )
             self._aborting.start()
 
     def end(self) -> None:
@@ -96,6 +112,7 @@ class Groups:
             dist.destroy_process_group()
         torch_private.forget_failed_forming()
         torch_private.forget_meshes()
+        self._peers, self._hang_ups = {}, select.poll()
         self._sockets, self._store, self._aborting = {}, None, None
 
     def keep_until_exit(self) -> None:
@@ -117,12 +134,6 @@ def end_kept_groups() -> None:
             dist.destroy_process_group()
         else:
             groups.end()
-
-
-def _abort_all() -> None:
-    for group in torch_private.all_groups():
-        with contextlib.suppress(RuntimeError):
-            group.abort()
 
 
 def _pollers() -> set[str]:

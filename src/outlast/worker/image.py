@@ -35,6 +35,11 @@ class Image:
         """Tensors that any rank can supply. Buffers and plain values are rank 0's to give."""
         return (self.weights | self.owned) - self.private - self.sharded
 
+    def must_be_finite(self, name: str) -> bool:
+        """Other buffers and values may well hold an infinity, in a mask say."""
+        statistics = name.endswith((".running_mean", ".running_var"))
+        return statistics or name in self.weights or name in self.owned
+
     def copy(self, names: set[str], spare: "Image | None") -> None:
         """Makes these tensors the image's own, in the memory of an older image where it fits."""
         with torch.no_grad():
@@ -46,6 +51,13 @@ class Image:
                 else:
                     self.tensors[name] = live.detach().clone()
         self.copied |= names
+
+    def equals(self, live: "Image") -> bool:
+        """Whether the tensors that this image has copied are still as they were."""
+        return all(
+            torch.equal(*(tensors.as_bytes(tensors.local(i.tensors[name])) for i in (self, live)))
+            for name in self.copied
+        )
 
     def values(self, saved: dict[str, Field]) -> dict[str, Any]:
         """Fields for a state to take over. They share no memory with the image's own copies."""
@@ -70,8 +82,15 @@ def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None
         if kind == "optimizer"
         for parameter in fields.parameters(holdings.values[name], kind)
     }
+    weights_of = {
+        n: list(holdings.values[n].parameters()) for n, k in kinds.items() if k == "module"
+    }
+    for weights in weights_of.values():  # A trained model's frozen layers keep still too.
+        if any(id(weight) in owned for weight in weights):
+            owned.update(id(weight) for weight in weights if not weight.requires_grad)
     known = before.tensors if before is not None else {}
     names: dict[tuple[int, bool], str] = {}
+    trees: dict[str, Any] = {}
     private, state_prefix = False, "\0"
 
     def put(path: str, tensor: torch.Tensor) -> str:
@@ -100,8 +119,41 @@ def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None
         path = f"{name}.rank{rank}" if private else name
         state_prefix = f"{path}.state." if kind == "optimizer" else "\0"
         tree = codec.encode(fields.read(holdings.values[name], kind), path, put)
-        (image.own if private else image.shared)[name] = Field(kind, tree)
+        trees[name] = tree
+    for name, kind in kinds.items():
+        value, private = holdings.values[name], name in holdings.per_rank
+        groups = value.param_groups if kind == "optimizer" else []
+        members = [[names.get((id(p), private), "") for p in group["params"]] for group in groups]
+        frozen = [
+            names.get((id(p), private), "") for p in weights_of.get(name, []) if not p.requires_grad
+        ]
+        (image.own if private else image.shared)[name] = Field(kind, trees[name], members, frozen)
     return image
+
+
+def arrange(holdings: Holdings, saved: dict[str, Field], *, exactly: bool) -> None:
+    """Gives optimizers the parameter groups that training had added by the time of a save.
+
+    Within one launch the script has not changed, so then it is matched ``exactly``: later groups
+    go, and the same layers are frozen.
+    """
+    live = survey(holdings, 0, 0)
+    for name, item in saved.items():
+        if name not in live.shared or live.shared[name].kind != item.kind:
+            continue
+        value, members = holdings.values[name], live.shared[name].members
+        if item.kind == "module" and exactly and live.shared[name].frozen != item.frozen:
+            frozen = {id(live.tensors.get(weight)) for weight in item.frozen}
+            for weight in value.parameters():
+                weight.requires_grad_(id(weight) not in frozen)
+        if members == item.members[: len(members)]:
+            for added in item.members[len(members) :]:
+                if all(weight in live.weights for weight in added):
+                    value.add_param_group(
+                        {"params": [live.tensors[w].requires_grad_() for w in added]}
+                    )
+        elif exactly and item.members == members[: len(item.members)]:
+            del value.param_groups[len(item.members) :]
 
 
 def check_fields(holdings: Holdings, saved: dict[str, Field], values: dict[str, Any]) -> None:

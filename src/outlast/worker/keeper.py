@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from outlast.worker import fields, torch_private
-from outlast.worker.image import Image, assign, survey
+from outlast.worker.image import Image, arrange, assign, survey
 from outlast.worker.state import Holdings
+from outlast.worker.witness import Witness
 
 # A script that runs a collective while dirty could lose all whole states at once. If its optimizer
 # owns no more than this, it pays for a copy in each step instead.
@@ -23,13 +24,18 @@ UNDO_LIMIT_BYTES = 256 * 2**20
 
 
 class Keeper:
-    def __init__(self, before_change: Callable[[], None]) -> None:
-        """``before_change`` runs, holding ``lock``, before any tensor of the image is written."""
+    def __init__(
+        self, before_change: Callable[[], None], before_update: Callable[[], None]
+    ) -> None:
+        """Both run holding ``lock``: one before any tensor of the image is written, and the other
+        ahead of that in an optimizer's step."""
+        self._before_update = before_update
         self._before_change = before_change
         self.lock = threading.RLock()
         self.image: Image | None = None
+        self.in_step = True  # False from a commit until ``Data`` gives the next batch.
         self._dirty = False
-        self._marks: list[tuple[torch.Tensor, int, int]] = []
+        self._witness = Witness([])
         self._restless: set[int] = set()  # Owned parameters seen to change outside the step.
         self._hooks: dict[torch.optim.Optimizer, Any] = {}
         self._collectives_at_step: dict[str, int] | None = None
@@ -38,7 +44,7 @@ class Keeper:
 
     @property
     def whole(self) -> bool:
-        return self.image is not None and not self._dirty and not self._changed()
+        return self.image is not None and not self._dirty and not self._changed(wait_for_gpu=True)
 
     def watch(self, holdings: Holdings) -> None:
         for value in holdings.values.values():
@@ -63,11 +69,27 @@ class Keeper:
         self._hook_optimizers(holdings)
         return image
 
+    def amend(self, holdings: Holdings) -> bool:
+        """Takes what has changed since the commit into it. Returns whether anything has."""
+        before, whole = self.image, self.whole
+        assert before is not None
+        now = survey(holdings, before.step, before.rank, before)
+        if whole and (now.shared, now.own) == (before.shared, before.own) and before.equals(now):
+            return False
+        image = self.commit(holdings, before.step, before.rank)
+        image.metrics, image.recorded = before.metrics, before.recorded
+        return True
+
+    @property
+    def stepped(self) -> bool:
+        """Whether an optimizer has stepped since the commit."""
+        return self._collectives_at_step is not None
+
     def trust(self) -> None:
         """Takes the owned weights as they are now for those of the commit."""
         image = self.image
         weights = [image.tensors[n] for n in image.weights - image.copied] if image else []
-        self._marks = [(t, torch_private.version(t), t.data_ptr()) for t in weights]
+        self._witness = Witness(weights)
 
     @contextlib.contextmanager
     def rewriting_unchanged(self) -> Iterator[None]:
@@ -85,7 +107,7 @@ class Keeper:
         """Lets go of all but the PerRank fields."""
         self.spoil()
         self._hook_optimizers(Holdings())
-        self._marks, self._undo = [], None
+        self._witness, self._undo = Witness([]), None
         if image := self.image:
             image.tensors = {name: image.tensors[name] for name in image.private}
             image.weights &= image.private
@@ -104,6 +126,8 @@ class Keeper:
             return
         saved = image.shared | image.own if whole else image.own
         try:
+            if whole:
+                arrange(holdings, saved, exactly=True)
             assign(holdings, saved, image.values(saved))
         finally:
             if whole:
@@ -114,15 +138,13 @@ class Keeper:
     def release(self) -> None:
         self._hook_optimizers(Holdings())
         self.image = self._undo = None
-        self._marks = []
+        self._witness = Witness([])
 
-    def _changed(self) -> list[torch.Tensor]:
-        """Counters and addresses can only add suspicion: some writes move neither."""
-        return [
-            tensor
-            for tensor, version, address in self._marks
-            if torch_private.version(tensor) != version or tensor.data_ptr() != address
-        ]
+    def _changed(self, *, wait_for_gpu: bool) -> list[torch.Tensor]:
+        changed = self._witness.changed(wait_for_gpu=wait_for_gpu)
+        if self.in_step and not self._dirty:
+            self._restless.update(map(id, changed))
+        return changed
 
     def _hook_optimizers(self, holdings: Holdings) -> None:
         present = [v for v in holdings.values.values() if fields.kind_of(v) == "optimizer"]
@@ -134,15 +156,15 @@ class Keeper:
 
     def _before_step(self, *_: object) -> None:
         with self.lock:
+            self._before_update()
             self._before_change()
             if self._collectives_at_step is not None or self.image is None:
                 return  # The second optimizer of this step.
             self._collectives_at_step = torch_private.collectives()
-            changed = self._changed()
-            self._restless.update(map(id, changed))
+            changed = self._changed(wait_for_gpu=False)
             if self._needs_undo and not changed:
                 self.image.copy(self.image.owned, self._undo)
-                self._marks = []
+                self._witness = Witness([])
             else:
                 self._dirty = True
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from outlast.core import blame
 from outlast.core.messages import Pulse
-from outlast.core.values import Raised
-from outlast.errors import UsageError
+from outlast.core.values import ExitCode, Raised
+from outlast.errors import Unreadable, UsageError
 from outlast.worker.link import AgentLink
 
 PULSE_EVERY_S = 0.25
@@ -86,7 +86,8 @@ def describe(error: BaseException) -> Raised:
         text = f"{text[: _TEXT_LIMIT // 2]}\n[...]\n{text[-_TEXT_LIMIT // 2 :]}"
     if isinstance(error, SyntaxError):
         summary = summary.splitlines()[-1]
-    refusal = isinstance(error, UsageError)
+    refusal = ExitCode.FAILED if isinstance(error, Unreadable) else None
+    refusal = ExitCode.USAGE if isinstance(error, UsageError) else refusal
     summary = str(error) if refusal else summary
     return Raised(_sendable(summary[:2000]), _sendable(text), _lost_peer(error), refusal)
 

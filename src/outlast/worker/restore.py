@@ -10,14 +10,14 @@ import torch
 from outlast.checkpoints import shards
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.sealed import FORMAT_VERSION
-from outlast.checkpoints.shards import Contents, Layout, Piece
+from outlast.checkpoints.shards import Contents, Field, Layout, Piece
 from outlast.checkpoints.storage import open_storage
 from outlast.core.messages import Form, FromMemory, FromPeers, FromStorage
 from outlast.errors import CheckpointError, StateError
 from outlast.worker import assembly, fields, tensors
 from outlast.worker.assembly import Assembly, Want
 from outlast.worker.exchange import Exchange, Move
-from outlast.worker.image import assign, check_fields, survey
+from outlast.worker.image import arrange, assign, check_fields, survey
 from outlast.worker.state import Holdings
 
 
@@ -40,21 +40,13 @@ class Restorer:
         self._before_write = before_write
         self._exchange = Exchange()
         self._live = survey(holdings, form.step, form.rank)  # Also refuses what cannot be saved.
-        self._optimized: dict[str, torch.Tensor] = {
-            f"{name}.state.{index}": parameter
-            for name, value in holdings.values.items()
-            if fields.kind_of(value) == "optimizer"
-            for index, parameter in enumerate(fields.parameters(value, "optimizer"))
-        }
+        self._optimized: dict[str, torch.Tensor] = {}
 
-    def restore(self, seed: int, *, newcomer: bool) -> int:
+    def restore(self, seed: int) -> int:
         """Takes this rank's random seed, and returns the state's."""
         match source := self._form.source:
             case FromPeers():
-                seed = self._from_peers(source, seed)
-                if newcomer and self._live.own and not source.initial:
-                    self._inherit_own_fields()
-                return seed
+                return self._from_peers(source, seed)
             case FromMemory():
                 return self._from_memory(source)
             case FromStorage():
@@ -151,17 +143,6 @@ class Restorer:
         what = f"the checkpoint {reader.locate('').rstrip('/')}"
         return self._load(list(layouts.values()), fetch, what, {})
 
-    def _inherit_own_fields(self) -> None:
-        """The PerRank values of the worker that had this rank, as of the last snapshot."""
-        for buffer in map(_map, self._form.buffers.values()):
-            layout = _layout(buffer)
-            if layout.contents.rank == self._form.rank:
-                plan = Assembly([layout], assembly.new_tensor, {})
-                values = plan.decode(layout.contents.own)
-                for want in plan.wants:
-                    want.take(buffer[want.offset : want.offset + want.piece.size_bytes])
-                assign(self._holdings, layout.contents.own, values)
-
     def _load(
         self,
         layouts: list[Layout],
@@ -174,6 +155,17 @@ class Restorer:
         holdings, first = self._holdings, layouts[0].contents
         own = next((x.contents.own for x in layouts if x.contents.rank == self._form.rank), {})
         saved = first.shared | own
+        if any(
+            (x.members, x.frozen) != _structure(self._live.shared.get(n))
+            for n, x in first.shared.items()
+        ):
+            arrange(holdings, saved, exactly=not isinstance(self._form.source, FromStorage))
+        self._optimized = {
+            f"{name}.state.{index}": parameter
+            for name, value in holdings.values.items()
+            if fields.kind_of(value) == "optimizer"
+            for index, parameter in enumerate(fields.parameters(value, "optimizer"))
+        }
         plan = Assembly(layouts, assembly.new_tensor if keeps_weights else self._place, have)
         values = plan.decode(saved)
         try:
@@ -203,6 +195,10 @@ class Restorer:
         if tensor is not None and tensor.shape == piece.full_shape and piece.full_shape:
             return torch.empty_like(tensor.detach(), dtype=dtype)
         return assembly.new_tensor(piece, device)
+
+
+def _structure(item: Field | None) -> object:
+    return item and (item.members, item.frozen)
 
 
 def _map(path: str) -> torch.Tensor:

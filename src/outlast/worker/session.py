@@ -60,7 +60,7 @@ class Session:
         self._groups = Groups()
         self._control = Control(agent, self._groups.interrupt, self._on_capture_order)
         self._capturer = Capturer(self._control)
-        self._keeper = Keeper(self._before_change)
+        self._keeper = Keeper(self._capturer.wait, self._before_update)
         self._wrappers = Wrappers(self._keeper)
         self._steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
         self._seed = torch.initial_seed()
@@ -161,7 +161,7 @@ class Session:
         keeper.roll_back(holdings)
         self._reset_scratch(holdings)
         restorer = Restorer(holdings, form, control.agent.run_dir, self._before_restore)
-        seed = restorer.restore(self._seed, newcomer=self._steps is None)
+        seed = restorer.restore(self._seed)
         entered = steps.Steps(
             holdings,
             form,
@@ -171,6 +171,7 @@ class Session:
             self._capturer,
             seed=seed,
             wait_for_all=not self._options.rollback,
+            has_lost_a_peer=self._groups.has_lost_a_peer,
         )
         entered.settle()
         before = keeper.image
@@ -223,12 +224,12 @@ class Session:
             self._groups.end()
 
     def _take_final_state(self) -> None:
-        """Weights that changed after the last commit are the only ones there are."""
+        """The state as the function left it, unless it walked out of a step that it had begun."""
         entered, keeper = self._steps, self._keeper
         assert entered is not None
         entered.settle()
-        if not keeper.whole:
-            self._recommit(entered, entered.holdings.step)
+        if not (entered.uses_data and keeper.in_step and keeper.whole):
+            entered.amend()
 
     def _recommit(self, entered: steps.Steps, step: int) -> None:
         self._keeper.commit(entered.holdings, step, entered.form.rank)
@@ -239,7 +240,7 @@ class Session:
         options, raised = self._options, probe.describe(error)
         entered = self._steps if self._steps is not None and self._steps.form is form else None
         if (
-            isinstance(error, CheckpointError)
+            type(error) is CheckpointError
             and entered is None
             and isinstance(form.source, FromStorage)
         ):
@@ -247,7 +248,7 @@ class Session:
             return self._parked("interrupted")
         if raised.lost_peer and not self._solo:
             return self._parked("interrupted", raised)
-        if isinstance(error, UsageError) or not isinstance(error, options.retry_on):
+        if raised.refusal or not isinstance(error, options.retry_on):
             raise error
         step = entered.holdings.step if entered else form.step
         # Steps that are made again after a fall-back do not break a run of failures.
@@ -260,7 +261,7 @@ class Session:
             limit = f"Exceeded max number of recoverable failures: {options.max_failures}"
             raise RuntimeError(limit) from error
         if entered is not None and kept:
-            self._recommit(entered, step + entered.in_step)
+            self._recommit(entered, step + self._keeper.in_step)
         if self._solo and not (self._keeper.whole or self._pristine):
             raise error  # It struck inside the optimizer's step, and nobody else has the state.
         traceback.print_exception(error)
@@ -279,17 +280,18 @@ class Session:
             self._own_group,
             kept,
             error,
+            entered.form.world_size if entered and image and image.own else 0,
+            entered is not None and entered.revised,
         )
 
     def _before_restore(self) -> None:
         self._keeper.spoil()
         self._pristine = False
 
-    def _before_change(self) -> None:
+    def _before_update(self) -> None:
         if steps.current is not None:
             steps.current.start_deferred_capture()
             steps.current.settle()
-        self._capturer.wait()
 
     def _on_capture_order(self, order: Capture) -> None:
         if self._steps is not None:

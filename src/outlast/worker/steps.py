@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import Any
 
@@ -37,6 +37,7 @@ class Steps:
         *,
         seed: int,
         wait_for_all: bool,
+        has_lost_a_peer: Callable[[], bool],
     ) -> None:
         self.holdings = holdings
         self.form = form
@@ -44,7 +45,8 @@ class Steps:
         self.pace = Pace(device)
         self.active = False
         self.data_loops = 0
-        self.in_step = True  # False from a commit until ``Data`` gives the next batch.
+        self.uses_data = False
+        self.revised = False  # The commit has been amended since any copy of it was made.
         self.leaving = False  # All ranks park at this boundary, or the script asked to regroup.
         self.recorded: Recorded = {}
         self._control = control
@@ -52,6 +54,7 @@ class Steps:
         self._capturer = capturer
         self._seed = seed
         self._wait_for_all = wait_for_all
+        self._has_lost_a_peer = has_lost_a_peer
         self._nccl = "nccl" in dist.get_backend()
         self._settled: dict[str, int] | None = None
         self._deferred: Need | None = None
@@ -90,13 +93,13 @@ class Steps:
         given = {} if metrics is None else reporting.freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
         self.start_deferred_capture()
-        self.settle()
+        self.settle(surely=not self._keeper.stepped)
         self.pace.end_step()
         with self._keeper.lock:  # A reminder must not see the one step counted and not the other.
             image = self._keeper.commit(self.holdings, self.holdings.step + 1, form.rank)
             image.metrics, image.recorded, self.recorded = given, self.recorded, {}
             step = self.holdings.step = image.step
-        self.in_step = False
+        self._keeper.in_step = self.revised = False
         control.agent.publish_step(step)
         purposes = control.pass_boundary()
         self._unreported.append((step, image.recorded, given if form.rank == 0 else {}))
@@ -117,12 +120,20 @@ class Steps:
 
     def between_steps(self, *, more: bool) -> None:
         """The code after a commit has run. If ``more`` steps follow, here is where to leave."""
-        if not self.in_step:
-            self._keeper.trust()  # That code is not run again after a failure, so its writes count.
+        if not self._keeper.in_step:
+            # That code is not run again, so what it did counts wherever that is cheap or is saved.
+            if self.data_loops and (self.leaving or self._deferred):
+                self.amend()
+            self._keeper.trust()
         self.start_deferred_capture()
         if more and (self.leaving or self._control.interrupted):
             raise Regroup
-        self._begin_step()
+        if more:
+            self._begin_step()
+
+    def amend(self) -> None:
+        self.settle()
+        self.revised |= self._keeper.amend(self.holdings)
 
     def start_deferred_capture(self) -> None:
         """Not at the commit itself: the code after it may swap weights in and out, unseen."""
@@ -134,16 +145,20 @@ class Steps:
         if self._control.broken:
             raise Regroup
 
-    def settle(self) -> None:
-        """Waits until the collectives so far have really happened.
+    def settle(self, *, surely: bool = True) -> None:
+        """Raises ``Regroup`` unless the collectives so far are known to have succeeded.
 
-        Aborting NCCL lets the queued kernels run on unreduced gradients. So nothing that cannot be
-        undone is queued until the collectives before it are known to have ended before any abort.
+        It comes before all that cannot be undone. A script may have swallowed gloo's error, and
+        aborting NCCL lets the queued kernels run on unreduced gradients. Unless ``surely``, it
+        trusts the count of collectives, which leaves out NCCL's sends.
         """
-        if not self._nccl or (entered := torch_private.collectives()) == self._settled:
+        entered = torch_private.collectives()
+        if entered == self._settled and not (surely and self._nccl):
             return
-        torch.cuda.current_stream(self.device).synchronize()
-        self.check_interruption()
+        if self._nccl:
+            torch.cuda.current_stream(self.device).synchronize()
+        if self._control.broken or self._has_lost_a_peer():
+            raise Regroup
         self._settled = entered
 
     def on_capture_order(self, order: Capture) -> None:
@@ -182,7 +197,7 @@ class Steps:
         )
 
     def _begin_step(self) -> None:
-        self.in_step = True
+        self._keeper.in_step = True
         if not self.data_loops:
             seeding.seed_step(self._seed, self.holdings.step, self.form.rank)
         self.pace.begin_step()
@@ -199,7 +214,7 @@ class Steps:
         form, keeper = self.form, self._keeper
         with keeper.lock:
             if self._capturer.last != self.stamp:
-                durable = need != "snapshot"
+                durable, self.revised = need != "snapshot", False
                 self._capturer.start(
                     keeper, self._seed, self.stamp, form.rank, form.world_size, need, durable
                 )

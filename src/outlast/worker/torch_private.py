@@ -28,8 +28,17 @@ def collectives() -> dict[str, int]:
     return entered
 
 
-def all_groups() -> list[Any]:
-    return list(_c10d._world.pg_names)
+def abort_all() -> None:
+    """NCCL's aborts wait for each other across ranks, unless they are made as one group."""
+    groups = list(_c10d._world.pg_names)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError, AttributeError, IndexError):
+            nccl = groups[0]._get_backend(torch.device("cuda"))
+            nccl._group_start()
+            stack.callback(nccl._group_end)
+        for group in groups:
+            with contextlib.suppress(RuntimeError):
+                group.abort()
 
 
 def forget_failed_forming() -> None:

@@ -1,0 +1,112 @@
+"""Workers that start together and end together: a plain script's, and any outside ``@elastic``."""
+
+from outlast.core.context import Context, Ending
+from outlast.core.hangs import HangWatch
+from outlast.core.inquest import Inquest
+from outlast.core.messages import Drain
+from outlast.core.records import Waiting, WorkerFailed
+from outlast.core.roster import Node, Worker
+from outlast.core.staffing import Staffing
+from outlast.core.values import ExitCode, Failure, Raised
+
+CULPRIT_PATIENCE_S = 20.0
+
+
+class Gang:
+    def __init__(
+        self, context: Context, staffing: Staffing, inquest: Inquest, hangs: HangWatch
+    ) -> None:
+        self._context = context
+        self._staffing = staffing
+        self._inquest = inquest
+        self._hangs = hangs
+
+    def begin(self) -> None:
+        self._hangs.restart()
+        self._inquest.done.clear()
+        self._context.cancel("last call", "resize", "verdict", "farewell")
+
+    def on_exit(self, worker: Worker, failure: Failure) -> None:
+        context, death = self._context, failure.death
+        if death.clean:
+            if not worker.dismissed:
+                self._inquest.done.append((worker, failure))
+        elif not worker.dismissed or self._inquest.pending:
+            self._inquest.add(worker, failure)
+        elif context.ending_is(ExitCode.FINISHED) and worker.stepped and worker.node.drain_signal:
+            reason = f"training is saved, but a stop cut short what rank {worker.rank} did after it"
+            context.ending = Ending(ExitCode.STOPPED, reason)
+        elif death.error is not None and _is_crash(death.error):
+            context.log(WorkerFailed(failure, [], "it was being stopped, and may not have saved"))
+
+    def on_drain(self, node: Node, drain: Drain) -> bool:
+        """Returns whether all workers are being ended."""
+        context, settings = self._context, self._context.settings
+        if context.ending_is(ExitCode.FINISHED):
+            # What follows an @elastic function is often the last save, and handles no signal.
+            for worker in (context.roster if drain.whole_job else node).workers.values():
+                worker.node.drain_signal = drain.signal
+                context.dismiss(worker, None, settings.shutdown_timeout_s)
+            return False
+        if not node.workers and context.ending is None:
+            return False
+        return self._end_all(settings.stop_signal or drain.signal, settings.shutdown_timeout_s)
+
+    def advance(self) -> bool:
+        """Returns whether all workers have ended, or are being ended."""
+        context, settings = self._context, self._context.settings
+        workers, ending = context.roster.workers, context.ending
+        if self._inquest.open:
+            return not self._awaits_evidence() and self._end_all(
+                "SIGTERM", settings.failure_grace_s
+            )
+        if not workers:
+            context.end(Ending(ExitCode.FINISHED, "finished"))
+            return True
+        if ending is not None:
+            raising = ending.join_timeout and not context.due("farewell", settings.failure_grace_s)
+            over = ending.code in (ExitCode.FAILED, ExitCode.USAGE) and not raising
+            return over and self._end_all("SIGTERM", settings.failure_grace_s)
+        if self._should_grow():
+            context.log(Waiting("restarting the workers to take in more nodes"))
+            return self._end_all(settings.stop_signal or "SIGTERM", settings.shutdown_timeout_s)
+        if self._hangs.distributed:
+            timeout_s = settings.hang_timeout_s
+            kill = timeout_s is not None
+            self._hangs.check(workers.values(), timeout_s or settings.hang_report_s, kill=kill)
+        return False
+
+    def _awaits_evidence(self) -> bool:
+        context, inquest = self._context, self._inquest
+        workers, grace_s = context.roster.workers, context.settings.failure_grace_s
+        if not workers or context.ending is not None:
+            return False
+        if inquest.declared and not self._hangs.distributed:
+            # If a sibling reaches @elastic, what failed can be replaced alone after all.
+            return not context.due("verdict", grace_s)
+        suspects = [worker for worker in workers.values() if worker.left_with is None]
+        if not inquest.lacks_culprit(workers.values()) or not suspects:
+            return False
+        # The culprit may be in a `finally` block. Ending it now would hide its exception.
+        if context.due("verdict", min(grace_s, CULPRIT_PATIENCE_S)):
+            self._hangs.kill_among(suspects, "its peers lost it, or timed out waiting for it")
+        return True
+
+    def _should_grow(self) -> bool:
+        context, settings = self._context, self._context.settings
+        if self._inquest.declared or self._inquest.done:
+            return False
+        newcomers = len(self._staffing.promotable())
+        full = len(context.roster.active) + newcomers >= settings.max_nodes
+        return newcomers > 0 and (full or context.due("resize", settings.last_call_s))
+
+    def _end_all(self, signal: str, grace_s: float) -> bool:
+        for worker in self._context.roster.workers.values():
+            if not worker.dismissed:
+                self._context.dismiss(worker, signal, grace_s)
+        return True
+
+
+def _is_crash(error: Raised) -> bool:
+    expected = error.summary.startswith(("KeyboardInterrupt", "outlast.errors."))
+    return bool(error.traceback) and not (expected or error.lost_peer or error.refusal)
