@@ -32,24 +32,23 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 
 
-def ours(run_dir, mode, gib, tensors=200, workers=1):
+def ours(run_dir, modes, gib, tensors=200, workers=1):
     flags = ["--run-dir", run_dir, "--reopen", "--keep=1", f"--nproc-per-node={workers}"]
     flags += ["--checkpoint-every=50", "--snapshot-every=1h"]
-    return result_of([*OUTLAST, *flags, JOBS / "save_outlast.py", gib, tensors, run_dir, mode])
+    return result_of(
+        [*OUTLAST, *flags, JOBS / "save_outlast.py", gib, tensors, run_dir, *modes.split()]
+    )
 
 
 def at_size(gib):
     with tempfile.TemporaryDirectory() as folder:
         peers = result_of([sys.executable, JOBS / "save_peers.py", gib, folder])
-    measured = {}
-    for mode in ("hidden", "exposed", "durable"):
-        with tempfile.TemporaryDirectory() as folder:
-            measured[mode] = ours(folder, mode, gib)["seconds"]
-            if mode == "durable":
-                load = result_of([sys.executable, "-c", LOAD, folder])
-                resume = statistics.median(ours(folder, "resume", gib)["seconds"] for _ in range(3))
-                export = [*OUTLAST[:-1], "export", folder, f"{folder}/all.safetensors"]
-                export_mib = result_of([sys.executable, "-c", PEAK, *export])
+    with tempfile.TemporaryDirectory() as folder:
+        measured = ours(folder, "hidden exposed durable", gib)
+        load = result_of([sys.executable, "-c", LOAD, folder])
+        resume = statistics.median(ours(folder, "resume", gib)["resume"] for _ in range(3))
+        export = [*OUTLAST[:-1], "export", folder, f"{folder}/all.safetensors"]
+        export_mib = result_of([sys.executable, "-c", PEAK, *export])
     with tempfile.TemporaryDirectory() as folder:
         held = ours(folder, "durable", gib, workers=2)["held_gib"]
     size = f"{gib:g} GiB"
@@ -93,7 +92,7 @@ def at_size(gib):
 def many_tensors(count):
     """A save until durable, and a resume."""
     with tempfile.TemporaryDirectory() as folder:
-        return sum(ours(folder, mode, 0, count)["seconds"] for mode in ("durable", "resume"))
+        return sum(ours(folder, mode, 0, count)[mode] for mode in ("durable", "resume"))
 
 
 def long_catalog(count):

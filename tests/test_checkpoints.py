@@ -315,7 +315,8 @@ def test_a_node_holds_two_copies_of_the_state_however_many_ranks_it_has(lab):
     state_bytes = lab.events("checkpoint_committed")[0]["size_bytes"]
     assert 1 <= state_bytes / (3 * 4 * 1500**2) < 1.05
     links = Path(f"/proc/{run.pid}/fd").iterdir()
-    held = sum(link.stat().st_size for link in links if "snapshot" in str(link.resolve()))
+    buffers = [link.stat() for link in links if "snapshot" in str(link.resolve())]
+    held = sum({buffer.st_ino: buffer.st_size for buffer in buffers}.values())
     lab.allow("go")
     run.exits()
     assert state_bytes < held < 2.05 * state_bytes

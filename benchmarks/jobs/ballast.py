@@ -1,18 +1,20 @@
 """A large state and a step of fixed work, for the checkpoint benchmarks."""
 
+import os
 import statistics
 import time
 
 import torch
 from torch import nn
 
-TENSORS, ROUNDS, IDLE_STEPS = 200, 5, 3
+TENSORS, ROUNDS, IDLE_STEPS = 200, 5, 2
+WARM_UP = 2  # Rounds in which buffers are faulted in.
 MATRIX = torch.randn(512, 512)
 
 
 def build(gib, tensors=TENSORS):
     elements = max(int(gib * 2**30) // 4 // tensors, 1)
-    model = nn.ParameterDict({f"p{i}": torch.empty(elements).uniform_() for i in range(tensors)})
+    model = nn.ParameterDict({f"p{i}": torch.full([elements], i + 0.5) for i in range(tensors)})
     return model, torch.optim.SGD(model.parameters())
 
 
@@ -24,21 +26,35 @@ def timed(call):
 
 def compute(gib):
     """Stands for a forward and backward pass. It uses one core, and leaves the other free."""
-    for _ in range(int(120 * gib)):
+    for _ in range(int(60 * gib)):
         MATRIX @ MATRIX
 
 
 def lost_to_a_save(step, is_saving, before_round):
     """What training loses to a save, over all the steps until it is durable.
 
-    ``step(save)`` makes one step, and perhaps starts a save. Each round has its own baseline.
+    ``step(save)`` makes one step, and perhaps starts a save.
     """
-    losses = []
-    for _ in range(ROUNDS + 2):
+    idle, rounds = [], []
+    for _ in range(WARM_UP + ROUNDS):
         before_round()
-        idle = statistics.median(timed(lambda: step(False)) for _ in range(IDLE_STEPS))
-        times = [timed(lambda: step(True)), timed(lambda: step(False))]
+        idle += [timed(lambda: step(False)) for _ in range(IDLE_STEPS)]
+        rounds.append([timed(lambda: step(True)), timed(lambda: step(False))])
         while is_saving():
-            times.append(timed(lambda: step(False)))
-        losses.append(sum(times) - idle * len(times))
-    return statistics.median(losses[2:])  # The first two rounds fault the buffers in.
+            rounds[-1].append(timed(lambda: step(False)))
+    baseline = statistics.median(idle)
+    return statistics.median(sum(times) - baseline * len(times) for times in rounds[WARM_UP:])
+
+
+def median_of(call, before=lambda: None):
+    times = []
+    for _ in range(WARM_UP + ROUNDS):
+        before()
+        times.append(timed(call))
+    return statistics.median(times[WARM_UP:])
+
+
+def let_the_disk_settle(gib):
+    """After a deletion, which is no part of the next save."""
+    os.sync()
+    time.sleep(0.3 * gib)

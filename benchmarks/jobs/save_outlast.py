@@ -1,8 +1,8 @@
-"""``save_outlast.py GIB TENSORS RUN_DIR hidden|exposed|durable|resume``, under ``outlast run``."""
+"""``save_outlast.py GIB TENSORS RUN_DIR MEASURE...``, under ``outlast run``."""
 
+import functools
 import json
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -13,7 +13,7 @@ import torch
 
 import outlast
 
-gib, tensors, run_dir, mode = float(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
+gib, tensors, run_dir, *modes = float(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]
 EVERY = 50  # As --checkpoint-every.
 
 
@@ -36,34 +36,34 @@ def hidden(state):
     def before_round():
         while (state.step + ballast.IDLE_STEPS + 1) % EVERY:
             state.commit()
-        time.sleep(gib)
+        ballast.let_the_disk_settle(gib)
 
     return ballast.lost_to_a_save(step, lambda: is_saving(state), before_round)
 
 
 def exposed(state):
-    waits = []
-    for _ in range(ballast.ROUNDS + 2):
+    def before():
+        while state.step >= EVERY and is_saving(state):
+            time.sleep(0.05)
         reach_a_save(state)
-        waits.append(ballast.timed(lambda: (state.commit(), state.optimizer.step())))
-        while is_saving(state):
-            time.sleep(0.1)
-    return statistics.median(waits[2:])
+        ballast.let_the_disk_settle(gib)
+
+    seconds = ballast.median_of(lambda: (state.commit(), state.optimizer.step()), before)
+    while is_saving(state):
+        time.sleep(0.05)
+    return seconds
 
 
 def durable(state):
-    times = []
-    for _ in range(ballast.ROUNDS + 2):
-        times.append(ballast.timed(lambda: state.commit(checkpoint=True)))
-        time.sleep(gib)  # The deletion of an old checkpoint is not part of the next save.
-    return statistics.median(times[2:])
+    settle = functools.partial(ballast.let_the_disk_settle, gib)
+    return ballast.median_of(lambda: state.commit(checkpoint=True), settle)
 
 
 @outlast.elastic
 def train(state):
-    if mode == "resume":
-        return time.perf_counter() - began
-    return {"hidden": hidden, "exposed": exposed, "durable": durable}[mode](state)
+    measures = {"hidden": hidden, "exposed": exposed, "durable": durable}
+    measures["resume"] = lambda _: time.perf_counter() - began
+    return {mode: measures[mode](state) for mode in modes}
 
 
 torch.set_num_threads(1)
@@ -71,6 +71,7 @@ model, optimizer = ballast.build(gib, tensors)
 began = time.perf_counter()
 seconds = train(outlast.State(model=model, optimizer=optimizer))
 links = Path(f"/proc/{psutil.Process().parent().ppid()}/fd").iterdir()  # The agent's.
-held = sum(os.stat(link).st_blocks * 512 for link in links if "snapshot" in os.path.realpath(link))
+buffers = [link.stat() for link in links if "snapshot" in str(link.resolve())]
+held = sum({buffer.st_ino: buffer.st_blocks * 512 for buffer in buffers}.values())
 if os.environ["RANK"] == "0":
-    print(json.dumps({"seconds": seconds, "held_gib": held / 2**30}))
+    print(json.dumps(seconds | {"held_gib": held / 2**30}))

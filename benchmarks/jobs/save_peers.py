@@ -4,9 +4,7 @@ import json
 import mmap
 import os
 import shutil
-import statistics
 import sys
-import time
 
 import ballast
 import torch
@@ -17,14 +15,6 @@ gib, folder = float(sys.argv[1]), sys.argv[2]
 torch.set_num_threads(1)
 model, optimizer = ballast.build(gib)
 weights = model.state_dict()
-
-
-def median_of(call, between=lambda: None):
-    times = []
-    for _ in range(ballast.ROUNDS + 1):
-        between()
-        times.append(ballast.timed(call))
-    return statistics.median(times[1:])
 
 
 def tuned_dcp(*, staged_in_background):
@@ -44,6 +34,7 @@ def tuned_dcp(*, staged_in_background):
 
     def before_round():
         shutil.rmtree(f"{folder}/dcp", ignore_errors=True)
+        ballast.let_the_disk_settle(gib)
 
     lost_s = ballast.lost_to_a_save(step, lambda: not pending["written"].done(), before_round)
     stager.close()
@@ -52,12 +43,14 @@ def tuned_dcp(*, staged_in_background):
 
 def bare_copy():
     copies = {name: tensor.clone() for name, tensor in weights.items()}
-    return median_of(lambda: [copies[name].copy_(tensor) for name, tensor in weights.items()])
+    return ballast.median_of(
+        lambda: [copies[name].copy_(tensor) for name, tensor in weights.items()]
+    )
 
 
 def plain_write(flags):
     data = mmap.mmap(-1, int(gib * 2**30))
-    torch.frombuffer(data, dtype=torch.float32).uniform_()
+    torch.frombuffer(data, dtype=torch.float32).fill_(0.5)
 
     def write():
         fd = os.open(f"{folder}/plain", os.O_WRONLY | os.O_CREAT | flags)
@@ -69,15 +62,15 @@ def plain_write(flags):
     def remove():
         if os.path.exists(f"{folder}/plain"):
             os.unlink(f"{folder}/plain")
-            time.sleep(gib)
+            ballast.let_the_disk_settle(gib)
 
-    return median_of(write, remove)
+    return ballast.median_of(write, remove)
 
 
 results = {
     "dcp": tuned_dcp(staged_in_background=False),
     "dcp_background": tuned_dcp(staged_in_background=True),
-    "load": median_of(lambda: dcp.load(weights, checkpoint_id=f"{folder}/dcp")),
+    "load": ballast.median_of(lambda: dcp.load(weights, checkpoint_id=f"{folder}/dcp")),
     "copy": bare_copy(),
     "write": min(plain_write(0), plain_write(os.O_DIRECT)),
 }

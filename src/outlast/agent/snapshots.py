@@ -38,6 +38,17 @@ class Buffer:
         self.in_use = False
         # Workers keep mappings by this name, and descriptor numbers recur.
         self.path = f"/proc/{processes.own_pid()}/fd/{fd}#{next(_serials)}"
+        self._mapping: mmap.mmap | None = None
+
+    def view(self) -> memoryview:
+        """The mapping is kept: building its page tables again would slow each write by a fifth."""
+        if self._mapping is None or len(self._mapping) != os.fstat(self.fd).st_size:
+            self._mapping = mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ)
+        return memoryview(self._mapping)
+
+    def close(self) -> None:
+        self._mapping = None
+        os.close(self.fd)
 
     @property
     def untouched_bytes(self) -> int:
@@ -128,7 +139,7 @@ class Snapshots:
         for local_rank in self._buffers.keys() - staffed:  # The job has shrunk.
             for buffer in [buffer for buffer in self._buffers[local_rank] if not buffer.in_use]:
                 self._buffers[local_rank].remove(buffer)
-                os.close(buffer.fd)
+                buffer.close()
 
     def drop(self, stamp: Stamp) -> None:
         if stamp in self._states and stamp != self._kept:
@@ -164,12 +175,7 @@ class Snapshots:
         buffers = {shards.file_name(part, state.total): b for part, b in state.filled.items()}
 
         def write_one(name: str) -> FileSum:
-            mapping = mmap.mmap(buffers[name].fd, 0, access=mmap.ACCESS_READ)
-            try:
-                return write_shard(storage, f"{order.folder}/{name}", memoryview(mapping))
-            finally:
-                with contextlib.suppress(BufferError):  # An exception's frames still hold a view.
-                    mapping.close()
+            return write_shard(storage, f"{order.folder}/{name}", buffers[name].view())
 
         def write_all() -> dict[str, FileSum]:
             with ThreadPoolExecutor(4) as pool:
@@ -195,7 +201,7 @@ class Snapshots:
     def _add(self, local_rank: int, size_bytes: int) -> Buffer | None:
         buffer = Buffer(os.memfd_create("outlast-snapshot"), on_disk=False)
         if not self._grow(buffer, size_bytes):
-            os.close(buffer.fd)
+            buffer.close()
             return None
         self._buffers.setdefault(local_rank, []).append(buffer)
         return buffer
@@ -233,4 +239,4 @@ class Snapshots:
 def _free(buffer: Buffer) -> None:
     buffer.in_use = False
     if buffer.on_disk:
-        os.close(buffer.fd)
+        buffer.close()

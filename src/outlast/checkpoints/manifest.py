@@ -3,6 +3,8 @@
 import bisect
 import contextlib
 import itertools
+import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,12 +124,22 @@ class CheckpointReader:
                     run.append(segment)  # Small neighbours share one request.
                 else:
                     runs.append([segment])
-        pool = ThreadPoolExecutor(_READERS)
-        try:
-            for _ in pool.map(self._read_run, runs):
+        pending = deque(runs)
+
+        def read_on() -> None:
+            try:
+                while pending:
+                    self._read_run(pending.popleft())
+            except IndexError:  # Another reader took the last one.
                 pass
-        finally:
-            pool.shutdown(cancel_futures=True)
+            finally:
+                pending.clear()
+
+        cores = max(len(os.sched_getaffinity(0)), 2)
+        readers = min(_READERS, cores) if self._storage.renames else _READERS
+        with ThreadPoolExecutor(readers) as pool:
+            for reader in [pool.submit(read_on) for _ in range(min(readers, len(runs)))]:
+                reader.result()
 
     def _segments(self, name: str, offset: int, buffer: memoryview) -> Iterator["_Segment"]:
         starts, sums = self._starts[name], self.manifest.files[name].segments

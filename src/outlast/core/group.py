@@ -5,6 +5,8 @@ way: all who train come to park, by agreement or by interruption; the state is s
 to be lost; and then the parked are formed into a new generation, or released.
 """
 
+from collections import OrderedDict
+
 from outlast.core import sources
 from outlast.core.actions import MarkFinished
 from outlast.core.blame import count
@@ -47,7 +49,8 @@ class Group:
         self._saves = saves
         self._hangs = hangs
         self._curve = Curve(context.now)
-        self.starting: dict[Worker, None] = {}  # Oldest first.
+        # Oldest first. A plain dict finds its first key ever more slowly as keys are removed.
+        self.starting: OrderedDict[Worker, None] = OrderedDict()
         self.training: dict[Worker, None] = {}
         self.parked: dict[Worker, Parked] = {}
         self.generation: Generation | None = None

@@ -181,7 +181,9 @@ class Job:
 
     def _on_drain(self, node: Node, drain: Drain) -> None:
         context, roster = self.context, self.context.roster
-        if not context.ending_is(ExitCode.STOPPED) and (drain.whole_job or node.drain_signal is None):
+        if not context.ending_is(ExitCode.STOPPED) and (
+            drain.whole_job or node.drain_signal is None
+        ):
             context.log(records.StopRequested(node.host, drain.signal, drain.whole_job))
         node.drain_signal = drain.signal
         roster.draining[node.id] = node
@@ -238,7 +240,7 @@ class Job:
         if self._inquest.pending and own_group:
             return  # Its group has lost a member already, so the gang restarts.
         self.group = Group(self.context, self.saves, self._hangs)
-        self.group.starting = dict.fromkeys(self.context.roster.workers.values())
+        self.group.starting.update(dict.fromkeys(self.context.roster.workers.values()))
         self._inquest.lost_node = None
         if self._inquest.restarted_at is not None:
             self.group.note_failure(self._inquest.restarted_at)

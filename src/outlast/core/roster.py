@@ -1,5 +1,6 @@
 """The nodes and workers of a job, and their ranks."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from outlast.core.messages import Join
@@ -40,7 +41,7 @@ class Roster:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.active: dict[str, Node] = {}
-        self.spares: dict[str, Node] = {}
+        self.spares: OrderedDict[str, Node] = OrderedDict()  # Taken from the front.
         self.draining: dict[str, Node] = {}
         self.workers: dict[str, Worker] = {}
         self.workers_per_node = 0  # The least that a node has offered.

@@ -84,6 +84,8 @@ class Staffing:
     def promotable(self) -> list[Node]:
         """The spares for which there is room. Benched ones serve only to reach the minimum."""
         context, roster = self._context, self._context.roster
+        if not roster.spares:
+            return []
         working = len(roster.active) - sum(node in roster.active for node in roster.draining)
         room = context.settings.max_nodes - working
         ready: list[Node] = []

@@ -26,11 +26,14 @@ class Want:
     overlap: tuple[slice, ...] | None  # The same in the piece, unless it is all of it.
     _landing: torch.Tensor | None = None
 
+    def lands_in_place(self, *, on_host: bool) -> bool:
+        target = self.target
+        return self.overlap is None and target.is_contiguous() and (target.is_cpu or not on_host)
+
     def buffer(self, *, on_host: bool) -> torch.Tensor:
         """Flat bytes for the piece to arrive in: our tensor itself, where that can be."""
-        target = self.target
-        if self.overlap is None and target.is_contiguous() and (target.is_cpu or not on_host):
-            return tensors.as_bytes(target)
+        if self.lands_in_place(on_host=on_host):
+            return tensors.as_bytes(self.target)
         self._landing = torch.empty(self.piece.size_bytes, dtype=torch.uint8)
         return self._landing
 
@@ -90,11 +93,11 @@ def read_from(reader: CheckpointReader, files: list[str], wants: list[Want]) -> 
 
 
 def _batches(wants: list[Want]) -> Iterator[list[Want]]:
-    """Bounds the memory of pieces that cannot be read in place."""
+    """Bounds the memory of pieces that cannot be read in place, and the time between beats."""
     batch, size_bytes = [], 0
     for want in wants:
         batch.append(want)
-        size_bytes += want.piece.size_bytes
+        size_bytes += want.piece.size_bytes // (8 if want.lands_in_place(on_host=True) else 1)
         if size_bytes >= _BATCH_BYTES:
             yield batch
             batch, size_bytes = [], 0

@@ -17,14 +17,12 @@ from outlast.core.messages import Borrow, Captured, Lent, Prepare, Prepared
 from outlast.core.values import Stamp
 from outlast.errands import describe
 from outlast.errors import StateError
-from outlast.worker import reporting, tensors
+from outlast.worker import pages, reporting, tensors
 from outlast.worker.control import Control
 from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
 
 Need = Literal["snapshot", "periodic", "must"]
-_MADV_POPULATE_WRITE = 23
-_POPULATE_BYTES = 8 * 2**20  # The kernel locks the address space meanwhile.
 _PREPARE_FROM_BYTES = 16 * 2**20
 
 
@@ -91,7 +89,7 @@ class Capturer:
                 began = time.perf_counter() - planning_s
                 problem, finite = lent.problem, True
                 if problem is None:
-                    finite = self._fill(lent, layout, image, ready, keeper)
+                    finite = self._fill(lent, layout, image, ready, keeper, hurry=need != "must")
                 cost_s = time.perf_counter() - began
                 metrics = reporting.resolve(image.metrics) if part == 0 else {}
                 recorded = reporting.totals(image.recorded)
@@ -127,7 +125,9 @@ class Capturer:
         def work() -> None:
             for path in self._control.ask(Prepare(size_bytes), Prepared).paths:
                 with contextlib.suppress(OSError, ValueError):
-                    self._populate(self._map(path, size_bytes))
+                    pages.make_huge(path.partition("#")[0], lambda: self._closed)
+                    buffer = self._map(path, size_bytes)
+                    pages.populate(buffer.data_ptr(), len(buffer), lambda: self._closed)
 
         self._preparer = threading.Thread(target=work, name="outlast-prepare", daemon=True)
         self._preparer.start()
@@ -141,17 +141,11 @@ class Capturer:
             for path in list(self._maps):
                 self._unmap(path)
 
-    def _populate(self, buffer: torch.Tensor) -> None:
-        madvise = ctypes.CDLL(None).madvise  # Unlike mmap's own method, this frees the GIL.
-        for start in range(0, len(buffer), _POPULATE_BYTES):
-            address = ctypes.c_void_p(buffer.data_ptr() + start)
-            length = ctypes.c_size_t(min(_POPULATE_BYTES, len(buffer) - start))
-            if self._closed or madvise(address, length, _MADV_POPULATE_WRITE):
-                return
-
-    def _fill(self, lent: Lent, part: Part, image: Image, ready: "Marks", keeper: Keeper) -> bool:
-        """Returns whether the weights are finite."""
-        copies: list[tuple[str, torch.Tensor]] = []
+    def _fill(
+        self, lent: Lent, part: Part, image: Image, ready: "Marks", keeper: Keeper, *, hurry: bool
+    ) -> bool:
+        """Returns whether the weights are finite. In a ``hurry``, that is checked afterwards."""
+        unchecked: list[torch.Tensor] = []
         finite = True
         with torch.no_grad(), _side_streams(ready):
             if lent.on_disk:
@@ -162,13 +156,13 @@ class Capturer:
                 for piece, offset in part.layout.pieces:
                     target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
                     _copy(target, tensors.local(part.sources[piece.name]))
-                    copies.append((piece.name, target))
+                    unchecked += [target] * image.must_be_finite(piece.name)
+                    if unchecked and not hurry and not ready:  # While it is in the cache.
+                        finite &= tensors.is_finite(unchecked.pop())
         if not keeper.whole:
             raise StateError("a weight changed outside the optimizer's step while it was copied")
         self._copied.set()
-        return finite and all(
-            tensors.is_finite(t) for name, t in copies if image.must_be_finite(name)
-        )
+        return finite and all(map(tensors.is_finite, unchecked))
 
     def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
         """Mappings are kept: their page tables are half the cost of a first touch."""

@@ -111,7 +111,8 @@ class Groups:
         if dist.is_initialized():
             dist.destroy_process_group()
         torch_private.forget_failed_forming()
-        torch_private.forget_meshes()
+        if self._store is not None:
+            torch_private.forget_meshes()
         self._peers, self._hang_ups = {}, select.poll()
         self._sockets, self._store, self._aborting = {}, None, None
 
