@@ -44,7 +44,7 @@ def at_size(gib):
     with tempfile.TemporaryDirectory() as folder:
         peers = result_of([sys.executable, JOBS / "save_peers.py", gib, folder])
     with tempfile.TemporaryDirectory() as folder:
-        measured = ours(folder, "hidden exposed durable", gib)
+        measured = ours(folder, "hidden exposed copy durable", gib)
         load = result_of([sys.executable, "-c", LOAD, folder])
         resume = statistics.median(ours(folder, "resume", gib)["resume"] for _ in range(3))
         export = [*OUTLAST[:-1], "export", folder, f"{folder}/all.safetensors"]
@@ -65,7 +65,7 @@ def at_size(gib):
         f"{size}: with nothing to hide behind",
         measured["exposed"],
         "a bare copy",
-        peers["copy"],
+        measured["copy"],
         1.15,
     )
     row(

@@ -54,6 +54,13 @@ def exposed(state):
     return seconds
 
 
+def bare_copy(state):
+    """The peer of ``exposed``: the same tensors, in the same process, after the same pause."""
+    pairs = [(tensor.clone(), tensor) for tensor in state.model.state_dict().values()]
+    settle = functools.partial(ballast.let_the_disk_settle, gib)
+    return ballast.median_of(lambda: [copy.copy_(tensor) for copy, tensor in pairs], settle)
+
+
 def durable(state):
     settle = functools.partial(ballast.let_the_disk_settle, gib)
     return ballast.median_of(lambda: state.commit(checkpoint=True), settle)
@@ -61,7 +68,7 @@ def durable(state):
 
 @outlast.elastic
 def train(state):
-    measures = {"hidden": hidden, "exposed": exposed, "durable": durable}
+    measures = {"hidden": hidden, "exposed": exposed, "copy": bare_copy, "durable": durable}
     measures["resume"] = lambda _: time.perf_counter() - began
     return {mode: measures[mode](state) for mode in modes}
 

@@ -1,4 +1,4 @@
-"""``save_peers.py GIB FOLDER``: torch's distributed checkpoint, a bare copy, and plain writes."""
+"""``save_peers.py GIB FOLDER``: torch's distributed checkpoint, and plain writes."""
 
 import json
 import mmap
@@ -41,13 +41,6 @@ def tuned_dcp(*, staged_in_background):
     return lost_s
 
 
-def bare_copy():
-    copies = {name: tensor.clone() for name, tensor in weights.items()}
-    return ballast.median_of(
-        lambda: [copies[name].copy_(tensor) for name, tensor in weights.items()]
-    )
-
-
 def plain_write(flags):
     data = mmap.mmap(-1, int(gib * 2**30))
     torch.frombuffer(data, dtype=torch.float32).fill_(0.5)
@@ -71,7 +64,6 @@ results = {
     "dcp": tuned_dcp(staged_in_background=False),
     "dcp_background": tuned_dcp(staged_in_background=True),
     "load": ballast.median_of(lambda: dcp.load(weights, checkpoint_id=f"{folder}/dcp")),
-    "copy": bare_copy(),
     "write": min(plain_write(0), plain_write(os.O_DIRECT)),
 }
 print(json.dumps(results))
