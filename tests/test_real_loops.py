@@ -48,7 +48,7 @@ def test_what_follows_a_commit_is_kept_through_a_stop_and_in_the_last_checkpoint
     lab.run(*command)
     saved = outlast.load(lab.run_dir)
     assert saved["evaluated"] == 12 * 3
-    assert torch.count_nonzero(saved["model"]["1.weight"]) == 0
+    assert not any(map(torch.count_nonzero, saved["model"].values()))
     assert not list(lab.run_dir.glob("aside/*"))
 
 

@@ -74,8 +74,9 @@ def train(state):
             if state.step == 4 and not kit.allowed("go"):
                 kit.note("paused")
                 kit.wait_for("go")
-    if habit == "afterwards":
-        nn.init.zeros_(model[1].weight)
+    if habit == "afterwards" and state.rank == 0:
+        for p in model.parameters():
+            nn.init.zeros_(p)
 
 
 class Flag:

@@ -361,7 +361,8 @@ class Group:
             if durable and uncopied and not revised and self._stored(stamp.step):
                 return True
             if (uncopied or revised) and self._first_try(stamp, durable, *holders):
-                saves.capture(stamp, holders, durable=durable)
+                undivided = any(self.parked[holder].reweighted for holder in holders)
+                saves.capture(stamp, holders, durable=durable, undivided=undivided)
                 return False
         if not durable or snapshot is None or self._stored(snapshot.stamp.step):
             return True

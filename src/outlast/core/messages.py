@@ -36,6 +36,7 @@ class Parked(Message):
     error: Raised | None = None
     private_ranks: int = 0  # The size of its last group, if the state has PerRank fields.
     revised: bool = False  # The state has changed since any save of this stamp.
+    reweighted: bool = False  # So have its weights, and perhaps on this rank alone.
 
 
 class Left(Message):
@@ -178,6 +179,7 @@ class Capture(Message):
     part: int
     parts: int
     durable: bool
+    undivided: bool = False  # Part 0 takes all the replicated tensors: the ranks' may differ.
 
 
 class Saved(Message):

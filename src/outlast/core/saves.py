@@ -74,12 +74,14 @@ class Saves:
         self._inherited.clear()
         self._abandoned.clear()
 
-    def capture(self, stamp: Stamp, holders: list[Worker], *, durable: bool) -> None:
+    def capture(
+        self, stamp: Stamp, holders: list[Worker], *, durable: bool, undivided: bool
+    ) -> None:
         """Saves the state of workers that are parked."""
         copy = self._context.term << 32 | next(self._copies)
         save = self._open(Stamp(stamp.term, stamp.generation, stamp.step, copy), holders)
         save.durable = durable
-        self._ask(save)
+        self._ask(save, undivided=undivided)
 
     def write_snapshot(self) -> None:
         save = self.snapshot
@@ -226,10 +228,12 @@ class Saves:
         save.awaited = {worker: part for part, worker in enumerate(workers)}
         return save
 
-    def _ask(self, save: Save) -> None:
+    def _ask(self, save: Save, *, undivided: bool = False) -> None:
         save.asked = True
         for worker, part in save.awaited.items():
-            self._context.tell(worker, Capture(save.stamp, part, save.total, save.durable))
+            self._context.tell(
+                worker, Capture(save.stamp, part, save.total, save.durable, undivided)
+            )
 
     def _abandon(self, save: Save, problem: str) -> None:
         context = self._context

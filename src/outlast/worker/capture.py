@@ -13,7 +13,7 @@ import xxhash
 
 from outlast.checkpoints import shards
 from outlast.checkpoints.sealed import FORMAT_VERSION
-from outlast.core.messages import Borrow, Captured, Lent, Prepare, Prepared
+from outlast.core.messages import Borrow, Capture, Captured, Lent, Prepare, Prepared
 from outlast.core.values import Stamp
 from outlast.errands import describe
 from outlast.errors import StateError
@@ -61,19 +61,11 @@ class Capturer:
         self._closed = False
         self.last: Stamp | None = None
 
-    def start(
-        self,
-        keeper: Keeper,
-        seed: int,
-        stamp: Stamp,
-        part: int,
-        parts: int,
-        need: Need,
-        durable: bool,
-    ) -> None:
+    def start(self, keeper: Keeper, seed: int, order: Capture, need: Need) -> None:
         """The caller holds the keeper's lock, and has seen that its image is whole."""
         image = keeper.image
         assert image is not None
+        stamp, part, durable = order.stamp, order.part, order.durable
         self.finish()
         self.last = stamp
         self._copied.clear()
@@ -82,9 +74,9 @@ class Capturer:
         def work() -> None:
             began = time.perf_counter()
             try:
-                layout = Part(image, seed, part, parts)
+                layout = Part(image, seed, part, 1 if order.undivided else order.parts)
                 planning_s = time.perf_counter() - began
-                borrow = Borrow(stamp, part, parts, layout.layout.size_bytes, need)
+                borrow = Borrow(stamp, part, order.parts, layout.layout.size_bytes, need)
                 lent = self._control.ask(borrow, Lent)
                 began = time.perf_counter() - planning_s
                 problem, finite = lent.problem, True

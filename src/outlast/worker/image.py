@@ -118,8 +118,7 @@ def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None
         private = name in holdings.per_rank
         path = f"{name}.rank{rank}" if private else name
         state_prefix = f"{path}.state." if kind == "optimizer" else "\0"
-        tree = codec.encode(fields.read(holdings.values[name], kind), path, put)
-        trees[name] = tree
+        trees[name] = codec.encode(fields.read(holdings.values[name], kind), path, put)
     for name, kind in kinds.items():
         value, private = holdings.values[name], name in holdings.per_rank
         groups = value.param_groups if kind == "optimizer" else []

@@ -282,6 +282,7 @@ class Session:
             error,
             entered.form.world_size if entered and image and image.own else 0,
             entered is not None and entered.revised,
+            entered is not None and entered.revised and entered.reweighted,
         )
 
     def _before_restore(self) -> None:

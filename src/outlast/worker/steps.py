@@ -47,6 +47,7 @@ class Steps:
         self.data_loops = 0
         self.uses_data = False
         self.revised = False  # The commit has been amended since any copy of it was made.
+        self.reweighted = False  # The last amendment changed weights.
         self.leaving = False  # All ranks park at this boundary, or the script asked to regroup.
         self.recorded: Recorded = {}
         self._control = control
@@ -133,6 +134,7 @@ class Steps:
 
     def amend(self) -> None:
         self.settle()
+        self.reweighted = not self._keeper.whole
         self.revised |= self._keeper.amend(self.holdings)
 
     def start_deferred_capture(self) -> None:
@@ -168,15 +170,7 @@ class Steps:
                 return
             if self.stamp == order.stamp.state and self._keeper.whole:
                 self._deferred = None
-                self._capturer.start(
-                    self._keeper,
-                    self._seed,
-                    order.stamp,
-                    order.part,
-                    order.parts,
-                    "must",
-                    order.durable,
-                )
+                self._capturer.start(self._keeper, self._seed, order, "must")
             elif order.stamp.copy or not self._control.plan(order.stamp.step, "checkpoint"):
                 problem = f"rank {self.form.rank} had gone on; pass checkpoint=True on every rank"
                 self._control.send(Captured(order.stamp, order.part, order.durable, problem))
@@ -215,9 +209,8 @@ class Steps:
         with keeper.lock:
             if self._capturer.last != self.stamp:
                 durable, self.revised = need != "snapshot", False
-                self._capturer.start(
-                    keeper, self._seed, self.stamp, form.rank, form.world_size, need, durable
-                )
+                order = Capture(self.stamp, form.rank, form.world_size, durable)
+                self._capturer.start(keeper, self._seed, order, need)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:
