@@ -54,6 +54,7 @@ class Coordinator:
         self._reception: Reception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._renewing = asyncio.create_task(self._keep_lease())
+        self._farewell: Dismiss | None = None
         self._closing: asyncio.Task[None] | None = None
         self.closed = asyncio.Event()
 
@@ -106,6 +107,8 @@ class Coordinator:
                 )
         self._renewing.cancel()
         for link in self._links.values():
+            if self._farewell is not None:
+                link.send(self._farewell)
             link.close()
         await self._events.close(CLOSING_TIMEOUT_S if resign else 0, upload=resign)
         await self._storage_errands.finish(0 if resign else CLOSING_TIMEOUT_S)
@@ -205,6 +208,7 @@ class Coordinator:
             case a.MarkFinished():
                 self._store(lambda: self._election.journal.append(Finished()))
             case a.Close():
+                self._farewell = action.farewell
                 self.close(action.code)
             case _:
                 assert_never(action)

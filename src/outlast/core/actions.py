@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outlast.core.catalog import Entry
-from outlast.core.messages import Command, NodeMessage
+from outlast.core.messages import Command, Dismiss, NodeMessage
 from outlast.core.records import Record
 from outlast.core.values import ExitCode, FileSum, Stamp
 
@@ -99,9 +99,13 @@ class MarkFinished:
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    """This coordinator is done. With no exit code the job is not: another node takes over."""
+    """This coordinator is done. With no exit code the job is not: another node takes over.
+
+    The ``farewell`` goes to all nodes once the run folder says so too.
+    """
 
     code: ExitCode | None
+    farewell: Dismiss | None = None
 
 
 Action = Send | Log | Stage | Commit | Discard | Delete | MarkFinished | Close

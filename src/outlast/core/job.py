@@ -303,7 +303,7 @@ class Job:
         self.context.log(records.NodeLeft(node.id, node.host, reason, lost=False))
         self._remove(node)
         if node.id == self.context.own_node and node.drain_signal is not None:
-            self._close(None)
+            self._close(Close(None))
 
     def _remove(self, node: Node) -> None:
         self._staffing.free_ranks(node)
@@ -403,9 +403,7 @@ class Job:
         if self._inquest.elastic and ending.code in (ExitCode.STOPPED, ExitCode.FAILED):
             reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
         context.log(records.RunEnded(ending.code, reason))
-        for node in context.roster.nodes.values():
-            context.send(node, Dismiss(ending.code, reason, ending.death))
-        self._close(ending.code)
+        self._close(Close(ending.code, Dismiss(ending.code, reason, ending.death)))
 
     def _see_off_drained_nodes(self) -> None:
         busy = {node for save in self.saves.writing.values() for node in save.nodes}
@@ -416,8 +414,8 @@ class Job:
             if not hands_over or not (self.saves.writing or self.phase is Phase.CLEARING):
                 self._dismiss(node, Dismiss(ExitCode.STOPPED, "this node has left on request"))
 
-    def _close(self, code: ExitCode | None) -> None:
-        self.context.actions.append(Close(code))
+    def _close(self, close: Close) -> None:
+        self.context.actions.append(close)
         self.phase = Phase.CLOSED
 
     @property
