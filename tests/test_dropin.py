@@ -65,7 +65,7 @@ def views(lab, volatile=VOLATILE):
         ("--nproc-per-node 2 sub/report.py --nnodes x${local_rank} -m $$", {}),
         ("--standalone --nproc_per_node=2 --max_restarts 3 --role trainer -m sub.report", {}),
         (
-            "--nnod 1 --standal --virtual-local --start-method fork --monitor 1 sub/report.py",
+            "--nnod 1 --standal --virtual-local --start-method fork sub/report.py",
             {"PET_NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "5,7", "OMP_NUM_THREADS": "2"},
         ),
         (f"--no-python --signals-to-handle SIGTERM,SIGUSR2 {sys.executable} -u sub/report.py", {}),
@@ -234,9 +234,8 @@ def test_a_variable_set_before_importing_torch_takes_effect(lab, opening):
 
 def test_the_scripts_own_module_beats_a_preloaded_one_of_that_name(lab):
     lab.script("ours = True", "sympy.py")
-    lab.script("ours = True", "token.py")
-    lab.run(lab.script("import token; assert token.ours"))
-    (lab.folder / "token.py").unlink()
+    lab.script("ours = True", "sub/token.py")
+    lab.run(lab.script("import token; assert token.ours", "sub/script.py"))
     lab.run(lab.script("import torch.optim, sympy; assert sympy.ours"))
 
 
