@@ -57,9 +57,9 @@ class Gang:
         context, settings = self._context, self._context.settings
         workers, ending = context.roster.workers, context.ending
         if self._inquest.open:
-            return not self._awaits_evidence() and self._end_all(
-                "SIGTERM", settings.failure_grace_s
-            )
+            # After @elastic a sibling may be exporting the result, and needs the dead one no more.
+            signal = None if context.ending_is(ExitCode.FINISHED) else "SIGTERM"
+            return not self._awaits_evidence() and self._end_all(signal, settings.failure_grace_s)
         if not workers:
             context.end(Ending(ExitCode.FINISHED, "finished"))
             return True
@@ -100,7 +100,7 @@ class Gang:
         full = len(context.roster.active) + newcomers >= settings.max_nodes
         return newcomers > 0 and (full or context.due("resize", settings.last_call_s))
 
-    def _end_all(self, signal: str, grace_s: float) -> bool:
+    def _end_all(self, signal: str | None, grace_s: float) -> bool:
         for worker in self._context.roster.workers.values():
             if not worker.dismissed:
                 self._context.dismiss(worker, signal, grace_s)

@@ -70,7 +70,8 @@ class Inquest:
         if context.ending is None or context.ending_is(ExitCode.STOPPED):
             verdict = self._judge(worker)
         else:
-            verdict = Verdict(False, "the run was ending")
+            finished = context.ending_is(ExitCode.FINISHED) and self.elastic
+            verdict = Verdict(False, "training has finished" if finished else "the run was ending")
         if worker is not None and cause is not None:
             context.log(WorkerFailed(cause, victims, _outcome("restarting", verdict)))
             self._staffing.strike(worker.node, lost=False)

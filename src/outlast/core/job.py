@@ -393,6 +393,7 @@ class Job:
         context = self.context
         if context.roster.workers or self.saves.writing:
             return
+        finished = context.ending_is(ExitCode.FINISHED)
         if self._inquest.open:
             self._inquest.rule_on_gang()
         if context.ending is None:
@@ -400,7 +401,7 @@ class Job:
             return
         ending = context.ending
         reason = ending.reason
-        if self._inquest.elastic and ending.code in (ExitCode.STOPPED, ExitCode.FAILED):
+        if self._inquest.elastic and not finished and ending.code != ExitCode.USAGE:
             reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
         context.log(records.RunEnded(ending.code, reason))
         self._close(Close(ending.code, Dismiss(ending.code, reason, ending.death)))
