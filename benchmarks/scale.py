@@ -1,6 +1,7 @@
 """What a new generation costs: with real sockets at 1,000 nodes, in the core at 10,000."""
 
 import asyncio
+import cProfile
 import math
 import os
 import resource
@@ -131,8 +132,17 @@ def simulated(nodes):
     return time.process_time() - began
 
 
+def calls(nodes):
+    """Unlike the time, this does not depend on what fits into the processor's caches."""
+    profile = cProfile.Profile()
+    profile.runcall(simulated, nodes)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
 def main():
     row("A loss to a new generation at all of 1,000 agents", real_agents(1000), "limit", 0.5, 1)
     small, large = (min(simulated(nodes) for _ in range(5)) for nodes in (1000, 10_000))
     growth = 10 * math.log(10_000) / math.log(1000)
     row("The core at 10,000 nodes", large, "n log n from 1,000", small * growth, 1)
+    small, large = (calls(nodes) / 1e6 for nodes in (1000, 10_000))
+    row("The same, in function calls", large, "n log n from 1,000", small * growth, 1, "million")
