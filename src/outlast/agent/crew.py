@@ -20,7 +20,6 @@ from outlast.agent.snapshots import Snapshots
 from outlast.coordinator.links import SocketLink
 from outlast.coordinator.network import interface_of
 from outlast.core import messages as m
-from outlast.core.values import Death
 from outlast.errands import describe
 from outlast.forkserver.protocol import Forked, Reaped
 from outlast.processes import Process
@@ -57,7 +56,6 @@ class Crew:
         self.children: dict[str, Child] = {}
         self.elastic = False
         self.address = "127.0.0.1"
-        self.last_death: Death | None = None
         forks.on_reply = self._on_fork_reply
 
     async def open(self) -> None:
@@ -126,8 +124,6 @@ class Crew:
             self._start(child, spawn)
         death = await child.death(self.oom.claim)
         self._snapshots.on_exit(child.id)
-        if not death.clean:
-            self.last_death = death
         # Peers must be freed at once. But a worker that we ended is not gone before its tree is.
         early = not child.ended_by_order or (child.member and self.elastic)
         if early:

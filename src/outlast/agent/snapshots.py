@@ -25,7 +25,7 @@ from outlast.errands import Errands, describe
 from outlast.errors import CheckpointError
 
 # How long training may wait for a buffer before the save is skipped.
-_PATIENCE_S = {"snapshot": 0.1, "periodic": 1.0, "must": None}
+_PATIENCE_S = 1.0
 _MEMORY_SHARE = 0.9
 _SLACK_BYTES = 2**16  # Headers vary in length.
 _serials = itertools.count()
@@ -80,14 +80,14 @@ class Snapshots:
 
     async def lend(self, worker: str, local_rank: int, borrow: Borrow, spill: str) -> Lent:
         """``spill`` is a folder for when memory is short."""
-        patience_s = _PATIENCE_S[borrow.need]
+        patience_s = 0 if self._congested else _PATIENCE_S
         try:
-            async with asyncio.timeout(0 if self._congested and patience_s else patience_s):
+            async with asyncio.timeout(None if borrow.need == "must" else patience_s):
                 while borrow.stamp not in self._states and len(self._states) >= 2:
                     self._freed.clear()
                     await self._freed.wait()
         except TimeoutError:
-            self._congested |= borrow.need == "periodic"
+            self._congested = True  # Until a buffer is freed, no other save waits.
             return Lent(problem="skipped, because storage is still busy with earlier ones")
         buffer = self._in_memory(local_rank, borrow.size_bytes)
         if buffer is None and borrow.need == "snapshot":
