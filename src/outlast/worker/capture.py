@@ -21,6 +21,7 @@ from outlast.worker import pages, reporting, tensors
 from outlast.worker.control import Control
 from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
+from outlast.worker.link import buffer_file
 
 Need = Literal["snapshot", "periodic", "must"]
 _PREPARE_FROM_BYTES = 16 * 2**20
@@ -117,7 +118,7 @@ class Capturer:
         def work() -> None:
             for path in self._control.ask(Prepare(size_bytes), Prepared).paths:
                 with contextlib.suppress(OSError, ValueError):
-                    pages.make_huge(path.partition("#")[0], lambda: self._closed)
+                    pages.make_huge(buffer_file(path), lambda: self._closed)
                     buffer = self._map(path, size_bytes)
                     pages.populate(buffer.data_ptr(), len(buffer), lambda: self._closed)
 
@@ -162,7 +163,7 @@ class Capturer:
             if path in self._maps and len(self._maps[path][1]) < size_bytes:
                 self._unmap(path)
             if path not in self._maps:
-                with open(path.partition("#")[0], "r+b") as file:
+                with open(buffer_file(path), "r+b") as file:
                     mapping = mmap.mmap(file.fileno(), 0)
                 mapping.madvise(mmap.MADV_DONTFORK)
                 self._maps[path] = mapping, torch.frombuffer(mapping, dtype=torch.uint8)
@@ -214,7 +215,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 def _write_file(path: str, part: Part, image: Image) -> bool:
     """With no memory to spare: through write(2), where a full disk is an error and not a SIGBUS."""
     finite = True
-    with open(os.open(path.partition("#")[0], os.O_WRONLY), "wb") as file:
+    with open(os.open(buffer_file(path), os.O_WRONLY), "wb") as file:
         file.write(part.head)
         for piece, _ in part.layout.pieces:
             source = tensors.local(part.sources[piece.name]).cpu()

@@ -22,6 +22,11 @@ DUMP_SIGNAL = signal.SIGRTMIN + 9
 DUMP_AND_PAUSE_SIGNAL = signal.SIGRTMIN + 10
 
 
+def buffer_file(name: str) -> str:
+    """The file behind a buffer's name. The serial after ``#`` only tells mappings apart."""
+    return name.partition("#")[0]
+
+
 class AgentLink:
     def __init__(self, address: str, secret: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)

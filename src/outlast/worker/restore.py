@@ -18,6 +18,7 @@ from outlast.worker import assembly, fields, tensors
 from outlast.worker.assembly import Assembly, Want
 from outlast.worker.exchange import Exchange, Move
 from outlast.worker.image import arrange, assign, check_fields, survey
+from outlast.worker.link import buffer_file
 from outlast.worker.state import Holdings
 
 
@@ -202,7 +203,7 @@ def _structure(item: Field | None) -> object:
 
 
 def _map(path: str) -> torch.Tensor:
-    with open(path.partition("#")[0], "rb") as file:
+    with open(buffer_file(path), "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     return torch.frombuffer(mapping, dtype=torch.uint8)
 

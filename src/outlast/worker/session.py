@@ -272,17 +272,18 @@ class Session:
         if entered is not None and not self._solo:
             self._control.send(entered.enrich(Pulse(beats=probe.vitals.beats, waiting=True)))
         whole = entered is not None and image is not None and self._keeper.whole
+        size = entered.form.world_size if entered else 0
         return Parked(
             cause,
-            entered.stamp if entered and whole else None,
-            self._pristine or self._build is not None,
-            entered.form.world_size if entered and image and image.sharded else 0,
-            self._own_group,
-            kept,
-            error,
-            entered.form.world_size if entered and image and image.own else 0,
-            entered is not None and entered.revised,
-            entered is not None and entered.revised and entered.reweighted,
+            stamp=entered.stamp if entered and whole else None,
+            pristine=self._pristine or self._build is not None,
+            shards=size if image and image.sharded else 0,
+            own_group=self._own_group,
+            kept=kept,
+            error=error,
+            private_ranks=size if image and image.own else 0,
+            revised=entered is not None and entered.revised,
+            reweighted=entered is not None and entered.revised and entered.reweighted,
         )
 
     def _before_restore(self) -> None:
