@@ -1,21 +1,16 @@
 """``outlast export``."""
 
-import argparse
 import os
 import warnings
 from collections.abc import Callable
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO
 
+from outlast.cli.parsing import Parser
 from outlast.errors import UsageError
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see outlast export --help")
-
-
 def main(argv: list[str]) -> int:
-    parser = _Parser(
+    parser = Parser(
         prog="outlast export",
         description="Writes a checkpoint as one file, with whole tensors. Every byte is checked.",
     )

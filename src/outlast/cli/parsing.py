@@ -1,13 +1,21 @@
-"""Reads flags up to the script's name. All after it is the script's, however it looks."""
+"""Reading command lines. In one that names a script, all after the name is the script's."""
 
+import argparse
 import difflib
 import os
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from outlast.errors import UsageError
 from outlast.platforms.flags import Flag
+
+
+class Parser(argparse.ArgumentParser):
+    """For the commands that name no script."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
 
 
 def scan(argv: list[str], tables: list[list[Flag]]) -> tuple[list[tuple[Flag, str]], list[str]]:
