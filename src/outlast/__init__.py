@@ -8,6 +8,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from outlast.checkpoints.verdict import Problem, Verification
+    from outlast.checkpoints.verification import verify
     from outlast.errors import (
         CheckpointError,
         Interruption,
@@ -34,29 +36,35 @@ __all__ = [
     "JoinTimeout",
     "OutlastError",
     "PerRank",
+    "Problem",
     "Regroup",
     "State",
     "StateError",
     "Step",
     "Stop",
     "UsageError",
+    "Verification",
     "ddp",
     "elastic",
     "heartbeat",
     "load",
     "shard",
+    "verify",
 ]
 
 _HOMES = {
     "Data": "worker.data",
     "PerRank": "worker.state",
+    "Problem": "checkpoints.verdict",
     "State": "worker.state",
     "Step": "worker.data",
+    "Verification": "checkpoints.verdict",
     "ddp": "worker.parallel",
     "elastic": "worker.elastic",
     "heartbeat": "worker.probe",
     "load": "worker.loading",
     "shard": "worker.data",
+    "verify": "checkpoints.verification",
 }
 
 

@@ -1,0 +1,1 @@
+"""Checking checkpoints, ours and others', from their bytes alone. Start at ``detection.py``."""
