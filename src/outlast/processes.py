@@ -62,6 +62,7 @@ class Process:
     session: int
     state: str
     name: str
+    group: int
 
     @property
     def zombie(self) -> bool:
@@ -109,7 +110,13 @@ def look_up(pid: int) -> Process | None:
     if len(fields) < 20:
         return None
     name = head.partition("(")[2]
-    return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]), fields[0], name)
+    parent, group, session = map(int, fields[1:4])
+    return Process(pid, int(fields[19]), parent, session, fields[0], name, group)
+
+
+def every_process() -> list[Process]:
+    found = (look_up(int(name)) for name in _listing("/proc") if name.isdigit())
+    return [process for process in found if process is not None]
 
 
 class Walk:
@@ -145,9 +152,8 @@ class Walk:
             ]
         if self._by_parent is None:
             self._by_parent = {}
-            for name in filter(str.isdigit, _listing("/proc")):
-                if process := look_up(int(name)):
-                    self._by_parent.setdefault(process.parent, []).append(process.pid)
+            for process in every_process():
+                self._by_parent.setdefault(process.parent, []).append(process.pid)
         return self._by_parent.get(parent, [])
 
 

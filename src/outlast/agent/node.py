@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from typing import Any, assert_never
 
 from outlast.agent import preload
+from outlast.agent.beacon import Beacon, Sign
 from outlast.agent.console import Console
 from outlast.agent.crew import Crew
 from outlast.agent.forks import ForkServer
@@ -69,6 +70,7 @@ class Agent:
         self._interrupts = 0
         self._killed = asyncio.Event()
         self._handle_signals()  # Before any child exists.
+        self._beacon = Beacon()  # Likewise, or `outlast stop` would take that for a worker.
         program = launch.program
         self._forks = ForkServer(launch.launcher.environment, program.argv)
         self._forks.on_death = self._on_fork_server_death
@@ -116,6 +118,7 @@ class Agent:
             ):
                 self._say(self._outcome.result().text)
             await self._console.close(_FLUSH_S)
+            self._beacon.close()
         if outcome.death is not None:
             self._launch.launcher.record_failure(outcome.death)
         return int(outcome.code)
@@ -250,6 +253,7 @@ class Agent:
         launch, election = self._launch, self._uplink.election
         if self._places is None or self._places.storage is not election.journal.storage:
             self._places = Places(election.journal.storage, self._id)
+        self._beacon.show(Sign(self._places.run_dir, election.sees_folder))
         self._link = connection.link
         self._report(
             m.Join(

@@ -37,12 +37,16 @@ class Leader(_Record, kw_only=True):
     address: str = ""
     port: int = 0
     lease_s: float
+    launch: str = ""  # Passed on in a takeover, and new when the job is started again.
+    checkpoint_dir: str | None = None
 
 
 class Resigned(_Record):
     """The leader let go: the job ended, or with no exit code, another node is to go on."""
 
     exit_code: int | None
+    reason: str = ""
+    step: int | None = None  # The furthest that the workers were seen at; None for a plain script.
 
 
 class Reserved(_Record):

@@ -8,7 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-from outlast.checkpoints.journal import Fenced, Journal, Leader
+from outlast.checkpoints.journal import Fenced, Journal, Leader, Resigned
 from outlast.checkpoints.storage import open_storage
 from outlast.coordinator.etcd import EtcdSeat
 from outlast.coordinator.handshake import Welcome
@@ -120,6 +120,8 @@ class Election:
             address=address,
             port=port,
             lease_s=self._settings.node_timeout_s,
+            launch=former.launch if former and self.has_served else self._node,
+            checkpoint_dir=self._settings.checkpoint_dir,
         )
         if self._etcd is not None and not self._etcd.take(leader):
             return None
@@ -175,10 +177,10 @@ class Election:
         """Whether no other node can have taken over. A job of one node has no rival to fear."""
         return not self._job or clock() < self._trusted_until
 
-    def resign(self, exit_code: int | None) -> None:
+    def resign(self, resigned: Resigned) -> None:
         assert self._seat is not None
         with contextlib.suppress(OSError, Fenced):
-            self._seat.resign(exit_code)
+            self._seat.resign(resigned)
         if self._etcd is not None:
             self._etcd.resign()
 

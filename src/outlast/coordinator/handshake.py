@@ -52,6 +52,7 @@ _MISMATCH = (
 _FLAGS = {
     "min_nodes": "--nnodes",
     "max_nodes": "--nnodes",
+    "passes_checkpoint": "the use of ${checkpoint}",
     "last_call_s": "--rdzv-conf last_call_timeout",
 }
 

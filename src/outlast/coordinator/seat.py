@@ -53,7 +53,7 @@ class Seat:
         leader = journal.leader
         if leader is None or journal.resigned is not None or leader.node == self._node:
             return Holder.NONE
-        locked = self._is_locked(leader)
+        locked = self.is_locked(leader)
         if locked is False:
             return Holder.NONE
         seen = journal.term, self._read_lease(leader)
@@ -76,7 +76,7 @@ class Seat:
             self._let_go()
             return False
         if former is not None and former.node != self._node:
-            if watched is not None and self._is_locked(former) is not False:
+            if watched is not None and self.is_locked(former) is not False:
                 self._outwait(former, watched[1])
             self.storage.remove(f"{LEASES}/{former.node}")
         return True
@@ -86,9 +86,9 @@ class Seat:
         self._write_lease()
         return not self.journal.deposed()
 
-    def resign(self, exit_code: int | None) -> None:
+    def resign(self, resigned: Resigned) -> None:
         try:
-            self.journal.append(Resigned(exit_code))
+            self.journal.append(resigned)
         finally:
             self._let_go()
 
@@ -126,7 +126,7 @@ class Seat:
         self._drop_lock()
         self.storage.remove(f"{LEASES}/{self._node}")
 
-    def _is_locked(self, leader: Leader) -> bool | None:
+    def is_locked(self, leader: Leader) -> bool | None:
         """Whether the leader's process lives, where a lock can tell."""
         if not self.storage.renames or not leader.machine or leader.machine != machine_id():
             return None

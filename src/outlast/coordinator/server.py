@@ -7,12 +7,13 @@ import socket
 from collections.abc import Callable
 from typing import assert_never
 
-from outlast.checkpoints.journal import Fenced, Finished
+from outlast.checkpoints.journal import Fenced, Finished, Resigned
 from outlast.checkpoints.ledger import Ledger
 from outlast.coordinator.election import Election
 from outlast.coordinator.event_log import EventLog
 from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.links import Link, LocalLink, SocketLink
+from outlast.coordinator.mailbox import Mailbox, Request
 from outlast.coordinator.network import Listener
 from outlast.coordinator.reception import Reception
 from outlast.core import actions as a
@@ -54,6 +55,8 @@ class Coordinator:
         self._reception: Reception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._renewing = asyncio.create_task(self._keep_lease())
+        self._mailbox = Mailbox(journal.storage, journal.leader.launch)
+        self._watches: list[asyncio.Task[None]] = []
         self._farewell: Dismiss | None = None
         self._closing: asyncio.Task[None] | None = None
         self.closed = asyncio.Event()
@@ -80,6 +83,8 @@ class Coordinator:
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()
         self._admit(self._node, ours)
+        serving = self._mailbox.serve(lambda: self._job.takes_requests, self._obey)
+        self._watches.append(asyncio.create_task(serving))
         if listener is not None:
             self._reception = Reception(listener, token, settings, welcome, self._admit)
             self._reception.lend_port(None)
@@ -97,10 +102,15 @@ class Coordinator:
                 self._timer.cancel()
             if self._reception is not None:
                 self._reception.close()
+            for watch in self._watches:
+                watch.cancel()
 
     async def _close(self, code: ExitCode | None, resign: bool) -> None:
         if resign:  # Before the links close, so that the others find the seat empty.
-            self._storage_errands.run(lambda: self._election.resign(code))
+            resigned = Resigned(code)
+            if self._farewell is not None:
+                resigned = Resigned(code, self._farewell.text, self._job.furthest_step)
+            self._storage_errands.run(lambda: self._election.resign(resigned))
             if not await self._storage_errands.finish(CLOSING_TIMEOUT_S):
                 self._say(
                     f"gave up waiting for {self.welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
@@ -180,6 +190,9 @@ class Coordinator:
                 self._timer.cancel()
             self._timer = self._loop.call_at(deadline, self._on_timer)
 
+    def _obey(self, request: Request) -> None:
+        self._handle(a.StopAsked(request.signal, request.host, request.kill))
+
     def _on_timer(self) -> None:
         self._timer = None
         self._handle(a.Tick())
@@ -207,6 +220,8 @@ class Coordinator:
                 self._store(lambda: ledger.delete(action.entry))
             case a.MarkFinished():
                 self._store(lambda: self._election.journal.append(Finished()))
+            case a.Survey():
+                raise NotImplementedError
             case a.Close():
                 self._farewell = action.farewell
                 self.close(action.code)

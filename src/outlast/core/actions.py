@@ -1,6 +1,7 @@
 """The edge of the core: what its shell tells it, and what it asks its shell to do."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from outlast.core.catalog import Entry
 from outlast.core.messages import Command, Dismiss, NodeMessage
@@ -49,7 +50,31 @@ class Slept:
     seconds: float
 
 
-Event = Received | NodeLost | Staged | Committed | Tick | Slept
+@dataclass(frozen=True, slots=True)
+class StopAsked:
+    """``outlast stop`` was run on ``host``. With ``kill``, the workers' grace is over."""
+
+    signal: str
+    host: str
+    kill: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptSaved:
+    """Something new is in ``--checkpoint-dir``."""
+
+
+@dataclass(frozen=True, slots=True)
+class Surveyed:
+    """Answers ``Survey``."""
+
+    survey: "Survey"
+    checkpoint: str | None = None
+    passed_over: tuple[str, ...] = ()  # Newer ones, each with its damage.
+    problem: str | None = None
+
+
+Event = Received | NodeLost | Staged | Committed | Tick | Slept | StopAsked | ScriptSaved | Surveyed
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,4 +133,11 @@ class Close:
     farewell: Dismiss | None = None
 
 
-Action = Send | Log | Stage | Commit | Discard | Delete | MarkFinished | Close
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """Verify in ``--checkpoint-dir``: what a launch should resume from, or what a stop saved."""
+
+    occasion: Literal["launch", "stop"]
+
+
+Action = Send | Log | Stage | Commit | Discard | Delete | MarkFinished | Close | Survey

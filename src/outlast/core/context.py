@@ -31,6 +31,7 @@ class Context:
         self.announced = False  # This coordinator has begun a generation.
         self._heirs: set[str] = set()
         self.restarts = 0
+        self.checkpoint: str | None = None  # What ${checkpoint} stands for in this launch.
         self.ending: Ending | None = None
         self.actions: list[Action] = []
         self._timers: dict[str, float] = {}

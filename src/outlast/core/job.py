@@ -18,8 +18,11 @@ from outlast.core.actions import (
     Event,
     NodeLost,
     Received,
+    ScriptSaved,
     Slept,
     Staged,
+    StopAsked,
+    Surveyed,
     Tick,
 )
 from outlast.core.catalog import Catalog
@@ -48,6 +51,7 @@ from outlast.core.messages import (
 )
 from outlast.core.roster import Node, Worker
 from outlast.core.saves import Saves
+from outlast.core.script_saves import ScriptSaves
 from outlast.core.staffing import Staffing
 from outlast.core.values import Death, ExitCode, Failure, Settings
 
@@ -81,6 +85,18 @@ class Job:
         self._inquest = Inquest(self.context, self._staffing)
         self._gathering = Gathering(self.context, self._staffing, succession)
         self._gang = Gang(self.context, self._staffing, self._inquest, self._hangs)
+        self._script_saves = ScriptSaves(self.context)
+
+    @property
+    def takes_requests(self) -> bool:
+        """Not before a former coordinator's nodes are back: they hold what a stop must save."""
+        return bool(self.context.roster.nodes) and self._gathering.succession == "none"
+
+    @property
+    def furthest_step(self) -> int | None:
+        """None for a plain script, whose steps are its own business."""
+        inquest = self._inquest
+        return inquest.budget.furthest_step if inquest.declared or inquest.elastic else None
 
     @property
     def store_port(self) -> int | None:
@@ -117,6 +133,13 @@ class Job:
             case Slept():
                 context.postpone(event.seconds)
                 self._hangs.restart()
+            case StopAsked():
+                self._on_stop_asked(event)
+            case Surveyed():
+                self._script_saves.on_surveyed(event)
+            case ScriptSaved():
+                self._hangs.restart()
+                self._inquest.budget.note_progress()
             case Tick():
                 pass
             case _:
@@ -179,16 +202,24 @@ class Job:
                     context.log(records.Hung(*hang))
                     worker.hang = worker.hang if message.killed else None
 
+    def _on_stop_asked(self, asked: StopAsked) -> None:
+        roster = self.context.roster
+        self._on_drain(next(iter(roster.nodes.values())), Drain(asked.signal, True, asked.host))
+        for worker in roster.workers.values() if asked.kill else ():
+            self.context.dismiss(worker, None, 0)
+
     def _on_drain(self, node: Node, drain: Drain) -> None:
         context, roster = self.context, self.context.roster
         if not context.ending_is(ExitCode.STOPPED) and (
             drain.whole_job or node.drain_signal is None
         ):
-            context.log(records.StopRequested(node.host, drain.signal, drain.whole_job))
+            host, by_command = drain.asked_on or node.host, bool(drain.asked_on)
+            context.log(records.StopRequested(host, drain.signal, drain.whole_job, by_command))
         node.drain_signal = drain.signal
         roster.draining[node.id] = node
         if drain.whole_job or len(roster.draining) == len(roster.nodes):
-            context.end(Ending(ExitCode.STOPPED, f"stopped on request ({drain.signal})"))
+            cause = "outlast stop" if drain.asked_on else drain.signal
+            context.end(Ending(ExitCode.STOPPED, f"stopped on request ({cause})"))
         running = self.phase is Phase.RUNNING and self.group is None
         if running and self._gang.on_drain(node, drain):
             self.phase = Phase.CLEARING
@@ -338,7 +369,7 @@ class Job:
         return before != (self.phase, self.context.ending, len(self.context.roster.nodes))
 
     def _gather(self) -> None:
-        context, gathering = self.context, self._gathering
+        context, gathering, saves = self.context, self._gathering, self._script_saves
         if not context.roster.nodes or gathering.awaits_heirs():
             return
         succession, gathering.succession = gathering.succession, "none"
@@ -352,7 +383,7 @@ class Job:
         elif gathering.wait_if(gathering.nodes < self._settings.min_nodes):
             if context.ending is not None and self._inquest.declared and gathering.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
-        elif not context.roster.workers and gathering.is_complete():
+        elif not context.roster.workers and gathering.is_complete() and saves.may_launch():
             self._launch()
 
     def _launch(self) -> None:
@@ -399,8 +430,10 @@ class Job:
         if context.ending is None:
             self.phase = Phase.GATHERING
             return
+        if not self._script_saves.may_close():
+            return
         ending = context.ending
-        reason = ending.reason
+        reason = ". ".join(filter(None, [ending.reason, self._script_saves.verdict]))
         if self._inquest.elastic and not finished and ending.code != ExitCode.USAGE:
             reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
         context.log(records.RunEnded(ending.code, reason))

@@ -335,6 +335,7 @@ class Drain(Message):
 
     signal: str
     whole_job: bool = False
+    asked_on: str = ""  # The host of an `outlast stop`; empty for a signal.
 
 
 NodeMessage = Join | FromWorker | Exited | Inspected | Written | Drain
@@ -356,6 +357,7 @@ class Spawn(Message):
     restarts: int
     elastic: bool
     endpoints: list[str] = []
+    checkpoint: str | None = None  # For ${checkpoint}.
 
 
 class End(Message):

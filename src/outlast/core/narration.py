@@ -65,6 +65,12 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             return f"WARNING: not using checkpoint {record.name}: {record.problem}"
         case r.JournalDamaged():
             return f"WARNING: skipping a catalog record: {record.problem}"
+        case r.ResumeChosen(checkpoint=None):
+            return f"{record.folder} has no checkpoint yet: starting from the beginning"
+        case r.ResumeChosen():
+            return f"resuming from {record.checkpoint}, which verifies"
+        case r.StopRequested(by_command=True):
+            return f"outlast stop was run on {record.host}: stopping the job"
         case r.StopRequested():
             who = "the job" if record.whole_job or not several_nodes else f"node {record.host}"
             return f"{record.signal} received: stopping {who}"

@@ -27,6 +27,14 @@ class Budget:
     def note_step(self, step: int) -> None:
         self._furthest_step = max(self._furthest_step, step)
 
+    def note_progress(self) -> None:
+        """Progress that has no step."""
+        self._fruitless = 0
+
+    @property
+    def furthest_step(self) -> int:
+        return self._furthest_step
+
     def judge(
         self, used: int, worker: Worker | None, *, elastic: bool, generation: int, now: float
     ) -> Verdict:

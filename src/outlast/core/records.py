@@ -149,6 +149,14 @@ class StopRequested(Record):
     host: str
     signal: str
     whole_job: bool
+    by_command: bool = False  # `outlast stop` asked, on that host; no signal was received.
+
+
+class ResumeChosen(Record):
+    """What ``${checkpoint}`` stands for in the next launch."""
+
+    checkpoint: str | None
+    folder: str
 
 
 class RunEnded(Record):

@@ -145,6 +145,7 @@ class Staffing:
                 context.restarts,
                 elastic,
                 self._endpoints,
+                context.checkpoint,
             )
             context.send(node, spawn)
         return started

@@ -74,6 +74,8 @@ class Settings(Value, kw_only=True):
     shutdown_timeout_s: float = 900
     failure_grace_s: float = 30
     stop_signal: str | None = None
+    checkpoint_dir: str | None = None
+    passes_checkpoint: bool = False  # The script's arguments hold ${checkpoint}.
 
     @property
     def elastic_hang_timeout_s(self) -> float:

@@ -1,0 +1,59 @@
+"""The checkpoints that a plain script saves by itself, in ``--checkpoint-dir``.
+
+Before each launch the folder is surveyed once for all ranks, and after a stop once more.
+"""
+
+from outlast.core.actions import Survey, Surveyed
+from outlast.core.context import Context, Ending
+from outlast.core.records import ResumeChosen, Waiting
+from outlast.core.values import ExitCode
+
+
+class ScriptSaves:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._asked: Survey | None = None
+        self._answer: Surveyed | None = None
+        self.verdict = ""  # On a stop's checkpoint, as a sentence.
+
+    def on_surveyed(self, surveyed: Surveyed) -> None:
+        if surveyed.survey is self._asked:
+            self._answer = surveyed
+
+    def may_launch(self) -> bool:
+        """Chooses ``${checkpoint}``. Ends the job if starting would throw work away."""
+        context = self._context
+        if context.settings.checkpoint_dir is None:
+            return True
+        answer = self._consult(Survey("launch"))
+        if answer is None:
+            return False
+        self._asked = self._answer = None  # The next launch chooses anew.
+        for reason in answer.passed_over:
+            context.log(Waiting(f"WARNING: passing over {reason}"))
+        if answer.problem is not None:
+            context.end(Ending(ExitCode.FAILED, answer.problem))
+            return False
+        context.checkpoint = answer.checkpoint
+        if context.settings.passes_checkpoint:
+            context.log(ResumeChosen(answer.checkpoint, context.settings.checkpoint_dir))
+        return True
+
+    def may_close(self) -> bool:
+        """Once no worker is left. After a stop, waits for the verdict on what they saved."""
+        context = self._context
+        stopped = context.ending_is(ExitCode.STOPPED) and context.generation >= 0
+        if context.settings.checkpoint_dir is None or not stopped:
+            return True
+        answer = self._consult(Survey("stop"))
+        if answer is not None and answer.problem is not None:
+            self.verdict = f"WARNING: {answer.problem}"
+        elif answer is not None:
+            self.verdict = f"The new checkpoint {answer.checkpoint} verifies"
+        return answer is not None
+
+    def _consult(self, survey: Survey) -> Surveyed | None:
+        if self._asked != survey:
+            self._asked, self._answer = survey, None
+            self._context.actions.append(survey)
+        return self._answer
