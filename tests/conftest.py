@@ -69,3 +69,12 @@ def network(lab):
     hosts = Hosts("abcd")
     yield Cluster(lab, hosts)
     hosts.close()
+
+
+@pytest.fixture
+def notebook(lab, monkeypatch):
+    """A lab whose trainers run from the test's own process."""
+    monkeypatch.chdir(lab.folder)
+    for name in ("LAB", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.setenv(name, lab.environment[name])
+    return lab

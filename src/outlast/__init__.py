@@ -1,7 +1,7 @@
 """Outlast keeps distributed training alive through crashes, hangs and preemptions.
 
-The names in ``__all__`` are the public API; every submodule is internal. They load on first use,
-so importing this package does not import torch.
+The names in ``__all__`` and ``outlast.train`` are the public API; every other submodule is
+internal. They load on first use, so importing this package does not import torch.
 """
 
 from importlib import import_module as _import_module
@@ -69,6 +69,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "train":
+        return _import_module("outlast.train")
     if name not in __all__:
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
     value = globals()[name] = getattr(_import_module(f"outlast.{_HOMES.get(name, 'errors')}"), name)

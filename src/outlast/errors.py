@@ -13,6 +13,10 @@ class StateError(UsageError, TypeError):
     """A field of a ``State`` cannot be saved, or a checkpoint does not fit the ``State``."""
 
 
+class NotInRun(OutlastError, RuntimeError):
+    """A function of ``outlast.train`` was called where there is no run to report to."""
+
+
 class CheckpointError(OutlastError):
     """A checkpoint or a run folder is absent, damaged or unreadable."""
 

@@ -73,6 +73,9 @@ class Process:
         now = look_up(self.pid)
         return now is not None and now.started == self.started and not now.zombie
 
+    def survival_warning(self) -> str:
+        return f"WARNING: process {self.pid} ({self.name}) has survived SIGKILL"
+
     def is_shell(self) -> bool:
         try:
             return os.path.basename(os.readlink(f"/proc/{self.pid}/exe")) in _SHELLS

@@ -3,11 +3,11 @@
 import os
 import sys
 
-import kit
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import kit
 import outlast
 
 habit, fault = sys.argv[1:]

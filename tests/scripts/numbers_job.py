@@ -5,10 +5,10 @@ import os
 import sys
 import time
 
-import kit
 import torch
 import torch.distributed as dist
 
+import kit
 import outlast
 
 options = json.loads(sys.argv[1])

@@ -11,13 +11,13 @@ import random
 import sys
 import time
 
-import kit
 import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import kit
 import outlast
 
 options = json.loads(sys.argv[1]) if sys.argv[1:] else {}

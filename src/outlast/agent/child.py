@@ -1,4 +1,4 @@
-"""One worker process, as its agent sees it: from its fork until nothing of it is left."""
+"""One worker or validation, as its agent sees it: from its fork until nothing of it is left."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,10 @@ from outlast.agent.launch import WorkerPlan
 from outlast.agent.output import Output
 from outlast.coordinator.links import SocketLink
 from outlast.core import blame
-from outlast.core.messages import Parked, Spawn, Survivor, ToOwnWorker
+from outlast.core.messages import Parked, Survivor, ToOwnWorker
+from outlast.core.report_messages import Halt
 from outlast.core.values import Death, Raised
-from outlast.forkserver.protocol import Fork, Program, Signal
+from outlast.forkserver.protocol import Fork, Forked, Program, Reaped, Signal
 from outlast.worker.link import AGENT_VARIABLE, DUMP_AND_PAUSE_SIGNAL, DUMP_SIGNAL, STEP
 
 # For what a worker leaves behind when it ends by itself: a replacement is waiting, or the exit.
@@ -29,12 +30,12 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 class Child:
-    def __init__(self, spawn: Spawn, forks: ForkServer) -> None:
+    def __init__(self, name: str, forks: ForkServer, local_rank: int = 0, rank: int = 0) -> None:
         self._loop = asyncio.get_running_loop()
         self._forks = forks
-        self.id = spawn.worker
-        self.local_rank = spawn.local_rank
-        self.rank = spawn.rank
+        self.id = name
+        self.local_rank = local_rank
+        self.rank = rank
         self.secret = secrets.token_hex(16)
         self.tag = forks.new_tag()
         self.pid: int | None = None
@@ -71,6 +72,10 @@ class Child:
         return self._kill_timer is not None
 
     @property
+    def signalled(self) -> bool:
+        return bool(self._signalled)
+
+    @property
     def outlived_grace(self) -> bool:
         killed = signal.SIGKILL in self._signalled and self.status.result() == -signal.SIGKILL
         return killed and self._grace_s > 0
@@ -85,7 +90,7 @@ class Child:
         }
         argv = [os.fsencode(argument) for argument in plan.argv]
         fork = Fork(self.id, self.tag, program.kind, argv, environment)
-        self._forks.send(fork, self.output.descriptors)
+        self._forks.fork(fork, self.output.descriptors, self._on_fork_reply)
 
     def attach(self, link: SocketLink, pid: int) -> None:
         self.link, self._attached_pid = link, pid
@@ -113,6 +118,7 @@ class Child:
             for process in self._wrapped:
                 process.signal(signal.Signals[name])
             self._forks.send(Signal(self.id, signal.SIGCONT))
+            self.tell(Halt(name))
         deadline = self._loop.time() + grace_s
         if self._kill_timer is None or deadline < self._kill_timer.when():
             if self._kill_timer is not None:
@@ -192,6 +198,13 @@ class Child:
         lines = [f'File "{file}", line {line}, in {name}' for file, line, name in reversed(frames)]
         lines = lines or ["(no stack: it did not answer, and may be stuck in the kernel)"]
         return "\n".join(lines + ["(the process is stopped, as by SIGSTOP)"] * stopped)
+
+    def _on_fork_reply(self, reply: Forked | Reaped) -> None:
+        if isinstance(reply, Forked):
+            self.pid = reply.pid
+            self._forks.note_pid(self.tag, reply.pid)
+        else:
+            self.status.set_result(reply.status)
 
     def _attached_process(self) -> processes.Process | None:
         if self._attached_pid is None or self.link is None or self.link.gone.is_set():

@@ -20,8 +20,8 @@ from outlast.agent.snapshots import Snapshots
 from outlast.coordinator.links import SocketLink
 from outlast.coordinator.network import interface_of
 from outlast.core import messages as m
+from outlast.core.report_messages import Enrolled
 from outlast.errands import describe
-from outlast.forkserver.protocol import Forked, Reaped
 from outlast.processes import Process
 from outlast.wire import WireError
 
@@ -55,8 +55,8 @@ class Crew:
         self.oom = OomWatch()
         self.children: dict[str, Child] = {}
         self.elastic = False
+        self.reporting = False
         self.address = "127.0.0.1"
-        forks.on_reply = self._on_fork_reply
 
     async def open(self) -> None:
         self._server = await asyncio.get_running_loop().create_unix_server(
@@ -81,7 +81,8 @@ class Crew:
         self.places = places
         self.address = spawn.address
         self.elastic |= spawn.elastic
-        child = self.children[spawn.worker] = Child(spawn, self._forks)
+        child = Child(spawn.worker, self._forks, spawn.local_rank, spawn.rank)
+        self.children[child.id] = child
         self._run(self._live(child, spawn))
 
     def tell(self, child: Child, order: m.Order) -> None:
@@ -115,7 +116,7 @@ class Crew:
 
     def report_survivors(self, survivors: list[Process]) -> None:
         for process in survivors:
-            self._say(f"WARNING: process {process.pid} ({process.name}) has survived SIGKILL")
+            self._say(process.survival_warning())
 
     async def _live(self, child: Child, spawn: m.Spawn) -> None:
         # A dead worker's descendants may hold its GPU or its ports.
@@ -157,14 +158,6 @@ class Crew:
     def _interface(self) -> str | None:
         return interface_of(self.address if self._launch.settings.max_nodes > 1 else "127.0.0.1")
 
-    def _on_fork_reply(self, reply: Forked | Reaped) -> None:
-        child = self.children[reply.worker]
-        if isinstance(reply, Forked):
-            child.pid = reply.pid
-            self._forks.note_pid(child.tag, reply.pid)
-        else:
-            child.status.set_result(reply.status)
-
     async def _greet(self, link: SocketLink) -> None:
         credentials = link.socket.getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
@@ -184,7 +177,8 @@ class Crew:
             ):
                 child.attach(link, pid)
                 link.trust(m.FromOwnWorker, None)
-                link.send(m.Attached(self.places.run_dir, child.page_path))
+                validates = self._launch.validator is not None
+                link.send(m.Attached(self.places.run_dir, child.page_path, validates))
                 link.start(functools.partial(self._on_message, child), lambda _: None)
                 return
         link.abort()
@@ -194,7 +188,8 @@ class Crew:
             case m.Attach():
                 return
             case m.Signalled():
-                self._on_signal(message.signal)
+                if not child.signalled:  # Otherwise it is our own.
+                    self._on_signal(message.signal)
                 return
             case m.Borrow():
                 self._run(self._lend(child, message))
@@ -208,6 +203,8 @@ class Crew:
                 self._snapshots.on_captured(message)
             case m.Parked():
                 self.elastic, child.member, child.parked = True, False, message
+            case Enrolled():
+                self.reporting = True
             case m.Left():
                 child.note_error(message.error)
                 child.member, child.parked = False, None

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 from outlast import processes
-from outlast.forkserver.protocol import INTERPRETER, Forked, Reaped, Reply, Request, Started
+from outlast.forkserver.protocol import INTERPRETER, Fork, Forked, Reaped, Reply, Request, Started
 from outlast.processes import Process, Walk
 from outlast.wire import Frames, frame
 
@@ -41,7 +41,7 @@ class ForkServer:
         self._spared: dict[int, int | None] = {}  # The tags still in use, with their worker's pid.
         self._sessions: deque[int] = deque(maxlen=1024)
         self.alive = True
-        self.on_reply: Callable[[Forked | Reaped], None] = lambda _: None
+        self._listeners: dict[str, Callable[[Forked | Reaped], None]] = {}
         self.on_death: Callable[[], None] = lambda: None
         self._loop.add_reader(self._channel, self._receive)
 
@@ -54,6 +54,12 @@ class ForkServer:
         if processes.own_pid() == os.getpid():  # Otherwise /proc has other numbers.
             self._spared[tag] = pid
             self._sessions.append(pid)
+
+    def fork(
+        self, request: Fork, descriptors: list[int], listener: Callable[[Forked | Reaped], None]
+    ) -> None:
+        self._listeners[request.worker] = listener
+        self.send(request, descriptors)
 
     def send(self, request: Request, descriptors: list[int] | None = None) -> None:
         """Takes the descriptors over."""
@@ -176,8 +182,10 @@ class ForkServer:
         while (reply := self._frames.pop()) is not None:
             if isinstance(reply, Started):
                 self._proc_pid = reply.proc_pid
+            elif isinstance(reply, Forked):
+                self._listeners[reply.worker](reply)
             else:
-                self.on_reply(reply)
+                self._listeners.pop(reply.worker)(reply)
 
     def _disconnect(self) -> None:
         if self.alive:

@@ -7,10 +7,10 @@ import resource
 import secrets
 import signal
 import socket
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any, assert_never
 
-from outlast.agent import preload
+from outlast.agent import preload, scanner
 from outlast.agent.beacon import Beacon, Sign
 from outlast.agent.console import Console
 from outlast.agent.crew import Crew
@@ -19,10 +19,12 @@ from outlast.agent.launch import Launch
 from outlast.agent.places import Places
 from outlast.agent.snapshots import Snapshots
 from outlast.agent.uplink import Connection, Uplink
+from outlast.agent.validator import Validator
 from outlast.coordinator.election import Over
 from outlast.coordinator.links import Link
 from outlast.coordinator.network import reserve_port
 from outlast.core import messages as m
+from outlast.core.report_messages import Scan, Validate
 from outlast.core.values import ExitCode
 from outlast.errands import Errands
 from outlast.errors import UsageError
@@ -31,10 +33,10 @@ from outlast.forkserver.protocol import Preload, search_path
 _FLUSH_S = 30.0
 
 
-def run(launch: Launch) -> int:
+def run(launch: Launch) -> m.Dismiss:
     """When it returns, no process that it started is left."""
 
-    async def main() -> int:
+    async def main() -> m.Dismiss:
         with contextlib.ExitStack() as stack:
             ports = [launch.store_port, *launch.worker_ports]
             return await Agent(launch, [_reserve(stack, launch, port) for port in ports]).run()
@@ -85,14 +87,22 @@ class Agent:
             run=self._start_task,
         )
         path = search_path(program.kind, program.argv[0])
-        self._outlook = preload.look_at(program, path)
+        self._outlook = (
+            preload.look_at(program, path)
+            if launch.modules is None
+            else preload.Outlook(launch.modules, elastic=False)
+        )
+        self._validator = (
+            Validator(launch.validator, self._forks, self._say) if launch.validator else None
+        )
+        self._scans = Errands("outlast-scan")
         if launch.preload and self._outlook.modules:
             self._forks.send(Preload(self._outlook.modules, path))
         if launch.settings.hang_timeout_s and program.kind == "command":
             self._say("WARNING: --hang-timeout sees inside a program only once it uses @elastic")
         _allow_many_connections()
 
-    async def run(self) -> int:
+    async def run(self) -> m.Dismiss:
         try:
             await self._crew.open()
             self._start_task(self._stay_connected())
@@ -121,7 +131,7 @@ class Agent:
             self._beacon.close()
         if outcome.death is not None:
             self._launch.launcher.record_failure(outcome.death)
-        return int(outcome.code)
+        return outcome
 
     async def _wind_down(self, outcome: m.Dismiss) -> None:
         """Lets the last trees go in their own time, and a coordinator here serve the others on."""
@@ -183,10 +193,11 @@ class Agent:
 
     def _on_signal(self, name: str) -> None:
         self._interrupts += name == "SIGINT"
-        if self._interrupts > 1:
+        if self._interrupts >= self._launch.interrupts_to_kill:
             self._killed.set()
+            which = "a second" if self._interrupts > 1 else "an"
             self._finish(
-                m.Dismiss(ExitCode.STOPPED, "killed by a second interrupt, without saving")
+                m.Dismiss(ExitCode.STOPPED, f"killed by {which} interrupt, without saving")
             )
             return
         if self._interrupts == 1 and name == "SIGINT" and self._crew.children:
@@ -246,6 +257,8 @@ class Agent:
             self._say(f"lost the coordinator: {reason}")
             self._snapshots.forget_pending()
             crew.on_coordinator_lost()
+            if self._validator is not None:
+                self._validator.cancel()
             await crew.settled(lambda child: child.released)
             self._leave_unless_reconnected()
 
@@ -266,6 +279,7 @@ class Agent:
                 via=connection.via,
                 sees_folder=election.sees_folder,
                 declared=self._outlook.elastic or self._crew.elastic,
+                reporting=self._crew.reporting,
                 survivors=[child.survivor for child in self._crew.children.values()],
                 held=self._snapshots.held(),
                 standing=self._standing,
@@ -306,7 +320,12 @@ class Agent:
             case m.Pin() | m.Unpin():
                 snapshots.pin(command.stamp, pinned=isinstance(command, m.Pin))
             case m.Write():
-                self._start_task(self._write(command, places))
+                self._answer(snapshots.write(command, places.storage))
+            case Scan():
+                self._answer(self._scans.run(lambda: scanner.scan(command, places.storage)))
+            case Validate():
+                assert self._validator is not None
+                self._answer(self._validator.run(command, places))
             case m.Say():
                 self._say(command.text)
             case m.Dismiss():
@@ -325,11 +344,13 @@ class Agent:
         else:
             self._crew.tell(child, command.order)
 
-    async def _write(self, order: m.Write, places: Places) -> None:
-        link = self._link
-        written = await self._snapshots.write(order, places.storage)
-        if link is self._link:  # A later coordinator knows nothing of this attempt.
-            self._report(written)
+    def _answer(self, work: Awaitable[m.NodeMessage]) -> None:
+        async def answer(link: Link | None) -> None:
+            message = await work
+            if link is self._link:  # A later coordinator knows nothing of this order.
+                self._report(message)
+
+        self._start_task(answer(self._link))
 
 
 def _allow_many_connections() -> None:

@@ -63,6 +63,7 @@ def look_at(program: Program, search_path: str) -> Outlook:
         modules.append(
             "outlast.worker.warm" if "outlast" in text else "outlast.worker.torch_private"
         )
+        modules += ["outlast.train"] * bool(re.search(r"outlast(\.| import )train\b", text))
     return Outlook(modules, elastic is not None)
 
 

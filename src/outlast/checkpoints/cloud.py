@@ -44,6 +44,12 @@ class CloudStorage(Storage):
         paths = [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
+    def files(self, folder: str) -> Iterator[tuple[str, int]]:
+        with self._errors(folder):
+            for batch in obstore.list(self._store, folder or None):
+                for item in batch:
+                    yield item["path"].removeprefix(f"{folder}/"), item["size"]
+
     def size(self, path: str) -> int:
         with self._errors(path):
             return obstore.head(self._store, path)["size"]
@@ -74,15 +80,20 @@ class CloudStorage(Storage):
             obstore.put(self._store, path, data)
 
     def write(self, path: str, data: memoryview) -> None:
-        part_bytes = max(_PART_BYTES, len(data) // _MAX_PARTS + 1)
-        parts = (bytes(data[i : i + part_bytes]) for i in range(0, len(data), part_bytes))
+        chunks = (bytes(data[i : i + _PART_BYTES]) for i in range(0, len(data), _PART_BYTES))
+        self.add(path, chunks, len(data))
+
+    def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
+        part_bytes = max(_PART_BYTES, size // _MAX_PARTS + 1)
         with self._errors(path):
-            if len(data) <= part_bytes:
-                obstore.put(self._store, path, bytes(data), use_multipart=False)
+            if size <= part_bytes:
+                obstore.put(self._store, path, b"".join(chunks), use_multipart=False)
             else:
+                parts = map(bytes, chunks)
                 obstore.put(
                     self._store, path, parts, chunk_size=part_bytes, max_concurrency=_PARALLEL_PARTS
                 )
+        return True
 
     def remove(self, path: str) -> None:
         with self._errors(path):

@@ -50,7 +50,7 @@ class Resigned(_Record):
 
 
 class Reserved(_Record):
-    """On storage that cannot rename, an attempt writes straight into this folder."""
+    """A report, or any attempt on storage that cannot rename, writes straight into this folder."""
 
     folder: str
 
@@ -60,6 +60,12 @@ class Committed(_Record):
     staged: str
     displaces: bool = False  # A folder of that name was there, and goes aside.
     rejected: list[str] = []  # Damaged checkpoints, now written off.
+
+
+class Amended(_Record):
+    """A validation has ended: this is what the checkpoint's entry is now."""
+
+    entry: Entry
 
 
 class Deleted(_Record):
@@ -72,7 +78,7 @@ class Finished(_Record):
     """The ``@elastic`` function ran to its end."""
 
 
-JournalRecord = Leader | Resigned | Reserved | Committed | Deleted | Finished
+JournalRecord = Leader | Resigned | Reserved | Committed | Amended | Deleted | Finished
 
 
 class Journal:
@@ -156,6 +162,9 @@ class Journal:
                 if entry.folder in self.reserved:
                     self.reserved[entry.folder] = True
                 self.last_commit, self.finished_at = record, 0
+            case Amended(entry=entry):
+                if (known := self.entries.get(entry.name)) and known.attempt == entry.attempt:
+                    self.entries[entry.name] = entry
             case Deleted():
                 if (known := self.entries.get(record.name)) and known.attempt == record.attempt:
                     del self.entries[record.name]

@@ -6,9 +6,10 @@ leaves work that the next leader completes, and a deposed leader is stopped befo
 
 import contextlib
 import itertools
+import re
 
-from outlast.checkpoints.journal import Committed, Deleted, Journal, Reserved
-from outlast.checkpoints.manifest import CheckpointReader, write_manifest
+from outlast.checkpoints.journal import JOURNAL, Amended, Committed, Deleted, Journal, Reserved
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
 from outlast.core.catalog import Catalog, Entry
 from outlast.core.values import FileSum
 from outlast.errors import CheckpointError
@@ -16,6 +17,8 @@ from outlast.errors import CheckpointError
 CHECKPOINTS = "checkpoints"
 STAGING = "staging"
 ASIDE = "aside"
+# All that Outlast itself puts into a run's folder.
+OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, "events.jsonl", "leases", "logs", "requests"}
 
 
 class Ledger:
@@ -25,17 +28,17 @@ class Ledger:
         self._journal = journal
         self._storage = journal.storage
         self._attempts = itertools.count(1)
+        self._in_use: set[str] = set()  # Reserved in this term, and still being written.
 
     def recover(self) -> Catalog:
         """Completes what earlier leaders committed to, and removes what they only began."""
         journal, storage = self._journal, self._storage
         if journal.last_commit is not None and storage.renames:
             self._publish(journal.last_commit)
-        present = {f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)}
-        for folder in present:
-            if folder in journal.deleted:
-                self._remove(journal.deleted[folder])
-            elif journal.reserved.get(folder) is False and not journal.damage:
+        for deleted in journal.deleted.values():
+            self._remove(deleted)
+        for folder in (f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)):
+            if journal.reserved.get(folder) is False and not journal.damage:
                 storage.remove(folder)
         for name in storage.names(STAGING):
             term = name.partition("-")[0]
@@ -50,11 +53,21 @@ class Ledger:
         journal = self._journal
         if self._storage.renames:
             return f"{STAGING}/{journal.term}-{next(self._attempts)}-{name}"
-        folders = (f"{CHECKPOINTS}/{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
-        folder = next(
-            f for f in folders if f not in journal.reserved and not self._storage.names(f)
-        )
+        return self.reserve(name)
+
+    def reserve(self, name: str) -> str:
+        """An empty folder in ``checkpoints/``, with a number after the name if that is taken.
+
+        An upload to object storage replaces what is there, so no name is used twice there: a node
+        that was cut off may still be writing.
+        """
+        journal, storage = self._journal, self._storage
+        taken = self._in_use if storage.renames else journal.reserved
+        names = (f"{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
+        folders = (f"{CHECKPOINTS}/{each}" for each in names if each not in journal.entries)
+        folder = next(f for f in folders if f not in taken and not storage.names(f))
         journal.append(Reserved(folder))
+        self._in_use.add(folder)
         return folder
 
     def commit(
@@ -69,12 +82,18 @@ class Ledger:
         displaces = staged != entry.folder and storage.exists(entry.folder)
         record = Committed(entry, staged, displaces, rejected)
         self._journal.append(record)
+        self._in_use.discard(staged)
         self._publish(record)
 
+    def amend(self, entry: Entry) -> None:
+        self._journal.append(Amended(entry))
+
     def discard(self, staged: str) -> None:
-        """Removes an attempt, unless its commit was recorded."""
-        last = self._journal.last_commit
-        if (last is None or last.staged != staged) and not self._journal.superseded():
+        """Removes an attempt, unless its commit was recorded or its folder is a script's own."""
+        journal, last = self._journal, self._journal.last_commit
+        ours = staged in self._in_use or staged.startswith(f"{STAGING}/")
+        if ours and (last is None or last.staged != staged) and not journal.superseded():
+            self._in_use.discard(staged)
             self._storage.remove(staged)
 
     def delete(self, entry: Entry) -> None:
@@ -100,11 +119,15 @@ class Ledger:
 
     def _remove(self, record: Deleted) -> None:
         storage = self._storage
-        parent, _, name = record.folder.rpartition("/")
-        if parent != CHECKPOINTS or name in ("", ".", ".."):
+        name = record.folder.rpartition("/")[2]
+        if not may_hold_checkpoint(record.folder):
             return  # Whatever a record says, nothing else is ours to delete.
         if not storage.renames:
-            storage.remove(record.folder)
+            # A removal that was cut short may have taken the manifest already.
+            ours = self._journal.reserved.get(record.folder)
+            bare = not storage.exists(f"{record.folder}/{MANIFEST}")
+            if self._holds(record.folder, record.attempt) or (bare and ours):
+                storage.remove(record.folder)
             return
         # Names recur: the folder may be a later attempt's by now, and this one's moved aside.
         displaced = [f"{ASIDE}/{each}" for each in storage.names(ASIDE) if each.startswith(name)]
@@ -119,6 +142,13 @@ class Ledger:
             return CheckpointReader(self._storage, folder).manifest.attempt == attempt
         except CheckpointError:
             return False
+
+
+def may_hold_checkpoint(folder: str) -> bool:
+    """Whether it lies directly in ``checkpoints/``, or beside that and is none of Outlast's."""
+    parent, _, name = folder.rpartition("/")
+    beside = "/" not in folder and name not in OWN_NAMES
+    return name not in ("", ".", "..") and (parent == CHECKPOINTS or beside)
 
 
 def strays(journal: Journal) -> list[Entry]:
@@ -140,6 +170,10 @@ def catalog_of(journal: Journal) -> Catalog:
 
 
 def _has_unlisted(journal: Journal) -> bool:
-    names = journal.storage.names(CHECKPOINTS)
-    folders = (f"{CHECKPOINTS}/{name}" for name in names if name.startswith("step-"))
-    return any(journal.damage or folder not in journal.reserved for folder in folders)
+    folders = (f"{CHECKPOINTS}/{name}" for name in journal.storage.names(CHECKPOINTS))
+    return any(
+        name == MANIFEST or re.fullmatch(r"shard-\d+-of-\d+\.safetensors", name)
+        for folder in folders
+        if journal.damage or folder not in journal.reserved
+        for name in journal.storage.names(folder)
+    )

@@ -5,10 +5,12 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 
 from outlast.checkpoints.storage import Storage
 
+_DRAFT = ".draft-"
 _BLOCK_BYTES = 4096
 _WRITE_BYTES = 64 * 2**20
 _DIRECT_FROM_BYTES = 2**20
@@ -25,6 +27,10 @@ class LocalStorage(Storage):
             return os.listdir(self.locate(folder))
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def files(self, folder: str) -> Iterator[tuple[str, int]]:
+        if os.path.lexists(self.locate(folder)):
+            yield from _walk(self.locate(folder), "", [])
 
     def size(self, path: str) -> int:
         with _opened(self.locate(path), os.O_RDONLY) as fd:  # Opening defeats NFS's stale sizes.
@@ -44,12 +50,20 @@ class LocalStorage(Storage):
                 done += count
 
     def create(self, path: str, data: bytes) -> bool:
+        created = self.add(path, iter([data]), len(data))
+        if created:
+            _sync_folder(os.path.dirname(self.locate(path)))
+        return created
+
+    def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
         target = self.locate(path)
-        folder = self._make_parent(target)
-        draft = f"{folder}/.draft-{os.urandom(8).hex()}"
+        draft = f"{self._make_parent(target)}/{_DRAFT}{os.urandom(8).hex()}"
         try:
             with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-                _write_all(fd, memoryview(data))
+                at = 0
+                for chunk in chunks:
+                    _write_all(fd, memoryview(chunk), at=at)
+                    at += len(chunk)
                 os.fsync(fd)
             try:
                 os.link(draft, target)
@@ -60,8 +74,17 @@ class LocalStorage(Storage):
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
-        _sync_folder(folder)
         return True
+
+    def sync(self, folder: str, names: Iterable[str]) -> None:
+        folders = {self.location}
+        for path in (self.locate(f"{folder}/{name}") for name in names):
+            with _opened(path, os.O_RDONLY) as fd:
+                os.fsync(fd)
+            while (path := os.path.dirname(path)) not in folders:
+                folders.add(path)
+        for each in folders:
+            _sync_folder(each)
 
     def overwrite(self, path: str, data: bytes) -> None:
         target = self.locate(path)
@@ -122,9 +145,25 @@ def _sync_folder(folder: str) -> None:
                 raise
 
 
-def _write_all(fd: int, data: memoryview, done: int = 0) -> None:
+def _walk(path: str, name: str, above: list[tuple[int, int]]) -> Iterator[tuple[str, int]]:
+    """Follows links, as a copy of the files must."""
+    status = os.stat(path)
+    identity = status.st_dev, status.st_ino
+    if stat.S_ISREG(status.st_mode) and name:
+        yield name, status.st_size
+    elif identity in above:
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+    else:  # A pipe or a device fails here, as what is not a folder.
+        for child in sorted(os.listdir(path)):
+            if not child.startswith(_DRAFT):
+                yield from _walk(
+                    f"{path}/{child}", f"{name}/{child}".lstrip("/"), [*above, identity]
+                )
+
+
+def _write_all(fd: int, data: memoryview, done: int = 0, *, at: int = 0) -> None:
     while done < len(data):
-        done += os.pwrite(fd, data[done : done + _WRITE_BYTES], done)
+        done += os.pwrite(fd, data[done : done + _WRITE_BYTES], at + done)
 
 
 def _write_direct(fd: int, data: memoryview) -> int:

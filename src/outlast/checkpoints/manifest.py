@@ -13,9 +13,9 @@ import xxhash
 
 from outlast.checkpoints import sealed, shards
 from outlast.checkpoints.storage import Storage
-from outlast.core.catalog import Entry
+from outlast.core.catalog import Entry, Kind, folder_name
 from outlast.core.values import FileSum, Metrics
-from outlast.errors import CheckpointError, Unreadable
+from outlast.errors import CheckpointError, Unreadable, UsageError
 
 MANIFEST = "outlast.json"
 SEGMENT_BYTES = 4 * 2**20
@@ -23,7 +23,7 @@ _READERS = 8
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    kind: str = "state"
+    kind: Kind = "state"
     name: str
     step: int
     attempt: str
@@ -32,11 +32,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, FileSum]
 
     def entry(self, folder: str) -> Entry:
-        return Entry(self.name, self.step, self.attempt, folder, self.metrics, self.finite)
+        name = self.name if self.kind == "state" else folder_name(folder)
+        return Entry(name, self.step, self.attempt, folder, self.metrics, self.finite, self.kind)
 
 
 def write_manifest(storage: Storage, folder: str, entry: Entry, files: dict[str, FileSum]) -> None:
     manifest = Manifest(
+        kind=entry.kind,
         name=entry.name,
         step=entry.step,
         attempt=entry.attempt,
@@ -88,15 +90,23 @@ class CheckpointReader:
     def locate(self, name: str) -> str:
         return self._storage.locate(self._prefix + name)
 
+    def require_size(self, name: str) -> None:
+        expected = self.manifest.files[name].size
+        with self._reading(name) as path:
+            size = self._storage.size(path)
+        if size != expected:
+            raise CheckpointError(f"{self.locate(name)} has {size} bytes instead of {expected}")
+
     def layouts(self) -> dict[str, shards.Layout]:
         """The shards' headers, in the order of their parts."""
+        if self.manifest.kind != "state":
+            raise UsageError(
+                f"{self.locate('').rstrip('/')} holds a script's own files, and not a State;"
+                " outlast.train.Checkpoint reads those"
+            )
 
         def layout(name: str) -> shards.Layout:
-            expected = self.manifest.files[name].size
-            with self._reading(name) as path:
-                size = self._storage.size(path)
-            if size != expected:
-                raise CheckpointError(f"{self.locate(name)} has {size} bytes instead of {expected}")
+            self.require_size(name)
             return shards.read_layout(lambda at, n: self.read(name, at, n), self.locate(name))
 
         names = sorted(self.manifest.files)

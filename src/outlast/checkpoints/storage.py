@@ -1,6 +1,7 @@
 """Where a run's files live. Paths are relative to its root, with forward slashes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 
 from outlast.errors import UsageError
 
@@ -17,6 +18,10 @@ class Storage(ABC):
     @abstractmethod
     def names(self, folder: str) -> list[str]:
         """The names directly inside a folder; none if it is absent."""
+
+    @abstractmethod
+    def files(self, folder: str) -> Iterator[tuple[str, int]]:
+        """The names and sizes of all files below a folder; none if it is absent."""
 
     @abstractmethod
     def size(self, path: str) -> int: ...
@@ -39,6 +44,13 @@ class Storage(ABC):
     @abstractmethod
     def write(self, path: str, data: memoryview) -> None:
         """Writes a file of any size, durably."""
+
+    @abstractmethod
+    def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
+        """Streams a file that appears whole. Where storage can tell, False means that it exists."""
+
+    def sync(self, folder: str, names: Iterable[str]) -> None:  # noqa: B027
+        """Makes files durable that ``add`` or a script has written, if they are not yet."""
 
     @abstractmethod
     def remove(self, path: str) -> None:

@@ -1,13 +1,17 @@
 """``outlast run``."""
 
 import contextlib
-from typing import Any
+import dataclasses
+from typing import TYPE_CHECKING, Any
 
 from outlast.cli import parsing
-from outlast.core.values import Cadence, Score, Settings
+from outlast.core.values import Cadence, Score, Settings, Validation
 from outlast.errors import UsageError
 from outlast.platforms import flags, paddle_flags, torchrun_flags
 from outlast.platforms.flags import Flag
+
+if TYPE_CHECKING:
+    from outlast.agent.launch import Launch
 
 
 def _cadence(text: str) -> Cadence:
@@ -23,6 +27,13 @@ def _score(text: str) -> Score:
     if not metric or order not in ("min", "max"):
         raise ValueError("METRIC:min or METRIC:max")
     return Score(metric, "min" if order == "min" else "max")
+
+
+def _function(text: str) -> tuple[str, str]:
+    module, _, function = text.rpartition(":")
+    if not module or not function.isidentifier():
+        raise ValueError("MODULE:FUNCTION")
+    return module, function
 
 
 def _location(text: str) -> str:
@@ -50,8 +61,15 @@ FLAGS = [
     ),
     Flag("--checkpoint-every", _cadence, "also at a stop and at the end", "5m", "STEPS|T"),
     Flag("--snapshot-every", _cadence, "to memory (default: at a cost of 1%)", metavar="STEPS|T"),
-    Flag("--keep", flags.whole(1), "the best N, and the latest two (default: 3)", metavar="N"),
+    Flag(
+        "--keep",
+        flags.whole(1),
+        "the best N, and the latest (default: 3; all, for report())",
+        metavar="N",
+    ),
     Flag("--score", _score, "what makes one best (default: being newer)", metavar="METRIC:min|max"),
+    Flag("--validate", _function, "validates checkpoints meanwhile", metavar="MODULE:FUNCTION"),
+    Flag("--validate-timeout", _time, "a validation that takes longer is killed", metavar="T"),
     Flag("--resume-nonfinite", None, "resume also from a checkpoint with NaN or infinite weights"),
     Flag(
         "--hang-timeout",
@@ -79,7 +97,7 @@ FLAGS = [
 def main(argv: list[str]) -> int:
     paddle = _asks_for_paddle(argv)
     theirs = paddle_flags.FLAGS if paddle else torchrun_flags.FLAGS
-    found, command = parsing.scan(argv, [theirs, FLAGS])
+    found, _ = parsing.scan(argv, [theirs, FLAGS])
     if any(flag.name == "--help" for flag, _ in found):
         print("usage: outlast run [flags] SCRIPT [args]\n\nTimes are written 90, 90s, 15m or 2h.")
         print("\nOutlast's flags:", *parsing.describe(FLAGS), sep="\n")
@@ -87,10 +105,19 @@ def main(argv: list[str]) -> int:
             f"\n{'Paddle' if paddle else 'torchrun'}'s flags:", *parsing.describe(theirs), sep="\n"
         )
         return 0
+    from outlast.agent import node
+
+    return node.run(prepare(argv)).code
+
+
+def prepare(argv: list[str]) -> "Launch":
+    paddle = _asks_for_paddle(argv)
+    theirs = paddle_flags.FLAGS if paddle else torchrun_flags.FLAGS
+    found, command = parsing.scan(argv, [theirs, FLAGS])
     given = parsing.values([*theirs, *FLAGS], found, variables_win=paddle)
     if not command:
         raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
-    return _run(given, command, paddle=paddle)
+    return _launch(given, command, paddle=paddle)
 
 
 def _asks_for_paddle(argv: list[str]) -> bool:
@@ -105,11 +132,10 @@ def _asks_for_paddle(argv: list[str]) -> bool:
     return False
 
 
-def _run(given: dict[str, Any], command: list[str], *, paddle: bool) -> int:
-    from outlast.agent import node
+def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Launch":
     from outlast.coordinator.election import Rendezvous
     from outlast.platforms import paddle as paddle_contract
-    from outlast.platforms import torchrun
+    from outlast.platforms import programs, torchrun
 
     settings = Settings(
         min_workers=given["min_workers"],
@@ -117,6 +143,7 @@ def _run(given: dict[str, Any], command: list[str], *, paddle: bool) -> int:
         snapshot_every=given["snapshot_every"],
         keep=given["keep"],
         score=given["score"],
+        validation=Validation(given["validate_timeout"]) if given["validate"] else None,
         resume_nonfinite=given["resume_nonfinite"],
         hang_timeout_s=given["hang_timeout"],
         hang_report_s=given["hang_report"],
@@ -129,9 +156,14 @@ def _run(given: dict[str, Any], command: list[str], *, paddle: bool) -> int:
     if paddle and given["bare"]:
         raise UsageError("--bare and --launcher paddle cannot be used together")
     base = Rendezvous(run_dir=given["run_dir"], reopen=given["reopen"])
-    launch = (paddle_contract if paddle else torchrun).launch(given, command, settings, base)
+    launch: Launch = (paddle_contract if paddle else torchrun).launch(
+        given, command, settings, base
+    )
     if launch.settings.max_nodes == 1 and (settings.min_workers or 0) > launch.workers:
         raise UsageError(
             f"--min-workers is {settings.min_workers}, and the job has {launch.workers}"
         )
-    return node.run(launch)
+    if given["validate"] is None:
+        return launch
+    validator = programs.validator(given["validate"], launch.program)
+    return dataclasses.replace(launch, validator=validator)

@@ -10,8 +10,7 @@ import msgspec
 
 from outlast import __version__
 from outlast.coordinator.links import SocketLink
-from outlast.core.messages import Message
-from outlast.core.values import Settings
+from outlast.core.values import Message, Settings
 from outlast.errands import describe
 from outlast.errors import UsageError
 
@@ -50,6 +49,7 @@ _MISMATCH = (
     " node, or share the home folder that holds .outlast/token."
 )
 _FLAGS = {
+    "validation": "--validate",
     "min_nodes": "--nnodes",
     "max_nodes": "--nnodes",
     "passes_checkpoint": "the use of ${checkpoint}",

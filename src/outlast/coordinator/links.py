@@ -6,7 +6,7 @@ import termios
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
-from outlast.core.messages import Message
+from outlast.core.values import Message
 from outlast.wire import Frames, WireError, frame
 
 GREETING_LIMIT_BYTES = 16 * 1024  # All that a stranger can make us hold.

@@ -205,9 +205,10 @@ class Coordinator:
                     link.send(action.command)
             case a.Log():
                 self._log(action.record)
-            case a.Stage():
+            case a.Stage() | a.Reserve():
+                find = ledger.stage if isinstance(action, a.Stage) else ledger.reserve
                 self._store(
-                    lambda: a.Staged(action.stamp, ledger.stage(action.name)),
+                    lambda: a.Staged(action.stamp, find(action.name)),
                     lambda problem: a.Staged(action.stamp, problem=problem),
                 )
             case a.Commit():
@@ -216,6 +217,8 @@ class Coordinator:
                 )
             case a.Discard():
                 self._store(lambda: ledger.discard(action.folder))
+            case a.Amend():
+                self._store(lambda: ledger.amend(action.entry))
             case a.Delete():
                 self._store(lambda: ledger.delete(action.entry))
             case a.MarkFinished():

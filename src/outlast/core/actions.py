@@ -23,7 +23,7 @@ class NodeLost:
 
 @dataclass(frozen=True, slots=True)
 class Staged:
-    """Answers ``Stage``."""
+    """Answers ``Stage`` and ``Reserve``."""
 
     stamp: Stamp
     folder: str = ""
@@ -97,6 +97,14 @@ class Stage:
 
 
 @dataclass(frozen=True, slots=True)
+class Reserve:
+    """Likewise for a report, whose files go straight to where they will stay."""
+
+    stamp: Stamp
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
 class Commit:
     stamp: Stamp
     folder: str
@@ -110,6 +118,13 @@ class Discard:
     """Remove what an abandoned attempt staged."""
 
     folder: str
+
+
+@dataclass(frozen=True, slots=True)
+class Amend:
+    """Store a validation's outcome."""
+
+    entry: Entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,4 +155,6 @@ class Survey:
     occasion: Literal["launch", "stop"]
 
 
-Action = Send | Log | Stage | Commit | Discard | Delete | MarkFinished | Close | Survey
+Action = (
+    Send | Log | Stage | Reserve | Commit | Discard | Amend | Delete | MarkFinished | Close | Survey
+)

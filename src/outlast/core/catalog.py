@@ -2,11 +2,25 @@
 
 import math
 from collections.abc import Iterable
+from typing import Literal
 
+from outlast.core.blame import count
 from outlast.core.values import Metrics, Score, Value
 
 DEFAULT_KEEP = 3
 ALWAYS_KEPT = 2  # So that there is one to fall back to when the latest is damaged.
+
+Kind = Literal["state", "files"]  # A State's shards, or what a script has reported.
+Status = Literal[
+    "committed", "pending_validation", "validated", "validation_failed", "validation_timeout"
+]
+
+
+class Task(Value):
+    """A validation that was asked for."""
+
+    kwargs: Metrics = {}
+    timeout_s: float | None = None
 
 
 class Entry(Value):
@@ -18,10 +32,19 @@ class Entry(Value):
     folder: str
     metrics: Metrics = {}
     finite: bool = True
+    kind: Kind = "state"
+    status: Status = "committed"
+    task: Task | None = None
 
 
 def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
+
+
+def folder_name(folder: str) -> str:
+    """Of a reported checkpoint: its path from ``checkpoints/``, which it may lie beside."""
+    parent, _, name = folder.rpartition("/")
+    return name if parent else f"../{name}"
 
 
 class Catalog:
@@ -29,6 +52,7 @@ class Catalog:
 
     def __init__(self, entries: Iterable[Entry] = (), *, unreadable: bool = False) -> None:
         self._entries = {entry.name: entry for entry in entries}
+        self.pending = {e.name: e for e in self.entries if e.status == "pending_validation"}
         self._rejected: list[str] = []
         self._had_any = unreadable or bool(self._entries)
 
@@ -51,30 +75,62 @@ class Catalog:
 
     def add(self, entry: Entry) -> Entry | None:
         """Returns the entry of that name that it replaces, if any."""
-        replaced = self._entries.pop(entry.name, None)
-        self._entries[entry.name] = entry
+        replaced = self.remove(entry.name)
+        self.amend(entry)
         self._rejected.clear()
         self._had_any = True
         return replaced
 
-    def remove(self, name: str) -> None:
-        self._entries.pop(name, None)
+    def amend(self, entry: Entry) -> None:
+        """The entry of that name keeps its place in the order."""
+        self._entries[entry.name] = entry
+        self.pending.pop(entry.name, None)
+        if entry.status == "pending_validation":
+            self.pending[entry.name] = entry
+
+    def remove(self, name: str) -> Entry | None:
+        self.pending.pop(name, None)
+        return self._entries.pop(name, None)
 
     def reject(self, name: str) -> bool:
         """Stops counting on a damaged checkpoint. Returns whether that is news."""
-        if self._entries.pop(name, None) is None:
+        if self.remove(name) is None:
             return False
         self._rejected.append(name)
         return True
 
     def surplus(self, keep: int | None, score: Score | None) -> list[Entry]:
-        """All but the best ``keep`` and the latest. Non-finite ones take no finite one's place."""
+        """All but the best ``keep``, the latest, and those that await validation.
+
+        Non-finite ones take no finite one's place.
+        """
+        last = self.latest(nonfinite=True)
+        if last is None or (last.kind == "files" and keep is None):
+            return []
         entries = self.entries
         finite = [entry for entry in entries if entry.finite]
-        ranked = sorted(finite, key=lambda entry: _merit(entry, score))  # Ties favour the newer.
-        kept = [*ranked[-(keep or DEFAULT_KEEP) :], *finite[-ALWAYS_KEPT:], *entries[-1:]]
+        kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *self.pending.values()]
+        kept += finite[-ALWAYS_KEPT:] if last.kind == "state" else []
         names = {entry.name for entry in kept}
         return [entry for entry in entries if entry.name not in names]
+
+    def refusal(self) -> str:
+        """What to say when there were checkpoints, and ``latest`` finds none."""
+        hint = (
+            f" {count(len(self._entries), 'checkpoint')} with non-finite weights can be taken with"
+            " --resume-nonfinite."
+            if self._entries
+            else ""
+        )
+        return (
+            "this run has checkpoints, but none that is good, and it will not start over silently."
+            f"{hint} Restore one from a backup, or choose another --run-dir."
+        )
+
+
+def ranked(entries: Iterable[Entry], score: Score | None) -> list[Entry]:
+    """Worst first. Ties favour the newer."""
+    return sorted(entries, key=lambda entry: _merit(entry, score))
 
 
 def _merit(entry: Entry, score: Score | None) -> tuple[int, float]:

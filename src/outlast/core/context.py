@@ -8,6 +8,8 @@ from outlast.core.records import Record
 from outlast.core.roster import Node, Roster, Worker
 from outlast.core.values import Death, ExitCode, Settings
 
+_BAD = (ExitCode.FAILED, ExitCode.USAGE)
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:
@@ -15,6 +17,7 @@ class Ending:
     reason: str
     death: Death | None = None
     join_timeout: bool = False
+    rank: int | None = None  # Whose death that was.
 
 
 class Context:
@@ -68,9 +71,12 @@ class Context:
 
     def end(self, ending: Ending) -> None:
         """Decides the job's outcome. The first failure stands, and overrides a good outcome."""
-        bad = (ExitCode.FAILED, ExitCode.USAGE)
-        if self.ending is None or (self.ending.code not in bad and ending.code in bad):
+        if self.ending is None or (not self.ending_is_bad and ending.code in _BAD):
             self.ending = ending
+
+    @property
+    def ending_is_bad(self) -> bool:
+        return self.ending is not None and self.ending.code in _BAD
 
     @property
     def refused(self) -> bool:

@@ -5,6 +5,7 @@ from outlast.core.hangs import HangWatch
 from outlast.core.inquest import Inquest
 from outlast.core.messages import Drain
 from outlast.core.records import Waiting, WorkerFailed
+from outlast.core.reports import Reports
 from outlast.core.roster import Node, Worker
 from outlast.core.staffing import Staffing
 from outlast.core.values import ExitCode, Failure, Raised
@@ -14,20 +15,28 @@ CULPRIT_PATIENCE_S = 20.0
 
 class Gang:
     def __init__(
-        self, context: Context, staffing: Staffing, inquest: Inquest, hangs: HangWatch
+        self,
+        context: Context,
+        staffing: Staffing,
+        inquest: Inquest,
+        hangs: HangWatch,
+        reports: Reports,
     ) -> None:
         self._context = context
         self._staffing = staffing
         self._inquest = inquest
         self._hangs = hangs
+        self._reports = reports
 
     def begin(self) -> None:
         self._hangs.restart()
+        self._reports.begin()
         self._inquest.done.clear()
-        self._context.cancel("last call", "resize", "verdict", "farewell")
+        self._context.cancel("last call", "resize", "verdict", "farewell", "uploads")
 
     def on_exit(self, worker: Worker, failure: Failure) -> None:
         context, death = self._context, failure.death
+        self._reports.on_exit(worker, clean=death.clean)
         if death.clean:
             if not worker.dismissed:
                 self._inquest.done.append((worker, failure))
@@ -50,7 +59,11 @@ class Gang:
             return False
         if not node.workers and context.ending is None:
             return False
-        return self._end_all(settings.stop_signal or drain.signal, settings.shutdown_timeout_s)
+        signal = settings.stop_signal or drain.signal
+        if not self._reports.active or self._inquest.open:
+            return self._end_all(signal, settings.shutdown_timeout_s)
+        self._reports.wind_up(signal, f"for up to {settings.shutdown_timeout_s:g} s")
+        return self._end_all(None, settings.shutdown_timeout_s)
 
     def advance(self) -> bool:
         """Returns whether all workers have ended, or are being ended."""
@@ -67,7 +80,11 @@ class Gang:
             raising = ending.join_timeout and not context.due("farewell", settings.failure_grace_s)
             over = ending.code in (ExitCode.FAILED, ExitCode.USAGE) and not raising
             return over and self._end_all("SIGTERM", settings.failure_grace_s)
-        if self._should_grow():
+        if self._reports.over:
+            return self._end_all(None, settings.shutdown_timeout_s)
+        if self._should_grow() and self._reports.active:
+            self._reports.wind_up(None, "to take in more nodes")
+        elif self._should_grow():
             context.log(Waiting("restarting the workers to take in more nodes"))
             return self._end_all(settings.stop_signal or "SIGTERM", settings.shutdown_timeout_s)
         if self._hangs.distributed:
@@ -81,6 +98,8 @@ class Gang:
         workers, grace_s = context.roster.workers, context.settings.failure_grace_s
         if not workers or context.ending is not None:
             return False
+        if self._reports.uploads.under_way and not context.due("uploads", grace_s):
+            return True
         if inquest.declared and not self._hangs.distributed:
             # If a sibling reaches @elastic, what failed can be replaced alone after all.
             return not context.due("verdict", grace_s)

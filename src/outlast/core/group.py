@@ -9,7 +9,6 @@ from collections import OrderedDict
 
 from outlast.core import sources
 from outlast.core.actions import MarkFinished
-from outlast.core.blame import count
 from outlast.core.context import Context, Ending
 from outlast.core.generation import Generation
 from outlast.core.hangs import HangWatch
@@ -319,7 +318,7 @@ class Group:
             reason = f"the workers cannot keep a process group together: {error.summary}"
             context.end(Ending(ExitCode.FAILED, reason, Death(1, error=error)))
         elif choice is None and saves.catalog.had_any:
-            context.end(Ending(ExitCode.FAILED, _no_good_checkpoint(saves)))
+            context.end(Ending(ExitCode.FAILED, saves.catalog.refusal()))
         elif choice is None or rebuild:
             self.needs_restart = True
         else:
@@ -427,17 +426,3 @@ class Group:
             context.dismiss(worker, None, settings.shutdown_timeout_s)
         elif release.code != ExitCode.FINISHED or parked.cause != "returned":
             context.dismiss(worker, None, settings.failure_grace_s)
-
-
-def _no_good_checkpoint(saves: Saves) -> str:
-    nonfinite = len(saves.catalog.entries)
-    hint = (
-        f" {count(nonfinite, 'checkpoint')} with non-finite weights can be taken with"
-        " --resume-nonfinite."
-        if nonfinite
-        else ""
-    )
-    return (
-        "this run has checkpoints, but none that is good, and it will not start over silently."
-        f"{hint} Restore one from a backup, or choose another --run-dir."
-    )

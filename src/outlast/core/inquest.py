@@ -8,7 +8,7 @@ from outlast.core.policy import Budget, Verdict
 from outlast.core.records import Waiting, WorkerFailed
 from outlast.core.roster import Worker
 from outlast.core.staffing import Staffing
-from outlast.core.values import Death, ExitCode, Failure
+from outlast.core.values import ExitCode, Failure
 
 _PREEMPTIONS = ("SIGTERM", "SIGINT", "SIGHUP")
 
@@ -20,6 +20,7 @@ class Inquest:
         self.budget = Budget(context.settings.max_restarts)
         self.declared = False  # The script looks as if it will call @elastic.
         self.elastic = False  # It has done so.
+        self.reporting = False  # It uses outlast.train.
         # The evidence on a gang, since it last started.
         self.pending: list[tuple[float, Worker, Failure]] = []
         self.done: list[tuple[Worker, Failure]] = []  # Those that exited with 0.
@@ -69,6 +70,8 @@ class Inquest:
             return
         if context.ending is None or context.ending_is(ExitCode.STOPPED):
             verdict = self._judge(worker)
+            if not verdict.allowed and (cause is None or cause.death.error is None):
+                verdict = self._shrink(worker) or verdict
         else:
             finished = context.ending_is(ExitCode.FINISHED) and self.elastic
             verdict = Verdict(False, "training has finished" if finished else "the run was ending")
@@ -77,7 +80,7 @@ class Inquest:
             self._staffing.strike(worker.node, lost=False)
             self._staffing.bench_if_due(worker.node)
         if not verdict.allowed:
-            context.end(self._failed(verdict, cause.death if cause else None))
+            context.end(self._failed(verdict, cause))
 
     def rule_on_worker(self, worker: Worker, failure: Failure, *, alone: bool) -> Ending | None:
         """For an elastic job. Has the worker replaced, or returns what to say if that ends things.
@@ -96,7 +99,7 @@ class Inquest:
         self._staffing.strike(node, lost=False)
         context.log(WorkerFailed(failure, [], _outcome("replacing it", verdict)))
         if not verdict.allowed:
-            return self._failed(verdict, failure.death)
+            return self._failed(verdict, failure)
         self._staffing.vacate(worker)
         if self._staffing.bench_if_due(node):
             for sibling in node.workers.values():
@@ -118,23 +121,38 @@ class Inquest:
     def _judge(self, worker: Worker | None) -> Verdict:
         context = self._context
         # A signal can strike before the script gets as far as @elastic; a bug there is just a bug.
-        elastic = self.elastic or (self.declared and (worker is None or not worker.left_with))
+        early = self.declared and (worker is None or not worker.left_with)
         verdict = self.budget.judge(
             context.restarts,
             worker,
-            elastic=elastic,
+            elastic=self.elastic or self.reporting or early,
             generation=context.generation,
             now=context.now,
         )
         context.restarts += verdict.allowed
         return verdict
 
-    def _failed(self, verdict: Verdict, death: Death | None) -> Ending:
+    def _shrink(self, dead: Worker | None) -> Verdict | None:
+        """With no restart left, a job that reports may go on without a worker, or a lost node."""
+        context = self._context
+        nodes = context.roster.active.values()
+        ours = dead is not None and dead.node in nodes
+        left = sum(node.size for node in nodes) - ours
+        enough = left >= context.min_workers and len(nodes) >= context.settings.min_nodes
+        if not self.reporting or not enough or (dead is not None and ours and dead.node.size < 2):
+            return None
+        if dead is not None and ours:
+            dead.node.retired += 1
+        return Verdict(True, f"with {blame.count(left, 'worker')}, as no replacement is left")
+
+    def _failed(self, verdict: Verdict, cause: Failure | None) -> Ending:
         """The latest failure in full, and the original one if it was another."""
         text = f"{self._latest[1]}\n  No restart: {verdict.reason}."
         if self._first is not None and self._first[0] != self._latest[0]:
             text += f"\n  The run's first failure: {self._first[1]}"
-        return Ending(ExitCode.FAILED, text, death)
+        if cause is None:
+            return Ending(ExitCode.FAILED, text)
+        return Ending(ExitCode.FAILED, text, cause.death, rank=cause.rank)
 
     def _note(self, headline: str, explanation: str) -> None:
         self._latest = headline, explanation

@@ -49,10 +49,13 @@ from outlast.core.messages import (
     Stepped,
     Written,
 )
+from outlast.core.report_messages import Enrolled, Scanned, Validated
+from outlast.core.reports import Reports
 from outlast.core.roster import Node, Worker
 from outlast.core.saves import Saves
 from outlast.core.script_saves import ScriptSaves
 from outlast.core.staffing import Staffing
+from outlast.core.validations import Validations
 from outlast.core.values import Death, ExitCode, Failure, Settings
 
 
@@ -84,8 +87,10 @@ class Job:
         self._hangs = HangWatch(self.context)
         self._inquest = Inquest(self.context, self._staffing)
         self._gathering = Gathering(self.context, self._staffing, succession)
-        self._gang = Gang(self.context, self._staffing, self._inquest, self._hangs)
         self._script_saves = ScriptSaves(self.context)
+        self._reports = Reports(self.context, catalog, self._inquest)
+        self._validations = Validations(self.context, catalog)
+        self._gang = Gang(self.context, self._staffing, self._inquest, self._hangs, self._reports)
 
     @property
     def takes_requests(self) -> bool:
@@ -96,7 +101,8 @@ class Job:
     def furthest_step(self) -> int | None:
         """None for a plain script, whose steps are its own business."""
         inquest = self._inquest
-        return inquest.budget.furthest_step if inquest.declared or inquest.elastic else None
+        counted = inquest.declared or inquest.elastic or inquest.reporting
+        return inquest.budget.furthest_step if counted else None
 
     @property
     def store_port(self) -> int | None:
@@ -127,9 +133,9 @@ class Job:
             case NodeLost():
                 self._on_node_lost(context.roster.nodes[event.node], event.reason)
             case Staged():
-                self.saves.on_staged(event)
+                (self._reports if self._reports.active else self.saves).on_staged(event)
             case Committed():
-                self.saves.on_committed(event)
+                (self._reports.uploads if self._reports.active else self.saves).on_committed(event)
             case Slept():
                 context.postpone(event.seconds)
                 self._hangs.restart()
@@ -161,6 +167,7 @@ class Job:
         context.log(records.NodeJoined(name, node.host, join.workers))
         self._staffing.note_arrival(node)
         self._inquest.declared |= join.declared
+        self._inquest.reporting |= join.reporting
         self._gathering.remember(join)
         context.announce_to(node)
         self.saves.inherit(node, join.held)
@@ -187,6 +194,10 @@ class Job:
         match message:
             case Written():
                 self.saves.on_written(node, message)
+            case Scanned():
+                self._reports.scans.on_scanned(node, message)
+            case Validated():
+                self._validations.on_validated(message)
             case Drain():
                 self._on_drain(node, message)
             case FromWorker() | Exited() | Inspected():
@@ -232,7 +243,10 @@ class Job:
             case Left(error=error):
                 self._on_left(worker, report)
                 if error.refusal:
-                    context.end(Ending(error.refusal, error.summary, Death(1, error=error)))
+                    death = Death(1, error=error)
+                    context.end(Ending(error.refusal, error.summary, death, rank=worker.rank))
+            case Enrolled() if not worker.node.join.sees_folder:
+                self._refuse_blind(worker.node)
             case Pulse():
                 self._hangs.on_pulse(worker, report)
                 self._inquest.budget.note_step(report.step)
@@ -246,14 +260,18 @@ class Job:
                     self._become_elastic(own_group=report.own_group)
         if self.group is not None:
             self.group.on_report(worker, report)
+        else:
+            self._reports.on_report(worker, report)
 
     def _on_left(self, worker: Worker, left: Left) -> None:
         if worker.left_with is not None:
             return
         worker.left_with, worker.left_at = left.error, self.context.now
-        if self.group is None and self._settings.hang_timeout_s and not worker.dismissed:
-            # A thread that is no daemon can keep it from ever exiting.
-            self.context.send(worker.node, End(worker.id, None, self._settings.hang_timeout_s))
+        settings = self._settings
+        grace_s = settings.failure_grace_s if self._reports.active else settings.hang_timeout_s
+        if self.group is None and grace_s and not worker.dismissed:
+            # An upload, or a thread that is no daemon, can keep it from ever exiting.
+            self.context.send(worker.node, End(worker.id, None, grace_s))
         elif self.group is not None and not worker.dismissed:
             self.group.note_failure()
             self.group.lose(worker)
@@ -268,6 +286,10 @@ class Job:
 
     def _become_elastic(self, *, own_group: bool) -> None:
         self._inquest.elastic = True
+        if any(entry.kind == "files" for entry in self.saves.catalog.entries[-1:]):
+            reason = "this run has checkpoints from report(), which a State cannot resume"
+            self.context.end(Ending(ExitCode.USAGE, reason))
+            return
         if self._inquest.pending and own_group:
             return  # Its group has lost a member already, so the gang restarts.
         self.group = Group(self.context, self.saves, self._hangs)
@@ -341,6 +363,8 @@ class Job:
         workers = list(node.workers.values())
         self.context.roster.remove_node(node)
         self.saves.on_node_gone(node)
+        self._reports.on_node_gone(node, workers)
+        self._validations.on_node_gone(node)
         for worker in workers:
             self._hangs.forget(worker)
             if self.group is not None:
@@ -353,6 +377,9 @@ class Job:
         if contender := self._gathering.successful_contender():
             self._on_join(*contender)
         before = self.phase, self.context.ending, len(self.context.roster.nodes)
+        if self.phase is not Phase.CLOSED:
+            self._reports.advance()
+            self._validations.advance()
         match self.phase:
             case Phase.GATHERING:
                 self._gather()
@@ -422,28 +449,33 @@ class Job:
 
     def _finish_clearing(self) -> None:
         context = self.context
-        if context.roster.workers or self.saves.writing:
+        if context.roster.workers or self.saves.writing or self._reports.busy:
             return
+        self._reports.clear()
         finished = context.ending_is(ExitCode.FINISHED)
         if self._inquest.open:
             self._inquest.rule_on_gang()
         if context.ending is None:
             self.phase = Phase.GATHERING
             return
-        if not self._script_saves.may_close():
+        if not self._script_saves.may_close() or self._validations.hold_up_the_end():
             return
         ending = context.ending
         reason = ". ".join(filter(None, [ending.reason, self._script_saves.verdict]))
-        if self._inquest.elastic and not finished and ending.code != ExitCode.USAGE:
+        saves = self._inquest.elastic or self._inquest.reporting
+        if saves and not finished and ending.code != ExitCode.USAGE:
             reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
         context.log(records.RunEnded(ending.code, reason))
-        self._close(Close(ending.code, Dismiss(ending.code, reason, ending.death)))
+        damaged = self.saves.catalog.rejected
+        self._close(
+            Close(ending.code, Dismiss(ending.code, reason, ending.death, ending.rank, damaged))
+        )
 
     def _see_off_drained_nodes(self) -> None:
         busy = {node for save in self.saves.writing.values() for node in save.nodes}
         for node in list(self.context.roster.draining.values()):
             hands_over = node.id == self.context.own_node
-            if node.workers or node in busy or self.phase is Phase.CLOSED:
+            if node.workers or node in busy or self._reports.busy or self.phase is Phase.CLOSED:
                 continue
             if not hands_over or not (self.saves.writing or self.phase is Phase.CLEARING):
                 self._dismiss(node, Dismiss(ExitCode.STOPPED, "this node has left on request"))

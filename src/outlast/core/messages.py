@@ -7,12 +7,8 @@ same release.
 
 from typing import Literal
 
-from outlast.core.values import Death, ExitCode, FileSum, Metrics, Raised, Stamp, Value
-
-
-class Message(Value, tag=True):
-    pass
-
+from outlast.core import report_messages as train
+from outlast.core.values import Death, ExitCode, FileSum, Message, Metrics, Raised, Stamp, Value
 
 # From a worker to the coordinator.
 
@@ -100,7 +96,10 @@ class StoreCall(Message):
     values: list[bytes] = []
 
 
-Report = Declared | Parked | Left | Stepped | Pulse | Holding | Captured | FoundDamage | StoreCall
+Report = (
+    (Declared | Parked | Left | Stepped | Pulse | Holding | Captured | FoundDamage | StoreCall)
+    | (train.Enrolled | train.Arrived | train.Delivered | train.Ask)
+)  # fmt: skip
 
 
 # From the coordinator to a worker.
@@ -203,7 +202,10 @@ class StoreReply(Message):
     values: list[bytes]
 
 
-Order = Form | Interrupt | Propose | Decide | Capture | Saved | Release | Fastest | StoreReply
+Order = (
+    (Form | Interrupt | Propose | Decide | Capture | Saved | Release | Fastest | StoreReply)
+    | (train.Passed | train.Answer | train.Stopping)
+)  # fmt: skip
 
 
 # Between a worker and its own agent.
@@ -216,6 +218,7 @@ class Attach(Message):
 class Attached(Message):
     run_dir: str
     page: str  # A file: the worker keeps its step at the start, and appends stack dumps.
+    validates: bool = False
 
 
 class Signalled(Message):
@@ -251,7 +254,7 @@ class Prepared(Message):
 
 
 FromOwnWorker = Report | Attach | Signalled | Borrow | Prepare
-ToOwnWorker = Order | Attached | Lent | Prepared
+ToOwnWorker = Order | Attached | Lent | Prepared | train.Halt
 
 
 # From an agent to the coordinator.
@@ -299,6 +302,7 @@ class Join(Message):
     via: str = ""  # The address at which it reached the coordinator.
     sees_folder: bool = True
     declared: bool = False
+    reporting: bool = False
     # What a node that joins again remembers, so that a new coordinator can carry on.
     survivors: list[Survivor] = []
     held: list[Held] = []
@@ -338,7 +342,9 @@ class Drain(Message):
     asked_on: str = ""  # The host of an `outlast stop`; empty for a signal.
 
 
-NodeMessage = Join | FromWorker | Exited | Inspected | Written | Drain
+NodeMessage = (
+    Join | FromWorker | Exited | Inspected | Written | Drain | train.Scanned | train.Validated
+)
 
 
 # From the coordinator to an agent.
@@ -358,6 +364,7 @@ class Spawn(Message):
     elastic: bool
     endpoints: list[str] = []
     checkpoint: str | None = None  # For ${checkpoint}.
+    local_size: int = 1
 
 
 class End(Message):
@@ -415,8 +422,23 @@ class Dismiss(Message):
     code: ExitCode
     text: str = ""
     death: Death | None = None
+    rank: int | None = None  # Whose death that was.
+    damaged: list[str] = []  # Checkpoints that the journal still lists.
 
 
 Command = (
-    Spawn | End | Inspect | ToWorker | Standing | Keep | Drop | Pin | Unpin | Write | Say | Dismiss
+    Spawn
+    | End
+    | Inspect
+    | ToWorker
+    | Standing
+    | Keep
+    | Drop
+    | Pin
+    | Unpin
+    | Write
+    | Say
+    | Dismiss
+    | train.Scan
+    | train.Validate
 )

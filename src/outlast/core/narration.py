@@ -59,6 +59,13 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             flag = "" if record.finite else "; WARNING: its weights are not finite"
             size = f"{record.size_bytes / 2**20:.1f} MiB"
             return f"saved checkpoint {record.name} ({size} in {record.seconds:.2f} s){flag}"
+        case r.CheckpointValidated(status="validated"):
+            shown = ", ".join(f"{name}={value}" for name, value in list(record.metrics.items())[:6])
+            return f"validated {record.name} in {record.seconds:.2f} s{shown and ': '}{shown}"
+        case r.CheckpointValidated():
+            return f"WARNING: {record.name} is not validated: {record.problem}"
+        case r.Resumed():
+            return f"resuming from {record.name}"
         case r.CheckpointFailed():
             return f"WARNING: no checkpoint of step {record.step}: {record.problem}"
         case r.CheckpointRejected():

@@ -6,6 +6,7 @@ These are stored, so a field may be added but never renamed, removed or given a 
 import re
 from typing import Literal
 
+from outlast.core.catalog import Status
 from outlast.core.values import Failure, Metrics, Raised, Value
 
 EVENTS_VERSION = 1
@@ -125,6 +126,22 @@ class CheckpointCommitted(Record):
     seconds: float
     finite: bool
     metrics: Metrics
+    status: Status = "committed"
+
+
+class CheckpointValidated(Record):
+    name: str
+    status: Status
+    seconds: float
+    metrics: Metrics
+    problem: str
+
+
+class Resumed(Record):
+    """A script was given this checkpoint to start from, and every byte of it was checked."""
+
+    name: str
+    step: int
 
 
 class CheckpointFailed(Record):

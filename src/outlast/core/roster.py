@@ -15,6 +15,11 @@ class Node:
     workers: dict[int, "Worker"] = field(default_factory=dict)  # By local rank.
     vacancies: dict[int, int | None] = field(default_factory=dict)  # Local rank to former rank.
     drain_signal: str | None = None
+    retired: int = 0  # Workers that a gang has given up on.
+
+    @property
+    def size(self) -> int:
+        return self.join.workers - self.retired
 
     @property
     def host(self) -> str:

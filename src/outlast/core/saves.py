@@ -7,6 +7,7 @@ worker any more.
 import itertools
 from dataclasses import dataclass, field
 
+from outlast.core import retention
 from outlast.core.actions import Commit, Committed, Delete, Discard, Stage, Staged
 from outlast.core.catalog import Catalog, Entry, checkpoint_name
 from outlast.core.context import Context
@@ -23,7 +24,7 @@ from outlast.core.messages import (
     Written,
 )
 from outlast.core.metrics import StepMetrics
-from outlast.core.records import CheckpointCommitted, CheckpointDeleted, CheckpointFailed
+from outlast.core.records import CheckpointCommitted, CheckpointFailed
 from outlast.core.roster import Node, Worker
 from outlast.core.values import FileSum, Stamp
 
@@ -193,8 +194,15 @@ class Saves:
                 save.folder if save.folder.startswith("checkpoints/") else f"checkpoints/{name}"
             )
             attempt = f"{self._context.term}.{save.stamp}"
+            validates = self._context.settings.validation is not None
             save.entry = Entry(
-                name, save.stamp.step, attempt, folder, save.metrics.result(), save.finite
+                name,
+                save.stamp.step,
+                attempt,
+                folder,
+                save.metrics.result(),
+                save.finite,
+                status="pending_validation" if validates else "committed",
             )
             commit = Commit(save.stamp, save.folder, save.entry, save.files, self.catalog.rejected)
             self._context.actions.append(commit)
@@ -215,12 +223,11 @@ class Saves:
         size = sum(file.size for file in save.files.values())
         seconds = round(context.now - save.began_at, 4)
         context.log(
-            CheckpointCommitted(entry.name, entry.step, size, seconds, entry.finite, entry.metrics)
+            CheckpointCommitted(
+                entry.name, entry.step, size, seconds, entry.finite, entry.metrics, entry.status
+            )
         )
-        for old in self.catalog.surplus(context.settings.keep, context.settings.score):
-            self.catalog.remove(old.name)
-            context.actions.append(Delete(old))
-            context.log(CheckpointDeleted(old.name))
+        retention.prune(context, self.catalog)
         self._announce(save, None)
 
     def _open(self, stamp: Stamp, workers: list[Worker]) -> Save:

@@ -23,10 +23,10 @@ class Staffing:
         """Starts a whole set of workers. No earlier worker is left."""
         context, roster = self._context, self._context.roster
         for node in list(roster.active.values()):
-            node.vacancies = dict.fromkeys(range(node.join.workers))
+            node.vacancies = dict.fromkeys(range(node.size))
         self._promote()
         nodes = sorted(roster.active.values(), key=lambda node: node.join.node_rank or 0)
-        world_size = sum(node.join.workers for node in nodes)
+        world_size = sum(node.size for node in nodes)
         context.generation += 1
         context.log(WorkersLaunched(context.generation, world_size, len(nodes), context.restarts))
         self._master, self._free_ranks, self._next_rank = nodes[0], [], 0
@@ -146,6 +146,7 @@ class Staffing:
                 elastic,
                 self._endpoints,
                 context.checkpoint,
+                node.size,
             )
             context.send(node, spawn)
         return started

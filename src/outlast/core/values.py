@@ -13,6 +13,10 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     """An immutable value that can be sent or stored."""
 
 
+class Message(Value, tag=True):
+    """Something that one process says to another."""
+
+
 class ExitCode(IntEnum):
     FINISHED = 0
     FAILED = 1
@@ -52,6 +56,13 @@ class Score(Value):
     order: Literal["min", "max"]
 
 
+class Validation(Value):
+    """That the job has a validator, and how patient it is with it. -1 retries are unlimited."""
+
+    timeout_s: float | None = None
+    max_retries: int = 3
+
+
 class Settings(Value, kw_only=True):
     """What all the nodes of a job must agree on."""
 
@@ -64,6 +75,7 @@ class Settings(Value, kw_only=True):
     snapshot_every: Cadence | None = None
     keep: int | None = None
     score: Score | None = None
+    validation: Validation | None = None
     resume_nonfinite: bool = False
     hang_timeout_s: float | None = None
     hang_report_s: float = 60

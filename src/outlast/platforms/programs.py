@@ -7,9 +7,9 @@ import signal
 import sys
 
 from outlast.errors import UsageError
-from outlast.forkserver.protocol import Program
+from outlast.forkserver.protocol import Program, search_path
 
-__all__ = ["Program", "command", "make_folder", "module", "script", "signal_number"]
+__all__ = ["Program", "command", "make_folder", "module", "script", "signal_number", "validator"]
 
 
 def script(argv: list[str]) -> Program:
@@ -30,6 +30,22 @@ def module(argv: list[str]) -> Program:
     if not top or not (local or any(finder.find_spec(top, None) for finder in sys.meta_path)):
         raise UsageError(f"--module: there is no module named {argv[0]}")
     return Program("module", argv)
+
+
+def validator(given: tuple[str, str], program: Program) -> Program:
+    """Its module is looked for beside the script, then here, then where Python looks."""
+    name, function = given
+    if name.endswith(".py"):
+        folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
+        folders = [folder]
+    else:
+        folders = [search_path(program.kind, program.argv[0]), os.getcwd(), *sys.path]
+    top = name.partition(".")[0]
+    home = next((f for f in folders if importlib.machinery.PathFinder.find_spec(top, [f])), None)
+    if not top or (home is None and not any(f.find_spec(top, None) for f in sys.meta_path)):
+        raise UsageError(f"--validate: there is no module named {name}")
+    what = f"{home or os.getcwd()}:{name}:{function}"
+    return Program("module", ["outlast.train.validating", "name", what])
 
 
 def command(argv: list[str]) -> Program:

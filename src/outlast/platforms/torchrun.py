@@ -131,7 +131,6 @@ class Torchrun:
     ) -> None:
         self._given = given
         self._argv = argv
-        self._workers = workers
         self._run_id = run_id
         self._master = master
         self._folder = f"{run_id.replace('/', '_')[:200]}_{secrets.token_hex(4)}"
@@ -172,7 +171,7 @@ class Torchrun:
             "ROLE_RANK": spawn.rank,
             "ROLE_NAME": given["role"],
             "WORLD_SIZE": spawn.world_size,
-            "LOCAL_WORLD_SIZE": self._workers,
+            "LOCAL_WORLD_SIZE": spawn.local_size,
             "GROUP_WORLD_SIZE": spawn.nodes,
             "ROLE_WORLD_SIZE": spawn.world_size,
             "MASTER_ADDR": self._master or spawn.master_address,

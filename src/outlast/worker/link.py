@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from outlast.core.messages import Attach, Attached, FromOwnWorker, Left, ToOwnWorker
 from outlast.core.values import Raised
+from outlast.errors import UsageError
 from outlast.wire import Frames, frame
 
 AGENT_VARIABLE = "OUTLAST_AGENT"
@@ -35,12 +36,14 @@ class AgentLink:
         self._lock = threading.Lock()
         self._frames: Frames[ToOwnWorker] = Frames(ToOwnWorker)
         self._left = False
+        self._listening = False
         self.send(Attach(secret))
         attached = self._receive()
         if not isinstance(attached, Attached):
             self._socket.close()
             raise ConnectionRefusedError("the agent does not know this process")
         self.run_dir = attached.run_dir
+        self.validates = attached.validates
         page = os.open(attached.page, os.O_RDWR | os.O_APPEND)
         self._page = mmap.mmap(page, STEP.size)
         # These handlers are C, and so work while another thread keeps the GIL.
@@ -65,6 +68,9 @@ class AgentLink:
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
         """Starts the control thread."""
+        if self._listening:
+            raise UsageError("a script uses either @elastic or outlast.train, and not both")
+        self._listening = True
 
         def serve() -> None:
             while message := self._receive():

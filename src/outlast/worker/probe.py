@@ -17,7 +17,7 @@ from outlast.worker.link import AgentLink
 
 PULSE_EVERY_S = 0.25
 _TEXT_LIMIT = 32_000
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>"
 
 
 class Vitals:
@@ -79,7 +79,7 @@ def describe(error: BaseException) -> Raised:
         return Raised(f"SystemExit: {error.code}"[:_TEXT_LIMIT])
     whole = traceback.TracebackException.from_exception(error)
     summary = "".join(whole.format_exception_only()).strip()
-    while whole.stack and whole.stack[0].filename.startswith(_PACKAGE) and len(whole.stack) > 1:
+    while whole.stack and whole.stack[0].filename.startswith(_OURS) and len(whole.stack) > 1:
         del whole.stack[0]
     text = "".join(whole.format())
     if len(text) > _TEXT_LIMIT:

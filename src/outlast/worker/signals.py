@@ -1,9 +1,12 @@
 """Stop signals that reach a worker or its loaders directly, as Slurm's do."""
 
 import contextlib
+import ctypes
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +29,21 @@ def noted() -> Iterator[None]:
         _restore()
 
 
+def pass_to_script(name: str) -> None:
+    """Raises a signal if the script has a handler of its own for it."""
+    handler = signal.getsignal(signal.Signals[name])
+    if callable(handler) and handler not in (_note, signal.default_int_handler):
+        os.kill(os.getpid(), signal.Signals[name])
+
+
+def die_unless_handled(name: str) -> None:
+    """From any thread: has a signal that would only be noted do what it does by default."""
+    number = signal.Signals[name]
+    if signal.getsignal(number) is _note:
+        ctypes.CDLL(None).signal(int(number), None)  # Python lets only the main thread do this.
+        os.kill(os.getpid(), number)
+
+
 def _note(number: int, _frame: object) -> None:
     received.append(signal.Signals(number).name)
 
@@ -38,6 +56,17 @@ def _restore() -> None:
 
 
 os.register_at_fork(after_in_child=_restore)
+
+
+def shield_every_loader() -> None:
+    """From now on, for the loader processes of any ``DataLoader`` that the script makes itself."""
+
+    def shield_if_loader() -> None:
+        frames = traceback.walk_stack(sys._getframe())
+        if any(f.f_code.co_filename.endswith("torch/utils/data/dataloader.py") for f, _ in frames):
+            shield_loader()
+
+    os.register_at_fork(after_in_child=shield_if_loader)
 
 
 def shield_loader() -> None:

@@ -1,0 +1,109 @@
+"""The messages of ``outlast.train``: reports, their checkpoints, and validations.
+
+``messages`` says who sends which. Reports are numbered from 1 in each launch.
+"""
+
+from typing import Literal
+
+from outlast.core.catalog import Entry, Status, Task
+from outlast.core.values import FileSum, Message, Metrics, Value
+
+
+class Enrolled(Message):
+    """The script uses ``outlast.train``, and so will stop at a checkpoint when it is told to."""
+
+
+class Offer(Value):
+    """A rank's checkpoint. It is ``placed`` if it lies in the run's folder and is to stay there."""
+
+    placed: str | None = None
+    task: Task | None = None
+
+
+class Arrived(Message):
+    """A rank is at the barrier that begins a report. Only rank 0 brings metrics."""
+
+    name: str
+    named: bool = False  # By the script, and not by default.
+    offer: Offer | None = None
+    metrics: Metrics = {}
+
+
+class Passed(Message):
+    """All ranks have arrived. After the ``last`` report they leave; with no step, at once."""
+
+    step: int | None
+    folder: str = ""
+    last: bool = False
+    latest: tuple[int, str] | None = None  # The step and folder of this launch's latest commit.
+
+
+class Delivered(Message):
+    """A rank's files are in ``folder``, or ``problem`` says why not.
+
+    ``files`` is None if Outlast did not write them, and so knows neither names nor checksums.
+    """
+
+    step: int
+    folder: str = ""
+    files: dict[str, FileSum] | None = None
+    problem: str | None = None
+
+
+class Ask(Message):
+    """For the checkpoint to resume from, or for the catalog once it has come this far."""
+
+    call: int
+    what: Literal["latest", "now", "committed", "validated"]
+
+
+class Answer(Message):
+    call: int
+    entries: list[Entry]
+    more: bool = False
+
+
+class Stopping(Message):
+    """Pass this signal to the script, if that has a handler for it."""
+
+    signal: str
+
+
+class Halt(Message):
+    """From the agent: the signal that it has just sent is to end the worker."""
+
+    signal: str
+
+
+class Scan(Message):
+    """Read this node's share of a folder: to ``check`` it by its manifest, or else to sum it up."""
+
+    call: int
+    folder: str
+    part: int
+    parts: int
+    check: bool
+    known: list[str] = []
+
+
+class Scanned(Message):
+    call: int
+    files: dict[str, FileSum] = {}
+    damage: str | None = None
+    problem: str | None = None  # Storage failed, which says nothing against the folder.
+
+
+class Validate(Message):
+    """It ends any validation that the node is still running."""
+
+    call: int
+    folder: str
+    task: Task
+
+
+class Validated(Message):
+    call: int
+    status: Status
+    metrics: Metrics = {}
+    problem: str = ""
+    retryable: bool = False

@@ -1,0 +1,180 @@
+"""The reports of a gang that uses ``outlast.train``: their barrier, and stopping at one."""
+
+from outlast.core.actions import Reserve, Staged
+from outlast.core.blame import count, name_ranks
+from outlast.core.boundary import Boundary
+from outlast.core.catalog import Catalog
+from outlast.core.context import Context, Ending
+from outlast.core.inquest import Inquest
+from outlast.core.inquiries import Inquiries
+from outlast.core.messages import Holding, Report
+from outlast.core.metrics import Curve, scalars
+from outlast.core.records import Recovered, Waiting
+from outlast.core.report_messages import Arrived, Ask, Delivered, Enrolled, Passed, Stopping
+from outlast.core.roster import Node, Worker
+from outlast.core.scans import Scans
+from outlast.core.uploads import Upload, Uploads
+from outlast.core.values import ExitCode, Stamp
+
+
+class Reports:
+    def __init__(self, context: Context, catalog: Catalog, inquest: Inquest) -> None:
+        self._context = context
+        self._catalog = catalog
+        self._inquest = inquest
+        self._curve = Curve(context.now)
+        self._curve.begin(1)
+        self.scans = Scans(context)
+        self.uploads = Uploads(context, catalog, self.scans)
+        self._inquiries = Inquiries(context, catalog, self.uploads, self.scans)
+        self._reserving: Upload | None = None
+        self.begin()
+
+    def begin(self) -> None:
+        """A launch starts."""
+        self.active = False  # A worker of this launch has enrolled.
+        self.over = False  # The workers have made their last report, as they were asked to.
+        self._members = list(self._context.roster.workers.values())
+        self._arrivals: dict[Worker, Arrived] = {}
+        self._gone: list[tuple[Worker, bool]] = []  # Each with whether it had simply finished.
+        self._count = 0
+        self._step = 0
+        self._stop: Boundary | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.uploads.open) or self._reserving is not None
+
+    def clear(self) -> None:
+        """All workers are gone, and nothing is ``busy``."""
+        self.uploads.clear()
+        self._inquiries.clear()
+        self.active = False
+        if record := self._curve.flush():
+            self._context.log(record)
+
+    def wind_up(self, signal: str | None, why: str) -> None:
+        """Has all ranks leave after the next report that has a checkpoint."""
+        if self._stop is None:
+            self._stop = Boundary(self._context, self._members)
+            self._stop.want("park")
+            self._context.log(Waiting(f"waiting for the next reported checkpoint, {why}"))
+        for worker in self._context.roster.workers.values() if signal else ():
+            self._context.tell(worker, Stopping(str(signal)))
+
+    def on_report(self, worker: Worker, report: Report) -> None:
+        match report:
+            case Enrolled():
+                self.active = self._inquest.reporting = True
+                if any(entry.kind == "state" for entry in self._catalog.entries[-1:]):
+                    reason = "this run has checkpoints of a State, which report() cannot add to"
+                    self._context.end(Ending(ExitCode.USAGE, reason))
+            case Arrived():
+                self._arrivals[worker] = report
+            case Delivered():
+                self.uploads.on_delivered(worker, report)
+            case Ask():
+                self._inquiries.on_ask(worker, report)
+            case Holding() if self._stop is not None:
+                self._stop.on_holding(worker, report)
+
+    def on_exit(self, worker: Worker, *, clean: bool) -> None:
+        self.uploads.on_departure(worker)
+        self._arrivals.pop(worker, None)
+        self._gone.append((worker, clean and not worker.dismissed))
+
+    def on_node_gone(self, node: Node, workers: list[Worker]) -> None:
+        for worker in workers:
+            self.on_exit(worker, clean=False)
+        self.scans.on_node_gone(node)
+
+    def on_staged(self, staged: Staged) -> None:
+        upload, self._reserving = self._reserving, None
+        assert upload is not None
+        if staged.problem is not None:
+            upload.problem = f"cannot make a checkpoint's folder: {staged.problem}"
+            self._context.end(Ending(ExitCode.FAILED, upload.problem))
+        else:
+            upload.reserved = staged.folder
+            self._pass(staged.folder)
+
+    def advance(self) -> None:
+        if not self.active:
+            return
+        if self._arrivals and self._gone:
+            self._break_barrier()
+        elif len(self._arrivals) == len(self._members) and not self._context.ending_is_bad:
+            self._open_report()
+        if self._stop is not None:
+            self._stop.advance()
+        if self._reserving is None:
+            self.uploads.advance()
+        if self.uploads.latest is not None:
+            self._inquest.budget.note_step(self.uploads.latest.step)
+        self._inquiries.advance()
+
+    def _open_report(self) -> None:
+        context = self._context
+        ranked = sorted(self._arrivals.items(), key=lambda item: item[0].rank)
+        self._arrivals, arrivals = {}, [arrived for _, arrived in ranked]
+        if self._count == 0:
+            self._note_first_report()
+        self._count += 1
+        self._step += 1
+        if record := self._curve.add([(self._step, {}, scalars(arrivals[0].metrics))], context.now):
+            context.log(record)
+        offers = {worker: arrived.offer for worker, arrived in ranked if arrived.offer}
+        if not offers:
+            self._pass("")
+            return
+        stamp = Stamp(context.term, context.generation, self._step)
+        task = next((offer.task for offer in offers.values() if offer.task), None)
+        upload = Upload(stamp, arrivals[0].metrics, task, set(offers), context.now)
+        self.uploads.open[self._step] = upload
+        if placed := next((offer.placed for offer in offers.values() if offer.placed), None):
+            self._pass(placed)
+            return
+        names = [a for a in arrivals if a.named] or [a for a in arrivals if a.offer]
+        self._reserving = upload
+        context.actions.append(Reserve(stamp, names[0].name))
+
+    def _note_first_report(self) -> None:
+        context, latest = self._context, self._catalog.latest()
+        self._step = latest.step if latest else 0
+        for worker in self._members:
+            worker.stepped = True
+        if (failed_at := self._inquest.restarted_at) is not None:
+            self._inquest.restarted_at = None
+            context.log(
+                Recovered(
+                    context.generation,
+                    len(self._members),
+                    self._step + 1,
+                    "storage" if latest else "script",
+                    round(context.now - failed_at, 4),
+                )
+            )
+
+    def _pass(self, folder: str) -> None:
+        self.over = bool(folder) and self._stop is not None
+        latest = self.uploads.latest
+        passed = Passed(
+            self._step, folder, self.over, (latest.step, latest.folder) if latest else None
+        )
+        for worker in self._members:
+            self._context.tell(worker, passed)
+
+    def _break_barrier(self) -> None:
+        context = self._context
+        finished = [worker.rank for worker, finished in self._gone if finished]
+        if len(finished) == len(self._gone):
+            waiting = name_ranks(worker.rank for worker in self._arrivals)
+            reason = (
+                f"{name_ranks(finished)} finished after {count(self._count, 'report')}, and"
+                f" {waiting} reported once more. Every rank must call report() equally often."
+            )
+            context.end(Ending(ExitCode.FAILED, reason))
+        elif self._stop is not None:  # After a failure, the gang is ended anyway.
+            for worker in self._arrivals:
+                context.tell(worker, Passed(None))
+            self._arrivals.clear()

@@ -1,0 +1,54 @@
+"""Has the nodes read a checkpoint's folder, each a share of its files."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from outlast.core.context import Context
+from outlast.core.report_messages import Scan, Scanned
+from outlast.core.roster import Node
+from outlast.core.values import FileSum
+
+
+@dataclass(eq=False)
+class Findings:
+    """``lost`` means that a node left before it had read its share."""
+
+    files: dict[str, FileSum] = field(default_factory=dict)
+    damage: str | None = None
+    problem: str | None = None
+    lost: bool = False
+
+
+class Scans:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._calls = itertools.count()
+        self._open: dict[int, tuple[set[Node], Findings, Callable[[Findings], None]]] = {}
+
+    def start(
+        self, folder: str, done: Callable[[Findings], None], *, check: bool, known: list[str]
+    ) -> None:
+        roster, call = self._context.roster, next(self._calls)
+        nodes = list(roster.active.values()) or [roster.nodes[self._context.own_node]]
+        self._open[call] = set(nodes), Findings(), done
+        for part, node in enumerate(nodes):
+            self._context.send(node, Scan(call, folder, part, len(nodes), check, known))
+
+    def on_scanned(self, node: Node, scanned: Scanned) -> None:
+        if scanned.call not in self._open:
+            return
+        nodes, findings, done = self._open[scanned.call]
+        nodes.discard(node)
+        findings.files.update(scanned.files)
+        findings.damage = findings.damage or scanned.damage
+        findings.problem = findings.problem or scanned.problem
+        if not nodes:
+            del self._open[scanned.call]
+            done(findings)
+
+    def on_node_gone(self, node: Node) -> None:
+        for call, (nodes, _, done) in list(self._open.items()):
+            if node in nodes:
+                del self._open[call]
+                done(Findings(lost=True))

@@ -1,0 +1,154 @@
+"""Follows the checkpoints of reports from the ranks' uploads to their commits, in order."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from outlast.core import retention
+from outlast.core.actions import Commit, Committed, Discard
+from outlast.core.catalog import Catalog, Entry, Task, folder_name
+from outlast.core.context import Context, Ending
+from outlast.core.metrics import scalars
+from outlast.core.records import CheckpointCommitted, CheckpointFailed
+from outlast.core.report_messages import Delivered
+from outlast.core.roster import Worker
+from outlast.core.scans import Findings, Scans
+from outlast.core.values import ExitCode, FileSum, Metrics, Stamp
+
+
+@dataclass(eq=False)
+class Upload:
+    stamp: Stamp
+    metrics: Metrics
+    task: Task | None
+    awaited: set[Worker]
+    began_at: float
+    reserved: str | None = None  # A folder of our own, which goes unless it is committed.
+    folder: str | None = None
+    files: dict[str, FileSum] = field(default_factory=dict)
+    writers: dict[str, int] = field(default_factory=dict)  # By file: the rank.
+    unscanned: bool = False
+    problem: str | None = None
+    busy: bool = False  # A scan or the commit is under way.
+    entry: Entry | None = None
+
+
+class Uploads:
+    def __init__(self, context: Context, catalog: Catalog, scans: Scans) -> None:
+        self._context = context
+        self._catalog = catalog
+        self._scans = scans
+        self.open: OrderedDict[int, Upload] = OrderedDict()  # By step.
+        self.latest: Entry | None = None  # Of this launch.
+        self._debris: list[str] = []
+
+    @property
+    def under_way(self) -> bool:
+        """Whether a rank is still uploading a checkpoint that can yet be committed."""
+        return any(upload.awaited and upload.problem is None for upload in self.open.values())
+
+    def on_delivered(self, worker: Worker, delivered: Delivered) -> None:
+        upload = self.open.get(delivered.step)
+        if upload is None or worker not in upload.awaited:
+            return
+        upload.awaited.remove(worker)
+        if delivered.problem is not None:
+            upload.problem = upload.problem or f"rank {worker.rank}: {delivered.problem}"
+            return
+        if upload.folder not in (None, delivered.folder):
+            self._refuse(
+                upload,
+                f"the ranks of one report gave different folders: {upload.folder} and"
+                f" {delivered.folder}",
+            )
+        upload.folder = delivered.folder
+        upload.unscanned |= delivered.files is None
+        for name, file in (delivered.files or {}).items():
+            writer = upload.writers.setdefault(name, worker.rank)
+            if upload.files.setdefault(name, file) != file:
+                self._refuse(
+                    upload,
+                    f"ranks {writer} and {worker.rank} both wrote {name} into {upload.folder},"
+                    " with different contents. Give each rank's files names of their own, or"
+                    " report the checkpoint from one rank.",
+                )
+
+    def on_departure(self, worker: Worker) -> None:
+        for upload in self.open.values():
+            if worker in upload.awaited:
+                upload.awaited.remove(worker)
+                upload.problem = upload.problem or f"rank {worker.rank} left during its upload"
+
+    def on_committed(self, committed: Committed) -> None:
+        context, upload = self._context, self.open[committed.stamp.step]
+        upload.busy, entry = False, upload.entry
+        assert entry is not None
+        if committed.problem is not None:
+            upload.reserved = None  # The commit may have happened after all.
+            self._refuse(upload, f"cannot commit {entry.folder}: {committed.problem}")
+            return
+        del self.open[entry.step]
+        if upload.reserved not in (None, entry.folder):
+            self._debris.append(str(upload.reserved))
+        self._catalog.add(entry)  # One that it replaces had the same folder.
+        self.latest = entry
+        size = sum(file.size for file in upload.files.values())
+        seconds = round(context.now - upload.began_at, 4)
+        context.log(
+            CheckpointCommitted(
+                entry.name, entry.step, size, seconds, True, scalars(entry.metrics), entry.status
+            )
+        )
+        retention.prune(context, self._catalog)
+
+    def advance(self) -> None:
+        while self.open:
+            step, upload = next(iter(self.open.items()))
+            if upload.awaited or upload.busy:
+                return
+            if upload.problem is None:
+                self._proceed(upload)
+                return
+            del self.open[step]
+            self._debris += filter(None, [upload.reserved])
+            self._context.log(CheckpointFailed(step, upload.problem))
+
+    def clear(self) -> None:
+        """No worker is left that could still write."""
+        in_use = {entry.folder for entry in self._catalog.entries} if self._debris else set()
+        self._context.actions += [Discard(f) for f in self._debris if f not in in_use]
+        self._debris, self.latest = [], None
+
+    def _proceed(self, upload: Upload) -> None:
+        folder, stamp = upload.folder, upload.stamp
+        assert folder is not None
+        upload.busy = True
+        if upload.unscanned:
+            self._scans.start(
+                folder,
+                lambda findings: self._on_findings(upload, findings),
+                check=False,
+                known=list(upload.files),
+            )
+            return
+        upload.entry = Entry(
+            folder_name(folder),
+            stamp.step,
+            f"{self._context.term}.{stamp}",
+            folder,
+            upload.metrics,
+            kind="files",
+            status="committed" if upload.task is None else "pending_validation",
+            task=upload.task,
+        )
+        commit = Commit(stamp, folder, upload.entry, upload.files, self._catalog.rejected)
+        self._context.actions.append(commit)
+
+    def _on_findings(self, upload: Upload, findings: Findings) -> None:
+        upload.busy, upload.unscanned = False, findings.lost
+        upload.files.update(findings.files)
+        if problem := findings.problem or findings.damage:
+            self._refuse(upload, f"cannot commit {upload.folder}: {problem}")
+
+    def _refuse(self, upload: Upload, problem: str) -> None:
+        upload.problem = upload.problem or problem
+        self._context.end(Ending(ExitCode.FAILED, problem))

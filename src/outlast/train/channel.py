@@ -1,0 +1,99 @@
+"""A reporting worker's talk with the coordinator, and its share in stopping the job."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from outlast.core.catalog import Entry
+from outlast.core.messages import Decide, Holding, Propose, Pulse, Signalled, ToOwnWorker
+from outlast.core.report_messages import Answer, Arrived, Ask, Enrolled, Halt, Passed, Stopping
+from outlast.worker import probe, signals
+from outlast.worker.link import AgentLink
+
+
+class Channel:
+    def __init__(self, link: AgentLink) -> None:
+        self._link = link
+        self.send = link.send
+        self._changed = threading.Condition()
+        self._calls = itertools.count()
+        self._passed: Passed | None = None
+        self._answers: dict[int, list[Answer]] = {}
+        self._waiting = False
+        self._boundaries = 0  # Calls of should_stop.
+        self._holding = False
+        self._stop_at: int | None = None
+        link.listen(self._on_message)
+        self._for_good = contextlib.ExitStack()
+        self._for_good.enter_context(signals.noted())
+        signals.shield_every_loader()
+        probe.vitals.enrich = self._enrich
+        probe.start(link)
+        self.send(Enrolled())
+
+    def pass_barrier(self, arrived: Arrived) -> Passed:
+        self.send(arrived)
+        with self._changed:
+            self._wait(lambda: self._passed is not None)
+            passed, self._passed = self._passed, None
+        assert passed is not None
+        probe.heartbeat()
+        return passed
+
+    def ask(
+        self,
+        what: Literal["latest", "now", "committed", "validated"],
+        timeout_s: float | None = None,
+    ) -> list[Entry] | None:
+        """Returns None at the timeout."""
+        call = next(self._calls)
+        with self._changed:
+            answers = self._answers[call] = []
+            self.send(Ask(call, what))
+            whole = self._wait(lambda: bool(answers) and not answers[-1].more, timeout_s)
+            del self._answers[call]
+        return [entry for answer in answers for entry in answer.entries] if whole else None
+
+    def should_stop(self) -> bool:
+        probe.heartbeat()
+        with self._changed:
+            if self._holding:
+                self._wait(lambda: not self._holding)
+            self._boundaries += 1
+            return self._stop_at is not None and self._boundaries >= self._stop_at
+
+    def _wait(self, done: Callable[[], bool], timeout_s: float | None = None) -> bool:
+        self._waiting = True
+        try:
+            return self._changed.wait_for(done, timeout_s)
+        finally:
+            self._waiting = False
+
+    def _enrich(self, pulse: Pulse) -> Pulse:
+        while signals.received:
+            self.send(Signalled(signals.received.popleft()))
+        if self._answers:  # Waiting for a validation, or for a checkpoint's check, is no hang.
+            probe.heartbeat()
+        return msgspec.structs.replace(pulse, waiting=pulse.waiting or self._waiting)
+
+    def _on_message(self, message: ToOwnWorker) -> None:
+        with self._changed:
+            match message:
+                case Passed():
+                    self._passed = message
+                case Answer():
+                    self._answers.get(message.call, []).append(message)
+                case Propose():
+                    self._holding = True
+                    self.send(Holding(message.proposal, self._boundaries))
+                case Decide():
+                    self._holding, self._stop_at = False, message.step
+                case Stopping():
+                    signals.pass_to_script(message.signal)
+                case Halt():
+                    signals.die_unless_handled(message.signal)
+            self._changed.notify_all()

@@ -1,0 +1,51 @@
+"""A trainer's worker: ``python -m outlast.train.entry WORK NEWS VALUE``."""
+
+import contextlib
+import os
+import pickle
+import sys
+
+import cloudpickle
+
+from outlast.errors import UsageError
+from outlast.train import functions, parcels, running
+from outlast.worker import probe
+
+
+def main(work_path: str, news: str, value_path: str) -> None:
+    session = functions.worker_session()
+    assert session is not None
+    rank, restarts = session.context.get_world_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"]
+
+    def on_failure(error: BaseException) -> None:
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        pickled = pickled if len(pickled) <= parcels.MAX_EXCEPTION_BYTES else b""
+        parcels.post(news, parcels.Threw(rank, int(restarts), probe.describe(error), pickled))
+
+    session.on_failure = on_failure
+    del sys.argv[1:]  # A function that parses its command line finds it empty.
+    try:
+        work = parcels.open_work(work_path)
+        function, config, torch_config = pickle.loads(work.training)
+        value = running.call(function, config, torch_config, work.gpus_per_worker, session.context)
+        session.flush()
+        if rank == 0:
+            with open(value_path, "wb") as file:
+                file.write(_pickled(value))
+    except BaseException as error:
+        if not isinstance(error, SystemExit):
+            on_failure(error)
+        raise
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise UsageError(f"the training function's return value cannot be sent: {error}") from error
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,43 @@
+"""A trainer's agent: ``python -m outlast.train.host PARENT ASSIGNMENT WORK NEWS VALUE``."""
+
+import dataclasses
+import signal
+import sys
+
+import msgspec
+
+from outlast import processes
+from outlast.agent import node
+from outlast.cli import run
+from outlast.core.messages import Dismiss
+from outlast.core.values import ExitCode, Validation
+from outlast.errors import OutlastError, UsageError
+from outlast.forkserver.protocol import Program
+from outlast.train import parcels
+
+
+def main(parent: str, assignment_path: str, work: str, news: str, value: str) -> None:
+    processes.die_with_parent(int(parent))
+    for number in (signal.SIGINT, signal.SIGTERM):  # The trainer must be able to end us.
+        signal.signal(number, signal.SIG_DFL)
+    with open(assignment_path, "rb") as file:
+        assignment = msgspec.msgpack.decode(file.read(), type=parcels.Assignment)
+    try:
+        launch = run.prepare([*assignment.flags, "-m", "outlast.train.entry", work, news, value])
+        launch = dataclasses.replace(launch, modules=assignment.modules, interrupts_to_kill=1)
+        if assignment.validation_retries is not None:
+            validation = Validation(assignment.validation_timeout_s, assignment.validation_retries)
+            launch = dataclasses.replace(
+                launch,
+                settings=msgspec.structs.replace(launch.settings, validation=validation),
+                validator=Program("module", ["outlast.train.validating", "work", work]),
+            )
+        dismiss = node.run(launch)
+    except OutlastError as error:
+        code = ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED
+        dismiss = Dismiss(code, str(error))
+    parcels.post(news, parcels.Ended(dismiss))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

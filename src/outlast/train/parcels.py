@@ -1,0 +1,102 @@
+"""What a trainer hands to its processes and gets back: files in memory, never left behind.
+
+Only here is anything pickled. None of it is stored, or crosses one of Outlast's ports.
+"""
+
+import io
+import marshal
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from outlast.core.messages import Dismiss
+from outlast.core.values import Message, Raised, Value
+from outlast.errors import UsageError
+from outlast.wire import frame
+
+MAX_EXCEPTION_BYTES = 16 * 2**20
+
+
+class Work(Value):
+    """For the workers and the validations."""
+
+    search_path: list[str]
+    training: bytes  # The function, its config, and a TorchConfig or None.
+    validation: bytes | None  # The ValidationConfig.
+    gpus_per_worker: float
+
+
+class Assignment(Value):
+    """For the agent."""
+
+    flags: list[str]  # Of outlast run.
+    modules: list[str]
+    environment: dict[str, str]
+    validation_timeout_s: float | None = None
+    validation_retries: int | None = None  # None with no validator.
+
+
+class Threw(Message):
+    rank: int
+    restarts: int
+    raised: Raised
+    pickled: bytes
+
+
+class Ended(Message):
+    dismiss: Dismiss
+
+
+News = Threw | Ended
+
+
+def post(path: str, news: News) -> None:
+    with open(path, "ab", buffering=0) as file:  # One write, so that no two interleave.
+        file.write(frame(news))
+
+
+def open_work(path: str) -> Work:
+    with open(path, "rb") as file:
+        work = msgspec.msgpack.decode(file.read(), type=Work)
+    sys.path[:] = dict.fromkeys([*work.search_path, *sys.path])
+    return work
+
+
+def pack(what: str, value: object, function: Callable[..., Any]) -> bytes:
+    """A function goes whole if another process could not import its module, as in pytest."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
+    whole = module is not None and module.__name__ != "__main__" and not _importable(module)
+    if whole:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        file = io.BytesIO()
+        _Pickler(file).dump(value)
+        return file.getvalue()
+    except Exception as error:
+        raise UsageError(f"{what} cannot be sent to another process: {error}") from error
+    finally:
+        if whole:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _importable(module: Any) -> bool:
+    top = module.__name__.partition(".")[0]
+    finders = (f for f in sys.meta_path if not type(f).__module__.startswith("_pytest"))
+    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
+    file = getattr(module, "__file__", None)
+    if spec is None or file is None:
+        return spec is not None
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return any(os.path.realpath(file).startswith(os.path.realpath(place)) for place in places)

@@ -1,0 +1,43 @@
+"""Calls a training function, in a worker or in the trainer's own process."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from outlast.errors import UsageError
+from outlast.train.configs import TorchConfig
+from outlast.train.context import TrainContext
+
+
+def takes_config(function: object) -> bool:
+    if not callable(function):
+        raise UsageError(f"the training function must be a function, and is {function!r:.200}")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise UsageError("the training function cannot be a coroutine or a generator")
+    signature = inspect.signature(function)
+    for arguments in ([None], []):
+        with contextlib.suppress(TypeError):
+            signature.bind(*arguments)
+            return bool(arguments)
+    raise UsageError(f"the training function must take the config or nothing, not {signature}")
+
+
+def call(
+    function: Callable[..., Any],
+    config: Any,
+    torch_config: TorchConfig | None,
+    gpus_per_worker: float,
+    context: TrainContext,
+) -> Any:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    optional = first is not None and first.default is not first.empty
+    arguments = [{} if config is None else config]
+    if not takes_config(function) or (optional and config is None):
+        arguments = []
+    if torch_config is None:
+        return function(*arguments)
+    from outlast.train import process_group
+
+    with process_group.made(torch_config, gpus_per_worker, context):
+        return function(*arguments)

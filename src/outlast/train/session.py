@@ -1,0 +1,185 @@
+"""The reports of one worker: the barrier, the upload, and what it knows of the catalog."""
+
+import datetime
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from outlast.checkpoints.ledger import CHECKPOINTS
+from outlast.checkpoints.storage import is_url
+from outlast.core.catalog import Task
+from outlast.core.report_messages import Arrived, Delivered, Offer
+from outlast.core.values import Metrics
+from outlast.errors import Stop, UsageError
+from outlast.train.channel import Channel
+from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint, reported
+from outlast.train.configs import CheckpointConsistencyMode, CheckpointUploadMode
+from outlast.train.context import TrainContext
+from outlast.train.storage import RunFolder, StorageContext
+from outlast.worker import probe
+from outlast.worker.link import AgentLink
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of one ``report``, checked as far as they can be without the run."""
+
+    given_metrics: dict[str, object]
+    metrics: Metrics
+    checkpoint: Checkpoint | None
+    name: str | None
+    mode: CheckpointUploadMode
+    delete: bool
+    upload_fn: Callable[[Checkpoint, str], Checkpoint] | None
+    task: Task | None
+
+
+class Session:
+    def __init__(self, link: AgentLink) -> None:
+        self._link = link
+        self._run = RunFolder(link.run_dir)
+        self._storage = StorageContext(self._run)
+        self._channel = Channel(link)
+        self.should_stop = self._channel.should_stop
+        self.context = TrainContext(self._storage.experiment_dir_name, self._storage)
+        self.on_failure: Callable[[BaseException], None] = lambda _: None
+        self._rank = self.context.get_world_rank()
+        self._one_report = threading.Lock()
+        self._latest: tuple[int, Checkpoint] | None = None
+        self._latest_lock = threading.Lock()
+        self._uploads: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._pid = os.getpid()
+        threading.Thread(target=self._upload_for_ever, name="outlast-upload", daemon=True).start()
+        # Unlike atexit's, these run while thread pools still take work.
+        threading._register_atexit(self.flush)  # type: ignore[attr-defined]
+
+    def report(self, request: Request) -> None:
+        now = datetime.datetime.now()
+        name = request.name or f"checkpoint_{now:%Y-%m-%d_%H-%M-%S.%f}"
+        offer = self._offer(request, request.checkpoint, name) if request.checkpoint else None
+        metrics = request.metrics if self._rank == 0 else {}
+        with self._one_report:
+            passed = self._channel.pass_barrier(Arrived(name, bool(request.name), offer, metrics))
+        step = passed.step
+        if step is None:
+            raise Stop
+        if passed.latest is not None:
+            self._note(*passed.latest)
+        if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
+            self._uploads.put(lambda: self._deliver(request, step, passed.folder))
+        elif request.checkpoint is not None:
+            if request.mode is CheckpointUploadMode.SYNC:
+                self.flush()
+            self._deliver(request, step, passed.folder)
+        if passed.last:
+            self.flush()
+            raise Stop
+
+    def get_checkpoint(self) -> Checkpoint | None:
+        if self._latest is None:
+            for entry in self._channel.ask("latest") or []:
+                self._note(entry.step, entry.folder)
+        return self._latest[1] if self._latest else None
+
+    def get_all(
+        self, mode: CheckpointConsistencyMode, timeout_s: float | None
+    ) -> list[ReportedCheckpoint]:
+        validated = mode is CheckpointConsistencyMode.VALIDATED
+        entries = self._channel.ask("validated" if validated else "committed", timeout_s)
+        if entries is None:
+            entries = self._channel.ask("now") or []
+        return [reported(self._run.location, entry) for entry in entries]
+
+    def flush(self) -> None:
+        """Waits for the uploads in the background."""
+        if os.getpid() == self._pid:
+            self._uploads.join()
+
+    def _offer(self, request: Request, checkpoint: Checkpoint, name: str) -> Offer:
+        run = self._run
+        if request.task is not None and not self._link.validates:
+            raise UsageError(
+                "report() asks for a validation, and there is no validator: give the trainer a"
+                " validation_config, or outlast run a --validate."
+            )
+        if request.mode is CheckpointUploadMode.NO_UPLOAD:
+            return Offer(run.require_folder(checkpoint, "a NO_UPLOAD checkpoint"), request.task)
+        if request.delete:
+            run.require_deletable(checkpoint)
+        if not (request.upload_fn or is_url(checkpoint.path) or os.path.isdir(checkpoint.path)):
+            raise UsageError(f"the checkpoint {checkpoint.path} does not exist, or is no folder")
+        folder = run.folder_of(checkpoint)
+        return Offer(folder if folder == f"{CHECKPOINTS}/{name}" else None, request.task)
+
+    def _deliver(self, request: Request, step: int, folder: str) -> None:
+        checkpoint, run = request.checkpoint, self._run
+        assert checkpoint is not None
+        try:
+            result = self._upload(request, checkpoint, folder)
+            folder = run.require_folder(result, "what checkpoint_upload_fn returns")
+        except BaseException as error:
+            self._channel.send(Delivered(step, problem=probe.describe(error).summary))
+            raise
+        files = run.uploaded.pop(folder, None)
+        self._note(step, folder)
+        self._channel.send(Delivered(step, folder, None if request.upload_fn else files))
+        if request.delete:
+            run.delete_local(checkpoint, folder)
+
+    def _upload(self, request: Request, checkpoint: Checkpoint, folder: str) -> Checkpoint:
+        name = folder.rpartition("/")[2]
+        if request.mode is CheckpointUploadMode.NO_UPLOAD:
+            return checkpoint
+        if request.upload_fn is None and name == folder:  # Another rank's, beside checkpoints/.
+            self._run.upload(checkpoint, folder)
+            return Checkpoint(self._run.storage.locate(folder))
+        result = (request.upload_fn or self._storage.persist_current_checkpoint)(checkpoint, name)
+        if not isinstance(result, Checkpoint):
+            raise UsageError(
+                f"checkpoint_upload_fn must return a Checkpoint, and returned {result!r:.200}"
+            )
+        return result
+
+    def _note(self, step: int, folder: str) -> None:
+        with self._latest_lock:
+            if self._latest is None or step > self._latest[0]:
+                self._latest = step, Checkpoint(self._run.storage.locate(folder))
+
+    def _upload_for_ever(self) -> None:
+        while True:
+            upload = self._uploads.get()
+            try:
+                upload()
+            except BaseException as error:  # The script may never ask, so the worker ends here.
+                self.on_failure(error)
+                self._link.leave(probe.describe(error))
+                traceback.print_exception(error)
+                sys.stderr.flush()
+                os._exit(1)
+            self._uploads.task_done()
+
+
+class LocalSession:
+    """With ``num_workers=0``: it remembers the last report, and stores nothing."""
+
+    def __init__(self, context: TrainContext) -> None:
+        self.context = context
+        self.last: Request | None = None
+
+    def report(self, request: Request) -> None:
+        self.last = request
+
+    def get_checkpoint(self) -> Checkpoint | None:
+        return self.last.checkpoint if self.last else None
+
+    def get_all(
+        self, mode: CheckpointConsistencyMode, timeout_s: float | None
+    ) -> list[ReportedCheckpoint]:
+        return []
+
+    def should_stop(self) -> bool:
+        return False

@@ -1,0 +1,102 @@
+"""The run's folder, as a worker that reports sees it."""
+
+import os
+
+from outlast.checkpoints import folders
+from outlast.checkpoints.ledger import CHECKPOINTS, OWN_NAMES, may_hold_checkpoint
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
+from outlast.checkpoints.storage import is_url, open_storage
+from outlast.core.values import FileSum
+from outlast.errors import CheckpointError, UsageError
+from outlast.train.checkpoint import Checkpoint, lies_in, resolved
+from outlast.train.configs import require_folder_name
+from outlast.worker.probe import heartbeat
+
+
+class RunFolder:
+    def __init__(self, location: str) -> None:
+        self.storage = open_storage(location)
+        self.location = self.storage.location
+        self.uploaded: dict[str, dict[str, FileSum]] = {}  # By folder, until that is delivered.
+        self._resolved = resolved(self.location)
+
+    def folder_of(self, checkpoint: Checkpoint) -> str | None:
+        """Its path in the run, if a checkpoint may be there."""
+        parent, _, name = resolved(checkpoint.path).rpartition("/")
+        for folder in (name, f"{CHECKPOINTS}/{name}"):  # checkpoints/ may be a link to elsewhere.
+            at = resolved(self.storage.locate(folder.rpartition("/")[0]))
+            if parent == at and may_hold_checkpoint(folder):
+                return folder
+        return None
+
+    def require_folder(self, checkpoint: Checkpoint, what: str) -> str:
+        if folder := self.folder_of(checkpoint):
+            return folder
+        raise UsageError(
+            f"{what} must lie in the run's folder {self.location}, and is {checkpoint.path}. Use"
+            " get_context().get_storage().build_checkpoint_path_from_name()."
+        )
+
+    def require_deletable(self, checkpoint: Checkpoint) -> None:
+        path = resolved(checkpoint.path)
+        if any(lies_in(resolved(self.storage.locate(name)), path) for name in ("", *OWN_NAMES)):
+            raise UsageError(
+                f"deleting {checkpoint.path} after its upload would delete the run's folder"
+                f" {self.location}, or a part of it. Save into a folder of its own, or pass"
+                " delete_local_checkpoint_after_upload=False."
+            )
+
+    def delete_local(self, checkpoint: Checkpoint, delivered: str) -> None:
+        """Spares what is a checkpoint of the run itself."""
+        folder = self.folder_of(checkpoint)
+        if folder and (folder == delivered or self.storage.exists(f"{folder}/{MANIFEST}")):
+            return
+        open_storage(resolved(checkpoint.path)).remove("")
+
+    def upload(self, checkpoint: Checkpoint, folder: str) -> None:
+        if self.folder_of(checkpoint) == folder:
+            return
+        source = open_storage(checkpoint.path)
+        if source.exists(MANIFEST):
+            try:
+                CheckpointReader(source, "")
+            except CheckpointError:
+                raise UsageError(
+                    f"{source.locate(MANIFEST)}: that name is taken by a checkpoint's manifest"
+                ) from None
+        sizes, path = folders.listing(source, ""), resolved(checkpoint.path)
+        if lies_in(self._resolved, path):  # The run must not be copied into itself.
+            ours = [f"{self._resolved}/{name}" for name in OWN_NAMES]
+            sizes = {
+                name: size
+                for name, size in sizes.items()
+                if not any(lies_in(f"{path}/{name}", own) for own in ours)
+            }
+        if not is_url(self.location):
+            os.makedirs(self.storage.locate(folder), exist_ok=True)
+        self.uploaded[folder] = folders.upload(source, sizes, self.storage, folder, heartbeat)
+
+
+class StorageContext:
+    """What ``get_context().get_storage()`` returns."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.experiment_fs_path = run.location
+        self.storage_fs_path, _, self.experiment_dir_name = run.location.rpartition("/")
+
+    def build_checkpoint_path_from_name(self, checkpoint_name: str) -> str:
+        return self._run.storage.locate(_folder(checkpoint_name))
+
+    def persist_current_checkpoint(
+        self, checkpoint: Checkpoint, checkpoint_dir_name: str
+    ) -> Checkpoint:
+        """Merges a checkpoint's files into that folder of the run. Only ``report`` commits them."""
+        folder = _folder(checkpoint_dir_name)
+        self._run.upload(checkpoint, folder)
+        return Checkpoint(self._run.storage.locate(folder))
+
+
+def _folder(name: str) -> str:
+    require_folder_name("a checkpoint's name", name)
+    return f"{CHECKPOINTS}/{name}"

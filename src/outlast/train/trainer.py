@@ -1,0 +1,191 @@
+"""Running a function on several workers, from Python."""
+
+import contextlib
+import os
+import pickle
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from outlast.core.values import ExitCode, Score
+from outlast.errors import CheckpointError, OutlastError, Stop, UsageError
+from outlast.train import engines, functions, parcels, running
+from outlast.train.agents import Outcome
+from outlast.train.configs import (
+    CheckpointConfig,
+    FailureConfig,
+    RunConfig,
+    ScalingConfig,
+    TorchConfig,
+    ValidationConfig,
+    require_type,
+)
+from outlast.train.context import LocalTrainContext
+from outlast.train.parcels import Assignment, Threw, Work
+from outlast.train.result import Result, TrainingFailedError, WorkerGroupError, read_result
+from outlast.train.session import LocalSession
+
+
+class DataParallelTrainer:
+    """Runs ``train_loop_per_worker``, which takes the config or nothing, on every worker."""
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        train_loop_config: Any = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        validation_config: ValidationConfig | None = None,
+        engine: Literal["local"] = "local",
+    ) -> None:
+        running.takes_config(train_loop_per_worker)
+        require_type("scaling_config", scaling_config, ScalingConfig)
+        require_type("run_config", run_config, RunConfig)
+        require_type("validation_config", validation_config, ValidationConfig)
+        if engine not in _ENGINES:
+            raise UsageError(f"engine must be {' or '.join(map(repr, _ENGINES))}, not {engine!r}")
+        self.train_loop_per_worker = train_loop_per_worker
+        self.train_loop_config = train_loop_config
+        self.scaling_config = scaling_config or ScalingConfig()
+        self.run_config = run_config or RunConfig()
+        self.validation_config = validation_config
+        self._engine = engine
+        self._torch_config: TorchConfig | None = None
+        self._default_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+    def fit(self) -> Result:
+        """Runs the function to its end, resuming the run if its folder has checkpoints.
+
+        When it returns or raises, no process of the run is left. A failure raises
+        ``WorkerGroupError``, and a stop on request ``outlast.Stop``.
+        """
+        name = self.run_config.name or self._default_name
+        if self.scaling_config.max_workers == 0:
+            return self._fit_in_this_process(name)
+        root = os.fspath(self.run_config.storage_path or os.path.abspath("outlast-runs"))
+        run_dir = f"{root.rstrip('/')}/{name}"
+        kept = self.run_config.checkpoint_config or CheckpointConfig()
+        metric = kept.checkpoint_score_attribute
+        score = Score(metric, kept.checkpoint_score_order) if metric else None
+        work = self._work()
+        assignment = self._assignment(work, run_dir, kept.num_to_keep, score)
+        outcomes = _ENGINES[self._engine](self.scaling_config, assignment, work)
+        dismiss = outcomes[-1].dismiss
+        if dismiss.code == ExitCode.STOPPED:
+            raise Stop
+        damaged = {name for outcome in outcomes for name in outcome.dismiss.damaged}
+        if dismiss.code == ExitCode.FINISHED:
+            result = read_result(run_dir, kept.num_to_keep, score, damaged)
+            value = next((outcome.value for outcome in outcomes[::-1] if outcome.value), None)
+            result.return_value = pickle.loads(value) if value else None
+            return result
+        error = _error(outcomes)
+        if isinstance(error, TrainingFailedError):
+            with contextlib.suppress(OSError, CheckpointError):
+                error.result = read_result(run_dir, kept.num_to_keep, score, damaged)
+                error.result.error = error
+        raise error
+
+    def _fit_in_this_process(self, name: str) -> Result:
+        session = LocalSession(LocalTrainContext(name))
+        functions.local_sessions.append(session)
+        try:
+            value = running.call(
+                self.train_loop_per_worker,
+                self.train_loop_config,
+                self._torch_config,
+                self.scaling_config.num_gpus_per_worker,
+                session.context,
+            )
+        finally:
+            functions.local_sessions.remove(session)
+        metrics = session.last.given_metrics if session.last else None
+        return Result(metrics, session.get_checkpoint(), return_value=value)
+
+    def _assignment(
+        self, work: Work, run_dir: str, keep: int | None, score: Score | None
+    ) -> Assignment:
+        failures = self.run_config.failure_config or FailureConfig()
+        flags = {
+            "run-dir": run_dir,
+            "max-restarts": 10**9 if failures.max_failures < 0 else failures.max_failures,
+            "hang-timeout": failures.hang_timeout_s and f"{failures.hang_timeout_s:f}",
+            "keep": keep,
+            "score": score and f"{score.metric}:{score.order}",
+        }
+        validation = self.validation_config
+        return Assignment(
+            [f"--{flag}={value}" for flag, value in flags.items() if value is not None],
+            [*_TORCH * self._uses_torch(work), "outlast.train"],
+            (self.run_config.worker_runtime_env or {}).get("env_vars") or {},
+            validation.task_config.timeout_s if validation and validation.task_config else None,
+            validation.max_retries if validation else None,
+        )
+
+    def _uses_torch(self, work: Work) -> bool:
+        """A guess, and safe if wrong: this process has imported torch with the same variables."""
+        beside = getattr(self.train_loop_per_worker, "__globals__", {})
+        named = "torch" in beside or b"torch" in work.training + (work.validation or b"")
+        return self._torch_config is not None or (named and "torch" in sys.modules)
+
+    def _work(self) -> Work:
+        function, validation = self.train_loop_per_worker, self.validation_config
+        training = function, self.train_loop_config, self._torch_config
+        return Work(
+            [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)],
+            parcels.pack("the training function or its config", training, function),
+            parcels.pack("validation_config", validation, validation.fn) if validation else None,
+            self.scaling_config.num_gpus_per_worker,
+        )
+
+
+class TorchTrainer(DataParallelTrainer):
+    """A ``DataParallelTrainer`` that makes the default process group first."""
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        torch_config: TorchConfig | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(train_loop_per_worker, **options)
+        require_type("torch_config", torch_config, TorchConfig)
+        self._torch_config = torch_config or TorchConfig()
+
+
+_TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.torch_private"]
+_ENGINES = {"local": engines.run_here}
+
+
+def _error(outcomes: list[Outcome]) -> OutlastError:
+    dismiss = outcomes[-1].dismiss
+    if dismiss.code == ExitCode.USAGE and dismiss.rank is None:
+        return UsageError(dismiss.text)
+    failures: dict[int, BaseException] = {}
+    if dismiss.rank is not None:
+        thrown = [threw for outcome in outcomes for threw in outcome.thrown]
+        raised = dismiss.death is not None and dismiss.death.error is not None
+        last = max((t.restarts for t in thrown if t.rank == dismiss.rank), default=None)
+        for threw in thrown[::-1] if raised else []:
+            if threw.restarts == last and (
+                threw.rank == dismiss.rank or not threw.raised.lost_peer
+            ):
+                failures[threw.rank] = _exception(threw)
+        failures.setdefault(dismiss.rank, OutlastError(dismiss.text.partition("\n")[0]))
+    evidence, mark, advice = dismiss.text.rpartition("\n  No restart: ")
+    if mark:
+        advice = advice.replace("--max-restarts", "max_failures", 1)
+    text = (evidence + mark + advice).replace("The same --run-dir resumes", "The same run resumes")
+    return WorkerGroupError(text, dict(sorted(failures.items())))
+
+
+def _exception(threw: Threw) -> BaseException:
+    """Not every exception survives pickling: one with arguments of its own making, say."""
+    with contextlib.suppress(Exception):
+        error: BaseException = pickle.loads(threw.pickled)
+        return error
+    return OutlastError(threw.raised.summary)
