@@ -1,10 +1,11 @@
 """Outlast works when it is installed as users install it, away from the checkout."""
 
 import shutil
-import site
 import subprocess
 import sys
+from pathlib import Path
 
+import msgspec
 import pytest
 
 from support.needs import need
@@ -29,7 +30,7 @@ def test_the_example_runs_outside_the_checkout(lab, source):
     (packages,) = env.glob("lib/*/site-packages")
     pip("install", "--no-deps", "--no-build-isolation", "--target", packages, requirement)
     # torch and the other dependencies are borrowed. The checkout's own path file is not read.
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    (packages / "borrowed.pth").write_text(str(Path(msgspec.__file__).parents[1]))
     python = env / "bin/python"
     where = lab.spawn(python, "-c", "import outlast; print(outlast.__file__)").exits().output
     assert where.startswith(str(packages))
