@@ -1,6 +1,7 @@
 """Validations: in the background, ranking anew, failing, and surviving a restart."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -10,7 +11,7 @@ from outlast import train
 from outlast.train import CheckpointConsistencyMode as Consistency
 from outlast.train import ValidationConfig, ValidationTaskConfig
 from support.reporting import fit, listing, loaded, rank, report
-from support.runs import is_alive
+from support.runs import ROOT, is_alive
 from support.training import trainer
 
 
@@ -189,3 +190,24 @@ def test_a_validator_that_is_not_there_is_named_at_once(lab):
     script = lab.script("")
     assert "no module named nowhere" in lab.run("--validate", "nowhere:f", script, code=2).output
     assert "MODULE:FUNCTION" in lab.run("--validate", "judging", script, code=2).output
+
+
+@pytest.mark.parametrize(
+    "stored", sorted(ROOT.glob("tests/fixtures/reports-v*")), ids=lambda p: p.name
+)
+def test_a_stored_run_of_each_format_resumes_with_its_validations(notebook, stored):
+    shutil.copytree(stored, notebook.run_dir)
+
+    def function():
+        return os.listdir(f"{train.get_checkpoint().to_directory('copy')}/ranks"), listing()
+
+    config = ValidationConfig(lambda checkpoint, k: {"score": k})
+    files, found = fit(notebook, function, validation_config=config).return_value
+    assert sorted(files) == ["0.txt", "1.txt"]
+    assert all(metrics["nested"] == {"loss": float("inf")} for metrics, _ in found)
+    assert [(metrics["n"], metrics.get("score"), status) for metrics, status in found] == [
+        (1, None, "COMMITTED"),
+        (2, 0.5, "VALIDATED"),
+        (3, None, "VALIDATION_FAILED"),
+        (4, "stuck", "VALIDATED"),
+    ]
