@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         Stop,
         UsageError,
     )
+    from outlast.stopping.api import stop
+    from outlast.stopping.order import StopResult
     from outlast.worker.data import Data, Step, shard
     from outlast.worker.elastic import elastic
     from outlast.worker.loading import load
@@ -42,6 +44,7 @@ __all__ = [
     "StateError",
     "Step",
     "Stop",
+    "StopResult",
     "UsageError",
     "Verification",
     "ddp",
@@ -49,6 +52,7 @@ __all__ = [
     "heartbeat",
     "load",
     "shard",
+    "stop",
     "verify",
 ]
 
@@ -58,12 +62,14 @@ _HOMES = {
     "Problem": "checkpoints.verdict",
     "State": "worker.state",
     "Step": "worker.data",
+    "StopResult": "stopping.order",
     "Verification": "checkpoints.verdict",
     "ddp": "worker.parallel",
     "elastic": "worker.elastic",
     "heartbeat": "worker.probe",
     "load": "worker.loading",
     "shard": "worker.data",
+    "stop": "stopping.api",
     "verify": "checkpoints.verification",
 }
 

@@ -82,6 +82,36 @@ class Process:
         except OSError:
             return False
 
+    def is_init(self) -> bool:
+        """Whether it is PID 1 of its own namespace."""
+        return _namespace_pids(str(self.pid))[-1:] == [1]
+
+    def age_s(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
+
+    def command(self) -> list[str]:
+        return [word for word in _text(f"/proc/{self.pid}/cmdline").split("\0") if word]
+
+    def environment(self) -> dict[str, str]:
+        """As it was at the last ``exec``; empty if the process is another user's."""
+        pairs = (item.partition("=") for item in _text(f"/proc/{self.pid}/environ").split("\0"))
+        return {name: value for name, _, value in pairs if name}
+
+    def control_groups(self) -> str:
+        return _text(f"/proc/{self.pid}/cgroup")
+
+    def handles(self, number: int) -> bool:
+        """Whether it has a handler for the signal, or blocks it in order to wait for it."""
+        masks = _status(str(self.pid), "SigCgt") + _status(str(self.pid), "SigBlk")
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+    def is_ours_to_signal(self) -> bool:
+        try:
+            os.kill(self.inner_pid(), 0)
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+        return True
+
     def tag(self) -> int | None:
         for line in _text(f"/proc/{self.pid}/limits").splitlines():
             if line.startswith("Max file locks"):
@@ -115,6 +145,21 @@ def look_up(pid: int) -> Process | None:
     name = head.partition("(")[2]
     parent, group, session = map(int, fields[1:4])
     return Process(pid, int(fields[19]), parent, session, fields[0], name, group)
+
+
+def look_up_inner(pid: int) -> Process | None:
+    """By its number in our own PID namespace, which need not be that of ``/proc``."""
+    if own_pid() == os.getpid():
+        return look_up(pid)
+    try:
+        handle = os.pidfd_open(pid)
+    except OSError:
+        return None
+    try:
+        lines = _text(f"/proc/self/fdinfo/{handle}").splitlines()
+        return next((look_up(int(line[4:])) for line in lines if line.startswith("Pid:")), None)
+    finally:
+        os.close(handle)
 
 
 def every_process() -> list[Process]:
@@ -189,10 +234,12 @@ def _signal_folder(folder: int, pid: int, number: int) -> None:
 
 
 def _namespace_pids(name: str) -> list[int]:
-    lines = (
-        line for line in _text(f"/proc/{name}/status").splitlines() if line.startswith("NSpid")
-    )
-    return [int(number) for number in next(lines, "").split()[1:]]
+    return [int(number) for number in _status(name, "NSpid")]
+
+
+def _status(name: str, key: str) -> list[str]:
+    lines = _text(f"/proc/{name}/status").split("\n")
+    return next((line.split()[1:] for line in lines if line.startswith(f"{key}:")), [])
 
 
 def _text(path: str) -> str:

@@ -91,6 +91,7 @@ class Journal:
         self.leader: Leader | None = None
         self.leaders: dict[int, str] = {}  # The node of each term.
         self.resigned: Resigned | None = None
+        self.endings: dict[str, Resigned] = {}  # By launch.
         self.finished_at = 0  # The number of the record, unless a commit followed it.
         self.entries: dict[str, Entry] = {}
         self.last_commit: Committed | None = None
@@ -152,6 +153,8 @@ class Journal:
                 self.leaders[self.term] = record.node
             case Resigned():
                 self.resigned = record
+                if self.leader is not None and record.exit_code is not None:
+                    self.endings[self.leader.launch] = record
             case Reserved():
                 self.reserved[record.folder] = False
             case Committed(entry=entry):

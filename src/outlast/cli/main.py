@@ -9,6 +9,7 @@ from outlast.errors import OutlastError, UsageError
 
 _COMMANDS = {
     "run": "launch a training script, and keep it alive",
+    "stop": "stop a job, ours or another launcher's, and prove its checkpoint",
     "verify": "check a checkpoint, ours or another trainer's, or a folder of them",
     "export": "write a run's or a checkpoint's tensors to one .safetensors or .pt file",
 }

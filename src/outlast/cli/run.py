@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from outlast.cli import parsing
 from outlast.core.values import Cadence, Score, Settings, Validation
 from outlast.errors import UsageError
-from outlast.platforms import flags, paddle_flags, torchrun_flags
+from outlast.platforms import flags, paddle_flags, resuming, torchrun_flags
 from outlast.platforms.flags import Flag
 
 if TYPE_CHECKING:
@@ -83,6 +83,13 @@ FLAGS = [
     Flag("--regroup-timeout", _time, "a survivor that takes longer is replaced", "60s", "T"),
     Flag("--failure-grace", flags.seconds, "for the siblings of a failed worker", "30s", "T"),
     Flag(
+        "--checkpoint-dir",
+        resuming.folder,
+        "where a plain script saves; '${checkpoint}' in its arguments becomes the newest one there"
+        " that verifies",
+        metavar="DIR",
+    ),
+    Flag(
         "--stop-signal",
         flags.signal_name,
         "what makes a plain script save (default: the signal received)",
@@ -152,6 +159,8 @@ def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Laun
         regroup_timeout_s=given["regroup_timeout"],
         failure_grace_s=given["failure_grace"],
         stop_signal=given["stop_signal"],
+        checkpoint_dir=given["checkpoint_dir"],
+        passes_checkpoint=resuming.is_asked_for(command, given["checkpoint_dir"]),
     )
     if paddle and given["bare"]:
         raise UsageError("--bare and --launcher paddle cannot be used together")

@@ -57,6 +57,11 @@ class Coordinator:
         self._renewing = asyncio.create_task(self._keep_lease())
         self._mailbox = Mailbox(journal.storage, journal.leader.launch)
         self._watches: list[asyncio.Task[None]] = []
+        self._surveyor = None
+        if settings.checkpoint_dir is not None:  # Others need not wait for the formats' import.
+            from outlast.coordinator.surveyor import Surveyor
+
+            self._surveyor = Surveyor(settings, self._handle, say)
         self._farewell: Dismiss | None = None
         self._closing: asyncio.Task[None] | None = None
         self.closed = asyncio.Event()
@@ -85,6 +90,10 @@ class Coordinator:
         self._admit(self._node, ours)
         serving = self._mailbox.serve(lambda: self._job.takes_requests, self._obey)
         self._watches.append(asyncio.create_task(serving))
+        if self._surveyor is not None:
+            self._watches.append(asyncio.create_task(self._surveyor.serve()))
+        for watch in self._watches:  # Raises a bug of theirs in the loop, which ends the node.
+            watch.add_done_callback(lambda task: task.cancelled() or task.result())
         if listener is not None:
             self._reception = Reception(listener, token, settings, welcome, self._admit)
             self._reception.lend_port(None)
@@ -224,7 +233,8 @@ class Coordinator:
             case a.MarkFinished():
                 self._store(lambda: self._election.journal.append(Finished()))
             case a.Survey():
-                raise NotImplementedError
+                assert self._surveyor is not None
+                self._surveyor.ask(action)
             case a.Close():
                 self._farewell = action.farewell
                 self.close(action.code)
@@ -260,6 +270,8 @@ class Coordinator:
 
     def _log(self, record: records.Record) -> None:
         self._events.append(record)
+        if isinstance(record, records.StopRequested) and self._surveyor is not None:
+            self._surveyor.note_stop()
         text = narrate(record, several_nodes=self._settings.max_nodes > 1)
         if text is None:
             return

@@ -14,7 +14,7 @@ from outlast.coordinator.election import Rendezvous
 from outlast.core.messages import Spawn
 from outlast.core.values import Death, Settings
 from outlast.errors import UsageError
-from outlast.platforms import devices, programs
+from outlast.platforms import devices, programs, resuming
 
 _LONGEST_VARIABLE = 48_000  # Paddle reads a longer list of endpoints from the backup file.
 
@@ -144,7 +144,8 @@ class Paddle:
             if proxy in os.environ:
                 variables |= {proxy: None, f"{proxy}_original": os.environ[proxy]}
         route = Route(console=local_rank == 0, file=f"{self._log_dir}/workerlog.{local_rank}")
-        return WorkerPlan(argv=self._argv, environment=variables, stdout=route, stderr=route)
+        argv = resuming.fill(self._argv, spawn.checkpoint)
+        return WorkerPlan(argv=argv, environment=variables, stdout=route, stderr=route)
 
     def record_failure(self, death: Death) -> None:
         """Paddle's launcher has no error file."""

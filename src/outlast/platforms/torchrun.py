@@ -18,7 +18,7 @@ from outlast.coordinator.network import Endpoint
 from outlast.core.messages import Spawn
 from outlast.core.values import Death, Settings
 from outlast.errors import UsageError
-from outlast.platforms import devices, flags, programs
+from outlast.platforms import devices, flags, programs, resuming
 
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
@@ -157,7 +157,8 @@ class Torchrun:
             attempt = f"{root}/{self._folder}/attempt_{spawn.restarts}"
         stdout, stderr = (self._route(spawn, attempt, *s) for s in ((1, "stdout"), (2, "stderr")))
         if not self.ranked:
-            return WorkerPlan(argv=self._argv, stdout=stdout, stderr=stderr)
+            argv = resuming.fill(self._argv, spawn.checkpoint)
+            return WorkerPlan(argv=argv, stdout=stdout, stderr=stderr)
         error_file = None
         if attempt is not None:
             with contextlib.suppress(OSError):  # A full disk must not keep a replacement away.
@@ -186,7 +187,8 @@ class Torchrun:
         if given["virtual_local_rank"]:
             gpu = local_rank if self._gpus is None else self._gpus[local_rank]
             variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}
-        arguments = [Template(a).safe_substitute(local_rank=local_rank) for a in self._argv[1:]]
+        argv = resuming.fill(self._argv, spawn.checkpoint and spawn.checkpoint.replace("$", "$$"))
+        arguments = [Template(a).safe_substitute(local_rank=local_rank) for a in argv[1:]]
         return WorkerPlan(
             argv=[self._argv[0], *arguments],
             environment={name: str(value) for name, value in variables.items()},

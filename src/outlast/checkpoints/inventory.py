@@ -1,0 +1,55 @@
+"""Which checkpoints a folder holds at one moment, to tell later which of them is new."""
+
+import contextlib
+import itertools
+import os
+from dataclasses import dataclass
+
+from outlast.checkpoints.formats.files import Place
+from outlast.checkpoints.formats.inspection import Progress
+from outlast.checkpoints.series import series_in
+from outlast.checkpoints.verdict import Verification
+from outlast.checkpoints.verification import Saved, examine, newest_saved
+
+_MOST_FILES = 10_000
+
+
+@dataclass(frozen=True)
+class Inventory:
+    folder: str
+    saved: tuple[Saved, ...]  # Newest first. One that the tracker has yet to name is left out.
+    written_at: float  # The last write to the newest, by the storage's clock; 0 if unknown.
+
+    @classmethod
+    def take(cls, folder: str) -> "Inventory":
+        """Blocks, and reads no tensor. Raises ``CheckpointError`` if storage fails."""
+        if (series := series_in(Place.at(folder))) is None:
+            saved = tuple(filter(None, [newest_saved(folder)]))
+        else:
+            counted = [each for each in series.candidates if not each.passed_over]
+            saved = tuple(Saved(each.step, each.place.location) for each in counted)
+        return cls(folder, saved, _written_at(saved[0].path) if saved else 0)
+
+    @property
+    def newest(self) -> Saved | None:
+        return self.saved[0] if self.saved else None
+
+    def new_since(self, before: "Inventory") -> Saved | None:
+        """It need not have the highest step: a crash may have left a later one half written."""
+        if self.written_at > before.written_at and self.saved:
+            return self.saved[0]
+        known = {each.path for each in before.saved}
+        return next((each for each in self.saved if each.path not in known), None)
+
+    def verify(self, saved: Saved, progress: Progress | None) -> Verification:
+        """The newest is judged together with its tracker, as a resume would meet it."""
+        return examine(self.folder if saved == self.newest else saved.path, progress=progress)
+
+
+def _written_at(path: str) -> float:
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    times = [0.0]
+    for file in itertools.islice(files, _MOST_FILES) if os.path.isdir(path) else [path]:
+        with contextlib.suppress(OSError):
+            times.append(os.stat(file).st_mtime)
+    return max(times)

@@ -1,0 +1,52 @@
+"""``${checkpoint}`` in a script's arguments."""
+
+import os
+import re
+
+from outlast.checkpoints.storage import is_url, open_storage
+from outlast.errors import UsageError
+
+PLACEHOLDER = "${checkpoint}"
+_EMPTIED = re.compile(r"[-+\w.]*(resum|checkpoint|ckpt|load)[-\w.]*=", re.IGNORECASE)
+
+
+def folder(text: str) -> str:
+    """Parses ``--checkpoint-dir``. It need not exist yet."""
+    if not text or not text.isprintable():
+        raise ValueError("a path or a URL")
+    if is_url(text):
+        return open_storage(text).location
+    if os.path.exists(text) and not os.path.isdir(text):
+        raise ValueError("a folder")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def is_asked_for(argv: list[str], checkpoint_dir: str | None) -> bool:
+    """Refuses the uses that would start a run over without a word."""
+    uses = [argument for argument in argv[1:] if PLACEHOLDER in argument]
+    if uses and checkpoint_dir is None:
+        raise UsageError(f"{uses[0]} needs --checkpoint-dir, the folder that the script saves in")
+    for argument in uses:
+        if re.search(r"\s", argument):
+            raise UsageError(
+                f"{PLACEHOLDER} is inside {argument!r}, which has spaces. Give it an argument of"
+                f""" its own; for a shell: sh -c 'train "$@"' sh '--resume={PLACEHOLDER}'"""
+            )
+    for argument in argv[1:] if checkpoint_dir is not None and not uses else ():
+        if _EMPTIED.fullmatch(argument):
+            raise UsageError(
+                f"{argument} has no value: the shell has probably replaced {PLACEHOLDER} with"
+                f" nothing. Put it in single quotes: '{argument}{PLACEHOLDER}'"
+            )
+    return bool(uses)
+
+
+def fill(argv: list[str], checkpoint: str | None) -> list[str]:
+    """With no checkpoint the argument is dropped, and so is a flag whose value it is."""
+    filled = argv[:1]
+    for argument in argv[1:]:
+        if checkpoint is not None or PLACEHOLDER not in argument:
+            filled.append(argument.replace(PLACEHOLDER, checkpoint or ""))
+        elif argument.startswith(PLACEHOLDER) and re.fullmatch(r"--?[A-Za-z][^=]*", filled[-1]):
+            filled.pop()
+    return filled

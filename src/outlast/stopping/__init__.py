@@ -1,0 +1,1 @@
+"""Stopping a job, ours or another launcher's, and proving its checkpoint. Start at ``api.py``."""

@@ -1,0 +1,97 @@
+"""The ``outlast run`` processes on this machine, and the way to the folders that they name."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from outlast import processes
+from outlast.agent.beacon import Sign, read_sign
+from outlast.checkpoints.storage import is_url
+from outlast.platforms.containers import Container
+from outlast.processes import Process
+
+
+@dataclass(frozen=True)
+class Agent:
+    process: Process
+    sign: Sign
+
+    @property
+    def run(self) -> object:
+        """Equal for the agents of one run, whatever each calls its folder."""
+        if not self.sign.run_dir:
+            return self.process.pid
+        return folder_identity(self.sign.run_dir, self.process) or self.sign.run_dir
+
+
+def among(candidates: Iterable[Process]) -> list[Agent]:
+    signs = ((process, read_sign(process)) for process in candidates)
+    return [Agent(process, sign) for process, sign in signs if sign is not None]
+
+
+def of_this_user() -> list[Agent]:
+    return among(filter(_is_this_users, processes.every_process()))
+
+
+def folder_identity(location: str, viewer: Process | None = None) -> object:
+    """None if there is no such folder."""
+    if is_url(location):
+        return location
+    with contextlib.suppress(OSError):
+        found = os.stat(f"/proc/{viewer.pid}/root{location}" if viewer else location)
+        return found.st_dev, found.st_ino
+    return None
+
+
+class Paths:
+    """Turns the paths of a process that may be in a container into ours."""
+
+    def __init__(self, stack: contextlib.ExitStack, container: Container | None) -> None:
+        self._stack = stack
+        self._container = container
+
+    def reach(self, location: str, viewer: Process | None) -> str:
+        if is_url(location):
+            return location
+        mapped = self._container.host_path(location) if self._container else None
+        if mapped is not None or viewer is None or not os.path.isabs(location):
+            return mapped or location
+        theirs = location  # It may not exist yet.
+        while theirs != "/" and folder_identity(theirs, viewer) is None:
+            theirs = os.path.dirname(theirs)
+        if folder_identity(theirs, viewer) == folder_identity(theirs):
+            return location
+        try:  # The way through /proc closes when the process exits; an open folder does not.
+            held = os.open(f"/proc/{viewer.pid}/root{theirs}", os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            return location
+        self._stack.callback(os.close, held)
+        return os.path.normpath(f"/proc/self/fd/{held}/{os.path.relpath(location, theirs)}")
+
+    def given(self, location: str, viewer: Process | None) -> str:
+        """A user who stops a container may name a folder as it does, or as its host does."""
+        if self._container is None or is_url(location):
+            return location
+        inner = os.path.normpath(os.path.join(self._container.working_dir, location))
+        own = os.path.abspath(location)
+        mapped = self._container.host_path(inner)
+        shared = any(
+            os.path.isabs(source) and os.path.commonpath([source, own]) == source
+            for source in map(os.path.normpath, self._container.mounts.values())
+        )
+        if mapped is None:
+            return own if shared or os.path.exists(own) else self.reach(inner, viewer)
+        return own if shared and _levels_missing(own) < _levels_missing(mapped) else mapped
+
+
+def _levels_missing(path: str) -> int:
+    """Before a job's first save, its folder may not exist under either name."""
+    return 0 if os.path.exists(path) else 1 + _levels_missing(os.path.dirname(path))
+
+
+def _is_this_users(process: Process) -> bool:
+    try:
+        return os.stat(f"/proc/{process.pid}").st_uid == os.geteuid()
+    except OSError:
+        return False

@@ -1,0 +1,188 @@
+"""Stopping one of Outlast's runs: ask through its folder, watch its journal, verify."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from outlast.checkpoints.journal import Resigned
+from outlast.checkpoints.storage import open_storage
+from outlast.checkpoints.verification import examine
+from outlast.coordinator import mailbox
+from outlast.coordinator.liveness import Liveness, Onlooker
+from outlast.core.values import ExitCode
+from outlast.errands import describe
+from outlast.errors import UsageError
+from outlast.processes import Process
+from outlast.stopping import proof
+from outlast.stopping.family import Family
+from outlast.stopping.order import LOOK_EVERY_S, Order, Outcome, StopResult, Vigil, result
+
+_EXIT_S = 10.0  # For an agent to go once its run has ended.
+_KILL_S = 30.0  # For a run to end once it has been told to kill its workers.
+
+
+class OwnRun:
+    def __init__(self, folder: str, agents: list[Process], order: Order) -> None:
+        """``agents`` are those of the run that are on this machine, if any."""
+        self._order = order
+        self._storage = open_storage(folder)
+        self._onlooker = Onlooker(self._storage)
+        self._journal = self._onlooker.journal
+        self._family = Family(agents, groups=False)
+        self._launch = ""
+        self._requests: list[str] = []
+        self._seen_live = False
+        self._problem = ""
+
+    def stop(self, reach: Callable[[str], str]) -> StopResult:
+        """``reach`` turns one of the run's paths into ours."""
+        order, journal, where = self._order, self._journal, self._storage.location
+        try:
+            liveness = self._onlooker.look()
+            if journal.leader is None:
+                raise UsageError(f"{where} is not a run folder: no run has started in it")
+            if liveness in (Liveness.ENDED, Liveness.CRASHED):
+                return self._not_running()
+            self._launch, self._seen_live = journal.leader.launch, liveness is Liveness.LIVE
+            named = journal.leader.checkpoint_dir
+            folder = order.checkpoint_dir or (named and reach(named))
+            script = proof.Proof(folder, order)
+            committed = journal.last_commit
+            self._post(kill=False)
+        except OSError as error:
+            raise UsageError(f"cannot ask the run to stop: {describe(error)}") from None
+        order.say(f"asked the run in {where} to stop")
+        vigil = Vigil(order)
+        ended = self._wait(vigil, script)
+        if not ended and order.kill_after_s is None:
+            return self._timed_out(vigil)
+        killed = not ended
+        if killed:
+            ended = self._kill(script)
+        survivors = self._see_off(vigil)
+        if not ended and not self._family_was_all():
+            text = f"the run did not end even when told to kill its workers{self._problem}"
+            return result(Outcome.SURVIVORS, text)
+        for request in self._requests:
+            mailbox.withdraw(self._storage, request)
+        if not self._seen_live and self._launch not in journal.endings:
+            # It had crashed before we came. What runs now, if anything, is the job that was meant.
+            self._requests.clear()
+            return self.stop(reach) if self._relaunched else self._not_running()
+        found = self._conclude(script, folder, saved=journal.last_commit is not committed)
+        found = proof.after_kill(found, order) if killed else found
+        why = "still run" if order.kill_after_s is None else "have survived SIGKILL"
+        return proof.with_survivors(found, survivors, why)
+
+    def _post(self, *, kill: bool) -> None:
+        request = mailbox.Stop(self._order.signal, socket.gethostname(), kill)
+        self._requests.append(mailbox.post(self._storage, self._launch, request))
+
+    def _has_ended(self) -> bool:
+        """Whether the launch that we asked is over. Storage may be away for a while."""
+        try:
+            liveness = self._onlooker.look()
+        except OSError as error:
+            self._problem = f"; {describe(error)}"
+            return False
+        self._problem = ""
+        self._seen_live |= liveness is Liveness.LIVE and not self._relaunched
+        return liveness in (Liveness.ENDED, Liveness.CRASHED) or self._relaunched
+
+    @property
+    def _relaunched(self) -> bool:
+        leader = self._journal.leader
+        return leader is not None and leader.launch != self._launch
+
+    def _wait(self, vigil: Vigil, script: proof.Proof) -> bool:
+        journal, pause_s = self._journal, LOOK_EVERY_S if self._storage.renames else 1
+        while not self._has_ended():
+            if vigil.over:
+                return False
+            self._family.look()
+            state = "the run is saving" if self._seen_live else "no sign of life from the run yet"
+            if journal.last_commit is not None:
+                state += f"; its latest checkpoint is {journal.last_commit.entry.name}"
+            vigil.tell(state + script.glance() + self._problem)
+            time.sleep(pause_s)
+        return True
+
+    def _kill(self, script: proof.Proof) -> bool:
+        """Through the coordinator: it reaches every node, and can still write a snapshot."""
+        self._order.say("the time is up: killing the workers")
+        with contextlib.suppress(OSError):
+            self._post(kill=True)
+        if self._wait(Vigil(replace(self._order, kill_after_s=_KILL_S)), script):
+            return True
+        self._family.kill()
+        return self._has_ended()
+
+    def _family_was_all(self) -> bool:
+        leader = self._journal.leader
+        return leader is not None and not leader.job and bool(self._family.roots)
+
+    def _see_off(self, vigil: Vigil) -> list[Process]:
+        """So that the same command can be run at once. Returns the survivors."""
+        deadline = time.monotonic() + _EXIT_S
+        while self._family.look() and (time.monotonic() < deadline or not vigil.over):
+            vigil.tell("the run has ended, and its launcher has yet to exit")
+            time.sleep(LOOK_EVERY_S / 2)
+        return self._family.members if self._order.kill_after_s is None else self._family.kill()
+
+    def _timed_out(self, vigil: Vigil) -> StopResult:
+        doubt = "A save may be under way" if self._seen_live else "It has shown no sign of life"
+        text = (
+            f"the run has not ended after {vigil.limit_s:g} s{self._problem}. {doubt}; nothing was"
+            " killed, and the request to stop stands."
+        )
+        return result(Outcome.TIMED_OUT, text)
+
+    def _not_running(self) -> StopResult:
+        resigned = self._journal.resigned
+        how = (resigned.reason or "it was cut short") if resigned else "its launcher has vanished"
+        text = f"the run in {self._storage.location} is not running: {how.splitlines()[0]}"
+        return result(Outcome.NOT_RUNNING, text)
+
+    def _conclude(self, script: proof.Proof, folder: str | None, *, saved: bool) -> StopResult:
+        journal = self._journal
+        end = journal.endings.get(self._launch) or Resigned(None)
+        ours = saved or (folder is None and (end.step is not None or bool(journal.entries)))
+        if ours and not self._order.no_checkpoint:
+            found = self._prove_commit(end, saved=saved)
+        else:
+            found = script.conclude()
+        notes = [found.message]
+        if end.exit_code is None:
+            notes.append("The launcher was killed before the stop was complete.")
+        elif end.exit_code == ExitCode.FINISHED:
+            notes.append("The run finished before the stop took effect.")
+        elif end.exit_code != ExitCode.STOPPED:
+            notes.append(f"The run failed: {end.reason}")
+        if self._relaunched:
+            notes.append("The run has been started again since; that launch was not stopped.")
+        return replace(found, message="\n  ".join(notes))
+
+    def _prove_commit(self, end: Resigned, *, saved: bool) -> StopResult:
+        """A run that had made no step since its latest checkpoint saves none, and needs none."""
+        orderly = end.exit_code in (ExitCode.STOPPED, ExitCode.FINISHED)
+        newest = next(reversed(self._journal.entries.values()), None)
+        if newest is None:
+            if orderly and end.step == 0:
+                text = "stopped before the first step: there was nothing to save"
+                return result(Outcome.STOPPED, text)
+            return result(Outcome.NO_NEW_CHECKPOINT, "it exited, and the run has no checkpoint")
+        current = end.step is not None and end.step <= newest.step
+        finished = end.exit_code == ExitCode.FINISHED
+        if not (current or finished or (saved and orderly)):
+            text = f"it exited with no checkpoint of its last steps; the latest is {newest.name}"
+            return result(Outcome.NO_NEW_CHECKPOINT, text)
+        path = self._storage.locate(newest.folder)
+        found = proof.judge(self._order.verify(lambda progress: examine(path, progress=progress)))
+        notes = [found.message]
+        if not newest.finite:
+            notes.append("Its weights are not finite, so a resume will pass it over.")
+        if end.step is not None and end.step > newest.step:
+            notes.append(f"The run had reached step {end.step}; the steps since are made again.")
+        return replace(found, message="\n  ".join(notes))

@@ -1,0 +1,26 @@
+"""Running ``scripts/saver.py``, and stopping it."""
+
+import json
+import struct
+import sys
+
+from support.runs import OUTLAST, SCRIPTS
+
+SAVER = SCRIPTS / "saver.py"
+
+
+def launcher(size, *habits):
+    return [sys.executable, SCRIPTS / "launcher.py", size, sys.executable, SAVER, *habits]
+
+
+def plant(folder, *, whole=True):
+    """A checkpoint such as the saver writes."""
+    folder.mkdir(parents=True)
+    header = json.dumps({"w": {"dtype": "U8", "shape": [64], "data_offsets": [0, 64]}}).encode()
+    data = struct.pack("<Q", len(header)) + header + bytes(64 if whole else 9)
+    (folder / "model.safetensors").write_bytes(data)
+    return str(folder)
+
+
+def start_stop(lab, *arguments, prefix=(), **options):
+    return lab.spawn(*prefix, *OUTLAST, "stop", *arguments, **options)
