@@ -50,7 +50,7 @@ def test_a_hugging_face_trainer_resumes_from_its_newest_whole_checkpoint(lab):
 
 def test_all_ranks_of_all_nodes_get_one_checkpoint_chosen_anew_at_each_restart(lab, cluster):
     flags = ["--nproc-per-node", 2, "--max-restarts", 1, *FLAGS]
-    first, _ = cluster.start("ab", 2, *flags, SAVER, "crash", "forgetful", RESUME)
+    first, _ = cluster.start("ab", "1:2", *flags, SAVER, "crash", "forgetful", RESUME)
     assert {len(note["argv"]) for note in lab.wait_for_notes("up", 4)} == {2}
     lab.allow("crash now")
     given = {note["argv"][-1] for note in lab.wait_for_notes("up", 8)[4:]}

@@ -117,7 +117,7 @@ def test_a_request_that_a_crashed_launch_left_does_not_stop_the_next(lab):
 
 
 def test_a_request_survives_a_takeover(lab, cluster):
-    first, second = cluster.start("ab", 2, SAVER)
+    first, second = cluster.start("ab", "1:2", SAVER)
     lab.wait_for_notes("up", 2)
     first.signal(signal.SIGSTOP)
     stop = start_stop(lab, "run", "--no-checkpoint")
@@ -129,7 +129,7 @@ def test_a_request_survives_a_takeover(lab, cluster):
 
 
 def test_every_node_stops_when_any_agent_is_named(lab, cluster):
-    _, second = cluster.start("ab", 2, "--checkpoint-dir", "saves", SAVER)
+    _, second = cluster.start("ab", "1:2", "--checkpoint-dir", "saves", SAVER)
     lab.wait_for_notes("up", 2)
     assert outlast.stop(pid=second.pid).step == 20
     cluster.exit("ab", 75)
