@@ -67,6 +67,28 @@ def test_kill_after_still_writes_the_last_snapshot(lab):
     run.exits(75)
 
 
+@pytest.mark.parametrize(("reports_again", "code"), [(True, 0), (False, 7)])
+def test_a_run_that_reports_is_proven_only_by_a_new_checkpoint(lab, reports_again, code):
+    script = """
+        import pathlib, tempfile, kit
+        from outlast import train
+
+        for _ in range(2):
+            with tempfile.TemporaryDirectory() as folder:
+                pathlib.Path(folder, "weights").write_text("1")
+                train.report({}, train.Checkpoint(folder))
+            kit.wait_for("go")
+    """
+    run = lab.start("--shutdown-timeout", 600 if reports_again else 0.5, lab.script(script))
+    lab.wait_for_events("checkpoint_committed")
+    stop = start_stop(lab, "run")
+    lab.wait_for_events("stop_requested")
+    if reports_again:
+        lab.allow("go")
+    assert ("verifies" in stop.exits(code).output) == reports_again
+    run.exits(75)
+
+
 @pytest.mark.parametrize(
     ("flags", "asked", "received"),
     [([], "TERM", "SIGTERM"), ([], "int", "SIGINT"), (["--stop-signal", "usr2"], "INT", "SIGUSR2")],
@@ -117,7 +139,7 @@ def test_a_request_that_a_crashed_launch_left_does_not_stop_the_next(lab):
 
 
 def test_a_request_survives_a_takeover(lab, cluster):
-    first, second = cluster.start("ab", "1:2", SAVER)
+    first, second = cluster.start("ab", "1:2", "--max-restarts", 1, SAVER)
     lab.wait_for_notes("up", 2)
     first.signal(signal.SIGSTOP)
     stop = start_stop(lab, "run", "--no-checkpoint")

@@ -46,7 +46,8 @@ class Resigned(_Record):
 
     exit_code: int | None
     reason: str = ""
-    step: int | None = None  # The furthest that the workers were seen at; None for a plain script.
+    step: int | None = None  # The furthest that the workers were seen at, under @elastic.
+    keeps_checkpoints: bool = False  # The script saves through Outlast, not by itself.
 
 
 class Reserved(_Record):

@@ -118,7 +118,8 @@ class Coordinator:
         if resign:  # Before the links close, so that the others find the seat empty.
             resigned = Resigned(code)
             if self._farewell is not None:
-                resigned = Resigned(code, self._farewell.text, self._job.furthest_step)
+                job, text = self._job, self._farewell.text
+                resigned = Resigned(code, text, job.furthest_step, job.keeps_checkpoints)
             self._storage_errands.run(lambda: self._election.resign(resigned))
             if not await self._storage_errands.finish(CLOSING_TIMEOUT_S):
                 self._say(

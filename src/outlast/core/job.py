@@ -99,10 +99,13 @@ class Job:
 
     @property
     def furthest_step(self) -> int | None:
-        """None for a plain script, whose steps are its own business."""
+        """Known only under ``@elastic``: a script that reports has worked since its last report."""
         inquest = self._inquest
-        counted = inquest.declared or inquest.elastic or inquest.reporting
-        return inquest.budget.furthest_step if counted else None
+        return inquest.budget.furthest_step if inquest.declared or inquest.elastic else None
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        return self.furthest_step is not None or self._inquest.reporting
 
     @property
     def store_port(self) -> int | None:

@@ -148,7 +148,7 @@ class OwnRun:
     def _conclude(self, script: proof.Proof, folder: str | None, *, saved: bool) -> StopResult:
         journal = self._journal
         end = journal.endings.get(self._launch) or Resigned(None)
-        ours = saved or (folder is None and (end.step is not None or bool(journal.entries)))
+        ours = saved or (folder is None and (end.keeps_checkpoints or bool(journal.entries)))
         if ours and not self._order.no_checkpoint:
             found = self._prove_commit(end, saved=saved)
         else:
@@ -173,8 +173,8 @@ class OwnRun:
                 text = "stopped before the first step: there was nothing to save"
                 return result(Outcome.STOPPED, text)
             return result(Outcome.NO_NEW_CHECKPOINT, "it exited, and the run has no checkpoint")
-        current = end.step is not None and end.step <= newest.step
-        finished = end.exit_code == ExitCode.FINISHED
+        current = newest.kind == "state" and end.step is not None and end.step <= newest.step
+        finished = end.exit_code == ExitCode.FINISHED  # Then it has saved all that it meant to.
         if not (current or finished or (saved and orderly)):
             text = f"it exited with no checkpoint of its last steps; the latest is {newest.name}"
             return result(Outcome.NO_NEW_CHECKPOINT, text)
