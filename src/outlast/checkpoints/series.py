@@ -1,5 +1,7 @@
 """A folder of checkpoints: which it holds, newest first, and which of them a resume would take."""
 
+import codecs
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -132,14 +134,22 @@ def _numbered(place: Place) -> list[Candidate]:
         candidates.append(
             Candidate(place / names[0], naming.step_in(names[0]), companions=companions)
         )
-    for index, each in enumerate(candidates[:-1]):  # Of a step's files, only some may be written.
-        before = candidates[index + 1]
-        if len(each.companions or "1") < len(before.companions) and each.step is not None:
-            renamed = (n.replace(str(before.step), str(each.step)) for n in before.companions)
-            expected = tuple(name for name in renamed if naming.step_in(name) == each.step)
-            if each.place.name in expected:
-                candidates[index] = Candidate(each.place, each.step, companions=expected)
-    return candidates
+    return [*map(_completed, candidates, candidates[1:]), *candidates[-1:]]
+
+
+def _completed(new: Candidate, old: Candidate) -> Candidate:
+    """Only some of a step's files may have been written. The step before shows which belong."""
+    if new.step is None or old.step is None or len(new.companions or "1") >= len(old.companions):
+        return new
+    digits = re.search(rf"(?<!\d)0*{new.step}(?!\d)", new.place.name)
+    if digits is None:
+        return new
+    expected = [
+        re.sub(rf"(?<!\d)0*{old.step}(?!\d)", digits[0], n, count=1) for n in old.companions
+    ]
+    if new.place.name not in expected:
+        return new
+    return replace(new, companions=tuple(sorted({*expected, *new.companions})))
 
 
 def _with_last(place: Place, series: Series) -> Series:
@@ -177,7 +187,7 @@ def _megatron_folder(text: str) -> str:
     if text == "release":
         return text
     try:
-        if (step := int(text)) >= 0:  # As Megatron reads it.
+        if 0 <= (step := int(text)) < 10**18:  # As Megatron reads it.
             return f"iter_{step:07d}"
     except ValueError:
         pass
@@ -197,10 +207,13 @@ def _read_tracker(place: Place, name: str) -> str:
         if source.size > _MAX_TRACKER_BYTES:
             raise Damage(f"has {source.size} bytes, and should be one short line")
         try:
-            if text := source.read(0, source.size).decode(errors="replace").strip():
-                return text
+            data = source.read(0, source.size)
         except Damage:  # It was emptied between the two looks.
-            pass
+            data = b""
+        if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise Damage("begins with a byte-order mark, which its trainer cannot read")
+        if text := data.decode(errors="replace").strip():
+            return text
         if time.monotonic() > deadline:
             raise Damage("is empty")
         time.sleep(0.02)

@@ -162,6 +162,10 @@ class _Judge:
             inspection.problem("", absent or "holds no checkpoint files: the save did not finish")
         elif candidate.format == "outlast" != name:
             inspection.problem(MANIFEST, "is missing")
+        elif candidate.format == "outlast" and inspection.step not in (None, candidate.step):
+            inspection.problem(
+                "", f"holds step {inspection.step}, not the journal's {candidate.step}"
+            )
         inspection.read_deferred(self._progress)
         self.intact[place.location] = not inspection.problems
         if name == "outlast" and (expectations.prefixes or expectations.values):

@@ -96,8 +96,8 @@ def describe(result: Verification) -> Iterator[str]:
         yield from (f"  checked: {text}" for text in result.checks)
     yield from (f"  not checked: {text}" for text in result.not_checked)
     if not result.good and result.newest_good is None:
-        yield "there is no good checkpoint to go back to"
-    elif not result.good and (result.newest_good != result.path or result.checkpoints):
+        yield "no good checkpoint was found to go back to"
+    elif not result.good and result.newest_good != result.path:
         yield f"the newest good checkpoint is {result.newest_good}"
 
 

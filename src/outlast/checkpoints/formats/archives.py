@@ -21,6 +21,10 @@ from outlast.checkpoints.shards import ITEM_BYTES
 ZIP_MAGIC = b"PK\x03\x04"
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENTRY = struct.Struct("<28x3H12x")  # The lengths of what follows it.
+_END = struct.Struct("<4s4H10x")  # After the magic: two disk numbers, and two counts of members.
+_END_64 = struct.Struct("<4s12x2I2Q16x")
+_LOCATOR = struct.Struct("<8xQI")
 _MAX_EXPANSION = 100
 _UNSUPPORTED_FLAGS = 0x2061  # Encrypted or patched.
 _FOLDER_ATTRIBUTE = 0x10  # torch reads no bytes for such a member, and says nothing.
@@ -78,6 +82,8 @@ class Archive:
             raise Damage("is cut short, or its zip directory is damaged") from None
         if not infos or infos[0].header_offset != 0 or ends[-1] < infos[-1].header_offset:
             raise Damage("has a damaged zip directory")
+        self._check_lengths(self._start + ends[-1], len(infos))
+        self._check_end_records(len(infos))
         for info, end in zip(infos, ends, strict=True):
             name = info.filename.partition("/")[2]
             if info.is_dir() and not info.file_size:
@@ -101,6 +107,29 @@ class Archive:
             raise Damage("is a zip without torch.save's data.pkl")
         if "version" not in self.members and ".data/version" not in self.members:
             raise Damage("is a zip without torch.save's version record")
+
+    def _check_lengths(self, start: int, count: int) -> None:
+        """``zipfile`` lets the directory's last entry run past its end."""
+        directory, at = self._source.read(start, self._end - start), 0
+        for _ in range(count):
+            at += _ENTRY.size + sum(_ENTRY.unpack_from(directory, at))
+        if not directory.startswith((b"PK\x05\x06", b"PK\x06\x06"), at):
+            raise Damage("has a damaged zip directory: see its last entry")
+
+    def _check_end_records(self, count: int) -> None:
+        """``zipfile`` overlooks these fields, and torch's reader refuses a file for them."""
+        length = min(_END.size + _LOCATOR.size + _END_64.size, self._end - self._start)
+        tail = self._source.read(self._end - length, length)
+        magic, *fields = _END.unpack(tail[-_END.size :])
+        if magic != b"PK\x05\x06":
+            return  # There is a comment after it, so some other tool wrote this zip.
+        if tail[_END_64.size :].startswith(b"PK\x06\x07"):
+            magic, *fields = _END_64.unpack_from(tail)
+            at = self._end - self._start - length
+            if _LOCATOR.unpack_from(tail, _END_64.size) != (at, 1) or magic != b"PK\x06\x06":
+                fields = []
+        if fields != [0, 0, count, count]:
+            raise Damage("has a damaged zip directory: see its last record")
 
     def stream(self, source: Source, member: Member) -> Iterator[memoryview | bytes]:
         """A member's contents. The CRC is judged after the last chunk."""

@@ -1,14 +1,23 @@
 """torch's distributed checkpoint: ``.metadata``, and shards in which each item is an archive."""
 
+import contextlib
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from outlast.checkpoints.formats import pickles, trees
+from outlast.checkpoints.formats import pickles, transforms, trees
 from outlast.checkpoints.formats.archives import Archive
 from outlast.checkpoints.formats.boxes import Box, tiling_fault
-from outlast.checkpoints.formats.files import Damage, Place, Source, clip, counted
+from outlast.checkpoints.formats.files import (
+    MAX_METADATA_BYTES,
+    Damage,
+    Place,
+    Source,
+    clip,
+    counted,
+)
 from outlast.checkpoints.formats.inspection import Inspection
 from outlast.checkpoints.formats.pickles import Record
 from outlast.checkpoints.formats.torch_save import NO_CRCS
@@ -25,7 +34,7 @@ class _Item(NamedTuple):
     end: int
     key: str
     shape: tuple[int, ...] | None  # None for a value that is no tensor.
-    transformed: bool
+    transforms: tuple[str, ...]
 
 
 class _Entry(NamedTuple):
@@ -147,13 +156,26 @@ def _item(info: Any, key: str, shape: tuple[int, ...] | None, folder: str) -> _I
     end = start + _field(info, "length", int)
     if not path or path.startswith("/") or ".." in path.split("/"):
         raise Damage(f"names a shard outside the checkpoint's folder: {clip(path)!r}")
-    return _Item(folder + path, start, end, key, shape, bool(info["transform_descriptors"]))
+    listed = _field(info, "transform_descriptors", list) if info["transform_descriptors"] else []
+    names = tuple(clip(name, 50) if type(name) is str else "?" for name in listed[:10])
+    return _Item(folder + path, start, end, key, shape, names)
+
+
+@contextlib.contextmanager
+def _unpacked(source: Source, item: _Item) -> Iterator[tuple[Source, int, int]]:
+    """Where the item's archive lies."""
+    if not item.transforms:
+        yield source, item.start, item.end
+        return
+    most = 16 * math.prod(item.shape) + 2**20 if item.shape is not None else MAX_METADATA_BYTES
+    with transforms.decompressed(source, item.start, item.end, most) as plain:
+        yield plain, 0, plain.size
 
 
 def _check_shard(inspection: Inspection, name: str, items: list[_Item]) -> None:
     def check_item(source: Source, item: _Item) -> None:
-        with inspection.blaming(name, item.key):
-            archive = Archive(source, item.start, item.end)
+        with inspection.blaming(name, item.key), _unpacked(source, item) as (source, start, end):
+            archive = Archive(source, start, end)
             for member in archive.members.values():
                 if member.name != "data.pkl":  # Loading checks that.
                     archive.check(source, member)
@@ -177,8 +199,8 @@ def _check_shard(inspection: Inspection, name: str, items: list[_Item]) -> None:
             inspection.problem(name, "has items that overlap, by the metadata", item.key)
         elif item.end <= source.size:
             end = item.end
-            if item.transformed:
-                inspection.skipped("the contents of compressed DCP items")
+            if reason := transforms.obstacle(item.transforms):
+                inspection.skipped(reason)
             else:
                 extents.append((item.start, item.end, item))
     return inspection.defer(name, source, extents, check_item)
@@ -199,13 +221,14 @@ def _fit(value: Any, item: _Item) -> None:
 def _value(inspection: Inspection, key: str, entry: _Entry) -> trees.Lazy:
     def load() -> Any:
         item = entry.items[0]
-        if item.transformed:
+        if transforms.obstacle(item.transforms):
             return Record("compressed item")
-        source = inspection.place.open(item.file)
-        if item.end > source.size:
+        if item.end > inspection.shards.get(item.file, 0):
             return None  # The shard has been blamed.
-        value = Archive(source, item.start, item.end).load()
-        return value if entry.shape is None else trees.plain(value)
+        source = inspection.place.open(item.file)
+        with _unpacked(source, item) as extent:
+            value = Archive(*extent).load()
+            return value if entry.shape is None else trees.plain(value)
 
     if not entry.items or math.prod(entry.shape or ()) != 1:
         return trees.Lazy(lambda: None if entry.shape is None else trees.Tensor("", entry.shape))

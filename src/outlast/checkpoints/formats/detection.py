@@ -23,6 +23,7 @@ _STEP_KEYS = (
     "step", "global_step", "iteration", "iter_num", "train_state.step", "progress.step",
     "app.progress.step", "app.step",
 )  # fmt: skip
+_BY_RANK = re.compile(r"(.*rank[-_]?)0(\D*)")
 _NAMED_BY_STEP = ("megatron-torch", "megatron-torch_dist", "prime-rl", "torchtitan", "hf-trainer")
 
 
@@ -112,6 +113,8 @@ def _inspect_foreign(inspection: Inspection) -> str | None:
         names.remove(folder)
         values = dcp.check(inspection, folder)
         inspection.roots += [{folder[:-1]: values}, values]
+    for before, after in {m.groups() for m in map(_BY_RANK.fullmatch, names) if m}:
+        names += naming.absent_ranks(names, rf"{re.escape(before)}(0|[1-9]\d*){re.escape(after)}")
     loose.mount(inspection, loose.check(inspection, names))
     _compare_with_earlier(inspection)
     return "folder"

@@ -11,12 +11,18 @@ _COUNTED = re.compile(
     r"[-_=.]?)?(\d{1,18})(?:\.[a-z.]+)?",
     re.I | re.A,
 )
+_TRAILING = re.compile(r".*[-_](\d{1,18})\.(?:pt|pth|ckpt|safetensors|pth\.tar)", re.A)
+_PART = re.compile(
+    r"(?<![a-z])(?:rank|shard|part|of|layer|expert|rng|fold|seed|[dmpt]p)(?![a-z])", re.I
+)
 _UNFINISHED = re.compile(r"^\.|(?<![a-z])(?:tmp|temp|partial|incomplete|unfinished)(?![a-z])", re.I)
 
 
 def step_in(name: str) -> int | None:
     """As in ``step_8``, ``iter_0000008``, ``checkpoint-8`` or ``epoch=0-step=8.ckpt``."""
-    match = _STEP.search(name) or _COUNTED.fullmatch(name)
+    match = _STEP.search(name)
+    if match is None and not _PART.search(name) and not _EPOCH.search(name):
+        match = _COUNTED.fullmatch(name) or _TRAILING.fullmatch(name)
     return int(match[1]) if match else None
 
 
