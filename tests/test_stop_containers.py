@@ -102,6 +102,19 @@ def test_outlast_run_as_pid_1_is_asked_through_its_folder(lab, docker, mounts):
     job.exits(75)
 
 
+def test_a_job_that_was_started_with_exec_is_found_in_its_container(lab, docker):
+    box, pid = contain(lab, "sleep", 1000)
+    wait_until(lambda: psutil.Process(pid).name() == "sleep", "the container")
+    job = lab.spawn("nsenter", "--target", pid, "--pid", *launcher(2))
+    lab.wait_for_notes("up", 2)
+    docker.knows("trainer", pid)
+    found = outlast.stop(container="trainer", checkpoint_dir=lab.folder / "saves", timeout=3)
+    assert (found.exit_code, found.step, len(found.signalled)) == (0, 20, 2)
+    job.exits(0)
+    box.process.kill()
+    box.exits(-9)
+
+
 def test_podman_is_asked_when_docker_does_not_know_it(lab, docker):
     running(lab, Engine(lab, "podman"))
     found = outlast.stop(container="trainer", checkpoint_dir="out/saves")

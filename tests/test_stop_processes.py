@@ -190,6 +190,32 @@ def test_5_the_wrong_number_of_workers_prints_the_tree(lab, wanted, patience):
     finish(lab, job)
 
 
+def test_5_a_process_above_two_jobs_stops_neither(lab):
+    line = shlex.join(map(str, launcher(1)))
+    job = shell(lab, f"{line} & {line} & wait")
+    lab.wait_for_notes("up", 2)
+    found = outlast.stop(pid=job.pid)
+    assert (found.exit_code, found.signalled) == (5, ())
+    assert "of 2 launchers" in found.message
+    finish(lab, job)
+
+
+def test_a_lone_script_is_signalled_and_not_its_data_loaders(lab):
+    script = """
+        import signal, sys, time, kit, saver, torch
+        signal.signal(signal.SIGTERM, lambda *_: (saver.write(3), sys.exit(0)))
+        for batch in torch.utils.data.DataLoader(range(10**6), num_workers=2):
+            if batch == 1:  # Both loaders have begun.
+                kit.note("up")
+            time.sleep(0.05)
+    """
+    job = lab.spawn(sys.executable, lab.script(script))
+    lab.wait_for_notes("up")
+    found = outlast.stop(pid=job.pid, checkpoint_dir=lab.folder / "saves")
+    assert (found.step, found.signalled) == (3, (job.pid,))
+    job.exits(0)
+
+
 def test_6_at_the_timeout_nothing_is_killed(lab):
     job = launch(lab, 1, "slow")
     found = outlast.stop(pid=job.pid, timeout=0.3)

@@ -61,9 +61,11 @@ class Job:
         if exited:
             self._linger(vigil, job)
         if not exited and order.kill_after_s is None:
+            saving = any(identity(process) in self._signalled for process in job.members)
+            who = "it has not exited" if saving else "its workers have exited, but not its launcher"
             text = (
-                f"it has not exited after {vigil.limit_s:g} s. A save may be under way, so nothing"
-                " was killed; --kill-after would."
+                f"after {vigil.limit_s:g} s {who}{script.glance(now=True)}."
+                " A save may be under way, so nothing was killed; only --kill-after kills."
             )
             found = result(Outcome.TIMED_OUT, text)
         elif order.kill_after_s is not None and self._family.look():

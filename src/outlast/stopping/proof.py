@@ -34,9 +34,10 @@ class Proof:
         absent = "does not exist yet" if _is_absent(folder) else "has no checkpoint yet"
         order.say(f"the newest checkpoint is {_name(newest)}" if newest else f"{folder} {absent}")
 
-    def glance(self) -> str:
+    def glance(self, *, now: bool = False) -> str:
         """For the line that shows progress."""
-        if self._before is not None and time.monotonic() - self._glanced_at > _GLANCE_EVERY_S:
+        due = now or time.monotonic() - self._glanced_at > _GLANCE_EVERY_S
+        if self._before is not None and due:
             with contextlib.suppress(CheckpointError):
                 new = Inventory.take(self._before.folder).new_since(self._before)
                 self._glance = f"; {_name(new)} has appeared" if new else "; no new checkpoint yet"
