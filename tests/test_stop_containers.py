@@ -98,7 +98,8 @@ def test_outlast_run_as_pid_1_is_asked_through_its_folder(lab, docker, mounts):
     job, pid = contain(lab, sys.executable, "-m", "outlast", "run", *flags, SAVER)
     lab.wait_for_notes("up")
     docker.knows("trainer", pid, [(inner, lab.folder / "saves")] * (mounts == "known"))
-    assert outlast.stop(container="trainer").step == 20
+    folder = lab.folder / "saves" if mounts == "known" else inner
+    assert outlast.stop(container="trainer").checkpoint == str(folder / "step-20")
     job.exits(75)
 
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outlast import processes
 from outlast.agent.beacon import Sign, read_sign
 from outlast.checkpoints.storage import is_url
 from outlast.platforms.containers import Container
 from outlast.processes import Process
+from outlast.stopping.order import StopResult
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Paths:
     def __init__(self, stack: contextlib.ExitStack, container: Container | None) -> None:
         self._stack = stack
         self._container = container
+        self._held: dict[str, str] = {}  # Our way to a folder, and the job's name for it.
 
     def reach(self, location: str, viewer: Process | None) -> str:
         if is_url(location):
@@ -67,7 +70,19 @@ class Paths:
         except OSError:
             return location
         self._stack.callback(os.close, held)
+        self._held[f"/proc/self/fd/{held}"] = theirs
         return os.path.normpath(f"/proc/self/fd/{held}/{os.path.relpath(location, theirs)}")
+
+    def as_the_job_names_them(self, found: StopResult) -> StopResult:
+        """The ways through our own descriptors mean nothing to anyone else."""
+
+        def rename(text: str) -> str:
+            return re.sub(r"/proc/self/fd/\d+", lambda way: self._held.get(way[0], way[0]), text)
+
+        message, checkpoint = rename(found.message), found.checkpoint and rename(found.checkpoint)
+        if checkpoint != found.checkpoint:
+            message += "\n  That path is the job's own, and may go with its container."
+        return replace(found, message=message, checkpoint=checkpoint)
 
     def given(self, location: str, viewer: Process | None) -> str:
         """A user who stops a container may name a folder as it does, or as its host does."""

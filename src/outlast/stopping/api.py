@@ -173,7 +173,8 @@ def _stop_agents(found: list[Agent], order: Order, paths: Paths) -> StopResult:
 
 def _stop_run(folder: str, local: list[Process], order: Order, paths: Paths) -> StopResult:
     viewer = local[0] if local else None
-    return OwnRun(folder, local, order).stop(lambda path: paths.reach(path, viewer))
+    found = OwnRun(folder, local, order).stop(lambda path: paths.reach(path, viewer))
+    return paths.as_the_job_names_them(found)
 
 
 def _stop_process(root: Process, order: Order, paths: Paths, *, is_container: bool) -> StopResult:
@@ -185,7 +186,7 @@ def _stop_process(root: Process, order: Order, paths: Paths, *, is_container: bo
         order = replace(order, checkpoint_dir=paths.given(order.checkpoint_dir, root))
     if isinstance(found, list):
         return _stop_agents(found, order, paths)
-    return job.stop(found, order.checkpoint_dir)
+    return paths.as_the_job_names_them(job.stop(found, order.checkpoint_dir))
 
 
 def _stop_container(
