@@ -24,10 +24,13 @@ def write(fd: int, data: bytes) -> None:
                 select.select([], [fd], [])
 
 
-def line(text: str) -> bytes:
+def plain(text: str) -> str:
     """Error texts and host names come from outside, and must not steer the terminal."""
-    plain = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-    return f"outlast: {plain}\n".encode(errors="backslashreplace")
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def line(text: str) -> bytes:
+    return f"outlast: {plain(text)}\n".encode(errors="backslashreplace")
 
 
 class Console:

@@ -51,6 +51,7 @@ class Launch:
     preload: bool = True
     modules: list[str] | None = None  # What to preload, where the program's source does not tell.
     validator: Program | None = None
+    metrics_at: tuple[str, int] | None = None
     interrupts_to_kill: int = 2
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     store_port: int = 0  # The port that rank 0 of a plain script is to serve; 0 for any.

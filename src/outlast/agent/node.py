@@ -22,11 +22,11 @@ from outlast.agent.uplink import Connection, Uplink
 from outlast.agent.validator import Validator
 from outlast.coordinator.election import Over
 from outlast.coordinator.links import Link
-from outlast.coordinator.network import reserve_port
+from outlast.coordinator.network import Endpoint, reserve_port
 from outlast.core import messages as m
 from outlast.core.report_messages import Scan, Validate
 from outlast.core.values import ExitCode
-from outlast.errands import Errands
+from outlast.errands import Errands, describe
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import Preload, search_path
 
@@ -105,6 +105,8 @@ class Agent:
     async def run(self) -> m.Dismiss:
         try:
             await self._crew.open()
+            if self._launch.metrics_at is not None:
+                self._export_metrics(*self._launch.metrics_at)
             self._start_task(self._stay_connected())
             self._start_task(self._watch_memory())
             outcome = await self._outcome
@@ -174,6 +176,18 @@ class Agent:
         while True:
             await asyncio.sleep(1)
             self._crew.oom.sample()
+
+    def _export_metrics(self, host: str, port: int) -> None:
+        """The server's threads end with the process."""
+        try:
+            from outlast.agent.exporter import Exporter
+
+            port = Exporter(host, port, lambda: self._places.storage if self._places else None).port
+        except ImportError:
+            raise UsageError("--metrics-port needs Outlast's `metrics` extra") from None
+        except OSError as error:
+            raise UsageError(f"--metrics-port: {Endpoint(host, port)}: {describe(error)}") from None
+        self._say(f"metrics: http://{Endpoint(host, port)}/metrics")
 
     # Signals.
 
@@ -280,6 +294,7 @@ class Agent:
                 sees_folder=election.sees_folder,
                 declared=self._outlook.elastic or self._crew.elastic,
                 reporting=self._crew.reporting,
+                probed=launch.program.kind != "command" and launch.launcher.ranked,
                 survivors=[child.survivor for child in self._crew.children.values()],
                 held=self._snapshots.held(),
                 standing=self._standing,

@@ -11,6 +11,7 @@ _COMMANDS = {
     "run": "launch a training script, and keep it alive",
     "stop": "stop a job, ours or another launcher's, and prove its checkpoint",
     "verify": "check a checkpoint, ours or another trainer's, or a folder of them",
+    "status": "show a live or ended run: workers, failures, checkpoints, goodput",
     "export": "write a run's or a checkpoint's tensors to one .safetensors or .pt file",
 }
 
@@ -22,7 +23,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"outlast {__version__}")
         return 0
     if command in ("", "-h", "--help"):
-        lines = [f"  {name:8}{summary}" for name, summary in _COMMANDS.items()]
+        lines = [f"  {name:10}{summary}" for name, summary in _COMMANDS.items()]
         usage = "usage: outlast COMMAND [--help] ...\n\nKeeps distributed training alive.\n"
         print(usage, *lines, sep="\n", file=sys.stdout if command else sys.stderr)
         return 0 if command else 2

@@ -36,6 +36,14 @@ def _function(text: str) -> tuple[str, str]:
     return module, function
 
 
+def _address(text: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        host, port = flags.endpoint(f"127.0.0.1:{text}" if text.isdecimal() else text)
+        if port is not None:
+            return host, port
+    raise ValueError("PORT or HOST:PORT, with a port up to 65535")
+
+
 def _location(text: str) -> str:
     if not text:
         raise ValueError("a path or a URL")
@@ -94,6 +102,9 @@ FLAGS = [
         flags.signal_name,
         "what makes a plain script save (default: the signal received)",
         metavar="NAME",
+    ),
+    Flag(
+        "--metrics-port", _address, "for Prometheus; on loopback by default", metavar="[HOST:]PORT"
     ),
     Flag("--launcher", flags.one_of("torchrun", "paddle"), "or paddle", "torchrun", "NAME"),
     Flag("--bare", None, "supervise one command that is its own launcher; set no rank variables"),
@@ -172,6 +183,7 @@ def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Laun
         raise UsageError(
             f"--min-workers is {settings.min_workers}, and the job has {launch.workers}"
         )
+    launch = dataclasses.replace(launch, metrics_at=given["metrics_port"])
     if given["validate"] is None:
         return launch
     validator = programs.validator(given["validate"], launch.program)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from outlast.agent import console
 from outlast.checkpoints.verdict import Verification
 from outlast.cli.parsing import Parser
+from outlast.core.narration import size
 from outlast.errors import UsageError
 
 if TYPE_CHECKING:
@@ -102,13 +103,9 @@ def describe(result: Verification) -> Iterator[str]:
 
 
 def _summary(result: Verification) -> str:
-    size, unit = float(result.size_bytes), "bytes"
-    for larger in ("KiB", "MiB", "GiB", "TiB"):
-        if size >= 1024:
-            size, unit = size / 1024, larger
     step = "" if result.step is None else f", step {result.step}"
     files = f"{len(result.shards)} file{'' if len(result.shards) == 1 else 's'}"
-    return f"{result.format}{step}, {files}, {size:.{0 if unit == 'bytes' else 1}f} {unit}"
+    return f"{result.format}{step}, {files}, {size(result.size_bytes)}"
 
 
 @contextlib.contextmanager

@@ -24,6 +24,11 @@ class Onlooker:
         self.journal = self._seat.journal
         self._vacant: tuple[int, float] | None = None  # The term that ended, and when we saw that.
 
+    @property
+    def seat_is_vacant(self) -> bool:
+        """At the last look the coordinator was gone, though another node may yet take over."""
+        return self._vacant is not None and self._vacant[0] == self.journal.term
+
     def look(self) -> Liveness:
         journal = self.journal
         holder = self._seat.look()

@@ -8,6 +8,9 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
 
 from outlast.checkpoints import sealed
 from outlast.checkpoints.storage import Storage
@@ -31,7 +34,17 @@ class Stop(_Request):
     kill: bool = False
 
 
-Request = Stop
+class Stacks(_Request):
+    """Write every worker's stack to ``reply_path(name)``. Whoever asks removes that."""
+
+    name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+
+
+Request = Stop | Stacks
+
+
+def reply_path(name: str) -> str:
+    return f"{REQUESTS}/reply-{name}.json"
 
 
 def post(storage: Storage, launch: str, request: Request) -> str:
@@ -39,6 +52,10 @@ def post(storage: Storage, launch: str, request: Request) -> str:
     path = f"{REQUESTS}/{launch}-{secrets.token_hex(8)}.json"
     storage.create(path, sealed.seal(request))
     return path
+
+
+def reply(storage: Storage, name: str, answer: object) -> None:
+    storage.create(reply_path(name), sealed.seal(answer))
 
 
 def withdraw(storage: Storage, path: str) -> None:

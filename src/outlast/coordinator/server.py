@@ -13,7 +13,7 @@ from outlast.coordinator.election import Election
 from outlast.coordinator.event_log import EventLog
 from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.links import Link, LocalLink, SocketLink
-from outlast.coordinator.mailbox import Mailbox, Request
+from outlast.coordinator.mailbox import Mailbox, Request, Stacks, reply
 from outlast.coordinator.network import Listener
 from outlast.coordinator.reception import Reception
 from outlast.core import actions as a
@@ -82,7 +82,8 @@ class Coordinator:
         host, takeover = socket.gethostname(), succession != "none"
         if succession == "crash":
             self._missing.add("the former leader")
-        self._log(records.RunStarted(welcome.run_id, welcome.term, host, welcome.run_dir, takeover))
+        run = welcome.run_id, welcome.term, host, welcome.run_dir
+        self._log(records.RunStarted(*run, takeover, settings.score))
         for problem in self._election.journal.damage:
             self._log(records.JournalDamaged(problem))
         ours, theirs = LocalLink.pair()
@@ -201,7 +202,10 @@ class Coordinator:
             self._timer = self._loop.call_at(deadline, self._on_timer)
 
     def _obey(self, request: Request) -> None:
-        self._handle(a.StopAsked(request.signal, request.host, request.kill))
+        if isinstance(request, Stacks):
+            self._handle(a.StacksAsked(request.name))
+        else:
+            self._handle(a.StopAsked(request.signal, request.host, request.kill))
 
     def _on_timer(self) -> None:
         self._timer = None
@@ -231,6 +235,9 @@ class Coordinator:
                 self._store(lambda: ledger.amend(action.entry))
             case a.Delete():
                 self._store(lambda: ledger.delete(action.entry))
+            case a.Reply():
+                storage = self._election.journal.storage
+                self._store(lambda: reply(storage, action.request, action.stacks))
             case a.MarkFinished():
                 self._store(lambda: self._election.journal.append(Finished()))
             case a.Survey():

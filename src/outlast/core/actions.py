@@ -6,7 +6,7 @@ from typing import Literal
 from outlast.core.catalog import Entry
 from outlast.core.messages import Command, Dismiss, NodeMessage
 from outlast.core.records import Record
-from outlast.core.values import ExitCode, FileSum, Stamp
+from outlast.core.values import ExitCode, FileSum, Stack, Stamp
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,11 @@ class StopAsked:
 
 
 @dataclass(frozen=True, slots=True)
+class StacksAsked:
+    request: str
+
+
+@dataclass(frozen=True, slots=True)
 class ScriptSaved:
     """Something new is in ``--checkpoint-dir``."""
 
@@ -74,7 +79,18 @@ class Surveyed:
     problem: str | None = None
 
 
-Event = Received | NodeLost | Staged | Committed | Tick | Slept | StopAsked | ScriptSaved | Surveyed
+Event = (
+    Received
+    | NodeLost
+    | Staged
+    | Committed
+    | Tick
+    | Slept
+    | StopAsked
+    | StacksAsked
+    | ScriptSaved
+    | Surveyed
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +149,14 @@ class Delete:
 
 
 @dataclass(frozen=True, slots=True)
+class Reply:
+    """Answers ``StacksAsked``."""
+
+    request: str
+    stacks: list[Stack]
+
+
+@dataclass(frozen=True, slots=True)
 class MarkFinished:
     """The ``@elastic`` function ran to its end."""
 
@@ -156,5 +180,16 @@ class Survey:
 
 
 Action = (
-    Send | Log | Stage | Reserve | Commit | Discard | Amend | Delete | MarkFinished | Close | Survey
+    Send
+    | Log
+    | Stage
+    | Reserve
+    | Commit
+    | Discard
+    | Amend
+    | Delete
+    | Reply
+    | MarkFinished
+    | Close
+    | Survey
 )

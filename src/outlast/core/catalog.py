@@ -133,15 +133,21 @@ def ranked(entries: Iterable[Entry], score: Score | None) -> list[Entry]:
     return sorted(entries, key=lambda entry: _merit(entry, score))
 
 
+def score_of(metrics: Metrics, name: str) -> object:
+    """``a/b`` names a nested metric, unless one has that very name."""
+    value: object = metrics.get(name)
+    if value is None:
+        value = metrics
+        for key in name.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def _merit(entry: Entry, score: Score | None) -> tuple[int, float]:
     """A missing score ranks below any number, and NaN below that."""
     if score is None:
         return 0, 0
-    value: object = entry.metrics.get(score.metric)
-    if value is None:
-        value = entry.metrics
-        for key in score.metric.split("/"):
-            value = value.get(key) if isinstance(value, dict) else None
+    value = score_of(entry.metrics, score.metric)
     if value in ("nan", "inf", "-inf"):
         value = float(str(value))
     if not isinstance(value, int | float):

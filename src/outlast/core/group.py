@@ -53,6 +53,7 @@ class Group:
         self.training: dict[Worker, None] = {}
         self.parked: dict[Worker, Parked] = {}
         self.generation: Generation | None = None
+        self.step: int | None = None  # The furthest of this generation.
         self.short = False  # Too few workers are left, and no more are on their way.
         self.released = False
         self.needs_restart = False  # These processes cannot form a group; new ones must.
@@ -65,6 +66,11 @@ class Group:
         self._unexplained = 0
         self._tried: set[tuple[object, ...]] = set()
 
+    @property
+    def stepping(self) -> bool:
+        """Whether the generation is whole, and every member of it has made a step."""
+        return self._intact and self.generation is not None and not self.generation.unstepped
+
     def adopt(self, worker: Worker, *, member: bool, parked: Parked | None) -> None:
         """Takes in a worker that was started under an earlier connection."""
         worker.stepped = member or (parked is not None and parked.stamp is not None)
@@ -75,6 +81,9 @@ class Group:
             # Its agent has interrupted it. It may hold the newest state, so it is waited for.
             self.training[worker] = self.starting.pop(worker)
             self._interrupted = True
+
+    def note_step(self, step: int) -> None:
+        self.step = max(self.step or 0, step)
 
     def note_failure(self, at: float | None = None) -> None:
         self._unexplained = 0
@@ -114,6 +123,7 @@ class Group:
             case Stepped(generation=number) if number == context.generation:
                 self._on_stepped(worker, generation, report.step)
             case Pulse(generation=number) if number == context.generation:
+                self.note_step(report.step)
                 generation.stragglers.on_rate(worker, report.rate)
                 if record := self._curve.add(report.recorded, context.now):
                     context.log(record)
@@ -177,6 +187,7 @@ class Group:
     def _on_stepped(self, worker: Worker, generation: Generation, step: int) -> None:
         context = self._context
         worker.stepped = True
+        self.note_step(step)
         generation.unstepped.discard(worker)
         if generation.unstepped or not self._intact:
             return
@@ -337,7 +348,7 @@ class Group:
             size = len(ranked), len(now.nodes)
             resized = before is not None and len(before.members) != len(ranked)
             context.log(GroupFormed(context.generation, *size, choice.step, now.origin, resized))
-        self.training = dict.fromkeys(ranked)
+        self.training, self.step = dict.fromkeys(ranked), choice.step
         self.parked.clear()
         self._intact, self._interrupted = True, False
         self._newcomers = 0

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 
 from outlast.core.blame import name_ranks
 from outlast.core.context import Context
-from outlast.core.messages import Inspect, Pulse
+from outlast.core.messages import Inspect, Inspected, Pulse
+from outlast.core.records import Hung
 from outlast.core.roster import Worker
 
 SILENT_S = 1.0  # Several pulses: the process is stopped, or a thread is keeping the GIL.
@@ -31,6 +32,12 @@ class HangWatch:
         self.distributed |= pulse.waiting or bool(pulse.collectives) or pulse.beats > 0
         if last is None or _position(last) != _position(pulse):
             self.restart()
+
+    def on_inspected(self, worker: Worker, inspected: Inspected) -> None:
+        if worker.hang is not None:
+            where = worker.rank, worker.node.host
+            self._context.log(Hung(*where, worker.hang, inspected.stack, inspected.killed))
+            worker.hang = worker.hang if inspected.killed else None
 
     def check(
         self,

@@ -20,6 +20,7 @@ from outlast.core.actions import (
     Received,
     ScriptSaved,
     Slept,
+    StacksAsked,
     Staged,
     StopAsked,
     Surveyed,
@@ -27,6 +28,7 @@ from outlast.core.actions import (
 )
 from outlast.core.catalog import Catalog
 from outlast.core.context import Context, Ending
+from outlast.core.doings import Doings
 from outlast.core.gang import Gang
 from outlast.core.gathering import Gathering, Succession
 from outlast.core.group import Group
@@ -52,8 +54,10 @@ from outlast.core.messages import (
 from outlast.core.report_messages import Enrolled, Scanned, Validated
 from outlast.core.reports import Reports
 from outlast.core.roster import Node, Worker
+from outlast.core.sampling import Sampler
 from outlast.core.saves import Saves
 from outlast.core.script_saves import ScriptSaves
+from outlast.core.stacks import Stacks
 from outlast.core.staffing import Staffing
 from outlast.core.validations import Validations
 from outlast.core.values import Death, ExitCode, Failure, Settings
@@ -91,6 +95,10 @@ class Job:
         self._reports = Reports(self.context, catalog, self._inquest)
         self._validations = Validations(self.context, catalog)
         self._gang = Gang(self.context, self._staffing, self._inquest, self._hangs, self._reports)
+        self._stacks = Stacks(self.context)
+        self._sampler = Sampler(self.context)
+        parts = self._sampler, self._staffing, self._inquest, self.saves, self._reports
+        self._doings = Doings(self.context, *parts, shaken=succession != "none")
 
     @property
     def takes_requests(self) -> bool:
@@ -147,14 +155,19 @@ class Job:
             case Surveyed():
                 self._script_saves.on_surveyed(event)
             case ScriptSaved():
+                self._sampler.note_progress()
                 self._hangs.restart()
                 self._inquest.budget.note_progress()
+            case StacksAsked():
+                self._stacks.ask(event.request)
             case Tick():
                 pass
             case _:
                 assert_never(event)
         while self._advance():
             pass
+        self._stacks.advance()
+        self._sample()
         actions, context.actions = context.actions, []
         return actions
 
@@ -211,10 +224,9 @@ class Job:
                     self._on_report(worker, message.report)
                 elif isinstance(message, Exited):
                     self._on_exit(worker, message.death)
-                elif worker.hang is not None:
-                    hang = worker.rank, node.host, worker.hang, message.stack, message.killed
-                    context.log(records.Hung(*hang))
-                    worker.hang = worker.hang if message.killed else None
+                else:
+                    self._stacks.on_inspected(worker, message.stack)
+                    self._hangs.on_inspected(worker, message)
 
     def _on_stop_asked(self, asked: StopAsked) -> None:
         roster = self.context.roster
@@ -252,6 +264,7 @@ class Job:
                 self._refuse_blind(worker.node)
             case Pulse():
                 self._hangs.on_pulse(worker, report)
+                self._sampler.on_pulse(worker, report)
                 self._inquest.budget.note_step(report.step)
             case Stepped():
                 self._inquest.budget.note_step(report.step)
@@ -318,11 +331,14 @@ class Job:
         context = self.context
         context.roster.remove_worker(worker)
         self._hangs.forget(worker)
+        self._sampler.forget(worker)
         self._inquest.budget.note_step(death.step or 0)
         if worker.left_with is not None and not death.provoked and death.error is None:
             death = msgspec.structs.replace(death, error=worker.left_with)
         failure = Failure(worker.rank, worker.node.host, death, worker.hang)
         if self.group is not None:
+            if worker in self.group.training:
+                self.group.note_step(death.step or 0)
             self.group.lose(worker)
             if not worker.dismissed:
                 self._replace(self.group, worker, failure)
@@ -370,6 +386,7 @@ class Job:
         self._validations.on_node_gone(node)
         for worker in workers:
             self._hangs.forget(worker)
+            self._sampler.forget(worker)
             if self.group is not None:
                 self.group.lose(worker)
 
@@ -468,6 +485,7 @@ class Job:
         saves = self._inquest.elastic or self._inquest.reporting
         if saves and not finished and ending.code != ExitCode.USAGE:
             reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
+        self._doings.advance(None, gathering=False, closed=True)
         context.log(records.RunEnded(ending.code, reason))
         damaged = self.saves.catalog.rejected
         self._close(
@@ -482,6 +500,10 @@ class Job:
                 continue
             if not hands_over or not (self.saves.writing or self.phase is Phase.CLEARING):
                 self._dismiss(node, Dismiss(ExitCode.STOPPED, "this node has left on request"))
+
+    def _sample(self) -> None:
+        if self.phase is not Phase.CLOSED:
+            self._doings.advance(self.group, gathering=self.phase is Phase.GATHERING, closed=False)
 
     def _close(self, close: Close) -> None:
         self.context.actions.append(close)

@@ -55,6 +55,7 @@ class Pulse(Message):
     beats: int = 0
     collectives: dict[str, int] = {}  # By process group.
     waiting: bool = False
+    saving_s: float = 0  # How long it has waited for checkpoints, in all.
     generation: int = -1
     rate: float | None = None
     recorded: list[tuple[int, dict[str, float], Metrics]] = []
@@ -303,6 +304,7 @@ class Join(Message):
     sees_folder: bool = True
     declared: bool = False
     reporting: bool = False
+    probed: bool = True  # Its workers send pulses from their start.
     # What a node that joins again remembers, so that a new coordinator can carry on.
     survivors: list[Survivor] = []
     held: list[Held] = []

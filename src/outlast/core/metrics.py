@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -23,6 +23,11 @@ _NOT_FINITE = ("nan", "inf", "-inf")
 def storable(number: float) -> float | str:
     """JSON has no NaN or infinity, and a diverged loss must not turn into a missing one."""
     return number if math.isfinite(number) else str(number)
+
+
+def interval_s(age_s: float) -> float:
+    """Between two records of a kind that comes by the clock."""
+    return min(max(age_s * INTERVAL_SHARE, MIN_INTERVAL_S), MAX_INTERVAL_S)
 
 
 def freeze(given: object, what: str, leaf: Callable[[str, Any], Any]) -> Metrics:
@@ -68,13 +73,16 @@ def thaw(value: Any) -> Any:
 
 
 def scalars(metrics: Metrics) -> Metrics:
-    """Those that the event log takes of a report: the first few that are numbers."""
-    numbers = (
-        (name[:200], value)
-        for name, value in metrics.items()
-        if isinstance(value, int | float) or value in _NOT_FINITE
-    )
-    return dict(itertools.islice(numbers, MAX_SCALARS))
+    """Those that the event log takes of a report: the first few numbers, nested ones as ``a/b``."""
+    return dict(itertools.islice(_numbers(metrics, ""), MAX_SCALARS))
+
+
+def _numbers(metrics: Metrics, prefix: str) -> Iterator[tuple[str, float | str]]:
+    for name, value in metrics.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float) or value in _NOT_FINITE:
+            yield f"{prefix}{name}"[:200], value
 
 
 class StepMetrics:
@@ -122,8 +130,7 @@ class Curve:
                 self._unlogged = Progressed(step, self._open.pop(step).result())
                 if self._logged_at == -math.inf:  # The curve starts at the first step.
                     self._logged_at, first = now, self.flush()
-        interval = min(max((now - self._began) * INTERVAL_SHARE, MIN_INTERVAL_S), MAX_INTERVAL_S)
-        if self._unlogged is None or now - self._logged_at < interval:
+        if self._unlogged is None or now - self._logged_at < interval_s(now - self._began):
             return first
         self._logged_at = now
         return self.flush()

@@ -1,4 +1,4 @@
-"""The console's line for a record."""
+"""The console's line for a record, and quantities in words."""
 
 from outlast.core import blame
 from outlast.core import records as r
@@ -40,8 +40,8 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             where = f"rank {record.rank} on {record.host}"
             return f"{where} hangs: {record.reason}; {then}\n{blame.indent(record.stack)}"
         case r.GroupFormed(source="storage"):
-            size = _size(record.world_size, record.nodes)
-            return f"resuming from the checkpoint of step {record.step} with {size}"
+            workers = _size(record.world_size, record.nodes)
+            return f"resuming from the checkpoint of step {record.step} with {workers}"
         case r.GroupFormed() if record.resized:
             return f"going on from step {record.step} with {_size(record.world_size, record.nodes)}"
         case r.Recovered():
@@ -57,8 +57,8 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             )
         case r.CheckpointCommitted():
             flag = "" if record.finite else "; WARNING: its weights are not finite"
-            size = f"{record.size_bytes / 2**20:.1f} MiB"
-            return f"saved checkpoint {record.name} ({size} in {record.seconds:.2f} s){flag}"
+            facts = f"{size(record.size_bytes)} in {record.seconds:.2f} s"
+            return f"saved checkpoint {record.name} ({facts}){flag}"
         case r.CheckpointValidated(status="validated"):
             shown = ", ".join(f"{name}={value}" for name, value in list(record.metrics.items())[:6])
             return f"validated {record.name} in {record.seconds:.2f} s{shown and ': '}{shown}"
@@ -86,3 +86,20 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
 
 def _size(workers: int, nodes: int) -> str:
     return blame.count(workers, "worker") + (f" on {nodes} nodes" if nodes > 1 else "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    if minutes < 60:
+        return f"{minutes} m {int(seconds % 60):02} s"
+    return f"{hours} h {minutes % 60:02} m" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+
+
+def size(size_bytes: float) -> str:
+    unit = "bytes"
+    for larger in ("KiB", "MiB", "GiB", "TiB"):
+        if size_bytes >= 1024:
+            size_bytes, unit = size_bytes / 1024, larger
+    return f"{size_bytes:.{0 if unit == 'bytes' else 1}f} {unit}"

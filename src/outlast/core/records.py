@@ -7,10 +7,11 @@ import re
 from typing import Literal
 
 from outlast.core.catalog import Status
-from outlast.core.values import Failure, Metrics, Raised, Value
+from outlast.core.values import Failure, Metrics, Raised, Score, Value
 
 EVENTS_VERSION = 1
 
+Activity = Literal["startup", "training", "recovery", "checkpoint", "waiting_for_nodes"]
 Origin = Literal["script", "peers", "memory", "storage"]
 
 
@@ -30,6 +31,7 @@ class RunStarted(Record):
     host: str
     folder: str
     takeover: bool
+    score: Score | None = None
 
 
 class NodeJoined(Record):
@@ -106,6 +108,30 @@ class Recovered(Record):
     step: int
     source: Origin
     seconds: float
+
+
+class RanksAssigned(Record):
+    """By node: the ranks of those whose ranks have changed."""
+
+    generation: int
+    nodes: dict[str, list[int]]
+
+
+class Sampled(Record):
+    """What the job does from now on. ``step`` is None for a plain script.
+
+    It has not moved for ``stalled_s``. Since the last sample, the rank that waited longest for
+    checkpoints did so for ``saving_s``. ``stepped`` means that a job counts as training only once
+    it has made a step.
+    """
+
+    activity: Activity
+    step: int | None
+    stalled_s: float
+    saving_s: float
+    waiting_for: str
+    stragglers: dict[int, float]  # By rank: its rate over the fastest's.
+    stepped: bool = False
 
 
 class Progressed(Record):

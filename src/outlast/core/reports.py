@@ -45,6 +45,20 @@ class Reports:
     def busy(self) -> bool:
         return bool(self.uploads.open) or self._reserving is not None
 
+    @property
+    def step(self) -> int | None:
+        """The run's reports so far, or None if it makes none."""
+        if self._count:
+            return self._step
+        latest = self._catalog.latest()
+        return latest.step if latest else 0 if self._inquest.reporting else None
+
+    def late_ranks(self) -> list[int]:
+        arrivals = self._arrivals
+        return (
+            [worker.rank for worker in self._members if worker not in arrivals] if arrivals else []
+        )
+
     def clear(self) -> None:
         """All workers are gone, and nothing is ``busy``."""
         self.uploads.clear()

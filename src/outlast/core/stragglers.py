@@ -1,5 +1,6 @@
 """Compares the ranks' rates, tells them the fastest, and names those that lag."""
 
+import heapq
 from collections.abc import Collection
 
 from outlast.core.context import Context
@@ -10,6 +11,7 @@ from outlast.core.roster import Worker
 STRAGGLER_BELOW = 0.8
 COMPARE_EVERY_S = 0.25
 NAME_AFTER_S = 3.0  # A rank must lag this long before the console names it.
+NAMED_AT_ONCE = 16
 NAME_AGAIN_AFTER_S = 600.0
 
 
@@ -28,6 +30,15 @@ class Stragglers:
             self._rates.pop(worker, None)
         else:
             self._rates[worker] = rate
+
+    def named(self) -> dict[int, float]:
+        """By rank: the relative rates of a few that have lagged for long enough."""
+        lagging = (
+            (worker.rank, round(self._rates[worker] / self._fastest, 3))
+            for worker, since in self._slow_since.items()
+            if self._context.now - since >= NAME_AFTER_S and worker in self._rates
+        )
+        return dict(heapq.nsmallest(NAMED_AT_ONCE, lagging, key=lambda item: item[1]))
 
     def advance(self, members: Collection[Worker]) -> None:
         context = self._context

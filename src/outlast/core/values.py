@@ -129,6 +129,12 @@ class Failure(Value):
     hang: str | None = None  # Why Outlast killed it, if it did.
 
 
+class Stack(Value):
+    rank: int
+    host: str
+    text: str
+
+
 class FileSum(Value):
     """A file's size, and the XXH3-64 of each of the consecutive segments that tile it."""
 

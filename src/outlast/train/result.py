@@ -7,7 +7,7 @@ from typing import Any, Literal
 from outlast.checkpoints.journal import Journal
 from outlast.checkpoints.ledger import catalog_of
 from outlast.checkpoints.storage import open_storage
-from outlast.core.catalog import Entry, ranked
+from outlast.core.catalog import Entry, ranked, score_of
 from outlast.core.metrics import freeze
 from outlast.core.values import Score
 from outlast.errors import CheckpointError, OutlastError, UsageError
@@ -44,7 +44,7 @@ class Result:
         entries = [
             Entry("", index, "", "", freeze(metrics, "metrics", lambda _, value: value))
             for index, (_, metrics) in enumerate(self._kept)
-            if metric in metrics or metric.partition("/")[0] in metrics
+            if score_of(metrics, metric) is not None
         ]
         if not entries:
             raise UsageError(f"no checkpoint has the metric {metric!r}")

@@ -72,9 +72,10 @@ class Session:
         if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
             self._uploads.put(lambda: self._deliver(request, step, passed.folder))
         elif request.checkpoint is not None:
-            if request.mode is CheckpointUploadMode.SYNC:
-                self.flush()
-            self._deliver(request, step, passed.folder)
+            with probe.vitals.saving():
+                if request.mode is CheckpointUploadMode.SYNC:
+                    self.flush()
+                self._deliver(request, step, passed.folder)
         if passed.last:
             self.flush()
             raise Stop

@@ -22,6 +22,7 @@ from outlast.worker.control import Control
 from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
 from outlast.worker.link import buffer_file
+from outlast.worker.probe import vitals
 
 Need = Literal["snapshot", "periodic", "must"]
 _PREPARE_FROM_BYTES = 16 * 2**20
@@ -100,7 +101,9 @@ class Capturer:
 
     def wait(self) -> None:
         """Returns once the live tensors may change."""
-        self._copied.wait()
+        if not self._copied.is_set():
+            with vitals.saving():
+                self._copied.wait()
 
     def finish(self) -> None:
         """Returns once the coordinator has been told."""

@@ -2,12 +2,13 @@
 
 import _thread
 import atexit
+import contextlib
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from outlast.core import blame
 from outlast.core.messages import Pulse
@@ -23,9 +24,24 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>"
 class Vitals:
     def __init__(self) -> None:
         self.beats = 0
+        self._saving: tuple[float, float | None] = 0.0, None  # The total, and since when now.
         # An @elastic function sets these two.
         self.enrich: Callable[[Pulse], Pulse] | None = None
         self.on_heartbeat: Callable[[], None] | None = None
+
+    @property
+    def saving_s(self) -> float:
+        total_s, since = self._saving
+        return total_s if since is None else total_s + time.monotonic() - since
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Training waits for a checkpoint meanwhile."""
+        self._saving = self.saving_s, time.monotonic()
+        try:
+            yield
+        finally:
+            self._saving = self.saving_s, None
 
 
 vitals = Vitals()
@@ -109,13 +125,18 @@ def _sendable(text: str) -> str:
 
 def _take_pulse(main_thread: int | None) -> Pulse:
     if not _distributed_is_loaded():
-        return Pulse(beats=vitals.beats)
+        return Pulse(beats=vitals.beats, saving_s=vitals.saving_s)
     from outlast.worker import torch_private
 
     frame, waiting = sys._current_frames().get(main_thread or 0), False
     while frame is not None and not waiting:
         waiting, frame = frame.f_code.co_filename.endswith("distributed_c10d.py"), frame.f_back
-    return Pulse(beats=vitals.beats, collectives=torch_private.collectives(), waiting=waiting)
+    return Pulse(
+        beats=vitals.beats,
+        collectives=torch_private.collectives(),
+        waiting=waiting,
+        saving_s=vitals.saving_s,
+    )
 
 
 def _distributed_is_loaded() -> bool:

@@ -270,7 +270,8 @@ class Session:
     def _parked(self, cause: Cause, error: Raised | None = None, *, kept: bool = False) -> Parked:
         entered, image = self._steps, self._keeper.image
         if entered is not None and not self._solo:
-            self._control.send(entered.enrich(Pulse(beats=probe.vitals.beats, waiting=True)))
+            last = Pulse(beats=probe.vitals.beats, waiting=True, saving_s=probe.vitals.saving_s)
+            self._control.send(entered.enrich(last))
         whole = entered is not None and image is not None and self._keeper.whole
         size = entered.form.world_size if entered else 0
         return Parked(

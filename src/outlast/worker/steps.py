@@ -18,6 +18,7 @@ from outlast.worker.capture import Capturer, Need
 from outlast.worker.control import Control
 from outlast.worker.keeper import Keeper
 from outlast.worker.pace import Pace
+from outlast.worker.probe import vitals
 from outlast.worker.state import Holdings
 
 Recorded = dict[str, list[torch.Tensor | float]]
@@ -198,8 +199,9 @@ class Steps:
 
     def _checkpoint(self) -> bool:
         self._deferred = None
-        self._capture("must")
-        saved = self._control.await_saved(self.stamp)
+        with vitals.saving():
+            self._capture("must")
+            saved = self._control.await_saved(self.stamp)
         if saved is None:  # The code after this commit may count on the checkpoint.
             raise Regroup
         return saved.problem is None

@@ -1,0 +1,76 @@
+"""``--metrics-port``: the run's status for Prometheus, read from the event log at each scrape."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from outlast.checkpoints.storage import Storage
+from outlast.core.metrics import scalars
+from outlast.errors import OutlastError
+from outlast.history import status
+from outlast.history.story import Story
+
+
+class Exporter:
+    """``storage`` gives the run's folder once this node knows it. It is called from a thread."""
+
+    def __init__(self, host: str, port: int, storage: Callable[[], Storage | None]) -> None:
+        self._storage = storage
+        self._story: Story | None = None
+        self._one_scrape = threading.Lock()
+        registry = CollectorRegistry()
+        registry.register(self)
+        self.port = start_http_server(port, host, registry)[0].server_port
+
+    def collect(self) -> list[Metric]:
+        with self._one_scrape:
+            if self._story is None and (storage := self._storage()) is not None:
+                self._story = Story(storage)
+            story = self._story
+            with contextlib.suppress(OutlastError):  # The last event's time will show it.
+                story = story and story.refresh()
+            return list(_metrics(story)) if story and story.start else []
+
+
+def _metrics(story: Story) -> Iterator[Metric]:
+    now = status.describe(story, "running")
+    latest = story.saves[-1] if story.saves else None
+    pending = sum(saved.status == "pending_validation" for saved in story.kept.values())
+    gauges = {
+        "step": ("Steps committed, or reports made", now["step"]),
+        "steps_per_second": ("The recent rate", now["steps_per_s"]),
+        "stalled_seconds": ("For how long the step has not moved", now["stalled_s"]),
+        "workers": ("Workers that have a rank", now["workers"]),
+        "nodes": ("Nodes in the job, spares too", len(story.present)),
+        "stragglers": ("Ranks that lag, up to 16", len(now["stragglers"])),
+        "goodput_ratio": ("The share of wall time in useful steps", now["goodput"]["ratio"]),
+        "checkpoint_step": ("The latest checkpoint's step", latest and latest.step),
+        "checkpoint_timestamp_seconds": ("When that was committed", latest and latest.time),
+        "validations_pending": ("Checkpoints that await validation", pending),
+        "last_event_timestamp_seconds": ("When all this was true", now["as_of"]),
+    }
+    for name, (text, value) in gauges.items():
+        if value is not None:
+            yield GaugeMetricFamily(f"outlast_{name}", text, value)
+    failed = sum(incident.event == "checkpoint_failed" for incident in story.incidents)
+    counters = {
+        "failures": ("Workers, nodes and steps that failed", now["failure_count"]),
+        "checkpoints": ("Checkpoints committed", len(story.saves)),
+        "checkpoint_failures": ("Checkpoints that were skipped or failed", failed),
+        "steps_redone": ("Committed steps that were made again", story.goodput.steps_redone),
+    }
+    for name, (text, value) in counters.items():
+        yield CounterMetricFamily(f"outlast_{name}", text, value)
+    labelled = {
+        "time_seconds": ("Wall time, by what it went to", "part", now["goodput"]["parts_s"]),
+        "activity": ("1 for what the job is doing", "activity", {now["activity"] or "startup": 1}),
+        "metric": ("What the script has recorded last", "name", scalars(now["metrics"])),
+    }
+    for name, (text, label, values) in labelled.items():
+        family = GaugeMetricFamily(f"outlast_{name}", text, labels=[label])
+        for key, value in values.items():
+            family.add_metric([key], float(value))
+        yield family

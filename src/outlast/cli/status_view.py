@@ -1,0 +1,151 @@
+"""``outlast status`` for people, from what ``--json`` gives."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from outlast.cli.text import table, text
+from outlast.core.blame import count, name_ranks
+from outlast.core.metrics import scalars
+from outlast.core.narration import duration, size
+from outlast.history.goodput import PARTS
+
+_SHOWN = 8
+_BAR = 30
+_STATES = {"running": "green", "finished": "green", "stopped": "yellow"}
+_ACTIVITIES = {
+    "startup": "starting",
+    "recovery": "recovering",
+    "checkpoint": "saving",
+    "waiting_for_nodes": "waiting for nodes",
+}
+
+
+def lines(status: dict[str, Any]) -> Iterator[Text]:
+    yield from _summary(status)
+    for section in (_nodes, _failures, _checkpoints, _goodput, _stacks):
+        if found := list(section(status)):
+            yield Text()
+            yield from found
+
+
+def _summary(status: dict[str, Any]) -> Iterator[Text]:
+    state, age = status["state"], duration(max(time.time() - status["as_of"], 0))
+    activity = _ACTIVITIES.get(status["activity"], status["activity"] or "starting")
+    tail = {
+        "running": f", {activity} (as of {age} ago)",
+        "crashed": f": its last sign of life was {age} ago, while {activity}",
+    }.get(state, f" {age} ago")
+    colour = _STATES.get(state, "red")
+    yield text(f"{status['run_dir']}: ", "bold") + text(state, f"bold {colour}") + text(tail)
+    facts = []
+    if status["step"] is not None:
+        facts.append(f"step {status['step']:,}")
+    if rate := status["steps_per_s"]:
+        facts.append(f"{rate:.3g} steps/s" if rate >= 1 else f"{duration(1 / rate)} a step")
+    facts += [f"{name} {_number(value)}" for name, value in scalars(status["metrics"]).items()][:4]
+    if facts:
+        yield text("  " + ", ".join(facts))
+    if rate and (status["stalled_s"] or 0) > max(10, 3 / rate):
+        yield text(f"  no step has ended for {duration(status['stalled_s'])}", "yellow")
+    if status["waiting_for"]:
+        yield text(f"  waiting for {status['waiting_for']}", "yellow")
+    if state in ("failed", "stopped") and status["reason"]:
+        yield from (text(f"  {line}") for line in status["reason"].splitlines()[:40])
+
+
+def _nodes(status: dict[str, Any]) -> Iterator[Text]:
+    nodes = status["nodes"]
+    working = [node for node in nodes if node["state"] == "working"]
+    others = [node for node in nodes if node["state"] != "working"]
+    if not nodes:
+        return
+    yield text(f"{count(status['workers'], 'worker')} on {count(len(working), 'node')}", "bold")
+    working.sort(key=lambda node: min(node["ranks"]))
+    rows = [[text(n["host"]), text(name_ranks(n["ranks"]))] for n in working[:_SHOWN]]
+    for node in others[-_SHOWN:]:
+        why = f"{node['state']}: {node['reason']}" if node["reason"] else node["state"]
+        rows.append([text(node["host"]), text(why, "red" if node["state"] == "lost" else "dim")])
+    yield from table(rows)
+    yield from _more(len(nodes) - len(rows))
+    for slow in status["stragglers"]:
+        where, rate = f"rank {slow['rank']} on {slow['host']}", slow["relative_rate"]
+        yield text(f"  straggler: {where} works at {rate:.0%} of the fastest's rate", "yellow")
+
+
+def _failures(status: dict[str, Any]) -> Iterator[Text]:
+    shown = status["failures"][-_SHOWN:]
+    if not shown:
+        return
+    yield text(count(status["failure_count"], "failure"), "bold")
+    yield from _more(status["failure_count"] - len(shown))
+    for failure in shown:
+        took_s = failure["recovery_s"]
+        then = "" if took_s is None else f"  (training again after {duration(took_s)})"
+        yield (
+            text(f"  {_clock(failure['time'])}  ", "dim")
+            + text(failure["cause"])
+            + text(then, "dim")
+        )
+
+
+def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
+    kept = status["checkpoints"]
+    if not kept:
+        return
+    yield text(count(len(kept), "checkpoint"), "bold")
+    yield from _more(len(kept) - _SHOWN)
+    rows = []
+    for each in kept[-_SHOWN:]:
+        note = "damaged" if each["damaged"] else each["status"].lower().replace("_", " ")
+        note += "" if each["finite"] else ", not finite"
+        bad = each["problem"] or not each["finite"]
+        score = "" if each["score"] is None else f"{status['score']} {_number(each['score'])}"
+        facts = each["name"], f"step {each['step']:,}", size(each["size_bytes"]), score
+        said = f"{note}: {each['problem']}" if each["problem"] else note
+        rows.append(
+            [text(_clock(each["time"]), "dim"), *map(text, facts), text(said, "red" * bool(bad))]
+        )
+    yield from table(rows, right=[3])
+
+
+def _goodput(status: dict[str, Any]) -> Iterator[Text]:
+    goodput = status["goodput"]
+    wall_s = goodput["wall_s"]
+    if not wall_s:
+        return
+    yield text(f"goodput {goodput['ratio']:.1%} of {duration(wall_s)}", "bold")
+    rows = []
+    for part, name in PARTS.items():
+        seconds = goodput["parts_s"][part]
+        bar = text("#" * round(_BAR * seconds / wall_s), "green" if part == "useful" else "yellow")
+        rows.append([text(name), text(duration(seconds)), text(f"{seconds / wall_s:.1%}"), bar])
+    yield from table(rows, right=[1, 2])
+    if goodput["not_running_s"] >= 1:
+        yield text(f"  and {duration(goodput['not_running_s'])} between its launches", "dim")
+
+
+def _stacks(status: dict[str, Any]) -> Iterator[Text]:
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for stack in status.get("stacks") or []:
+        alike.setdefault(stack["stack"], []).append(stack)
+    for stack, ranks in alike.items():
+        hosts = {each["host"] for each in ranks}
+        where = f" on {hosts.pop()}" if len(hosts) == 1 else ""
+        yield text(name_ranks(each["rank"] for each in ranks) + where, "bold")
+        yield from (text(f"  {line}") for line in stack.splitlines())
+
+
+def _more(hidden: int) -> Iterator[Text]:
+    if hidden > 0:
+        yield text(f"  ({hidden} more are in --json)", "dim")
+
+
+def _clock(at: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(at))
+
+
+def _number(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,43 @@
+"""Lines for people: coloured on a terminal, and plain anywhere else."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from outlast.agent import console
+
+
+def text(words: object, style: str = "") -> Text:
+    """What comes from a run stays text, on one line."""
+    return Text(console.plain(str(words)).replace("\n", "\\n"), style=style)
+
+
+def terminal() -> Console:
+    """rich would keep bold and dim under ``NO_COLOR``, and colour a pipe under ``FORCE_COLOR``."""
+    coloured = os.isatty(1) and not os.environ.get("NO_COLOR")
+    return Console(color_system="auto" if coloured else None, force_terminal=os.isatty(1))
+
+
+def show(lines: Iterable[Text]) -> None:
+    screen = terminal()
+    with screen.capture() as captured:
+        screen.print(Text("\n").join(lines), soft_wrap=True)
+    console.write(1, captured.get().encode(errors="backslashreplace"))
+
+
+def table(rows: Sequence[Sequence[Text]], right: Iterable[int] = ()) -> Iterator[Text]:
+    """Indented, with the columns aligned. Those in ``right`` are numbers."""
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = Text()
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - cell.cell_len)
+            line += (
+                Text.assemble("  ", *((gap, cell) if index in right else (cell, gap)))
+                if width
+                else ""
+            )
+        line.rstrip()
+        yield line

@@ -1,0 +1,106 @@
+"""What a job is doing, and what it waits for, as its parts' state shows."""
+
+from dataclasses import dataclass
+
+from outlast.core.blame import count, name_ranks
+from outlast.core.context import Context
+from outlast.core.group import Group
+from outlast.core.inquest import Inquest
+from outlast.core.records import Activity
+from outlast.core.reports import Reports
+from outlast.core.sampling import Sampler
+from outlast.core.saves import Saves
+from outlast.core.staffing import Staffing
+from outlast.core.values import ExitCode
+
+
+@dataclass
+class Doings:
+    context: Context
+    sampler: Sampler
+    staffing: Staffing
+    inquest: Inquest
+    saves: Saves
+    reports: Reports
+    shaken: bool  # By a failure or a takeover, and has not trained since.
+    _group: Group | None = None
+    _staffed: object = None
+    _trains: bool = False  # The workers have got as far as training.
+
+    def advance(self, group: Group | None, *, gathering: bool, closed: bool) -> None:
+        context, before = self.context, self._group
+        self._group = group
+        if group is not before:
+            self._trains = False
+        staffed = context.generation if group is None else group.generation
+        if staffed != self._staffed and staffed is not None and context.roster.workers:
+            self._staffed = staffed
+            members = group.generation.members if group and group.generation else None
+            self.sampler.note_ranks(members or context.roster.workers.values())
+        activity = self._of_group(group) if group else self._of_gang(gathering=gathering)
+        self.shaken = activity == "recovery" or (self.shaken and activity != "training")
+        stepping = group or before
+        step = stepping.step if stepping else self.reports.step
+        self.sampler.advance(
+            activity, step, lambda: self._details(activity), stepped=group is not None, now=closed
+        )
+
+    def _of_group(self, group: Group) -> Activity:
+        if group.short:
+            return "waiting_for_nodes"
+        self._trains |= group.stepping
+        if group.failed_at is not None and not group.stepping:
+            return "recovery"
+        if not group.training and (self.saves.capturing or self.saves.writing):
+            return "checkpoint"
+        if self._trains and (group.training or self.context.ending is None):
+            return "training"
+        return "recovery" if self.shaken else "startup"
+
+    def _of_gang(self, *, gathering: bool) -> Activity:
+        context, inquest = self.context, self.inquest
+        workers = context.roster.workers
+        self._trains &= bool(workers)
+        if gathering and len(context.roster.nodes) < context.settings.min_nodes:
+            return "waiting_for_nodes"
+        if gathering and context.generation < 0 and not self.shaken:
+            return "waiting_for_nodes" if context.settings.max_nodes > 1 else "startup"
+        if inquest.open:
+            return "recovery"
+        if workers and not (inquest.declared or inquest.elastic):
+            probed = next(iter(workers.values())).node.join.probed
+            self._trains |= not probed or self.sampler.has_heard_from(len(workers))
+        if self._trains:
+            return "training"
+        if self.reports.busy or self.saves.writing:
+            return "checkpoint"
+        return "recovery" if self.shaken and context.ending is None else "startup"
+
+    def _details(self, activity: Activity) -> tuple[str, dict[int, float]]:
+        generation = self._group.generation if self._group else None
+        stragglers = generation.stragglers.named() if generation and activity == "training" else {}
+        return self._waiting_for(activity), stragglers
+
+    def _waiting_for(self, activity: Activity) -> str:
+        context, group = self.context, self._group
+        roster, stopping = context.roster, context.ending_is(ExitCode.STOPPED)
+        if activity == "waiting_for_nodes":
+            short = len(roster.nodes) < context.settings.min_nodes or group is not None
+            return f"nodes: {self.staffing.shortfall()}" if short else "the last call for nodes"
+        if activity == "checkpoint":
+            return "a checkpoint to be written"
+        if activity == "training":
+            if late := self.reports.late_ranks():
+                return f"{name_ranks(late)} to report"
+            return "a checkpoint, to stop" if stopping else ""
+        if group is not None and group.starting:
+            return f"{name_ranks(worker.rank for worker in group.starting)} to start"
+        if group is not None and group.training:
+            ranks = name_ranks(worker.rank for worker in group.training)
+            return f"{ranks} to {'come back and regroup' if group.parked else 'make a first step'}"
+        if not roster.workers and self.saves.catalog.pending and context.ending is not None:
+            return count(len(self.saves.catalog.pending), "validation")
+        if roster.workers:
+            leaving = context.ending is not None or self.inquest.open
+            return f"{count(len(roster.workers), 'worker')} to {'exit' if leaving else 'start'}"
+        return ""

@@ -1,0 +1,34 @@
+"""Asks a live run for its workers' stacks, through its folder."""
+
+import secrets
+import time
+
+from outlast.checkpoints import sealed
+from outlast.checkpoints.journal import Journal
+from outlast.coordinator import mailbox
+from outlast.core.stacks import PATIENCE_S
+from outlast.core.values import Stack
+from outlast.errands import describe
+from outlast.errors import OutlastError
+
+_TIMEOUT_S = PATIENCE_S + 15
+
+
+def ask(journal: Journal) -> list[Stack]:
+    assert journal.leader is not None
+    storage, name = journal.storage, secrets.token_hex(8)
+    reply, deadline = mailbox.reply_path(name), time.monotonic() + _TIMEOUT_S
+    made = [reply]
+    try:
+        made.append(mailbox.post(storage, journal.leader.launch, mailbox.Stacks(name)))
+        while not storage.exists(reply):
+            if time.monotonic() > deadline:
+                raise OutlastError(f"--stacks: the coordinator gave no answer in {_TIMEOUT_S:g} s")
+            time.sleep(mailbox.look_every_s(storage) / 10)
+        stacks: list[Stack] = sealed.unseal(storage.read(reply), list[Stack], reply)
+        return stacks
+    except OSError as error:
+        raise OutlastError(f"--stacks must write to the run's folder: {describe(error)}") from None
+    finally:
+        for path in made:
+            mailbox.withdraw(storage, path)

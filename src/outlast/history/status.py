@@ -1,0 +1,138 @@
+"""A run's status as plain data, as ``docs/status.md`` has it. Keys are only ever added."""
+
+import time
+from typing import Any
+
+from outlast.coordinator.liveness import Liveness, Onlooker
+from outlast.core.catalog import score_of
+from outlast.core.metrics import interval_s
+from outlast.core.values import ExitCode
+from outlast.history.story import Incident, Saved, Stay, Story
+
+VERSION = 1
+MAX_FAILURES = 1000
+_LATE_S = 20.0  # Events reach object storage late, and clocks differ.
+_STATES: dict[int, str] = {ExitCode.FINISHED: "finished", ExitCode.STOPPED: "stopped"}
+
+
+def state_of(story: Story, onlooker: Onlooker) -> str:
+    """Refreshes the story. It never waits for a lease to move, so it may go by the log's age."""
+    liveness = onlooker.look()
+    story.refresh()
+    resigned = onlooker.journal.resigned
+    if story.end is not None and liveness is not Liveness.LIVE:
+        return _STATES.get(story.end.exit_code, "failed")
+    if liveness is Liveness.LIVE:
+        return "running"
+    if resigned is not None:
+        code = ExitCode.STOPPED if resigned.exit_code is None else resigned.exit_code
+        return _STATES.get(code, "failed")
+    due_s = 2 * interval_s(story.time - story.started) + _LATE_S
+    dead = liveness is Liveness.CRASHED or onlooker.seat_is_vacant
+    return "crashed" if dead or time.time() - story.time > due_s else "running"
+
+
+def describe(story: Story, state: str) -> dict[str, Any]:
+    sample = story.sample if state in ("running", "crashed") else None
+    stays = [stay for stay in story.stays if stay.joined >= story.launched]
+    by_rank = {rank: stay for stay in story.present.values() for rank in stay.ranks}
+    failures = [incident for incident in story.incidents if incident.kind == "failure"]
+    last = story.curve[-1][1] if story.curve else None
+    step, step_s = story.step, story.goodput.step_s
+    if sample is not None and sample.activity == "training" and last and step is not None:
+        step = max(step, last.step) if story.curve[-1][0] >= story.sampled else step
+    return {
+        "version": VERSION,
+        "run_dir": story.storage.location,
+        "run_id": story.start.run_id if story.start else None,
+        "state": state,
+        "exit_code": story.end.exit_code if story.end and state != "running" else None,
+        "reason": story.end.reason if story.end and state != "running" else None,
+        "began": story.began,
+        "as_of": story.time,
+        "launches": story.launches,
+        "activity": sample.activity if sample else None,
+        "waiting_for": (sample.waiting_for or None) if sample else None,
+        "step": step,
+        "steps_per_s": 1 / step_s if step_s else None,
+        "stalled_s": sample.stalled_s if sample else None,
+        "metrics": last.metrics if last else {},
+        "workers": sum(len(stay.ranks) for stay in stays if _took_part(stay, story)),
+        "nodes": [_node(stay, story) for stay in stays],
+        "stragglers": [
+            {
+                "rank": rank,
+                "host": by_rank[rank].host if rank in by_rank else None,
+                "relative_rate": rate,
+            }
+            for rank, rate in (sample.stragglers.items() if sample else ())
+        ],
+        "failure_count": len(failures),
+        "failures": [_failure(failure) for failure in failures[-MAX_FAILURES:]],
+        "score": story.start.score.metric if story.start and story.start.score else None,
+        "checkpoints": [_checkpoint(saved, story) for saved in story.kept.values()],
+        "goodput": goodput(story),
+    }
+
+
+def goodput(story: Story) -> dict[str, Any]:
+    parts, wall_s = story.goodput.parts, story.goodput.wall_s
+    return {
+        "ratio": parts["useful"] / wall_s if wall_s else None,
+        "wall_s": wall_s,
+        "parts_s": dict(parts),
+        "not_running_s": max(story.time - (story.began or story.time) - wall_s, 0.0),
+        "steps_redone": story.goodput.steps_redone,
+    }
+
+
+def _took_part(stay: Stay, story: Story) -> bool:
+    """Whether it is in the job, or was when that ended."""
+    return stay.left is None or (
+        story.end is not None and stay.left >= story.time and not stay.lost
+    )
+
+
+def _node(stay: Stay, story: Story) -> dict[str, Any]:
+    if _took_part(stay, story):
+        state = "working" if stay.ranks else "spare"
+    else:
+        state = "lost" if stay.lost else "left"
+    return {
+        "node": stay.node,
+        "host": stay.host,
+        "state": state,
+        "ranks": stay.ranks if state == "working" else [],
+        "joined": stay.joined,
+        "left": stay.left,
+        "reason": stay.reason or None,
+    }
+
+
+def _failure(incident: Incident) -> dict[str, Any]:
+    return {
+        "time": incident.time,
+        "event": incident.event,
+        "rank": incident.rank,
+        "host": incident.stay.host if incident.stay else None,
+        "step": incident.step,
+        "cause": incident.headline,
+        "detail": incident.detail,
+        "recovery_s": incident.seconds,
+    }
+
+
+def _checkpoint(saved: Saved, story: Story) -> dict[str, Any]:
+    score = story.start.score if story.start else None
+    return {
+        "name": saved.name,
+        "step": saved.step,
+        "time": saved.time,
+        "size_bytes": saved.size_bytes,
+        "score": score_of(saved.metrics, score.metric) if score else None,
+        "status": saved.status.upper(),
+        "finite": saved.finite,
+        "damaged": saved.fate == "damaged",
+        "problem": saved.problem or None,
+        "metrics": saved.metrics,
+    }

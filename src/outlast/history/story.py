@@ -1,0 +1,226 @@
+"""What a run's events add up to: its nodes, incidents, checkpoints, curves and goodput."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from outlast.checkpoints.storage import Storage
+from outlast.core import blame
+from outlast.core import records as r
+from outlast.core.catalog import Status
+from outlast.core.narration import narrate
+from outlast.core.values import Metrics
+from outlast.errands import describe
+from outlast.errors import CheckpointError, UsageError
+from outlast.history.events import Events
+from outlast.history.goodput import Goodput
+
+IncidentKind = Literal["failure", "recovery", "warning", "notice"]
+
+
+@dataclass(eq=False, slots=True)
+class Stay:
+    """One node's time in the job. A node that starts again has a new id."""
+
+    node: str
+    host: str
+    workers: int
+    joined: float
+    left: float | None = None
+    reason: str = ""
+    lost: bool = False
+    ranks: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Incident:
+    time: float
+    kind: IncidentKind
+    event: str
+    headline: str
+    detail: str = ""
+    stay: Stay | None = None
+    rank: int | None = None
+    step: int | None = None
+    seconds: float | None = None  # A recovery's length; for a failure, that of its recovery.
+
+
+@dataclass(slots=True)
+class Saved:
+    time: float
+    name: str
+    step: int
+    size_bytes: int
+    seconds: float
+    finite: bool
+    metrics: Metrics
+    status: Status
+    fate: Literal["kept", "deleted", "replaced", "damaged"] = "kept"
+    problem: str = ""
+
+
+class Story:
+    """``refresh`` reads on from where it stopped. Times never go backwards, whatever clocks did."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.events = Events(storage)
+        self.began: float | None = None
+        self.time = 0.0  # Of the last event.
+        self.start: r.RunStarted | None = None  # The latest, as are the next two.
+        self.end: r.RunEnded | None = None
+        self.sample: r.Sampled | None = None
+        self.started = self.sampled = 0.0  # The times of ``start`` and ``sample``.
+        self.launches = 0
+        self.launched = 0.0  # When the latest began.
+        self.step: int | None = None
+        self.stays: list[Stay] = []
+        self.present: dict[str, Stay] = {}
+        self.incidents: list[Incident] = []
+        self.saves: list[Saved] = []
+        self.kept: dict[str, Saved] = {}  # With the damaged, in the order of their commits.
+        self.curve: list[tuple[float, r.Progressed]] = []
+        self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
+        self.goodput = Goodput()
+        self._by_rank: dict[int, Stay] = {}
+        self._between_coordinators: dict[str, Stay] = {}
+        self._unrecovered: list[Incident] = []
+
+    def refresh(self) -> "Story":
+        try:
+            for time, record in self.events.read():
+                self.add(time, record)
+        except (FileNotFoundError, NotADirectoryError):
+            where = self.storage.location
+            raise UsageError(f"{where} is not a run folder: it has no events.jsonl") from None
+        except OSError as error:
+            raise CheckpointError(f"cannot read {describe(error)}") from None
+        return self
+
+    def add(self, time: float, record: r.Record) -> None:
+        before, time = self.time, max(time, self.time)
+        self.time, self.began = time, self.began or time
+        match record:
+            case r.Sampled():
+                self._on_sample(record)
+            case r.Progressed():
+                self.curve.append((time, record))
+            case r.RunStarted():
+                self._on_start(record, before)
+            case r.RunEnded():
+                self.end = record
+                self.goodput.end(time)
+                self._leave_all(time, "the run ended")
+                self._note("notice", record, record.reason)
+            case r.NodeJoined():
+                self._on_join(record)
+            case r.NodeLeft():
+                stay = self.present.pop(record.node, None)
+                if stay is not None:
+                    stay.left, stay.reason, stay.lost = time, record.reason, record.lost
+                self._note("failure" if record.lost else "notice", record).stay = stay
+            case r.RanksAssigned():
+                for node, ranks in record.nodes.items():
+                    if stay := self.present.get(node):
+                        stay.ranks = ranks
+                        self._by_rank.update(dict.fromkeys(ranks, stay))
+            case r.CheckpointCommitted() | r.CheckpointValidated() | r.CheckpointDeleted():
+                self._on_checkpoint(record)
+            case _:
+                self._on_incident(record)
+
+    def _on_start(self, start: r.RunStarted, before: float) -> None:
+        if self.start is not None and self.end is None:
+            self.goodput.extend(before)
+            handover = bool(self.incidents) and self.incidents[-1].event == "node_left"
+            self._between_coordinators = self.present
+            self._leave_all(before, "its coordinator changed")
+            if not (start.takeover and handover and self.incidents[-1].kind == "notice"):
+                text = f"the coordinator on {self.start.host} vanished"
+                self._unrecovered.append(Incident(before, "failure", "run_vanished", text))
+                self.incidents.append(self._unrecovered[-1])
+        self.start, self.started, self.end, self.sample = start, self.time, None, None
+        if not start.takeover:
+            self.launches, self.launched = self.launches + 1, self.time
+        self.goodput.begin(self.time, takeover=start.takeover)
+        self._note("notice", start, "" if start.takeover else f"launched on {start.host}")
+
+    def _on_join(self, joined: r.NodeJoined) -> None:
+        stay = self._between_coordinators.pop(joined.node, None)
+        if stay is None:
+            stay = Stay(joined.node, joined.host, joined.workers, self.time)
+            self.stays.append(stay)
+        stay.left, stay.reason, stay.ranks = None, "", []
+        self.present[joined.node] = stay
+
+    def _on_sample(self, sample: r.Sampled) -> None:
+        last, self.sample, self.sampled = self.sample, sample, self.time
+        self.goodput.sample(self.time, sample)
+        was_training = last is not None and last.activity == "training"
+        if sample.step is not None and (was_training or sample.activity == "training"):
+            if was_training and sample.step != self.step and self.goodput.step_s:
+                self.step_times.append((self.time, sample.step, self.goodput.step_s))
+            self.step = sample.step
+        if sample.activity == "training" and not was_training:
+            for failure in self._unrecovered:
+                failure.seconds = self.time - failure.time
+            self._unrecovered.clear()
+
+    def _on_checkpoint(
+        self, record: r.CheckpointCommitted | r.CheckpointValidated | r.CheckpointDeleted
+    ) -> None:
+        saved = self.kept.get(record.name)
+        if isinstance(record, r.CheckpointValidated):
+            if saved is not None:
+                saved.status, saved.problem = record.status, record.problem
+                saved.metrics = saved.metrics | record.metrics
+            if record.status != "validated":
+                self._note("warning", record)
+            return
+        if saved is not None:
+            del self.kept[record.name]
+            saved.fate = "deleted" if isinstance(record, r.CheckpointDeleted) else "replaced"
+        if isinstance(record, r.CheckpointCommitted):
+            facts = record.size_bytes, record.seconds, record.finite, record.metrics, record.status
+            self.saves.append(Saved(self.time, record.name, record.step, *facts))
+            self.kept[record.name] = self.saves[-1]
+
+    def _on_incident(self, record: r.Record) -> None:
+        match record:
+            case r.WorkerFailed(failure=failure):
+                incident = self._note("failure", record, rank=failure.rank)
+                incident.detail = blame.explain(failure, record.victims).partition("\n")[2]
+                incident.step = self.step if failure.death.step is None else failure.death.step
+            case r.StepRaised():
+                self._note("failure", record, rank=record.rank).detail = record.error.traceback
+            case r.Hung() | r.StragglerFound():
+                self._note("warning", record, rank=record.rank)
+            case r.Recovered():
+                self._note("recovery", record).seconds = record.seconds
+            case r.CheckpointRejected():
+                if saved := self.kept.get(record.name):
+                    saved.fate, saved.problem = "damaged", record.problem
+                self._note("warning", record)
+            case r.CheckpointFailed() | r.JournalDamaged() | r.NodeBenched():
+                self._note("warning", record)
+            case r.GroupFormed(resized=True) | r.StopRequested() | r.Resumed():
+                self._note("notice", record)
+
+    def _note(
+        self, kind: IncidentKind, record: r.Record, text: str = "", rank: int | None = None
+    ) -> Incident:
+        text = text or narrate(record, several_nodes=len(self.present) > 1) or ""
+        headline, _, detail = text.partition("\n")
+        event, stay = (
+            str(record.__struct_config__.tag),
+            self._by_rank.get(-1 if rank is None else rank),
+        )
+        incident = Incident(self.time, kind, event, headline, detail, stay, rank, self.step)
+        self.incidents.append(incident)
+        if kind == "failure":
+            self._unrecovered.append(incident)
+        return incident
+
+    def _leave_all(self, time: float, reason: str) -> None:
+        for stay in self.present.values():
+            stay.left, stay.reason = time, reason
+        self.present, self._by_rank = {}, {}
