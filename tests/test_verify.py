@@ -230,6 +230,19 @@ def test_a_save_that_was_cut_off_between_two_files_is_incomplete(tmp_path, patte
     assert outlast.verify(tmp_path).good
 
 
+@pytest.mark.parametrize("pattern", ["ckpt_{}.pt", "step_{}/model.pt"])
+def test_numbers_that_are_no_steps_mislead_nobody(tmp_path, pattern):
+    job = tmp_path / "48213"
+    save(weights(), job / pattern.format(5))
+    (job / "samples_step_7").mkdir()
+    (job / "samples_step_7/0.png").touch()
+    path = str(job / pattern.format(5).partition("/")[0])
+    assert (newest_good(job), outlast.verify(job).path) == ((path, []), path)
+    for rank in (0, 1):
+        save(weights(), tmp_path / f"step_3/model_{rank}.pt")
+    assert outlast.verify(tmp_path / "step_3").shards == ("model_0.pt", "model_1.pt")
+
+
 def test_files_by_rank_are_one_checkpoint(tmp_path):
     for rank in (0, 1, 2):
         save(weights(), tmp_path / f"model_rank_{rank}.pt")

@@ -123,6 +123,12 @@ def test_zip_members_that_share_their_bytes_are_refused(tmp_path):
     assert "damaged zip directory" in said(outlast.verify(file))
 
 
+def test_a_zip_member_without_a_name_is_damage(tmp_path):
+    data = (file := save(weights(), tmp_path / "a.pt")).read_bytes()
+    file.write_bytes(b"\0/byteorder".join(data.rsplit(b"a/byteorder", 1)))
+    assert "zip header" in said(outlast.verify(file))
+
+
 plain_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: (

@@ -85,6 +85,12 @@ def test_the_trainer_needs_each_of_its_files(real, lost):
     assert result.newest_good == str(real / "trainer/checkpoint-2")
 
 
+def test_weights_alone_are_a_cut_off_save_only_among_the_trainers(real):
+    for root, good in (("trainer", False), ("own-loop", True)):
+        shutil.copytree(real / "pretrained", real / root / "checkpoint-6")
+        assert outlast.verify(real / root, step=6).good == good
+
+
 def test_the_trainers_own_flag_marks_a_save_as_incomplete(real):
     (real / "trainer/checkpoint-4/checkpoint-is-incomplete.txt").touch()
     path, reasons = newest_good(real / "trainer")

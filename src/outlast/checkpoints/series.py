@@ -40,8 +40,11 @@ class Series:
         return next((each for each in self.candidates if not each.passed_over), None)
 
 
-def series_in(place: Place, *, descend: bool = True) -> Series | None:
-    """None if it is a single checkpoint, or holds none."""
+def series_in(place: Place, *, descend: bool = True, expected: bool = False) -> Series | None:
+    """None if it is a single checkpoint, or holds none.
+
+    Where a series is ``expected``, a number in the folder's own name, such as a job's, is no step.
+    """
     names = place.names
     if native.matches(place) or (dcp.matches(place) and place.is_folder):
         return None
@@ -51,10 +54,12 @@ def series_in(place: Place, *, descend: bool = True) -> Series | None:
         return run
     if megatron.TRACKER in names:
         return _tracked(place, megatron.TRACKER, _megatron_folder, "megatron")
-    own_step = naming.order_of(place.name) is not None
+    own_step = not expected and naming.order_of(place.name) is not None
     if own_step and detection.has_layout(place):
         return None
-    numbered = _numbered(place)
+    numbered = _without_bystanders(_numbered(place))
+    if own_step and all(_is_part(each, place) for each in numbered):
+        return None
     folders = [each for each in numbered if each.place.is_folder]
     for tracker in deepspeed.TRACKERS:
         # Others keep a folder, or a link to one, under the same name.
@@ -76,8 +81,6 @@ def series_in(place: Place, *, descend: bool = True) -> Series | None:
         if name in names and (inner := series_in(place / name, descend=False)):
             return inner
     files = loose.files_in(place)
-    if own_step and len({each.step for each in numbered}) < 2:
-        return None
     if numbered or len(files) == 1 or any(name.endswith(".ckpt") for name in names):
         series = _with_last(place, Series(numbered))
         return series if series.candidates else None
@@ -135,6 +138,28 @@ def _numbered(place: Place) -> list[Candidate]:
             Candidate(place / names[0], naming.step_in(names[0]), companions=companions)
         )
     return [*map(_completed, candidates, candidates[1:]), *candidates[-1:]]
+
+
+def _without_bystanders(numbered: list[Candidate]) -> list[Candidate]:
+    """Folders such as ``samples_step_8`` hold no checkpoint, and nor does any other so named."""
+    families: dict[str, list[Place]] = defaultdict(list)
+    for each in numbered:
+        families[naming.pattern(each.place.name)].append(each.place)
+    if len(families) < 2:
+        return numbered
+    real = {
+        pattern
+        for pattern, places in families.items()
+        if any(not each.is_folder or detection.holds_tensors(each) for each in places[:3])
+    }
+    return [each for each in numbered if naming.pattern(each.place.name) in real] or numbered
+
+
+def _is_part(inner: Candidate, folder: Place) -> bool:
+    """Whether its number is a rank's or the folder's own, as in ``step_8/model_0.pt``."""
+    if inner.step == naming.step_in(folder.name):
+        return not inner.place.is_folder
+    return not folder.name.isdigit() and not naming.says_step(inner.place.name)
 
 
 def _completed(new: Candidate, old: Candidate) -> Candidate:

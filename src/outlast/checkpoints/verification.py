@@ -15,6 +15,8 @@ from outlast.checkpoints.verdict import Problem, Verification
 from outlast.errors import Unreadable, UsageError
 
 _NOTHING = Expectations()
+_UNKNOWN = "holds no file of a format that Outlast can verify"
+_EMPTY = "is empty: the save did not finish"
 _FORMATS = (
     "Outlast, DCP, Megatron, prime-rl, torchtitan, the Hugging Face Trainer, DeepSpeed, Lightning,"
     " torch.save or safetensors"
@@ -96,7 +98,7 @@ def examine(
 def newest_saved(folder: str | os.PathLike[str]) -> Saved | None:
     """What the tracker or the journal names, else the newest step. Cheap, and verifies nothing."""
     place = _place(os.fspath(folder))
-    if (series := series_in(place)) is None:
+    if (series := series_in(place, expected=True)) is None:
         result = _Judge(quick=True)(Candidate(place, None, format=""), _NOTHING)
         return None if result.format is None else Saved(result.step, result.path)
     if (chosen := series.resumed) is None:
@@ -110,7 +112,7 @@ def newest_good(
 ) -> tuple[str | None, list[str]]:
     """The newest checkpoint there that fully verifies, and why each newer one was passed over."""
     place, judge = _place(os.fspath(folder)), _Judge(progress=progress)
-    if (series := series_in(place)) is not None:
+    if (series := series_in(place, expected=True)) is not None:
         return judge.newest_good(series)
     result = judge(Candidate(place, None, format=""), _NOTHING)
     return (result.path, []) if result.good else (None, [_reason(result)] if result.format else [])
@@ -135,7 +137,7 @@ def _no_checkpoint(place: Place, message: str) -> Verification:
 def _sibling(place: Place, judge: "_Judge") -> str | None:
     """The newest good one of the series that a damaged checkpoint belongs to."""
     try:
-        series = series_in(place.parent, descend=False)
+        series = series_in(place.parent, descend=False, expected=True)
         if series and any(each.place.location == place.location for each in series.candidates):
             return judge.newest_good(series)[0]
     except Unreadable:  # The caller asked about this one, and may not be allowed to see others.
@@ -159,7 +161,7 @@ class _Judge:
         if name is None and not candidate.format:
             return _no_checkpoint(place, absent or f"is not a checkpoint of {_FORMATS}")
         if name is None:
-            inspection.problem("", absent or "holds no checkpoint files: the save did not finish")
+            inspection.problem("", absent or (_UNKNOWN if place.names else _EMPTY))
         elif candidate.format == "outlast" != name:
             inspection.problem(MANIFEST, "is missing")
         elif candidate.format == "outlast" and inspection.step not in (None, candidate.step):

@@ -86,7 +86,7 @@ class Archive:
         self._check_end_records(len(infos))
         for info, end in zip(infos, ends, strict=True):
             name = info.filename.partition("/")[2]
-            if info.is_dir() and not info.file_size:
+            if info.filename.endswith("/") and not info.file_size:
                 continue
             if (
                 name in self.members

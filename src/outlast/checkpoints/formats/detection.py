@@ -53,6 +53,10 @@ def has_layout(place: Place) -> bool:
     return native.matches(place) or any(matches(place) for _, matches, _ in _FOREIGN)
 
 
+def holds_tensors(place: Place) -> bool:
+    return has_layout(place) or bool(_parts(place))
+
+
 def inspect(inspection: Inspection, companions: tuple[str, ...] = ()) -> str | None:
     """Returns the format's name, or None. ``companions`` are the files of a file's same step."""
     place = inspection.place
@@ -116,6 +120,10 @@ def _inspect_foreign(inspection: Inspection) -> str | None:
     for before, after in {m.groups() for m in map(_BY_RANK.fullmatch, names) if m}:
         names += naming.absent_ranks(names, rf"{re.escape(before)}(0|[1-9]\d*){re.escape(after)}")
     loose.mount(inspection, loose.check(inspection, names))
+    listed = set(names)
+    if others := [n for n in place.names if n not in listed and "." in n][:6]:
+        some = ", ".join(others[:5]) + (" and more" if others[5:] else "")
+        inspection.skipped(f"files of other kinds: {some}")
     _compare_with_earlier(inspection)
     return "folder"
 
@@ -140,21 +148,17 @@ def _compare_with_earlier(inspection: Inspection) -> None:
     earlier: list[tuple[tuple[int, int], str]] = []
     if (own := naming.order_of(place.name)) is not None:
         for name in place.parent.names:
-            alike = _pattern(name) == _pattern(place.name)
+            alike = naming.pattern(name) == naming.pattern(place.name)
             if alike and (order := naming.order_of(name)) is not None and order < own:
                 earlier.append((order, name))
     held = [_parts(place.parent / name) for _, name in sorted(earlier)[-2:]]
     if not held or not all(held):
         inspection.skipped("that no file is absent: nothing lists this folder's files")
         return
-    present = set(map(_pattern, _parts(place)))
-    usual = set.intersection(*(set(map(_pattern, parts)) for parts in held))
+    present = set(map(naming.pattern, _parts(place)))
+    usual = set.intersection(*(set(map(naming.pattern, parts)) for parts in held))
     for name in held[-1]:
-        if _pattern(name) in usual - present:
+        if naming.pattern(name) in usual - present:
             inspection.problem(name.rstrip("/"), f"is missing, though {max(earlier)[1]} has it")
     inspection.checked("it has the kinds of files that the checkpoints before it have")
     inspection.skipped("that every rank's file is there: nothing lists this folder's files")
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\d+", "0", name)

@@ -1,5 +1,6 @@
 """The Hugging Face Trainer: ``checkpoint-N/``, in which ``trainer_state.json`` comes last."""
 
+import itertools
 import json
 import re
 from typing import Any
@@ -12,14 +13,19 @@ from outlast.checkpoints.formats.naming import absent_ranks
 _STATE = "trainer_state.json"
 _INCOMPLETE = "checkpoint-is-incomplete.txt"
 _FOLDER = re.compile(r"checkpoint-\d+")
-_SIGNS = ("config.json", "adapter_config.json", "training_args.bin")
 _WEIGHTS = ("model", "pytorch_model", "adapter_model")
 
 
 def matches(place: Place) -> bool:
-    names = place.names
-    begun = bool(_FOLDER.fullmatch(place.name)) and any(name in names for name in _SIGNS)
-    return begun or _STATE in names or _INCOMPLETE in names
+    if _STATE in place.names or _INCOMPLETE in place.names:
+        return True
+    if not _FOLDER.fullmatch(place.name):
+        return False
+    # Scripts without the Trainer call save_pretrained on such folders too.
+    siblings = filter(_FOLDER.fullmatch, place.parent.names)
+    return "training_args.bin" in place.names or any(
+        _STATE in (place.parent / name).names for name in itertools.islice(siblings, 3)
+    )
 
 
 def check(inspection: Inspection) -> None:
@@ -28,7 +34,7 @@ def check(inspection: Inspection) -> None:
         inspection.problem(_INCOMPLETE, "is there: the save did not finish")
     if _STATE not in place.names:
         inspection.problem(_STATE, "is missing: the save did not finish")
-    for name in (_STATE, *_SIGNS[:2]):
+    for name in (_STATE, "config.json", "adapter_config.json"):
         if name in place.names:
             with inspection.blaming(name):
                 loose.mount(inspection, {name: _json(place.open(name))})

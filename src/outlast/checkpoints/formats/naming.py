@@ -6,6 +6,7 @@ import re
 _NUMBER = r"s?[-_=.]?(\d{1,18})(?!\d)"
 _STEP = re.compile(rf"(?<![a-z])(?:(?:global)?step|iter|iteration|update){_NUMBER}", re.I | re.A)
 _EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep){_NUMBER}", re.I | re.A)
+_CHECKPOINT = re.compile(rf"(?:checkpoint|ckpt){_NUMBER}", re.I | re.A)
 _COUNTED = re.compile(
     r"(?:(?:.*[-_.])?(?:checkpoint|ckpt|chkpt|snapshot|save|state|model|weights|optim|optimizer)"
     r"[-_=.]?)?(\d{1,18})(?:\.[a-z.]+)?",
@@ -15,7 +16,9 @@ _TRAILING = re.compile(r".*[-_](\d{1,18})\.(?:pt|pth|ckpt|safetensors|pth\.tar)"
 _PART = re.compile(
     r"(?<![a-z])(?:rank|shard|part|of|layer|expert|rng|fold|seed|[dmpt]p)(?![a-z])", re.I
 )
-_UNFINISHED = re.compile(r"^\.|(?<![a-z])(?:tmp|temp|partial|incomplete|unfinished)(?![a-z])", re.I)
+_UNFINISHED = re.compile(
+    r"^\.|(?<![a-z])(?:tmp|temp(?![-_=]?\d)|partial|incomplete|unfinished)(?![a-z])", re.I
+)
 
 
 def step_in(name: str) -> int | None:
@@ -32,6 +35,16 @@ def order_of(name: str) -> tuple[int, int] | None:
     if (epoch is None and step is None) or is_temporary(name):
         return None
     return int(epoch[1]) if epoch else -1, -1 if step is None else step
+
+
+def says_step(name: str) -> bool:
+    """Whether its number is surely no rank."""
+    return any(each.search(name) for each in (_STEP, _EPOCH, _CHECKPOINT))
+
+
+def pattern(name: str) -> str:
+    """Equal for names that differ only in their numbers."""
+    return re.sub(r"\d+", "0", name)
 
 
 def is_temporary(name: str) -> bool:
