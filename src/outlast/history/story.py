@@ -29,6 +29,7 @@ class Stay:
     reason: str = ""
     lost: bool = False
     ranks: list[int] = field(default_factory=list)
+    assignments: list[tuple[float, list[int]]] = field(default_factory=list)  # Each, from when.
 
 
 @dataclass(slots=True)
@@ -80,8 +81,10 @@ class Story:
         self.kept: dict[str, Saved] = {}  # With the damaged, in the order of their commits.
         self.curve: list[tuple[float, r.Progressed]] = []
         self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
+        self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
         self.goodput = Goodput()
         self._by_rank: dict[int, Stay] = {}
+        self._by_host: dict[str, Stay] = {}  # The latest.
         self._between_coordinators: dict[str, Stay] = {}
         self._unrecovered: list[Incident] = []
 
@@ -109,6 +112,7 @@ class Story:
             case r.RunEnded():
                 self.end = record
                 self.goodput.end(time)
+                self.activities.append((time, None))
                 self._leave_all(time, "the run ended")
                 self._note("notice", record, record.reason)
             case r.NodeJoined():
@@ -122,6 +126,7 @@ class Story:
                 for node, ranks in record.nodes.items():
                     if stay := self.present.get(node):
                         stay.ranks = ranks
+                        stay.assignments.append((time, ranks))
                         self._by_rank.update(dict.fromkeys(ranks, stay))
             case r.CheckpointCommitted() | r.CheckpointValidated() | r.CheckpointDeleted():
                 self._on_checkpoint(record)
@@ -131,16 +136,22 @@ class Story:
     def _on_start(self, start: r.RunStarted, before: float) -> None:
         if self.start is not None and self.end is None:
             self.goodput.extend(before)
+            self.activities.append((before, "recovery" if start.takeover else None))
             handover = bool(self.incidents) and self.incidents[-1].event == "node_left"
+            own = next((s for s in self.present.values() if s.host == self.start.host), None)
             self._between_coordinators = self.present
             self._leave_all(before, "its coordinator changed")
             if not (start.takeover and handover and self.incidents[-1].kind == "notice"):
                 text = f"the coordinator on {self.start.host} vanished"
-                self._unrecovered.append(Incident(before, "failure", "run_vanished", text))
-                self.incidents.append(self._unrecovered[-1])
+                failure = Incident(before, "failure", "run_vanished", text, "", own, step=self.step)
+                self._unrecovered.append(failure)
+                self.incidents.append(failure)
+                if own is not None:
+                    own.lost, own.reason = True, "it vanished while it was the coordinator"
         self.start, self.started, self.end, self.sample = start, self.time, None, None
         if not start.takeover:
             self.launches, self.launched = self.launches + 1, self.time
+            self.activities.append((self.time, "startup"))
         self.goodput.begin(self.time, takeover=start.takeover)
         self._note("notice", start, "" if start.takeover else f"launched on {start.host}")
 
@@ -149,13 +160,17 @@ class Story:
         if stay is None:
             stay = Stay(joined.node, joined.host, joined.workers, self.time)
             self.stays.append(stay)
-        stay.left, stay.reason, stay.ranks = None, "", []
-        self.present[joined.node] = stay
+        stay.left, stay.reason, stay.lost, stay.ranks = None, "", False, []
+        self.present[joined.node] = self._by_host[joined.host] = stay
 
     def _on_sample(self, sample: r.Sampled) -> None:
         last, self.sample, self.sampled = self.sample, sample, self.time
         self.goodput.sample(self.time, sample)
         was_training = last is not None and last.activity == "training"
+        if not self.activities or self.activities[-1][1] != sample.activity:
+            self.activities.append((self.time, sample.activity))
+        elif was_training and not sample.waiting_for:
+            self._unrecovered.clear()  # They stopped nothing: a spare was lost, say.
         if sample.step is not None and (was_training or sample.activity == "training"):
             if was_training and sample.step != self.step and self.goodput.step_s:
                 self.step_times.append((self.time, sample.step, self.goodput.step_s))
@@ -187,33 +202,43 @@ class Story:
     def _on_incident(self, record: r.Record) -> None:
         match record:
             case r.WorkerFailed(failure=failure):
-                incident = self._note("failure", record, rank=failure.rank)
+                incident = self._note("failure", record, rank=failure.rank, host=failure.host)
                 incident.detail = blame.explain(failure, record.victims).partition("\n")[2]
                 incident.step = self.step if failure.death.step is None else failure.death.step
             case r.StepRaised():
-                self._note("failure", record, rank=record.rank).detail = record.error.traceback
+                incident = self._note("failure", record, rank=record.rank, host=record.host)
+                incident.detail = record.error.traceback
+                incident.step = self.step if record.step is None else record.step
             case r.Hung() | r.StragglerFound():
-                self._note("warning", record, rank=record.rank)
+                self._note("warning", record, rank=record.rank, host=record.host)
+            case r.NodeBenched():
+                self._note("warning", record, host=record.host)
             case r.Recovered():
-                self._note("recovery", record).seconds = record.seconds
+                incident = self._note("recovery", record)
+                incident.seconds, incident.step = record.seconds, record.step
             case r.CheckpointRejected():
                 if saved := self.kept.get(record.name):
                     saved.fate, saved.problem = "damaged", record.problem
                 self._note("warning", record)
-            case r.CheckpointFailed() | r.JournalDamaged() | r.NodeBenched():
+            case r.CheckpointFailed() | r.JournalDamaged():
                 self._note("warning", record)
             case r.GroupFormed(resized=True) | r.StopRequested() | r.Resumed():
                 self._note("notice", record)
 
     def _note(
-        self, kind: IncidentKind, record: r.Record, text: str = "", rank: int | None = None
+        self,
+        kind: IncidentKind,
+        record: r.Record,
+        text: str = "",
+        rank: int | None = None,
+        host: str | None = None,
     ) -> Incident:
         text = text or narrate(record, several_nodes=len(self.present) > 1) or ""
         headline, _, detail = text.partition("\n")
-        event, stay = (
-            str(record.__struct_config__.tag),
-            self._by_rank.get(-1 if rank is None else rank),
-        )
+        event = str(record.__struct_config__.tag)
+        stay = self._by_rank.get(-1 if rank is None else rank)
+        if host is not None and (stay is None or stay.host != host):  # It had no rank yet.
+            stay = self._by_host.get(host)
         incident = Incident(self.time, kind, event, headline, detail, stay, rank, self.step)
         self.incidents.append(incident)
         if kind == "failure":

@@ -1,0 +1,38 @@
+"""What ``Story`` makes of a log: who is to blame, for how long, and what went on when."""
+
+import pytest
+
+from outlast.core import records as r
+from support.logs import EPOCH, Log
+
+
+def failures(story):
+    return [incident for incident in story.incidents if incident.kind == "failure"]
+
+
+def test_the_loss_of_a_spare_is_not_charged_with_a_later_recovery(tmp_path):
+    log = Log(tmp_path).launch("a", "b").add(r.NodeJoined("spare", "c", 1)).train(3)
+    log.add(r.NodeLeft("spare", "c", "silent", lost=True)).train(100).fail(1, "b")
+    assert [failure.seconds for failure in failures(log.story())] == [None, pytest.approx(0.2)]
+
+
+def test_a_worker_that_fails_before_it_has_a_rank_is_placed_by_its_host(tmp_path):
+    log = Log(tmp_path).launch("a", "b").add(r.NodeJoined("new", "c", 1)).fail(1, "c").fail(7, "c")
+    assert [failure.stay.host for failure in failures(log.story())] == ["c", "c"]
+
+
+def test_a_coordinator_that_vanishes_is_a_lost_node(tmp_path):
+    log = Log(tmp_path).launch("a", "b").train(3)
+    log.add(r.RunStarted("id", 2, "b", "run", takeover=True), r.NodeJoined("1", "b", 1), after=20)
+    story = log.story()
+    assert [(stay.host, stay.lost) for stay in story.stays] == [("a", True), ("b", False)]
+    assert [(failure.stay.host, failure.step) for failure in failures(story)] == [("a", 3)]
+
+
+def test_activities_tell_a_takeover_from_a_new_launch(tmp_path):
+    log = Log(tmp_path).launch("a").train(3).launch("a", after=100).train(1)
+    log.add(r.RunStarted("id", 2, "b", "run", takeover=True), after=20).end()
+    assert [(time - EPOCH, activity) for time, activity in log.story().activities] == [
+        *[(0, "startup"), (2, "training"), (5, None)],
+        *[(105, "startup"), (107, "training"), (108, "recovery"), (128, None)],
+    ]
