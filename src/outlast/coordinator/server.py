@@ -284,7 +284,8 @@ class Coordinator:
         if text is None:
             return
         self._say(text)
-        if len(self._links) <= _NARRATE_TO_NODES:
+        one_console = self._settings.max_workers is not None  # A trainer's shows every node.
+        if len(self._links) <= _NARRATE_TO_NODES and not one_console:
             for node, link in self._links.items():
                 if node != self._node:
                     link.send(Say(text))

@@ -24,6 +24,13 @@ class Gathering:
     def nodes(self) -> int:
         return len(self._context.roster.nodes) - len(self._context.roster.draining)
 
+    @property
+    def short(self) -> bool:
+        settings = self._context.settings
+        if settings.max_workers is None:
+            return self.nodes < settings.min_nodes
+        return self._staffing.seats() < self._context.min_workers
+
     def contend(self, name: str, join: Join) -> None:
         """Its node rank is taken, perhaps by its own former self, which has yet to time out."""
         self._contenders[name] = (
@@ -68,6 +75,7 @@ class Gathering:
         return (
             self.nodes >= settings.max_nodes
             or context.generation >= 0
+            or (settings.max_workers is not None and self._staffing.seats() >= settings.max_workers)
             or context.due("last call", settings.last_call_s)
         )
 

@@ -6,7 +6,7 @@ from outlast.core import blame
 from outlast.core.context import Context, Ending
 from outlast.core.policy import Budget, Verdict
 from outlast.core.records import Waiting, WorkerFailed
-from outlast.core.roster import Worker
+from outlast.core.roster import Node, Worker
 from outlast.core.staffing import Staffing
 from outlast.core.values import ExitCode, Failure
 
@@ -69,7 +69,8 @@ class Inquest:
         if context.refused or (context.roster.draining and preempted):
             return
         if context.ending is None or context.ending_is(ExitCode.STOPPED):
-            verdict = self._judge(worker)
+            with_node = lost_node and (worker is None or worker.node.id not in context.roster.nodes)
+            verdict = (self._do_without_node() if with_node else None) or self._judge(worker)
             if not verdict.allowed and (cause is None or cause.death.error is None):
                 verdict = self._shrink(worker) or verdict
         else:
@@ -132,10 +133,25 @@ class Inquest:
         context.restarts += verdict.allowed
         return verdict
 
+    def _do_without_node(self) -> Verdict | None:
+        """A job that is sized in workers spends no restart while its minimum is left."""
+        context = self._context
+        left = sum(node.size for node in self._survivors())
+        if context.settings.max_workers is None or left < context.min_workers:
+            return None
+        return Verdict(True, f"with {blame.count(left, 'worker')}")
+
+    def _survivors(self) -> list[Node]:
+        """The nodes that were at work. To a successor, they are spares until its first launch."""
+        roster = self._context.roster
+        if self._context.announced:
+            return list(roster.active.values())
+        return [node for node in roster.nodes.values() if node.join.standing.is_heir]
+
     def _shrink(self, dead: Worker | None) -> Verdict | None:
         """With no restart left, a job that reports may go on without a worker, or a lost node."""
         context = self._context
-        nodes = context.roster.active.values()
+        nodes = self._survivors()
         ours = dead is not None and dead.node in nodes
         left = sum(node.size for node in nodes) - ours
         enough = left >= context.min_workers and len(nodes) >= context.settings.min_nodes

@@ -427,7 +427,7 @@ class Job:
             self.phase = Phase.CLEARING
         elif context.ending is not None:
             self.phase = Phase.CLEARING
-        elif gathering.wait_if(gathering.nodes < self._settings.min_nodes):
+        elif gathering.wait_if(gathering.short):
             if context.ending is not None and self._inquest.declared and gathering.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
         elif not context.roster.workers and gathering.is_complete() and saves.may_launch():
@@ -488,9 +488,8 @@ class Job:
         self._doings.advance(None, gathering=False, closed=True)
         context.log(records.RunEnded(ending.code, reason))
         damaged = self.saves.catalog.rejected
-        self._close(
-            Close(ending.code, Dismiss(ending.code, reason, ending.death, ending.rank, damaged))
-        )
+        farewell = Dismiss(ending.code, reason, ending.death, ending.rank, damaged, whole_job=True)
+        self._close(Close(ending.code, farewell))
 
     def _see_off_drained_nodes(self) -> None:
         busy = {node for save in self.saves.writing.values() for node in save.nodes}

@@ -426,6 +426,7 @@ class Dismiss(Message):
     death: Death | None = None
     rank: int | None = None  # Whose death that was.
     damaged: list[str] = []  # Checkpoints that the journal still lists.
+    whole_job: bool = False  # Every node is told the same.
 
 
 Command = (

@@ -1,5 +1,7 @@
 """Which nodes work, and starting workers on them."""
 
+import math
+
 from outlast.core.blame import count
 from outlast.core.context import Context
 from outlast.core.messages import Spawn
@@ -90,14 +92,21 @@ class Staffing:
         room = context.settings.max_nodes - working
         ready: list[Node] = []
         benched: list[Node] = []
+        most = context.settings.max_workers
+        free = most - self._seats_at_work() if most else math.inf
         for node in roster.spares.values():
             if len(ready) >= room:
                 break
-            if node.drain_signal is None and not node.workers:
+            if node.drain_signal is None and not node.workers and node.size <= free:
+                free -= node.size
                 (benched if self._benched_until(node) > context.now else ready).append(node)
         if benched:
             context.reached("bench", min(map(self._benched_until, benched)))
         return ready + benched[: max(context.settings.min_nodes - working - len(ready), 0)]
+
+    def seats(self) -> int:
+        """How many workers a launch would start."""
+        return self._seats_at_work() + sum(node.size for node in self.promotable())
 
     def shortfall(self) -> str:
         """Who came, and how many are missing."""
@@ -109,11 +118,16 @@ class Staffing:
         needed = context.settings.min_nodes
         if len(nodes) < needed:
             return f"{len(nodes)} of {needed} nodes came {came}; {needed - len(nodes)} missing"
-        workers = len(context.roster.workers)
+        workers = self.seats() if context.settings.max_workers else len(context.roster.workers)
+        state = "came" if context.generation < 0 else "is left" if workers == 1 else "are left"
         return (
-            f"{count(workers, 'worker')} of the {context.min_workers} needed are left {came};"
+            f"{count(workers, 'worker')} of the {context.min_workers} needed {state} {came};"
             f" {context.min_workers - workers} missing"
         )
+
+    def _seats_at_work(self) -> int:
+        active = self._context.roster.active.values()
+        return sum(node.size for node in active if node.drain_signal is None)
 
     def _promote(self) -> None:
         for node in self.promotable():
@@ -158,6 +172,8 @@ class Staffing:
         return self._next_rank - 1
 
     def _benched_until(self, node: Node) -> float:
+        if self._context.settings.max_workers:  # Whoever places the nodes chooses among them.
+            return -math.inf
         return max(self._bench.until(node.id), self._bench.until(_place(node)))
 
     def _log_benched(self, node: Node, for_s: float) -> None:

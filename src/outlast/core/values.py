@@ -70,6 +70,7 @@ class Settings(Value, kw_only=True):
     min_nodes: int = 1
     max_nodes: int = 1
     min_workers: int | None = None
+    max_workers: int | None = None  # Set where a job is sized in workers, on any number of nodes.
     max_restarts: int | None = None
     checkpoint_every: Cadence = Cadence(seconds=300)
     snapshot_every: Cadence | None = None
