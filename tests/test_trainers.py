@@ -139,6 +139,23 @@ def test_a_range_of_workers_goes_on_without_one_that_died(notebook):
     assert loaded(result.checkpoint) == 6
 
 
+def test_the_error_is_the_last_launchs_also_after_going_on_with_fewer(notebook):
+    def function():
+        if train.get_context().get_world_size() == 1:
+            raise KeyError("alone")
+        if rank() == 1:
+            kit.wait_for("handling")
+            kit.die()
+        signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+        kit.once("handling")
+        kit.sleep_for_ever()
+
+    with pytest.raises(train.WorkerGroupError, match="alone") as caught:
+        fit(notebook, function, (1, 2))
+    assert len(notebook.notes("fault")) == 1
+    assert repr(caught.value.worker_failures) == "{0: KeyError('alone')}"
+
+
 def test_no_workers_means_this_process(notebook):
     def function(config):
         context = train.get_context()
@@ -279,6 +296,7 @@ def test_sigterm_to_the_driver_saves_and_does_not_wait_for_a_validation(notebook
         (lambda: train.ScalingConfig(1, False, {"GPU": 1}), "use_gpu"),
         (lambda: train.CheckpointConfig(0), "num_to_keep"),
         (lambda: train.CheckpointConfig(1, "loss", "least"), "max or min"),
+        (lambda: train.FailureConfig(join_timeout_s=None), "join_timeout_s"),
         (lambda: train.RunConfig("../up"), "one folder"),
         (lambda: train.RunConfig(worker_runtime_env={"pip": []}), "only env_vars"),
         (lambda: train.ValidationTaskConfig(timeout_s=0), "timeout_s"),

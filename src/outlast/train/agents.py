@@ -36,6 +36,8 @@ class AgentProcess:
         contents = msgspec.msgpack.encode(assignment), msgspec.msgpack.encode(work), b"", b""
         files = [self._memory_file(data) for data in contents]
         self._news, self._value = files[2:]
+        self._frames: Frames[News] = Frames(News)
+        self._heard: list[News] = []
         paths = [f"/proc/{processes.own_pid()}/fd/{file.fileno()}" for file in files]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PET_")}
         # A notebook shows what goes through sys.stdout, and not what goes to the descriptor.
@@ -56,18 +58,22 @@ class AgentProcess:
         for relay in self._relays:
             relay.start()
 
-    def stop(self) -> None:
-        """Asks this node to leave, after a checkpoint."""
-        self._process.send_signal(signal.SIGTERM)
+    def stop(self, *, whole_job: bool = False) -> None:
+        """Asks this node to leave, or the job to stop, after a checkpoint."""
+        self._process.send_signal(signal.SIGUSR1 if whole_job else signal.SIGTERM)
+
+    def news(self) -> list[News]:
+        """All of it so far."""
+        self._frames.feed(self._news.read())
+        self._heard += iter(self._frames.pop, None)
+        return self._heard
 
     def wait(self, timeout_s: float | None = None) -> Outcome | None:
         try:
             status = self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
             return None
-        frames: Frames[News] = Frames(News)
-        frames.feed(self._news.read())
-        news = list(iter(frames.pop, None))
+        news = self.news()
         lost = Dismiss(ExitCode.FAILED, f"the agent's process ended with status {status}")
         if status == -signal.SIGTERM:
             lost = Dismiss(ExitCode.STOPPED, "stopped on request, before it had begun")

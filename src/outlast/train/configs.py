@@ -81,14 +81,21 @@ class CheckpointConfig:
 
 @dataclass
 class FailureConfig:
-    """-1 failures are unlimited. After ``hang_timeout_s`` with no progress, a hang is one too."""
+    """-1 failures are unlimited. After ``hang_timeout_s`` with no progress, a hang is one too.
+
+    ``join_timeout_s`` is how long to wait for a cluster to have room for the minimum.
+    """
 
     max_failures: int = 0
     hang_timeout_s: float | None = field(default=None, kw_only=True)
+    join_timeout_s: float = field(default=600, kw_only=True)
 
     def __post_init__(self) -> None:
         _whole("max_failures", self.max_failures, -1)
         require_time("hang_timeout_s", self.hang_timeout_s)
+        if self.join_timeout_s is None:
+            raise UsageError("join_timeout_s must be a number of seconds: every wait ends")
+        require_time("join_timeout_s", self.join_timeout_s)
 
 
 @dataclass

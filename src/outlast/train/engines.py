@@ -1,6 +1,7 @@
 """Where a trainer's agents run."""
 
 import contextlib
+import importlib.util
 import os
 import signal
 import threading
@@ -25,18 +26,25 @@ def run_here(scaling: ScalingConfig, assignment: Assignment, work: Work) -> list
     return [outcome]
 
 
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError("engine='ray' needs Outlast's `ray` extra: pip install 'outlast[ray]'")
+
+
 @contextlib.contextmanager
 def on_sigterm(stop: Callable[[], None]) -> Iterator[None]:
     """A preemption must not kill the trainer's own process before the job has saved."""
+    former = signal.getsignal(signal.SIGTERM)
+    rays = str(getattr(former, "__module__", "")).startswith("ray.")  # ray.init's only exits.
     ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ours = ours and (former == signal.SIG_DFL or rays)
     if ours:
         signal.signal(signal.SIGTERM, lambda *_: stop())
     try:
         yield
     finally:
         if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, former)
 
 
 def _room_here(scaling: ScalingConfig) -> int:

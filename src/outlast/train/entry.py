@@ -22,9 +22,12 @@ def main(work_path: str, news: str, value_path: str) -> None:
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
         pickled = pickled if len(pickled) <= parcels.MAX_EXCEPTION_BYTES else b""
-        parcels.post(news, parcels.Threw(rank, int(restarts), probe.describe(error), pickled))
+        raised, size = probe.describe(error), session.context.get_world_size()
+        parcels.post(news, parcels.Threw(rank, int(restarts), raised, pickled, size))
 
     session.on_failure = on_failure
+    if session.context.get_local_rank() == 0:
+        parcels.post(news, parcels.Began(int(restarts)))
     del sys.argv[1:]  # A function that parses its command line finds it empty.
     try:
         work = parcels.open_work(work_path)

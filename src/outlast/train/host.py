@@ -20,11 +20,15 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
     processes.die_with_parent(int(parent))
     for number in (signal.SIGINT, signal.SIGTERM):  # The trainer must be able to end us.
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's processes block some.
     with open(assignment_path, "rb") as file:
         assignment = msgspec.msgpack.decode(file.read(), type=parcels.Assignment)
     try:
         launch = run.prepare([*assignment.flags, "-m", "outlast.train.entry", work, news, value])
-        launch = dataclasses.replace(launch, modules=assignment.modules, interrupts_to_kill=1)
+        settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
+        launch = dataclasses.replace(
+            launch, settings=settings, modules=assignment.modules, interrupts_to_kill=1
+        )
         if assignment.validation_retries is not None:
             validation = Validation(assignment.validation_timeout_s, assignment.validation_retries)
             launch = dataclasses.replace(

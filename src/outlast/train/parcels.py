@@ -22,6 +22,16 @@ from outlast.wire import frame
 MAX_EXCEPTION_BYTES = 16 * 2**20
 
 
+class RayAccess(Value):
+    """How a process joins the trainer's Ray cluster, from the node that it runs on."""
+
+    address: str
+    node_address: str
+    namespace: str
+    runtime_env: dict[str, Any]
+    lender: str  # The name of the node's actor.
+
+
 class Work(Value):
     """For the workers and the validations."""
 
@@ -29,6 +39,7 @@ class Work(Value):
     training: bytes  # The function, its config, and a TorchConfig or None.
     validation: bytes | None  # The ValidationConfig.
     gpus_per_worker: float
+    ray: RayAccess | None = None
 
 
 class Assignment(Value):
@@ -39,6 +50,13 @@ class Assignment(Value):
     environment: dict[str, str]
     validation_timeout_s: float | None = None
     validation_retries: int | None = None  # None with no validator.
+    max_workers: int | None = None  # Of all nodes, where there may be several.
+
+
+class Began(Message):
+    """The node's workers have been started."""
+
+    restarts: int
 
 
 class Threw(Message):
@@ -46,13 +64,15 @@ class Threw(Message):
     restarts: int
     raised: Raised
     pickled: bytes
+    world_size: int
 
 
 class Ended(Message):
     dismiss: Dismiss
 
 
-News = Threw | Ended
+News = Began | Threw | Ended
+Reducer = Callable[[object], Any]  # As pickle's reducer_override, with None for the usual way.
 
 
 def post(path: str, news: News) -> None:
@@ -64,10 +84,14 @@ def open_work(path: str) -> Work:
     with open(path, "rb") as file:
         work = msgspec.msgpack.decode(file.read(), type=Work)
     sys.path[:] = dict.fromkeys([*work.search_path, *sys.path])
+    if work.ray is not None:
+        from outlast.train.on_ray import link
+
+        link.join(work.ray)
     return work
 
 
-def pack(what: str, value: object, function: Callable[..., Any]) -> bytes:
+def pack(what: str, value: object, function: Callable[..., Any], reducer: Reducer | None) -> bytes:
     """A function goes whole if another process could not import its module, as in pytest."""
     module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
     whole = module is not None and module.__name__ != "__main__" and not _importable(module)
@@ -75,7 +99,7 @@ def pack(what: str, value: object, function: Callable[..., Any]) -> bytes:
         cloudpickle.register_pickle_by_value(module)
     try:
         file = io.BytesIO()
-        _Pickler(file).dump(value)
+        _Pickler(file, reducer).dump(value)
         return file.getvalue()
     except Exception as error:
         raise UsageError(f"{what} cannot be sent to another process: {error}") from error
@@ -85,7 +109,13 @@ def pack(what: str, value: object, function: Callable[..., Any]) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reducer: Reducer | None) -> None:
+        super().__init__(file)
+        self._reducer = reducer
+
     def reducer_override(self, value: object) -> Any:
+        if self._reducer is not None and (reduced := self._reducer(value)):
+            return reduced
         if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name.
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)

@@ -39,7 +39,7 @@ class DataParallelTrainer:
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         validation_config: ValidationConfig | None = None,
-        engine: Literal["local"] = "local",
+        engine: Literal["local", "ray"] = "local",
     ) -> None:
         running.takes_config(train_loop_per_worker)
         require_type("scaling_config", scaling_config, ScalingConfig)
@@ -70,9 +70,7 @@ class DataParallelTrainer:
         kept = self.run_config.checkpoint_config or CheckpointConfig()
         metric = kept.checkpoint_score_attribute
         score = Score(metric, kept.checkpoint_score_order) if metric else None
-        work = self._work()
-        assignment = self._assignment(work, run_dir, kept.num_to_keep, score)
-        outcomes = _ENGINES[self._engine](self.scaling_config, assignment, work)
+        outcomes = self._run(run_dir, kept.num_to_keep, score)
         dismiss = outcomes[-1].dismiss
         if dismiss.code == ExitCode.STOPPED:
             raise Stop
@@ -88,6 +86,20 @@ class DataParallelTrainer:
                 error.result = read_result(run_dir, kept.num_to_keep, score, damaged)
                 error.result.error = error
         raise error
+
+    def _run(self, run_dir: str, keep: int | None, score: Score | None) -> list[Outcome]:
+        scaling = self.scaling_config
+        if self._engine == "local":
+            work = self._work(None)
+            return engines.run_here(scaling, self._assignment(work, run_dir, keep, score), work)
+        engines.require_ray()
+        from outlast.train.on_ray import engine, link
+
+        loans = link.Loans()
+        work = self._work(loans.reduce)
+        assignment = self._assignment(work, run_dir, keep, score)
+        failures = self.run_config.failure_config or FailureConfig()
+        return engine.run(engine.Order(scaling, failures, run_dir, assignment, work, loans))
 
     def _fit_in_this_process(self, name: str) -> Result:
         session = LocalSession(LocalTrainContext(name))
@@ -131,13 +143,15 @@ class DataParallelTrainer:
         named = "torch" in beside or b"torch" in work.training + (work.validation or b"")
         return self._torch_config is not None or (named and "torch" in sys.modules)
 
-    def _work(self) -> Work:
+    def _work(self, reducer: parcels.Reducer | None) -> Work:
         function, validation = self.train_loop_per_worker, self.validation_config
         training = function, self.train_loop_config, self._torch_config
         return Work(
             [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)],
-            parcels.pack("the training function or its config", training, function),
-            parcels.pack("validation_config", validation, validation.fn) if validation else None,
+            parcels.pack("the training function or its config", training, function, reducer),
+            parcels.pack("validation_config", validation, validation.fn, reducer)
+            if validation
+            else None,
             self.scaling_config.num_gpus_per_worker,
         )
 
@@ -158,7 +172,7 @@ class TorchTrainer(DataParallelTrainer):
 
 
 _TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.torch_private"]
-_ENGINES = {"local": engines.run_here}
+_ENGINES = ("local", "ray")
 
 
 def _error(outcomes: list[Outcome]) -> OutlastError:
@@ -168,13 +182,15 @@ def _error(outcomes: list[Outcome]) -> OutlastError:
     failures: dict[int, BaseException] = {}
     if dismiss.rank is not None:
         thrown = [threw for outcome in outcomes for threw in outcome.thrown]
-        raised = dismiss.death is not None and dismiss.death.error is not None
-        last = max((t.restarts for t in thrown if t.rank == dismiss.rank), default=None)
-        for threw in thrown[::-1] if raised else []:
-            if threw.restarts == last and (
-                threw.rank == dismiss.rank or not threw.raised.lost_peer
-            ):
-                failures[threw.rank] = _exception(threw)
+        raised = dismiss.death.error if dismiss.death else None
+        if raised and (own := [threw for threw in thrown if threw.rank == dismiss.rank]):
+            # A change of size is a new launch too, and spends no restart.
+            last = max(own, key=lambda t: (t.restarts, t.raised.summary == raised.summary))
+            for threw in thrown[::-1]:
+                alike = (threw.restarts, threw.world_size) == (last.restarts, last.world_size)
+                if alike and not threw.raised.lost_peer:
+                    failures[threw.rank] = _exception(threw)
+            failures[dismiss.rank] = _exception(last)
         failures.setdefault(dismiss.rank, OutlastError(dismiss.text.partition("\n")[0]))
     evidence, mark, advice = dismiss.text.rpartition("\n  No restart: ")
     if mark:

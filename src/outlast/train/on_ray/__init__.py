@@ -1,0 +1,1 @@
+"""``engine="ray"``: a trainer's agents in the actors of a Ray cluster. Start at ``engine.py``."""
