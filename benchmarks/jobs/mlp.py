@@ -27,7 +27,8 @@ def done():
 
 
 if mode == "plain":
-    dist.init_process_group("gloo")
+    if not dist.is_initialized():  # A trainer makes the group.
+        dist.init_process_group("gloo")
     if os.path.exists(f"{folder}/saved.pt"):
         saved = torch.load(f"{folder}/saved.pt")
         model.load_state_dict(saved["model"])
