@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test check bench
 
 demo: .venv/installed
-	$(BIN)/python examples/demo.py
+	$(BIN)/outlast drill --nproc-per-node 4 --min-workers 3 examples/gpt.py --steps 60
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2

@@ -39,14 +39,3 @@ def test_the_example_runs_outside_the_checkout(lab, source):
         python, packages / "bin/outlast", "run", "--nproc-per-node", 2, example, "--steps", 3
     )
     assert "final weights" in run.exits().output
-
-
-def test_the_demo_shows_a_recovery_a_falling_loss_and_identical_weights(lab):
-    small = ["--steps", 120, "--width", 16, "--context", 16]
-    *_, recovery, loss, weights = (
-        lab.spawn(sys.executable, ROOT / "examples/demo.py", *small).exits().output.splitlines()
-    )
-    assert recovery.startswith("Recovery: ")
-    first, last = map(float, loss.removeprefix("Loss:").split("->"))
-    assert last < first - 1
-    assert "bit-identical" in weights

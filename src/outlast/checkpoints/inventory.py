@@ -23,7 +23,7 @@ class Inventory:
     @classmethod
     def take(cls, folder: str) -> "Inventory":
         """Blocks, and reads no tensor. Raises ``CheckpointError`` if storage fails."""
-        if (series := series_in(Place.at(folder))) is None:
+        if (series := series_in(Place.at(folder), expected=True)) is None:
             saved = tuple(filter(None, [newest_saved(folder)]))
         else:
             counted = [each for each in series.candidates if not each.passed_over]

@@ -12,6 +12,7 @@ _COMMANDS = {
     "stop": "stop a job, ours or another launcher's, and prove its checkpoint",
     "verify": "check a checkpoint, ours or another trainer's, or a folder of them",
     "status": "show a live or ended run: workers, failures, checkpoints, goodput",
+    "drill": "run a job undisturbed and under faults, and compare",
     "export": "write a run's or a checkpoint's tensors to one .safetensors or .pt file",
 }
 

@@ -14,17 +14,17 @@ def text(words: object, style: str = "") -> Text:
     return Text(console.plain(str(words)).replace("\n", "\\n"), style=style)
 
 
-def terminal() -> Console:
+def terminal(fd: int = 1) -> Console:
     """rich would keep bold and dim under ``NO_COLOR``, and colour a pipe under ``FORCE_COLOR``."""
-    coloured = os.isatty(1) and not os.environ.get("NO_COLOR")
-    return Console(color_system="auto" if coloured else None, force_terminal=os.isatty(1))
+    coloured = os.isatty(fd) and not os.environ.get("NO_COLOR")
+    return Console(color_system="auto" if coloured else None, force_terminal=os.isatty(fd))
 
 
-def show(lines: Iterable[Text]) -> None:
-    screen = terminal()
+def show(lines: Iterable[Text], fd: int = 1) -> None:
+    screen = terminal(fd)
     with screen.capture() as captured:
         screen.print(Text("\n").join(lines), soft_wrap=True)
-    console.write(1, captured.get().encode(errors="backslashreplace"))
+    console.write(fd, captured.get().encode(errors="backslashreplace"))
 
 
 def table(rows: Sequence[Sequence[Text]], right: Iterable[int] = ()) -> Iterator[Text]:

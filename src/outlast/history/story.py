@@ -82,6 +82,7 @@ class Story:
         self.curve: list[tuple[float, r.Progressed]] = []
         self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
         self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
+        self.resume_choice: r.ResumeChosen | None = None
         self.goodput = Goodput()
         self._by_rank: dict[int, Stay] = {}
         self._by_host: dict[str, Stay] = {}  # The latest.
@@ -107,6 +108,8 @@ class Story:
                 self._on_sample(record)
             case r.Progressed():
                 self.curve.append((time, record))
+            case r.ResumeChosen():
+                self.resume_choice = record
             case r.RunStarted():
                 self._on_start(record, before)
             case r.RunEnded():

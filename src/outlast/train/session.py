@@ -20,7 +20,7 @@ from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint, reported
 from outlast.train.configs import CheckpointConsistencyMode, CheckpointUploadMode
 from outlast.train.context import TrainContext
 from outlast.train.storage import RunFolder, StorageContext
-from outlast.worker import probe
+from outlast.worker import probe, tracing
 from outlast.worker.link import AgentLink
 
 
@@ -76,6 +76,10 @@ class Session:
                 if request.mode is CheckpointUploadMode.SYNC:
                     self.flush()
                 self._deliver(request, step, passed.folder)
+        if (tracer := tracing.tracer()) is not None:
+            place = self._rank, self.context.get_world_size()
+            last = tracer.ends_at(step) and bool(passed.folder)
+            tracer.note("report", step, place, {}, last=last)
         if passed.last:
             self.flush()
             raise Stop

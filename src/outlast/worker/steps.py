@@ -13,9 +13,10 @@ import torch.distributed as dist
 from outlast.core.messages import Capture, Captured, Form, Pulse, Stepped
 from outlast.core.values import Metrics, Stamp
 from outlast.errors import Regroup, UsageError
-from outlast.worker import reporting, seeding, torch_private
+from outlast.worker import fields, reporting, seeding, torch_private, tracing
 from outlast.worker.capture import Capturer, Need
 from outlast.worker.control import Control
+from outlast.worker.fingerprints import fingerprint
 from outlast.worker.keeper import Keeper
 from outlast.worker.pace import Pace
 from outlast.worker.probe import vitals
@@ -57,6 +58,7 @@ class Steps:
         self._seed = seed
         self._wait_for_all = wait_for_all
         self._has_lost_a_peer = has_lost_a_peer
+        self._tracer = tracing.tracer()
         self._nccl = "nccl" in dist.get_backend()
         self._settled: dict[str, int] | None = None
         self._deferred: Need | None = None
@@ -109,6 +111,8 @@ class Steps:
             control.send(Stepped(form.generation, step))
             self._capturer.prepare(image, form.world_size)
         self.leaving |= regroup or "park" in purposes
+        if self._tracer is not None:
+            self._trace(self._tracer, step)
         if self._wait_for_all:
             dist.barrier()
         if "checkpoint" in purposes or _is_multiple(step, form.checkpoint_steps):
@@ -196,6 +200,17 @@ class Steps:
         if not self.data_loops:
             seeding.seed_step(self._seed, self.holdings.step, self.form.rank)
         self.pace.begin_step()
+
+    def _trace(self, tracer: tracing.Tracer, step: int) -> None:
+        rank, prints = self.form.rank, {}
+        for name, value in self.holdings.values.items():
+            kind = fields.kind_of(value)
+            state = fields.read(value, kind)
+            if kind == "module" and rank and name not in self.holdings.per_rank:
+                # Rank 0's buffers win, so this rank's may well differ after a failure.
+                state = {key: t for key, t in state.items() if isinstance(t, torch.nn.Parameter)}
+            prints[name] = fingerprint(state, rank=rank)
+        tracer.note("state", step, (rank, self.form.world_size), prints, last=tracer.ends_at(step))
 
     def _checkpoint(self) -> bool:
         self._deferred = None

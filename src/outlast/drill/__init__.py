@@ -1,0 +1,1 @@
+"""``outlast drill``: a job undisturbed and under faults, compared. Start at ``rehearsal``."""

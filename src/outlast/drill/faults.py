@@ -1,0 +1,109 @@
+"""The faults: how each strikes a run that is waiting for it."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from outlast.checkpoints.manifest import MANIFEST
+from outlast.checkpoints.verification import newest_good
+from outlast.core.values import ExitCode
+from outlast.drill.trial import Mishap, Trial
+from outlast.errors import OutlastError
+from outlast.processes import Process
+
+
+@dataclass(frozen=True)
+class Fault:
+    summary: str
+    strike: Callable[[Trial, Process, random.Random], None]
+    checkpoints: int = 1  # That a job should have by then.
+    interrupts: bool = True  # It costs the step that is under way.
+    shows_as: str = "worker_failed"  # The event that proves that it fired.
+
+
+def _kill(trial: Trial, victim: Process, _: random.Random) -> None:
+    trial.release()
+    victim.signal(signal.SIGKILL)
+
+
+def _freeze(trial: Trial, victim: Process, _: random.Random) -> None:
+    victim.signal(signal.SIGSTOP)
+    trial.release()
+
+
+def _stop(trial: Trial, *_: object) -> None:
+    trial.signal(signal.SIGTERM)
+    trial.wait_for(
+        lambda: any(i.event == "stop_requested" for i in trial.story.incidents), "a stop"
+    )
+    trial.release()
+    trial.wait_for(lambda: trial.exit_code == ExitCode.STOPPED, "it had stopped with 75")
+    trial.launch()
+
+
+def _crash(trial: Trial, *_: object) -> None:
+    trial.kill()
+    trial.release()
+    trial.launch()
+
+
+def _damage(trial: Trial, _: Process, chance: random.Random) -> None:
+    """Outlast's checksums must catch one bit. Other formats may have none, so those are cut."""
+    trial.kill()
+    trial.release()
+    path, _passed_over = newest_good(trial.run_dir if trial.rows else trial.checkpoint_dir or "")
+    files = [os.path.join(at, name) for at, _, names in os.walk(path or "") for name in names]
+    files = [file for file in files or [path or ""] if os.path.basename(file) != MANIFEST]
+    with (
+        contextlib.suppress(OSError, OutlastError, ValueError),
+        open(max(files, key=os.path.getsize), "r+b") as file,
+    ):
+        at = chance.randrange(os.path.getsize(file.name))
+        if trial.rows:
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
+        else:
+            file.truncate(at // 2)
+        trial.launch()
+        return
+    raise Mishap("it had no checkpoint with a file to damage")
+
+
+FAULTS = {
+    "kill": Fault("SIGKILL to a worker", _kill),
+    "freeze": Fault("SIGSTOP to a worker, until it is found to hang", _freeze, shows_as="hung"),
+    "stop": Fault("SIGTERM, then the same command", _stop, 1, False, "stop_requested"),
+    "crash": Fault(
+        "SIGKILL to every process, then the same command", _crash, 1, True, "run_vanished"
+    ),
+    "damage": Fault(
+        "likewise, with the newest checkpoint damaged", _damage, 2, True, "run_vanished"
+    ),
+    "shrink": Fault("SIGKILL to a worker that is not replaced", _kill),
+}
+
+
+def spring(
+    fault: Fault, trial: Trial, gate: tuple[int, int], saves: int, chance: random.Random
+) -> float:
+    """Waits for the gate and for so many checkpoints, and strikes. Returns the time of that."""
+    step, rank = gate
+
+    def at_gate() -> bool:
+        if trial.rows:
+            gated = any(row.holds == "gate" for row in trial.rows[-4096:])
+            return gated and len(trial.story.saves) >= saves
+        return len(trial.saves) >= saves and any(save.step >= step for save in trial.saves)
+
+    trial.wait_for(at_gate, "the fault could strike")
+    workers = trial.workers()
+    pids = [row.pid for row in trial.rows if row.holds == "gate"]
+    victims = [worker for worker in workers if worker.inner_pid() in pids] or workers[rank:]
+    if not victims:
+        raise Mishap("it was over before the fault could strike; give it more steps")
+    struck_at = time.time()
+    fault.strike(trial, victims[0], chance)
+    return struck_at

@@ -1,0 +1,103 @@
+"""What a run is compared by: a State at each step, or else what is in its checkpoints."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import xxhash
+
+from outlast.checkpoints.manifest import MANIFEST
+from outlast.checkpoints.verification import verify
+from outlast.drill.trial import Trial
+from outlast.worker.fingerprints import Fingerprint, fingerprint, merged
+from outlast.worker.tracing import Row
+
+_MAX_JSON_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Point:
+    step: int
+    name: str
+    fields: dict[str, Fingerprint]
+    deciding: frozenset[str]  # The others hold times, paths and logs, which may differ.
+
+    @property
+    def identity(self) -> object:
+        return tuple(sorted((name, self.fields[name].digest) for name in self.deciding))
+
+
+def points_of(trial: Trial) -> list[Point]:
+    if trial.rows and trial.rows[0].kind == "state":
+        return _steps(trial.rows)
+    folder = trial.run_dir if trial.rows else trial.checkpoint_dir
+    found = verify(folder, quick=True, all=True).checkpoints[::-1] if folder else ()
+    return [
+        _checkpoint(number if each.step is None else each.step, each.path, each.shards)
+        for number, each in enumerate(found, 1)
+        if each.good
+    ]
+
+
+def _steps(rows: list[Row]) -> list[Point]:
+    """Each as it was made last."""
+    made: dict[int, dict[int, Row]] = {}
+    for row in rows:
+        ranks = made.setdefault(row.step, {})
+        if row.rank in ranks or any(other.size != row.size for other in ranks.values()):
+            ranks.clear()
+        ranks[row.rank] = row
+    points = []
+    for step, ranks in sorted(made.items()):
+        fields = {}
+        for rank, row in sorted(ranks.items()):
+            for name, part in row.fields.items():
+                if not part.sharded:
+                    fields[f"{name} on rank {rank}" if rank else name] = part
+                elif rank == 0 and len(ranks) == row.size:
+                    fields[name] = merged([ranks[r].fields[name] for r in range(row.size)])
+        points.append(Point(step, "", fields, frozenset(fields)))
+    return points
+
+
+def _checkpoint(step: int, path: str, shards: tuple[str, ...]) -> Point:
+    if os.path.isdir(path):
+        names = (os.path.join(at, name) for at, _, files in os.walk(path) for name in files)
+        files = {os.path.relpath(file, path): file for file in names}
+        files.pop(MANIFEST, None)
+    else:  # The step is in these files' names, and must not be in the fields'.
+        beside = {os.path.join(os.path.dirname(path), shard) for shard in shards} | {path}
+        names = (file for file in sorted(beside) if os.path.isfile(file))
+        files = {f"file {n}" if len(beside) > 1 else "": file for n, file in enumerate(names, 1)}
+    fields = {
+        ": ".join(filter(None, [name, key])) or "the file": fingerprint(value)
+        for name, file in sorted(files.items())
+        for key, value in _contents(file)
+    }
+    with_tensors = frozenset(name for name, field in fields.items() if field.sketch)
+    return Point(step, os.path.basename(path), fields, with_tensors or frozenset(fields))
+
+
+def _contents(path: str) -> Iterator[tuple[str, object]]:
+    with open(path, "rb") as file:
+        head = file.read(9)
+        if head.startswith(b"PK\x03\x04") or path.endswith(".safetensors"):
+            with contextlib.suppress(ImportError):
+                from outlast.drill.tensor_files import contents
+
+                if (found := contents(path)) is not None:
+                    yield from found.items()
+                    return
+        file.seek(0)
+        if os.path.getsize(path) < _MAX_JSON_BYTES:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.load(file)
+                yield from value.items() if isinstance(value, dict) else [("", value)]
+                return
+        digest = xxhash.xxh3_64()
+        file.seek(0)
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+        yield "", digest.digest()

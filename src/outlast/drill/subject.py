@@ -1,0 +1,63 @@
+"""The user's command, and how it is turned to a scratch folder."""
+
+import os
+from dataclasses import dataclass
+
+from outlast.checkpoints.storage import is_url
+from outlast.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Subject:
+    flags: dict[str, str | None]  # Of outlast run, by name. A switch has None.
+    command: list[str]
+    workers: int
+    shrinks: bool
+    probed: bool  # A hang in it can be seen.
+    checkpoint_dir: str | None
+
+    def check(self) -> None:
+        folder = self.checkpoint_dir
+        if folder is None or self._redirected(folder, "") != self.command:
+            return
+        how = "Pass that folder to the script as an argument, and the drill will replace it."
+        if is_url(folder) or folder == os.getcwd() or not _within(folder, os.getcwd()):
+            raise UsageError(f"the script would save into the real {folder}. {how}")
+        if os.path.isdir(folder) and os.listdir(folder):
+            raise UsageError(f"the script might save into {folder}, which is in use. {how}")
+
+    def staged(self, scratch: str) -> tuple[list[str], str | None, str]:
+        """The command, its checkpoint folder and its working folder, for one run."""
+        folder, here = self.checkpoint_dir, os.getcwd()
+        if folder is None:
+            return self.command, None, here
+        command = self._redirected(folder, f"{scratch}/checkpoints")
+        if command != self.command:
+            return command, f"{scratch}/checkpoints", here
+        # The script knows the folder by itself, so it gets a likeness of the working folder.
+        real, likeness = here, f"{scratch}/work"
+        for name in os.path.relpath(folder, here).split("/"):
+            os.makedirs(likeness, exist_ok=True)
+            for other in set(os.listdir(real) if os.path.isdir(real) else []) - {name}:
+                os.symlink(f"{real}/{other}", f"{likeness}/{other}")
+            real, likeness = f"{real}/{name}", f"{likeness}/{name}"
+        if os.path.isdir(folder):
+            os.mkdir(likeness)
+        return command, likeness, f"{scratch}/work"
+
+    def _redirected(self, folder: str, target: str) -> list[str]:
+        def redirect(argument: str) -> str:
+            key, equals, value = argument.partition("=")
+            prefix, value = (key + equals, value) if equals else ("", argument)
+            path = (
+                value.rstrip("/") if is_url(value) else os.path.realpath(os.path.expanduser(value))
+            )
+            real = folder if is_url(folder) else os.path.realpath(folder)
+            inside = bool(value) and _within(path, real)
+            return prefix + target + path.removeprefix(real) if inside else argument
+
+        return [self.command[0], *map(redirect, self.command[1:])]
+
+
+def _within(inner: str, outer: str) -> bool:
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")

@@ -1,0 +1,183 @@
+"""One run of the job in a scratch folder, through as many launches as its fault takes."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from outlast import processes
+from outlast.checkpoints.storage import open_storage
+from outlast.checkpoints.verification import newest_saved, verify
+from outlast.drill.subject import Subject
+from outlast.errors import OutlastError
+from outlast.history.story import Story
+from outlast.wire import Frames
+from outlast.worker import tracing
+from outlast.worker.tracing import Plan, Row
+
+T = TypeVar("T")
+_LOOK_EVERY_S = 0.005
+_READ_EVENTS_EVERY_S = 0.05
+_TAIL_LINES = 25
+
+
+class Mishap(OutlastError):
+    """The job did not do what the drill waited for."""
+
+
+@dataclass(frozen=True)
+class Save:
+    """A plain script's checkpoint, as it was first seen whole."""
+
+    step: int
+    path: str
+    time: float
+
+
+class Trial:
+    def __init__(
+        self, subject: Subject, folder: str, flags: dict[str, object], plan: Plan, patience_s: float
+    ) -> None:
+        """``patience_s`` is for how long the job may make no step."""
+        os.mkdir(folder)
+        self.folder, self.run_dir = folder, f"{folder}/run"
+        command, self.checkpoint_dir, self._cwd = subject.staged(folder)
+        given = {**subject.flags, **flags, "--run-dir": self.run_dir}
+        given |= {"--checkpoint-dir": self.checkpoint_dir} if self.checkpoint_dir else {}
+        words = [name if value is None else f"{name}={value}" for name, value in given.items()]
+        self._argv = [sys.executable, "-P", "-m", "outlast", "run", *words, "--", *command]
+        self._real_dir = subject.checkpoint_dir if self._cwd != os.getcwd() else None
+        self._plan, self._patience_s = plan, patience_s
+        self._frames: Frames[Row] = Frames(Row)
+        self._offset = 0
+        self._seen: set[object] = set()
+        self._moved_at = self._read_at = 0.0
+        self._process: subprocess.Popen[bytes] | None = None
+        self.story = Story(open_storage(self.run_dir))
+        self.rows: list[Row] = []
+        self.saves: list[Save] = []
+        self.launched_at = 0.0
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll() if self._process else None
+
+    def launch(self) -> None:
+        parent, self.launched_at, self._moved_at = os.getpid(), time.time(), time.monotonic()
+        inherited = {k: v for k, v in os.environ.items() if k != "TORCHELASTIC_ERROR_FILE"}
+        with open(f"{self.folder}/console.log", "ab") as log:
+            self._process = subprocess.Popen(
+                self._argv,
+                cwd=self._cwd,
+                env=inherited | {tracing.VARIABLE: msgspec.json.encode(self._plan).decode()},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: processes.die_with_parent(parent),
+            )
+
+    def signal(self, number: int) -> None:
+        assert self._process is not None
+        self._process.send_signal(number)
+
+    def workers(self) -> list[processes.Process]:
+        """The children of the agent's fork server."""
+        below = processes.Walk(processes.own_pid(), lambda _: False).found
+        agent = {process.pid for process in below if process.inner_pid() == self.pid}
+        servers = {process.pid for process in below if process.parent in agent}
+        return sorted((p for p in below if p.parent in servers), key=lambda p: (p.started, p.pid))
+
+    def kill(self) -> None:
+        """Every process, at once, and for good."""
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+        processes.kill_below(processes.own_pid(), lambda _: False, _reap)
+
+    def release(self) -> None:
+        open(f"{self.folder}/{tracing.RELEASED}", "w").close()
+
+    def wait_for(self, condition: Callable[[], T | None], what: str) -> T:
+        while True:
+            code = self.exit_code
+            self._look(at_exit=code is not None)
+            if value := condition():
+                return value
+            if code is not None:
+                raise Mishap(f"it exited with {code} before {what}{self.last_words()}")
+            if time.monotonic() - self._moved_at > self._patience_s:
+                stuck = f"it made no step for {self._patience_s:.0f} s before {what}"
+                raise Mishap(stuck + self.last_words())
+            time.sleep(_LOOK_EVERY_S)
+
+    def finish(self) -> None:
+        """Lets it run to its end, or to the plan's last step."""
+        self.wait_for(lambda: self.exit_code == 0 or self._at_last_step(), "its end")
+        self.kill()
+        self._look(at_exit=True)
+
+    def last_words(self) -> str:
+        with open(f"{self.folder}/console.log", "rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - 2**14, 0))
+            lines = log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
+        return "".join(f"\n    {line}" for line in lines)
+
+    def _at_last_step(self) -> bool:
+        last = self._plan.last_step
+        if last is None or not self.rows:
+            return last is not None and any(save.step >= last for save in self.saves)
+        row = self.rows[-1]
+        holding = {each.rank for each in self.rows[-row.size :] if each.holds == "end"}
+        committed = row.kind == "state" or any(s.step == row.step for s in self.story.saves[-1:])
+        return len(holding) == row.size and committed
+
+    def _look(self, *, at_exit: bool) -> None:
+        before, now = len(self.rows) + len(self.saves), time.monotonic()
+        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/trace", "rb") as file:
+            file.seek(self._offset)
+            self._frames.feed(data := file.read())
+            self._offset += len(data)
+            self.rows += iter(self._frames.pop, None)
+        if at_exit or now - self._read_at > _READ_EVENTS_EVERY_S:
+            self._read_at = now
+            with contextlib.suppress(OutlastError):  # The log is not there yet.
+                self.story.refresh()
+        if self.checkpoint_dir is not None and not self.rows:
+            self._look_for_saves(self.checkpoint_dir)
+        if self._real_dir and os.path.isdir(self._real_dir) and os.listdir(self._real_dir):
+            raise OutlastError(
+                f"the script has saved into the real {self._real_dir}. Remove that, and pass the"
+                " folder to the script as an argument, which the drill can replace."
+            )
+        if len(self.rows) + len(self.saves) > before:
+            self._moved_at = now
+
+    def _look_for_saves(self, folder: str) -> None:
+        with contextlib.suppress(OSError, OutlastError):  # The script deletes and renames.
+            newest = newest_saved(folder)
+            if newest is None:
+                return
+            written = os.stat(newest.path).st_mtime_ns if os.path.isfile(newest.path) else None
+            key = newest, written if newest.step is None else None
+            if key not in self._seen and verify(newest.path, quick=True).good:
+                self._seen.add(key)
+                step = len(self.saves) + 1 if newest.step is None else newest.step
+                self.saves.append(Save(step, newest.path, time.time()))
+
+
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
