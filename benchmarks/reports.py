@@ -3,6 +3,7 @@
 Ray calls cloud metadata addresses, so both sides run in a namespace that has only loopback.
 """
 
+import functools
 import os
 import secrets
 import shlex
@@ -15,6 +16,8 @@ from pathlib import Path
 
 from common import JOBS, result_of, row, wait_for
 from launch import full_step_after, launched
+
+from outlast.processes import die_with_parent
 
 LAUNCHES = int(os.environ.get("BENCH_LAUNCHES", 3))
 
@@ -41,7 +44,8 @@ def isolate(script):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.01",  # The tuning. By default it is 2.
         }
-        subprocess.run([*unshare, "bash", "-c", line], env=environment, check=True)
+        tie = functools.partial(die_with_parent, os.getpid())
+        subprocess.run([*unshare, "bash", "-c", line], env=environment, check=True, preexec_fn=tie)
 
 
 def command(library, job, folder):

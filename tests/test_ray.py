@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from support.ray_cluster import RayCluster
-from support.runs import PATIENCE_S, ROOT, SCRIPTS, is_alive, wait_until
+from support.runs import PATIENCE_S, ROOT, SCRIPTS, is_alive, read_lines, wait_until
 
 DRIVER = SCRIPTS / "ray_driver.py"
 
@@ -122,6 +122,9 @@ def test_a_range_goes_on_without_a_node_and_grows_again(ray, lab):
     assert launch(lab, 0, 2) == ("bc", 1)
     ray.remove("b")
     assert launch(lab, 2, 1)[0] == "c"
+    ray.add("e", 1, hidden=lab.run_dir)
+    driver.wait_for(f"the Ray node at {ray.address('e')} is left out: it does not see")
+    ray.remove("e")
     ray.add("d", 1)
     assert launch(lab, 3, 2)[0] == "cd"
     lab.allow("run")
@@ -161,7 +164,9 @@ def test_losing_every_agent_counts_too_and_ending_the_driver_leaves_nothing(ray,
         assert ("KeyboardInterrupt" in driver.output) == (number == signal.SIGINT)
         assert number == signal.SIGKILL or not any(map(is_alive, tree))
         ray.wait_until_clear()
-    assert "The same --run-dir resumes from n" in (lab.folder / "SIGTERM/events.jsonl").read_text()
+    events = [record["event"] for record in read_lines(lab.folder / "SIGTERM/events.jsonl")]
+    assert "checkpoint_committed" in events[events.index("stop_requested") :]
+    assert "worker_failed" not in events
 
 
 def test_the_example_trains_on_two_nodes(ray, lab):

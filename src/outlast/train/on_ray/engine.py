@@ -6,6 +6,7 @@ is left, the trainer counts the failure itself and begins another round.
 """
 
 import contextlib
+import re
 import secrets
 import sys
 import time
@@ -32,6 +33,7 @@ _LOOK_S = 0.25
 _LOOK_FOR_MORE_S = 2.0  # While the job has its minimum.
 _QUIET_S = 2.0  # A wait shorter than this is not worth a line.
 _FAREWELL_S = 60.0
+_THREADS = "OMP_NUM_THREADS"
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,10 @@ class _Engine:
         self._least, self._most = order.scaling.min_workers, order.scaling.max_workers
         self._needs = placement.needs_of(order.scaling)
         # Ray's own default would give each worker the threads of all on its node.
-        threads = {"OMP_NUM_THREADS": str(max(int(self._needs.get("CPU", 1)), 1))}
         jobs = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        threads = {} if _THREADS in jobs else {_THREADS: str(int(self._needs.get("CPU", 1)) or 1)}
         given = order.assignment.environment
-        self._environment = threads | jobs | given | {TOKEN_VARIABLE: secrets.token_hex(32)}
+        self._environment = threads | given | {TOKEN_VARIABLE: secrets.token_hex(32)}
         self.fleet = Fleet(self._needs, order.run_dir, order.work, order.loans.handles, given)
         self._round: _Round | None = None
         self._failures = 0  # In the rounds that are over.
@@ -211,7 +213,9 @@ class _Engine:
         if text.startswith("JoinTimeout") and self._short_since:
             text += f"\n  There was no {self._lack}{self._last_loss}"
         elif self._failures and outcome.dismiss.code == ExitCode.FAILED:
-            text = text.replace("--max-restarts is 0", self._spent(), 1)
+            text = re.sub(
+                r"(?<=No restart: )(--max-restarts is 0|all \d+ .*used)", self._spent(), text
+            )
         return Outcome(
             msgspec.structs.replace(outcome.dismiss, text=text), outcome.thrown, outcome.value
         )

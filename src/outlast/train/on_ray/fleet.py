@@ -170,8 +170,8 @@ class Fleet:
 
     def close(self) -> None:
         self._remove_probe()
-        self.dismiss_all()
         self.ask_for(0)
+        self.dismiss_all()
 
     def _hear(self, member: Member, answered: bool) -> Gone | None:
         if not answered:
