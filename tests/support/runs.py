@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 OUTLAST = [sys.executable, "-m", "outlast"]
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 150))
+_NOT_INHERITED = ("PET_", "OMP_", "SLURM_", "KUBERNETES_", "JOB_COMPLETION_")
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
@@ -109,7 +110,7 @@ class Lab:
         self.folder = folder
         self.run_dir = folder / "run"
         self.runs = []
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "OMP_"))}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         self.environment = inherited | {
             "PYTHONPATH": str(SCRIPTS),
             "LAB": str(folder),

@@ -53,6 +53,8 @@ class Launch:
     validator: Program | None = None
     metrics_at: tuple[str, int] | None = None
     interrupts_to_kill: int = 2
+    indispensable: bool = False  # If this node leaves, the whole job stops.
+    cannot_save: str = ""  # Why a job that saves checkpoints must be refused.
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     store_port: int = 0  # The port that rank 0 of a plain script is to serve; 0 for any.
     store_port_flag: str = "--master-port"

@@ -219,7 +219,7 @@ class Agent:
         self._request_stop(name)
 
     def _request_stop(self, name: str) -> None:
-        whole_job = name == "SIGUSR1"
+        whole_job = name == "SIGUSR1" or self._launch.indispensable
         if self._drain is None or whole_job > self._drain.whole_job:
             self._drain = m.Drain(name, whole_job)
             self._report(self._drain)
@@ -292,6 +292,8 @@ class Agent:
                 worker_ports=self._ports[1:],
                 via=connection.via,
                 sees_folder=election.sees_folder,
+                cannot_save=launch.cannot_save,
+                stands_by=launch.rendezvous.replaced,
                 declared=self._outlook.elastic or self._crew.elastic,
                 reporting=self._crew.reporting,
                 probed=launch.program.kind != "command" and launch.launcher.ranked,
@@ -307,7 +309,7 @@ class Agent:
         """Rank 0 of a plain script gets the very port that the user named, as under torchrun."""
         rendezvous = self._launch.rendezvous
         named = rendezvous.node_rank == 0 and not rendezvous.etcd and not self._launch.worker_ports
-        if rendezvous.endpoint is not None and named and not self._outlook.elastic:
+        if rendezvous.endpoint and rendezvous.lends_port and named and not self._outlook.elastic:
             return rendezvous.endpoint.port
         return self._ports[0]
 

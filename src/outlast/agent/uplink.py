@@ -56,10 +56,11 @@ class Uplink:
             await self.coordinator.closed.wait()
             self.coordinator = None
         election, began, told = self.election, self._loop.time(), False
-        orphaned = election.has_served and not election.can_replace_leader
+        replaced = self._rendezvous.replaced
+        orphaned = election.has_served and not election.can_replace_leader and not replaced
         limit_s = self._settings.node_timeout_s if orphaned else self._settings.join_timeout_s
         try:
-            async with asyncio.timeout(limit_s if self._rendezvous.endpoint else None):
+            async with asyncio.timeout(limit_s if self._rendezvous.endpoint or replaced else None):
                 while (outcome := await self._try()) is None:
                     waited_s = self._loop.time() - began
                     if waited_s > _QUIET_S and not told:
@@ -144,7 +145,7 @@ class Uplink:
             if succession is None:
                 return None
             coordinator = self.coordinator = Coordinator(
-                self.election, self._settings, self._node, self._say
+                self.election, self._settings, self._node, self._say, self._rendezvous.scheduler
             )
             try:
                 link = await coordinator.open(succession, listener, self._token)

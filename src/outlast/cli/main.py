@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 
 from outlast import __version__
@@ -19,6 +20,8 @@ _COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if command == "run" and os.getpid() == 1:  # For PID 1, a signal with no handler is dropped.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(75))
     _fill_standard_streams()
     if command == "--version":
         print(f"outlast {__version__}")

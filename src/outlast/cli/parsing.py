@@ -75,6 +75,12 @@ def values(
     return result
 
 
+def named(flags: list[Flag], found: list[tuple[Flag, str]]) -> set[str]:
+    """The keys of the flags to which the user gave a value, here or in a variable."""
+    in_variables = {flag.key for flag in flags if os.environ.get(flag.variable or "")}
+    return (in_variables - {flag.key for flag, _ in found}) | {f.key for f, text in found if text}
+
+
 def describe(flags: list[Flag]) -> Iterator[str]:
     for flag in flags:
         names = f"  {', '.join([*flag.aliases, flag.name])} {flag.metavar}".rstrip()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 from outlast.cli import parsing
@@ -106,6 +107,13 @@ FLAGS = [
     Flag(
         "--metrics-port", _address, "for Prometheus; on loopback by default", metavar="[HOST:]PORT"
     ),
+    Flag(
+        "--stop-before",
+        flags.seconds,
+        "under Slurm, save and requeue this long before the time limit; 0 for never (default: a"
+        " tenth of the limit, at most 5m, for a job that is known to save)",
+        metavar="T",
+    ),
     Flag("--launcher", flags.one_of("torchrun", "paddle"), "or paddle", "torchrun", "NAME"),
     Flag("--bare", None, "supervise one command that is its own launcher; set no rank variables"),
     Flag("--no-preload", None, "start each worker as a fresh interpreter"),
@@ -125,17 +133,23 @@ def main(argv: list[str]) -> int:
         return 0
     from outlast.agent import node
 
-    return node.run(prepare(argv)).code
+    return node.run(prepare(argv, scheduled=True)).code
 
 
-def prepare(argv: list[str]) -> "Launch":
+def prepare(argv: list[str], *, scheduled: bool = False) -> "Launch":
+    """With ``scheduled``, Slurm or Kubernetes fills in the flags that are left out."""
+    from outlast.platforms import schedulers
+    from outlast.platforms.given import Given
+
     paddle = _asks_for_paddle(argv)
     theirs = paddle_flags.FLAGS if paddle else torchrun_flags.FLAGS
     found, command = parsing.scan(argv, [theirs, FLAGS])
     given = parsing.values([*theirs, *FLAGS], found, variables_win=paddle)
     if not command:
         raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
-    return _launch(given, command, paddle=paddle)
+    build = functools.partial(_launch, command=command, paddle=paddle)
+    named = parsing.named([*theirs, *FLAGS], found)
+    return schedulers.launch(Given(given, named, command, build)) if scheduled else build(given)
 
 
 def _asks_for_paddle(argv: list[str]) -> bool:

@@ -14,10 +14,12 @@ from outlast.coordinator.etcd import EtcdSeat
 from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.network import Endpoint
 from outlast.coordinator.seat import Holder, Seat, clock, machine_id
+from outlast.coordinator.tenure import Scheduler
 from outlast.core.gathering import Succession
 from outlast.core.values import ExitCode, Settings
 from outlast.errors import UsageError
 
+DEFAULT_ROOT = "outlast-runs"
 LEASE_TRUST = 0.8  # The share of its lease for which a leader acts, so that it stops first.
 
 
@@ -34,6 +36,12 @@ class Rendezvous:
     local_address: str | None = None
     run_dir: str | None = None
     reopen: bool = False
+    # What a scheduler implies.
+    job: str = ""  # Names the job, where its nodes may spell the endpoint differently.
+    default_run_dir: str | None = None  # If this node is the first to lead.
+    lends_port: bool = True  # The user named the endpoint's port, so rank 0 gets it.
+    replaced: bool = False  # A node that leaves is started again, perhaps before it has gone.
+    scheduler: Scheduler | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +66,13 @@ class Election:
         self._settings = settings
         self._node = node
         endpoint = rendezvous.endpoint
-        self._job = f"{settings.rdzv_id}@{endpoint}" if endpoint else ""
+        self._job = (rendezvous.job or f"{settings.rdzv_id}@{endpoint}") if endpoint else ""
         self._etcd: EtcdSeat | None = None
         if rendezvous.etcd and endpoint is not None:
             lease_s = settings.node_timeout_s
             self._etcd = EtcdSeat(endpoint, settings.rdzv_id, rendezvous.options, lease_s)
-        self._seat = Seat(open_storage(rendezvous.run_dir), node) if rendezvous.run_dir else None
+        folder = rendezvous.run_dir or rendezvous.default_run_dir
+        self._seat = Seat(open_storage(folder), node) if folder else None
         self._served_term = 0
         self._run_id = ""
         self._trusted_until = 0.0
@@ -101,6 +110,8 @@ class Election:
         where = (
             f"{journal.storage.location} is in use by another job (pid {other.pid} on {other.host})"
         )
+        if self._rendezvous.replaced and other.host == socket.gethostname():
+            return View(waiting_for=f"{where}, which this node is to replace")
         if holder is Holder.ALIVE:
             raise UsageError(f"--run-dir: {where}. Stop that one, or choose another folder.")
         return View(waiting_for=f"{where}, unless it has died; waiting up to {other.lease_s:g} s")
@@ -145,7 +156,7 @@ class Election:
     def follow(self, welcome: Welcome) -> None:
         """Learns the run folder from a leader, and whether this node sees the same one."""
         given = self._rendezvous.run_dir
-        if self._seat is None:
+        if self._seat is None or (not given and self._seat.storage.location != welcome.run_dir):
             self._seat = Seat(open_storage(welcome.run_dir), self._node)
         for patience_s in (0.2, 1.0, None):  # A network file system may show the record late.
             with contextlib.suppress(OSError):
@@ -196,12 +207,16 @@ class Election:
         return None
 
 
+def may_use_default_root() -> bool:
+    return os.access(DEFAULT_ROOT if os.path.isdir(DEFAULT_ROOT) else ".", os.W_OK)
+
+
 def default_root() -> str:
     """torchrun needs no writable working folder, so neither does a script that comes from it."""
-    if os.access("outlast-runs" if os.path.isdir("outlast-runs") else ".", os.W_OK):
+    if may_use_default_root():
         with contextlib.suppress(OSError):
-            os.makedirs("outlast-runs", exist_ok=True)
-            return os.path.abspath("outlast-runs")
+            os.makedirs(DEFAULT_ROOT, exist_ok=True)
+            return os.path.abspath(DEFAULT_ROOT)
     return tempfile.mkdtemp(prefix="outlast-runs-")
 
 

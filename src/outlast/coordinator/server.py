@@ -16,6 +16,7 @@ from outlast.coordinator.links import Link, LocalLink, SocketLink
 from outlast.coordinator.mailbox import Mailbox, Request, Stacks, reply
 from outlast.coordinator.network import Listener
 from outlast.coordinator.reception import Reception
+from outlast.coordinator.tenure import Scheduler, Tenure
 from outlast.core import actions as a
 from outlast.core import records
 from outlast.core.gathering import Succession
@@ -35,13 +36,20 @@ class Coordinator:
     """Made by the node that has just won the election."""
 
     def __init__(
-        self, election: Election, settings: Settings, node: str, say: Callable[[str], None]
+        self,
+        election: Election,
+        settings: Settings,
+        node: str,
+        say: Callable[[str], None],
+        scheduler: Scheduler | None = None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._election = election
         self._settings = settings
         self._node = node
         self._say = say
+        self._scheduler = scheduler
+        self._tenure: Tenure | None = None
         journal = election.journal
         assert journal.leader is not None
         self.welcome = Welcome(journal.storage.location, journal.leader.run_id, journal.term, node)
@@ -95,6 +103,9 @@ class Coordinator:
             self._watches.append(asyncio.create_task(self._surveyor.serve()))
         for watch in self._watches:  # Raises a bug of theirs in the loop, which ends the node.
             watch.add_done_callback(lambda task: task.cancelled() or task.result())
+        if self._scheduler is not None:
+            self._tenure = Tenure(self._scheduler, self._job, self._say, takeover=takeover)
+            self._watches.append(asyncio.create_task(self._tenure.watch(self._handle)))
         if listener is not None:
             self._reception = Reception(listener, token, settings, welcome, self._admit)
             self._reception.lend_port(None)
@@ -126,6 +137,9 @@ class Coordinator:
                 self._say(
                     f"gave up waiting for {self.welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
                 )
+            elif self._tenure is not None and code is ExitCode.STOPPED:
+                # Before the farewell: a scheduler may kill all nodes once the first has exited.
+                await self._tenure.conclude()
         self._renewing.cancel()
         for link in self._links.values():
             if self._farewell is not None:
@@ -188,6 +202,8 @@ class Coordinator:
         self._check_lease(slept=idle_s > ASLEEP_AFTER_S)  # Before anything else.
         if self._closing is not None:
             return
+        if self._tenure is not None:
+            self._tenure.note(event)
         actions = self._job.handle(a.Slept(idle_s), now) if idle_s > ASLEEP_AFTER_S else []
         actions += self._job.handle(event, now)
         if self._reception is not None:

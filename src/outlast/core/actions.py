@@ -57,6 +57,7 @@ class StopAsked:
     signal: str
     host: str
     kill: bool
+    reason: str = ""  # In place of a host, if the coordinator itself asks.
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from outlast.core.context import Context, Ending
-from outlast.core.messages import Dismiss, Join
+from outlast.core.messages import Dismiss, Join, Say
 from outlast.core.records import Waiting
 from outlast.core.staffing import Staffing
 from outlast.core.values import ExitCode
@@ -33,10 +33,18 @@ class Gathering:
 
     def contend(self, name: str, join: Join) -> None:
         """Its node rank is taken, perhaps by its own former self, which has yet to time out."""
-        self._contenders[name] = (
-            join,
-            self._context.now + 1.1 * self._context.settings.node_timeout_s,
-        )
+        context, settings = self._context, self._context.settings
+        patience_s = 1.1 * settings.node_timeout_s
+        if join.stands_by:  # The holder may be using all its grace to save.
+            patience_s += settings.shutdown_timeout_s
+            text = f"node rank {join.node_rank} is taken; standing by for up to {patience_s:.0f} s"
+            context.send_to(name, Say(text))
+        self._contenders[name] = join, context.now + patience_s
+
+    def see_off(self, name: str) -> None:
+        """A contender that is told to stop has nothing to save."""
+        if self._contenders.pop(name, None):
+            self._context.send_to(name, Dismiss(ExitCode.STOPPED, "this node has left on request"))
 
     def withdraw(self, name: str) -> None:
         self._contenders.pop(name, None)
@@ -51,7 +59,8 @@ class Gathering:
             if context.reached("contender", deadline):
                 del self._contenders[name]
                 text = f"--node-rank {join.node_rank} is taken by {holder.host} at {holder.address}"
-                context.send_to(name, Dismiss(ExitCode.USAGE, text))
+                code = ExitCode.STOPPED if join.stands_by else ExitCode.USAGE
+                context.send_to(name, Dismiss(code, text))
         return None
 
     def remember(self, join: Join) -> None:

@@ -10,7 +10,7 @@ from outlast.core.roster import Node, Worker
 from outlast.core.staffing import Staffing
 from outlast.core.values import ExitCode, Failure
 
-_PREEMPTIONS = ("SIGTERM", "SIGINT", "SIGHUP")
+_PREEMPTIONS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 
 
 class Inquest:

@@ -139,6 +139,8 @@ class Job:
             case Received(node=name) | NodeLost(node=name) if name not in context.roster.nodes:
                 if isinstance(event, NodeLost):  # Otherwise we have dismissed it.
                     self._gathering.withdraw(name)
+                elif isinstance(event.message, Drain):
+                    self._gathering.see_off(name)
             case Received():
                 self._on_message(context.roster.nodes[event.node], event.message)
             case NodeLost():
@@ -230,7 +232,8 @@ class Job:
 
     def _on_stop_asked(self, asked: StopAsked) -> None:
         roster = self.context.roster
-        self._on_drain(next(iter(roster.nodes.values())), Drain(asked.signal, True, asked.host))
+        drain = Drain(asked.signal, True, asked.host, asked.reason)
+        self._on_drain(next(iter(roster.nodes.values())), drain)
         for worker in roster.workers.values() if asked.kill else ():
             self.context.dismiss(worker, None, 0)
 
@@ -240,11 +243,13 @@ class Job:
             drain.whole_job or node.drain_signal is None
         ):
             host, by_command = drain.asked_on or node.host, bool(drain.asked_on)
-            context.log(records.StopRequested(host, drain.signal, drain.whole_job, by_command))
+            context.log(
+                records.StopRequested(host, drain.signal, drain.whole_job, by_command, drain.reason)
+            )
         node.drain_signal = drain.signal
         roster.draining[node.id] = node
         if drain.whole_job or len(roster.draining) == len(roster.nodes):
-            cause = "outlast stop" if drain.asked_on else drain.signal
+            cause = "outlast stop" if drain.asked_on else drain.reason or drain.signal
             context.end(Ending(ExitCode.STOPPED, f"stopped on request ({cause})"))
         running = self.phase is Phase.RUNNING and self.group is None
         if running and self._gang.on_drain(node, drain):
@@ -252,6 +257,8 @@ class Job:
 
     def _on_report(self, worker: Worker, report: Report) -> None:
         context = self.context
+        if isinstance(report, Enrolled | Parked) and worker.node.join.cannot_save:
+            context.end(Ending(ExitCode.USAGE, worker.node.join.cannot_save))
         match report:
             case Declared():
                 self._inquest.declared = True

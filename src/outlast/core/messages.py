@@ -302,6 +302,8 @@ class Join(Message):
     worker_ports: list[int] = []  # For launchers that give every rank an endpoint.
     via: str = ""  # The address at which it reached the coordinator.
     sees_folder: bool = True
+    cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
+    stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
     declared: bool = False
     reporting: bool = False
     probed: bool = True  # Its workers send pulses from their start.
@@ -342,6 +344,7 @@ class Drain(Message):
     signal: str
     whole_job: bool = False
     asked_on: str = ""  # The host of an `outlast stop`; empty for a signal.
+    reason: str = ""  # If it was neither.
 
 
 NodeMessage = (

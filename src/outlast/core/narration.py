@@ -78,6 +78,8 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             return f"resuming from {record.checkpoint}, which verifies"
         case r.StopRequested(by_command=True):
             return f"outlast stop was run on {record.host}: stopping the job"
+        case r.StopRequested() if record.reason:
+            return f"{record.reason}: stopping the job"
         case r.StopRequested():
             who = "the job" if record.whole_job or not several_nodes else f"node {record.host}"
             return f"{record.signal} received: stopping {who}"

@@ -193,6 +193,7 @@ class StopRequested(Record):
     signal: str
     whole_job: bool
     by_command: bool = False  # `outlast stop` asked, on that host; no signal was received.
+    reason: str = ""  # Nobody asked: Outlast stops the job for this reason.
 
 
 class ResumeChosen(Record):

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from outlast.errors import JoinTimeout, Stop, Unreadable, UsageError
 from outlast.forkserver.protocol import INTERPRETER, Fork, search_path
-from outlast.worker import link, probe
+from outlast.worker import link, probe, signals
 
 
 def start(request: Fork, *, preloaded: bool) -> None:
@@ -23,6 +23,8 @@ def start(request: Fork, *, preloaded: bool) -> None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
+    if ignored := os.environ.get(link.SHIELD_VARIABLE):
+        signal.signal(signal.Signals[ignored], signal.SIG_IGN)
     argv = [os.fsdecode(argument) for argument in request.argv]
     if request.kind == "command":
         _execute(argv)
@@ -38,6 +40,8 @@ def run(kind: str, argv: list[str]) -> None:
     agent = link.attach()
     if agent is not None:
         probe.start(agent)
+    if os.environ.pop(link.SHIELD_VARIABLE, None) is not None:
+        signals.shield_every_loader()
     main = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
     _launcher_main.append(sys.modules["__main__"])

@@ -17,6 +17,8 @@ from outlast.errors import UsageError
 from outlast.wire import Frames, frame
 
 AGENT_VARIABLE = "OUTLAST_AGENT"
+# Set where a scheduler signals all processes at once. It may name a signal for workers to ignore.
+SHIELD_VARIABLE = "OUTLAST_SHIELD"
 STEP = struct.Struct("<q")  # At the start of the page: the step plus one, or 0 outside @elastic.
 DUMP_SIGNAL = signal.SIGRTMIN + 9
 # For a stopped worker, which must be woken to dump its stack: it then pauses, and so runs no code.

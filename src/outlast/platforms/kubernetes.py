@@ -1,0 +1,71 @@
+"""What a pod's surroundings imply. Kubeflow's operators set torchrun's own ``PET_`` variables."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+
+from outlast.agent.launch import Launch
+from outlast.errors import UsageError
+from outlast.platforms import flags
+from outlast.platforms.given import Given, amend, variable
+
+PORT = 29400
+_INDEX = "JOB_COMPLETION_INDEX"
+_NO_RUN_DIR = (
+    "this job saves checkpoints, and under Kubernetes they would vanish with the pod. Give it a"
+    " --run-dir on a volume that all its pods mount, or in object storage."
+)
+
+
+def is_here() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST") or os.environ.get(_INDEX))
+
+
+def launch(given: Given) -> Launch:
+    index = variable(_INDEX, flags.whole(0))
+    least, most = given.values["nnodes"]
+    if index is None or most == 1 or given.alone:
+        launch = given.launch()
+    else:
+        if least == most and index >= most and not given.named & {"node_rank", "rank"}:
+            raise UsageError(
+                f"{_INDEX} is {index}, and --nnodes is {most}: make --nnodes and the Job's"
+                " completions equal"
+            )
+        given.imply_rank(index)
+        if given.names_head:
+            launch = given.launch()
+        else:
+            launch = given.launch_at(_head(index), PORT, is_head=index == 0)
+    # Only a controller starts pods with an index, or several that are to meet.
+    launch = amend(launch, replaced=index is not None or launch.settings.max_nodes > 1)
+    if launch.rendezvous.run_dir is None:
+        return dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
+    return launch
+
+
+def _head(index: int) -> str:
+    """The pod of index 0. An Indexed Job names its pods ``JOB-INDEX.SUBDOMAIN``."""
+    name, _, domain = _full_name().partition(".")
+    job = name.removesuffix(f"-{index}")
+    if job == name:
+        raise UsageError(
+            f"this pod's host name, {name}, does not end in its index, {index}, so the name of pod"
+            " 0 is unknown (hostNetwork does that). Name it with --master-addr."
+        )
+    if not domain:
+        raise UsageError(
+            f"this pod, {name}, has no domain, so it cannot look up {job}-0. Set the pod's"
+            " `subdomain` to the name of a headless Service that selects the Job's pods."
+        )
+    return f"{job}-0.{domain}"
+
+
+def _full_name() -> str:
+    """The kubelet writes it into the pod's own hosts file, so this does not wait for DNS."""
+    name = socket.gethostname()
+    if "." not in name:
+        with contextlib.suppress(OSError, UnicodeError):
+            return socket.getaddrinfo(name, None, flags=socket.AI_CANONNAME)[0][3] or name
+    return name

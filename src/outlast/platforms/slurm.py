@@ -1,0 +1,159 @@
+"""What a Slurm allocation implies: the nodes, where they meet, and the run folder."""
+
+import contextlib
+import dataclasses
+import glob
+import hashlib
+import os
+import re
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+from outlast.agent import console
+from outlast.agent.launch import Launch
+from outlast.coordinator.election import DEFAULT_ROOT, may_use_default_root
+from outlast.core.blame import count
+from outlast.errors import UsageError
+from outlast.platforms import devices, flags, hostlist, scontrol
+from outlast.platforms.given import Given, amend, variable
+from outlast.worker.link import SHIELD_VARIABLE
+
+_PORTS = range(20_000, 29_000)  # Below torch's defaults, and below those that the kernel gives out.
+_SPECIAL_STEPS = 0xFFFFFFF0  # From here on: a batch script, salloc's shell, an ssh session.
+_NO_RUN_DIR = (
+    "this job saves checkpoints, and the working folder is read-only, so a requeue would not find"
+    " them. Give it a --run-dir on shared storage."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One ``srun``, as one of its tasks sees it."""
+
+    number: int
+    hosts: list[str]
+    node: int
+    tasks: int
+    task: int
+
+
+def is_here() -> bool:
+    return bool(os.environ.get("SLURM_JOB_ID"))
+
+
+def launch(given: Given) -> Launch:
+    job: int = variable("SLURM_JOB_ID", flags.whole(0, 2**64))
+    step = _find_step()
+    if step is not None:
+        _refuse_crowding(step, given)
+    launch = given.launch() if step is None or given.alone else _launch_on(step, job, given)
+    settings = launch.settings
+    one_of_many = step is not None and step.tasks > 1 and settings.max_nodes == 1
+    if launch.rendezvous.run_dir is None and may_use_default_root():
+        task = step.task if step and one_of_many else None
+        launch = amend(launch, default_run_dir=_run_dir(job, task, given.command, step))
+    elif launch.rendezvous.run_dir is None:
+        launch = dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
+    nodes = variable("SLURM_JOB_NUM_NODES", flags.whole(1)) or 1
+    # A requeue ends the whole allocation, and only that. So it must hold this job, and no other.
+    if settings.max_nodes <= max(nodes, step.tasks if step else 1):
+        scheduler = scontrol.Scheduler(given.values["stop_before"], requeues=not one_of_many)
+        launch = amend(launch, scheduler=scheduler)
+    # Slurm signals every process of a step, not only the one that it started.
+    other_signal = settings.stop_signal not in (None, "SIGUSR1")
+    launch.launcher.environment[SHIELD_VARIABLE] = "SIGUSR1" if other_signal else ""
+    # srun starts no task twice, so the others would wait in vain for one that leaves.
+    return dataclasses.replace(
+        launch, indispensable=step is not None and 1 < step.tasks == settings.min_nodes
+    )
+
+
+def _refuse_crowding(step: Step, given: Given) -> None:
+    """Unless the flags show that several tasks on a node are meant."""
+    nodes = len(step.hosts)
+    separate = given.alone and (given.values.get("standalone") or "nnodes" not in given.named)
+    counted = given.names_head and given.values["nnodes"][1] >= step.tasks
+    if step.tasks > nodes and not (separate or counted):
+        raise UsageError(
+            f"srun has started {step.tasks} tasks on {count(nodes, 'node')}, and outlast run needs"
+            " one on each node: it starts the workers itself, one for each GPU. Use"
+            " --ntasks-per-node=1 with --gpus-per-node. For one job in each task, add --standalone."
+        )
+
+
+def _launch_on(step: Step, job: int, given: Given) -> Launch:
+    nodes = len(step.hosts)
+    given.imply("nnodes", (nodes, nodes))
+    least, most = given.values["nnodes"]
+    if least == most == step.tasks:
+        given.imply_rank(step.task if step.tasks > nodes else step.node)
+    if given.names_head:
+        return given.launch()
+    if least > nodes:
+        raise UsageError(
+            f"--nnodes asks for {least} nodes, and srun has started {nodes}. Leave it out, or name"
+            " with --rdzv-endpoint where the others will come."
+        )
+    if gpus := variable("SLURM_GPUS_ON_NODE", flags.whole(0, flags.MAX_WORKERS)):
+        given.imply("nproc_per_node", 1 if given.values["bare"] else len(devices.gpus()) or gpus)
+    if most == 1:
+        return given.launch()
+    if most < nodes:
+        given.imply("rdzv_backend", "c10d")  # Spares have no rank.
+    head, port = step.hosts[0], _PORTS[(job + 1009 * step.number) % len(_PORTS)]
+    launch = given.launch_at(_address(head), port, is_head=step.node == 0)
+    return amend(launch, job=f"slurm-{job}.{step.number}@{head}")
+
+
+def _find_step() -> Step | None:
+    """None in a batch script or an interactive shell, which run on one node of many."""
+    number = variable("SLURM_STEP_ID", flags.whole(-(2**31), 2**32))
+    if number is None or not 0 <= number < _SPECIAL_STEPS or _is_in_shell():
+        return None
+    hosts = variable("SLURM_STEP_NODELIST", hostlist.expand)
+    if hosts is None:
+        return None
+    hosts = list(dict.fromkeys(hosts))
+    node = variable("SLURM_NODEID", flags.whole(0, len(hosts) - 1)) or 0
+    tasks = variable("SLURM_STEP_NUM_TASKS", flags.whole(1)) or len(hosts)
+    return Step(number, hosts, node, tasks, variable("SLURM_PROCID", flags.whole(0)) or 0)
+
+
+def _is_in_shell() -> bool:
+    """That of ``srun --pty``, or a batch script with the variables of a step that submitted it."""
+    task = variable("SLURM_TASK_PID", flags.whole(1))
+    if os.environ.get("SLURM_PTY_PORT") and task != os.getpid() and any(map(os.isatty, range(3))):
+        return True
+    with contextlib.suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if title := re.match(r"slurmstepd: \[[^.]+\.(\w+)", " ".join(ancestor.cmdline())):
+                return not title[1].isdigit()
+    return False
+
+
+def _address(node: str) -> str:
+    """Slurm's names for its nodes need not be known to DNS."""
+    try:
+        socket.getaddrinfo(node, None)
+    except (OSError, UnicodeError):
+        return scontrol.node_address(node) or node
+    return node
+
+
+def _run_dir(job: int, task: int | None, command: list[str], step: Step | None) -> str:
+    """Flags are no part of the name: they hold hosts and ports, which a requeue changes."""
+    words = [os.environ.get("SLURM_CLUSTER_NAME", ""), *command]
+    digest = hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:8]
+    script = re.sub(r"[^\w.-]", "_", os.path.basename(command[0]).removesuffix(".py"), flags=re.A)
+    stem, end = f"{DEFAULT_ROOT}/slurm-{job}-{script[:40]}", "" if task is None else f"-task{task}"
+    folder = f"{stem}-{digest}{end}"
+    if scontrol.restarts() and not (step and step.node) and not os.path.exists(folder):
+        for other in glob.glob(f"{stem}-{'?' * len(digest)}{end}")[:1]:
+            text = (
+                f"WARNING: this requeued job begins a new run, as {other} was made by other"
+                " arguments. If they change from one start to the next, name a --run-dir."
+            )
+            console.write(2, console.line(text))
+    return os.path.abspath(folder)
