@@ -23,6 +23,13 @@ class Task(Value):
     timeout_s: float | None = None
 
 
+class Wish(Value):
+    """What a framework asks of retention. The latest checkpoint's holds."""
+
+    keep: int | None = None  # Unless the run has a number of its own.
+    best: int | None = None  # The step of a checkpoint that it will load at the end.
+
+
 class Entry(Value):
     """A committed checkpoint. ``attempt`` tells it from others that had the same name."""
 
@@ -35,6 +42,7 @@ class Entry(Value):
     kind: Kind = "state"
     status: Status = "committed"
     task: Task | None = None
+    wish: Wish | None = None
 
 
 def checkpoint_name(step: int) -> str:
@@ -105,12 +113,15 @@ class Catalog:
         Non-finite ones take no finite one's place.
         """
         last = self.latest(nonfinite=True)
+        wish = (last and last.wish) or Wish()
+        keep = keep or wish.keep
         if last is None or (last.kind == "files" and keep is None):
             return []
         entries = self.entries
         finite = [entry for entry in entries if entry.finite]
         kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *self.pending.values()]
         kept += finite[-ALWAYS_KEPT:] if last.kind == "state" else []
+        kept += [entry for entry in entries if entry.step == wish.best]
         names = {entry.name for entry in kept}
         return [entry for entry in entries if entry.name not in names]
 

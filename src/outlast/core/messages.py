@@ -99,7 +99,7 @@ class StoreCall(Message):
 
 Report = (
     (Declared | Parked | Left | Stepped | Pulse | Holding | Captured | FoundDamage | StoreCall)
-    | (train.Enrolled | train.Arrived | train.Delivered | train.Ask)
+    | (train.Enrolled | train.Arrived | train.Logged | train.Delivered | train.Ask)
 )  # fmt: skip
 
 

@@ -5,7 +5,7 @@
 
 from typing import Literal
 
-from outlast.core.catalog import Entry, Status, Task
+from outlast.core.catalog import Entry, Status, Task, Wish
 from outlast.core.values import FileSum, Message, Metrics, Value
 
 
@@ -26,6 +26,15 @@ class Arrived(Message):
     name: str
     named: bool = False  # By the script, and not by default.
     offer: Offer | None = None
+    metrics: Metrics = {}
+    step: int | None = None  # A framework's own count, in place of the count of reports.
+    wish: Wish | None = None
+
+
+class Logged(Message):
+    """Rank 0's metrics at a framework's step. No rank waits for it."""
+
+    step: int
     metrics: Metrics = {}
 
 

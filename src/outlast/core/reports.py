@@ -10,11 +10,11 @@ from outlast.core.inquiries import Inquiries
 from outlast.core.messages import Holding, Report
 from outlast.core.metrics import Curve, scalars
 from outlast.core.records import Recovered, Waiting
-from outlast.core.report_messages import Arrived, Ask, Delivered, Enrolled, Passed, Stopping
+from outlast.core.report_messages import Arrived, Ask, Delivered, Enrolled, Logged, Passed, Stopping
 from outlast.core.roster import Node, Worker
 from outlast.core.scans import Scans
 from outlast.core.uploads import Upload, Uploads
-from outlast.core.values import ExitCode, Stamp
+from outlast.core.values import ExitCode, Metrics, Stamp
 
 
 class Reports:
@@ -85,6 +85,8 @@ class Reports:
                     self._context.end(Ending(ExitCode.USAGE, reason))
             case Arrived():
                 self._arrivals[worker] = report
+            case Logged():
+                self._reach(report.step, report.metrics)
             case Delivered():
                 self.uploads.on_delivered(worker, report)
             case Ask():
@@ -131,19 +133,17 @@ class Reports:
         context = self._context
         ranked = sorted(self._arrivals.items(), key=lambda item: item[0].rank)
         self._arrivals, arrivals = {}, [arrived for _, arrived in ranked]
-        if self._count == 0:
-            self._note_first_report()
         self._count += 1
-        self._step += 1
-        if record := self._curve.add([(self._step, {}, scalars(arrivals[0].metrics))], context.now):
-            context.log(record)
+        self._reach(arrivals[0].step, arrivals[0].metrics)
         offers = {worker: arrived.offer for worker, arrived in ranked if arrived.offer}
         if not offers:
             self._pass("")
             return
         stamp = Stamp(context.term, context.generation, self._step)
         task = next((offer.task for offer in offers.values() if offer.task), None)
-        upload = Upload(stamp, arrivals[0].metrics, task, set(offers), context.now)
+        upload = Upload(
+            stamp, arrivals[0].metrics, task, set(offers), context.now, arrivals[0].wish
+        )
         self.uploads.open[self._step] = upload
         if placed := next((offer.placed for offer in offers.values() if offer.placed), None):
             self._pass(placed)
@@ -152,9 +152,21 @@ class Reports:
         self._reserving = upload
         context.actions.append(Reserve(stamp, names[0].name))
 
-    def _note_first_report(self) -> None:
-        context, latest = self._context, self._catalog.latest()
-        self._step = latest.step if latest else 0
+    def _reach(self, step: int | None, metrics: Metrics) -> None:
+        """Goes to a framework's step, or else to the next."""
+        first, latest = self._step == 0, None
+        if first and (latest := self._catalog.latest()):
+            self._step = latest.step
+        self._step = step or self._step + 1
+        while self._step in self.uploads.open:
+            self._step += 1
+        if first:
+            self._note_first_report(resumed=latest is not None)
+        if record := self._curve.add([(self._step, {}, scalars(metrics))], self._context.now):
+            self._context.log(record)
+
+    def _note_first_report(self, *, resumed: bool) -> None:
+        context = self._context
         for worker in self._members:
             worker.stepped = True
         if (failed_at := self._inquest.restarted_at) is not None:
@@ -163,8 +175,8 @@ class Reports:
                 Recovered(
                     context.generation,
                     len(self._members),
-                    self._step + 1,
-                    "storage" if latest else "script",
+                    self._step,
+                    "storage" if resumed else "script",
                     round(context.now - failed_at, 4),
                 )
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from outlast.core import retention
 from outlast.core.actions import Commit, Committed, Discard
-from outlast.core.catalog import Catalog, Entry, Task, folder_name
+from outlast.core.catalog import Catalog, Entry, Task, Wish, folder_name
 from outlast.core.context import Context, Ending
 from outlast.core.metrics import scalars
 from outlast.core.records import CheckpointCommitted, CheckpointFailed
@@ -22,6 +22,7 @@ class Upload:
     task: Task | None
     awaited: set[Worker]
     began_at: float
+    wish: Wish | None = None
     reserved: str | None = None  # A folder of our own, which goes unless it is committed.
     folder: str | None = None
     files: dict[str, FileSum] = field(default_factory=dict)
@@ -139,6 +140,7 @@ class Uploads:
             kind="files",
             status="committed" if upload.task is None else "pending_validation",
             task=upload.task,
+            wish=upload.wish,
         )
         commit = Commit(stamp, folder, upload.entry, upload.files, self._catalog.rejected)
         self._context.actions.append(commit)

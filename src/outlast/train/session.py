@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from outlast.checkpoints.ledger import CHECKPOINTS
 from outlast.checkpoints.storage import is_url
-from outlast.core.catalog import Task
+from outlast.core.catalog import Task, Wish
 from outlast.core.report_messages import Arrived, Delivered, Offer
 from outlast.core.values import Metrics
 from outlast.errors import Stop, UsageError
@@ -36,6 +36,8 @@ class Request:
     delete: bool
     upload_fn: Callable[[Checkpoint, str], Checkpoint] | None
     task: Task | None
+    step: int | None = None  # These two come from a framework's callback.
+    wish: Wish | None = None
 
 
 class Session:
@@ -45,6 +47,7 @@ class Session:
         self._storage = StorageContext(self._run)
         self._channel = Channel(link)
         self.should_stop = self._channel.should_stop
+        self.ask, self.send, self.validates = self._channel.ask, link.send, link.validates
         self.context = TrainContext(self._storage.experiment_dir_name, self._storage)
         self.on_failure: Callable[[BaseException], None] = lambda _: None
         self._rank = self.context.get_world_rank()
@@ -62,8 +65,9 @@ class Session:
         name = request.name or f"checkpoint_{now:%Y-%m-%d_%H-%M-%S.%f}"
         offer = self._offer(request, request.checkpoint, name) if request.checkpoint else None
         metrics = request.metrics if self._rank == 0 else {}
+        arrived = Arrived(name, bool(request.name), offer, metrics, request.step, request.wish)
         with self._one_report:
-            passed = self._channel.pass_barrier(Arrived(name, bool(request.name), offer, metrics))
+            passed = self._channel.pass_barrier(arrived)
         step = passed.step
         if step is None:
             raise Stop
