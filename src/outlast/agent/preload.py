@@ -63,7 +63,9 @@ def look_at(program: Program, search_path: str) -> Outlook:
         modules.append(
             "outlast.worker.warm" if "outlast" in text else "outlast.worker.torch_private"
         )
-        modules += ["outlast.train"] * bool(re.search(r"outlast(\.| import )train\b", text))
+        modules += ["outlast.train"] * bool(re.search(r"outlast(\.| import )(train|integr)", text))
+        # Only its top: what lies below imports packages that may touch a GPU. Lightning reads RANK.
+        modules += ["transformers"] * (scan.transformers and not scan.doubted)
     return Outlook(modules, elastic is not None)
 
 
@@ -75,6 +77,8 @@ class _Scan:
         self.safe = True
         self.imports_torch = False
         self.foreign = False  # It imports code that we have not read.
+        self.transformers = False
+        self.doubted = False  # Before torch is imported, or after.
         self._past_torch = False
 
     def file(self, path: str, package: str) -> None:
@@ -106,7 +110,8 @@ class _Scan:
         if top in _IMPORT_TORCH:
             self.imports_torch = True
             self.foreign |= top != "torch"
-            self._past_torch |= surely
+            self.transformers |= top == "transformers"
+            self._past_torch |= surely and top != "transformers"  # That one imports torch lazily.
             return
         finder = importlib.machinery.PathFinder
         paths = [self._search_path, *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
@@ -135,7 +140,7 @@ class _Scan:
             self.module(name, surely=surely)
 
     def _doubt(self) -> None:
-        self.foreign = True
+        self.foreign = self.doubted = True
         self.safe &= self._past_torch
 
 
