@@ -1,7 +1,7 @@
 """Outlast keeps distributed training alive through crashes, hangs and preemptions.
 
-The names in ``__all__`` and ``outlast.train`` are the public API; every other submodule is
-internal. They load on first use, so importing this package does not import torch.
+The names in ``__all__``, ``outlast.train`` and ``outlast.integrations`` are the public API; every
+other submodule is internal. They load on first use, so importing this package imports no torch.
 """
 
 from importlib import import_module as _import_module
@@ -75,8 +75,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "train":
-        return _import_module("outlast.train")
+    if name in ("train", "integrations"):
+        return _import_module(f"outlast.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
     value = globals()[name] = getattr(_import_module(f"outlast.{_HOMES.get(name, 'errors')}"), name)

@@ -6,21 +6,13 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from outlast.cli import parsing
-from outlast.core.values import Cadence, Score, Settings, Validation
+from outlast.core.values import Score, Settings, Validation
 from outlast.errors import UsageError
 from outlast.platforms import flags, paddle_flags, resuming, torchrun_flags
 from outlast.platforms.flags import Flag
 
 if TYPE_CHECKING:
     from outlast.agent.launch import Launch
-
-
-def _cadence(text: str) -> Cadence:
-    with contextlib.suppress(ValueError):
-        if text[-1:].isdigit():
-            return Cadence(steps=flags.whole(1)(text))
-        return Cadence(seconds=flags.positive_seconds(text))
-    raise ValueError("a number of steps such as 100, or a time such as 10m")
 
 
 def _score(text: str) -> Score:
@@ -68,8 +60,10 @@ FLAGS = [
         "go on with this few (default: minimum nodes x workers per node)",
         metavar="N",
     ),
-    Flag("--checkpoint-every", _cadence, "also at a stop and at the end", "5m", "STEPS|T"),
-    Flag("--snapshot-every", _cadence, "to memory (default: at a cost of 1%)", metavar="STEPS|T"),
+    Flag("--checkpoint-every", flags.cadence, "also at a stop and at the end", "5m", "STEPS|T"),
+    Flag(
+        "--snapshot-every", flags.cadence, "to memory (default: at a cost of 1%)", metavar="STEPS|T"
+    ),
     Flag(
         "--keep",
         flags.whole(1),

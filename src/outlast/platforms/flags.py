@@ -1,5 +1,6 @@
 """Flags as tables, and the kinds of value that they take. A parser raises ``ValueError``."""
 
+import contextlib
 import math
 import re
 import signal
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from outlast.core.values import Cadence
 from outlast.errors import UsageError
 
 MAX_WORKERS = 4096
@@ -86,6 +88,14 @@ def positive_seconds(text: str) -> float:
     if seconds(text) <= 0:
         raise ValueError("a time above zero")
     return seconds(text)
+
+
+def cadence(text: str) -> Cadence:
+    with contextlib.suppress(ValueError):
+        if text[-1:].isdigit():
+            return Cadence(steps=whole(1)(text))
+        return Cadence(seconds=positive_seconds(text))
+    raise ValueError("a number of steps such as 100, or a time such as 10m")
 
 
 def signal_name(text: str) -> str:

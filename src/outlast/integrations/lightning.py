@@ -1,0 +1,234 @@
+"""The callback for Lightning's ``Trainer``, from ``lightning`` or ``pytorch_lightning``.
+
+No hook of Lightning's lies between two batches, after the validation and the schedulers and before
+the next fetch, and only there is a checkpoint exact. So this wraps a few methods of the trainer's
+own loops. This module and ``positions`` hold every private name of Lightning's that is used.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from outlast.core.catalog import DEFAULT_KEEP, Wish
+from outlast.core.values import Cadence
+from outlast.errors import UsageError
+from outlast.integrations import run
+from outlast.integrations.positions import Position
+from outlast.platforms import flags
+from outlast.worker.probe import heartbeat
+
+_FILE = "checkpoint.ckpt"
+_ADVICE = 'Set devices and num_nodes so that their product is that many, and strategy="ddp".'
+
+
+def _package() -> str:
+    """The one that the script has imported. Either one's Trainer takes the other's callbacks."""
+    names = ["lightning.pytorch", "pytorch_lightning"]
+    installed = [name for name in names if importlib.util.find_spec(name.partition(".")[0])]
+    return next((name for name in names if name in sys.modules), installed[0])
+
+
+_Callback: Any = importlib.import_module(_package()).Callback
+
+
+class LightningCallback(_Callback):  # type: ignore[misc]
+    """Makes ``trainer.fit()`` resume the run, at the very batch, and save its checkpoints there.
+
+    It saves every ``checkpoint_every`` (a number of steps, or a time such as ``"10m"``), after each
+    validation, at a stop and at the end. Outside a run of Outlast's it does nothing.
+    """
+
+    def __init__(self, *, checkpoint_every: int | str = "5m") -> None:
+        try:
+            self._cadence = flags.cadence(str(checkpoint_every))
+        except ValueError as error:
+            raise UsageError(f"checkpoint_every is {error}, not {checkpoint_every!r}") from None
+        self._fit: _Fit | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and run.is_there() and not trainer.fast_dev_run:
+            self._fit = _Fit(trainer, self._cadence)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.begin()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.on_validation_start()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.on_validation_end()
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        heartbeat()
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit is not None:
+            self._fit.end()
+            self._fit = None
+
+
+class _Fit:
+    """One call of ``fit``."""
+
+    def __init__(self, trainer: Any, cadence: Cadence) -> None:
+        self._trainer, self._cadence = trainer, cadence
+        self._run = run.Run(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
+        self._position = Position(trainer)
+        self._wrapped: list[tuple[object, str]] = []
+        self._resume: dict[str, Any] | None = None  # What this rank saved beside Lightning's file.
+        self._trusting = False  # The script has passed weights_only=False, or has been warned.
+        self._first_step = self._step = self._saved_step = 0
+        self._saved_at = time.monotonic()
+        self._before_validation: dict[str, Any] = {}
+        self._validation_names: set[str] = set()
+        self._validated_step: int | None = None
+        # Lightning's handlers start a collective in the middle of whatever a rank is doing.
+        trainer._signal_connector.register_signal_handlers = lambda: None
+        self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
+        self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._position.note_opening)
+
+    def begin(self) -> None:
+        self._run.claim()
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        self._first_step = self._step = self._saved_step = trainer.global_step
+        self._saved_at = time.monotonic()
+        self._wrap(loop, "on_advance_start", self._before_epoch)
+        self._wrap(loop.epoch_loop, "on_run_start", self._position.note_reopening)
+        self._wrap(loop.epoch_loop, "advance", self._before_batch)
+        self._wrap(loop, "on_run_end", self._after_training)
+        if self._resume is not None:  # It is resumable now.
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+
+    def end(self) -> None:
+        for owner, name in self._wrapped:
+            vars(owner).pop(name, None)
+        if self._resume is not None and self._trainer.fit_loop.done:  # There was nothing left.
+            self._run.claim()
+        self._run.close()
+
+    def on_validation_start(self) -> None:
+        self._before_validation = dict(self._trainer.callback_metrics)
+
+    def on_validation_end(self) -> None:
+        if not self._trainer.sanity_checking:
+            before, now = self._before_validation, self._trainer.callback_metrics
+            self._validation_names |= {name for name in now if now[name] is not before.get(name)}
+            self._validated_step = self._trainer.global_step
+
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
+        """The wrapper gets the method first, and then its arguments."""
+        if (method := getattr(owner, name, None)) is None:
+            raise UsageError(
+                f"this release of Lightning has no {type(owner).__name__}.{name}, which"
+                " LightningCallback needs. It is tested with Lightning 2.6."
+            )
+        setattr(owner, name, lambda *arguments, **options: wrapper(method, *arguments, **options))
+        self._wrapped.append((owner, name))
+
+    def _load(self, load: Callable[..., None], path: Any = None, **options: Any) -> None:
+        """The script's own ``ckpt_path`` is for a run that has no checkpoint yet."""
+        del self._trainer._checkpoint_connector.resume_start
+        self._trusting = options.get("weights_only") is False
+        if entry := self._run.latest():
+            folder = self._run.fetch(entry, _FILE)
+            path, own = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
+            own = own if os.path.exists(own) else f"{folder}/rank-0.pt"
+            self._resume = resume = torch.load(own, "cpu", weights_only=not self._trusting)
+            self._trainer.should_stop = resume["stopped_early"]
+        load(path, **options)
+
+    def _before_epoch(self, start_epoch: Callable[[], None]) -> None:
+        if self._resume is None:
+            self._between_batches(mid_epoch=False)
+        elif not self._resume["mid_epoch"]:
+            self._restore()
+        start_epoch()
+
+    def _before_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        if self._resume is not None:
+            self._restore()
+        else:
+            self._between_batches(mid_epoch=True)
+        self._position.note_fetch()
+        advance(fetcher)
+
+    def _after_training(self, end_training: Callable[[], None]) -> None:
+        end_training()
+        if self._trainer.global_step > self._saved_step:
+            self._save(mid_epoch=False)
+
+    def _restore(self) -> None:
+        resume, self._resume = self._resume, None
+        assert resume is not None
+        self._position.restore(resume["position"], mid_epoch=resume["mid_epoch"])
+        self._run.drop_download()
+
+    def _between_batches(self, *, mid_epoch: bool) -> None:
+        heartbeat()
+        step, last = self._trainer.global_step, self._step
+        if step == last:  # Gradients are being accumulated, which no checkpoint holds.
+            return
+        self._step = step
+        validated = (self._validated_step or 0) > self._saved_step
+        if self._run.should_stop() or validated or self._is_due(step):
+            self._save(mid_epoch=mid_epoch)
+        elif last == self._first_step or _crossed(last, step, self._trainer.log_every_n_steps):
+            self._run.log(step, self._metrics())
+
+    def _is_due(self, step: int) -> bool:
+        if self._cadence.seconds is None:
+            return _crossed(self._saved_step, step, self._cadence.steps)
+        due = time.monotonic() - self._saved_at >= self._cadence.seconds
+        return bool(self._trainer.strategy.reduce_boolean_decision(due, all=False))
+
+    def _metrics(self) -> dict[str, Any]:
+        """Without an earlier step's validation, by which a score would rank the wrong weights."""
+        fresh = (self._validated_step or 0) > self._saved_step
+        metrics = self._trainer.callback_metrics.items()
+        return {k: value for k, value in metrics if fresh or k not in self._validation_names}
+
+    def _save(self, *, mid_epoch: bool) -> None:
+        trainer = self._trainer
+        own = {
+            "mid_epoch": mid_epoch,
+            "stopped_early": trainer.should_stop,
+            "position": self._position.capture(),
+        }
+
+        def write(folder: str) -> None:
+            own_file = f"{folder}/rank-{self._run.rank}.pt"
+            torch.save(own, own_file)
+            trainer.save_checkpoint(f"{folder}/{_FILE}", weights_only=False)
+            if not self._trusting and self._run.rank == 0:
+                self._warn_unless_loadable(own_file, f"{folder}/{_FILE}")
+
+        self._run.save(trainer.global_step, self._metrics(), Wish(DEFAULT_KEEP), write)
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+
+    def _warn_unless_loadable(self, *paths: str) -> None:
+        """Now, and not at a restart days later."""
+        self._trusting = True
+        for path in filter(os.path.isfile, paths):
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                warnings.warn(
+                    f"this run will not be able to resume: its checkpoints hold {', '.join(unsafe)}"
+                    ", which torch refuses to load. Pass weights_only=False to fit().",
+                    stacklevel=1,
+                )
+
+
+def _crossed(before: int, after: int, every: int | None) -> bool:
+    """A batch with several optimizers takes several steps."""
+    return bool(every and after // every > before // every)

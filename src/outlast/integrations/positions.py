@@ -1,0 +1,187 @@
+"""Where one rank of a Lightning ``fit`` is in its data and its random streams.
+
+A loader draws its order when it is opened or at its first batch. The random states of those two
+moments give the same order again, and the batches that were trained on are then passed over.
+"""
+
+import collections
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from outlast.worker.probe import heartbeat
+
+Streams = dict[str, Any]  # Only of types that torch.load takes with weights_only.
+_WAYS_TO_GENERATORS = ("sampler", "batch_sampler", "dataset", "_sampler")
+
+
+class Position:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._loop = trainer.fit_loop
+        self._at_opening: Streams = {}
+        self._at_first_batch: Streams = {}
+
+    def note_opening(self, load_states: Callable[[], None]) -> None:
+        """Lightning opens new loaders right after this."""
+        load_states()
+        self._at_opening = self._streams()
+
+    def note_reopening(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        if self._trainer.current_epoch > 0:
+            self._at_opening = self._streams()
+        start(fetcher)
+
+    def note_fetch(self) -> None:
+        if self._batches.completed == 0:
+            self._at_first_batch = self._streams()
+
+    def capture(self) -> dict[str, Any]:
+        position = {
+            "world_size": self._trainer.world_size,
+            "reloaded_in": self._loop._last_train_dl_reload_epoch,
+            "now": self._streams(),
+            "at_opening": self._at_opening,
+            "at_first_batch": self._at_first_batch,
+        }
+        if all(hasattr(loader, "state_dict") for loader in self._loaders):
+            # Lightning keeps only rank 0's states, and forgets a batch that it has fetched ahead.
+            position["states"] = [loader.state_dict() for loader in self._loaders]
+            position["ahead"] = list(getattr(self._loop._data_fetcher, "batches", []))
+        return position
+
+    def restore(self, position: dict[str, Any], *, mid_epoch: bool) -> None:
+        """After this the loops go on as if they had never been interrupted."""
+        for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
+            loop.on_iteration_done()  # Else they guess at what is left to do, and skip schedulers.
+        self._loop._last_train_dl_reload_epoch = position["reloaded_in"]
+        for loader, state in zip(self._loaders, position.get("states", []), strict=False):
+            loader.load_state_dict(state)
+        if mid_epoch:
+            self._at_opening = position["at_opening"]
+            self._at_first_batch = position["at_first_batch"]
+            self._rescale(position["world_size"])
+            if "states" in position:
+                self._reopen(position["ahead"])
+            else:
+                self._reopen_and_skip(self._batches.completed)
+            fetcher = self._loop._data_fetcher
+            fetcher.fetched = self._batches.completed + len(getattr(fetcher, "batches", []))
+        if self._trainer.global_rank < position["world_size"]:
+            self._set_streams(position["now"])
+        else:  # A newcomer has read rank 0's file, and must not draw what that draws.
+            torch.manual_seed(int(torch.randint(2**62, ())) + self._trainer.global_rank)
+
+    @property
+    def _batches(self) -> Any:
+        return self._loop.epoch_loop.batch_progress.current
+
+    @property
+    def _loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
+
+    def _rescale(self, world_size: int) -> None:
+        """On another number of workers: to the last whole step that skips no sample."""
+        if world_size != self._trainer.world_size:
+            done = self._batches.completed * world_size // self._trainer.world_size
+            done = min(done, self._trainer.num_training_batches - 1)
+            done -= done % self._trainer.accumulate_grad_batches
+            self._batches.increment_by(done - self._batches.completed)
+
+    def _reopen(self, ahead: list[Any]) -> None:
+        fetcher = self._loop._data_fetcher
+        fetcher.iterator = iter(self._loop._combined_loader)  # iter(fetcher) would fetch ahead.
+        fetcher.reset()
+        fetcher.batches, fetcher.done = ahead, False
+
+    def _reopen_and_skip(self, count: int) -> None:
+        fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
+        if self._trainer.current_epoch == 0:
+            combined.reset()  # Persistent loader processes draw a seed only when they start.
+        self._set_streams(self._at_opening)
+        loader, *others = self._loaders
+        plain = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
+        if plain and not others and loader.batch_sampler is not None:
+            with _skipping(loader, count) as rest:
+                iter(fetcher)
+                self._set_streams(self._at_first_batch)
+                rest.skip()
+            return
+        iter(fetcher)
+        self._set_streams(self._at_first_batch)
+        for _ in range(count):
+            next(getattr(fetcher, "iterator_wrapper", fetcher), None)
+            heartbeat()
+
+    def _streams(self) -> Streams:
+        kind, keys, *rest = np.random.get_state()
+        device = self._trainer.strategy.root_device
+        return {
+            "python": random.getstate(),
+            "numpy": (kind, np.asarray(keys).tolist(), *rest),
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+            "generators": [generator.get_state() for generator in _generators(self._loaders)],
+        }
+
+    def _set_streams(self, streams: Streams) -> None:
+        device = self._trainer.strategy.root_device
+        random.setstate(streams["python"])
+        np.random.set_state(streams["numpy"])
+        torch.set_rng_state(streams["torch"])
+        if device.type == "cuda" and streams["cuda"] is not None:
+            torch.cuda.set_rng_state(streams["cuda"], device)
+        for generator, state in zip(
+            _generators(self._loaders), streams["generators"], strict=False
+        ):
+            generator.set_state(state)
+
+
+def _generators(owners: list[Any], depth: int = 5) -> Iterator[torch.Generator]:
+    """Those of loaders and their samplers, which Lightning may have wrapped."""
+    for owner in owners if depth else []:
+        fields = getattr(owner, "__dict__", {})
+        if isinstance(fields.get("generator"), torch.Generator):
+            yield fields["generator"]
+        yield from _generators([fields.get(name) for name in _WAYS_TO_GENERATORS], depth - 1)
+
+
+class _Rest:
+    """A batch sampler whose first pass begins some batches in. Nothing is loaded for those."""
+
+    def __init__(self, sampler: Any, count: int) -> None:
+        self._sampler, self._count = sampler, count
+        self._first_pass: Iterator[Any] | None = None
+
+    def skip(self) -> None:
+        if self._count:
+            self._first_pass = iter(self._sampler)
+            collections.deque(itertools.islice(self._first_pass, self._count), maxlen=0)
+            self._count = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.skip()
+        first_pass, self._first_pass = self._first_pass, None
+        yield from self._sampler if first_pass is None else first_pass
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
+@contextlib.contextmanager
+def _skipping(loader: Any, count: int) -> Iterator[_Rest]:
+    """For what opens the loader in this block."""
+    sampler = loader.batch_sampler
+    vars(loader)["batch_sampler"] = rest = _Rest(sampler, count)  # A loader forbids assigning it.
+    if loader._iterator is not None:  # Its persistent processes are running.
+        loader._iterator._index_sampler = rest
+    try:
+        yield rest
+    finally:
+        vars(loader)["batch_sampler"] = sampler

@@ -1,0 +1,222 @@
+"""The run, as a framework's callback sees it: steps, and folders that come from it and go to it."""
+
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from outlast.checkpoints import folders
+from outlast.checkpoints.storage import is_url, open_storage
+from outlast.core.catalog import Entry, Task, Wish
+from outlast.core.metrics import freeze
+from outlast.core.report_messages import Logged
+from outlast.core.values import Metrics
+from outlast.errors import UsageError
+from outlast.train import functions
+from outlast.train.checkpoint import Checkpoint
+from outlast.train.configs import CheckpointUploadMode
+from outlast.train.session import Request, Session
+from outlast.worker import link
+
+T = TypeVar("T")
+_claimed = False
+
+
+def is_there() -> bool:
+    """False under plain ``python``, torchrun and ``num_workers=0``, where a callback is idle."""
+    return not functions.local_sessions and link.attach() is not None
+
+
+class Run:
+    """Every rank makes the same calls in the same order, but for ``log``."""
+
+    def __init__(self, world_size: int, advice: str, work_dir: str) -> None:
+        """``world_size`` is the framework's. What must be local for a while is in ``work_dir``."""
+        session = functions.worker_session()
+        assert session is not None
+        self._session: Session = session
+        self.should_stop = session.should_stop
+        context = session.context
+        self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
+        if world_size != self.world_size:
+            raise UsageError(
+                f"the job has {self.world_size} workers, and the Trainer counts {world_size}, so"
+                f" they would not train together. {advice}"
+            )
+        if _claimed:
+            raise UsageError(
+                "this script has trained once already, and a second training would resume from the"
+                " first one's checkpoints. Give each training a run of its own."
+            )
+        self._storage = context.get_storage()
+        self._location = self._storage.experiment_fs_path
+        self._leads_node = context.get_local_rank() == 0
+        tag = xxhash.xxh3_64_hexdigest(self._location.encode())[:8]
+        work_dir = os.path.abspath("." if is_url(work_dir) else work_dir)
+        self._scratch = f"{work_dir}/.outlast-{tag}-{context.get_node_rank()}"
+        self._remove(self._scratch)  # An earlier launch's.
+
+    def claim(self) -> None:
+        """Training begins."""
+        global _claimed
+        _claimed = True
+
+    def latest(self) -> Entry | None:
+        """The newest checkpoint that verifies."""
+        return next(iter(self._session.ask("latest") or []), None)
+
+    def find(self, step: int) -> Entry | None:
+        entries = self._session.ask("committed") or []
+        return next((entry for entry in entries[::-1] if entry.step == step), None)
+
+    def locate(self, entry: Entry) -> str:
+        return f"{self._location}/{entry.folder}"
+
+    def fetch(self, entry: Entry, needed: str) -> str:
+        """A local folder: the checkpoint itself, or its node's download until ``drop_download``."""
+        folder = path = self.locate(entry)
+        if is_url(path):
+            folder = f"{self._scratch}/download/{entry.name}"
+            if self._leads_node:
+                Checkpoint(path).to_directory(folder)
+            _gather(None)
+        if not os.path.exists(f"{folder}/{needed}"):
+            raise UsageError(
+                f"{path} has no {needed}, so this callback did not save it and cannot resume from"
+                " it. Choose another --run-dir."
+            )
+        return folder
+
+    def drop_download(self) -> None:
+        if is_url(self._location):
+            _gather(None)
+            self._remove(f"{self._scratch}/download")
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if self.rank == 0:
+            self._session.send(Logged(step, _numbers(metrics)))
+
+    def save(
+        self, step: int, metrics: Mapping[str, Any], wish: Wish, write: Callable[[str], None]
+    ) -> None:
+        """Has all ranks ``write`` into one folder, which is the checkpoint's own where it can be.
+
+        Like ``take``, it raises ``Stop`` after that if the job is stopping.
+        """
+        if not is_url(self._location):
+            self._report(step, metrics, wish, Checkpoint(self._scratch), write)
+            return
+        folder = f"{_gather(self._scratch)[0]}/saving"  # Sharded saves insist on rank 0's path.
+        os.makedirs(folder, exist_ok=True)
+        write(folder)
+        self.take(step, metrics, wish, folder)
+
+    def take(self, step: int, metrics: Mapping[str, Any], wish: Wish, folder: str) -> None:
+        """Moves a folder that the ranks have written into the run. Nodes may or may not share it.
+
+        Within one file system nothing is copied. Otherwise the upload goes on in the background.
+        """
+        self._session.flush()  # So that slow uploads do not pile up on the disk.
+        _gather(None)
+        parcel = f"{self._scratch}/upload-{step}"
+        names = self._share_of(folder)
+        _move(names, folder, parcel)
+        _gather(None)
+        self._remove(folder)
+        _gather(None)
+        if names and not is_url(self._location) and _can_rename(parcel, self._location):
+
+            def move(target: str) -> None:
+                _move(names, parcel, target)
+                self._remove(parcel)
+
+            self._report(step, metrics, wish, Checkpoint(parcel), move)
+        else:
+            self._report(step, metrics, wish, Checkpoint(parcel) if names else None, None)
+
+    def close(self) -> None:
+        """Waits until all checkpoints are committed."""
+        self._session.flush()
+        self._session.ask("committed")
+        _gather(None)
+        self._remove(self._scratch)
+
+    def _share_of(self, folder: str) -> list[str]:
+        """The files that this rank delivers. Of several nodes' it is the newest that counts."""
+        names = folders.listing(open_storage(folder), "") if self._leads_node else {}
+        seen = _gather({name: os.path.getmtime(f"{folder}/{name}") for name in names})
+
+        def owner(name: str) -> int:
+            newest = max(times[name] for times in seen if name in times)
+            ranks = [rank for rank, times in enumerate(seen) if times.get(name) == newest]
+            return ranks[xxhash.xxh3_64_intdigest(name.encode()) % len(ranks)]
+
+        return [name for name in names if owner(name) == self.rank]
+
+    def _report(
+        self,
+        step: int,
+        metrics: Mapping[str, Any],
+        wish: Wish,
+        checkpoint: Checkpoint | None,
+        write: Callable[[str], None] | None,
+    ) -> None:
+        def in_place(_: Checkpoint, name: str) -> Checkpoint:
+            assert write is not None
+            folder = self._storage.build_checkpoint_path_from_name(name)
+            os.makedirs(folder, exist_ok=True)
+            write(folder)
+            return Checkpoint(folder)
+
+        request = Request(
+            given_metrics={},
+            metrics=_numbers(metrics),
+            checkpoint=checkpoint,
+            name=f"checkpoint-{step}",
+            mode=CheckpointUploadMode.SYNC if write else CheckpointUploadMode.ASYNC,
+            delete=not write,
+            upload_fn=in_place if write else None,
+            task=Task() if self._session.validates else None,
+            step=step,
+            wish=wish,
+        )
+        self._session.report(request)
+
+    def _remove(self, folder: str) -> None:
+        if self._leads_node:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _gather(value: T) -> list[T]:
+    """Also the barrier here, since it needs no device to be named."""
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _move(names: list[str], source: str, target: str) -> None:
+    for name in names:
+        os.makedirs(os.path.dirname(f"{target}/{name}"), exist_ok=True)
+        shutil.move(f"{source}/{name}", f"{target}/{name}")
+
+
+def _can_rename(folder: str, run_dir: str) -> bool:
+    return os.stat(folder).st_dev == os.stat(run_dir).st_dev
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Metrics:
+    """A framework's log may hold anything, and nothing in it is a reason to fail."""
+    numbers = {}
+    for name, value in metrics.items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.item()
+        if isinstance(value, Real):
+            numbers[name] = value
+    return freeze(numbers, "metrics", functions.plain_value)

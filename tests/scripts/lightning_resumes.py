@@ -1,0 +1,150 @@
+"""Resumes from every checkpoint of many kinds of ``fit``, in one process, with a run of folders."""
+
+import logging
+import os
+import tempfile
+import warnings
+
+import torch
+from lightning_job import LightningCallback, Model, Rows, make, pl
+from torch.utils import data
+
+import faults
+import kit
+from outlast.integrations import run
+
+
+class Folders:
+    """Stands in for the run: it keeps every checkpoint, and resumes from ``chosen``."""
+
+    rank, chosen, saved = 0, None, []
+
+    def __init__(self, *_):
+        self.claim = self.close = self.drop_download = self.log = lambda *_: None
+        self.should_stop = lambda: False
+        self.latest = lambda: Folders.chosen
+        self.fetch = lambda folder, _: folder
+
+    def save(self, step, metrics, wish, write):
+        write(folder := tempfile.mkdtemp(dir=os.environ["LAB"]))
+        Folders.saved.append((folder, len(Quiet.story)))
+
+
+class Quiet(Model):
+    story = []
+
+    def saw(self, **fields):
+        self.story.append(fields | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]})
+
+    def validated(self, step, beats):
+        self.story.append({"validated": step})
+
+
+class Manual(Quiet):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch))
+        if index % 2 or self.trainer.is_last_batch:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.05)
+
+
+class Paired(Quiet):
+    def training_step(self, batch):
+        return super().training_step([torch.cat(parts) for parts in zip(*batch, strict=True)])
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return (Rows(10, noise=0)[index] for index in torch.randperm(10).tolist())
+
+
+class Cursor:
+    """It has a state and no length, so Lightning fetches ahead."""
+
+    at = 0
+
+    def __iter__(self):
+        while self.at < 5:
+            self.at += 1
+            yield data.default_collate([Rows(5)[self.at]])
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class Counting(Rows):
+    def __getitem__(self, index):
+        Quiet.story.append({"loaded": index})
+        return super().__getitem__(index)
+
+
+def shuffled(count=10, noise=0.1, **options):
+    return data.DataLoader(Rows(count, noise), 2, shuffle=True, **options)
+
+
+def weighted():
+    sampler = data.WeightedRandomSampler([1] * 10, 10, generator=torch.Generator().manual_seed(1))
+    return data.DataLoader(Rows(10), 2, sampler=sampler)
+
+
+CASES = {
+    "shuffled": (Quiet, shuffled, dict),
+    "nothing is loaded twice": (Quiet, lambda: data.DataLoader(Counting(10), 2, True), dict),
+    "own generator": (Quiet, weighted, dict),
+    "max_steps": (Quiet, shuffled, lambda: {"max_steps": 5, "max_epochs": -1}),
+    "validation in the epoch": (Quiet, shuffled, lambda: {"val_check_interval": 2}),
+    "validation across epochs": (
+        Quiet,
+        shuffled,
+        lambda: {"val_check_interval": 3, "check_val_every_n_epoch": None},
+    ),
+    "reloaded": (Quiet, shuffled, lambda: {"reload_dataloaders_every_n_epochs": 1}),
+    "persistent processes": (
+        Quiet,
+        lambda: shuffled(noise=0, num_workers=1, persistent_workers=True),
+        dict,
+    ),
+    "stream": (Quiet, lambda: data.DataLoader(Stream(), 2), dict),
+    "stateful": (Quiet, Cursor, dict),
+    "two loaders": (Paired, lambda: [shuffled(), shuffled(4)], dict),
+    "manual": (Manual, shuffled, lambda: {"accumulate_grad_batches": 1}),
+    "early stop": (
+        Quiet,
+        shuffled,
+        lambda: {"max_epochs": 9, "more": [pl.callbacks.EarlyStopping("age", patience=1)]},
+    ),
+}
+
+
+def fit(kind, loader, options, callbacks):
+    Quiet.story, Folders.saved, options = [], [], {"max_epochs": 2} | options()
+    trainer = make(callbacks=[*callbacks, *options.pop("more", [])], **options)
+    model = kind()
+    model.train_dataloader = loader
+    trainer.fit(model, val_dataloaders=data.DataLoader(Rows(2), 2))
+    return [*Quiet.story, faults.digest(model)]
+
+
+warnings.simplefilter("ignore")
+logging.disable(logging.INFO)
+torch.set_num_threads(1)
+run.Run, run.is_there = Folders, lambda: True
+for name, case in CASES.items():
+    Folders.chosen = None
+    plain = fit(*case, [])
+    kit.note("fit", case=name, got=fit(*case, [LightningCallback(checkpoint_every=1)]), want=plain)
+    for folder, told in Folders.saved:
+        Folders.chosen = folder
+        got = fit(*case, [LightningCallback(checkpoint_every=1)])
+        kit.note("resumed", case=name, got=got, want=plain[told:], told=told)

@@ -1,0 +1,208 @@
+"""``HuggingFaceCallback``, with the real Trainer."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+
+import pytest
+
+import outlast
+from support.bucket import Bucket
+from support.frameworks import QUIET, TORCHRUN, committed, first_steps, history
+from support.needs import need
+from support.runs import ROOT, SCRIPTS, free_port
+
+JOB = SCRIPTS / "hf_job.py"
+TWO = ["--nproc-per-node", 2]
+BEST_FIRST = {
+    "max_steps": 8,
+    "eval_strategy": "epoch",
+    "save_strategy": "epoch",
+    "save_total_limit": 1,
+    "load_best_model_at_end": True,
+    "metric_for_best_model": "age",
+    "greater_is_better": False,
+}
+
+
+def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_torchrun(lab):
+    port = ["--master-port", free_port()]
+    calm = lab.spawn(*TORCHRUN, *port, *TWO, JOB, json.dumps(BEST_FIRST), env=QUIET | {"TAG": "c"})
+    options = json.dumps(BEST_FIRST | {"enable_jit_checkpoint": True})
+    # In the middle of an epoch, at the end of one, and at the very last step.
+    faults = QUIET | {"FAULTS": "stop:4 kill:5 stop:6 stop:8"}
+    for code in (75, 75, 75, 0):
+        lab.run(*TWO, JOB, options, env=faults, code=code)
+    calm.exits()
+
+    assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 6)
+    assert first_steps(lab) == [1, 5, 5, 7]
+    assert len(history(lab)) == 16
+    assert history(lab) == history(lab, "c")
+    assert committed(lab) == [3, 4, 6, 8]
+    evaluations = lab.notes("evaluated", tag="", rank=0)
+    assert [(note["step"], note["beats"]) for note in evaluations] == [(3, 5), (6, 5), (8, 5)]
+    (ours,), (theirs,) = (lab.notes("done", tag=tag, rank=0) for tag in ("", "c"))
+    assert ours["weights"] == theirs["weights"]
+    assert ours["best"] == f"{lab.run_dir}/checkpoints/checkpoint-3"
+    assert theirs["best"] == "outc/checkpoint-3"
+
+    assert lab.checkpoints() == ["checkpoint-3", "checkpoint-8"]
+    assert os.listdir(lab.folder / "out") == []
+    last = lab.run_dir / "checkpoints/checkpoint-8"
+    assert outlast.verify(last, step=8).good
+    assert (last / "mine.txt").exists()
+    metrics = {e["step"]: e["metrics"] for e in lab.events("checkpoint_committed")}
+    assert metrics[6]["eval_age"] == 6
+    assert "eval_age" not in metrics[4]
+    assert "loss" in lab.events("progressed", step=4)[-1]["metrics"]
+    assert [event["step"] for event in lab.events("recovered")] == [5]
+
+
+def test_two_nodes_resume_from_a_bucket_and_load_the_best_model_from_it(lab):
+    bucket = Bucket(lab)
+    flags = ["--nnodes", 2, "--master-addr", "127.0.0.1", JOB, json.dumps(BEST_FIRST)]
+    environment = bucket.environment | QUIET | {"FAULTS": "kill:7"}
+    nodes = []
+    for rank, name in enumerate("ab"):  # Each has an output_dir of its own.
+        (lab.folder / name).mkdir()
+        place = {"run_dir": "s3://runs/hf", "prefix": bucket.prefix, "cwd": lab.folder / name}
+        nodes.append(lab.start("--node-rank", rank, *flags, env=environment, **place))
+    for node in nodes:
+        node.exits()
+    assert lab.notes("fault")
+    assert first_steps(lab) == [1, 7]
+    assert {note["best"] for note in lab.notes("done")} == {"s3://runs/hf/checkpoints/checkpoint-3"}
+    assert len({note["weights"] for note in lab.notes("done")}) == 1
+    assert bucket.folders("hf/checkpoints") == ["checkpoint-3", "checkpoint-8"]
+    files = (
+        "print(*(f['path'] for part in store.list('hf/checkpoints/checkpoint-8') for f in part))"
+    )
+    assert {"rng_state_0.pth", "rng_state_1.pth"} < set(
+        map(os.path.basename, bucket.call(files).split())
+    )
+    assert [os.listdir(lab.folder / name / "out") for name in "ab"] == [[], []]
+    bucket.close()
+
+
+def test_in_a_torch_trainer_it_passes_over_a_damaged_checkpoint_and_has_each_validated(lab):
+    text = """
+        import os, sys, kit
+        from outlast import train
+
+        def function():
+            import hf_job
+            trainer = hf_job.make([], max_steps=5, save_steps=2, output_dir=elsewhere)
+            trainer.add_callback(hf_job.HuggingFaceCallback(trainer))
+            return trainer.train().global_step
+
+        def validate(checkpoint):
+            return {"files": len(os.listdir(checkpoint.path))}
+
+        elsewhere = sys.argv[1]
+        for _ in range(2):
+            result = train.TorchTrainer(
+                function,
+                scaling_config=train.ScalingConfig(2),
+                run_config=train.RunConfig("run", os.environ["LAB"]),
+                validation_config=train.ValidationConfig(validate),
+            ).fit()
+            kit.note("result", steps=result.return_value, metrics=result.metrics)
+            os.truncate(f"{result.checkpoint.path}/optimizer.pt", 9)
+    """
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:  # Another file system.
+        lab.spawn(sys.executable, lab.script(text), elsewhere, env=QUIET).exits()
+        assert os.listdir(elsewhere) == []
+    assert first_steps(lab) == [1, 5]
+    assert [event["name"] for event in lab.events("checkpoint_rejected")] == ["checkpoint-5"]
+    first, second = lab.notes("result")
+    assert first["steps"] == second["steps"] == 5
+    assert first["metrics"]["loss"] == second["metrics"]["loss"]
+    assert second["metrics"]["files"] > 5
+
+
+def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
+    text = """
+        import hf_job, kit, pytest, sys
+        from transformers import TrainerCallback
+        from outlast import UsageError
+        from outlast.integrations import HuggingFaceCallback, run
+
+        class Early(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop = state.global_step == 2
+
+        class Forgetful(hf_job.Noting):
+            def train(self, resume_from_checkpoint=None):
+                return super().train()
+
+        def refused(trainer, reason):
+            with pytest.raises(UsageError, match=reason):
+                trainer.train()
+
+        late = hf_job.make([])
+        late.add_callback(HuggingFaceCallback())
+        refused(late, r"add_callback.HuggingFaceCallback.trainer")
+        refused(hf_job.make([HuggingFaceCallback()], save_only_model=True), "save_only_model")
+        for _ in range(2):
+            trainer = hf_job.make([HuggingFaceCallback(), Early()], save_steps=2)
+            assert trainer.train().global_step == 2
+            refused(trainer, "a run of its own")
+            run._claimed = False  # As in a new launch.
+        hf_job.Noting = Forgetful
+        refused(hf_job.make([HuggingFaceCallback()]), "at step 2, and Forgetful.train starts from")
+    """
+    lab.run(lab.script(text), env=QUIET)
+    assert [note["step"] for note in lab.notes("batch")] == [1, 1, 2, 2]
+
+
+@pytest.mark.timeout(900)
+def test_distilgpt2_ends_with_the_same_loss_through_a_kill_and_a_stop(lab):
+    download = """
+        import huggingface_hub
+        files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+        print(huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files))
+    """
+    home = {"HOME": os.path.expanduser("~"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    fetching = lab.spawn(sys.executable, lab.script(download, "download.py"), env=home)
+    need(fetching.process.wait() == 0, f"distilbert/distilgpt2: {fetching.output[-500:]}")
+    watched = f"""
+        import os, runpy, sys, torch, transformers.trainer, faults, kit
+
+        class Witness(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                faults.at(state.global_step)
+
+            def on_log(self, args, state, control, logs, **_):
+                if "loss" in logs:
+                    step, tag = state.global_step, os.environ.get("TAG", "")
+                    kit.note("batch", tag=tag, step=step, rows=None, loss=logs["loss"])
+
+        transformers.trainer.DEFAULT_CALLBACKS.append(Witness)
+        example = runpy.run_path("{ROOT}/examples/finetune_trainer.py")
+        kit.note("done", weights=faults.digest(example["trainer"].model))
+    """
+    small = ["--steps", 4, "--batch", 1, "--context", 16]
+    command = [*TWO, lab.script(watched), "--model", fetching.output.split()[-1], *small]
+
+    def finetune(code, run_dir=True, **variables):
+        run = lab.start(*command, "--save-steps", 0, run_dir=run_dir, env=QUIET | variables)
+        run.process.wait()  # On a busy machine this takes more than the usual patience.
+        run.exits(code)
+
+    try:
+        finetune(0, "calm", TAG="calm")
+        shutil.rmtree(lab.folder / "calm")
+        for code in (75, 0):
+            finetune(code, FAULTS="stop:1 kill:3")
+        assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2)
+        assert first_steps(lab) == [1, 2, 2]
+        assert sorted(history(lab)) == [(rank, step) for rank in (0, 1) for step in range(1, 5)]
+        assert history(lab) == history(lab, "calm")
+        assert len({note["weights"] for note in lab.notes("done")}) == 1
+        assert outlast.verify(lab.run_dir, step=4).good
+    finally:
+        for heavy in ("calm", "run/checkpoints", "finetuned"):
+            shutil.rmtree(lab.folder / heavy, ignore_errors=True)

@@ -1,0 +1,123 @@
+"""``LightningCallback``, with the real Trainer of both of Lightning's packages."""
+
+import collections
+import os
+import sys
+
+import outlast
+from support.bucket import Bucket
+from support.frameworks import TORCHRUN, committed, first_steps, history
+from support.runs import ROOT, SCRIPTS, free_port
+
+JOB = SCRIPTS / "lightning_job.py"
+TWO = ["--nproc-per-node", 2]
+
+
+def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_weights(lab):
+    lab.spawn(sys.executable, SCRIPTS / "lightning_resumes.py").exits()
+    notes = lab.notes("fit") + lab.notes("resumed")
+    assert [(n["case"], n.get("told")) for n in notes if n["got"] != n["want"]] == []
+    resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
+    assert len(resumes) == 13
+    assert min(resumes.values()) >= 5
+
+
+def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast(lab):
+    calm = lab.spawn(*TORCHRUN, "--master-port", free_port(), *TWO, JOB, env={"TAG": "calm"})
+    faults = {"FAULTS": "stop:4 kill:5", "EVERY": "100"}
+    for code in (75, 0):
+        lab.run(*TWO, JOB, env=faults, code=code)
+    calm.exits()
+    assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2)
+    assert first_steps(lab) == [1, 5, 5]
+    assert len(history(lab)) == 18
+    assert history(lab) == history(lab, "calm")
+    assert len({note["weights"] for note in lab.notes("done")}) == 1
+    validations = lab.notes("validated", tag="", rank=0)
+    assert [(note["step"], note["beats"]) for note in validations] == [(3, 2), (6, 2), (9, 2)]
+    assert committed(lab) == [3, 4, 6, 9]
+    assert lab.checkpoints() == ["checkpoint-4", "checkpoint-6", "checkpoint-9"]
+    assert outlast.verify(lab.run_dir, step=9).good
+    metrics = {e["step"]: e["metrics"] for e in lab.events("checkpoint_committed")}
+    assert (metrics[6]["age"], list(metrics[4])) == (6, ["loss"])
+    assert "loss" in lab.events("progressed", step=1)[0]["metrics"]
+    assert os.listdir(lab.folder / "best") == ["epoch=0-step=3.ckpt"]
+    assert lab.notes("done", tag="", rank=0)[0]["best"].endswith("best/epoch=0-step=3.ckpt")
+
+
+def test_from_a_bucket_fewer_workers_finish_the_epoch_and_skip_no_sample(lab):
+    bucket = Bucket(lab)
+    place = {"run_dir": "s3://runs/spirals", "prefix": bucket.prefix}
+    environment = bucket.environment | {"FAULTS": "stop:1", "PACKAGE": "pytorch_lightning"}
+    job = lab.script(
+        "import torch, lightning_job; lightning_job.main(max_epochs=1, strategy='ddp')"
+    )
+    lab.run(*TWO, job, env=environment, code=75, **place)
+    lab.run(job, env=environment, **place)
+    assert first_steps(lab) == [1, 2]
+    assert sorted(row for note in lab.notes("batch") for row in note["rows"]) == list(range(20))
+    assert bucket.folders("spirals/checkpoints") == ["checkpoint-1", "checkpoint-4"]
+    assert not list(lab.folder.glob(".outlast-*"))
+    bucket.close()
+
+
+def test_in_a_torch_trainer_it_resumes_and_saves_by_the_clock(lab):
+    text = """
+        import os, kit
+        from outlast import train
+
+        def function():
+            import lightning_job
+            lightning_job.main(max_epochs=1)
+
+        result = train.TorchTrainer(
+            function,
+            scaling_config=train.ScalingConfig(2),
+            run_config=train.RunConfig(
+                "run", os.environ["LAB"], failure_config=train.FailureConfig(1)
+            ),
+        ).fit()
+        kit.note("result", metrics=result.metrics)
+    """
+    faults = {"FAULTS": "kill:2", "EVERY": "0.000001s", "PACKAGE": "pytorch_lightning"}
+    lab.spawn(sys.executable, lab.script(text), env=faults).exits()
+    assert lab.notes("fault")
+    assert first_steps(lab) == [1, 2]
+    assert committed(lab) == [1, 2, 3]
+    assert lab.notes("result")[0]["metrics"]["age"] == 3
+
+
+def test_mistakes_are_named_before_they_cost_a_restart(lab):
+    text = """
+        import fractions, os, pytest
+        from torch.utils.data import DataLoader
+        from lightning_job import LightningCallback, Model, Rows, make
+        from outlast import UsageError
+
+        def fit(model, **options):
+            make(callbacks=[LightningCallback()], **options).fit(model, DataLoader(Rows(2)))
+
+        with pytest.raises(UsageError, match="checkpoint_every is a number of steps.*'soon'"):
+            LightningCallback(checkpoint_every="soon")
+        os.environ["WORLD_SIZE"] = "2"
+        with pytest.raises(UsageError, match="has 2 workers, and the Trainer counts 1"):
+            fit(Model(), devices=1)
+        os.environ["WORLD_SIZE"] = "1"
+        model = Model()
+        model.hparams.share = fractions.Fraction(1, 3)
+        with pytest.warns(UserWarning, match="fractions.Fraction.*weights_only=False"):
+            fit(model)
+        with pytest.raises(UsageError, match="a run of its own"):
+            fit(Model())
+    """
+    lab.run(lab.script(text))
+    assert committed(lab) == [3]
+
+
+def test_the_example_learns_and_keeps_its_best(lab):
+    example = ROOT / "examples/lightning_classifier.py"
+    lab.run(*TWO, "--keep", 1, "--score", "accuracy:max", example, "--epochs", 3)
+    assert committed(lab) == [64, 128, 192]
+    assert lab.events("checkpoint_committed")[-1]["metrics"]["accuracy"] > 0.9
+    assert "checkpoint-192" in lab.checkpoints()
+    assert lab.events("checkpoint_deleted")
