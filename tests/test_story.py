@@ -36,3 +36,12 @@ def test_activities_tell_a_takeover_from_a_new_launch(tmp_path):
         *[(0, "startup"), (2, "training"), (5, None)],
         *[(105, "startup"), (107, "training"), (108, "recovery"), (128, None)],
     ]
+
+
+def test_a_hang_counts_as_recovery_from_where_the_steps_stopped(tmp_path):
+    log = Log(tmp_path).launch("a").train(5)
+    log.add(r.Sampled("recovery", 5, 60, 0, "", {}), after=60).sample("training", after=3)
+    story = log.story()
+    spells = [(time - EPOCH, activity) for time, activity in story.activities]
+    assert spells[2:] == [(8, "recovery"), (70, "training")]
+    assert story.goodput.parts["recovery"] == 70 - 8

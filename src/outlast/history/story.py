@@ -168,10 +168,16 @@ class Story:
 
     def _on_sample(self, sample: r.Sampled) -> None:
         last, self.sample, self.sampled = self.sample, sample, self.time
+        recovery_s = self.goodput.parts["recovery"]
         self.goodput.sample(self.time, sample)
         was_training = last is not None and last.activity == "training"
         if not self.activities or self.activities[-1][1] != sample.activity:
-            self.activities.append((self.time, sample.activity))
+            unnoticed_s = self.goodput.parts["recovery"] - recovery_s
+            if was_training and unnoticed_s > 0:  # A hang or a silent node had already stopped it.
+                since = max(self.time - unnoticed_s, self.activities[-1][0])
+                self.activities.append((since, "recovery"))
+            if not self.activities or self.activities[-1][1] != sample.activity:
+                self.activities.append((self.time, sample.activity))
         elif was_training and not sample.waiting_for:
             self._unrecovered.clear()  # They stopped nothing: a spare was lost, say.
         if sample.step is not None and (was_training or sample.activity == "training"):
