@@ -1,0 +1,1 @@
+"""``outlast timeline``: a run's story as one HTML file. Start at ``document``."""

@@ -1,0 +1,94 @@
+// Puts the page together. The address keeps the time that is shown, so that it can be passed on.
+
+function switchTheme() {
+  const { dataset } = document.documentElement;
+  const dark = matchMedia("(prefers-color-scheme: dark)").matches;
+  dataset.theme = (dataset.theme ?? (dark ? "dark" : "light")) === "dark" ? "light" : "dark";
+}
+
+function showAddress() {
+  const [start, end] = location.hash.slice(1).split("-").map(Number);
+  if (end > start && Number.isFinite(end)) view.frame(start, end, 0);
+  else view.show(0, view.whole);
+}
+
+let remembering = 0;
+
+/** Browsers refuse an address that changes many times a second. */
+function rememberView() {
+  const times = [view.start, view.end].map((time) => +Math.max(time, 0).toFixed(3));
+  const [file] = location.href.split("#");
+  const address = view.span < view.whole ? `${file}#${times.join("-")}` : file;
+  clearTimeout(remembering);
+  remembering = setTimeout(() => history.replaceState(null, "", address), 200);
+}
+
+/** The failure after, or before, the open one. With none open, the first or the last in view. */
+function neighbouringFailure(direction) {
+  const failures = ofKind("failure");
+  const [from, to] = view.range(failures);
+  const place = failures.indexOf(opened);
+  if (place >= from && place < to) return failures[place + direction];
+  return failures[direction > 0 ? from : to - 1];
+}
+
+function measure() {
+  const style = getComputedStyle(document.documentElement);
+  const [gutter, margin] = ["--gutter", "--margin"].map((name) => style.getPropertyValue(name));
+  const width = Math.max(byId("chart").clientWidth - parseInt(gutter) - parseInt(margin), 60);
+  return view.width !== (view.width = width);
+}
+
+function showChart() {
+  const axis = new Row("Time", "", 32);
+  axis.shapes = () => drawAxis(axis.height);
+  const [job, curves] = [jobRows(), curveRows()];
+  const key = [icon("kept"), "kept", icon("gone"), "deleted since"];
+  put(byId("checkpoint-key"), checkpoints.length && key);
+  put(byId("axis"), axis.element);
+  put(byId("rows"), job.map((row) => row.element));
+
+  const middle = () => (opened && view.visible([opened]).length ? placeOf(opened.time) : undefined);
+  const actions = {
+    "zoom-in": () => view.zoom(1 / 3, middle()),
+    "zoom-out": () => view.zoom(3, middle()),
+    "zoom-all": () => view.show(0, view.whole),
+    previous: () => openItem(neighbouringFailure(-1)),
+    next: () => openItem(neighbouringFailure(1)),
+    close: closeItem,
+  };
+  for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", action);
+  const keys = { "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", 0: "zoom-all", Escape: "close" };
+  addEventListener("keydown", (event) => {
+    const typing = event.target.matches("input[type=search], select");
+    if (!(typing || event.ctrlKey || event.metaKey || event.altKey)) actions[keys[event.key]]?.();
+  });
+
+  view.listeners.push(() => {
+    tip.hide();
+    backdrop.update();
+    for (const row of [axis, ...job, lanes, ...curves]) row.draw();
+    log.restart();
+    const zoomed = view.span < view.whole;
+    byId("span").textContent = zoomed ? `${duration(view.end - view.start - 2e-6)} shown` : "";
+    byId("zoom-all").disabled = byId("zoom-out").disabled = !zoomed;
+    byId("previous").disabled = !neighbouringFailure(-1);
+    byId("next").disabled = !neighbouringFailure(1);
+    rememberView();
+  });
+  measure();
+  showAddress();
+  lanes.begin();
+  lanes.draw();
+  log.begin();
+  addEventListener("hashchange", showAddress);
+  new ResizeObserver(() => {
+    requestAnimationFrame(() => measure() && view.show(view.from, view.span));
+  }).observe(byId("chart"));
+}
+
+definePatterns();
+showSummary();
+byId("theme").addEventListener("click", switchTheme);
+if (run.state !== "empty") showChart();
+else for (const id of ["goodput", "chart", "log", "keys"]) byId(id).hidden = true;
