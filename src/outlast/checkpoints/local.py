@@ -37,7 +37,7 @@ class LocalStorage(Storage):
             return os.fstat(fd).st_size
 
     def read(self, path: str) -> bytes:
-        with open(self.locate(path), "rb") as file:
+        with open(self.locate(path), "rb", buffering=0) as file:
             return file.read()
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> None:

@@ -1,5 +1,6 @@
 """A stored JSON document with its format version and its own checksum."""
 
+import functools
 from typing import Any
 
 import msgspec
@@ -21,6 +22,12 @@ class _Envelope(msgspec.Struct):
     body: msgspec.Raw
 
 
+@functools.cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    """Making one for a union takes longer than decoding a journal's record."""
+    return msgspec.json.Decoder(kind)
+
+
 def _checksum(version: int, body: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(body, seed=version % 2**32)
 
@@ -34,7 +41,7 @@ def seal(document: object) -> bytes:
 def unseal(data: bytes, kind: Any, path: str) -> Any:
     """Decodes a document of the type ``kind``; errors name ``path``."""
     try:
-        envelope = msgspec.json.decode(data, type=_Envelope)
+        envelope = _decoder(_Envelope).decode(data)
         body = bytes(envelope.body)
         if envelope.xxh3 != _checksum(envelope.version, body):
             raise CheckpointError(f"{path} is damaged: its checksum does not match")
@@ -43,6 +50,6 @@ def unseal(data: bytes, kind: Any, path: str) -> Any:
                 f"{path} has format version {envelope.version}, and this Outlast reads up to"
                 f" {FORMAT_VERSION}. Upgrade Outlast."
             )
-        return msgspec.json.decode(body, type=kind)
+        return _decoder(kind).decode(body)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise CheckpointError(f"{path} is damaged: {error}") from None

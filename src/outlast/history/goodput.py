@@ -80,11 +80,12 @@ class Goodput:
         self._part = "useful" if sample.activity == "training" else sample.activity
 
     def _trained(self, sample: Sampled) -> None:
-        self._owed_s += max(sample.saving_s, 0)
-        waited_s = min(self._owed_s, self._open_s)
-        self._owed_s -= waited_s
-        self._open_s -= waited_s
-        self._move("useful", "checkpoint", waited_s)
+        if sample.saving_s > 0 or self._owed_s:
+            self._owed_s += max(sample.saving_s, 0)
+            waited_s = min(self._owed_s, self._open_s)
+            self._owed_s -= waited_s
+            self._open_s -= waited_s
+            self._move("useful", "checkpoint", waited_s)
         if sample.step is None or self._step is None or sample.step <= self._step:
             self._step = sample.step if self._step is None else self._step
             return
@@ -94,7 +95,8 @@ class Goodput:
         self._step, self._open_s = sample.step, stalled_s
         if stretch.seconds > 0:
             self.step_s = stretch.seconds / (stretch.last - stretch.first)
-            self._credit_first_step()
+            if self._before:
+                self._credit_first_step()
 
     def _credit_first_step(self) -> None:
         """It was over before the run counted as training, and is taken to last as the next do."""
