@@ -5,7 +5,7 @@ const MIN_SPAN = 0.02;
 const TICK_STEPS = [
   ...[0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30],
   ...[1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720].map((minutes) => minutes * 60),
-  ...[1, 2, 7, 14, 28, 91, 364].map((days) => days * 86400),
+  ...[1, 2, 4, 7, 14, 28, 91, 364].map((days) => days * 86400),
 ];
 
 const gaps = (() => {
@@ -43,7 +43,7 @@ const view = {
   ticks: [],
   listeners: [],
 
-  x: (time) => +(((placeOf(time) - view.from) / view.span) * view.width).toFixed(1),
+  x: (time) => Math.round(((placeOf(time) - view.from) / view.span) * view.width * 10) / 10,
   inside: (time) => clamp(view.x(time), 0, view.width),
   placeAt: (x) => view.from + (x / view.width) * view.span,
   timeAt: (x) => timeOf(view.placeAt(x)),

@@ -62,7 +62,7 @@ class CurveRow extends Row {
     if (!Number.isFinite(value)) return 0;
     const share = (this.scaled(value) / 2 - this.low) / (this.high - this.low);
     const y = this.height - 6 - share * (this.height - 6 - this.top);
-    return Number.isNaN(y) ? Infinity : +y.toFixed(1); // The logarithm of what is negative.
+    return Number.isNaN(y) ? Infinity : Math.round(y * 10) / 10; // NaN: a negative's logarithm.
   }
 
   /** Of the points beside the pointer, the nearest; a spike is too thin to be hit exactly. */

@@ -81,7 +81,8 @@ class NodeMap extends Row {
 
   shapes() {
     const failures = view.visible(this.items);
-    const behind = [path("field", box(0, 0, view.width, this.height)), backdrop.shapes(this.height)];
+    const field = path("field", box(0, 0, view.width, this.height));
+    const behind = [field, backdrop.shapes(this.height)];
     if (failures.length <= 60) {
       return [...behind, failures.map((each) => mark("failure", view.x(each.time), this.y(each)))];
     }

@@ -32,10 +32,10 @@ function neighbouringFailure(direction) {
   return failures[direction > 0 ? from : to - 1];
 }
 
+/** Returns whether the width of the plots has changed. */
 function measure() {
-  const style = getComputedStyle(document.documentElement);
-  const [gutter, margin] = ["--gutter", "--margin"].map((name) => style.getPropertyValue(name));
-  const width = Math.max(byId("chart").clientWidth - parseInt(gutter) - parseInt(margin), 60);
+  const gutter = byId("axis").querySelector(".label").offsetWidth;
+  const width = Math.max(byId("chart").clientWidth - gutter - 20, 60);
   return view.width !== (view.width = width);
 }
 
@@ -76,6 +76,8 @@ function showChart() {
     byId("next").disabled = !neighbouringFailure(1);
     rememberView();
   });
+  const longest = nodes.reduce((most, node) => Math.max(most, node.name.length), 0);
+  document.documentElement.style.setProperty("--names", `${7 * longest + 64}px`);
   measure();
   showAddress();
   lanes.begin();
