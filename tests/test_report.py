@@ -1,11 +1,13 @@
 """``report``: the ways to upload, what is committed, and what is refused."""
 
+import functools
 import itertools
 import json
 import math
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,10 @@ def test_local_files_are_deleted_when_asked_but_never_the_run(notebook):
         train.report({}, make("kept"), None, Mode.ASYNC, False)
         train.report({}, make("gone"), None, Mode.SYNC, True)
         train.report({}, train.get_checkpoint(), None, Mode.ASYNC)
+        train.report({}, make("nested", "model/file"))
+        train.report({}, Checkpoint(f"{train.get_checkpoint().path}/model"), None, Mode.ASYNC)
+        os.symlink("kept", "last")
+        train.report({}, Checkpoint("last"), None, Mode.ASYNC)
         run = notebook.run_dir
         for path in (run, notebook.folder, "link", "link/run/", run / "checkpoints", f"{run}/.."):
             with pytest.raises(ValueError, match="would delete the run's folder"):
@@ -130,7 +136,9 @@ def test_local_files_are_deleted_when_asked_but_never_the_run(notebook):
 
     result = fit(notebook, function)
     assert (os.path.exists("kept"), os.path.exists("gone")) == (True, False)
-    assert [files_in(c.path) for c, _ in result.best_checkpoints] == [["file", "outlast.json"]] * 3
+    assert not os.path.lexists("last")
+    held = [files_in(checkpoint.path)[0] for checkpoint, _ in result.best_checkpoints]
+    assert held == ["file", "file", "file", "model/file", "file", "file"]
 
 
 def test_an_upload_function_replaces_the_upload(notebook):
@@ -215,6 +223,16 @@ def unstorable():
     train.report({"when": object()})
 
 
+def vanishing():
+    def slowly(checkpoint, name):
+        kit.wait_for(f"gone{rank()}")
+        return train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
+
+    with saved(1) as checkpoint:
+        train.report({}, checkpoint, None, Mode.ASYNC, None, slowly)
+    kit.once(f"gone{rank()}")
+
+
 def with_a_pipe():
     os.mkfifo(Path(make(f"{rank()}").path, "pipe"))
     train.report({}, Checkpoint(f"{rank()}"))
@@ -229,6 +247,7 @@ def with_a_pipe():
         (apart, "different folders"),
         (huge, "the limit is 1 MiB"),
         (unstorable, "'when' is a object, which cannot be stored"),
+        (vanishing, "The checkpoint to upload is gone"),
         (with_a_pipe, "pipe"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -245,15 +264,69 @@ def test_a_mistake_is_named_and_nothing_committed_is_lost(notebook, mistake, tex
     assert not (notebook.folder / "outside").exists()
 
 
+def test_a_folder_that_retention_has_deleted_is_not_reported_again(notebook):
+    def function():
+        place = train.get_context().get_storage().build_checkpoint_path_from_name
+        for name in "aba":
+            train.report({}, make(place(name)), checkpoint_upload_mode=Mode.NO_UPLOAD)
+            listing()
+
+    with pytest.raises(train.WorkerGroupError, match="a folder of its own"):
+        fit(notebook, function, kept=(1,))
+    assert outlast.verify(notebook.run_dir).path.endswith("checkpoints/b")
+
+
+def test_an_upload_function_never_gets_a_kept_checkpoints_name(notebook):
+    def beside(checkpoint, name):
+        return Checkpoint(checkpoint.to_directory(notebook.run_dir / name))
+
+    for number in (1, 2):
+        options = {"checkpoint_dir_name": "latest", "checkpoint_upload_fn": beside}
+        result = fit(notebook, functools.partial(report, {}, number, **options))
+    assert [loaded(checkpoint) for checkpoint, _ in result.best_checkpoints] == [1, 2]
+
+
+def test_all_that_a_script_has_put_in_place_is_in_the_manifest(notebook):
+    def function():
+        persist = train.get_context().get_storage().persist_current_checkpoint
+        persist(make("one", ".draft-notes"), "both")
+        train.report({}, persist(make("two", "b"), "both"), None, Mode.NO_UPLOAD)
+
+    manifest = Path(fit(notebook, function).checkpoint.path, "outlast.json")
+    assert list(json.loads(manifest.read_text())["body"]["files"]) == [".draft-notes", "b"]
+
+
+def test_other_ranks_threads_and_forks_know_where_things_stand(notebook):
+    def validate(checkpoint):
+        kit.wait_for("asked")
+        return {}
+
+    def function():
+        for number in (1, 2):
+            train.report({}) if rank() == 0 else report({}, number, validation=number == 2)
+            train.get_checkpoint()
+        with ThreadPoolExecutor(3) as pool:
+            waiting = [pool.submit(listing) for _ in range(3)]
+            listing(timeout_s=0.2)
+            notebook.allow("asked")
+        assert [each.result() for each in waiting] == [[({}, "VALIDATED")]] * 3
+        if (child := os.fork()) == 0:
+            os._exit(rank() + 7)
+        return loaded(train.get_checkpoint()), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    config = train.ValidationConfig(validate)
+    assert fit(notebook, function, 2, kept=(1,), validation_config=config).return_value == (2, 7)
+
+
 def test_metrics_come_back_as_they_were(notebook):
     def function():
         import numpy
 
-        report({"a": [1, 2.5, None], "b": {"c": True}, "d": numpy.float32(0.5)}, 0)
+        report({"a": [1, 2.5, None], "b": {"c": True}, "d": numpy.float32(0.5), "e": "inf"}, 0)
         report({"nan": math.nan, "low": -math.inf}, 0)
 
     (_, plain), (_, odd) = fit(notebook, function).best_checkpoints
-    assert plain == {"a": [1, 2.5, None], "b": {"c": True}, "d": 0.5}
+    assert plain == {"a": [1, 2.5, None], "b": {"c": True}, "d": 0.5, "e": "inf"}
     assert math.isnan(odd["nan"])
     assert odd["low"] == -math.inf
 

@@ -63,6 +63,8 @@ def test_a_torch_trainer_has_a_process_group_and_rays_helpers(notebook):
         model = prepare_model(torch.nn.Linear(1, 1, bias=False))
         loader = prepare_data_loader(torch.utils.data.DataLoader(torch.arange(8.0)[:, None], 4))
         (batch,) = loader
+        with pytest.raises(ValueError, match="own sampler"):
+            prepare_data_loader(torch.utils.data.DataLoader([1], batch_sampler=[[0]]))
         model(batch).sum().backward()
         return batch.flatten().tolist(), model.module.weight.grad.item(), get_device().type
 

@@ -1,5 +1,6 @@
 """Checkpoints that are folders of a script's own files: copying, summing and checking them."""
 
+import errno
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,8 @@ def download(source: Storage, target: Storage) -> None:
 
     def copy(name: str) -> None:
         plain = _Summed(source, name, sizes[name], lambda: None).chunks()
+        if target.names(name):
+            raise IsADirectoryError(errno.EISDIR, "A folder is in the way", target.locate(name))
         target.remove(name)
         target.add(
             name, _checked(reader, name) if reader and name in listed else plain, sizes[name]

@@ -64,7 +64,8 @@ class Ledger:
         journal, storage = self._journal, self._storage
         taken = self._in_use if storage.renames else journal.reserved
         names = (f"{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
-        folders = (f"{CHECKPOINTS}/{each}" for each in names if each not in journal.entries)
+        free = (each for each in names if not {each, f"../{each}"} & journal.entries.keys())
+        folders = (f"{CHECKPOINTS}/{each}" for each in free)
         folder = next(f for f in folders if f not in taken and not storage.names(f))
         journal.append(Reserved(folder))
         self._in_use.add(folder)

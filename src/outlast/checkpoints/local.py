@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
@@ -155,7 +156,7 @@ def _walk(path: str, name: str, above: list[tuple[int, int]]) -> Iterator[tuple[
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
     else:  # A pipe or a device fails here, as what is not a folder.
         for child in sorted(os.listdir(path)):
-            if not child.startswith(_DRAFT):
+            if not re.fullmatch(rf"\{_DRAFT}[0-9a-f]{{16}}", child):
                 yield from _walk(
                     f"{path}/{child}", f"{name}/{child}".lstrip("/"), [*above, identity]
                 )

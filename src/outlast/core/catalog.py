@@ -61,6 +61,7 @@ class Catalog:
     def __init__(self, entries: Iterable[Entry] = (), *, unreadable: bool = False) -> None:
         self._entries = {entry.name: entry for entry in entries}
         self.pending = {e.name: e for e in self.entries if e.status == "pending_validation"}
+        self.pruned: set[str] = set()  # The folders of reports that were deleted in this launch.
         self._rejected: list[str] = []
         self._had_any = unreadable or bool(self._entries)
 

@@ -20,7 +20,7 @@ class Inquiries:
         self._catalog = catalog
         self._uploads = uploads
         self._scans = scans
-        self._asked: dict[str, dict[Worker, int]] = {}
+        self._asked: dict[str, set[tuple[Worker, int]]] = {}
         self._checking = False
         self._checked: Entry | None = None  # In this launch.
 
@@ -29,16 +29,16 @@ class Inquiries:
         self._checked = None
 
     def on_ask(self, worker: Worker, ask: Ask) -> None:
-        if ask.what == "now":  # It has given up waiting.
-            for askers in self._asked.values():
-                askers.pop(worker, None)
-        self._asked.setdefault(ask.what, {})[worker] = ask.call
+        for calls in self._asked.values():
+            calls.discard((worker, ask.call))
+        if ask.what != "nothing":
+            self._asked.setdefault(ask.what, set()).add((worker, ask.call))
 
     def advance(self) -> None:
         for what in list(self._asked):
             entries = self._latest() if what == "latest" else self._listing(what)
             if entries is not None:
-                for worker, call in self._asked.pop(what).items():
+                for worker, call in self._asked.pop(what):
                     self._answer(worker, call, entries)
 
     def _listing(self, what: str) -> list[Entry] | None:

@@ -43,14 +43,19 @@ def freeze(given: object, what: str, leaf: Callable[[str, Any], Any]) -> Metrics
             raise UsageError(f"{what} are too large: the limit is 1 MiB")
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             value = value.tolist()
-        if value is None or isinstance(value, bool) or (type(value) is int and abs(value) < 2**63):
+        if (
+            value is None
+            or isinstance(value, bool)
+            or (type(value) is int and -(2**63) <= value < 2**64)
+        ):
             return value
         if isinstance(value, int | float):
             return storable(float(value))
         if isinstance(value, str):
-            return value.encode(errors="backslashreplace").decode()
+            text = value.encode(errors="backslashreplace").decode()
+            return f"\\{text}" if text.lstrip("\\") in _NOT_FINITE else text
         if isinstance(value, Mapping):
-            keys = [copy(name, str(key), depth) for key in value]
+            keys = [str(key).encode(errors="backslashreplace").decode() for key in value]
             return {k: copy(k, v, depth + 1) for k, v in zip(keys, value.values(), strict=True)}
         if isinstance(value, list | tuple):
             return [copy(name, item, depth + 1) for item in value]
@@ -64,12 +69,14 @@ def freeze(given: object, what: str, leaf: Callable[[str, Any], Any]) -> Metrics
 
 
 def thaw(value: Any) -> Any:
-    """Undoes ``storable``, all the way down."""
+    """Undoes ``storable``, and the backslash that sets a user's own ``"nan"`` apart."""
     if isinstance(value, dict):
         return {key: thaw(item) for key, item in value.items()}
     if isinstance(value, list):
         return [thaw(item) for item in value]
-    return float(value) if value in _NOT_FINITE else value
+    if isinstance(value, str) and value.lstrip("\\") in _NOT_FINITE:
+        return value[1:] if value.startswith("\\") else float(value)
+    return value
 
 
 def scalars(metrics: Metrics) -> Metrics:

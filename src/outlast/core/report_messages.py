@@ -60,10 +60,13 @@ class Delivered(Message):
 
 
 class Ask(Message):
-    """For the checkpoint to resume from, or for the catalog once it has come this far."""
+    """For the checkpoint to resume from, or for the catalog once it has come this far.
+
+    A call that asks for ``nothing`` has given up waiting.
+    """
 
     call: int
-    what: Literal["latest", "now", "committed", "validated"]
+    what: Literal["latest", "now", "committed", "validated", "nothing"]
 
 
 class Answer(Message):

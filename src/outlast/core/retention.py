@@ -9,5 +9,7 @@ from outlast.core.records import CheckpointDeleted
 def prune(context: Context, catalog: Catalog) -> None:
     for old in catalog.surplus(context.settings.keep, context.settings.score):
         catalog.remove(old.name)
+        if old.kind == "files":
+            catalog.pruned.add(old.folder)
         context.actions.append(Delete(old))
         context.log(CheckpointDeleted(old.name))

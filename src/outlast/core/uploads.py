@@ -118,10 +118,19 @@ class Uploads:
         in_use = {entry.folder for entry in self._catalog.entries} if self._debris else set()
         self._context.actions += [Discard(f) for f in self._debris if f not in in_use]
         self._debris, self.latest = [], None
+        self._catalog.pruned.clear()
 
     def _proceed(self, upload: Upload) -> None:
         folder, stamp = upload.folder, upload.stamp
         assert folder is not None
+        if folder in self._catalog.pruned and folder != upload.reserved:
+            self._refuse(
+                upload,
+                f"{folder} held an earlier checkpoint, which was deleted while the script may have"
+                " been writing there again. Give each checkpoint a folder of its own.",
+            )
+            self.advance()
+            return
         upload.busy = True
         if upload.unscanned:
             self._scans.start(

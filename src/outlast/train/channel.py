@@ -56,6 +56,8 @@ class Channel:
             self.send(Ask(call, what))
             whole = self._wait(lambda: bool(answers) and not answers[-1].more, timeout_s)
             del self._answers[call]
+        if not whole:
+            self.send(Ask(call, "nothing"))
         return [entry for answer in answers for entry in answer.entries] if whole else None
 
     def should_stop(self) -> bool:

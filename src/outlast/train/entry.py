@@ -32,8 +32,9 @@ def main(work_path: str, news: str, value_path: str) -> None:
     try:
         work = parcels.open_work(work_path)
         function, config, torch_config = pickle.loads(work.training)
-        value = running.call(function, config, torch_config, work.gpus_per_worker, session.context)
-        session.flush()
+        with running.process_group(torch_config, work.gpus_per_worker, session.context):
+            value = running.call(function, config)
+            session.flush()  # An upload may need the group.
         if rank == 0:
             with open(value_path, "wb") as file:
                 file.write(_pickled(value))

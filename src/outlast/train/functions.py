@@ -87,7 +87,8 @@ def get_all_reported_checkpoints(
 
 
 def get_context() -> TrainContext:
-    return _current().context
+    """Also in a process that a worker has forked, such as a data loader's."""
+    return (_session if _session and not local_sessions else _current()).context
 
 
 def should_stop() -> bool:

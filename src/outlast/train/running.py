@@ -23,21 +23,19 @@ def takes_config(function: object) -> bool:
     raise UsageError(f"the training function must take the config or nothing, not {signature}")
 
 
-def call(
-    function: Callable[..., Any],
-    config: Any,
-    torch_config: TorchConfig | None,
-    gpus_per_worker: float,
-    context: TrainContext,
-) -> Any:
+def call(function: Callable[..., Any], config: Any) -> Any:
     first = next(iter(inspect.signature(function).parameters.values()), None)
     optional = first is not None and first.default is not first.empty
-    arguments = [{} if config is None else config]
     if not takes_config(function) or (optional and config is None):
-        arguments = []
-    if torch_config is None:
-        return function(*arguments)
-    from outlast.train import process_group
+        return function()
+    return function({} if config is None else config)
 
-    with process_group.made(torch_config, gpus_per_worker, context):
-        return function(*arguments)
+
+def process_group(
+    config: TorchConfig | None, gpus_per_worker: float, context: TrainContext
+) -> contextlib.AbstractContextManager[None]:
+    if config is None:
+        return contextlib.nullcontext()
+    from outlast.train.process_group import made
+
+    return made(config, gpus_per_worker, context)

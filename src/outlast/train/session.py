@@ -53,6 +53,7 @@ class Session:
         self._rank = self.context.get_world_rank()
         self._one_report = threading.Lock()
         self._latest: tuple[int, Checkpoint] | None = None
+        self._newest_step = 0  # Of a report with a checkpoint, from any rank.
         self._latest_lock = threading.Lock()
         self._uploads: queue.Queue[Callable[[], None]] = queue.Queue()
         self._pid = os.getpid()
@@ -71,6 +72,8 @@ class Session:
         step = passed.step
         if step is None:
             raise Stop
+        if passed.folder:
+            self._newest_step = step
         if passed.latest is not None:
             self._note(*passed.latest)
         if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
@@ -89,7 +92,7 @@ class Session:
             raise Stop
 
     def get_checkpoint(self) -> Checkpoint | None:
-        if self._latest is None:
+        if self._latest is None or self._latest[0] < self._newest_step:
             for entry in self._channel.ask("latest") or []:
                 self._note(entry.step, entry.folder)
         return self._latest[1] if self._latest else None
@@ -134,8 +137,9 @@ class Session:
             self._channel.send(Delivered(step, problem=probe.describe(error).summary))
             raise
         files = run.uploaded.pop(folder, None)
+        ours = request.upload_fn is None and request.mode is not CheckpointUploadMode.NO_UPLOAD
         self._note(step, folder)
-        self._channel.send(Delivered(step, folder, None if request.upload_fn else files))
+        self._channel.send(Delivered(step, folder, files if ours else None))
         if request.delete:
             run.delete_local(checkpoint, folder)
 

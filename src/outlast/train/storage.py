@@ -1,5 +1,6 @@
 """The run's folder, as a worker that reports sees it."""
 
+import errno
 import os
 
 from outlast.checkpoints import folders
@@ -47,11 +48,16 @@ class RunFolder:
             )
 
     def delete_local(self, checkpoint: Checkpoint, delivered: str) -> None:
-        """Spares what is a checkpoint of the run itself."""
-        folder = self.folder_of(checkpoint)
-        if folder and (folder == delivered or self.storage.exists(f"{folder}/{MANIFEST}")):
+        """Spares what is, or lies in, a checkpoint of any run. Of a link, only the link goes."""
+        path = above = resolved(checkpoint.path)
+        if any(lies_in(path, resolved(self.storage.locate(f))) for f in (CHECKPOINTS, delivered)):
             return
-        open_storage(resolved(checkpoint.path)).remove("")
+        while "/" in above.partition("://")[2] or (above and not is_url(path)):
+            if open_storage(above).exists(MANIFEST):
+                return
+            above = above.rpartition("/")[0]
+        link = checkpoint.path.rstrip("/")
+        open_storage(link if os.path.islink(link) else path).remove("")
 
     def upload(self, checkpoint: Checkpoint, folder: str) -> None:
         if self.folder_of(checkpoint) == folder:
@@ -65,6 +71,10 @@ class RunFolder:
                     f"{source.locate(MANIFEST)}: that name is taken by a checkpoint's manifest"
                 ) from None
         sizes, path = folders.listing(source, ""), resolved(checkpoint.path)
+        if not (bool(sizes) if is_url(path) else os.path.isdir(path)):
+            raise FileNotFoundError(
+                errno.ENOENT, "The checkpoint to upload is gone", checkpoint.path
+            )
         if lies_in(self._resolved, path):  # The run must not be copied into itself.
             ours = [f"{self._resolved}/{name}" for name in OWN_NAMES]
             sizes = {

@@ -42,7 +42,9 @@ def prepare_model(
     if not dist.is_initialized():
         raise UsageError("prepare_model needs a process group: use TorchTrainer, or make one")
     if parallel_strategy == "ddp":
-        return DistributedDataParallel(model, **parallel_strategy_kwargs or {})
+        device = next(model.parameters()).device
+        options = {"device_ids": [device]} if device.type == "cuda" else {}
+        return DistributedDataParallel(model, **options | (parallel_strategy_kwargs or {}))
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     return FullyShardedDataParallel(model, **parallel_strategy_kwargs or {})
@@ -63,7 +65,7 @@ def prepare_data_loader(
     iterable = isinstance(loader.dataset, data.IterableDataset)
     if add_dist_sampler and context.get_world_size() > 1 and not divided and not iterable:
         plain = type(loader.sampler) in (data.SequentialSampler, data.RandomSampler)
-        if not plain or type(loader.batch_sampler) not in (data.BatchSampler, type(None)):
+        if not plain or (loader.batch_sampler is not None and loader.batch_size is None):
             raise UsageError(
                 "prepare_data_loader would drop this loader's own sampler: divide the data there,"
                 " and pass add_dist_sampler=False"

@@ -105,13 +105,9 @@ class DataParallelTrainer:
         session = LocalSession(LocalTrainContext(name))
         functions.local_sessions.append(session)
         try:
-            value = running.call(
-                self.train_loop_per_worker,
-                self.train_loop_config,
-                self._torch_config,
-                self.scaling_config.num_gpus_per_worker,
-                session.context,
-            )
+            gpus = self.scaling_config.num_gpus_per_worker
+            with running.process_group(self._torch_config, gpus, session.context):
+                value = running.call(self.train_loop_per_worker, self.train_loop_config)
         finally:
             functions.local_sessions.remove(session)
         metrics = session.last.given_metrics if session.last else None
