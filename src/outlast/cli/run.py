@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from typing import TYPE_CHECKING, Any
 
 from outlast.cli import parsing
@@ -126,8 +127,10 @@ def main(argv: list[str]) -> int:
         )
         return 0
     from outlast.agent import node
+    from outlast.worker import tracing
 
-    return node.run(prepare(argv, scheduled=True)).code
+    # A drill's runs are no business of the scheduler's: one must never requeue the allocation.
+    return node.run(prepare(argv, scheduled=tracing.VARIABLE not in os.environ)).code
 
 
 def prepare(argv: list[str], *, scheduled: bool = False) -> "Launch":

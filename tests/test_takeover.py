@@ -1,0 +1,33 @@
+"""The core, when a signal reaches a new coordinator before the other nodes do."""
+
+from outlast.core.actions import Close, Received, Send
+from outlast.core.catalog import Catalog
+from outlast.core.job import Job
+from outlast.core.messages import Capture, Drain, End, Join, Parked, Standing, Survivor
+from outlast.core.values import Settings, Stamp
+
+
+def take_over(drain):
+    """A spare leads and gets ``drain``. Then comes the node that has the only state."""
+    job = Job(
+        Settings(max_nodes=2), Catalog(), run_id="", term=2, own_node="a", succession="crash", now=0
+    )
+    survivor = Survivor("1.1", 0, 0, False, Parked("interrupted", Stamp(1, 0, 40)))
+    spare = Join("a", "192.0.2.1", 1, 1, standing=Standing(0, heirs=1))
+    heir = Join("b", "192.0.2.2", 1, 1, survivors=[survivor], standing=Standing(0, 0, 1, True))
+    events = [Received("a", spare), Received("a", drain), Received("b", heir)]
+    actions = [action for now, event in enumerate(events) for action in job.handle(event, now)]
+    commands = [action.command for action in actions if isinstance(action, Send)]
+    assert not any(isinstance(command, End) for command in commands)
+    return [getattr(command, "order", None) for command in commands], actions
+
+
+def test_its_own_drain_does_not_stop_the_others():
+    orders, actions = take_over(Drain("SIGTERM"))
+    assert not any(orders)
+    assert actions[-1] == Close(None)
+
+
+def test_a_stop_saves_the_others_state():
+    orders, _ = take_over(Drain("SIGUSR1", whole_job=True))
+    assert [order.stamp.step for order in orders if isinstance(order, Capture)] == [40]
