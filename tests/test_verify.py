@@ -15,6 +15,7 @@ import xxhash
 import outlast
 from outlast.checkpoints import sealed, series, shards
 from outlast.checkpoints.formats import files
+from outlast.checkpoints.inventory import Inventory
 from outlast.checkpoints.journal import Committed, Journal
 from outlast.checkpoints.local import LocalStorage
 from outlast.checkpoints.manifest import Manifest, write_shard
@@ -257,6 +258,23 @@ def test_a_file_that_is_overwritten_tells_its_step_by_its_contents(tmp_path):
     for number in (1, 2):
         file = save({"step": number}, tmp_path / "ckpt.pt")
         assert newest_saved(tmp_path) == (number, str(file))
+
+
+def test_a_log_beside_a_checkpoint_does_not_make_it_new(tmp_path):
+    for name in ("model.pt", "optimizer.pt"):
+        os.utime(save(weights(), tmp_path / name), (1, 1))
+    before = Inventory.take(str(tmp_path))
+    (tmp_path / "train.log").write_text("got SIGTERM")
+    assert Inventory.take(str(tmp_path)).new_since(before) is None
+    save(weights(), tmp_path / "model.pt")
+    assert Inventory.take(str(tmp_path)).new_since(before).path == str(tmp_path)
+
+
+def test_an_overwritten_file_is_new_by_its_step_where_no_clock_tells(tmp_path):
+    os.utime(save({"step": 1}, tmp_path / "last.pt"), (1, 1))
+    before = Inventory.take(str(tmp_path))
+    os.utime(file := save({"step": 2}, tmp_path / "last.pt"), (1, 1))
+    assert Inventory.take(str(tmp_path)).new_since(before) == (2, str(file))
 
 
 def test_an_empty_step_folder_is_incomplete(tmp_path):

@@ -5,6 +5,7 @@ import itertools
 import os
 from dataclasses import dataclass
 
+from outlast.checkpoints.formats import loose
 from outlast.checkpoints.formats.files import Place
 from outlast.checkpoints.formats.inspection import Progress
 from outlast.checkpoints.series import series_in
@@ -12,6 +13,7 @@ from outlast.checkpoints.verdict import Verification
 from outlast.checkpoints.verification import Saved, examine, newest_saved
 
 _MOST_FILES = 10_000
+_TENSOR_SUFFIXES = (*loose.SUFFIXES, *loose.AMBIGUOUS_SUFFIXES, ".distcp", ".metadata")
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Inventory:
         """It need not have the highest step: a crash may have left a later one half written."""
         if self.written_at > before.written_at and self.saved:
             return self.saved[0]
-        known = {each.path for each in before.saved}
-        return next((each for each in self.saved if each.path not in known), None)
+        known = set(before.saved)
+        return next((each for each in self.saved if each not in known), None)
 
     def verify(self, saved: Saved, progress: Progress | None) -> Verification:
         """The newest is judged together with its tracker, as a resume would meet it."""
@@ -47,9 +49,11 @@ class Inventory:
 
 
 def _written_at(path: str) -> float:
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    """Where there are tensor files, only they count: a log may be written beside them."""
+    below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    files = list(itertools.islice(below, _MOST_FILES)) if os.path.isdir(path) else [path]
     times = [0.0]
-    for file in itertools.islice(files, _MOST_FILES) if os.path.isdir(path) else [path]:
+    for file in [file for file in files if file.endswith(_TENSOR_SUFFIXES)] or files:
         with contextlib.suppress(OSError):
             times.append(os.stat(file).st_mtime)
     return max(times)

@@ -127,7 +127,7 @@ def _numbered(place: Place) -> list[Candidate]:
             continue
         if name.endswith(".ckpt") or (place / name).is_folder:
             groups[order, name].append(name)
-        elif loose.kind_of(place, name, sniff=name.endswith((".bin", ".pkl", ".tar"))):
+        elif loose.kind_of(place, name, sniff=name.endswith(loose.AMBIGUOUS_SUFFIXES)):
             groups[order, ""].append(name)
     by_epoch = all(epoch >= 0 for (epoch, _), _ in groups)
     candidates = []

@@ -11,6 +11,7 @@ from outlast.checkpoints.formats.inspection import Inspection
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 SUFFIXES = (*TORCH_SUFFIXES, safetensors.SUFFIX)
+AMBIGUOUS_SUFFIXES = (".bin", ".pkl", ".tar")  # Only their first bytes tell.
 INDEX_SUFFIXES = (".safetensors.index.json", ".bin.index.json")
 _TORCH_NAMES = ("pytorch_model", "adapter_model", "optimizer", "scheduler", "training_args")
 
@@ -47,7 +48,7 @@ def files_in(place: Place) -> list[str]:
         if not name.startswith(".")
         and (
             name.endswith(INDEX_SUFFIXES)
-            or kind_of(place, name, sniff=name.endswith((".bin", ".pkl", ".tar")))
+            or kind_of(place, name, sniff=name.endswith(AMBIGUOUS_SUFFIXES))
         )
         and not (name.endswith(".ckpt") and (place / name).is_folder)
     ]
