@@ -277,6 +277,14 @@ def test_an_overwritten_file_is_new_by_its_step_where_no_clock_tells(tmp_path):
     assert Inventory.take(str(tmp_path)).new_since(before) == (2, str(file))
 
 
+def test_a_new_checkpoint_is_judged_alone_in_a_folder_named_like_a_step(tmp_path):
+    cut(save(weights(), tmp_path / "model_7/weights_100.pt"))
+    file = save(weights(), tmp_path / "model_7/weights_200.pt")
+    inventory = Inventory.take(str(file.parent))
+    result = inventory.verify(inventory.newest, None)
+    assert (result.good, result.path, result.step) == (True, str(file), 200)
+
+
 def test_an_empty_step_folder_is_incomplete(tmp_path):
     older = save_dcp(weights(), tmp_path / "step_1")
     (tmp_path / "step_2").mkdir()

@@ -45,7 +45,9 @@ class Inventory:
 
     def verify(self, saved: Saved, progress: Progress | None) -> Verification:
         """The newest is judged together with its tracker, as a resume would meet it."""
-        return examine(self.folder if saved == self.newest else saved.path, progress=progress)
+        if saved == self.newest:
+            return examine(self.folder, progress=progress, holds_series=True)
+        return examine(saved.path, progress=progress)
 
 
 def _written_at(path: str) -> float:

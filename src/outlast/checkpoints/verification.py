@@ -56,10 +56,11 @@ def examine(
     quick: bool = False,
     every: bool = False,
     progress: Progress | None = None,
+    holds_series: bool = False,
 ) -> Verification:
     """``verify``, with ``progress`` called from any thread, one call at a time."""
     place, judge = _place(location), _Judge(quick, progress)
-    series = series_in(place)
+    series = series_in(place, expected=holds_series)
     if series is None:
         result = judge(Candidate(place, naming.step_in(place.name), format=""), expectations)
         if result.format is None:
