@@ -207,6 +207,12 @@ def test_state_files_as_people_write_them(tmp_path, contents):
     assert (state.container, state.checkpoint_dir) == ("a", "/b c=d")
 
 
+@pytest.mark.timeout(30)
+def test_a_state_file_with_a_very_long_gap_is_read_at_once(tmp_path):
+    (tmp_path / "state").write_text(f"container_name=a{' ' * 10**6}b  # c")
+    assert state_file.read(str(tmp_path / "state")).container.split() == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("contents", "complaint"),
     [

@@ -67,7 +67,7 @@ def _value(text: str, where: str) -> str:
     elif text.startswith(("'", '"')):
         raise UsageError(f"{where}: the quotes in {text!r} do not enclose the whole value")
     else:
-        value = re.sub(r"\s+#.*", "", text).replace("\\ ", " ")
+        value = re.split(r"\s#", text)[0].rstrip().replace("\\ ", " ")
     if not text.startswith("'") and re.search(r"\$[\w{(]|`", value):
         raise UsageError(f"{where}: {value!r} needs a shell to expand it; write it out")
     return value
