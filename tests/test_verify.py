@@ -14,7 +14,7 @@ import xxhash
 
 import outlast
 from outlast.checkpoints import sealed, series, shards
-from outlast.checkpoints.formats import files
+from outlast.checkpoints.formats import archives, files
 from outlast.checkpoints.inventory import Inventory
 from outlast.checkpoints.journal import Committed, Journal
 from outlast.checkpoints.local import LocalStorage
@@ -283,6 +283,22 @@ def test_a_new_checkpoint_is_judged_alone_in_a_folder_named_like_a_step(tmp_path
     inventory = Inventory.take(str(file.parent))
     result = inventory.verify(inventory.newest, None)
     assert (result.good, result.path, result.step) == (True, str(file), 200)
+
+
+@pytest.mark.parametrize("old_format", [False, True])
+def test_a_checkpoint_that_is_only_past_a_limit_is_not_passed_over(
+    tmp_path, monkeypatch, old_format
+):
+    monkeypatch.setattr(archives, "MAX_METADATA_BYTES", 2**16)
+    older = save(weights(), tmp_path / "step_1/a.pt").parent
+    options = {"_use_new_zipfile_serialization": not old_format}
+    save({"text": "x" * 2**17}, tmp_path / "step_2/a.pt", **options)
+    with pytest.raises(outlast.CheckpointError, match=r"step_2/a\.pt .* past the limit"):
+        newest_good(tmp_path)
+    result = outlast.verify(tmp_path)
+    assert (result.exit_code, result.newest_good) == (1, str(older))
+    cut(save(weights(), tmp_path / "step_2/b.pt"))
+    assert newest_good(tmp_path)[0] == str(older)
 
 
 def test_an_empty_step_folder_is_incomplete(tmp_path):

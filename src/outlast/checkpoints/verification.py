@@ -111,12 +111,23 @@ def newest_saved(folder: str | os.PathLike[str]) -> Saved | None:
 def newest_good(
     folder: str | os.PathLike[str], progress: Progress | None = None
 ) -> tuple[str | None, list[str]]:
-    """The newest checkpoint there that fully verifies, and why each newer one was passed over."""
+    """The newest checkpoint there that fully verifies, and why each newer one was passed over.
+
+    Raises ``Unreadable`` rather than pass over one that is only past a limit: it may be whole.
+    """
     place, judge = _place(os.fspath(folder)), _Judge(progress=progress)
     if (series := series_in(place, expected=True)) is not None:
-        return judge.newest_good(series)
-    result = judge(Candidate(place, None, format=""), _NOTHING)
-    return (result.path, []) if result.good else (None, [_reason(result)] if result.format else [])
+        path, reasons = judge.newest_good(series)
+    elif result := judge(Candidate(place, None, format=""), _NOTHING):
+        path, reasons = result.path, []
+    else:
+        path, reasons = None, [_reason(result)] if result.format else []
+    if judge.undecided:
+        raise Unreadable(
+            f"{_reason(judge.undecided[0])}. That checkpoint may be whole, so it is not passed"
+            " over: name it to the script yourself, or move it away."
+        )
+    return path, reasons
 
 
 def _place(location: str) -> Place:
@@ -153,6 +164,7 @@ class _Judge:
         self._quick, self._progress = quick, progress
         self._results: dict[str, Verification] = {}
         self.intact: dict[str, bool] = {}  # Whatever was expected of it.
+        self.undecided: list[Verification] = []  # Those with no fault but being past a limit.
 
     def __call__(self, candidate: Candidate, expectations: Expectations) -> Verification:
         place = candidate.place
@@ -189,6 +201,8 @@ class _Judge:
             checks=tuple(inspection.checks),
             not_checked=tuple(inspection.not_checked),
         )
+        if inspection.problems and not inspection.damaged:
+            self.undecided.append(result)
         return result
 
     def newest_good(self, series: Series) -> tuple[str | None, list[str]]:

@@ -12,8 +12,10 @@ from outlast.checkpoints.formats.files import (
     CHUNK_BYTES,
     MAX_METADATA_BYTES,
     Damage,
+    PastLimit,
     Source,
     clip,
+    too_large,
 )
 from outlast.checkpoints.formats.pickles import Record
 from outlast.checkpoints.shards import ITEM_BYTES
@@ -102,7 +104,7 @@ class Archive:
             self.members[name] = Member(name, start, self._start + end, info)
         expanded = sum(info.file_size for info in infos)
         if expanded > _MAX_EXPANSION * (self._end - self._start) + 2**16:
-            raise Damage(f"is compressed past the limit of {_MAX_EXPANSION} to 1")
+            raise PastLimit(f"is compressed past the limit of {_MAX_EXPANSION} to 1")
         if "data.pkl" not in self.members:
             raise Damage("is a zip without torch.save's data.pkl")
         if "version" not in self.members and ".data/version" not in self.members:
@@ -157,7 +159,7 @@ class Archive:
 
     def _contents(self, member: Member) -> bytes:
         if (size := member.info.file_size) > MAX_METADATA_BYTES:
-            raise Damage(f"has {size} bytes of metadata, past the limit of 256 MiB")
+            raise too_large(size)
         return b"".join(map(bytes, self.stream(self._source, member)))
 
     def load(self) -> Any:
@@ -199,8 +201,10 @@ class Archive:
                     parts.append(part)
                 break
             except pickles.CutShort:
-                if length >= most:
+                if length >= self._end - self._start == most:
                     raise
+                if length >= most:
+                    raise PastLimit("has a pickle that runs past the limit of 256 MiB") from None
                 length *= 8
         value, keys = parts[3:]
         named = type(keys) is list and all(type(key) is str and len(key) < 100 for key in keys)

@@ -25,6 +25,14 @@ class Damage(Exception):
     """What is wrong with a file, worded to follow its name."""
 
 
+class PastLimit(Damage):
+    """The file may be whole, but is more than is read here."""
+
+
+def too_large(length: int) -> PastLimit:
+    return PastLimit(f"has {length} bytes of metadata, past the limit of 256 MiB")
+
+
 def clip(text: str, length: int = 300) -> str:
     return text if len(text) <= length else f"{text[:length]}..."
 
@@ -158,7 +166,7 @@ class Source:
         if (held := self._held(offset, length)) is not None:
             return bytes(held)
         if length > MAX_METADATA_BYTES:
-            raise Damage(f"has {length} bytes of metadata, past the limit of 256 MiB")
+            raise too_large(length)
         start = max(offset - _BLOCK_BYTES // 2, 0)  # A zip is read from its end backwards.
         block = self.hold(start, min(offset + length + _BLOCK_BYTES, self.size))
         if len(block) > CHUNK_BYTES:

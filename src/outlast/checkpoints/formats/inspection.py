@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from outlast.checkpoints.formats import trees
-from outlast.checkpoints.formats.files import CHUNK_BYTES, Damage, Place, Source, clip
+from outlast.checkpoints.formats.files import CHUNK_BYTES, Damage, PastLimit, Place, Source, clip
 from outlast.checkpoints.verdict import Problem
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ class Inspection:
         self.checks: dict[str, None] = {}
         self.not_checked: dict[str, None] = {}
         self.warnings: list[str] = []
+        self.damaged = False  # Whether any problem is more than a limit of ours.
         self._problems: dict[Problem, None] = {}
         self._counts: Counter[str] = Counter()
         self._deferred: list[tuple[Source, int, int, Callable[[Source], None]]] = []
@@ -54,6 +55,10 @@ class Inspection:
         return found + more
 
     def problem(self, name: str, message: str, tensor: str | None = None) -> None:
+        self.damaged = True
+        self._record(name, message, tensor)
+
+    def _record(self, name: str, message: str, tensor: str | None) -> None:
         file = (self.place / clip(name, 1000)).location
         problem = Problem(file=file, message=message, tensor=tensor and clip(tensor, 1000))
         with self._lock:
@@ -73,6 +78,8 @@ class Inspection:
         """Damage ends the block, and becomes a problem of that file."""
         try:
             yield
+        except PastLimit as limit:
+            self._record(name, str(limit), tensor)
         except Damage as damage:
             self.problem(name, str(damage), tensor)
 

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from outlast.checkpoints.formats.files import Damage
+from outlast.checkpoints.formats.files import Damage, PastLimit
 
 MAX_DEPTH = 100
 MAX_OPCODES = 100_000_000
@@ -149,7 +149,7 @@ class _Machine:
                         at, stack = self.at, self.stack
         finally:
             self.at = at
-        raise Damage(f"has a pickle past the limit of {MAX_OPCODES:,} opcodes")
+        raise PastLimit(f"has a pickle past the limit of {MAX_OPCODES:,} opcodes")
 
     def take(self, length: int) -> bytes:
         self.at += length
@@ -324,5 +324,5 @@ def _limit_depth(value: object) -> None:
     raise _too_deep()
 
 
-def _too_deep() -> Damage:
-    return Damage(f"has a pickle that is nested past the limit of {MAX_DEPTH}")
+def _too_deep() -> PastLimit:
+    return PastLimit(f"has a pickle that is nested past the limit of {MAX_DEPTH}")
