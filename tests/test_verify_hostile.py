@@ -101,6 +101,16 @@ def test_metadata_past_the_size_limit_is_refused_unread(tmp_path):
     assert "past the limit" in said(outlast.verify(tmp_path / "a.safetensors"))
 
 
+def test_too_many_opcodes_are_refused_long_before_the_last(monkeypatch):
+    monkeypatch.setattr(pickles, "MAX_OPCODES", 10_000)
+    monkeypatch.setattr(pickles, "_STRETCH_OPCODES", 400)
+    read = []
+    with pytest.raises(Damage, match="past the limit of 10,000 opcodes"):
+        pickles.load(b"N" + b"Q" * 11_000 + b".", read.append)
+    assert len(read) < 400
+    assert pickles.load(b"N" + b"Q" * 9_000 + b".", read.append) is None
+
+
 def test_chunks_shared_through_the_memo_do_not_multiply(tmp_path):
     path = save_dcp(weights(), tmp_path) / ".metadata"
     metadata = pickle.loads(path.read_bytes())

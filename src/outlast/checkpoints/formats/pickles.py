@@ -15,6 +15,7 @@ from outlast.checkpoints.formats.files import Damage, PastLimit
 
 MAX_DEPTH = 100
 MAX_OPCODES = 100_000_000
+_STRETCH_OPCODES = 4_000_000
 _MAX_KEY_LENGTH = 4096
 _MAX_INTEGER_BYTES = 1024
 
@@ -113,10 +114,21 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def run(self) -> Any:
+        """Gives up as soon as the rest, if it is as dense as the last stretch, is too much."""
+        left = MAX_OPCODES
+        while True:
+            start = self.at
+            if self.stops_within(_STRETCH_OPCODES):
+                return self.stack[-1]
+            left -= _STRETCH_OPCODES
+            if (len(self.data) - self.at) * _STRETCH_OPCODES > left * (self.at - start):
+                raise PastLimit(f"has a pickle past the limit of {MAX_OPCODES:,} opcodes")
+
+    def stops_within(self, opcodes: int) -> bool:
         """The commonest opcodes are inline: a large job's metadata has tens of millions."""
         data, at, stack, memo = self.data, self.at, self.stack, self.memo
         try:
-            for _ in range(MAX_OPCODES):
+            for _ in range(opcodes):
                 code = data[at]
                 at += 1
                 if code == 0x94:  # MEMOIZE
@@ -140,7 +152,7 @@ class _Machine:
                     at += layout.size
                     stack.append(layout.unpack_from(data, at - layout.size)[0])
                 elif code == 0x2E:  # STOP
-                    return stack[-1]
+                    return True
                 else:
                     self.at = at
                     try:
@@ -149,7 +161,7 @@ class _Machine:
                         at, stack = self.at, self.stack
         finally:
             self.at = at
-        raise PastLimit(f"has a pickle past the limit of {MAX_OPCODES:,} opcodes")
+        return False
 
     def take(self, length: int) -> bytes:
         self.at += length
