@@ -301,6 +301,16 @@ def test_a_checkpoint_that_is_only_past_a_limit_is_not_passed_over(
     assert newest_good(tmp_path)[0] == str(older)
 
 
+def test_streaming_allocates_no_buffer_for_each_part(tmp_path, monkeypatch):
+    file = save([torch.zeros(files.CHUNK_BYTES // 6) for _ in range(24)], tmp_path / "a.pt")
+    sizes = []
+    monkeypatch.setattr(
+        files, "bytearray", lambda n: sizes.append(n) or bytearray(n), raising=False
+    )
+    assert outlast.verify(file).good
+    assert sum(size > 2**20 for size in sizes) <= 16
+
+
 def test_an_empty_step_folder_is_incomplete(tmp_path):
     older = save_dcp(weights(), tmp_path / "step_1")
     (tmp_path / "step_2").mkdir()

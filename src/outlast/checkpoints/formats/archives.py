@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from zlib_ng.zlib_ng import crc32
+
 from outlast.checkpoints.formats import pickles, trees
 from outlast.checkpoints.formats.files import (
     CHUNK_BYTES,
@@ -148,7 +150,7 @@ class Archive:
         chunks = source.chunks(start, info.compress_size)
         crc = 0
         for chunk in _inflated(chunks, member) if info.compress_type else chunks:
-            crc = zlib.crc32(chunk, crc)
+            crc = crc32(chunk, crc)
             yield chunk
         if self.has_crcs and crc != info.CRC:
             raise Damage(f"is damaged: the CRC of {clip(member.name)} does not match")

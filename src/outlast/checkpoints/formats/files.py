@@ -18,7 +18,17 @@ MAX_METADATA_BYTES = 256 * 2**20
 CHUNK_BYTES = 4 * 2**20
 _BLOCK_BYTES = 4096
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-_scratch = threading.local()
+
+
+class _Scratch(threading.local):
+    """A thread's buffers. A new one for each read costs as much as the checksum."""
+
+    def __getattr__(self, name: str) -> memoryview:
+        setattr(self, name, buffer := memoryview(bytearray(CHUNK_BYTES)))
+        return buffer
+
+
+_scratch = _Scratch()
 
 
 class Damage(Exception):
@@ -155,8 +165,11 @@ class Source:
         """The same file, for another thread. ``streamed`` hears of each chunk's length."""
         return Source(self._fetch, self.size, streamed)
 
-    def hold(self, start: int, end: int) -> memoryview:
-        block = memoryview(bytearray(end - start))
+    def prefetch(self, start: int, end: int) -> None:
+        """Up to a chunk. This source is of no use once its thread prefetches for another."""
+        self._hold(start, _scratch.prefetched[: end - start])
+
+    def _hold(self, start: int, block: memoryview) -> memoryview:
         if block:
             self._fetch(start, block)
         self._blocks = [(start, block), *self._blocks[:1]]
@@ -168,7 +181,8 @@ class Source:
         if length > MAX_METADATA_BYTES:
             raise too_large(length)
         start = max(offset - _BLOCK_BYTES // 2, 0)  # A zip is read from its end backwards.
-        block = self.hold(start, min(offset + length + _BLOCK_BYTES, self.size))
+        end = min(offset + length + _BLOCK_BYTES, self.size)
+        block = self._hold(start, memoryview(bytearray(end - start)))
         if len(block) > CHUNK_BYTES:
             del self._blocks[0]
         return bytes(block[offset - start : offset - start + length])
@@ -179,10 +193,8 @@ class Source:
             yield held
             self._streamed(length)
             return
-        if not hasattr(_scratch, "buffer"):
-            _scratch.buffer = memoryview(bytearray(CHUNK_BYTES))
         for at in range(offset, offset + length, CHUNK_BYTES):
-            chunk = _scratch.buffer[: offset + length - at]
+            chunk = _scratch.streamed[: offset + length - at]
             self._fetch(at, chunk)
             yield chunk
             self._streamed(len(chunk))

@@ -150,7 +150,7 @@ class Inspection:
             def check_run(source: Source) -> None:
                 with self.blaming(name):
                     if run[-1][1] - run[0][0] <= CHUNK_BYTES:
-                        source.hold(run[0][0], run[-1][1])  # Small neighbours share one request.
+                        source.prefetch(run[0][0], run[-1][1])  # Neighbours share one request.
                     for _, _, part in run:
                         check(source, part)
 
