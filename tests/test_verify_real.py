@@ -76,7 +76,8 @@ def test_a_gap_among_dcps_safetensors_shards_is_found(real):
 
 
 @pytest.mark.parametrize(
-    "lost", ["trainer_state.json", "model.safetensors", "optimizer.pt", "scheduler.pt"]
+    "lost",
+    ["trainer_state.json", "model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"],
 )
 def test_the_trainer_needs_each_of_its_files(real, lost):
     (real / "trainer/checkpoint-4" / lost).unlink()

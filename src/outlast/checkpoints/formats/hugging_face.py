@@ -73,6 +73,8 @@ def _lacking(inspection: Inspection, files: list[str]) -> list[str]:
     lacking = absent_ranks(files, r"rng_state_(\d+)\.pth", ranks)
     if "optimizer.pt" in files:
         lacking.append("scheduler.pt")
+        if not any(name.startswith("rng_state") for name in files):
+            lacking.append("rng_state.pth")
     if any(name.startswith("model-0") and name.endswith(".safetensors") for name in files):
         lacking.append("model.safetensors.index.json")
     return [name for name in lacking if name not in files]
