@@ -66,7 +66,7 @@ def main(argv: list[str]) -> int:
         fields["verification"] = None if verdict is None else verify.as_json(verdict)
         console.write(1, json.dumps(fields, indent=2).encode() + b"\n")
         return result.exit_code
-    for text in () if verdict is None else verify.describe(verdict):
-        console.write(1, console.line(text.replace("\n", "\\n")))
+    if verdict is not None:
+        verify.show(verdict)
     console.write(1, console.line(result.message))
     return result.exit_code

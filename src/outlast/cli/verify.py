@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from outlast.agent import console
 from outlast.checkpoints.verdict import Verification
 from outlast.cli.parsing import Parser
+from outlast.core.blame import count
 from outlast.core.narration import size
 from outlast.errors import UsageError
 
@@ -39,41 +40,23 @@ def main(argv: list[str]) -> int:
             raise UsageError(f"--expect takes KEY=VALUE, such as progress.step=8, not {text!r}")
         if expect.setdefault(key, value) != value:
             raise UsageError(f"--expect gives {key} two values")
-    result = verify_aloud(
-        args.path,
-        step=args.step,
-        require=args.require,
-        expect=expect,
-        quick=args.quick,
-        every=args.all,
-        fd=None if args.json else 1,
-    )
-    if args.json:
-        console.write(1, json.dumps(as_json(result), indent=2).encode() + b"\n")
-    return result.exit_code
 
-
-def verify_aloud(
-    path: str,
-    *,
-    step: int | None = None,
-    require: Iterable[str] = (),
-    expect: Mapping[str, object] | None = None,
-    quick: bool = False,
-    every: bool = False,
-    fd: int | None = 1,
-) -> Verification:
-    """Verifies with a progress bar if stderr is a terminal, and prints the verdict to ``fd``."""
     from outlast.checkpoints.expectations import Expectations
     from outlast.checkpoints.verification import examine
 
-    expectations = Expectations.of(step, require, expect)
+    wanted = Expectations.of(args.step, args.require, expect)
     with progress_bar() as progress:
-        result = examine(path, expectations, quick=quick, every=every, progress=progress)
-    if fd is not None:
-        for text in describe(result):
-            console.write(fd, console.line(text.replace("\n", "\\n")))
-    return result
+        result = examine(args.path, wanted, quick=args.quick, every=args.all, progress=progress)
+    if args.json:
+        console.write(1, json.dumps(as_json(result), indent=2).encode() + b"\n")
+    else:
+        show(result)
+    return result.exit_code
+
+
+def show(result: Verification) -> None:
+    for text in describe(result):
+        console.write(1, console.line(text.replace("\n", "\\n")))
 
 
 def as_json(result: Verification) -> dict[str, Any]:
@@ -104,8 +87,7 @@ def describe(result: Verification) -> Iterator[str]:
 
 def _summary(result: Verification) -> str:
     step = "" if result.step is None else f", step {result.step}"
-    files = f"{len(result.shards)} file{'' if len(result.shards) == 1 else 's'}"
-    return f"{result.format}{step}, {files}, {size(result.size_bytes)}"
+    return f"{result.format}{step}, {count(len(result.shards), 'file')}, {size(result.size_bytes)}"
 
 
 @contextlib.contextmanager
