@@ -1,5 +1,6 @@
 """``outlast verify`` beside a plain read of the same files, both with nothing cached."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -9,6 +10,8 @@ import time
 from pathlib import Path
 
 from common import JOBS, OUTLAST, result_of, row
+
+import outlast
 
 SIZE_GIB = float(os.environ.get("BENCH_GIB", "4").split(",")[-1])
 FOREIGN = """
@@ -54,6 +57,8 @@ def compare(name, folder):
 
 
 def main():
+    # As pip does. With PYTHONDONTWRITEBYTECODE, an editable install is compiled at every start.
+    compileall.compile_dir(outlast.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--run-dir", folder, "--checkpoint-every=50", "--snapshot-every=1h"]
         result_of([*OUTLAST, *flags, JOBS / "save_outlast.py", SIZE_GIB, 200, folder, "durable"])
