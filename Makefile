@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check bench
+.PHONY: demo test check bench soak
 
 demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 --min-workers 3 examples/gpt.py --steps 60
@@ -18,6 +18,12 @@ check: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py
+
+# Needs root, for the namespaces. FAULTS are split between a fixed and an elastic size.
+FAULTS ?= 1000
+SEED ?= 0
+soak: .venv/installed
+	cd tests && unshare --mount ../$(BIN)/python -m soak $(FAULTS) $(SEED)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,146 @@
+"""``python -m soak FAULTS SEED``, in a mount namespace of its own."""
+
+import collections
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import outlast
+from outlast import processes
+from soak.faults import VETERAN, WEIGHTS
+from soak.site import JOB, NODES, Site
+from support.runs import SCRIPTS, Lab, is_alive, wait_until
+
+sys.path.insert(0, str(SCRIPTS))
+GROWTH_MIB = 8
+SPARE_DESCRIPTORS = 12  # A save, a lease and a link may be open at one look and not at another.
+
+
+class Watch:
+    """The promises, checked after every fault."""
+
+    def __init__(self, site):
+        self._site = site
+        self._committed = 0, ""
+        self.looks = []  # The veteran agent's memory in MiB, and its descriptors.
+
+    def check(self):
+        site = self._site
+        site.journal.refresh()
+        assert not site.journal.damage
+        good = [e for e in site.journal.entries.values() if e.attempt not in site.damaged]
+        if good:
+            latest = good[-1]
+            excused = self._committed[1] in site.damaged
+            assert latest.step >= self._committed[0] or excused, "a committed checkpoint is lost"
+            self._committed = latest.step, latest.attempt
+            wait_until(lambda: self._verifies_or_has_gone(latest), f"{latest.name} is damaged", 10)
+        wait_until(self._no_process_is_astray, lambda: f"leaked: {self._descendants()}", 20)
+        agent = psutil.Process(site.cluster.nodes[VETERAN].pid)
+        self.looks.append((agent.memory_info().rss / 2**20, agent.num_fds()))
+
+    def check_flat(self):
+        """The last quarter beside the first half, in which the veteran has also led."""
+        quarter = max(len(self.looks) // 4, 1)
+        early, late = self.looks[: 2 * quarter], self.looks[-quarter:]
+        memory, descriptors = (
+            (max(look[i] for look in early), min(look[i] for look in late)) for i in (0, 1)
+        )
+        assert memory[1] < memory[0] + GROWTH_MIB, self.looks
+        assert descriptors[1] <= descriptors[0] + SPARE_DESCRIPTORS, self.looks
+        return "the oldest agent: {:.0f} to {:.0f} MiB, {} to {} descriptors".format(
+            *memory, *descriptors
+        )
+
+    def _verifies_or_has_gone(self, entry):
+        site = self._site
+        good = outlast.verify(site.lab.run_dir / entry.folder).good
+        site.journal.refresh()
+        return good or site.journal.entries.get(entry.name) != entry
+
+    def _descendants(self):
+        processes_below = psutil.Process().children(recursive=True)
+        return [process for process in processes_below if is_alive(process.pid)]
+
+    def _no_process_is_astray(self):
+        """Each node has an agent, a fork server and a worker. Each namespace has its holder."""
+        return len(self._descendants()) == 3 * len(NODES) + len(NODES) + 1
+
+
+def check_samples(site):
+    import soaked_gpt
+
+    site.read_samples()
+    last = max(step for step, _ in site.samples)
+    expected = [list(step.indices) for step in soaked_gpt.data(last)[0]]
+    assert {step for step, _ in site.samples} == set(range(1, last + 1)), "a step was skipped"
+    for (step, size), by_rank in site.samples.items():
+        for rank, indices in by_rank.items():
+            assert indices == expected[step - 1][rank::size], f"step {step} had the wrong samples"
+
+
+def check_weights(site, folder):
+    soaked = outlast.load(site.lab.run_dir)
+    calm = Lab(folder / "undisturbed")
+    calm.folder.mkdir()
+    run = calm.start("--nproc-per-node", len(NODES), JOB, soaked["step"])
+    assert run.process.wait() == 0, run.output
+    weights = outlast.load(calm.run_dir)["model"]
+    assert all(torch.equal(weights[name], soaked["model"][name]) for name in weights)
+    return soaked["step"]
+
+
+def soak(folder, faults, seed, *, fixed):
+    chance, fired = random.Random(f"{seed} {fixed}"), collections.Counter()
+    # Each kind comes once early, so that a short soak has met them all by its 11th fault.
+    opening = chance.sample(list(WEIGHTS), len(WEIGHTS))
+    plan = [*opening, *chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)][:faults]
+    site = Site(Lab(folder), fixed=fixed)
+    try:
+        site.start(NODES)
+        site.await_training()
+        wait_until(lambda: len(site.lab.checkpoints()) >= 2, "the first checkpoints")
+        watch = Watch(site)
+        for number, fault in enumerate(plan, 1):
+            began = time.monotonic()
+            print(f"{number:5} {fault.__name__:24}", end="", flush=True)
+            fault(site, chance)
+            site.await_training()
+            watch.check()
+            fired[fault.__name__] += 1
+            print(f"{time.monotonic() - began:5.1f} s", flush=True)
+        flat = watch.check_flat()
+        site.cluster.nodes[VETERAN].signal(signal.SIGUSR1)
+        site.cluster.exit(NODES, 75)
+        check_samples(site)
+        same = f"; bit-identical at step {check_weights(site, folder)}" if fixed else ""
+        print(f"{'fixed' if fixed else 'elastic'} size: {fired.total()} faults held; {flat}{same}")
+    except BaseException:
+        shutil.copytree(
+            site.lab.run_dir, folder / "run", ignore=shutil.ignore_patterns("*.safetensors")
+        )
+        raise
+    finally:
+        site.close()
+        subprocess.run(["umount", "--lazy", site.disk], check=True)
+
+
+def main(faults, seed):
+    processes.adopt_orphans()  # So that nothing that leaks can get out of sight.
+    for fixed in (True, False):
+        folder = Path(tempfile.mkdtemp(prefix="outlast-soak-"))
+        print(f"seed {seed}; if it fails, see {folder}")
+        soak(folder, (faults + fixed) // 2, seed, fixed=fixed)
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
