@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 --min-workers 3 examples/gpt.py --steps 60
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 check: .venv/installed
 	$(BIN)/ruff format --check .
@@ -28,6 +28,7 @@ soak: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q src  # As a real install does, also where Python may not cache.
 	touch $@
 
 # For the tests of --launcher paddle: the base install beside paddlepaddle, with no torch.

@@ -104,8 +104,19 @@ class Journal:
     def refresh(self) -> None:
         if self.length and not self.superseded():
             return
+        self._read(self._new_slots())
+
+    def skim(self, term: int) -> None:
+        """Learns only who leads: it reads that term's record, and the last few."""
+        slots = self._new_slots()
+        self._read(sorted({*slots[-8:], *{term}.intersection(slots)}))
+        self.damage.clear()
+
+    def _new_slots(self) -> list[int]:
         matches = map(_SLOT.fullmatch, self.storage.names(JOURNAL))
-        slots = sorted(slot for m in matches if m and (slot := int(m[1])) > self.length)
+        return sorted(slot for m in matches if m and (slot := int(m[1])) > self.length)
+
+    def _read(self, slots: list[int]) -> None:
         with ThreadPoolExecutor(16) as pool:
             read = map if self.storage.renames else pool.map
             for slot, data in zip(slots, read(self.storage.read, map(_path, slots)), strict=True):

@@ -41,8 +41,9 @@ class Doings:
         self.shaken = activity == "recovery" or (self.shaken and activity != "training")
         stepping = group or before
         step = stepping.step if stepping else self.reports.step
+        stepped = group is not None or self.inquest.reporting
         self.sampler.advance(
-            activity, step, lambda: self._details(activity), stepped=group is not None, now=closed
+            activity, step, lambda: self._details(activity), stepped=stepped, now=closed
         )
 
     def _of_group(self, group: Group) -> Activity:
@@ -67,7 +68,9 @@ class Doings:
             return "waiting_for_nodes" if context.settings.max_nodes > 1 else "startup"
         if inquest.open:
             return "recovery"
-        if workers and not (inquest.declared or inquest.elastic):
+        if inquest.reporting:
+            self._trains = bool(workers) and self.reports.stepped
+        elif workers and not (inquest.declared or inquest.elastic):
             probed = next(iter(workers.values())).node.join.probed
             self._trains |= not probed or self.sampler.has_heard_from(len(workers))
         if self._trains:
@@ -102,5 +105,6 @@ class Doings:
             return count(len(self.saves.catalog.pending), "validation")
         if roster.workers:
             leaving = context.ending is not None or self.inquest.open
-            return f"{count(len(roster.workers), 'worker')} to {'exit' if leaving else 'start'}"
+            what = "exit" if leaving else "report" if self.reports.active else "start"
+            return f"{count(len(roster.workers), 'worker')} to {what}"
         return ""

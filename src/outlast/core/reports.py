@@ -46,9 +46,14 @@ class Reports:
         return bool(self.uploads.open) or self._reserving is not None
 
     @property
+    def stepped(self) -> bool:
+        """Whether this launch has made a step."""
+        return self._step > 0
+
+    @property
     def step(self) -> int | None:
         """The run's reports so far, or None if it makes none."""
-        if self._count:
+        if self.stepped:
             return self._step
         latest = self._catalog.latest()
         return latest.step if latest else 0 if self._inquest.reporting else None
@@ -154,7 +159,7 @@ class Reports:
 
     def _reach(self, step: int | None, metrics: Metrics) -> None:
         """Goes to a framework's step, or else to the next."""
-        first, latest = self._step == 0, None
+        first, latest = not self.stepped, None
         if first and (latest := self._catalog.latest()):
             self._step = latest.step
         self._step = step or self._step + 1

@@ -75,6 +75,8 @@ class Goodput:
             self._trained(sample)
             if sample.activity in ("recovery", "waiting_for_nodes"):
                 self._interrupt(sample.stalled_s)
+            elif sample.activity == "startup" and not self._stretches and sample.step is not None:
+                self._move("useful", "startup", self._open_s)  # It had passed for a plain script.
         elif training:
             self._resume(sample.step, stepped=sample.stepped)
         self._part = "useful" if sample.activity == "training" else sample.activity

@@ -17,6 +17,8 @@ _STATES: dict[int, str] = {ExitCode.FINISHED: "finished", ExitCode.STOPPED: "sto
 
 def state_of(story: Story, onlooker: Onlooker) -> str:
     """Refreshes the story. It never waits for a lease to move, so it may go by the log's age."""
+    if not onlooker.journal.length and (start := story.refresh().start) is not None:
+        onlooker.journal.skim(start.term)
     liveness = onlooker.look()
     story.refresh()
     resigned = onlooker.journal.resigned

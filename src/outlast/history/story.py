@@ -153,6 +153,7 @@ class Story:
                     own.lost, own.reason = True, "it vanished while it was the coordinator"
         self.start, self.started, self.end, self.sample = start, self.time, None, None
         if not start.takeover:
+            self._unrecovered.clear()  # The wait for a new launch is no recovery.
             self.launches, self.launched = self.launches + 1, self.time
             self.activities.append((self.time, "startup"))
         self.goodput.begin(self.time, takeover=start.takeover)
