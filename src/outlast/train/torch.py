@@ -43,7 +43,7 @@ def prepare_model(
         raise UsageError("prepare_model needs a process group: use TorchTrainer, or make one")
     if parallel_strategy == "ddp":
         device = next(model.parameters()).device
-        options = {"device_ids": [device]} if device.type == "cuda" else {}
+        options: dict[str, Any] = {"device_ids": [device]} if device.type == "cuda" else {}
         return DistributedDataParallel(model, **options | (parallel_strategy_kwargs or {}))
     from torch.distributed.fsdp import FullyShardedDataParallel
 
