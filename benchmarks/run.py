@@ -6,7 +6,7 @@ Run it on an otherwise idle machine. Scratch files go to ``TMPDIR``, which shoul
 import importlib
 import sys
 
-PARTS = ("launch", "checkpoints", "scale", "reports", "verify", "history")
+PARTS = ("launch", "steady", "checkpoints", "scale", "reports", "verify", "history")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

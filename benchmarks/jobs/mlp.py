@@ -1,8 +1,12 @@
-"""A 1M-parameter MLP that logs the end of each step: ``mlp.py plain|elastic FOLDER``."""
+"""A 1M-parameter MLP that logs the end of each step: ``mlp.py plain|elastic FOLDER``.
+
+A file ``width`` in the folder makes it wider.
+"""
 
 import os
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -10,7 +14,9 @@ from torch import nn
 
 mode, folder = sys.argv[1:]
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 512))
+chosen = Path(folder, "width")
+width = int(chosen.read_text()) if chosen.exists() else 1024
+model = nn.Sequential(nn.Linear(512, width), nn.ReLU(), nn.Linear(width, 512))
 optimizer = torch.optim.AdamW(model.parameters())
 log = os.open(f"{folder}/steps", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 

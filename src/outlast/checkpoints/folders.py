@@ -56,7 +56,7 @@ def upload(
     return files
 
 
-def download(source: Storage, target: Storage) -> None:
+def download(source: Storage, target: Storage, tick: Callable[[], None]) -> None:
     """Copies a checkpoint out, by its manifest if it has one yet, over files of the same names."""
     reader = CheckpointReader(source, "") if source.exists(MANIFEST) else None
     sizes = listing(source, "")
@@ -64,12 +64,12 @@ def download(source: Storage, target: Storage) -> None:
     sizes |= {name: file.size for name, file in listed.items()}
 
     def copy(name: str) -> None:
-        plain = _Summed(source, name, sizes[name], lambda: None).chunks()
+        plain = _Summed(source, name, sizes[name], tick).chunks()
         if target.names(name):
             raise IsADirectoryError(errno.EISDIR, "A folder is in the way", target.locate(name))
         target.remove(name)
         target.add(
-            name, _checked(reader, name) if reader and name in listed else plain, sizes[name]
+            name, _checked(reader, name, tick) if reader and name in listed else plain, sizes[name]
         )
 
     _each(copy, sizes)
@@ -94,7 +94,7 @@ def check(storage: Storage, folder: str, part: int, parts: int) -> None:
 
     def read(name: str) -> None:
         reader.require_size(name)
-        for _ in _checked(reader, name):
+        for _ in _checked(reader, name, lambda: None):
             pass
 
     _each(read, _share(reader.manifest.files, part, parts))
@@ -111,11 +111,12 @@ def _each(work: Callable[[str], T], names: Collection[str]) -> dict[str, T]:
         return dict(zip(names, pool.map(work, names), strict=True))
 
 
-def _checked(reader: CheckpointReader, name: str) -> Iterator[bytes]:
+def _checked(reader: CheckpointReader, name: str, tick: Callable[[], None]) -> Iterator[bytes]:
     offset = 0
     for length, _ in reader.manifest.files[name].segments:
         yield reader.read(name, offset, length)
         offset += length
+        tick()
 
 
 class _Summed:

@@ -14,6 +14,7 @@ from outlast.checkpoints.storage import is_url, open_storage
 from outlast.core.catalog import Entry
 from outlast.core.metrics import thaw
 from outlast.errors import UsageError
+from outlast.worker.probe import heartbeat
 
 
 class Checkpoint:
@@ -46,7 +47,7 @@ class Checkpoint:
         folder = tempfile.mkdtemp(prefix="outlast-checkpoint-") if path is None else os.fspath(path)
         if resolved(folder) != resolved(self.path):
             os.makedirs(folder, exist_ok=True)
-            folders.download(source, open_storage(folder))
+            folders.download(source, open_storage(folder), heartbeat)
         return folder
 
     def __eq__(self, other: object) -> bool:

@@ -16,11 +16,11 @@ from outlast.checkpoints.formats.files import (
     Place,
     Source,
     clip,
-    counted,
 )
 from outlast.checkpoints.formats.inspection import Inspection
 from outlast.checkpoints.formats.pickles import Record
 from outlast.checkpoints.formats.torch_save import NO_CRCS
+from outlast.core.blame import count
 
 METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__(\d{1,7})\.metadata")
@@ -208,7 +208,7 @@ def _check_shard(inspection: Inspection, name: str, items: list[_Item]) -> None:
 
 def _some(items: list[_Item]) -> str:
     keys = list(dict.fromkeys(item.key for item in items))
-    return keys[0] + (f" and {counted(len(keys) - 1, 'other')}" if keys[1:] else "")
+    return keys[0] + (f" and {count(len(keys) - 1, 'other')}" if keys[1:] else "")
 
 
 def _fit(value: Any, item: _Item) -> None:

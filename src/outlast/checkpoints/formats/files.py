@@ -47,10 +47,6 @@ def clip(text: str, length: int = 300) -> str:
     return text if len(text) <= length else f"{text[:length]}..."
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 class _RegularFiles(LocalStorage):
     """Opening a FIFO would block, and a device may never end."""
 

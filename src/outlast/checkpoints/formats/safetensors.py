@@ -10,9 +10,10 @@ import msgspec
 
 from outlast.checkpoints.formats import trees
 from outlast.checkpoints.formats.boxes import Box, tiling_fault
-from outlast.checkpoints.formats.files import Damage, Source, clip, counted
+from outlast.checkpoints.formats.files import Damage, Source, clip
 from outlast.checkpoints.formats.inspection import Inspection
 from outlast.checkpoints.shards import ITEM_BYTES, MAX_HEADER_BYTES
+from outlast.core.blame import count
 
 SUFFIX = ".safetensors"
 _BITS = {name: 8 * size for name, size in ITEM_BYTES.items()} | {
@@ -90,7 +91,7 @@ def _read_header(inspection: Inspection, name: str, source: Source) -> Contents:
         break
     else:
         if body + end != source.size:
-            raise Damage(f"has {counted(source.size - body - end, 'byte')} after its last tensor")
+            raise Damage(f"has {count(source.size - body - end, 'byte')} after its last tensor")
     return Contents(tensors, {key: trees.dimensions(o.saved_offsets) for key, o in origins.items()})
 
 
