@@ -109,9 +109,9 @@ def absent_parts(names: list[str]) -> list[str]:
     for match in filter(None, matches):
         sets[match[1], match[3], int(match[4])].add(int(match[2]))
     absent: list[str] = []
-    for (before, after, count), numbers in sets.items():
+    for (before, after, parts), numbers in sets.items():
         first = 0 if 0 in numbers else 1
-        wanted = range(first, first + count) if len(absent) < 1000 else ()
+        wanted = range(first, first + parts) if len(absent) < 1000 else ()
         absent += [f"{before}{n:05d}{after}" for n in wanted if n not in numbers][:1000]
     return absent
 
