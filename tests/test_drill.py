@@ -52,6 +52,8 @@ REPORTS = """
     state = loaded(checkpoint) if checkpoint else {"step": 0, "x": 1.0, "momentum": 0.0}
     if sys.argv[1] == "forgets":
         state["momentum"] = 0.0
+    if sys.argv[1] == "starts over":
+        state = {"step": 0, "x": 1.0, "momentum": 0.0}
     while state["step"] < 24:
         state["momentum"] = 0.9 * state["momentum"] + state["x"]
         state["x"] -= 0.01 * state["momentum"]
@@ -177,8 +179,9 @@ def test_a_job_that_reports(lab):
     crash = drill(lab, "--faults", "crash", script, "forgets", code=1)[1]["crash"]
     assert (crash["verdict"], crash["first_step"]) == ("diverged", crash["at_step"] + 1)
     assert "value.json: momentum" in crash["fields"]
-    crash = drill(lab, "--faults", "crash", script, "no resume", code=1)[1]["crash"]
-    assert "it started over" in crash["reason"]
+    for flaw in ("no resume", "starts over"):
+        crash = drill(lab, "--faults", "crash", script, flaw, code=1)[1]["crash"]
+        assert "it started over" in crash["reason"]
 
 
 def test_a_plain_script_through_its_checkpoint_folder(lab):
@@ -205,13 +208,36 @@ def test_a_plain_script_that_knows_its_own_folder_and_forgets_something(lab):
     assert "which is in use" in start(lab, *command).exits(2).output
 
 
+LINKING = """
+    import json, os, struct, sys, time
+    header = json.dumps({"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    for step in range(1, 9):  # It never loads one.
+        time.sleep(0.3)
+        os.makedirs(folder := f"{sys.argv[1]}/step_{step}", exist_ok=True)
+        if not os.path.lexists(f"{folder}/base.txt"):
+            os.symlink(os.path.abspath("base.txt"), f"{folder}/base.txt")
+        with open(f"{folder}/model.safetensors", "wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header + bytes([step]))
+"""
+
+
+def test_a_plain_script_that_starts_over_fails_and_a_linked_file_is_not_damaged(lab):
+    base = lab.script("a base model" * 1000, "base.txt")
+    command = ["--checkpoint-dir", "saves", lab.script(LINKING)]
+    _, faults, _ = drill(lab, "--faults", "damage", *command, "saves", code=1, workers=1)
+    assert faults["damage"]["reason"] == "it started over"
+    assert base.read_text() == "a base model" * 1000
+    lab.script("{}", "saves/config.json")
+    assert "which is in use" in start(lab, *command, "saves/config.json").exits(2).output
+
+
 @pytest.mark.parametrize(
     ("flags", "text", "code", "said"),
     [
         (["--faults", "flood"], "", 2, "is not one of kill, freeze"),
         ([], "print('trained')", 2, "name the folder that it saves in"),
         ([], "raise KeyError('[red]\\x1b[2J')", 1, "the job fails with no fault"),
-        (["--checkpoint-dir", "/"], "", 2, "would save into the real /"),
+        (["--checkpoint-dir", "."], "", 2, "where you are working"),
         (
             ["--faults", "shrink"],
             REPORTS.replace("sys.argv[1]", "''"),

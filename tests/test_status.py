@@ -257,7 +257,16 @@ def test_stored_runs(lab, stored):
     )
 
 
+def test_what_a_plain_script_did_since_its_checkpoint_is_redone(lab):
+    script = lab.script("import kit, time\ntime.sleep(1)\nif kit.once('fault'): kit.die()")
+    lab.run("--max-restarts", 1, "--checkpoint-dir", "saves", script)
+    assert lab.notes("fault")
+    assert status(lab)["goodput"]["parts_s"]["redone"] > 0.3
+
+
 def test_a_folder_that_is_no_run(lab):
+    lab.script("", "run/events.jsonl")
+    assert "no event in it" in shown(lab, code=2)
     assert "is not a run folder" in shown(lab, folder=lab.folder / "nowhere", code=2)
 
 
@@ -316,7 +325,7 @@ def test_goodput_of_a_known_story():
             "waiting_for_nodes": 5,
         }
     )
-    assert goodput.steps_redone == 20
+    assert (goodput.steps_redone, goodput.pace_s) == (20, 1)
 
 
 ACTIVITIES = st.sampled_from(["startup", "training", "recovery", "checkpoint", "waiting_for_nodes"])

@@ -61,7 +61,9 @@ def main(argv: list[str]) -> int:
         scratch = _scratch(stack, given["scratch"])
         say(f"Running {command[0]} undisturbed, on {count(subject.workers, 'worker')}", "dim")
         options = {"steps": given["steps"], "seed": given["seed"], "keep": bool(given["scratch"])}
-        rehearsal = Rehearsal(subject, scratch, **options)
+        rehearsal = Rehearsal(
+            subject, scratch, say=lambda words: _sayer(2)(words, "dim"), **options
+        )
         for name in given["faults"] or ():
             if reason := rehearsal.why_not(name):
                 raise UsageError(f"--faults {name}: {reason}")

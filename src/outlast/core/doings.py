@@ -25,6 +25,7 @@ class Doings:
     shaken: bool  # By a failure or a takeover, and has not trained since.
     _group: Group | None = None
     _staffed: object = None
+    _restarts: int = 0
     _trains: bool = False  # The workers have got as far as training.
 
     def advance(self, group: Group | None, *, gathering: bool, closed: bool) -> None:
@@ -32,6 +33,9 @@ class Doings:
         self._group = group
         if group is not before:
             self._trains = False
+        if group is None and context.restarts > self._restarts:
+            self.shaken, self._trains = True, False  # A lone worker is replaced in one go.
+        self._restarts = context.restarts
         staffed = context.generation if group is None else group.generation
         if staffed != self._staffed and staffed is not None and context.roster.workers:
             self._staffed = staffed

@@ -39,7 +39,8 @@ class Noise:
                 if a.exact != b.exact or len(a.numbers) != len(b.numbers):
                     self.inexact.add(name)
                 both = enumerate(zip(a.numbers, b.numbers, strict=False))
-                self.numbers.update((name, i) for i, (x, y) in both if x != y)
+                erratic = (i for i, (x, y) in both if not _close(x, y, OF_NUMBER / TIMES_NOISE))
+                self.numbers.update((name, index) for index in erratic)
                 self._distances.setdefault(name, []).append((one.step, _distance(a, b)))
 
     def distance(self, name: str, step: int) -> float:
@@ -105,11 +106,13 @@ def _plain_parts_agree(name: str, a: Fingerprint, b: Fingerprint, noise: Noise) 
     if a.exact != b.exact or len(a.numbers) != len(b.numbers):
         return False
     return all(
-        (name, index) in noise.numbers
-        or repr(x) == repr(y)
-        or math.isclose(x, y, rel_tol=OF_NUMBER)
+        (name, index) in noise.numbers or _close(x, y, OF_NUMBER)
         for index, (x, y) in enumerate(zip(a.numbers, b.numbers, strict=True))
     )
+
+
+def _close(x: float, y: float, share: float) -> bool:
+    return repr(x) == repr(y) or math.isclose(x, y, rel_tol=share)
 
 
 def _near(name: str, ours: Point, theirs: Point, before: Fingerprint | None, noise: Noise) -> bool:
@@ -125,8 +128,13 @@ def _distance(a: Fingerprint, b: Fingerprint) -> float:
 
 
 def _largest(ours: Point, theirs: Point, names: list[str]) -> float:
-    fields = ((ours.fields[name], theirs.fields[name]) for name in names)
-    return max((_distance(a, b) / (math.sqrt(a.squares) or 1) for a, b in fields), default=0.0)
+    shares = [0.0]
+    for a, b in ((ours.fields[name], theirs.fields[name]) for name in names):
+        shares.append(_distance(a, b) / (math.sqrt(a.squares) or 1))
+        if not a.sketch:
+            numbers = zip(a.numbers, b.numbers, strict=False)
+            shares += [abs(x - y) / max(abs(x), abs(y)) for x, y in numbers if x != y]
+    return max(share for share in shares if math.isfinite(share))
 
 
 def _named(names: list[str]) -> list[str]:

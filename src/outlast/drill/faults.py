@@ -1,6 +1,5 @@
 """The faults: how each strikes a run that is waiting for it."""
 
-import contextlib
 import os
 import random
 import signal
@@ -12,7 +11,6 @@ from outlast.checkpoints.manifest import MANIFEST
 from outlast.checkpoints.verification import newest_good
 from outlast.core.values import ExitCode
 from outlast.drill.trial import Mishap, Trial
-from outlast.errors import OutlastError
 from outlast.processes import Process
 
 
@@ -57,19 +55,24 @@ def _damage(trial: Trial, _: Process, chance: random.Random) -> None:
     trial.release()
     path, _passed_over = newest_good(trial.run_dir if trial.rows else trial.checkpoint_dir or "")
     files = [os.path.join(at, name) for at, _, names in os.walk(path or "") for name in names]
-    files = [file for file in files or [path or ""] if os.path.basename(file) != MANIFEST]
-    with (
-        contextlib.suppress(OSError, OutlastError, ValueError),
-        open(max(files, key=os.path.getsize), "r+b") as file,
-    ):
+    files = [file for file in files or [path or ""] if _is_the_drills_own(file, trial.folder)]
+    if not files:
+        raise Mishap("it had no checkpoint with a file of its own to damage")
+    with open(max(files, key=os.path.getsize), "r+b") as file:
         at = chance.randrange(os.path.getsize(file.name))
         if trial.rows:
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
         else:
             file.truncate(at // 2)
-        trial.launch()
-        return
-    raise Mishap("it had no checkpoint with a file to damage")
+    trial.launch()
+
+
+def _is_the_drills_own(path: str, scratch: str) -> bool:
+    """A checkpoint may link to a real file, such as a base model."""
+    inside = os.path.realpath(path).startswith(f"{os.path.realpath(scratch)}/")
+    if not inside or not os.path.isfile(path) or os.path.basename(path) == MANIFEST:
+        return False
+    return os.stat(path).st_nlink == 1 and os.path.getsize(path) > 0
 
 
 FAULTS = {

@@ -7,7 +7,8 @@ import math
 import random
 import shutil
 import statistics
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from outlast.drill import comparison, faults
@@ -34,6 +35,7 @@ class Calm:
     step_s: float
     slowest_s: float
     start_s: float
+    tail_s: float  # From its last step to its exit.
     losses: list[float]
     points: list[Point]
 
@@ -60,15 +62,22 @@ class Outcome:
 
 class Rehearsal:
     def __init__(
-        self, subject: Subject, scratch: str, *, steps: int | None, seed: int, keep: bool
+        self,
+        subject: Subject,
+        scratch: str,
+        *,
+        steps: int | None,
+        seed: int,
+        keep: bool,
+        say: Callable[[str], None],
     ) -> None:
         """It runs the job once, undisturbed."""
         self._subject, self._scratch, self._seed, self._keep = subject, scratch, seed, keep
-        self._last_step, self._patience_s = steps, math.inf
+        self._last_step, self._patience_s, self._say = steps, math.inf, say
         self.noise: Noise | None = None  # Measured once a fault has made a difference.
         self.calm = calm = self._run_calm()
         self._last_step = steps and calm.steps[-1]
-        self._patience_s = 60 + 10 * (calm.start_s + calm.slowest_s)
+        self._patience_s = 60 + 10 * (calm.start_s + calm.slowest_s + calm.tail_s)
 
     def why_not(self, name: str) -> str | None:
         subject, calm = self._subject, self.calm
@@ -97,6 +106,8 @@ class Rehearsal:
         try:
             with self._trial(name, self._flags(name), gate) as trial:
                 saves = fault.checkpoints if name in ("crash", "damage") else 0
+                if self.calm.kind == "report":  # So that a seed always resumes from the same one.
+                    saves = sum(step <= gate[0] for step in self.calm.saved_at)
                 struck_at = faults.spring(fault, trial, gate, saves, chance)
                 struck_at = max(struck_at, trial.launched_at)
                 trial.finish()
@@ -120,7 +131,7 @@ class Rehearsal:
         try:
             with self._trial("undisturbed", {}) as trial:
                 trial.finish()
-                points = points_of(trial)
+                ended_at, points = time.time(), points_of(trial)
         except Mishap as mishap:
             raise OutlastError(f"the job fails with no fault: {mishap}") from None
         kind = trial.rows[0].kind if trial.rows else "plain"
@@ -151,6 +162,7 @@ class Rehearsal:
             statistics.median(seconds / count for seconds, count in gaps),
             max(seconds for seconds, _ in gaps),
             ordered[0][1] - trial.launched_at,
+            ended_at - ordered[-1][1],
             [loss for loss in losses if isinstance(loss, int | float)],
             points,
         )
@@ -175,7 +187,7 @@ class Rehearsal:
             flags["--keep"] = 2
         if name == "freeze":  # Under @elastic, a worker that is starting cannot hang.
             starting_s = 0 if calm.kind == "state" else calm.start_s
-            timeout_s = max(_MIN_HANG_TIMEOUT_S, 5 * calm.slowest_s, 2 * starting_s)
+            timeout_s = max(_MIN_HANG_TIMEOUT_S, 5 * calm.slowest_s, 2 * (starting_s + calm.tail_s))
             flags["--hang-timeout"] = f"{timeout_s:.1f}"
         return flags
 
@@ -187,6 +199,14 @@ class Rehearsal:
         if last_step and name == "stop" and self.calm.kind == "report":
             last_step += 1  # The stop may add a report.
         trial = Trial(self._subject, folder, flags, Plan(folder, last_step, gate), self._patience_s)
+
+        def tell(silent_s: float) -> None:
+            seen = trial.rows[-1:] or trial.saves[-1:]
+            none = "no commit, report or checkpoint in --checkpoint-dir"
+            where = f"step {seen[0].step}, {silent_s:.0f} s ago" if seen else f"{none} so far"
+            self._say(f"({name}: {where})")
+
+        trial.on_silence = tell
         try:
             trial.launch()
             yield trial
@@ -214,11 +234,15 @@ class Rehearsal:
             )
             if first is None:
                 raise Mishap("it made no step after the fault")
+            # A reporting script that starts over goes on counting from the checkpoint's step.
+            excess, resumed = trial.rows[-1].step - self.calm.steps[-1], first.step - 1
+            if self.calm.kind == "report" and self._last_step is None and excess >= max(resumed, 2):
+                raise Mishap(f"it started over: it made {excess} reports more than undisturbed")
             return first.time - struck_at, min(first.step, gate + 1)
         began = (at for at, activity in trial.story.activities if activity == "training")
         back_at = next((at for at in began if at > struck_at), None)
         chosen = trial.story.resume_choice
-        if chosen is not None and chosen.checkpoint is None and trial.saves:
+        if trial.first_save_written_at > struck_at and trial.saves[0].step < gate:
             raise Mishap("it started over")
         steps = {save.path: save.step for save in trial.saves}
         resumed = steps.get(chosen.checkpoint or "", gate) if chosen else gate

@@ -18,10 +18,14 @@ class Subject:
 
     def check(self) -> None:
         folder = self.checkpoint_dir
-        if folder is None or self._redirected(folder, "") != self.command:
+        if folder is None:
+            return
+        if not is_url(folder) and _within(os.getcwd(), os.path.realpath(folder)):
+            raise UsageError(f"the script would save into the real {folder}, where you are working")
+        if self._is_named(folder):
             return
         how = "Pass that folder to the script as an argument, and the drill will replace it."
-        if is_url(folder) or folder == os.getcwd() or not _within(folder, os.getcwd()):
+        if is_url(folder) or not _within(folder, os.getcwd()):
             raise UsageError(f"the script would save into the real {folder}. {how}")
         if os.path.isdir(folder) and os.listdir(folder):
             raise UsageError(f"the script might save into {folder}, which is in use. {how}")
@@ -31,9 +35,9 @@ class Subject:
         folder, here = self.checkpoint_dir, os.getcwd()
         if folder is None:
             return self.command, None, here
-        command = self._redirected(folder, f"{scratch}/checkpoints")
-        if command != self.command:
-            return command, f"{scratch}/checkpoints", here
+        if self._is_named(folder):
+            target = f"{scratch}/checkpoints"
+            return self._redirected(folder, target), target, here
         # The script knows the folder by itself, so it gets a likeness of the working folder.
         real, likeness = here, f"{scratch}/work"
         for name in os.path.relpath(folder, here).split("/"):
@@ -43,7 +47,11 @@ class Subject:
             real, likeness = f"{real}/{name}", f"{likeness}/{name}"
         if os.path.isdir(folder):
             os.mkdir(likeness)
-        return command, likeness, f"{scratch}/work"
+        return self._redirected(folder, likeness), likeness, f"{scratch}/work"
+
+    def _is_named(self, folder: str) -> bool:
+        """A file in it, such as a config, says nothing about where the script saves."""
+        return any(argument.endswith("\0") for argument in self._redirected(folder, "\0"))
 
     def _redirected(self, folder: str, target: str) -> list[str]:
         def redirect(argument: str) -> str:

@@ -24,6 +24,7 @@ from outlast.worker.tracing import Plan, Row
 T = TypeVar("T")
 _LOOK_EVERY_S = 0.005
 _READ_EVENTS_EVERY_S = 0.05
+_TELL_EVERY_S = 30.0
 _TAIL_LINES = 25
 
 
@@ -63,6 +64,8 @@ class Trial:
         self.rows: list[Row] = []
         self.saves: list[Save] = []
         self.launched_at = 0.0
+        self.first_save_written_at = 0.0  # If that moves, a plain script has started over.
+        self.on_silence: Callable[[float], None] = lambda _: None
 
     @property
     def pid(self) -> int:
@@ -110,7 +113,11 @@ class Trial:
         open(f"{self.folder}/{tracing.RELEASED}", "w").close()
 
     def wait_for(self, condition: Callable[[], T | None], what: str) -> T:
+        told_at = time.monotonic()
         while True:
+            if time.monotonic() - told_at > _TELL_EVERY_S:
+                told_at = time.monotonic()
+                self.on_silence(told_at - self._moved_at)
             code = self.exit_code
             self._look(at_exit=code is not None)
             if value := condition():
@@ -169,12 +176,21 @@ class Trial:
             newest = newest_saved(folder)
             if newest is None:
                 return
+            first = self.saves[0] if self.saves else None
+            if first and (first.path != newest.path or first.step == newest.step):
+                with contextlib.suppress(OSError):
+                    self.first_save_written_at = _written_at(first.path)
             written = os.stat(newest.path).st_mtime_ns if os.path.isfile(newest.path) else None
             key = newest, written if newest.step is None else None
             if key not in self._seen and verify(newest.path, quick=True).good:
                 self._seen.add(key)
                 step = len(self.saves) + 1 if newest.step is None else newest.step
                 self.saves.append(Save(step, newest.path, time.time()))
+
+
+def _written_at(path: str) -> float:
+    files = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
+    return max(map(os.path.getmtime, [*files] or [path]))
 
 
 def _reap() -> None:

@@ -32,6 +32,8 @@ class Goodput:
         self.parts: dict[Part, float] = dict.fromkeys(PARTS, 0.0)
         self.steps_redone = 0
         self.step_s: float | None = None  # Lately.
+        self.pace_s: float | None = None  # The same, with the waits for checkpoints.
+        self._waited_s = 0.0  # Since the step last moved.
         self._at: float | None = None
         self._part: Part = "startup"
         self._step: int | None = None
@@ -87,6 +89,7 @@ class Goodput:
             waited_s = min(self._owed_s, self._open_s)
             self._owed_s -= waited_s
             self._open_s -= waited_s
+            self._waited_s += waited_s
             self._move("useful", "checkpoint", waited_s)
         if sample.step is None or self._step is None or sample.step <= self._step:
             self._step = sample.step if self._step is None else self._step
@@ -95,6 +98,8 @@ class Goodput:
         stretch = _Stretch(self._step, sample.step, self._open_s - stalled_s)
         self._stretches.append(stretch)
         self._step, self._open_s = sample.step, stalled_s
+        whole_s, self._waited_s = stretch.seconds + self._waited_s, 0.0
+        self.pace_s = whole_s / (stretch.last - stretch.first) or self.pace_s
         if stretch.seconds > 0:
             self.step_s = stretch.seconds / (stretch.last - stretch.first)
             if self._before:

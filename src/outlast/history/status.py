@@ -7,6 +7,7 @@ from outlast.coordinator.liveness import Liveness, Onlooker
 from outlast.core.catalog import score_of
 from outlast.core.metrics import interval_s
 from outlast.core.values import ExitCode
+from outlast.errors import UsageError
 from outlast.history.story import Incident, Saved, Stay, Story
 
 VERSION = 1
@@ -21,6 +22,8 @@ def state_of(story: Story, onlooker: Onlooker) -> str:
         onlooker.journal.skim(start.term)
     liveness = onlooker.look()
     story.refresh()
+    if story.began is None:
+        raise UsageError(f"{story.storage.location} has an event log with no event in it yet")
     resigned = onlooker.journal.resigned
     if story.end is not None and liveness is not Liveness.LIVE:
         return _STATES.get(story.end.exit_code, "failed")
@@ -30,7 +33,8 @@ def state_of(story: Story, onlooker: Onlooker) -> str:
         code = ExitCode.STOPPED if resigned.exit_code is None else resigned.exit_code
         return _STATES.get(code, "failed")
     due_s = 2 * interval_s(story.time - story.started) + _LATE_S
-    dead = liveness is Liveness.CRASHED or onlooker.seat_is_vacant
+    # Another node may be about to take over.
+    dead = liveness is Liveness.CRASHED or (onlooker.seat_is_vacant and len(story.present) < 2)
     return "crashed" if dead or time.time() - story.time > due_s else "running"
 
 
@@ -40,12 +44,12 @@ def describe(story: Story, state: str) -> dict[str, Any]:
     by_rank = {rank: stay for stay in story.present.values() for rank in stay.ranks}
     failures = [incident for incident in story.incidents if incident.kind == "failure"]
     last = story.curve[-1][1] if story.curve else None
-    step, step_s = story.step, story.goodput.step_s
+    step, step_s = story.step, story.goodput.pace_s
     if sample is not None and sample.activity == "training" and last and step is not None:
         step = max(step, last.step) if story.curve[-1][0] >= story.sampled else step
     return {
         "version": VERSION,
-        "run_dir": story.storage.location,
+        "run_dir": story.storage.location.encode(errors="backslashreplace").decode(),
         "run_id": story.start.run_id if story.start else None,
         "state": state,
         "exit_code": story.end.exit_code if story.end and state != "running" else None,
