@@ -169,6 +169,9 @@ def test_the_run_folder_follows_the_job_and_the_command_only(prepare, capfd):
     [
         ({}, Stop("time", True, False), True),
         ({}, Stop("time", True, True), False),
+        ({}, Stop("warning", True, False), True),
+        ({}, Stop("warning", False, False), False),
+        ({"JobState": "COMPLETING", "Reason": "TimeLimit"}, Stop("warning", False, False), False),
         ({"BatchFlag": 0}, Stop("time", True, False), False),
         ({"JobState": "COMPLETING"}, Stop("warning", True, False), False),
         ({"PreemptTime": "2030-01-01T00:50:00"}, Stop("signal", True, True), True),
@@ -188,15 +191,41 @@ def test_workers_that_do_not_save_by_the_limit_do_not_cost_the_requeue(lab, in_j
         kit.note("began")
         kit.sleep_for_ever()
     """)
-    job = lab.start(script, env=in_job)
+    job = lab.start("--stop-before", "0.001", script, env=in_job)
     lab.wait_for_notes("began")
-    assert not calls(lab), "a script that is not known to save is left alone"
     job.signal(signal.SIGUSR1)
     wait_until(lambda: calls(lab).count("show") > 1, "Slurm was not asked again at the limit")
     (lab.folder / "next").write_text(record(RunTime="01:00:00"))
     (lab.folder / "next").replace(lab.folder / "record")
     assert "the time limit is here: ending the workers, saved or not" in job.exits(75).said
     assert "requeued Slurm job 41: SIGUSR1 warned of its end" in job.said
+
+
+@pytest.mark.parametrize(
+    ("flags", "saves", "text"),
+    [
+        ("", False, "but its script is not known to save and resume"),
+        ("--checkpoint-dir out", False, "but it has made no new checkpoint"),
+        ("--checkpoint-dir out", True, "requeued Slurm job 41"),
+    ],
+)
+def test_a_plain_script_is_requeued_only_if_it_gets_further(lab, in_job, flags, saves, text):
+    def save(step):
+        (lab.folder / f"out/checkpoint-{step}").mkdir(parents=True)
+        (lab.folder / f"out/checkpoint-{step}/model.pt").write_text("weights")
+
+    (lab.folder / "record").write_text(record())
+    save(1)
+    script = lab.script("import kit; kit.note('began'); kit.sleep_for_ever()")
+    job = lab.start(*flags.split(), script, env=in_job)
+    lab.wait_for_notes("began")
+    assert flags or not calls(lab), "a script that is not known to save is left alone"
+    if saves:
+        save(2)
+        time.sleep(0.05)  # So that it is not taken for the stop's own.
+    job.signal(signal.SIGUSR1)
+    assert text in job.exits(75).said
+    assert ("requeue" in calls(lab)) is saves
 
 
 def test_a_busy_controller_is_asked_again(lab, in_job):

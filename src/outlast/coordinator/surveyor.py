@@ -37,6 +37,7 @@ class Surveyor:
         self._read = "", 0, 0  # The path being verified, its bytes read, and their total.
         # These belong to the errands' thread.
         self._latest = Inventory(self._folder, (), 0)
+        self._at_first_launch: Inventory | None = None
         self._before_stop: tuple[Inventory, Inventory, float] | None = None
 
     def ask(self, survey: Survey) -> None:
@@ -110,6 +111,7 @@ class Surveyor:
 
     def _choose(self, survey: Survey) -> Surveyed:
         self._look()
+        self._at_first_launch = self._at_first_launch or self._latest
         if not self._settings.passes_checkpoint:
             return Surveyed(survey)
         path, reasons = newest_good(self._folder, self._progress)
@@ -129,8 +131,14 @@ class Surveyor:
             new = now.new_since(earlier)  # The workers were quicker than our look.
         if new is None:
             newest = f"; the newest is still {now.newest.path}" if now.newest else ""
-            return Surveyed(survey, problem=f"no new checkpoint is in {self._folder}{newest}")
+            problem = f"no new checkpoint is in {self._folder}{newest}"
+            return Surveyed(survey, problem=problem, fruitless=self._is_as_at_first(now))
         verdict = now.verify(new, self._progress)
         if verdict.good:
             return Surveyed(survey, verdict.path)
-        return Surveyed(survey, problem=f"the new checkpoint is damaged: {verdict.problems[0]}")
+        problem = f"the new checkpoint is damaged: {verdict.problems[0]}"
+        return Surveyed(survey, problem=problem, fruitless=self._is_as_at_first(at_stop))
+
+    def _is_as_at_first(self, inventory: Inventory) -> bool:
+        first = self._at_first_launch
+        return first is not None and inventory.new_since(first) is None

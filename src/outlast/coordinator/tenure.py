@@ -73,7 +73,7 @@ class Tenure:
         try:
             while True:
                 await asyncio.sleep(_LOOK_EVERY_S)
-                if not job.takes_requests or not (self._saves or self._cause == "warning"):
+                if not job.takes_requests or not self._saves:
                     continue
                 if loop.time() - asked_at >= ASK_EVERY_S or self._due(began_in_time):
                     await self._ask(errands)  # Also before acting: the limit may have been raised.
@@ -95,10 +95,7 @@ class Tenure:
 
     async def conclude(self) -> None:
         """For a job that has stopped, once all that it has saved is durable."""
-        first, latest = self._first, self._job.saves.catalog.latest()
-        counted = self._job.keeps_checkpoints and not self._takeover
-        fruitless = counted and (first and first.name) == (latest and latest.name)
-        stop = Stop(self._cause or "signal", self._saves, fruitless)
+        stop = Stop(self._cause or "signal", self._saves, self._is_fruitless)
         errands = Errands("outlast-scheduler")
         self._say(await errands.run(lambda: self._scheduler.conclude(stop)))
         await errands.finish(0)
@@ -109,6 +106,17 @@ class Tenure:
         settings = self._job.context.settings
         told = settings.stop_signal or settings.checkpoint_dir or self._scheduler.stops_any_script
         return bool(told) or self._job.keeps_checkpoints
+
+    @property
+    def _is_fruitless(self) -> bool:
+        """Whether nothing is new in any place where the job is known to save."""
+        job, unchanged = self._job, []
+        if job.keeps_checkpoints:
+            first, latest = self._first, job.saves.catalog.latest()
+            unchanged.append((first and first.name) == (latest and latest.name))
+        if job.context.settings.checkpoint_dir is not None:
+            unchanged.append(job.script_saved_nothing)
+        return bool(unchanged) and all(unchanged) and not self._takeover
 
     @property
     def _is_winding_up(self) -> bool:

@@ -78,6 +78,7 @@ class Surveyed:
     checkpoint: str | None = None
     passed_over: tuple[str, ...] = ()  # Newer ones, each with its damage.
     problem: str | None = None
+    fruitless: bool = False  # After a stop: nothing has been saved since the first launch.
 
 
 Event = (

@@ -36,6 +36,11 @@ class Job(Facts):
         return self.furthest_step is not None or self._inquest.reporting
 
     @property
+    def script_saved_nothing(self) -> bool:
+        """After a stop: ``--checkpoint-dir`` is known to have gained nothing in this term."""
+        return self.context.generation < 0 or self._script_saves.fruitless
+
+    @property
     def store_port(self) -> int | None:
         """The port of the coordinator's own node that rank 0 may be serving."""
         own = self.context.roster.nodes.get(self.context.own_node)

@@ -15,6 +15,7 @@ class ScriptSaves:
         self._asked: Survey | None = None
         self._answer: Surveyed | None = None
         self.verdict = ""  # On a stop's checkpoint, as a sentence.
+        self.fruitless = False
 
     def on_surveyed(self, surveyed: Surveyed) -> None:
         if surveyed.survey is self._asked:
@@ -50,6 +51,7 @@ class ScriptSaves:
             self.verdict = f"WARNING: {answer.problem}"
         elif answer is not None:
             self.verdict = f"The new checkpoint {answer.checkpoint} verifies"
+        self.fruitless = answer is not None and answer.fruitless
         return answer is not None
 
     def _consult(self, survey: Survey) -> Surveyed | None:

@@ -69,10 +69,8 @@ def judge(facts: Facts, stop: Stop, restarts: int) -> tuple[bool, str]:
         return False, "Slurm has requeued it already"
     if facts.preempted:
         why = "it was preempted"
-    elif facts.timed_out and (stop.saves or stop.cause != "signal"):
-        why = "it has reached its time limit"
     elif facts.timed_out:
-        return False, "it has reached its time limit, and its script is not known to resume"
+        why = "it has reached its time limit"
     elif not facts.running:
         return False, "it was cancelled"
     elif stop.cause == "signal":
@@ -83,6 +81,9 @@ def judge(facts: Facts, stop: Stop, restarts: int) -> tuple[bool, str]:
         return False, f"{why}, but only a batch job can be requeued"
     if not facts.requeueable:
         return False, f"{why}, but it was not submitted with --requeue"
+    if not stop.saves and not facts.preempted:
+        advice = "If it does, give --stop-signal or --checkpoint-dir"
+        return False, f"{why}, but its script is not known to save and resume. {advice}"
     if stop.fruitless and not facts.preempted:
         return False, f"{why}, but it has made no new checkpoint, and might be requeued for ever"
     return True, why
