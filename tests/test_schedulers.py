@@ -228,6 +228,19 @@ def test_a_plain_script_is_requeued_only_if_it_gets_further(lab, in_job, flags, 
     assert ("requeue" in calls(lab)) is saves
 
 
+@pytest.mark.parametrize(
+    ("variables", "text"),
+    [
+        ({"SLURM_ARRAY_JOB_ID": "41", "SLURM_ARRAY_TASK_ID": "3"}, "requeued Slurm job 41_3:"),
+        ({"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}, "requeued Slurm job 41:"),
+    ],
+)
+def test_only_the_run_s_own_job_is_requeued(lab, prepare, in_job, variables, text):
+    (lab.folder / "record").write_text(record())
+    scheduler = prepare(in_job | variables).rendezvous.scheduler
+    assert text in scheduler.conclude(Stop("time", True, False))
+
+
 def test_a_busy_controller_is_asked_again(lab, in_job):
     (lab.folder / "record").write_text(record(PreemptTime="2030-01-01T00:50:00"))
     job = lab.start(COUNTER, "plain", "it", env=in_job)

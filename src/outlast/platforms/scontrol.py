@@ -97,7 +97,9 @@ class Scheduler:
         self._requeued_for = ""
         self._id = self._name = os.environ["SLURM_JOB_ID"]
         array, element = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        if array and element:  # One element has the array's own id, which would mean them all.
+        # One element has the array's own id, which would mean them all. Any other array may be
+        # that of the job that submitted this one.
+        if array == self._id and element:
             self._name = f"{array}_{element}"
         self.stops_any_script = bool(stop_before_s)
 
