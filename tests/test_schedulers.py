@@ -9,7 +9,7 @@ import pytest
 from outlast.cli import run
 from outlast.coordinator.tenure import Stop
 from outlast.errors import UsageError
-from outlast.platforms import hostlist, scontrol
+from outlast.platforms import hostlist, scontrol, slurm
 from support.runs import SCRIPTS, wait_until
 
 COUNTER = SCRIPTS / "counter.py"
@@ -233,9 +233,15 @@ def test_a_plain_script_is_requeued_only_if_it_gets_further(lab, in_job, flags, 
     [
         ({"SLURM_ARRAY_JOB_ID": "41", "SLURM_ARRAY_TASK_ID": "3"}, "requeued Slurm job 41_3:"),
         ({"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}, "requeued Slurm job 41:"),
+        ({"SLURM_STEP_ID": "4294967291"}, "requeued Slurm job 41:"),
+        ({"SLURM_STEP_ID": "4294967292"}, "started interactively"),
+        ({"SLURM_STEP_ID": "4294967292", "STEP_NAME": "batch"}, "requeued Slurm job 41:"),
+        (STEP | {"SLURM_PTY_PORT": "1", "STEP_NAME": "0"}, "started interactively"),
     ],
 )
-def test_only_the_run_s_own_job_is_requeued(lab, prepare, in_job, variables, text):
+def test_only_the_run_s_own_job_is_requeued(lab, prepare, in_job, monkeypatch, variables, text):
+    monkeypatch.setattr(slurm, "_step_name", lambda: variables.get("STEP_NAME"))
+    monkeypatch.setattr(os, "isatty", lambda _: "SLURM_PTY_PORT" in variables)
     (lab.folder / "record").write_text(record())
     scheduler = prepare(in_job | variables).rendezvous.scheduler
     assert text in scheduler.conclude(Stop("time", True, False))

@@ -90,9 +90,10 @@ def judge(facts: Facts, stop: Stop, restarts: int) -> tuple[bool, str]:
 
 
 class Scheduler:
-    def __init__(self, stop_before_s: float | None, *, requeues: bool) -> None:
+    def __init__(self, stop_before_s: float | None, *, never_requeues: str) -> None:
+        """``never_requeues`` is the reason, if there is one."""
         self._stop_before_s = stop_before_s
-        self._requeues = requeues
+        self._never_requeues = never_requeues
         self._restarts = restarts()
         self._requeued_for = ""
         self._id = self._name = os.environ["SLURM_JOB_ID"]
@@ -122,8 +123,8 @@ class Scheduler:
 
     def conclude(self, stop: Stop) -> str:
         name = self._name
-        if stop.cause == "command" or not self._requeues:
-            why = "outlast stop ended it" if self._requeues else "its tasks are separate runs"
+        if stop.cause == "command" or self._never_requeues:
+            why = self._never_requeues or "outlast stop ended it"
             return f"not requeueing Slurm job {name}: {why}"
         for pause_s in (*_PAUSES_S, None):
             try:

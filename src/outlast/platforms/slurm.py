@@ -22,6 +22,7 @@ from outlast.worker.link import SHIELD_VARIABLE
 
 _PORTS = range(20_000, 29_000)  # Below torch's defaults, and below those that the kernel gives out.
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here on: a batch script, salloc's shell, an ssh session.
+_SHELL_STEPS = (0xFFFFFFFA, 0xFFFFFFFC)  # The last two of those.
 _NO_RUN_DIR = (
     "this job saves checkpoints, and the working folder is read-only, so a requeue would not find"
     " them. Give it a --run-dir on shared storage."
@@ -59,7 +60,9 @@ def launch(given: Given) -> Launch:
     nodes = variable("SLURM_JOB_NUM_NODES", flags.whole(1)) or 1
     # A requeue ends the whole allocation, and only that. So it must hold this job, and no other.
     if settings.max_nodes <= max(nodes, step.tasks if step else 1):
-        scheduler = scontrol.Scheduler(given.values["stop_before"], requeues=not one_of_many)
+        never = "its tasks are separate runs" if one_of_many else ""
+        never = "this run was started interactively" if _is_typed() else never
+        scheduler = scontrol.Scheduler(given.values["stop_before"], never_requeues=never)
         launch = amend(launch, scheduler=scheduler)
     # Slurm signals every process of a step, not only the one that it started.
     other_signal = settings.stop_signal not in (None, "SIGUSR1")
@@ -109,8 +112,8 @@ def _launch_on(step: Step, job: int, given: Given) -> Launch:
 
 def _find_step() -> Step | None:
     """None in a batch script or an interactive shell, which run on one node of many."""
-    number = variable("SLURM_STEP_ID", flags.whole(-(2**31), 2**32))
-    if number is None or not 0 <= number < _SPECIAL_STEPS or _is_in_shell():
+    number = _step_number()
+    if number is None or number >= _SPECIAL_STEPS or _is_in_shell():
         return None
     hosts = variable("SLURM_STEP_NODELIST", hostlist.expand)
     if hosts is None:
@@ -124,13 +127,34 @@ def _find_step() -> Step | None:
 def _is_in_shell() -> bool:
     """That of ``srun --pty``, or a batch script with the variables of a step that submitted it."""
     task = variable("SLURM_TASK_PID", flags.whole(1))
-    if os.environ.get("SLURM_PTY_PORT") and task != os.getpid() and any(map(os.isatty, range(3))):
-        return True
+    name = _step_name()
+    return (_has_terminal() and task != os.getpid()) or bool(name and not name.isdigit())
+
+
+def _is_typed() -> bool:
+    """Whether somebody has entered the job to start this run, which a requeue would not repeat."""
+    name = _step_name()
+    if name and not name.isdigit():  # A batch script may have the variables of such a shell.
+        return name != "batch"
+    return _has_terminal() or _step_number() in _SHELL_STEPS
+
+
+def _has_terminal() -> bool:
+    return bool(os.environ.get("SLURM_PTY_PORT")) and any(map(os.isatty, range(3)))
+
+
+def _step_number() -> int | None:
+    number = variable("SLURM_STEP_ID", flags.whole(-(2**31), 2**32 - 1))
+    return None if number is None else int(number) % 2**32
+
+
+def _step_name() -> str | None:
+    """A number or a word, from the ``slurmstepd`` above this process. No job inherits that."""
     with contextlib.suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
             if title := re.match(r"slurmstepd: \[[^.]+\.(\w+)", " ".join(ancestor.cmdline())):
-                return not title[1].isdigit()
-    return False
+                return title[1]
+    return None
 
 
 def _address(node: str) -> str:
