@@ -150,6 +150,15 @@ def test_what_cannot_work_is_refused(prepare, variables, flags, text):
         prepare(variables, flags)
 
 
+def test_a_pod_that_cannot_use_its_folder_keeps_trying_and_does_not_fail_the_job(lab):
+    (lab.folder / "volume").touch()
+    command = "--join-timeout", 0.3, COUNTER, "plain", "it"
+    said = lab.run(*command, run_dir="volume/run", env=POD, code=1).said
+    assert "JoinTimeout after 0.3 s" in said
+    assert "Not a directory" in said
+    assert "--run-dir: cannot use" in lab.run(*command, run_dir="volume/run", code=2).said
+
+
 def test_the_run_folder_follows_the_job_and_the_command_only(prepare, capfd):
     def folder(*arguments):
         return prepare(*arguments).rendezvous.default_run_dir

@@ -92,7 +92,8 @@ class Uplink:
             if view.vacant and (connection := await self._stand()):
                 return connection
         except OSError as error:
-            if not election.has_served and not rendezvous.etcd:
+            # A replacement cannot tell a mistake from a hiccup, and exit 2 would end its peers too.
+            if not (election.has_served or rendezvous.etcd or rendezvous.replaced):
                 raise UsageError(f"--run-dir: cannot use {describe(error)}") from None
             self._problem = describe(error)
             return None
