@@ -131,6 +131,9 @@ def test_a_worker_for_each_gpu_of_the_step(prepare):
     assert prepare(variables).workers == 4
     assert prepare(variables, "--nproc-per-node 2").workers == 2
     assert prepare(variables, "--master-addr head").workers == 1
+    assert prepare(variables, "--nnodes 1").workers == 4
+    assert prepare(variables, "--standalone").workers == 4
+    assert prepare(variables | {"SLURM_STEP_NUM_TASKS": "12"}, "--standalone").workers == 1
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def launch(given: Given) -> Launch:
     step = _find_step()
     if step is not None:
         _refuse_crowding(step, given)
+        _imply_workers(step, given)
     launch = given.launch() if step is None or given.alone else _launch_on(step, job, given)
     settings = launch.settings
     one_of_many = step is not None and step.tasks > 1 and settings.max_nodes == 1
@@ -86,6 +87,14 @@ def _refuse_crowding(step: Step, given: Given) -> None:
         )
 
 
+def _imply_workers(step: Step, given: Given) -> None:
+    """One for each GPU, unless other tasks share the node or the line was written for torchrun."""
+    if given.names_head or given.values["bare"] or step.tasks > len(step.hosts):
+        return
+    if gpus := variable("SLURM_GPUS_ON_NODE", flags.whole(0, flags.MAX_WORKERS)):
+        given.imply("nproc_per_node", len(devices.gpus()) or gpus)
+
+
 def _launch_on(step: Step, job: int, given: Given) -> Launch:
     nodes = len(step.hosts)
     given.imply("nnodes", (nodes, nodes))
@@ -99,8 +108,6 @@ def _launch_on(step: Step, job: int, given: Given) -> Launch:
             f"--nnodes asks for {least} nodes, and srun has started {nodes}. Leave it out, or name"
             " with --rdzv-endpoint where the others will come."
         )
-    if gpus := variable("SLURM_GPUS_ON_NODE", flags.whole(0, flags.MAX_WORKERS)):
-        given.imply("nproc_per_node", 1 if given.values["bare"] else len(devices.gpus()) or gpus)
     if most == 1:
         return given.launch()
     if most < nodes:
