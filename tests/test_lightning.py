@@ -18,7 +18,7 @@ def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_w
     notes = lab.notes("fit") + lab.notes("resumed")
     assert [(n["case"], n.get("told")) for n in notes if n["got"] != n["want"]] == []
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
-    assert len(resumes) == 13
+    assert len(resumes) == 15
     assert min(resumes.values()) >= 5
 
 

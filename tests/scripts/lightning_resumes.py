@@ -119,6 +119,12 @@ CASES = {
     "stateful": (Quiet, Cursor, dict),
     "two loaders": (Paired, lambda: [shuffled(), shuffled(4)], dict),
     "manual": (Manual, shuffled, lambda: {"accumulate_grad_batches": 1}),
+    "own checkpoint": (Quiet, shuffled, lambda: {"own": 1}),
+    "own checkpoint of a later epoch": (
+        Quiet,
+        lambda: shuffled(noise=0, num_workers=1, persistent_workers=True),
+        lambda: {"own": 4, "max_epochs": 3, "val_check_interval": 2},
+    ),
     "early stop": (
         Quiet,
         shuffled,
@@ -129,10 +135,11 @@ CASES = {
 
 def fit(kind, loader, options, callbacks):
     Quiet.story, Folders.saved, options = [], [], {"max_epochs": 2} | options()
+    own = f"own/step={options.pop('own')}.ckpt" if "own" in options else None
     trainer = make(callbacks=[*callbacks, *options.pop("more", [])], **options)
     model = kind()
     model.train_dataloader = loader
-    trainer.fit(model, val_dataloaders=data.DataLoader(Rows(2), 2))
+    trainer.fit(model, val_dataloaders=data.DataLoader(Rows(2), 2), ckpt_path=own)
     return [*Quiet.story, faults.digest(model)]
 
 
@@ -140,6 +147,8 @@ warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 torch.set_num_threads(1)
 run.Run, run.is_there = Folders, lambda: True
+each = pl.callbacks.ModelCheckpoint("own", "{step}", save_top_k=-1, every_n_train_steps=1)
+fit(Quiet, shuffled, lambda: {"enable_checkpointing": True}, [each])
 for name, case in CASES.items():
     Folders.chosen = None
     plain = fit(*case, [])

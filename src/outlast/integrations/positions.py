@@ -27,20 +27,25 @@ class Position:
         self._loop = trainer.fit_loop
         self._at_opening: Streams = {}
         self._at_first_batch: Streams = {}
+        self._first_opening = True
+        # The batches that counted as done by then: some, after the script's own ``ckpt_path``.
+        self._began_at: int | None = None
 
     def note_opening(self, load_states: Callable[[], None]) -> None:
         """Lightning opens new loaders right after this."""
         load_states()
-        self._at_opening = self._streams()
+        self._at_opening, self._first_opening, self._began_at = self._streams(), True, None
 
     def note_reopening(self, start: Callable[[Any], None], fetcher: Any) -> None:
-        if self._trainer.current_epoch > 0:
-            self._at_opening = self._streams()
+        """Lightning opens them again at the start of each epoch but the first of a ``fit``."""
+        streams, before = self._streams(), self._loop._combined_loader._iterator
         start(fetcher)
+        if self._loop._combined_loader._iterator is not before:
+            self._at_opening, self._first_opening, self._began_at = streams, False, None
 
     def note_fetch(self) -> None:
-        if self._batches.completed == 0:
-            self._at_first_batch = self._streams()
+        if self._began_at in (None, self._batches.completed):  # It may validate first instead.
+            self._at_first_batch, self._began_at = self._streams(), self._batches.completed
 
     def capture(self) -> dict[str, Any]:
         position = {
@@ -49,6 +54,8 @@ class Position:
             "now": self._streams(),
             "at_opening": self._at_opening,
             "at_first_batch": self._at_first_batch,
+            "first_opening": self._first_opening,
+            "began_at": self._began_at or 0,
         }
         if all(hasattr(loader, "state_dict") for loader in self._loaders):
             # Lightning keeps only rank 0's states, and forgets a batch that it has fetched ahead.
@@ -66,11 +73,14 @@ class Position:
         if mid_epoch:
             self._at_opening = position["at_opening"]
             self._at_first_batch = position["at_first_batch"]
+            self._first_opening = position.get("first_opening", self._trainer.current_epoch == 0)
+            began_at = position.get("began_at", 0) * position["world_size"]
             self._rescale(position["world_size"])
+            self._began_at = min(-(-began_at // self._trainer.world_size), self._batches.completed)
             if "states" in position:
                 self._reopen(position["ahead"])
             else:
-                self._reopen_and_skip(self._batches.completed)
+                self._reopen_and_skip(self._batches.completed - self._began_at)
             fetcher = self._loop._data_fetcher
             fetcher.fetched = self._batches.completed + len(getattr(fetcher, "batches", []))
         if self._trainer.global_rank < position["world_size"]:
@@ -102,7 +112,7 @@ class Position:
 
     def _reopen_and_skip(self, count: int) -> None:
         fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
-        if self._trainer.current_epoch == 0:
+        if self._first_opening:
             combined.reset()  # Persistent loader processes draw a seed only when they start.
         self._set_streams(self._at_opening)
         loader, *others = self._loaders
