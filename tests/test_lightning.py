@@ -20,6 +20,7 @@ def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_w
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
     assert len(resumes) == 15
     assert min(resumes.values()) >= 5
+    assert [note for note in lab.notes("saved") if note["age"] != note["step"]] == []
 
 
 def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast(lab):

@@ -28,6 +28,7 @@ class Folders:
     def save(self, step, metrics, wish, write):
         write(folder := tempfile.mkdtemp(dir=os.environ["LAB"]))
         Folders.saved.append((folder, len(Quiet.story)))
+        kit.note("saved", step=step, age=float(metrics.get("age", step)))
 
 
 class Quiet(Model):

@@ -126,6 +126,8 @@ class _Fit:
             before, now = self._before_validation, self._trainer.callback_metrics
             self._validation_names |= {name for name in now if now[name] is not before.get(name)}
             self._validated_step = self._trainer.global_step
+            if self._validated_step == self._step > 0:  # Amid accumulation: no checkpoint gets it.
+                self._run.log(self._step, self._metrics())
 
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
         """The wrapper gets the method first, and then its arguments."""
@@ -195,7 +197,7 @@ class _Fit:
 
     def _metrics(self) -> dict[str, Any]:
         """Without an earlier step's validation, by which a score would rank the wrong weights."""
-        fresh = (self._validated_step or 0) > self._saved_step
+        fresh = self._validated_step == self._trainer.global_step
         metrics = self._trainer.callback_metrics.items()
         return {k: value for k, value in metrics if fresh or k not in self._validation_names}
 
