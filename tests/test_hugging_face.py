@@ -152,11 +152,14 @@ def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
             assert trainer.train(resume_from_checkpoint="own/checkpoint-1").global_step == 2
             refused(trainer, "a run of its own")
             run._claimed = False  # As in a new launch.
+        hf_job.make([HuggingFaceCallback(resume_after_early_stop=True)], max_steps=3).train()
+        run._claimed = False
         hf_job.Noting = Forgetful
-        refused(hf_job.make([HuggingFaceCallback()]), "at step 2, and Forgetful.train starts from")
+        refused(hf_job.make([HuggingFaceCallback()]), "at step 3, and Forgetful.train starts from")
     """
-    lab.run(lab.script(text), env=QUIET)
-    assert [note["step"] for note in lab.notes("batch")] == [1, 1, 2, 2]
+    output = lab.run(lab.script(text), env=QUIET).output
+    assert [note["step"] for note in lab.notes("batch")] == [1, 1, 2, 2, 3, 3]
+    assert output.count("not training: the script ended this run early, at step 2") == 1
 
 
 @pytest.mark.timeout(900)

@@ -20,6 +20,8 @@ def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_w
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
     assert len(resumes) == 15
     assert min(resumes.values()) >= 5
+    (ended,), (again,) = lab.notes("passed_over"), lab.notes("trained_on")
+    assert again["steps"][0] == ended["step"] + 1
     assert [note for note in lab.notes("saved") if note["age"] != note["step"]] == []
 
 

@@ -8,7 +8,10 @@ import kit
 
 
 def at(step):
-    """Rank 1 dies, once. A stop is a SIGTERM to every worker, and is agreed before this returns."""
+    """Rank 1 dies, once. A stop is a SIGTERM to every worker, and is agreed before this returns.
+
+    Returns whether it was a stop.
+    """
     planned, rank = os.environ.get("FAULTS", "").split(), int(os.environ.get("RANK", 0))
     if f"kill:{step}" in planned and rank == 1 and kit.once(f"kill-{step}"):
         _session().ask("committed")
@@ -18,6 +21,8 @@ def at(step):
         os.kill(os.getpid(), signal.SIGTERM)
         while _session()._channel._stop_at is None:
             time.sleep(0.01)
+        return True
+    return False
 
 
 def digest(model):

@@ -24,7 +24,7 @@ TAG = os.environ.get("TAG", "")
 
 class Witness(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
-        faults.at(state.global_step)
+        control.should_training_stop |= faults.at(state.global_step)  # As its own handler would.
 
     def on_save(self, args, state, control, **_):
         if state.is_world_process_zero:

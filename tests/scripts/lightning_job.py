@@ -41,7 +41,7 @@ class Model(pl.LightningModule):
         kit.note("batch", tag=TAG, **fields)
 
     def on_train_batch_end(self, *_):
-        faults.at(self.global_step)
+        self.trainer.should_stop |= faults.at(self.global_step)  # As a script's own handler would.
 
     def validation_step(self, batch):
         self.log("age", float(self.global_step), sync_dist=True, batch_size=1)

@@ -21,7 +21,8 @@ class Folders:
 
     def __init__(self, *_):
         self.claim = self.close = self.drop_download = self.log = lambda *_: None
-        self.should_stop = lambda: False
+        self.should_stop = self.is_stopping = lambda: False
+        self.pass_over = lambda step: kit.note("passed_over", step=step)
         self.latest = lambda: Folders.chosen
         self.fetch = lambda folder, _: folder
 
@@ -158,3 +159,6 @@ for name, case in CASES.items():
         Folders.chosen = folder
         got = fit(*case, [LightningCallback(checkpoint_every=1)])
         kit.note("resumed", case=name, got=got, want=plain[told:], told=told)
+Folders.chosen = folder  # The early stop's last.
+again = fit(*CASES["early stop"], [LightningCallback(resume_after_early_stop=True)])
+kit.note("trained_on", steps=[line["step"] for line in again[:-1] if "step" in line])

@@ -25,12 +25,16 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     """Makes ``trainer.train()`` resume the run, save at a stop, and move its checkpoints there.
 
     Pass it in ``Trainer(callbacks=[...])``. For ``trainer.add_callback``, give it the ``trainer``.
+    A training that the script has ended early stays ended, unless ``resume_after_early_stop``.
     Outside a run of Outlast's it does nothing.
     """
 
-    def __init__(self, trainer: Trainer | None = None) -> None:
+    def __init__(
+        self, trainer: Trainer | None = None, *, resume_after_early_stop: bool = False
+    ) -> None:
         if trainer is not None and not isinstance(trainer, Trainer):
             raise UsageError(f"trainer must be a Trainer, and is a {type(trainer).__name__}")
+        self._trains_on = resume_after_early_stop
         self._training: _Training | None = None
         if trainer is not None:
             self._adopt(trainer)
@@ -64,7 +68,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
         @functools.wraps(train)
         def train_in_run(resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-            self._training = _Training(trainer)
+            self._training = _Training(trainer, trains_on=self._trains_on)
             return self._training.train(
                 lambda checkpoint: train(checkpoint, *rest, **options), resume_from_checkpoint
             )
@@ -75,8 +79,9 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 class _Training(TrainerCallback):  # type: ignore[misc]
     """One call of ``train``. It is the last callback, so that all others have had their say."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, trains_on: bool) -> None:
         self._trainer, args = trainer, trainer.args
+        self._trains_on = trains_on
         if args.save_only_model:
             raise UsageError("a run cannot resume without the optimizer: unset save_only_model")
         _retire_jit_checkpoints(trainer)
@@ -95,7 +100,9 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         if entry := self._run.latest():
             checkpoint = self._run.fetch(entry, _STATE)
             self._saved_step, self._best = entry.step, (entry.wish or Wish()).best
-            self._finished = _stopped_early(checkpoint)
+            self._finished = not self._trains_on and _stopped_early(checkpoint)
+            if self._finished:
+                self._run.pass_over(entry.step)
         self._trainer.add_callback(self)
         try:
             result = train(checkpoint)
@@ -126,6 +133,8 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             self._run.drop_download()  # Only the first step reads the random state.
             self._run.log(state.global_step, {})
         control.should_save |= self._run.should_stop()
+        if self._run.is_stopping() and state.global_step < state.max_steps:
+            control.should_training_stop = False  # All ranks leave at the agreed step instead.
         if state.epoch.is_integer() or control.should_training_stop or control.should_epoch_stop:
             # A resume would skip what the end of the epoch brings, such as an evaluation.
             self._save_at_epoch_end, control.should_save = control.should_save, False
@@ -150,10 +159,12 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         folder = os.path.join(args.output_dir, f"checkpoint-{step}")
         if state.best_global_step == step:
             self._best = step
-        if state.best_model_checkpoint == folder:  # That folder is about to move.
+        if moves := state.best_model_checkpoint == folder:
             state.best_model_checkpoint = None
-            if args.should_save:
-                state.save_to_json(os.path.join(folder, _STATE))
+        if stopping := self._run.is_stopping():  # The script may be ending only because of that.
+            _control(state.stateful_callbacks)["should_training_stop"] = False
+        if args.should_save and (moves or stopping):
+            state.save_to_json(os.path.join(folder, _STATE))
         self._trainer._finish_current_push()  # It may be reading the folder.
         limit = args.save_total_limit
         wish = Wish(limit if limit and limit > 0 else None, self._best)
@@ -178,8 +189,13 @@ def _stopped_early(folder: str) -> bool:
     """Whether a callback had ended training before its last step."""
     with open(os.path.join(folder, _STATE)) as file:
         state = json.load(file)
-    control = state.get("stateful_callbacks", {}).get("TrainerControl", {}).get("args", {})
+    control = _control(state.get("stateful_callbacks", {}))
     return bool(control.get("should_training_stop")) and state["global_step"] < state["max_steps"]
+
+
+def _control(stateful_callbacks: dict[str, Any]) -> Any:
+    """The flags of ``TrainerControl``, as they are saved."""
+    return stateful_callbacks.get("TrainerControl", {}).get("args", {})
 
 
 def _retire_jit_checkpoints(trainer: Trainer) -> None:

@@ -42,19 +42,23 @@ class LightningCallback(_Callback):  # type: ignore[misc]
     """Makes ``trainer.fit()`` resume the run, at the very batch, and save its checkpoints there.
 
     It saves every ``checkpoint_every`` (a number of steps, or a time such as ``"10m"``), after each
-    validation, at a stop and at the end. Outside a run of Outlast's it does nothing.
+    validation, at a stop and at the end. A training that the script has ended early stays ended,
+    unless ``resume_after_early_stop``. Outside a run of Outlast's it does nothing.
     """
 
-    def __init__(self, *, checkpoint_every: int | str = "5m") -> None:
+    def __init__(
+        self, *, checkpoint_every: int | str = "5m", resume_after_early_stop: bool = False
+    ) -> None:
         try:
             self._cadence = flags.cadence(str(checkpoint_every))
         except ValueError as error:
             raise UsageError(f"checkpoint_every is {error}, not {checkpoint_every!r}") from None
+        self._trains_on = resume_after_early_stop
         self._fit: _Fit | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and run.is_there() and not trainer.fast_dev_run:
-            self._fit = _Fit(trainer, self._cadence)
+            self._fit = _Fit(trainer, self._cadence, trains_on=self._trains_on)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
@@ -82,8 +86,8 @@ class LightningCallback(_Callback):  # type: ignore[misc]
 class _Fit:
     """One call of ``fit``."""
 
-    def __init__(self, trainer: Any, cadence: Cadence) -> None:
-        self._trainer, self._cadence = trainer, cadence
+    def __init__(self, trainer: Any, cadence: Cadence, *, trains_on: bool) -> None:
+        self._trainer, self._cadence, self._trains_on = trainer, cadence, trains_on
         self._run = run.Run(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
         self._position = Position(trainer)
         self._wrapped: list[tuple[object, str]] = []
@@ -107,6 +111,7 @@ class _Fit:
         self._wrap(loop, "on_advance_start", self._before_epoch)
         self._wrap(loop.epoch_loop, "on_run_start", self._position.note_reopening)
         self._wrap(loop.epoch_loop, "advance", self._before_batch)
+        self._wrap(loop.epoch_loop, "on_advance_end", self._after_batch)
         self._wrap(loop, "on_run_end", self._after_training)
         if self._resume is not None:  # It is resumable now.
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
@@ -116,6 +121,8 @@ class _Fit:
             vars(owner).pop(name, None)
         if self._resume is not None and self._trainer.fit_loop.done:  # There was nothing left.
             self._run.claim()
+            if self._trainer.should_stop:
+                self._run.pass_over(self._trainer.global_step)
         self._run.close()
 
     def on_validation_start(self) -> None:
@@ -148,7 +155,7 @@ class _Fit:
             path, own = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
             own = own if os.path.exists(own) else f"{folder}/rank-0.pt"
             self._resume = resume = torch.load(own, "cpu", weights_only=not self._trusting)
-            self._trainer.should_stop = resume["stopped_early"]
+            self._trainer.should_stop = resume["stopped_early"] and not self._trains_on
         load(path, **options)
 
     def _before_epoch(self, start_epoch: Callable[[], None]) -> None:
@@ -165,6 +172,16 @@ class _Fit:
             self._between_batches(mid_epoch=True)
         self._position.note_fetch()
         advance(fetcher)
+
+    def _after_batch(self, validate: Callable[[Any], None], fetcher: Any) -> None:
+        self._leave_stopping_to_the_run()
+        validate(fetcher)
+        self._leave_stopping_to_the_run()
+
+    def _leave_stopping_to_the_run(self) -> None:
+        """At the script's flag, Lightning would count the rest of the epoch as done."""
+        if self._run.is_stopping():
+            self._trainer.should_stop = False
 
     def _after_training(self, end_training: Callable[[], None]) -> None:
         end_training()
@@ -203,9 +220,10 @@ class _Fit:
 
     def _save(self, *, mid_epoch: bool) -> None:
         trainer = self._trainer
+        final = trainer.should_stop and not self._run.is_stopping()
         own = {
             "mid_epoch": mid_epoch,
-            "stopped_early": trainer.should_stop,
+            "stopped_early": bool(trainer.strategy.reduce_boolean_decision(final, all=True)),
             "position": self._position.capture(),
         }
 

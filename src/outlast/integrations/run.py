@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, TypeVar
@@ -40,7 +41,7 @@ class Run:
         session = functions.worker_session()
         assert session is not None
         self._session: Session = session
-        self.should_stop = session.should_stop
+        self.should_stop, self.is_stopping = session.should_stop, session.is_stopping
         context = session.context
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
         if world_size != self.world_size:
@@ -65,6 +66,16 @@ class Run:
         """Training begins."""
         global _claimed
         _claimed = True
+
+    def pass_over(self, step: int) -> None:
+        """Says why nothing is trained."""
+        if self.rank == 0:
+            print(
+                f"outlast: not training: the script ended this run early, at step {step}. To train"
+                " on, give the callback resume_after_early_stop=True.",
+                file=sys.stderr,
+                flush=True,
+            )
 
     def latest(self) -> Entry | None:
         """The newest checkpoint that verifies."""

@@ -27,6 +27,7 @@ class Channel:
         self._boundaries = 0  # Calls of should_stop.
         self._holding = False
         self._stop_at: int | None = None
+        self._told_to_stop = False
         link.listen(self._on_message)
         self._for_good = contextlib.ExitStack()
         self._for_good.enter_context(signals.noted())
@@ -68,6 +69,10 @@ class Channel:
             self._boundaries += 1
             return self._stop_at is not None and self._boundaries >= self._stop_at
 
+    def is_stopping(self) -> bool:
+        """As far as this rank has heard. Unlike with ``should_stop``, ranks may differ."""
+        return self._told_to_stop
+
     def _wait(self, done: Callable[[], bool], timeout_s: float | None = None) -> bool:
         self._waiting = True
         try:
@@ -84,6 +89,7 @@ class Channel:
 
     def _on_message(self, message: ToOwnWorker) -> None:
         with self._changed:
+            self._told_to_stop |= isinstance(message, Propose | Stopping)
             match message:
                 case Passed():
                     self._passed = message
