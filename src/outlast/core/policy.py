@@ -14,6 +14,11 @@ class Verdict:
     reason: str
 
 
+def spent(limit: int) -> str:
+    """Why there is no restart beyond ``limit``."""
+    return f"all {limit} restarts are used" if limit else "--max-restarts is 0"
+
+
 class Budget:
     """``--max-restarts``. Unset, an elastic job restarts for as long as that gets it further."""
 
@@ -43,9 +48,7 @@ class Budget:
             limit = self._limit or 0
             if used < limit:
                 return Verdict(True, f"restart {used + 1} of {limit}")
-            if limit == 0:
-                return Verdict(False, "--max-restarts is 0")
-            return Verdict(False, f"all {limit} restarts are used")
+            return Verdict(False, spent(limit))
         # Workers that die together are one failure.
         if (
             self._wave is None

@@ -6,7 +6,6 @@ is left, the trainer counts the failure itself and begins another round.
 """
 
 import contextlib
-import re
 import secrets
 import sys
 import time
@@ -19,6 +18,7 @@ import ray.util.client
 from outlast.coordinator.handshake import TOKEN_VARIABLE
 from outlast.coordinator.network import Endpoint
 from outlast.core.messages import Dismiss
+from outlast.core.policy import spent
 from outlast.core.values import ExitCode
 from outlast.errands import describe
 from outlast.errors import JoinTimeout, UsageError
@@ -213,9 +213,8 @@ class _Engine:
         if text.startswith("JoinTimeout") and self._short_since:
             text += f"\n  There was no {self._lack}{self._last_loss}"
         elif self._failures and outcome.dismiss.code == ExitCode.FAILED:
-            text = re.sub(
-                r"(?<=No restart: )(--max-restarts is 0|all \d+ .*used)", self._spent(), text
-            )
+            limit = self._order.failures.max_failures  # The round knows only what was left of it.
+            text = text.replace(spent(limit - self._failures), spent(limit))
         return Outcome(
             msgspec.structs.replace(outcome.dismiss, text=text), outcome.thrown, outcome.value
         )
@@ -238,13 +237,10 @@ class _Engine:
         self._round, self._failures = None, self._failures + (round_.restarts or 0) + failed
         if round_.restarts is not None:
             self._idle_since = time.monotonic()
-        if 0 <= self._order.failures.max_failures < self._failures and not self._stopping:
-            return _ending(ExitCode.FAILED, f"{loss}\n  No restart: {self._spent()}.")
-        return None
-
-    def _spent(self) -> str:
         limit = self._order.failures.max_failures
-        return f"all {limit} restarts are used" if limit else "max_failures is 0"
+        if 0 <= limit < self._failures and not self._stopping:
+            return _ending(ExitCode.FAILED, f"{loss}\n  No restart: {spent(limit)}.")
+        return None
 
 
 def _is_final(dismiss: Dismiss) -> bool:
