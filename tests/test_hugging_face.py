@@ -146,7 +146,7 @@ def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
         late.add_callback(HuggingFaceCallback())
         refused(late, r"add_callback.HuggingFaceCallback.trainer")
         refused(hf_job.make([HuggingFaceCallback()], save_only_model=True), "save_only_model")
-        hf_job.make([], max_steps=1, output_dir="own").train()
+        hf_job.make([], max_steps=1, save_steps=2, output_dir="own").train()
         for _ in range(2):  # The script's own checkpoint counts only the first time.
             trainer = hf_job.make([HuggingFaceCallback(), Early()], save_steps=2)
             assert trainer.train(resume_from_checkpoint="own/checkpoint-1").global_step == 2

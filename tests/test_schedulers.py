@@ -156,10 +156,10 @@ def test_what_cannot_work_is_refused(prepare, variables, flags, text):
 def test_a_pod_that_cannot_use_its_folder_keeps_trying_and_does_not_fail_the_job(lab):
     (lab.folder / "volume").touch()
     command = "--join-timeout", 0.3, COUNTER, "plain", "it"
-    said = lab.run(*command, run_dir="volume/run", env=POD, code=1).said
+    said = lab.run(*command, run_dir="volume/run", env=POD, code=1).output
     assert "JoinTimeout after 0.3 s" in said
     assert "Not a directory" in said
-    assert "--run-dir: cannot use" in lab.run(*command, run_dir="volume/run", code=2).said
+    assert "--run-dir: cannot use" in lab.run(*command, run_dir="volume/run", code=2).output
 
 
 def test_the_run_folder_follows_the_job_and_the_command_only(prepare, capfd):
@@ -236,7 +236,7 @@ def test_a_plain_script_is_requeued_only_if_it_gets_further(lab, in_job, flags, 
         save(2)
         time.sleep(0.05)  # So that it is not taken for the stop's own.
     job.signal(signal.SIGUSR1)
-    assert text in job.exits(75).said
+    assert text in job.exits(75).output
     assert ("requeue" in calls(lab)) is saves
 
 

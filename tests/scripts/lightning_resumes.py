@@ -57,6 +57,14 @@ class Manual(Quiet):
         return torch.optim.Adam(self.parameters(), 0.05)
 
 
+class NoPlateau(Quiet):
+    """Lightning by itself skips that scheduler in the epoch that a ``ckpt_path`` resumes."""
+
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        return optimizers, schedulers[:-1]
+
+
 class Paired(Quiet):
     def training_step(self, batch):
         return super().training_step([torch.cat(parts) for parts in zip(*batch, strict=True)])
@@ -121,9 +129,9 @@ CASES = {
     "stateful": (Quiet, Cursor, dict),
     "two loaders": (Paired, lambda: [shuffled(), shuffled(4)], dict),
     "manual": (Manual, shuffled, lambda: {"accumulate_grad_batches": 1}),
-    "own checkpoint": (Quiet, shuffled, lambda: {"own": 1}),
+    "own checkpoint": (NoPlateau, shuffled, lambda: {"own": 1}),
     "own checkpoint of a later epoch": (
-        Quiet,
+        NoPlateau,
         lambda: shuffled(noise=0, num_workers=1, persistent_workers=True),
         lambda: {"own": 4, "max_epochs": 3, "val_check_interval": 2},
     ),
@@ -150,7 +158,7 @@ logging.disable(logging.INFO)
 torch.set_num_threads(1)
 run.Run, run.is_there = Folders, lambda: True
 each = pl.callbacks.ModelCheckpoint("own", "{step}", save_top_k=-1, every_n_train_steps=1)
-fit(Quiet, shuffled, lambda: {"enable_checkpointing": True}, [each])
+fit(NoPlateau, shuffled, lambda: {"enable_checkpointing": True}, [each])
 for name, case in CASES.items():
     Folders.chosen = None
     plain = fit(*case, [])
