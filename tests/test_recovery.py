@@ -48,6 +48,7 @@ def test_a_kill_anywhere_in_a_step_costs_that_step_at_most(lab, rank):
 
 @pytest.mark.parametrize("rank", [0, 3])
 @pytest.mark.parametrize("point", ["script", "forming", "entry", "backward"])
+@pytest.mark.long
 def test_a_kill_before_the_first_step(lab, point, rank):
     faults = [[point, 0, rank]]
     lab.run(*FOUR, *trainer(faults=faults))
@@ -186,6 +187,29 @@ def test_a_crash_at_the_same_place_each_time_ends_the_run(lab):
     assert "3 restarts brought no progress" in run.output
 
 
+def test_a_gloo_thread_that_never_wakes_does_not_hold_up_a_regroup(lab):
+    script = """
+        import os, threading, kit, torch, outlast.worker.groups
+        outlast.worker.groups._shut_down = lambda *_: None  # As if gloo had missed it.
+        kept = []
+
+        @outlast.elastic
+        def train(state):
+            if state.step == 0:
+                if state.rank == 0:
+                    kept.append(torch.distributed.group.WORLD)
+                else:
+                    torch.distributed.all_reduce(torch.ones(9), async_op=True)
+                state.commit(regroup=True)
+            kit.note("regrouped", threads=[thread.name for thread in threading.enumerate()])
+
+        train(outlast.State())
+        os._exit(0)
+    """
+    lab.run("--nproc-per-node", 2, lab.script(script))
+    assert "outlast-drop" in lab.notes("regrouped", rank=1)[0]["threads"]
+
+
 def test_a_survivor_that_does_not_come_back_is_replaced(lab):
     script = lab.script("""
         import kit, torch.distributed as dist, outlast
@@ -211,6 +235,7 @@ def test_a_survivor_that_does_not_come_back_is_replaced(lab):
     assert len(lab.notes("result")) == 3
 
 
+@pytest.mark.long
 def test_fifty_recoveries_leave_descriptors_threads_and_memory_flat(lab):
     faults = [["backward", 2 * i + 1, 1 + i % 3] for i in range(50)]
     run = lab.start(*FOUR, *trainer(faults=faults, steps=102, pause_at=101))

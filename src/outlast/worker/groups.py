@@ -21,6 +21,8 @@ from outlast.worker import torch_private
 from outlast.worker.control import Control
 from outlast.worker.store import GenerationStore
 
+_DROP_S = 1.0
+
 
 class Groups:
     def __init__(self) -> None:
@@ -109,7 +111,13 @@ class Groups:
         if self._aborting is not None:
             self._aborting.join()
         if dist.is_initialized():
+            doomed = torch_private.process_groups()
             dist.destroy_process_group()
+            # gloo can miss that a socket has closed, and wait out its timeout in one of its
+            # threads. A group's destructor joins those, so it must not run in ours.
+            undertaker = threading.Thread(target=doomed.clear, name="outlast-drop", daemon=True)
+            undertaker.start()
+            undertaker.join(_DROP_S)
         torch_private.forget_failed_forming()
         if self._store is not None:
             torch_private.forget_meshes()

@@ -19,6 +19,10 @@ _c10d: Any = distributed_c10d
 # Process groups.
 
 
+def process_groups() -> list[Any]:
+    return list(_c10d._world.pg_map)
+
+
 def collectives() -> dict[str, int]:
     """How many collectives this rank has entered, by process group."""
     entered = {}
