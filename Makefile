@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check bench soak
+.PHONY: demo test test-all check bench soak
 
 demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 --min-workers 3 examples/gpt.py --steps 60
 
 test: .venv/installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not long"
+
+test-all: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 check: .venv/installed

@@ -48,6 +48,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.long
 def test_a_copied_run_resumes_finishes_and_then_exits_at_once_unless_reopened(lab, copy):
     run = lab.run(*TWO, *trainer())
     assert "resuming from the checkpoint of step 9" in run.output
@@ -225,6 +226,7 @@ def test_slow_storage_skips_periodic_saves_and_says_so(lab):
     assert [event["step"] for event in lab.events("checkpoint_committed")] == [1, 2, 12]
 
 
+@pytest.mark.long
 def test_checkpoints_by_time_and_retention_by_score(lab):
     script = lab.script("""
         import time, kit, outlast, torch.distributed as dist
@@ -294,6 +296,7 @@ def test_on_a_full_disk_training_goes_on_loudly_and_the_run_does_not_exit_0(lab)
     assert outlast.load(lab.folder / "after")["step"] == 2
 
 
+@pytest.mark.long
 def test_with_too_little_memory_it_says_how_much_it_needs_and_writes_directly(lab):
     short = """
         import sys
@@ -308,6 +311,7 @@ def test_with_too_little_memory_it_says_how_much_it_needs_and_writes_directly(la
     assert result(lab)["digest"] == undisturbed(2)["digest"]
 
 
+@pytest.mark.long
 def test_a_node_holds_two_copies_of_the_state_however_many_ranks_it_has(lab):
     command = trainer(width=1500, pause_at=6, steps=7, save_at=[5], micro=None)
     run = lab.start("--nproc-per-node", 3, "--snapshot-every", 1, *command)
@@ -364,6 +368,7 @@ def test_load_says_why_it_finds_no_checkpoint(lab, path):
         outlast.load(lab.folder / path)
 
 
+@pytest.mark.long
 def test_a_run_in_s3_resumes_deletes_and_outlasts_failing_uploads(lab):
     bucket = Bucket(lab)
     url, options = "s3://runs/one", {"prefix": bucket.prefix, "env": bucket.environment}

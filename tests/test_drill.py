@@ -153,12 +153,14 @@ def test_a_script_that_is_not_deterministic_is_told_from_one_that_resumes_wrongl
     assert "not deterministic: two undisturbed runs differ from step 1 on, in model" in said
 
 
+@pytest.mark.long
 def test_rounding_is_within_tolerance(lab):
     result, faults, _ = drill(lab, "--faults", "kill", lab.script(STATE), "rounding", workers=3)
     assert (verdicts(faults), result["deterministic"]) == ({"kill": "within tolerance"}, True)
     assert faults["kill"]["distance"] < 1e-4
 
 
+@pytest.mark.long
 def test_sharded_state_is_compared_across_a_shrink(lab):
     flags = ["--steps", 10, "--min-workers", 1, "--faults", "shrink"]
     _, faults, _ = drill(lab, *flags, ROOT / "examples/fsdp.py")
@@ -199,6 +201,7 @@ def test_a_plain_script_through_its_checkpoint_folder(lab):
     assert (os.listdir(real.parent), real.read_text()) == (["step_900.pt"], "weeks of work")
 
 
+@pytest.mark.long
 def test_a_plain_script_that_knows_its_own_folder_and_forgets_something(lab):
     command = ["--checkpoint-dir", "saves", lab.script(PLAIN), "--resume=${checkpoint}", "--flaw=1"]
     kill = drill(lab, "--faults", "kill", *command, code=1)[1]["kill"]

@@ -80,6 +80,7 @@ def test_workers_see_what_they_see_under_torchrun(lab, arguments, env):
     assert not differences(views(lab), expected)
 
 
+@pytest.mark.long
 def test_a_fresh_interpreter_sees_the_same_and_a_named_port_is_kept(lab):
     arguments = ["--master-port", free_port(), "--nproc-per-node", 2, lab.script(REPORT)]
     volatile = VOLATILE - {"MASTER_ADDR", "MASTER_PORT"}
@@ -90,6 +91,7 @@ def test_a_fresh_interpreter_sees_the_same_and_a_named_port_is_kept(lab):
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
+@pytest.mark.long
 def test_two_nodes_see_what_they_see_under_torchrun(lab, backend):
     all_reduce = """
     torch.distributed.init_process_group("gloo")

@@ -114,6 +114,7 @@ def test_a_failed_export_says_why_and_leaves_the_target_as_it_was(
     assert [path.read_text() for path in lab.folder.glob("out*")] == ["precious"]
 
 
+@pytest.mark.long
 def test_the_example_runs_under_plain_python_on_a_users_text(lab):
     text = lab.folder / "text.txt"
     text.write_bytes("\ufeffÜber den Wolken 雲\r\n".encode() * 20 + b"\xff")

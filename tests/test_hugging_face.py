@@ -27,6 +27,7 @@ BEST_FIRST = {
 }
 
 
+@pytest.mark.long
 def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_torchrun(lab):
     port = ["--master-port", free_port()]
     calm = lab.spawn(*TORCHRUN, *port, *TWO, JOB, json.dumps(BEST_FIRST), env=QUIET | {"TAG": "c"})
@@ -61,6 +62,7 @@ def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_
     assert [event["step"] for event in lab.events("recovered")] == [5]
 
 
+@pytest.mark.long
 def test_two_nodes_resume_from_a_bucket_and_load_the_best_model_from_it(lab):
     bucket = Bucket(lab)
     flags = ["--nnodes", 2, "--master-addr", "127.0.0.1", JOB, json.dumps(BEST_FIRST)]
@@ -87,6 +89,7 @@ def test_two_nodes_resume_from_a_bucket_and_load_the_best_model_from_it(lab):
     bucket.close()
 
 
+@pytest.mark.long
 def test_in_a_torch_trainer_it_passes_over_a_damaged_checkpoint_and_has_each_validated(lab):
     text = """
         import os, sys, kit

@@ -4,6 +4,8 @@ import collections
 import os
 import sys
 
+import pytest
+
 import outlast
 from support.bucket import Bucket
 from support.frameworks import TORCHRUN, committed, first_steps, history
@@ -13,6 +15,7 @@ JOB = SCRIPTS / "lightning_job.py"
 TWO = ["--nproc-per-node", 2]
 
 
+@pytest.mark.long
 def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_weights(lab):
     lab.spawn(sys.executable, SCRIPTS / "lightning_resumes.py").exits()
     notes = lab.notes("fit") + lab.notes("resumed")
@@ -48,6 +51,7 @@ def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast
     assert lab.notes("done", tag="", rank=0)[0]["best"].endswith("best/epoch=0-step=3.ckpt")
 
 
+@pytest.mark.long
 def test_from_a_bucket_fewer_workers_finish_the_epoch_and_skip_no_sample(lab):
     bucket = Bucket(lab)
     place = {"run_dir": "s3://runs/spirals", "prefix": bucket.prefix}
@@ -64,6 +68,7 @@ def test_from_a_bucket_fewer_workers_finish_the_epoch_and_skip_no_sample(lab):
     bucket.close()
 
 
+@pytest.mark.long
 def test_in_a_torch_trainer_it_resumes_and_saves_by_the_clock(lab):
     text = """
         import os, kit

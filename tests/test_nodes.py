@@ -38,6 +38,7 @@ def assert_kept_their_processes(lab, nodes):
         assert len(lab.notes("started", node=node)) == 1
 
 
+@pytest.mark.long
 def test_a_node_that_vanishes_is_dropped_at_the_timeout_and_rejoins(network, lab):
     network.start("abc", "2:3", *QUICK, *numbers(**LONG))
     training_at(lab, 3, "c")
@@ -50,6 +51,7 @@ def test_a_node_that_vanishes_is_dropped_at_the_timeout_and_rejoins(network, lab
     assert_kept_their_processes(lab, "abc")
 
 
+@pytest.mark.long
 def test_a_closed_connection_is_noticed_at_once_and_a_spare_steps_in(cluster, lab):
     command = ["--node-timeout", "1h", *numbers(**LONG)]
     cluster.start("ab", "1:2", *command)
@@ -102,6 +104,7 @@ def test_when_the_coordinators_node_dies_another_takes_over_and_it_can_return(ne
     assert result(lab)["digest"] == undisturbed(3, steps=40)["digest"]
 
 
+@pytest.mark.long
 def test_a_frozen_coordinator_is_replaced_and_on_waking_only_follows(cluster, lab):
     cluster.start("abc", "1:3", *QUICK, "--checkpoint-every", 2, *numbers(**LONG))
     training_at(lab, 3, "a")
@@ -180,6 +183,7 @@ def test_with_no_shared_folder_the_coordinators_death_ends_the_run_with_the_reas
     assert "share no run folder" in follower.exits(1).said[-1]
 
 
+@pytest.mark.long
 def test_a_job_that_checkpoints_refuses_nodes_that_see_different_folders(network, lab):
     flags = ["--nnodes", "2:2", "--rdzv-backend", "c10d", "--rdzv-endpoint", network.endpoint]
     leader = lab.start(*flags, *numbers(), prefix=network.hosts.enter("a"))

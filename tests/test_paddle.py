@@ -48,6 +48,7 @@ def test_a_real_all_reduce_without_torch(lab, paddle_python):
     assert [note["total"] for note in lab.notes("sum")] == [3, 3]
 
 
+@pytest.mark.long
 def test_workers_see_what_they_see_under_paddles_launcher(lab, paddle_python):
     arguments = ["--nproc_per_node", 2, "--host", "127.0.0.1", lab.script(REPORT)]
     env = {"CUDA_VISIBLE_DEVICES": None, "http_proxy": "http://127.0.0.1:9"}

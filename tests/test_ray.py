@@ -37,6 +37,7 @@ def ended(lab, run="run"):
     return lab.wait_for_notes("ended", run=run)[0]
 
 
+@pytest.mark.long
 def test_workers_are_placed_by_resources_and_use_the_clusters_actors(ray, lab):
     (lab.folder / "hidden").mkdir()
     (lab.folder / "modules").mkdir()
@@ -116,6 +117,7 @@ def test_a_lost_node_is_replaced_and_counts_as_a_failure(ray, lab):
     ray.wait_until_clear()
 
 
+@pytest.mark.long
 def test_a_range_goes_on_without_a_node_and_grows_again(ray, lab):
     start(ray, a=0, b=1, c=1)
     driver = ray.drive(DRIVER, "elastic")
@@ -140,6 +142,7 @@ def test_a_range_goes_on_without_a_node_and_grows_again(ray, lab):
     ray.wait_until_clear()
 
 
+@pytest.mark.long
 def test_losing_every_agent_counts_too_and_ending_the_driver_leaves_nothing(ray, lab):
     start(ray, a=1)
     driver = ray.drive(DRIVER, "alone")

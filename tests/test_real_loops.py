@@ -29,6 +29,7 @@ def final(lab):
         ("own", "raise"),
     ],
 )
+@pytest.mark.long
 def test_a_failure_changes_nothing_in_a_loop_with_this_habit(lab, habit, fault):
     lab.run("--nproc-per-node", 3, LOOP, habit, "none", run_dir="calm")
     expected = final(lab)
@@ -58,6 +59,7 @@ def test_a_checkpoint_that_a_death_interrupts_is_taken_at_the_regroup(lab):
     assert "step-00000007" in lab.checkpoints()
 
 
+@pytest.mark.long
 def test_a_read_error_ends_the_run_and_writes_no_checkpoint_off(lab):
     command = ["--reopen", LOOP, "save", "none"]
     lab.run(*command)

@@ -49,6 +49,7 @@ def test_a_kill_goes_back_to_the_snapshot_and_an_error_loses_no_step(lab):
     assert result(lab)["digest"] == undisturbed(3, **FSDP)["digest"]
 
 
+@pytest.mark.long
 def test_across_nodes_a_join_reshards_through_memory_and_a_drain_through_storage(cluster, lab):
     command = trainer(slow=1, steps=60, **FSDP)
     cluster.start("a", "1:2", "--nproc-per-node", 2, *command, last_call_s=0)
@@ -70,6 +71,7 @@ def test_across_nodes_a_join_reshards_through_memory_and_a_drain_through_storage
     torch.testing.assert_close(result(lab)["weights"], expected, rtol=0, atol=1e-3)
 
 
+@pytest.mark.long
 def test_the_example_survives_a_killed_worker_and_a_shrink(lab):
     flags = ["--nproc-per-node", 3, "--max-restarts", 1, "--min-workers", 2]
     run = lab.start(
@@ -84,6 +86,7 @@ def test_the_example_survives_a_killed_worker_and_a_shrink(lab):
     assert outlast.load(lab.run_dir)["step"] == 100
 
 
+@pytest.mark.long
 def test_dtensors_cut_along_any_axis_or_replicated_are_written_once_and_exported_whole(lab):
     script = lab.script("""
         import outlast, torch, torch.distributed as dist

@@ -172,6 +172,7 @@ def test_curves_show_what_is_not_finite_and_what_was_redone_across_a_long_gap(sh
     assert row(page, "The curve of flat").locator(".curve").bounding_box()["height"] < 10
 
 
+@pytest.mark.long
 def test_a_week_on_a_thousand_nodes_stays_readable_in_light_and_dark(show, tmp_path):
     week = [sys.executable, ROOT / "benchmarks/jobs/week.py", tmp_path / "week", "1000"]
     steps = int(subprocess.check_output(week))
