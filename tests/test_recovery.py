@@ -187,7 +187,8 @@ def test_a_crash_at_the_same_place_each_time_ends_the_run(lab):
     assert "3 restarts brought no progress" in run.output
 
 
-def test_a_gloo_thread_that_never_wakes_does_not_hold_up_a_regroup(lab):
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_gloo_thread_that_never_wakes_does_not_hold_up_a_regroup(lab, waits):
     script = """
         import os, threading, kit, torch, outlast.worker.groups
         outlast.worker.groups._shut_down = lambda *_: None  # As if gloo had missed it.
@@ -195,19 +196,24 @@ def test_a_gloo_thread_that_never_wakes_does_not_hold_up_a_regroup(lab):
 
         @outlast.elastic
         def train(state):
-            if state.step == 0:
+            if state.generation == 0:
                 if state.rank == 0:
                     kept.append(torch.distributed.group.WORLD)
+                    kit.wait_for("posting")
                 else:
-                    torch.distributed.all_reduce(torch.ones(9), async_op=True)
-                state.commit(regroup=True)
+                    work = torch.distributed.all_reduce(torch.ones(9), async_op=True)
+                    kit.once("posting")
+                    work.wait() if WAITS else None
+                    del work
+                raise RuntimeError("time to regroup")
             kit.note("regrouped", threads=[thread.name for thread in threading.enumerate()])
 
         train(outlast.State())
         os._exit(0)
     """
-    lab.run("--nproc-per-node", 2, lab.script(script))
-    assert "outlast-drop" in lab.notes("regrouped", rank=1)[0]["threads"]
+    lab.run("--nproc-per-node", 2, lab.script(script.replace("WAITS", str(waits))))
+    assert not lab.events("worker_failed")
+    assert "outlast-drop" in lab.notes("regrouped", rank=1)[0]["threads"] or waits
 
 
 def test_a_survivor_that_does_not_come_back_is_replaced(lab):

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from outlast.worker.control import Control
 from outlast.worker.store import GenerationStore
 
 _DROP_S = 1.0
+_LOOK_EVERY = timedelta(seconds=0.5)
 
 
 class Groups:
@@ -94,6 +96,23 @@ class Groups:
             raise Regroup
         return backend
 
+    def interruptible(self, control: Control, wait: Callable[..., Any]) -> Callable[..., Any]:
+        """For ``Work.wait``. gloo never wakes an operation that a reset finds half done."""
+
+        def patient(work: Any, *args: Any, **kwargs: Any) -> Any:
+            if args or kwargs or self.nccl or not _is_collective(work):
+                return wait(work, *args, **kwargs)
+            while True:
+                try:
+                    return wait(work, _LOOK_EVERY)
+                except RuntimeError:
+                    if work.is_completed():
+                        return wait(work)
+                    if control.broken:
+                        raise Regroup from None
+
+        return patient
+
     def interrupt(self) -> None:
         """Frees every thread that is blocked in a collective. Does not block."""
         for fd, inode in list(self._sockets.items()):
@@ -143,6 +162,15 @@ def end_kept_groups() -> None:
             dist.destroy_process_group()
         else:
             groups.end()
+
+
+def _is_collective(work: Any) -> bool:
+    """A send or a receive has no future, and a timeout in its wait would close its connection."""
+    try:
+        work.get_future()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _pollers() -> set[str]:

@@ -126,7 +126,8 @@ class Session:
     def _training(self, form: Form) -> Iterator[State]:
         state, entered = self._enter(form)
         work: Any = dist.Work
-        wait, work.wait = work.wait, entered.pace.waiting(work.wait)
+        wait = work.wait
+        work.wait = entered.pace.waiting(self._groups.interruptible(self._control, wait))
         steps.current, probe.vitals.on_heartbeat = entered, entered.check_interruption
         try:
             initial = isinstance(form.source, FromPeers) and form.source.initial
