@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-all check bench soak
 
 demo: .venv/installed
-	$(BIN)/outlast drill --nproc-per-node 4 --min-workers 3 examples/gpt.py --steps 60
+	$(BIN)/outlast drill --nproc-per-node 4 examples/gpt.py --steps 24
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not long"
