@@ -72,6 +72,8 @@ def _looker(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
             found = status.describe(story, status.state_of(story, onlooker))
         except OSError as error:
             raise CheckpointError(f"cannot read {describe(error)}") from None
+        if story.began is None:
+            raise UsageError(f"{storage.location} has an event log with no event in it yet")
         live = found["state"] == "running" and onlooker.journal.leader is not None
         if with_stacks and live:
             asked = stacks.ask(onlooker.journal)

@@ -7,7 +7,6 @@ from outlast.coordinator.liveness import Liveness, Onlooker
 from outlast.core.catalog import score_of
 from outlast.core.metrics import interval_s
 from outlast.core.values import ExitCode
-from outlast.errors import UsageError
 from outlast.history.story import Incident, Saved, Stay, Story
 
 VERSION = 1
@@ -22,8 +21,6 @@ def state_of(story: Story, onlooker: Onlooker) -> str:
         onlooker.journal.skim(start.term)
     liveness = onlooker.look()
     story.refresh()
-    if story.began is None:
-        raise UsageError(f"{story.storage.location} has an event log with no event in it yet")
     resigned = onlooker.journal.resigned
     if story.end is not None and liveness is not Liveness.LIVE:
         return _STATES.get(story.end.exit_code, "failed")
