@@ -59,10 +59,3 @@ def _settle(future: "asyncio.Future[Any]", result: object, error: Exception | No
         future.set_result(result)
     else:
         future.set_exception(error)
-
-
-def describe(error: OSError) -> str:
-    """An ``OSError`` as a user should read it."""
-    if error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return error.strerror or str(error) or type(error).__name__

@@ -1,4 +1,4 @@
-"""The exceptions that users can meet."""
+"""The exceptions that users can meet, and words for those of the system."""
 
 
 class OutlastError(Exception):
@@ -43,3 +43,10 @@ class Stop(Interruption, SystemExit):
     def __init__(self, code: int = 75) -> None:
         super().__init__(code)
         self.code = code
+
+
+def describe(error: OSError) -> str:
+    """An ``OSError`` as a user should read it."""
+    if error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return error.strerror or str(error) or type(error).__name__

@@ -1,4 +1,4 @@
-"""The launcher's standard streams. One that blocks holds up workers' output, never the agent."""
+"""Writing to the standard streams, from any thread of an agent or a command."""
 
 import contextlib
 import os
@@ -6,9 +6,6 @@ import re
 import select
 import threading
 
-from outlast.errands import Errands
-
-_BACKLOG_LIMIT = 10_000
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _locks = {1: threading.Lock(), 2: threading.Lock()}
 
@@ -31,15 +28,3 @@ def plain(text: str) -> str:
 
 def line(text: str) -> bytes:
     return f"outlast: {plain(text)}\n".encode(errors="backslashreplace")
-
-
-class Console:
-    def __init__(self) -> None:
-        self._errands = Errands("outlast-console")
-
-    def say(self, text: str) -> None:
-        if self._errands.backlog < _BACKLOG_LIMIT:
-            self._errands.run(lambda: write(2, line(text)))
-
-    async def close(self, timeout_s: float) -> None:
-        await self._errands.finish(timeout_s)

@@ -21,7 +21,7 @@ from outlast.coordinator.links import SocketLink
 from outlast.coordinator.network import interface_of
 from outlast.core import messages as m
 from outlast.core.report_messages import Enrolled
-from outlast.errands import describe
+from outlast.errors import describe
 from outlast.processes import Process
 from outlast.wire import WireError
 

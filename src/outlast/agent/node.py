@@ -12,7 +12,6 @@ from typing import Any, assert_never
 
 from outlast.agent import preload, scanner
 from outlast.agent.beacon import Beacon, Sign
-from outlast.agent.console import Console
 from outlast.agent.crew import Crew
 from outlast.agent.forks import ForkServer
 from outlast.agent.launch import Launch
@@ -20,14 +19,15 @@ from outlast.agent.places import Places
 from outlast.agent.snapshots import Snapshots
 from outlast.agent.uplink import Connection, Uplink
 from outlast.agent.validator import Validator
+from outlast.agent.voice import Voice
 from outlast.coordinator.election import Over
 from outlast.coordinator.links import Link
 from outlast.coordinator.network import Endpoint, reserve_port
 from outlast.core import messages as m
 from outlast.core.report_messages import Scan, Validate
 from outlast.core.values import ExitCode
-from outlast.errands import Errands, describe
-from outlast.errors import UsageError
+from outlast.errands import Errands
+from outlast.errors import UsageError, describe
 from outlast.forkserver.protocol import Preload, search_path
 
 _FLUSH_S = 30.0
@@ -60,8 +60,8 @@ class Agent:
         self._launch = launch
         self._ports = ports
         self._id = secrets.token_hex(6)
-        self._console = Console()
-        self._say = self._console.say
+        self._voice = Voice()
+        self._say = self._voice.say
         self._uplink = Uplink(launch.rendezvous, launch.settings, self._id, self._say)
         self._tasks: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
@@ -129,7 +129,7 @@ class Agent:
                 and self._outcome.result().text
             ):
                 self._say(self._outcome.result().text)
-            await self._console.close(_FLUSH_S)
+            await self._voice.close(_FLUSH_S)
             self._beacon.close()
         if outcome.death is not None:
             self._launch.launcher.record_failure(outcome.death)

@@ -3,8 +3,7 @@
 from outlast.checkpoints import folders
 from outlast.checkpoints.storage import Storage
 from outlast.core.report_messages import Scan, Scanned
-from outlast.errands import describe
-from outlast.errors import CheckpointError, Unreadable, UsageError
+from outlast.errors import CheckpointError, Unreadable, UsageError, describe
 
 
 def scan(order: Scan, storage: Storage) -> Scanned:

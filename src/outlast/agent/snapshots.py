@@ -21,8 +21,8 @@ from outlast.checkpoints.manifest import write_shard
 from outlast.checkpoints.storage import Storage
 from outlast.core.messages import Borrow, Captured, Held, Lent, Write, Written
 from outlast.core.values import FileSum, Stamp
-from outlast.errands import Errands, describe
-from outlast.errors import CheckpointError
+from outlast.errands import Errands
+from outlast.errors import CheckpointError, describe
 
 # How long training may wait for a buffer before the save is skipped.
 _PATIENCE_S = 1.0

@@ -12,10 +12,11 @@ from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.links import Link, SocketLink
 from outlast.coordinator.network import Endpoint, Listener, PortTaken
 from outlast.coordinator.server import Coordinator
+from outlast.core.addresses import is_loopback
 from outlast.core.messages import Command
 from outlast.core.values import ExitCode, Settings
-from outlast.errands import Errands, describe
-from outlast.errors import UsageError
+from outlast.errands import Errands
+from outlast.errors import UsageError, describe
 from outlast.wire import WireError
 
 T = TypeVar("T")
@@ -173,7 +174,7 @@ class Uplink:
             if (own is not None and rendezvous.is_host is not False) or (told and first):
                 try:
                     listener = Listener(
-                        own or "" if network.is_loopback(endpoint.host) else "", endpoint.port
+                        own or "" if is_loopback(endpoint.host) else "", endpoint.port
                     )
                 except PortTaken as taken:
                     if first and not taken.by_outlast:
@@ -184,12 +185,12 @@ class Uplink:
                     raise UsageError(f"{rendezvous.flag}: {endpoint}: {error.strerror}") from None
                 else:
                     self.address = self.address or own or _by_hostname()
-                    literal = own is not None and not network.is_loopback(own)
+                    literal = own is not None and not is_loopback(own)
                     return listener, own if own and literal else endpoint.host
         if self.address is None or (first and not rendezvous.etcd):
             self._problem = f"{endpoint} is another machine's"
             return None
-        return Listener(self.address if network.is_loopback(self.address) else "", 0), self.address
+        return Listener(self.address if is_loopback(self.address) else "", 0), self.address
 
 
 def _by_hostname() -> str:

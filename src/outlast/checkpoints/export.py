@@ -13,8 +13,7 @@ from outlast.checkpoints import shards
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Piece
 from outlast.checkpoints.tiles import Tile, Tiles, overlap
-from outlast.errands import describe
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import OutlastError, UsageError, describe
 
 _CHUNK_BYTES = 16 * 2**20
 

@@ -11,6 +11,7 @@ import re
 from outlast.checkpoints.journal import JOURNAL, Amended, Committed, Deleted, Journal, Reserved
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
 from outlast.core.catalog import Catalog, Entry
+from outlast.core.records import EVENTS
 from outlast.core.values import FileSum
 from outlast.errors import CheckpointError
 
@@ -18,7 +19,7 @@ CHECKPOINTS = "checkpoints"
 STAGING = "staging"
 ASIDE = "aside"
 # All that Outlast itself puts into a run's folder.
-OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, "events.jsonl", "leases", "logs", "requests"}
+OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, EVENTS, "leases", "logs", "requests"}
 
 
 class Ledger:

@@ -12,8 +12,7 @@ import msgspec
 
 from outlast.agent import console
 from outlast.cli.parsing import Parser
-from outlast.errands import describe
-from outlast.errors import CheckpointError, OutlastError, UsageError
+from outlast.errors import CheckpointError, OutlastError, UsageError, describe
 
 _EVERY_S = 1.0
 
@@ -60,7 +59,7 @@ def _default_run() -> str:
 def _looker(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
     from outlast.checkpoints.storage import open_storage
     from outlast.coordinator.liveness import Onlooker
-    from outlast.history import stacks, status
+    from outlast.history import status
     from outlast.history.story import Story
 
     storage = open_storage(run_dir)
@@ -76,6 +75,8 @@ def _looker(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
             raise UsageError(f"{storage.location} has an event log with no event in it yet")
         live = found["state"] == "running" and onlooker.journal.leader is not None
         if with_stacks and live:
+            from outlast.history import stacks
+
             asked = stacks.ask(onlooker.journal)
             found["stacks"] = [{"rank": s.rank, "host": s.host, "stack": s.text} for s in asked]
         elif with_stacks and first:

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     from outlast.checkpoints.storage import open_storage
     from outlast.coordinator.liveness import Onlooker
     from outlast.core.narration import size
-    from outlast.errands import describe
+    from outlast.errors import describe
     from outlast.history.status import state_of
     from outlast.history.story import Story
     from outlast.timeline.document import render
@@ -44,7 +44,7 @@ def _check_output(path: str) -> None:
     from outlast.checkpoints.ledger import OWN_NAMES
     from outlast.checkpoints.manifest import MANIFEST
     from outlast.checkpoints.storage import is_url
-    from outlast.coordinator.event_log import EVENTS
+    from outlast.core.records import EVENTS
 
     if is_url(path):
         raise UsageError(f"-o {path} must be a local file")

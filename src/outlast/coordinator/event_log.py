@@ -7,10 +7,9 @@ import time
 import msgspec
 
 from outlast.checkpoints.storage import Storage
-from outlast.core.records import EVENTS_VERSION, Record
+from outlast.core.records import EVENTS, EVENTS_VERSION, Record
 from outlast.errands import Errands
 
-EVENTS = "events.jsonl"
 _BACKLOG_LIMIT = 100_000
 _UPLOAD_EVERY_S = 10.0
 

@@ -11,8 +11,7 @@ import msgspec
 from outlast import __version__
 from outlast.coordinator.links import SocketLink
 from outlast.core.values import Message, Settings
-from outlast.errands import describe
-from outlast.errors import UsageError
+from outlast.errors import UsageError, describe
 
 TOKEN_VARIABLE = "OUTLAST_TOKEN"
 

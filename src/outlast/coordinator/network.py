@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
-import ipaddress
 import socket
 from dataclasses import dataclass
+
+from outlast.core.addresses import is_loopback
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,13 +20,6 @@ class Endpoint:
 class PortTaken(Exception):
     def __init__(self, *, by_outlast: bool) -> None:
         self.by_outlast = by_outlast
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def own_address(host: str) -> str | None:

@@ -12,8 +12,9 @@ from outlast.checkpoints.ledger import Ledger
 from outlast.coordinator.election import Election
 from outlast.coordinator.event_log import EventLog
 from outlast.coordinator.handshake import Welcome
+from outlast.coordinator.inbox import Inbox
 from outlast.coordinator.links import Link, LocalLink, SocketLink
-from outlast.coordinator.mailbox import Mailbox, Request, Stacks, reply
+from outlast.coordinator.mailbox import Request, Stacks, reply
 from outlast.coordinator.network import Listener
 from outlast.coordinator.reception import Reception
 from outlast.coordinator.tenure import Scheduler, Tenure
@@ -24,12 +25,14 @@ from outlast.core.job import Job
 from outlast.core.messages import Dismiss, Say
 from outlast.core.narration import narrate
 from outlast.core.values import ExitCode, Settings
-from outlast.errands import Errands, describe
+from outlast.errands import Errands
+from outlast.errors import describe
 
 RENEWALS_PER_LEASE = 6
 CLOSING_TIMEOUT_S = 60.0
 TICK_S = 0.5
 ASLEEP_AFTER_S = 2.0  # With no event for this long, in spite of the ticks, we were suspended.
+_NARRATE_TO_NODES = 32  # In a larger job only the coordinator's console tells the story.
 
 
 class Coordinator:
@@ -63,7 +66,7 @@ class Coordinator:
         self._reception: Reception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._renewing = asyncio.create_task(self._keep_lease())
-        self._mailbox = Mailbox(journal.storage, journal.leader.launch)
+        self._inbox = Inbox(journal.storage, journal.leader.launch)
         self._watches: list[asyncio.Task[None]] = []
         self._surveyor = None
         if settings.checkpoint_dir is not None:  # Others need not wait for the formats' import.
@@ -97,7 +100,7 @@ class Coordinator:
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()
         self._admit(self._node, ours)
-        serving = self._mailbox.serve(lambda: self._job.takes_requests, self._obey)
+        serving = self._inbox.serve(lambda: self._job.takes_requests, self._obey)
         self._watches.append(asyncio.create_task(serving))
         if self._surveyor is not None:
             self._watches.append(asyncio.create_task(self._surveyor.serve()))
@@ -305,9 +308,6 @@ class Coordinator:
             for node, link in self._links.items():
                 if node != self._node:
                     link.send(Say(text))
-
-
-_NARRATE_TO_NODES = 32  # In a larger job only the coordinator's console tells the story.
 
 
 def _urgency(action: a.Action) -> int:

@@ -9,6 +9,7 @@ from typing import Literal
 from outlast.core.catalog import Status
 from outlast.core.values import Failure, Metrics, Raised, Score, Value
 
+EVENTS = "events.jsonl"
 EVENTS_VERSION = 1
 
 Activity = Literal["startup", "training", "recovery", "checkpoint", "waiting_for_nodes"]

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from outlast.core.addresses import is_loopback
 from outlast.core.messages import Join
 from outlast.core.values import Raised
 
@@ -58,13 +59,12 @@ class Roster:
     def add_node(self, node: Node, own_node: str) -> None:
         self.nodes[node.id] = self.spares[node.id] = self._node_ranks[node.join.node_rank] = node
         own = self.nodes.get(own_node)
-        if own is not None and _is_loopback(node.address):
-            node.address = node.address if _is_loopback(own.address) else own.address
-        elif own is not None and _is_loopback(own.address) and node.join.via:
-            for (
-                local
-            ) in self.nodes.values():  # A peer has shown an address of this host that works.
-                local.address = node.join.via if _is_loopback(local.address) else local.address
+        if own is not None and is_loopback(node.address):
+            node.address = node.address if is_loopback(own.address) else own.address
+        elif own is not None and is_loopback(own.address) and node.join.via:
+            # A peer has shown an address of this host that works.
+            for local in self.nodes.values():
+                local.address = node.join.via if is_loopback(local.address) else local.address
         self.workers_per_node = min(self.workers_per_node or node.join.workers, node.join.workers)
 
     def activate(self, node: Node) -> None:
@@ -87,10 +87,6 @@ class Roster:
 
     def remove_worker(self, worker: Worker) -> None:
         del self.workers[worker.id], worker.node.workers[worker.local_rank]
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
 
 
 def assign_ranks(workers: list[Worker]) -> list[Worker]:

@@ -6,8 +6,7 @@ from typing import Any, Union
 import msgspec
 
 from outlast.checkpoints.storage import Storage
-from outlast.coordinator.event_log import EVENTS
-from outlast.core.records import Record
+from outlast.core.records import EVENTS, Record
 
 _CHUNK_BYTES = 16 * 2**20
 MAX_LINE_BYTES = 16 * 2**20

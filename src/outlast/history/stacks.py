@@ -8,8 +8,7 @@ from outlast.checkpoints.journal import Journal
 from outlast.coordinator import mailbox
 from outlast.core.stacks import PATIENCE_S
 from outlast.core.values import Stack
-from outlast.errands import describe
-from outlast.errors import OutlastError
+from outlast.errors import OutlastError, describe
 
 _TIMEOUT_S = PATIENCE_S + 15
 

@@ -9,8 +9,7 @@ from outlast.core import records as r
 from outlast.core.catalog import Status
 from outlast.core.narration import narrate
 from outlast.core.values import Metrics
-from outlast.errands import describe
-from outlast.errors import CheckpointError, UsageError
+from outlast.errors import CheckpointError, UsageError, describe
 from outlast.history.events import Events
 from outlast.history.goodput import Goodput
 

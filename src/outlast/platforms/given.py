@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlast.agent.launch import Launch
-from outlast.coordinator.network import is_loopback
+from outlast.core.addresses import is_loopback
 from outlast.platforms.flags import Flag
 
 

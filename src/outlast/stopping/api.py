@@ -12,8 +12,7 @@ from typing import Any
 
 from outlast import processes
 from outlast.checkpoints.storage import open_storage
-from outlast.errands import describe
-from outlast.errors import UsageError
+from outlast.errors import UsageError, describe
 from outlast.platforms import containers, flags, resuming
 from outlast.platforms.containers import Container
 from outlast.processes import Process

@@ -12,8 +12,7 @@ from outlast.checkpoints.verification import examine
 from outlast.coordinator import mailbox
 from outlast.coordinator.liveness import Liveness, Onlooker
 from outlast.core.values import ExitCode
-from outlast.errands import describe
-from outlast.errors import UsageError
+from outlast.errors import UsageError, describe
 from outlast.processes import Process
 from outlast.stopping import proof
 from outlast.stopping.family import Family

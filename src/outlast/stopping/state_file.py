@@ -5,8 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from outlast.errands import describe
-from outlast.errors import UsageError
+from outlast.errors import UsageError, describe
 
 _LARGEST_BYTES = 2**20
 _LINE = re.compile(r"(?:export\s+)?(container_name|checkpoint_dir)\s*([=:])\s*(.*)", re.IGNORECASE)

@@ -15,8 +15,7 @@ from outlast.checkpoints import shards
 from outlast.checkpoints.sealed import FORMAT_VERSION
 from outlast.core.messages import Borrow, Capture, Captured, Lent, Prepare, Prepared
 from outlast.core.values import Stamp
-from outlast.errands import describe
-from outlast.errors import StateError
+from outlast.errors import StateError, describe
 from outlast.worker import pages, reporting, tensors
 from outlast.worker.control import Control
 from outlast.worker.image import Image

@@ -20,8 +20,7 @@ from outlast.coordinator.network import Endpoint
 from outlast.core.messages import Dismiss
 from outlast.core.policy import spent
 from outlast.core.values import ExitCode
-from outlast.errands import describe
-from outlast.errors import JoinTimeout, UsageError
+from outlast.errors import JoinTimeout, UsageError, describe
 from outlast.train import engines
 from outlast.train.agents import Outcome
 from outlast.train.configs import FailureConfig, ScalingConfig

@@ -18,8 +18,7 @@ from outlast.checkpoints.storage import open_storage
 from outlast.coordinator.network import reserve_port
 from outlast.core.messages import Dismiss
 from outlast.core.values import ExitCode
-from outlast.errands import describe
-from outlast.errors import UsageError
+from outlast.errors import UsageError, describe
 from outlast.train.agents import AgentProcess, Outcome
 from outlast.train.parcels import Assignment, Began, RayAccess, Work
 
