@@ -1,58 +1,315 @@
-"""The manual: its links lead somewhere, its flags and tests exist, and its first trainer runs."""
+"""The manual's commands and snippets work, and its links lead somewhere.
 
+Every command in a ``bash`` block, and every ``python`` block, is one of these:
+
+- run as written, by a test that names it in ``@runs`` and supplies the files that it needs;
+- in ``EXCERPTS``, and so equal to lines of an example that another test runs;
+- in ``NOT_RUN``, with the reason. It still goes through the parsers.
+"""
+
+import json
+import os
 import re
+import runpy
+import shlex
+import shutil
+import signal
+import subprocess
 import sys
+import textwrap
+import time
+import tomllib
+from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 
-from support.runs import OUTLAST, ROOT
+import outlast
+from outlast.cli import drill, parsing, run
+from outlast.platforms import torchrun_flags
+from support import foreign
+from support.manual import PAGES, Quote, blocks, parser_of, snippets
+from support.needs import need_namespaces
+from support.runs import ROOT
+from support.saves import SAVER, launcher, plant
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXCERPTS = {
+    Quote("frameworks", "import HuggingFaceCallback"): "examples/finetune_trainer.py",
+    Quote("frameworks", "import LightningCallback"): "examples/lightning_classifier.py",
+    Quote("ray", "TorchTrainer"): "examples/ray_cluster.py",
+}
+NOT_RUN = {
+    "it installs packages, or is this suite": [
+        Quote("README", "make demo"),
+        Quote("README", "make test"),
+        Quote("README", "pip install"),
+        Quote("frameworks", "pip install"),
+        Quote("ray", "pip install"),
+    ],
+    "it needs a cluster or a bucket, whose own tests set one up": [
+        Quote("nodes", "--rdzv-endpoint"),
+        Quote("slurm", "srun outlast run train.py"),
+        Quote("slurm", "srun outlast run --stop-signal"),
+        Quote("slurm", "sbatch"),
+        Quote("kubernetes", "kubectl create"),
+        Quote("kubernetes", "kubectl apply"),
+        Quote("kubernetes", "kubectl logs"),
+        Quote("kubernetes", "kubectl patch"),
+        Quote("ray", "ray_cluster.py"),
+        Quote("verifying", "s3://"),
+    ],
+    "it takes minutes, and another test runs the same at a smaller size": [
+        Quote("drill", "outlast drill"),
+        Quote("frameworks", "finetune_trainer.py"),
+        Quote("frameworks", "lightning_classifier.py"),
+        Quote("architecture", "-m simulator"),
+    ],
+}
+RUN = []
+
+NOTING = "import os, sys, kit; kit.note('ran', argv=sys.argv[1:], env=sorted(os.environ))"
+PARTS = """
+import torch
+import torch.nn.functional as F
+
+import outlast
+
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+dataset = torch.utils.data.TensorDataset(torch.ones(128, 4), torch.arange(128) % 2)
+"""
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+def runs(**quotes):
+    """Hands these snippets to a test, which is to run them."""
+    RUN.extend(quotes.values())
+    return pytest.mark.parametrize(tuple(quotes), [pytest.param(*quotes.values(), id="as_written")])
+
+
+@pytest.fixture
+def shell(lab):
+    """Starts a command as a reader would, in a folder that has the examples."""
+    (lab.folder / "examples").symlink_to(ROOT / "examples")
+    folders = [lab.folder / "bin", Path(sys.executable).parent, os.environ["PATH"]]
+    lab.environment["PATH"] = ":".join(map(str, folders))
+    lab.run_dir = lab.folder / "runs/gpt"
+    return lambda quote, **options: lab.spawn("bash", "-c", f"exec {quote.text}", **options)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_snippets_are_python(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        path = page.parent / target if target else page
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    text = PAGES[page].read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", text):
+        path = PAGES[page].parent / target if target else PAGES[page]
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
-    for snippet in blocks(page, "python"):
-        compile(snippet, page.name, "exec")
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
-
-
-def test_the_commands_flags_exist(lab):
-    def flags_of(*command):
-        return set(re.findall(r"--[\w-]+", lab.spawn(*OUTLAST, *command, "--help").exits().output))
-
-    shell = "".join(block for page in PAGES for block in blocks(page, "bash")).replace("\\\n", "")
-    lines = re.findall(r"\boutlast (\w+) ([^#\n]*)", shell)
-    known = {command: flags_of(command) for command in {command for command, _ in lines}}
-    known["run"] |= flags_of("run", "--launcher", "paddle")
-    known["drill"] |= known["run"]
-    assert len(known) == 7
-    for command, line in lines:
-        ours = re.split(r"\S+\.(?:py|sh)\b", line)[0]  # The rest is the script's.
-        assert set(re.findall(r"(?<!\S)--[\w-]+", ours)) <= known[command], line
+    assert page == "README" or f"docs/{page}.md" in PAGES["README"].read_text()
 
 
 def test_each_promise_names_tests_that_exist():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/promises.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", PAGES["promises"].read_text()))
     tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
     assert named
     assert named <= set(re.findall(r"def (test_\w+)", tests))
 
 
-def test_the_first_trainer_runs(lab):
-    script = lab.script(blocks(ROOT / "docs/train.md", "python")[0])
-    output = lab.spawn(sys.executable, script).exits().output
+@pytest.mark.parametrize("page", PAGES)
+def test_every_snippet_is_run_or_an_excerpt_or_listed(page):
+    assert {language for language, _ in blocks(page)} <= {"bash", "python", "text", "ini", ""}
+    quotes = [*RUN, *EXCERPTS, *(quote for group in NOT_RUN.values() for quote in group)]
+    assert {quote.page for quote in quotes} <= set(PAGES)
+    assert sorted(snippets(page)) == sorted(quote.text for quote in quotes if quote.page == page)
+
+
+@pytest.mark.parametrize("quote", EXCERPTS, ids=str)
+def test_an_excerpt_has_its_examples_lines_in_order(quote):
+    example = EXCERPTS[quote]
+    rest = map(str.strip, (ROOT / example).read_text().splitlines())
+    for line in map(str.strip, quote.text.splitlines()):
+        assert line in ("", "...,") or line in rest, line
+    others = (path for path in ROOT.glob("tests/test_*.py") if path.name != Path(__file__).name)
+    assert any(example in path.read_text() for path in others)
+
+
+@pytest.mark.parametrize("quote", [q for group in NOT_RUN.values() for q in group], ids=str)
+def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook):
+    subprocess.run(["bash", "-n", "-c", quote.text], check=True)
+    words = shlex.split(quote.text.removeprefix("srun "))
+    assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+    (notebook.folder / "examples").symlink_to(ROOT / "examples")
+    notebook.script("", "train.py")
+    match words:
+        case ["outlast", "run", *rest]:
+            run.prepare(rest)
+        case ["outlast", "drill", *rest]:
+            tables = [torchrun_flags.FLAGS, run.FLAGS, drill.FLAGS]
+            found, _ = parsing.scan(rest, tables)
+            parsing.values([flag for flag, _ in found], found, variables_win=False)
+        case ["outlast", command, *rest]:
+            parser_of(command).parse_args(rest)
+        case ["make", target]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        case ["pip", "install", ours, *_]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            assert set(re.findall(r"\w+", ours)) <= set(project["optional-dependencies"])
+
+
+@runs(
+    launch=Quote("README", "outlast run"),
+    status=Quote("status", "outlast status"),
+    timeline=Quote("timeline", "outlast timeline"),
+    verify=Quote("verifying", "verify runs/gpt"),
+    tensors=Quote("checkpoints", "gpt.safetensors"),
+    whole=Quote("checkpoints", "all.pt"),
+    load=Quote("checkpoints", "outlast.load"),
+)
+def test_the_first_run_and_all_that_reads_it(
+    shell, notebook, launch, status, timeline, verify, tensors, whole, load
+):
+    job = shell(launch)
+    job.wait_for("step    1")
+    job.signal(signal.SIGUSR1)  # All its steps would take half a minute.
+    job.exits(75)
+    assert "runs/gpt: stopped" in shell(status).exits().output
+    assert "GOOD" in shell(verify).exits().output
+    for command in (timeline, tensors, whole):
+        assert "wrote" in shell(command).exits().output
+    exported = safetensors.torch.load_file("gpt.safetensors")
+    gpt = runpy.run_path(str(ROOT / "examples/gpt.py"))["GPT"]
+    model = gpt(len(exported["head.bias"]), context=64, width=64, layers=2)
+    exec(load.text, {"outlast": outlast, "model": model})
+    torch.testing.assert_close(dict(model.state_dict()), exported)
+    torch.testing.assert_close(dict(torch.load("all.pt")["model"]), exported)
+
+
+@runs(short=Quote("README", "@outlast.elastic"), full=Quote("elastic", "@outlast.elastic"))
+def test_the_elastic_loops(lab, short, full):
+    lab.run("--nproc-per-node", 2, lab.script(PARTS + short.text))
+    assert lab.checkpoints() == ["step-00000006"]
+    shutil.rmtree(lab.run_dir)
+    lab.run("--nproc-per-node", 2, lab.script(PARTS + full.text))
+    (saved,) = lab.events("checkpoint_committed")
+    assert (saved["step"], list(saved["metrics"])) == (6, ["loss"])
+
+
+@runs(trainer=Quote("train", "DataParallelTrainer"))
+def test_the_first_trainer(lab, trainer):
+    output = lab.spawn(sys.executable, lab.script(trainer.text)).exits().output
     assert "{'loss': 0.3333333333333333, 'files': 2} Checkpoint(" in output
+
+
+@runs(
+    moved=Quote("torchrun", "outlast run"),
+    plain=Quote("launching", "--lr"),
+    paddle=Quote("launching", "paddle"),
+    bare=Quote("launching", "--bare"),
+)
+def test_the_launchers(lab, shell, moved, plain, paddle, bare):
+    lab.script(NOTING, "train.py")
+    lab.script("#!/bin/sh\npython train.py\n", "start.sh").chmod(0o755)
+
+    def workers(command, variable, **options):
+        (lab.folder / "notes.jsonl").unlink(missing_ok=True)
+        shell(command, **options).exits()
+        return [(note["argv"], variable in note["env"]) for note in lab.notes("ran")]
+
+    assert workers(moved, "RANK") == [([], True)] * 4
+    assert workers(plain, "RANK") == [(["--lr", "3e-4"], True)] * 8
+    devices = {"CUDA_VISIBLE_DEVICES": "0,1"}
+    assert workers(paddle, "PADDLE_TRAINER_ID", env=devices) == [([], True)] * 2
+    assert workers(bare, "RANK") == [([], False)]
+
+
+@runs(launch=Quote("launching", "--checkpoint-dir"))
+def test_a_script_that_saves_by_itself(lab, shell, launch):
+    lab.script(NOTING, "train.py")
+    good = plant(lab.folder / "out/checkpoint-10")
+    plant(lab.folder / "out/checkpoint-20", whole=False)
+    shell(launch).exits()
+    arguments = ["--output_dir", "out", f"--resume_from_checkpoint={good}"]
+    assert [note["argv"] for note in lab.notes("ran")] == [arguments] * 8
+
+
+@runs(
+    loop=Quote("train", "should_stop"),
+    command=Quote("stopping", "^outlast stop runs/gpt"),
+    call=Quote("stopping", r"outlast\.stop\("),
+)
+def test_stopping_a_run_by_its_folder(notebook, shell, capsys, loop, command, call):
+    prelude = """
+        import itertools, pathlib, kit
+        from outlast import train
+
+        def save():
+            pathlib.Path("saved").mkdir(exist_ok=True)
+            pathlib.Path("saved/step.txt").write_text(str(step))
+            return train.Checkpoint("saved")
+
+        def steps():
+            train.should_stop()
+            kit.note("up")
+            yield from itertools.count(1)
+
+        metrics = {}
+        for step in steps():
+    """
+    script = notebook.script(textwrap.dedent(prelude) + textwrap.indent(loop.text, "    "))
+    for launches in (1, 2):
+        job = notebook.start(script)
+        notebook.wait_for_notes("up", launches)
+        if launches == 1:
+            assert "verifies" in shell(command).exits().output
+        else:
+            exec(call.text, {"outlast": outlast})
+            assert f"saved {notebook.run_dir}/checkpoints/" in capsys.readouterr().out
+        job.exits(75)
+
+
+@runs(stop=Quote("stopping", "^outlast stop$"))
+def test_stopping_the_only_run(lab, shell, stop):
+    """In a PID namespace, where it can find no run but its own."""
+    alone = ["--pid", "--fork", "--kill-child", "--mount-proc"]
+    need_namespaces(*alone)
+    both = f'outlast run --checkpoint-dir saves "$0" </dev/null & read; {stop.text} && wait $!'
+    job = lab.spawn("unshare", *alone, "bash", "-c", both, SAVER, stdin=subprocess.PIPE)
+    with job.process.stdin:
+        lab.wait_for_notes("up")
+    assert "(step 20) verifies" in job.exits(75).output
+
+
+@runs(by_pid=Quote("stopping", "--pid"), by_name=Quote("stopping", "--container"))
+def test_stopping_another_launcher(lab, shell, by_pid, by_name):
+    for engine in ("docker", "podman"):  # Stand-ins, so that no real one is ever asked.
+        lab.script("#!/bin/sh\ncat inspection.json\n", f"bin/{engine}").chmod(0o755)
+    for launches, stop in enumerate([by_pid, by_name], 1):
+        shutil.rmtree(lab.folder / "saves", ignore_errors=True)
+        plant(lab.folder / "saves/step-10")
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        job = lab.spawn(*launcher(2))
+        inspection = {
+            "Name": "/trainer",
+            "State": {"Pid": job.pid, "StartedAt": now},
+            "Config": {"WorkingDir": "/workspace"},
+            "Mounts": [{"Source": str(lab.folder), "Destination": "/workspace"}],
+        }
+        lab.script(json.dumps([inspection]), "inspection.json")
+        lab.wait_for_notes("up", 2 * launches)
+        assert "(step 20) verifies" in shell(stop, env={"PID": str(job.pid)}).exits().output
+        job.exits()
+
+
+@runs(command=Quote("verifying", "--expect"), call=Quote("verifying", r"outlast\.verify\("))
+def test_verifying_another_trainers_checkpoints(notebook, shell, capsys, command, call):
+    older, newest = (foreign.prime_rl(notebook.folder / "outputs", step) for step in (4, 8))
+    assert "GOOD" in shell(command).exits().output
+    exec(call.text, {"outlast": outlast})
+    assert capsys.readouterr().out == ""
+    foreign.flip(newest / "trainer/__0_0.distcp")
+    exec(call.text, {"outlast": outlast})
+    assert re.search(rf"go back to \S*{older.name}\n", capsys.readouterr().out)
