@@ -152,13 +152,32 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatc
         latest(tmp_path)
 
 
+def test_a_newer_release_deposes_a_leader_and_no_older_one_reads_past_it(tmp_path, monkeypatch):
+    take_over(tmp_path)
+    journal = Journal(LocalStorage(str(tmp_path)))
+    journal.refresh()
+    with monkeypatch.context() as patch:
+        patch.setattr(sealed, "FORMAT_VERSION", 2)
+        take_over(tmp_path)
+    assert journal.deposed()
+    for _ in range(2):
+        with pytest.raises(UsageError, match="Upgrade Outlast"):
+            journal.refresh()
+
+
+def test_a_newer_shard_is_refused_whatever_its_fields_are():
+    data, _ = shards.header([], {"outlast": '{"version": 2}'})
+    with pytest.raises(sealed.NewerFormat, match="Upgrade Outlast"):
+        shards.read_layout(lambda start, length: data[start : start + length], "file")
+
+
 @given(st.binary(max_size=40), st.integers(0, 300), st.integers(0, 40))
 def test_mangled_bytes_give_an_error_and_nothing_else(noise, at, cut):
     good = shard(1, 1)
     data = good[:at] + noise + good[at + cut :]
     try:
         layout = shards.read_layout(lambda start, length: data[start : start + length], "file")
-    except CheckpointError:
+    except (CheckpointError, sealed.NewerFormat):
         layout = None
     assert layout is None or layout.size_bytes > 100
     with pytest.raises(CheckpointError):

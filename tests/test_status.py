@@ -220,7 +220,7 @@ def test_the_log_does_not_grow_with_steps_and_damage_to_it_breaks_no_reader(lab)
     log = lab.run_dir / "events.jsonl"
     first, *rest = log.read_bytes().splitlines(keepends=True)
     odd = [
-        b'{"v":2,"time":1,"event":"from_a_later_release"}\n',
+        b'{"v":1,"time":1,"event":"from_a_later_release"}\n',
         b'{"v":1,"time":1,"event":"sampled","activity":7}\n',
         b"\xff\x00\n[]\n" + b"[" * 100_000 + b"\n",
     ]

@@ -3,6 +3,7 @@
 import pytest
 
 from outlast.core import records as r
+from outlast.errors import UsageError
 from support.logs import EPOCH, Log
 
 
@@ -45,3 +46,13 @@ def test_a_hang_counts_as_recovery_from_where_the_steps_stopped(tmp_path):
     spells = [(time - EPOCH, activity) for time, activity in story.activities]
     assert spells[2:] == [(8, "recovery"), (70, "training")]
     assert story.goodput.parts["recovery"] == 70 - 8
+
+
+@pytest.mark.parametrize("rest", ['"event":"waiting","reason":""', '"event":"new","time":"noon"'])
+def test_a_log_of_a_newer_format_is_refused_each_time(tmp_path, rest):
+    story = Log(tmp_path).launch("a").story()
+    with (tmp_path / "events.jsonl").open("a") as file:
+        file.write(f'{{"v":2,"time":1,{rest}}}\n')
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"events\.jsonl has format version 2.*Upgrade"):
+            story.refresh()

@@ -117,18 +117,24 @@ class Journal:
         return sorted(slot for m in matches if m and (slot := int(m[1])) > self.length)
 
     def _read(self, slots: list[int]) -> None:
+        paths = [_path(slot) for slot in slots]
         with ThreadPoolExecutor(16) as pool:
             read = map if self.storage.renames else pool.map
-            for slot, data in zip(slots, read(self.storage.read, map(_path, slots)), strict=True):
-                if slot != self.length + 1:
-                    self.damage.append(f"{self.storage.locate(_path(self.length + 1))} is missing")
-                self.length = slot
-                try:
-                    self._apply(
-                        sealed.unseal(data, JournalRecord, self.storage.locate(_path(slot)))
-                    )
-                except CheckpointError as error:
-                    self.damage.append(str(error))
+            for slot, path, data in zip(slots, paths, read(self.storage.read, paths), strict=True):
+                self._take(slot, data, self.storage.locate(path))
+
+    def _take(self, slot: int, data: bytes, where: str) -> None:
+        """It never gets past a record of a newer format, so none can be appended after one."""
+        if slot != self.length + 1:
+            self.damage.append(f"{self.storage.locate(_path(self.length + 1))} is missing")
+        try:
+            record = sealed.unseal(data, JournalRecord, where)
+        except CheckpointError as error:
+            self.damage.append(str(error))
+            record = None
+        self.length = slot
+        if record is not None:
+            self._apply(record)
 
     def superseded(self) -> bool:
         """Whether someone has written past what this reader knows."""
@@ -141,6 +147,8 @@ class Journal:
             record = sealed.unseal(self.storage.read(path), JournalRecord, path)
         except (FileNotFoundError, CheckpointError):
             return False
+        except sealed.NewerFormat:
+            return True
         return isinstance(record, Leader) and record.node != self.leaders.get(term)
 
     def append(self, record: JournalRecord) -> None:

@@ -15,6 +15,13 @@ MAX_BYTES = 256 * 2**20
 class NewerFormat(UsageError):
     """Not damage: falling back past it would throw good work away."""
 
+    @classmethod
+    def of(cls, path: str, found: int, known: int) -> "NewerFormat":
+        return cls(
+            f"{path} has format version {found}, and this Outlast reads up to {known}."
+            " Upgrade Outlast."
+        )
+
 
 class _Envelope(msgspec.Struct):
     version: int
@@ -46,10 +53,7 @@ def unseal(data: bytes, kind: Any, path: str) -> Any:
         if envelope.xxh3 != _checksum(envelope.version, body):
             raise CheckpointError(f"{path} is damaged: its checksum does not match")
         if envelope.version > FORMAT_VERSION:
-            raise NewerFormat(
-                f"{path} has format version {envelope.version}, and this Outlast reads up to"
-                f" {FORMAT_VERSION}. Upgrade Outlast."
-            )
+            raise NewerFormat.of(path, envelope.version, FORMAT_VERSION)
         return _decoder(kind).decode(body)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise CheckpointError(f"{path} is damaged: {error}") from None

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from outlast.checkpoints.sealed import FORMAT_VERSION
+from outlast.checkpoints.sealed import FORMAT_VERSION, NewerFormat
 from outlast.errors import CheckpointError, StateError
 
 MAX_HEADER_BYTES = 100_000_000  # Stock safetensors refuses more.
@@ -64,6 +64,10 @@ class Layout(msgspec.Struct, frozen=True):
     contents: Contents
     pieces: list[tuple[Piece, int]]  # Each with its offset in the file, in file order.
     size_bytes: int
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 class _Stored(msgspec.Struct):
@@ -123,9 +127,10 @@ def read_layout(read: Callable[[int, int], bytes], path: str) -> Layout:
             raise ValueError(f"its header claims {length} bytes")
         header = msgspec.json.decode(read(_LENGTH.size, length), type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(header.pop("__metadata__"), type=dict[str, str])
+        version = msgspec.json.decode(metadata["outlast"], type=_Versioned).version
+        if version > FORMAT_VERSION:
+            raise NewerFormat.of(path, version, FORMAT_VERSION)
         contents = msgspec.json.decode(metadata["outlast"], type=Contents)
-        if contents.version > FORMAT_VERSION:
-            raise ValueError(f"it has format version {contents.version}")
         origins = msgspec.json.decode(metadata["DCP_SHARDING_INFO"], type=dict[str, _Origin])
         decoder = msgspec.json.Decoder(_Stored)
         stored = sorted(
@@ -140,6 +145,8 @@ def read_layout(read: Callable[[int, int], bytes], path: str) -> Layout:
                 raise ValueError(f"tensor {name} lies outside its bounds")
             pieces.append((piece, _LENGTH.size + length + end))
             end += piece.size_bytes
+    except NewerFormat:  # It is a ValueError too.
+        raise
     except (ValueError, KeyError, RecursionError, struct.error, msgspec.MsgspecError) as error:
         raise CheckpointError(f"{path} is not a shard of an Outlast state: {error}") from None
     return Layout(contents, pieces, _LENGTH.size + length + end)

@@ -1,6 +1,7 @@
 """The history of a run: one record to a line of ``events.jsonl``.
 
 These are stored, so a field may be added but never renamed, removed or given a new meaning.
+Readers skip a record that they do not know, and refuse a log with a greater ``EVENTS_VERSION``.
 """
 
 import re

@@ -1,25 +1,34 @@
 """Reads ``events.jsonl``, and again what has been added to it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, Union
 
 import msgspec
 
+from outlast.checkpoints.sealed import NewerFormat
 from outlast.checkpoints.storage import Storage
-from outlast.core.records import EVENTS, Record
+from outlast.core.records import EVENTS, EVENTS_VERSION, Record
 
 _CHUNK_BYTES = 16 * 2**20
 MAX_LINE_BYTES = 16 * 2**20
 _LATEST_TIME = 2e11  # Beyond the year 8000, a time is damage.
 
 
-class _Time(msgspec.Struct):
-    time: float
+class _Version(msgspec.Struct):
+    v: int
 
 
-_times = msgspec.json.Decoder(_Time)
-_kinds: Any = Union[tuple(Record.__subclasses__())]  # noqa: UP007
-_records: msgspec.json.Decoder[Record] = msgspec.json.Decoder(_kinds)
+def _as_line(kind: type[Record]) -> type[msgspec.Struct]:
+    """The record with what its line adds, so that one pass decodes both."""
+    fields: list[Any] = [("time", float), ("v", int, EVENTS_VERSION)]
+    return msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)
+
+
+_kinds: Any = Union[tuple(map(_as_line, Record.__subclasses__()))]  # noqa: UP007
+_lines: msgspec.json.Decoder[Any] = msgspec.json.Decoder(_kinds)
+_versions = msgspec.json.Decoder(_Version)
+_UNREADABLE = msgspec.MsgspecError, UnicodeError, RecursionError
 
 
 class Events:
@@ -29,10 +38,15 @@ class Events:
         self._storage = storage
         self._offset = 0
         self._rest = b""  # A line whose end has not been written yet.
+        self._version = EVENTS_VERSION
         self.skipped = 0
 
     def read(self) -> Iterator[tuple[float, Record]]:
-        """Yields the new records with their times. Raises ``FileNotFoundError`` with no log."""
+        """Yields the new records with their times.
+
+        Raises ``FileNotFoundError`` with no log, and ``NewerFormat`` from its first such line on.
+        """
+        self._require(self._version)
         size = self._storage.size(EVENTS)
         while self._offset < size:
             chunk = bytearray(min(size - self._offset, _CHUNK_BYTES))
@@ -45,9 +59,21 @@ class Events:
             self._rest = rest if len(rest) <= MAX_LINE_BYTES else b"?"
             for line in lines:
                 try:
-                    time, record = _times.decode(line).time, _records.decode(line)
-                except (msgspec.MsgspecError, UnicodeError, RecursionError):
-                    self.skipped += bool(line.strip())
+                    record = _lines.decode(line)
+                except _UNREADABLE:
+                    self._skip(line)
                     continue
-                if 0 <= time < _LATEST_TIME:
-                    yield time, record
+                if record.v > EVENTS_VERSION:
+                    self._require(record.v)
+                if 0 <= record.time < _LATEST_TIME:
+                    yield record.time, record
+
+    def _skip(self, line: bytes) -> None:
+        with contextlib.suppress(*_UNREADABLE):
+            self._require(_versions.decode(line).v)
+        self.skipped += bool(line.strip())
+
+    def _require(self, version: int) -> None:
+        if version > EVENTS_VERSION:
+            self._version = version
+            raise NewerFormat.of(self._storage.locate(EVENTS), version, EVENTS_VERSION)

@@ -16,7 +16,6 @@ from outlast.checkpoints.formats.boxes import tiling_fault
 from outlast.checkpoints.formats.files import Damage, Place, Source, clip
 from outlast.checkpoints.formats.inspection import Inspection
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, Manifest
-from outlast.checkpoints.sealed import NewerFormat
 from outlast.errors import CheckpointError, Unreadable
 
 _SHARD = re.compile(r"shard-\d{5}-of-\d{5}\.safetensors")
@@ -38,11 +37,6 @@ def check(inspection: Inspection) -> Manifest | None:
         except CheckpointError as error:
             raise _as_damage(error, MANIFEST) from None
         manifest = reader.manifest
-        if manifest.kind not in ("state", "files"):
-            raise NewerFormat(
-                f"{place.location} is a checkpoint of the kind {clip(manifest.kind)!r}, which this"
-                " Outlast does not know. Upgrade Outlast."
-            )
         inspection.step = manifest.step
         inspection.checked(f"the checksum of {MANIFEST}")
         names = sorted(manifest.files)
