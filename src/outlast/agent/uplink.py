@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from outlast.coordinator import handshake, network
 from outlast.coordinator.election import Election, Over, Rendezvous, View
-from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.links import Link, SocketLink
 from outlast.coordinator.network import Endpoint, Listener, PortTaken
 from outlast.coordinator.server import Coordinator
@@ -30,7 +29,6 @@ _QUIET_S = 2.0  # A wait shorter than this is not worth a line.
 @dataclass(frozen=True, slots=True)
 class Connection:
     link: Link
-    welcome: Welcome
     address: str  # Ours.
     via: str = ""
 
@@ -132,7 +130,7 @@ class Uplink:
             return None
         self._last = endpoint
         self.address = self._rendezvous.local_address or link.local_address
-        return Connection(link, welcome, self.address, link.remote_address)
+        return Connection(link, self.address, link.remote_address)
 
     async def _stand(self) -> Connection | None:
         listener, advertised = None, ""
@@ -158,7 +156,7 @@ class Uplink:
         finally:
             if listener is not None:
                 listener.close()
-        return Connection(link, coordinator.welcome, self.address or "127.0.0.1")
+        return Connection(link, self.address or "127.0.0.1")
 
     def _listen(self) -> tuple[Listener, str] | None:
         """Returns None if this node is not to lead now. Blocks."""

@@ -36,14 +36,9 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
         problems.append(
             f"{newest.name} has weights that are not finite; name its folder to read it"
         )
-    last = journal.last_commit
     while entry := catalog.latest():
-        # A leader may have died between its commit and the rename.
-        unmoved = last is not None and last.entry == entry and bool(storage.names(last.staged))
         try:
-            result = read(
-                CheckpointReader(storage, last.staged if last and unmoved else entry.folder)
-            )
+            result = read(CheckpointReader(storage, journal.folder_of(entry)))
         except Unreadable:
             raise
         except CheckpointError as error:

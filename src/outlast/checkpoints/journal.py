@@ -136,6 +136,13 @@ class Journal:
         if record is not None:
             self._apply(record)
 
+    def folder_of(self, entry: Entry) -> str:
+        """Where it lies now: a leader may have died between its commit and the rename."""
+        last = self.last_commit
+        if last is not None and last.entry == entry and self.storage.names(last.staged):
+            return last.staged
+        return entry.folder
+
     def superseded(self) -> bool:
         """Whether someone has written past what this reader knows."""
         return self.storage.exists(_path(self.length + 1))

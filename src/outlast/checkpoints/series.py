@@ -93,8 +93,7 @@ def _run(place: Place) -> Series | None:
         with reading((place / JOURNAL).location):
             journal.refresh()
             catalog = catalog_of(journal)
-            last = journal.last_commit
-            unmoved = last if last and journal.storage.names(last.staged) else None
+            placed = [(entry, journal.folder_of(entry)) for entry in catalog.entries]
     except Damage as damage:
         problem = Problem(file=(place / JOURNAL).location, message=f"has a record that {damage}")
         return Series(_numbered(place / CHECKPOINTS), [problem], is_run=True)
@@ -104,9 +103,7 @@ def _run(place: Place) -> Series | None:
     for text in journal.damage:
         file, _, message = text.rpartition(".json ")
         series.problems.append(Problem(file=f"{file}.json", message=clip(message)))
-    for entry in reversed(catalog.entries):
-        # A leader may have died between its commit and the rename.
-        folder = unmoved.staged if unmoved and unmoved.entry == entry else entry.folder
+    for entry, folder in reversed(placed):
         if folder.startswith("/") or ".." in folder.split("/") or "\0" in folder:
             message = f"puts {clip(entry.name)} outside the run's folder"
             series.problems.append(Problem(file=(place / JOURNAL).location, message=message))

@@ -1,9 +1,9 @@
 """How the pieces in a state's shards make up its whole tensors."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from outlast.checkpoints.formats.boxes import tiling_fault
 from outlast.checkpoints.shards import Layout, Piece
 from outlast.errors import CheckpointError
 
@@ -33,8 +33,8 @@ class Tiles:
         tiles = sorted(self._by_name[name], key=lambda tile: tile.piece.origin)
         pieces, first = [tile.piece for tile in tiles], tiles[0].piece
         alike = all((p.dtype, p.full_shape) == (first.dtype, first.full_shape) for p in pieces)
-        volume = sum(math.prod(piece.shape) for piece in pieces)
-        if not alike or volume != math.prod(first.full_shape) or _any_overlap(pieces):
+        boxes = [(piece.origin, piece.shape) for piece in pieces]
+        if not alike or tiling_fault(first.full_shape, boxes):
             raise CheckpointError(f"the pieces of the tensor {name} do not tile it")
         return tiles
 
@@ -49,13 +49,3 @@ def overlap(one: Piece, other: Piece) -> tuple[Box, Box] | None:
         in_one.append(slice(start - a, end - a))
         in_other.append(slice(start - b, end - b))
     return tuple(in_one), tuple(in_other)
-
-
-def _any_overlap(ordered: list[Piece]) -> bool:
-    for index, piece in enumerate(ordered):
-        for later in map(ordered.__getitem__, range(index + 1, len(ordered))):
-            if piece.origin and later.origin[0] >= piece.origin[0] + piece.shape[0]:
-                break
-            if overlap(piece, later):
-                return True
-    return False

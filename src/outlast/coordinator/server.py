@@ -55,7 +55,7 @@ class Coordinator:
         self._tenure: Tenure | None = None
         journal = election.journal
         assert journal.leader is not None
-        self.welcome = Welcome(journal.storage.location, journal.leader.run_id, journal.term, node)
+        self._welcome = Welcome(journal.storage.location, journal.leader.run_id, journal.term, node)
         self._ledger = Ledger(journal)
         self._storage_errands = Errands("outlast-ledger")
         self._lease_errands = Errands("outlast-lease")
@@ -79,7 +79,7 @@ class Coordinator:
 
     async def open(self, succession: Succession, listener: Listener | None, token: bytes) -> Link:
         """Recovers the catalog and begins to serve. Returns the link of its own node."""
-        welcome, settings = self.welcome, self._settings
+        welcome, settings = self._welcome, self._settings
         catalog = await self._storage_errands.run(self._ledger.recover)
         self._job = Job(
             settings,
@@ -138,7 +138,7 @@ class Coordinator:
             self._storage_errands.run(lambda: self._election.resign(resigned))
             if not await self._storage_errands.finish(CLOSING_TIMEOUT_S):
                 self._say(
-                    f"gave up waiting for {self.welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
+                    f"gave up waiting for {self._welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
                 )
             elif self._tenure is not None and code is ExitCode.STOPPED:
                 # Before the farewell: a scheduler may kill all nodes once the first has exited.
@@ -177,7 +177,7 @@ class Coordinator:
     def _check_lease(self, *, slept: bool = False) -> None:
         """While every node is with us, none will take over: storage may be away for a while."""
         if (slept or self._missing) and not self._election.leading():
-            self._step_down(f"it could not renew its lease in {self.welcome.run_dir} in time")
+            self._step_down(f"it could not renew its lease in {self._welcome.run_dir} in time")
 
     def _admit(self, node: str, link: Link) -> None:
         if self._closing is not None:

@@ -5,17 +5,11 @@ a ``Gang``. Once a worker calls an ``@elastic`` function, a ``Group`` steers the
 """
 
 from outlast.core import records
-from outlast.core.actions import (
-    Action,
-    Close,
-    Event,
-)
+from outlast.core.actions import Action, Close, Event
 from outlast.core.catalog import Catalog
 from outlast.core.facts import Facts, Phase
 from outlast.core.group import Group
-from outlast.core.messages import (
-    Dismiss,
-)
+from outlast.core.messages import Dismiss
 from outlast.core.values import ExitCode
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from outlast.checkpoints.storage import Storage
 from outlast.core import blame
 from outlast.core import records as r
-from outlast.core.catalog import Status
 from outlast.core.narration import narrate
-from outlast.core.values import Metrics
 from outlast.errors import CheckpointError, UsageError, describe
 from outlast.history.events import Events
 from outlast.history.goodput import Goodput
@@ -44,16 +44,10 @@ class Incident:
     seconds: float | None = None  # A recovery's length; for a failure, that of its recovery.
 
 
-@dataclass(slots=True)
-class Saved:
+class Saved(r.CheckpointCommitted, kw_only=True):
+    """A commit, with what has become of it."""
+
     time: float
-    name: str
-    step: int
-    size_bytes: int
-    seconds: float
-    finite: bool
-    metrics: Metrics
-    status: Status
     fate: Literal["kept", "deleted", "replaced", "damaged"] = "kept"
     problem: str = ""
 
@@ -77,16 +71,21 @@ class Story:
         self.present: dict[str, Stay] = {}
         self.incidents: list[Incident] = []
         self.saves: list[Saved] = []
-        self.kept: dict[str, Saved] = {}  # With the damaged, in the order of their commits.
         self.curve: list[tuple[float, r.Progressed]] = []
         self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
         self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
         self.resume_choice: r.ResumeChosen | None = None
         self.goodput = Goodput()
+        self._kept: dict[str, int] = {}  # By name: the place in ``saves``.
         self._by_rank: dict[int, Stay] = {}
         self._by_host: dict[str, Stay] = {}  # The latest.
         self._between_coordinators: dict[str, Stay] = {}
         self._unrecovered: list[Incident] = []
+
+    @property
+    def kept(self) -> dict[str, Saved]:
+        """With the damaged, in the order of their commits."""
+        return {name: self.saves[place] for name, place in self._kept.items()}
 
     def refresh(self) -> "Story":
         try:
@@ -192,21 +191,24 @@ class Story:
     def _on_checkpoint(
         self, record: r.CheckpointCommitted | r.CheckpointValidated | r.CheckpointDeleted
     ) -> None:
-        saved = self.kept.get(record.name)
+        name = record.name
         if isinstance(record, r.CheckpointValidated):
-            if saved is not None:
-                saved.status, saved.problem = record.status, record.problem
-                saved.metrics = saved.metrics | record.metrics
+            if name in self._kept:
+                metrics = self.saves[self._kept[name]].metrics | record.metrics
+                self._amend(name, status=record.status, problem=record.problem, metrics=metrics)
             if record.status != "validated":
                 self._note("warning", record)
             return
-        if saved is not None:
-            del self.kept[record.name]
-            saved.fate = "deleted" if isinstance(record, r.CheckpointDeleted) else "replaced"
+        self._amend(name, fate="deleted" if isinstance(record, r.CheckpointDeleted) else "replaced")
+        self._kept.pop(name, None)
         if isinstance(record, r.CheckpointCommitted):
-            facts = record.size_bytes, record.seconds, record.finite, record.metrics, record.status
-            self.saves.append(Saved(self.time, record.name, record.step, *facts))
-            self.kept[record.name] = self.saves[-1]
+            fields = (getattr(record, each) for each in r.CheckpointCommitted.__struct_fields__)
+            self._kept[name] = len(self.saves)
+            self.saves.append(Saved(*fields, time=self.time))
+
+    def _amend(self, name: str, **changes: object) -> None:
+        if (place := self._kept.get(name)) is not None:
+            self.saves[place] = msgspec.structs.replace(self.saves[place], **changes)
 
     def _on_incident(self, record: r.Record) -> None:
         match record:
@@ -226,8 +228,7 @@ class Story:
                 incident = self._note("recovery", record)
                 incident.seconds, incident.step = record.seconds, record.step
             case r.CheckpointRejected():
-                if saved := self.kept.get(record.name):
-                    saved.fate, saved.problem = "damaged", record.problem
+                self._amend(record.name, fate="damaged", problem=record.problem)
                 self._note("warning", record)
             case r.CheckpointFailed() | r.JournalDamaged():
                 self._note("warning", record)
