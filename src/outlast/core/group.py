@@ -34,6 +34,7 @@ from outlast.core.records import (
     WorkersReady,
 )
 from outlast.core.roster import Worker, assign_ranks
+from outlast.core.safekeeping import Safekeeping
 from outlast.core.saves import Saves
 from outlast.core.values import Death, ExitCode, Raised
 
@@ -64,7 +65,7 @@ class Group:
         self.own_group = False
         self.failed_at: float | None = None
         self._unexplained = 0
-        self._tried: set[tuple[object, ...]] = set()
+        self._safekeeping = Safekeeping(context, saves, self.parked)
 
     @property
     def stepping(self) -> bool:
@@ -177,7 +178,7 @@ class Group:
     def _finish(self) -> None:
         """All have returned. The job has finished once that state is saved, with none lost."""
         context = self._context
-        if not self._secure(durable=True) or self._leavers():
+        if not self._safekeeping.secure(durable=True) or self._leavers():
             return
         if context.ending is None or context.ending_is(ExitCode.STOPPED):
             step = max((p.stamp.step for p in self.parked.values() if p.stamp), default=0)
@@ -287,7 +288,7 @@ class Group:
     def _see_off_draining_nodes(self) -> bool:
         """Returns whether they need nothing more."""
         workers = self._draining_workers()
-        if workers and not self._secure(durable=True):
+        if workers and not self._safekeeping.secure(durable=True):
             return False
         for worker in workers:
             self._release(worker, Release(ExitCode.STOPPED))
@@ -302,15 +303,15 @@ class Group:
         if len(self.parked) < context.min_workers:
             if len(context.roster.workers) == len(self.parked):  # None is still on its way out.
                 self.short = True
-                self._secure(durable=True)
+                self._safekeeping.secure(durable=True)
             return
         if saves.owed and not saves.writing:  # It is written while training goes on.
             saves.owed = False
-            if not self._secure(durable=True) and saves.capturing:
+            if not self._safekeeping.secure(durable=True) and saves.capturing:
                 return
         rebuild = self.own_group and self.generation is not None
         sharded = any(parked.shards for parked in self.parked.values())
-        if (rebuild or sharded) and not self._secure(durable=False):
+        if (rebuild or sharded) and not self._safekeeping.secure(durable=False):
             return
         ranked = assign_ranks(list(self.parked))
         checkpoint = saves.catalog.latest(nonfinite=context.settings.resume_nonfinite)
@@ -353,62 +354,20 @@ class Group:
         self._intact, self._interrupted = True, False
         self._newcomers = 0
         self._unexplained += 1
-        self._tried.clear()
+        self._safekeeping.begin()
         self._hangs.restart()
         context.cancel("regroup", "admit", "shutdown")
 
-    def _secure(self, *, durable: bool) -> bool:
-        """Moves the newest state to memory, or on to storage. Returns whether that is over."""
-        saves = self._saves
-        if saves.capturing or (durable and saves.writing):
-            return False
-        snapshot = saves.snapshot
-        whole = sources.newest_whole(self.parked)
-        if whole is not None:
-            stamp, holders = whole
-            revised = any(self.parked[holder].revised for holder in holders)
-            uncopied = snapshot is None or snapshot.stamp < stamp
-            if durable and uncopied and not revised and self._stored(stamp.step):
-                return True
-            if (uncopied or revised) and self._first_try(stamp, durable, *holders):
-                undivided = any(self.parked[holder].reweighted for holder in holders)
-                saves.capture(stamp, holders, durable=durable, undivided=undivided)
-                return False
-        if not durable or snapshot is None or self._stored(snapshot.stamp.step):
-            return True
-        if not (snapshot.durable and snapshot.stamp.copy) and self._first_try(snapshot.stamp):
-            saves.write_snapshot()
-            return False
-        return True
-
-    def _first_try(self, *attempt: object) -> bool:
-        first = attempt not in self._tried
-        self._tried.add(attempt)
-        return first
-
-    def _stored(self, step: int) -> bool:
-        """Whether a checkpoint of this step would add nothing."""
-        catalog, ending = self._saves.catalog, self._context.ending
-        good, last = catalog.latest(), catalog.latest(nonfinite=True)
-        if last is None:
-            return step == 0 and (ending is None or ending.code != ExitCode.FINISHED)
-        ours = last.attempt.startswith(f"{self._context.term}.")
-        return (good is not None and good.step >= step) or (ours and last.step == step)
-
     def _wind_down(self, ending: Ending) -> None:
         context, saves = self._context, self._saves
-        if not self._secure(durable=True):
+        if not self._safekeeping.secure(durable=True):
             return
         grace_s = context.settings.failure_grace_s
         if ending.join_timeout and self.starting and not context.due("farewell", grace_s):
             return  # So that @elastic can raise it.
         if record := self._curve.flush():
             context.log(record)
-        whole = sources.newest_whole(self.parked)
-        newest = whole[0] if whole else saves.snapshot.stamp if saves.snapshot else None
-        revised = saves.problem and any(parked.revised for parked in self.parked.values())
-        unsaved = revised or (newest is not None and not self._stored(newest.step))
-        if unsaved and ending.code in (ExitCode.FINISHED, ExitCode.STOPPED):
+        if ending.code in (ExitCode.FINISHED, ExitCode.STOPPED) and self._safekeeping.unsaved:
             reason = f"{ending.reason}, but its last checkpoint failed: {saves.problem}"
             context.end(Ending(ExitCode.FAILED, reason))
         elif ending.code == ExitCode.FINISHED:
