@@ -7,7 +7,7 @@ from outlast.core.actions import Close, Log, NodeLost, Received, Send, Tick
 from outlast.core.catalog import Catalog
 from outlast.core.job import Job
 from outlast.core.messages import End, Exited, Join, Spawn, Standing
-from outlast.core.records import WorkersLaunched
+from outlast.core.records import Sampled, WorkersLaunched
 from outlast.core.values import Death, ExitCode, Settings
 from outlast.train.on_ray import placement
 
@@ -48,6 +48,8 @@ class Table:
             match action:
                 case Log(record=WorkersLaunched() as launched):
                     self.launches.append((launched.world_size, launched.restarts))
+                case Log(record=Sampled() as sample):
+                    self.sample = sample
                 case Send(command=Spawn() as spawn):
                     self.workers[action.node] = spawn.worker
                 case Send(command=End() as end):
@@ -109,3 +111,13 @@ def test_after_a_takeover_only_those_who_were_there_are_survivors(least, launche
     table.join("new", 2)
     table.join("b", 1, standing=standing)
     assert (table.launches, table.code) == (launches, None if launches else ExitCode.FAILED)
+
+
+def test_a_job_that_is_short_of_workers_says_that_it_waits_for_nodes():
+    table = Table(4, 4, restarts=1)
+    table.join("a", 2)
+    assert "2 workers of the 4 needed came" in table.sample.waiting_for
+    table.join("b", 2)
+    table.handle(NodeLost("b", "silent"))
+    table.wait(3)
+    assert table.sample.activity == "waiting_for_nodes"

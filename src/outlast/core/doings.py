@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from outlast.core.blame import count, name_ranks
 from outlast.core.context import Context
+from outlast.core.gathering import Gathering
 from outlast.core.group import Group
 from outlast.core.inquest import Inquest
 from outlast.core.records import Activity
@@ -19,6 +20,7 @@ class Doings:
     context: Context
     sampler: Sampler
     staffing: Staffing
+    gathering: Gathering
     inquest: Inquest
     saves: Saves
     reports: Reports
@@ -66,7 +68,7 @@ class Doings:
         context, inquest = self.context, self.inquest
         workers = context.roster.workers
         self._trains &= bool(workers)
-        if gathering and len(context.roster.nodes) < context.settings.min_nodes:
+        if gathering and self.gathering.short:
             return "waiting_for_nodes"
         if gathering and context.generation < 0 and not self.shaken:
             return "waiting_for_nodes" if context.settings.max_nodes > 1 else "startup"
@@ -92,7 +94,7 @@ class Doings:
         context, group = self.context, self._group
         roster, stopping = context.roster, context.ending_is(ExitCode.STOPPED)
         if activity == "waiting_for_nodes":
-            short = len(roster.nodes) < context.settings.min_nodes or group is not None
+            short = group is not None or self.gathering.short
             return f"nodes: {self.staffing.shortfall()}" if short else "the last call for nodes"
         if activity == "checkpoint":
             return "a checkpoint to be written"

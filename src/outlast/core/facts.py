@@ -93,8 +93,8 @@ class Facts:
         self._stop: Ending | None = None  # What the latest drain would end the job with.
         self._stacks = Stacks(self.context)
         self._sampler = Sampler(self.context)
-        parts = self._sampler, self._staffing, self._inquest, self.saves, self._reports
-        self._doings = Doings(self.context, *parts, shaken=succession != "none")
+        parts = self._sampler, self._staffing, self._gathering, self._inquest, self.saves
+        self._doings = Doings(self.context, *parts, self._reports, shaken=succession != "none")
 
     def _note(self, event: Event) -> None:
         context = self.context
