@@ -9,8 +9,8 @@ Metrics = dict[str, Any]
 
 
 @dataclass_transform(frozen_default=True)  # Subclasses inherit that; type checkers must be told.
-class Value(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An immutable value that can be sent or stored."""
+class Value(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """An immutable value that can be sent or stored, and so is part of no reference cycle."""
 
 
 class Message(Value, tag=True):
