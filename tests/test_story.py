@@ -1,5 +1,8 @@
 """What ``Story`` makes of a log: who is to blame, for how long, and what went on when."""
 
+import subprocess
+import sys
+
 import pytest
 
 from outlast.core import records as r
@@ -56,3 +59,9 @@ def test_a_log_of_a_newer_format_is_refused_each_time(tmp_path, rest):
     for _ in range(2):
         with pytest.raises(UsageError, match=r"events\.jsonl has format version 2.*Upgrade"):
             story.refresh()
+
+
+def test_status_imports_no_event_loop(tmp_path):
+    Log(tmp_path).launch("a").train(1).end()
+    code = "from outlast.cli.main import main, sys; sys.exit(main() or 'asyncio' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, "status", tmp_path], check=True)

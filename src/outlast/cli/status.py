@@ -1,6 +1,7 @@
 """``outlast status``."""
 
 import contextlib
+import gc
 import glob
 import os
 import select
@@ -28,6 +29,7 @@ def main(argv: list[str]) -> int:
     add("--json", action="store_true", help="as JSON; with --watch, one object to a line")
     add("--stacks", action="store_true", help="with each rank's Python stack, as it is now")
     args = parser.parse_args(argv)
+    gc.set_threshold(1_000_000)  # A story only grows, so searching it for cycles finds none.
     look = _looker(args.run_dir or _default_run(), with_stacks=args.stacks)
     if args.json:
         for status in _changes(look) if args.watch else [look()]:

@@ -10,7 +10,8 @@ from outlast.checkpoints.sealed import NewerFormat
 from outlast.checkpoints.storage import Storage
 from outlast.core.records import EVENTS, EVENTS_VERSION, Record
 
-_CHUNK_BYTES = 16 * 2**20
+_REQUEST_BYTES = 16 * 2**20
+_LOCAL_READ_BYTES = 2**17  # Small enough to reuse its memory: fresh pages cost as much as decoding.
 MAX_LINE_BYTES = 16 * 2**20
 _LATEST_TIME = 2e11  # Beyond the year 8000, a time is damage.
 
@@ -48,8 +49,9 @@ class Events:
         """
         self._require(self._version)
         size = self._storage.size(EVENTS)
+        most = _LOCAL_READ_BYTES if self._storage.renames else _REQUEST_BYTES
         while self._offset < size:
-            chunk = bytearray(min(size - self._offset, _CHUNK_BYTES))
+            chunk = bytearray(min(size - self._offset, most))
             try:
                 self._storage.read_into(EVENTS, self._offset, memoryview(chunk))
             except EOFError:

@@ -1,7 +1,8 @@
 """Splits a run's wall time by what it was spent on. ``docs/status.md`` gives the rules."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from outlast.core.records import Sampled
 
@@ -16,8 +17,7 @@ PARTS: dict[Part, str] = {
 }
 
 
-@dataclass(slots=True)
-class _Stretch:
+class _Stretch(msgspec.Struct):
     """Time that has made these steps, and counts as useful unless they are made again."""
 
     first: int  # The step before them.
@@ -94,14 +94,14 @@ class Goodput:
         if sample.step is None or self._step is None or sample.step <= self._step:
             self._step = sample.step if self._step is None else self._step
             return
-        stalled_s = min(max(sample.stalled_s, 0), self._open_s)
-        stretch = _Stretch(self._step, sample.step, self._open_s - stalled_s)
-        self._stretches.append(stretch)
+        stalled_s = min(sample.stalled_s, self._open_s) if sample.stalled_s > 0 else 0.0
+        seconds, steps = self._open_s - stalled_s, sample.step - self._step
+        self._stretches.append(_Stretch(self._step, sample.step, seconds))
         self._step, self._open_s = sample.step, stalled_s
-        whole_s, self._waited_s = stretch.seconds + self._waited_s, 0.0
-        self.pace_s = whole_s / (stretch.last - stretch.first) or self.pace_s
-        if stretch.seconds > 0:
-            self.step_s = stretch.seconds / (stretch.last - stretch.first)
+        whole_s, self._waited_s = seconds + self._waited_s, 0.0
+        self.pace_s = whole_s / steps or self.pace_s
+        if seconds > 0:
+            self.step_s = seconds / steps
             if self._before:
                 self._credit_first_step()
 

@@ -33,15 +33,37 @@ class Stay:
 
 @dataclass(slots=True)
 class Incident:
+    """Its words are made on demand: of a long run's thousands, few are shown."""
+
     time: float
     kind: IncidentKind
     event: str
-    headline: str
-    detail: str = ""
+    text: str  # In place of the record's narration, unless it is empty.
+    record: r.Record | None = None
+    several_nodes: bool = False
     stay: Stay | None = None
     rank: int | None = None
     step: int | None = None
     seconds: float | None = None  # A recovery's length; for a failure, that of its recovery.
+
+    @property
+    def headline(self) -> str:
+        return self._words.partition("\n")[0]
+
+    @property
+    def detail(self) -> str:
+        match self.record:
+            case r.WorkerFailed(failure=failure, victims=victims):
+                return blame.explain(failure, victims).partition("\n")[2]
+            case r.StepRaised(error=error):
+                return error.traceback
+        return self._words.partition("\n")[2]
+
+    @property
+    def _words(self) -> str:
+        if self.text or self.record is None:
+            return self.text
+        return narrate(self.record, several_nodes=self.several_nodes) or ""
 
 
 class Saved(r.CheckpointCommitted, kw_only=True):
@@ -99,13 +121,22 @@ class Story:
         return self
 
     def add(self, time: float, record: r.Record) -> None:
-        before, time = self.time, max(time, self.time)
-        self.time, self.began = time, self.began or time
+        before = self.time
+        if time > before:
+            self.time = time
+        if self.began is None:
+            self.began = time
+        # These two are nine in ten of all, and a class pattern is several times slower.
+        if isinstance(record, r.Sampled):
+            self._on_sample(record)
+        elif isinstance(record, r.Progressed):
+            self.curve.append((self.time, record))
+        else:
+            self._on_change(record, before)
+
+    def _on_change(self, record: r.Record, before: float) -> None:
+        time = self.time
         match record:
-            case r.Sampled():
-                self._on_sample(record)
-            case r.Progressed():
-                self.curve.append((time, record))
             case r.ResumeChosen():
                 self.resume_choice = record
             case r.RunStarted():
@@ -144,7 +175,9 @@ class Story:
             self._leave_all(before, "its coordinator changed")
             if not (start.takeover and handover and self.incidents[-1].kind == "notice"):
                 text = f"the coordinator on {self.start.host} vanished"
-                failure = Incident(before, "failure", "run_vanished", text, "", own, step=self.step)
+                failure = Incident(
+                    before, "failure", "run_vanished", text, stay=own, step=self.step
+                )
                 self._unrecovered.append(failure)
                 self.incidents.append(failure)
                 if own is not None:
@@ -214,11 +247,9 @@ class Story:
         match record:
             case r.WorkerFailed(failure=failure):
                 incident = self._note("failure", record, rank=failure.rank, host=failure.host)
-                incident.detail = blame.explain(failure, record.victims).partition("\n")[2]
                 incident.step = self.step if failure.death.step is None else failure.death.step
             case r.StepRaised():
                 incident = self._note("failure", record, rank=record.rank, host=record.host)
-                incident.detail = record.error.traceback
                 incident.step = self.step if record.step is None else record.step
             case r.Hung() | r.StragglerFound():
                 self._note("warning", record, rank=record.rank, host=record.host)
@@ -243,13 +274,12 @@ class Story:
         rank: int | None = None,
         host: str | None = None,
     ) -> Incident:
-        text = text or narrate(record, several_nodes=len(self.present) > 1) or ""
-        headline, _, detail = text.partition("\n")
         event = str(record.__struct_config__.tag)
         stay = self._by_rank.get(-1 if rank is None else rank)
         if host is not None and (stay is None or stay.host != host):  # It had no rank yet.
             stay = self._by_host.get(host)
-        incident = Incident(self.time, kind, event, headline, detail, stay, rank, self.step)
+        several = len(self.present) > 1
+        incident = Incident(self.time, kind, event, text, record, several, stay, rank, self.step)
         self.incidents.append(incident)
         if kind == "failure":
             self._unrecovered.append(incident)
