@@ -14,6 +14,7 @@ from outlast.checkpoints.journal import Fenced, Journal, JournalRecord, Leader
 from outlast.checkpoints.ledger import Ledger
 from outlast.checkpoints.local import LocalStorage
 from outlast.checkpoints.manifest import write_shard
+from outlast.checkpoints.tiles import Tiles
 from outlast.core.catalog import Entry, checkpoint_name
 from outlast.errors import CheckpointError, UsageError
 from support.disk import Disk, PowerLoss
@@ -182,3 +183,14 @@ def test_mangled_bytes_give_an_error_and_nothing_else(noise, at, cut):
     assert layout is None or layout.size_bytes > 100
     with pytest.raises(CheckpointError):
         sealed.unseal(data, JournalRecord, "file")
+
+
+@pytest.mark.parametrize("boxes", [[(0, 2), (2, 0), (2, 2)], [(0, 2), (1, 2)], [(0, 2)]])
+def test_pieces_must_cover_their_tensor_once(boxes):
+    pieces = [shards.Piece("t", "U8", (size,), (start,), (4,)) for start, size in boxes]
+    tiles = Tiles(shards.lay_out(shards.Contents(1, 0, 0, 0), [piece])[1] for piece in pieces)
+    if len(boxes) == 3:
+        assert len(tiles.of("t")) == 3
+    else:
+        with pytest.raises(CheckpointError, match="do not tile"):
+            tiles.of("t")
