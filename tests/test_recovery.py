@@ -187,33 +187,48 @@ def test_a_crash_at_the_same_place_each_time_ends_the_run(lab):
     assert "3 restarts brought no progress" in run.output
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_a_gloo_thread_that_never_wakes_does_not_hold_up_a_regroup(lab, waits):
+def test_a_wait_that_gloo_never_wakes_does_not_hold_up_a_regroup(lab):
     script = """
         import os, threading, kit, torch, outlast.worker.groups
+        import torch.distributed as dist
         outlast.worker.groups._shut_down = lambda *_: None  # As if gloo had missed it.
-        kept = []
+        kept, x = [], torch.ones(3, 9)
+        WAITS = {
+            "none": lambda _: dist.all_reduce(x.clone(), async_op=True),
+            "collective": lambda _: dist.all_reduce(x.clone()),
+            "send": lambda _: dist.send(x, 0),
+            "backward": lambda model: model(x).sum().backward(),
+            "buffers": lambda model: model(x),
+            "wrapping": lambda model: torch.nn.parallel.DistributedDataParallel(model.module),
+        }
 
-        @outlast.elastic
+        @outlast.elastic(max_failures=9)
         def train(state):
-            if state.generation == 0:
+            if state.generation < len(WAITS):
+                name = list(WAITS)[state.generation]
+                layer = torch.nn.BatchNorm1d(9) if name == "buffers" else torch.nn.Linear(9, 9)
+                model = outlast.ddp(layer)
                 if state.rank == 0:
-                    kept.append(torch.distributed.group.WORLD)
-                    kit.wait_for("posting")
+                    kept.append(dist.group.WORLD)
+                    kit.wait_for(name)
                 else:
-                    work = torch.distributed.all_reduce(torch.ones(9), async_op=True)
-                    kit.once("posting")
-                    work.wait() if WAITS else None
-                    del work
+                    kit.once(name)
+                    try:
+                        WAITS[name](model)
+                    except outlast.Regroup:
+                        kit.note("freed", wait=name)
+                        raise
                 raise RuntimeError("time to regroup")
             kit.note("regrouped", threads=[thread.name for thread in threading.enumerate()])
 
         train(outlast.State())
         os._exit(0)
     """
-    lab.run("--nproc-per-node", 2, lab.script(script.replace("WAITS", str(waits))))
+    lab.run("--nproc-per-node", 2, lab.script(script))
     assert not lab.events("worker_failed")
-    assert "outlast-drop" in lab.notes("regrouped", rank=1)[0]["threads"] or waits
+    freed = [note["wait"] for note in lab.notes("freed")]
+    assert freed == ["collective", "send", "backward", "buffers", "wrapping"]
+    assert "outlast-drop" in lab.notes("regrouped", rank=1)[0]["threads"]
 
 
 def test_a_survivor_that_does_not_come_back_is_replaced(lab):

@@ -9,8 +9,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,9 +19,9 @@ from outlast.errors import Regroup
 from outlast.worker import torch_private
 from outlast.worker.control import Control
 from outlast.worker.store import GenerationStore
+from outlast.worker.waits import aside
 
 _DROP_S = 1.0
-_LOOK_EVERY = timedelta(seconds=0.5)
 
 
 class Groups:
@@ -75,43 +73,13 @@ class Groups:
         While it connects, gloo waits for peers in a way that nothing can end. So that runs on a
         thread, which is left to its timeout if a peer dies just then.
         """
-        form = control.form
-        assert form is not None
-        made: Future[Any] = Future()
-
-        def connect() -> None:
-            try:
-                made.set_result(construct())
-            except BaseException as error:
-                made.set_exception(error)
-            control.wake()
-
         before = _pollers()
-        threading.Thread(target=connect, name="outlast-connect", daemon=True).start()
-        control.await_unless_broken(form, made.done)
-        backend = made.result()
+        backend = aside(control, construct)
         for poller in _pollers() - before:  # Each gloo device has an epoll instance of its own.
             self._sockets.update(_polled(poller))
         if control.broken:  # Too late for ``interrupt`` to have seen these sockets.
             raise Regroup
         return backend
-
-    def interruptible(self, control: Control, wait: Callable[..., Any]) -> Callable[..., Any]:
-        """For ``Work.wait``. gloo never wakes an operation that a reset finds half done."""
-
-        def patient(work: Any, *args: Any, **kwargs: Any) -> Any:
-            if args or kwargs or self.nccl or not _is_collective(work):
-                return wait(work, *args, **kwargs)
-            while True:
-                try:
-                    return wait(work, _LOOK_EVERY)
-                except RuntimeError:
-                    if work.is_completed():
-                        return wait(work)
-                    if control.broken:
-                        raise Regroup from None
-
-        return patient
 
     def interrupt(self) -> None:
         """Frees every thread that is blocked in a collective. Does not block."""
@@ -162,15 +130,6 @@ def end_kept_groups() -> None:
             dist.destroy_process_group()
         else:
             groups.end()
-
-
-def _is_collective(work: Any) -> bool:
-    """A send or a receive has no future, and a timeout in its wait would close its connection."""
-    try:
-        work.get_future()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _pollers() -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from outlast.worker import fields, steps, torch_private
+from outlast.worker import fields, steps, torch_private, waits
 from outlast.worker.keeper import Keeper
 
 
@@ -52,12 +52,14 @@ class Wrappers:
             self._wrappers.add(wrapper)
             with self._keeper.rewriting_unchanged():  # It copies rank 0's equal weights over ours.
                 initialize(wrapper, *args, **kwargs)
+            torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
             if steps.current is not None:
                 self._hooks.append(steps.current.pace.watch_ddp(wrapper))
 
         DistributedDataParallel.__init__ = initialize_and_track  # type: ignore[method-assign,assignment]
         try:
-            yield
+            with torch_private.ddp_syncs_through(waits.relayed):
+                yield
         finally:
             DistributedDataParallel.__init__ = initialize  # type: ignore[method-assign]
 

@@ -25,7 +25,7 @@ from outlast.core.messages import (
 )
 from outlast.core.values import ExitCode, Raised
 from outlast.errors import CheckpointError, JoinTimeout, Regroup, Stop, UsageError
-from outlast.worker import fields, probe, signals, steps, torch_private
+from outlast.worker import fields, probe, signals, steps, torch_private, waits
 from outlast.worker.capture import Capturer
 from outlast.worker.control import Agent, Control
 from outlast.worker.groups import Groups, end_kept_groups
@@ -127,7 +127,7 @@ class Session:
         state, entered = self._enter(form)
         work: Any = dist.Work
         wait = work.wait
-        work.wait = entered.pace.waiting(self._groups.interruptible(self._control, wait))
+        work.wait = entered.pace.waiting(wait)
         steps.current, probe.vitals.on_heartbeat = entered, entered.check_interruption
         try:
             initial = isinstance(form.source, FromPeers) and form.source.initial
@@ -313,6 +313,9 @@ class Session:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._wrappers.tracked())
             if not self._own_group:
+                work: Any = dist.Work
+                stack.callback(setattr, work, "wait", work.wait)
+                work.wait = waits.interruptible(self._control, work.wait, lambda: self._groups.nccl)
                 stack.enter_context(
                     torch_private.gloo_made_by(
                         lambda make: self._groups.make_gloo(self._control, make)

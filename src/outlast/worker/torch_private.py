@@ -141,12 +141,40 @@ def retire_ddp(wrapper: Any) -> None:
         for handle in getattr(wrapper, "_accum_grad_hooks", []):
             handle.remove()
         wrapper.reducer = wrapper.logger = _Retired()
-        wrapper.process_group = None
+        wrapper.process_group = wrapper._outlast_group = None
+
+
+def reduce_through(wrapper: Any, group: Any) -> None:
+    """Only DDP's own all-reduce: a comm hook goes on using the group that it was given."""
+    if "reducer" in vars(wrapper):
+        wrapper.reducer._update_process_group(group)
+        wrapper._outlast_group = group  # The reducer holds only its C++ half.
+
+
+@contextlib.contextmanager
+def ddp_syncs_through(substitute: Callable[[Any], Any]) -> Iterator[None]:
+    """For DDP's checks of shapes, and its broadcasts of weights and buffers."""
+    names = "_broadcast_coalesced", "_verify_params_across_processes"
+    real = {name: getattr(torch.distributed, name) for name in names}
+
+    def call(function: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(substitute(group), *args, **kwargs)
+
+    for name in names:
+        setattr(torch.distributed, name, functools.partial(call, real[name]))
+    try:
+        yield
+    finally:
+        vars(torch.distributed).update(real)
 
 
 def around_buffer_sync(wrapper: Any, around: Callable[[Any], Any]) -> None:
     if wrapper.modules_buffers:
         wrapper._sync_buffers = around(wrapper._sync_buffers)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
