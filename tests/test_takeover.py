@@ -1,9 +1,9 @@
-"""The core, when a signal reaches a new coordinator before the other nodes do."""
+"""The core of a new coordinator, while the other nodes come back to it."""
 
-from outlast.core.actions import Close, Received, Send
+from outlast.core.actions import Close, Received, Send, Tick
 from outlast.core.catalog import Catalog
 from outlast.core.job import Job
-from outlast.core.messages import Capture, Drain, End, Join, Parked, Standing, Survivor
+from outlast.core.messages import Capture, Drain, End, Inspect, Join, Parked, Standing, Survivor
 from outlast.core.values import Settings, Stamp
 
 
@@ -31,3 +31,17 @@ def test_its_own_drain_does_not_stop_the_others():
 def test_a_stop_saves_the_others_state():
     orders, _ = take_over(Drain("SIGUSR1", whole_job=True))
     assert [order.stamp.step for order in orders if isinstance(order, Capture)] == [40]
+
+
+def test_a_survivor_that_comes_late_and_never_parks_gets_only_the_regroup_timeout():
+    settings = Settings(max_nodes=2, regroup_timeout_s=5)
+    job = Job(settings, Catalog(), run_id="", term=2, own_node="a", succession="crash", now=0)
+    parked = Survivor("1.1", 0, 0, False, Parked("interrupted", Stamp(1, 0, 40)))
+    stuck = Survivor("1.2", 0, 1, True, None)
+    for name, survivor in (("a", parked), ("b", stuck)):
+        join = Join(name, "192.0.2.1", 1, 1, survivors=[survivor], standing=Standing(0, 0, 1, True))
+        job.handle(Received(name, join), 1)
+    assert len(job.group.training) == 1
+    kill = Send("b", Inspect("1.2", kill=True))
+    assert kill not in job.handle(Tick(), 5.9)
+    assert kill in job.handle(Tick(), 6)

@@ -51,6 +51,7 @@ class Group:
         self._curve = Curve(context.now)
         # Oldest first. A plain dict finds its first key ever more slowly as keys are removed.
         self.starting: OrderedDict[Worker, None] = OrderedDict()
+        self._returning: set[Worker] = set()  # Starters that must first leave an earlier group.
         self.training: dict[Worker, None] = {}
         self.parked: dict[Worker, Parked] = {}
         self.generation: Generation | None = None
@@ -82,6 +83,8 @@ class Group:
             # Its agent has interrupted it. It may hold the newest state, so it is waited for.
             self.training[worker] = self.starting.pop(worker)
             self._interrupted = True
+        elif member:
+            self._returning.add(worker)
 
     def note_step(self, step: int) -> None:
         self.step = max(self.step or 0, step)
@@ -265,6 +268,12 @@ class Group:
             if not context.reached("start", worker.spawned_at + limit_s):
                 break
             self._kill(worker, f"it did not reach its @elastic function within {limit_s:g} s")
+        limit_s = settings.regroup_timeout_s
+        self._returning = {worker for worker in self._returning if worker in self.starting}
+        for worker in sorted(self._returning, key=lambda worker: (worker.spawned_at, worker.id)):
+            if not context.reached("return", worker.spawned_at + limit_s):
+                break
+            self._kill(worker, f"it did not come back to regroup within {limit_s:g} s")
 
     def _watch_captures(self) -> None:
         """The hang watch sees only to workers that train."""
