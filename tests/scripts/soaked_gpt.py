@@ -4,6 +4,7 @@ import argparse
 import os
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ import outlast
 gpt = argparse.Namespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py")))
 OPTIONS = argparse.Namespace(text=None, context=8, steps=10**6, lr=3e-3)
 BATCH = 12
+PAUSE_S = 0 if sys.argv[1:] else 0.01  # While a fault is waited out, the cores have other work.
 
 
 class Noted:
@@ -31,6 +33,7 @@ class Noted:
             for step in state.data:
                 facts = state.step + 1, state.rank, state.world_size, os.getpid(), *step.indices
                 file.write(" ".join(map(str, facts)).encode() + b"\n")
+                time.sleep(PAUSE_S)
                 yield step
 
 

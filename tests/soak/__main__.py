@@ -1,4 +1,4 @@
-"""``python -m soak FAULTS SEED``, in a mount namespace of its own."""
+"""``python -m soak fixed|elastic FAULTS SEED``, in a mount namespace of its own."""
 
 import collections
 import random
@@ -71,8 +71,9 @@ class Watch:
         return [process for process in processes_below if is_alive(process.pid)]
 
     def _no_process_is_astray(self):
-        """Each node has an agent, a fork server and a worker. Each namespace has its holder."""
-        return len(self._descendants()) == 3 * len(NODES) + len(NODES) + 1
+        """A node has an agent, a fork server and at most a worker. A namespace has its holder."""
+        workers = len(list(filter(None, map(self._site.worker, NODES))))
+        return len(self._descendants()) == 2 * len(NODES) + workers + len(NODES) + 1
 
 
 def check_samples(site):
@@ -116,7 +117,7 @@ def soak(folder, faults, seed, *, fixed):
             site.await_training()
             watch.check()
             fired[fault.__name__] += 1
-            print(f"{time.monotonic() - began:5.1f} s", flush=True)
+            print(f"{time.monotonic() - began:5.1f} s, then {site.size} workers", flush=True)
         flat = watch.check_flat()
         site.cluster.nodes[VETERAN].signal(signal.SIGUSR1)
         site.cluster.exit(NODES, 75)
@@ -133,14 +134,13 @@ def soak(folder, faults, seed, *, fixed):
         subprocess.run(["umount", "--lazy", site.disk], check=True)
 
 
-def main(faults, seed):
+def main(size, faults, seed):
     processes.adopt_orphans()  # So that nothing that leaks can get out of sight.
-    for fixed in (True, False):
-        folder = Path(tempfile.mkdtemp(prefix="outlast-soak-"))
-        print(f"seed {seed}; if it fails, see {folder}")
-        soak(folder, (faults + fixed) // 2, seed, fixed=fixed)
-        shutil.rmtree(folder)
+    folder = Path(tempfile.mkdtemp(prefix="outlast-soak-"))
+    print(f"seed {seed}; if it fails, see {folder}")
+    soak(folder, int(faults), int(seed), fixed={"fixed": True, "elastic": False}[size])
+    shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

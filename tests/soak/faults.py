@@ -15,13 +15,13 @@ MORTAL = NODES.replace(VETERAN, "")
 
 
 def kill_worker(site, chance):
-    worker = site.worker(chance.choice(NODES))
+    worker = site.any_worker(chance)
     worker.kill()
     wait_until(lambda: not is_alive(worker.pid), "the worker lives")
 
 
 def freeze_worker(site, chance):
-    worker = site.worker(chance.choice(NODES))
+    worker = site.any_worker(chance)
     worker.suspend()
     wait_until(lambda: not is_alive(worker.pid), lambda: f"it stays frozen:\n{site.consoles()}")
 
@@ -95,8 +95,8 @@ def damage_checkpoint(site, chance):
             at = chance.randrange(os.fstat(file.fileno()).st_size - 1)
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
         site.damaged.add(newest.attempt)
-    for name in NODES:
-        site.worker(name).kill()
+    for worker in filter(None, map(site.worker, NODES)):
+        worker.kill()
     said = {VETERAN: site.said_so_far()[VETERAN]} | dict.fromkeys(MORTAL, 0)
     for name in MORTAL:
         servers = site.cluster.nodes[name].descendants()
@@ -117,8 +117,8 @@ def strike_during_recovery(site, chance):
         time.sleep(chance.uniform(0, 0.15))
         if chance.random() < 0.15:
             return kill_agent(site, chance)
-        with contextlib.suppress(psutil.NoSuchProcess, AttributeError):  # It is between workers.
-            site.worker(chance.choice(NODES)).kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            site.any_worker(chance).kill()
     return None
 
 

@@ -7,12 +7,13 @@ import psutil
 from outlast.checkpoints.journal import Journal
 from outlast.checkpoints.storage import open_storage
 from support.cluster import Cluster, Hosts
-from support.runs import SCRIPTS, wait_until
+from support.runs import SCRIPTS, is_alive, wait_until
 
 NODES = "abc"
 NODE_TIMEOUT_S = 4
 HANG_TIMEOUT_S = 4
 DISK_MIB = 96
+BENCHED = "leaving it out"
 JOB = SCRIPTS / "soaked_gpt.py"
 
 
@@ -32,6 +33,7 @@ class Site:
         self.journal = Journal(open_storage(str(lab.run_dir)))
         self.samples = {}  # By step and size: each rank's.
         self.damaged = set()  # The attempts of the checkpoints that a fault has damaged.
+        self.size = 0
         self._offset = 0
 
     def start(self, names):
@@ -55,7 +57,17 @@ class Site:
 
     def worker(self, name):
         servers = psutil.Process(self.cluster.nodes[name].pid).children()
-        return next((worker for server in servers for worker in server.children()), None)
+        workers = (worker for server in servers for worker in server.children())
+        return next((worker for worker in workers if is_alive(worker.pid)), None)
+
+    def any_worker(self, chance):
+        workers = wait_until(lambda: list(filter(None, map(self.worker, NODES))), "no worker")
+        return chance.choice(workers)
+
+    def least_size(self):
+        """An elastic job leaves out a node that keeps failing, until its coordinator changes."""
+        said = self.cluster.nodes[self.leader()].output.rpartition("has taken over")[2]
+        return 2 if not self.fixed and BENCHED in said else 3
 
     def read_samples(self):
         """Returns the new lines: step, rank, size, pid."""
@@ -71,7 +83,7 @@ class Site:
         return [row[:4] for row in rows]
 
     def await_training(self):
-        """Until the same processes have made several steps together, on all three nodes."""
+        """Until the same processes have made several steps together."""
         self.read_samples()
         steps = {}
 
@@ -81,7 +93,8 @@ class Site:
             for step, _, size, pid in self.read_samples():
                 steps.setdefault((size, pid), set()).add(step)
             busy = [size for (size, _), made in steps.items() if len(made) >= 4]
-            return busy.count(3) >= 3
+            self.size = next((size for size in (3, 2) if busy.count(size) >= size), 0)
+            return self.size == 3 or (self.size == 2 == self.least_size())
 
         wait_until(trains, lambda: f"the job hangs:\n{self.consoles()}")
 
@@ -94,7 +107,10 @@ class Site:
         )
 
     def consoles(self):
-        return "".join(f"\n--- {n}\n{run.output[-3000:]}" for n, run in self.cluster.nodes.items())
+        def tail(run):
+            return "\n".join([line for line in run.said if "saved checkpoint" not in line][-15:])
+
+        return "".join(f"\n--- {name}\n{tail(run)}" for name, run in self.cluster.nodes.items())
 
     def said_so_far(self):
         return {name: len(run.output) for name, run in self.cluster.nodes.items()}
