@@ -1,5 +1,6 @@
 """The soaked job: three nodes in network namespaces, and a run folder on a small disk."""
 
+import contextlib
 import subprocess
 
 import psutil
@@ -56,9 +57,10 @@ class Site:
         return pids.get(self.journal.leader.pid, NODES[0])
 
     def worker(self, name):
-        servers = psutil.Process(self.cluster.nodes[name].pid).children()
-        workers = (worker for server in servers for worker in server.children())
-        return next((worker for worker in workers if is_alive(worker.pid)), None)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for server in psutil.Process(self.cluster.nodes[name].pid).children():
+                return next((w for w in server.children() if is_alive(w.pid)), None)
+        return None
 
     def any_worker(self, chance):
         workers = wait_until(lambda: list(filter(None, map(self.worker, NODES))), "no worker")

@@ -1,9 +1,12 @@
 """Several agents that form one job: on loopback, or each in a network namespace."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
+
+import psutil
 
 from support.needs import need_namespaces, need_program
 from support.runs import SCRIPTS, free_port, wait_until
@@ -50,7 +53,8 @@ class Cluster:
         run.signal(number)
         for process in others:
             if number != signal.SIGKILL:  # The fork server sees to that.
-                process.send_signal(number)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
 
 
 class Hosts:
