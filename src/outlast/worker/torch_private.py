@@ -53,9 +53,12 @@ def forget_failed_forming() -> None:
 def forget_meshes() -> None:
     """DTensor caches by mesh, and a new mesh equals an old one whose groups are gone."""
     if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import debug
+        from torch.distributed.tensor import DTensor, debug
 
-        debug._clear_sharding_prop_cache()
+        if hasattr(debug, "_clear_sharding_prop_cache"):
+            debug._clear_sharding_prop_cache()
+        else:  # torch 2.9.
+            DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
 @contextlib.contextmanager
