@@ -4,7 +4,7 @@ import os
 import statistics
 import sys
 import tempfile
-import time
+import timeit
 
 from common import JOBS, OUTLAST, result_of, row
 
@@ -50,7 +50,7 @@ def at_size(gib):
         export = [*OUTLAST[:-1], "export", folder, f"{folder}/all.safetensors"]
         export_mib = result_of([sys.executable, "-c", PEAK, *export])
     with tempfile.TemporaryDirectory() as folder:
-        held = ours(folder, "durable", gib, workers=2)["held_gib"]
+        held = ours(folder, "once once once", gib, workers=2)["held_gib"]
     size = f"{gib:g} GiB"
     row(
         f"{size}: training time lost to a save",
@@ -104,11 +104,13 @@ def long_catalog(count):
                 f"step-{step}", step, "1", f"checkpoints/step-{step}", {"loss": step % 97}
             )
             journal.append(Committed(entry, entry.folder))
-        began = time.perf_counter()
-        journal = Journal(journal.storage)
-        journal.refresh()
-        catalog_of(journal).surplus(5, Score("loss", "min"))
-        return time.perf_counter() - began
+
+        def read():
+            fresh = Journal(journal.storage)
+            fresh.refresh()
+            catalog_of(fresh).surplus(5, Score("loss", "min"))
+
+        return min(timeit.repeat(read, "import gc; gc.enable()", number=1, repeat=5))
 
 
 def main():

@@ -1,6 +1,7 @@
 """Running the jobs, and printing rows."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -8,18 +9,20 @@ from pathlib import Path
 
 JOBS = Path(__file__).with_name("jobs")
 OUTLAST = [sys.executable, "-m", "outlast", "run"]
+DOCS = Path(__file__).parents[1] / "docs"
+LAUNCHES = int(os.environ.get("BENCH_LAUNCHES", 3))
+rows = []
 
 
-def row(what, ours, peer, theirs, target, unit="s"):
+def row(what, ours, peer, theirs, target, unit="s", *, at_least=False):
     """``target`` is the largest ratio that meets it, or None."""
-    ratio = ours / theirs
-    goal, verdict = (
-        ("", "") if target is None else (f"{target:.3g}", "met" if ratio <= target else "MISSED")
-    )
-    beside = f"{peer}: {theirs:.3g} {unit}"
-    print(
-        f"| {what} | {ours:.3g} {unit} | {beside} | {ratio:.3g} | {goal} | {verdict} |", flush=True
-    )
+    ratio, goal, verdict = ours / theirs, "", ""
+    if target is not None:
+        goal = f"{'at least ' * at_least}{target:.3g}"
+        verdict = "met" if (ratio >= target if at_least else ratio <= target) else "**missed**"
+    ours, theirs = (f"{x:,.0f} {unit}" if x >= 100 else f"{x:.3g} {unit}" for x in (ours, theirs))
+    rows.append(f"| {what} | {ours} | {peer}: {theirs} | {ratio:.3g} | {goal} | {verdict} |")
+    print(rows[-1], flush=True)
 
 
 def wait_for(condition, timeout_s=120):

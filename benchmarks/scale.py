@@ -141,7 +141,9 @@ def calls(nodes):
 
 def main():
     row("A loss to a new generation at all of 1,000 agents", real_agents(1000), "limit", 0.5, 1)
-    small, large = (min(simulated(nodes) for _ in range(5)) for nodes in (1000, 10_000))
+    small, large = map(
+        min, zip(*((simulated(1000), simulated(10_000)) for _ in range(5)), strict=True)
+    )
     growth = 10 * math.log(10_000) / math.log(1000)
     row("The core at 10,000 nodes", large, "n log n from 1,000", small * growth, 1)
     small, large = (calls(nodes) / 1e6 for nodes in (1000, 10_000))

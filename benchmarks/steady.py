@@ -1,43 +1,77 @@
 """What a job costs while nothing fails: its steps and memory, beside plain DDP under torchrun."""
 
 import contextlib
-import statistics
-import tempfile
+import os
+import signal
 import time
-from pathlib import Path
 
 import psutil
-from common import JOBS, OUTLAST, row, wait_for
-from launch import TORCHRUN, WORKERS, launched, steps
+from common import row, wait_for
+from training import TORCHRUN, WORKERS, launched, outlast, under
 
-ROUNDS = 3
-SIZES = {"1M": (1024, 8), "50M": (49152, 15)}  # The hidden width, and the seconds to measure.
+WIDTHS = {"1M": 1024, "50M": 49152}
+TURNS = int(os.environ.get("BENCH_TURNS", 40))
+TURN_S = {"1M": 1, "50M": 2}
 
 
-def measure(launcher, mode, width, seconds):
-    """The mean step, so that snapshots count, and the PSS of all processes in MiB."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "width").write_text(str(width))
-        flags = ["--standalone", f"--nproc-per-node={WORKERS}"]
-        with launched([*launcher, *flags, JOBS / "mlp.py", mode, folder], folder) as job:
-            wait_for(lambda: len(steps(folder)) >= 10 * WORKERS)
+def settle(job):
+    wait_for(lambda: len(job.steps) >= 10 * WORKERS, 600)
+
+
+def pss_mib(job):
+    """It must be alone, or another job would bear its share of torch's libraries."""
+    total = 0
+    for process in job.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 2**20
+
+
+def take_turns(jobs, turn_s):
+    """A machine's speed drifts by more than 2%. So the jobs alternate, and the other is stopped.
+
+    Returns each one's mean step, in the time that it ran. So snapshots count.
+    """
+    turns = {job: [] for job in jobs}
+    for _ in range(TURNS):
+        for job in jobs:
+            processes = job.processes()
             began = time.time()
-            time.sleep(seconds)
-            ends = [at for at, rank, _ in steps(folder) if rank == 0 and at > began]
-            pss = 0
-            for process in [root := psutil.Process(job.pid), *root.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    pss += process.memory_full_info().pss
-    return (ends[-1] - ends[0]) / (len(ends) - 1), pss / 2**20
+            for process in processes:
+                process.resume()
+            time.sleep(turn_s)
+            for process in processes:
+                process.suspend()
+            turns[job].append((began, time.time()))
+
+    def mean_step(job):
+        def ran_until(at):
+            return sum(min(at, end) - start for start, end in turns[job] if start < at)
+
+        ends = [step.at for step in job.steps if step.rank == 0 and step.at > turns[job][1][0]]
+        return (ran_until(ends[-1]) - ran_until(ends[0])) / (len(ends) - 1)
+
+    return map(mean_step, jobs)
+
+
+def compare(name, width):
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        theirs = first.enter_context(launched(under(TORCHRUN, "plain"), width=width))
+        settle(theirs)
+        their_mib = pss_mib(theirs)
+        theirs.signal_all(signal.SIGSTOP)
+        ours = second.enter_context(launched(outlast(), width=width))
+        settle(ours)
+        ours.signal_all(signal.SIGSTOP)
+        step_s, their_step_s = take_turns([ours, theirs], TURN_S[name])
+        first.close()
+        ours.signal_all(signal.SIGCONT)
+        our_mib = pss_mib(ours)
+    row(f"A healthy step, {name} parameters", step_s, "plain DDP", their_step_s, 1.02)
+    target = 0.7 if name == "1M" else None
+    row(f"The whole job's memory, {name}", our_mib, "torchrun", their_mib, target, "MiB")
 
 
 def main():
-    for name, size in SIZES.items():
-        rounds = [
-            (*measure(OUTLAST, "elastic", *size), *measure(TORCHRUN, "plain", *size))
-            for _ in range(ROUNDS)
-        ]
-        step_s, pss, their_step_s, their_pss = map(statistics.median, zip(*rounds, strict=True))
-        row(f"A healthy step, {name} parameters", step_s, "plain DDP", their_step_s, 1.02)
-        target = 0.7 if name == "1M" else None
-        row(f"The whole job's memory, {name}", pss, "torchrun", their_pss, target, "MiB")
+    for name, width in WIDTHS.items():
+        compare(name, width)

@@ -1,6 +1,5 @@
 """``outlast verify`` beside a plain read of the same files, both with nothing cached."""
 
-import compileall
 import os
 import statistics
 import subprocess
@@ -10,8 +9,6 @@ import time
 from pathlib import Path
 
 from common import JOBS, OUTLAST, result_of, row
-
-import outlast
 
 SIZE_GIB = float(os.environ.get("BENCH_GIB", "4").split(",")[-1])
 FOREIGN = """
@@ -49,7 +46,7 @@ def uncached(command, files):
 def compare(name, folder):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     verify, read = [*OUTLAST[:-1], "verify", folder], [sys.executable, "-c", READ, *files]
-    rounds = [(*uncached(verify, files), uncached(read, files)[0]) for _ in range(5)]
+    rounds = [(*uncached(verify, files), uncached(read, files)[0]) for _ in range(3)]
     ours_s, peak_mib, read_s = zip(*rounds, strict=True)
     what = f"{SIZE_GIB:g} GiB: verifying {name}"
     row(what, statistics.median(ours_s), "a plain read", statistics.median(read_s), 1.3)
@@ -57,11 +54,9 @@ def compare(name, folder):
 
 
 def main():
-    # As pip does. With PYTHONDONTWRITEBYTECODE, an editable install is compiled at every start.
-    compileall.compile_dir(outlast.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--run-dir", folder, "--checkpoint-every=50", "--snapshot-every=1h"]
-        result_of([*OUTLAST, *flags, JOBS / "save_outlast.py", SIZE_GIB, 200, folder, "durable"])
+        result_of([*OUTLAST, *flags, JOBS / "save_outlast.py", SIZE_GIB, 200, folder, "once"])
         compare("our own", max(Path(folder, "checkpoints").iterdir()))
     for name, kind in (("a DCP", "dcp"), ("a `torch.save` file", "torch")):
         with tempfile.TemporaryDirectory() as folder:

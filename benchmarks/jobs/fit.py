@@ -1,10 +1,11 @@
-"""One ``TorchTrainer`` of 4 workers: ``fit.py outlast|ray|running-ray mlp|reports FOLDER``.
+"""One ``TorchTrainer`` of 4 workers: ``fit.py outlast|ray mlp|reports FOLDER``.
 
-``mlp`` trains mlp.py's plain job for ever, through any number of failures, so launch.py's
-``time_a_kill`` works on it. ``reports`` prints the mean seconds of a metrics-only ``report``.
-``FOLDER/began`` gets the time of the call to ``fit``, or for ``ray`` of the start of Ray before it.
+``mlp`` trains mlp.py's plain job for ever, through any number of failures. ``reports`` prints the
+mean seconds of a metrics-only ``report``. ``FOLDER/began`` gets the time of the call to ``fit``,
+and the seconds that Ray took to start before it.
 """
 
+import json
 import runpy
 import sys
 import time
@@ -22,7 +23,7 @@ if library == "outlast":
     from outlast.train import TorchTrainer
 else:
     if [name for name, state in psutil.net_if_stats().items() if state.isup] != ["lo"]:
-        sys.exit("Ray calls cloud metadata addresses: run this through reports.isolate")
+        sys.exit("Ray calls cloud metadata addresses: run this through run.py")
     import ray
     from ray import train
     from ray.train.torch import TorchTrainer
@@ -41,13 +42,13 @@ def reports():
     return (time.perf_counter() - began) / REPORTS
 
 
-began = time.time()
-if library != "outlast":
-    ray.init("local", num_cpus=WORKERS + 1, include_dashboard=False, log_to_driver=False)
-if library == "running-ray":
-    time.sleep(SETTLE_S)
+start_s = 0
+if library == "ray":
     began = time.time()
-Path(folder, "began").write_text(str(began))
+    ray.init("local", num_cpus=WORKERS + 1, include_dashboard=False, log_to_driver=False)
+    start_s = time.time() - began
+    time.sleep(SETTLE_S)
+Path(folder, "began").write_text(json.dumps([time.time(), start_s]))
 failures = train.FailureConfig(max_failures=-1 if job == "mlp" else 0)
 result = TorchTrainer(
     {"mlp": mlp, "reports": reports}[job],

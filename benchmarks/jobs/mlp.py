@@ -1,11 +1,15 @@
-"""A 1M-parameter MLP that logs the end of each step: ``mlp.py plain|elastic FOLDER``.
+"""An MLP that logs the end of each step: ``mlp.py plain|elastic|torchft FOLDER``.
 
-A file ``width`` in the folder makes it wider.
+``FOLDER/options.json`` may give a ``width`` (1024 makes 1M parameters), and for the plain script a
+``save_every``.
 """
 
+import itertools
+import json
 import os
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -13,50 +17,97 @@ import torch.distributed as dist
 from torch import nn
 
 mode, folder = sys.argv[1:]
+options = json.loads(Path(folder, "options.json").read_text())
+width, save_every = options.get("width", 1024), options.get("save_every")
 torch.manual_seed(0)
-chosen = Path(folder, "width")
-width = int(chosen.read_text()) if chosen.exists() else 1024
 model = nn.Sequential(nn.Linear(512, width), nn.ReLU(), nn.Linear(width, 512))
 optimizer = torch.optim.AdamW(model.parameters())
 log = os.open(f"{folder}/steps", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
 
-def step(wrapped):
+def backward(wrapped):
     x = torch.randn(32, 512)
     optimizer.zero_grad()
     nn.functional.mse_loss(wrapped(x), x).backward()
-    optimizer.step()
 
 
-def done():
-    os.write(log, f"{time.time()} {dist.get_rank()} {os.getpid()}\n".encode())
+def done(rank, step):
+    os.write(log, f"{time.time()} {rank} {os.getpid()} {step}\n".encode())
 
 
-if mode == "plain":
+def state_dict():
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+def load_state_dict(saved):
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+
+
+def plain():
     if not dist.is_initialized():  # A trainer makes the group.
         dist.init_process_group("gloo")
+    saved, rank = {"step": 0}, dist.get_rank()
     if os.path.exists(f"{folder}/saved.pt"):
-        saved = torch.load(f"{folder}/saved.pt")
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
+        load_state_dict(saved := torch.load(f"{folder}/saved.pt"))
     wrapped = nn.parallel.DistributedDataParallel(model)
-    for number in range(10**9):
-        step(wrapped)
-        done()
-        if number == 5 and dist.get_rank() == 0:
-            torch.save(
-                {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{folder}/new"
-            )
+    for step in itertools.count(saved["step"] + 1):
+        backward(wrapped)
+        optimizer.step()
+        done(rank, step)
+        if save_every and step % save_every == 0 and rank == 0:
+            torch.save(state_dict() | {"step": step}, f"{folder}/new")
             os.replace(f"{folder}/new", f"{folder}/saved.pt")
-else:
+
+
+def elastic():
     import outlast
 
     @outlast.elastic
     def train(state):
         wrapped = outlast.ddp(state.model)
         while True:
-            step(wrapped)
+            backward(wrapped)
+            optimizer.step()
             state.commit()
-            done()
+            done(state.rank, state.step)
 
     train(outlast.State(model=model, optimizer=optimizer))
+
+
+def torchft():
+    """Each worker is a replica. The gradients go in one all-reduce: torchft's DDP wrapper crashes
+    survivors."""
+    from torchft import Manager, ProcessGroupGloo
+
+    rank, second = int(os.environ["REPLICA"]), timedelta(seconds=1)
+    store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    manager = Manager(
+        ProcessGroupGloo(timeout=second),
+        load_state_dict,
+        state_dict,
+        min_replica_size=3,
+        timeout=second,
+        rank=0,
+        world_size=1,
+        store_addr="localhost",
+        store_port=store.port,
+        replica_id=f"replica{rank}",
+    )
+    parameters = list(model.parameters())
+    while True:
+        manager.start_quorum()
+        backward(model)
+        flat = torch.cat([parameter.grad.flatten() for parameter in parameters])
+        manager.allreduce(flat).wait()
+        for parameter, mean in zip(
+            parameters, flat.split([p.numel() for p in parameters]), strict=True
+        ):
+            parameter.grad = mean.view_as(parameter)
+        if manager.should_commit():
+            optimizer.step()
+            if manager.is_participating():
+                done(rank, manager.current_step())
+
+
+{"plain": plain, "elastic": elastic, "torchft": torchft}[mode]()

@@ -69,6 +69,7 @@ def durable(state):
 @outlast.elastic
 def train(state):
     measures = {"hidden": hidden, "exposed": exposed, "copy": bare_copy, "durable": durable}
+    measures["once"] = lambda state: state.commit(checkpoint=True)
     measures["resume"] = lambda _: time.perf_counter() - began
     return {mode: measures[mode](state) for mode in modes}
 
