@@ -121,3 +121,11 @@ def test_a_job_that_is_short_of_workers_says_that_it_waits_for_nodes():
     table.handle(NodeLost("b", "silent"))
     table.wait(3)
     assert table.sample.activity == "waiting_for_nodes"
+
+
+def test_a_job_that_has_finished_is_shutting_down():
+    table = Table(1, 1, restarts=0)
+    table.join("a", 1)
+    assert table.sample.activity == "startup"
+    table.exit("a", table.workers["a"], Death())
+    assert (table.code, table.sample.activity) == (ExitCode.FINISHED, "shutdown")

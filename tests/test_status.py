@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import urllib.request
+from typing import get_args
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from outlast.core.records import Sampled
+from outlast.core.records import Activity, Sampled
 from outlast.history.goodput import Goodput
 from support.bucket import Bucket
 from support.runs import OUTLAST, ROOT, free_port, wait_until
@@ -312,9 +313,10 @@ def test_goodput_of_a_known_story():
         (158, sampled("recovery", 121, stalled_s=20)),  # A hang, 20 s long.
         (162, sampled("training", 102)),  # From the checkpoint of step 101, after 3 s.
         (260, sampled("checkpoint", 200)),
+        (264, sampled("shutdown", 200)),
     ]:
         goodput.sample(time, sample)
-    goodput.end(264)
+    goodput.end(270)
     assert goodput.parts == pytest.approx(
         {
             "useful": 200,
@@ -323,12 +325,13 @@ def test_goodput_of_a_known_story():
             "recovery": 19 + 3,
             "checkpoint": 2 + 4,
             "waiting_for_nodes": 5,
+            "shutdown": 6,
         }
     )
     assert (goodput.steps_redone, goodput.pace_s) == (20, 1)
 
 
-ACTIVITIES = st.sampled_from(["startup", "training", "recovery", "checkpoint", "waiting_for_nodes"])
+ACTIVITIES = st.sampled_from(get_args(Activity))
 SECONDS = st.floats(0, 100)
 SAMPLES = st.builds(sampled, ACTIVITIES, st.none() | st.integers(0, 50), SECONDS, SECONDS)
 

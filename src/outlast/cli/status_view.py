@@ -20,6 +20,7 @@ _ACTIVITIES = {
     "recovery": "recovering",
     "checkpoint": "saving",
     "waiting_for_nodes": "waiting for nodes",
+    "shutdown": "shutting down",
 }
 
 

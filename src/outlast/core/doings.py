@@ -62,7 +62,9 @@ class Doings:
             return "checkpoint"
         if self._trains and (group.training or self.context.ending is None):
             return "training"
-        return "recovery" if self.shaken else "startup"
+        if self.shaken:
+            return "recovery"
+        return "startup" if self.context.ending is None else "shutdown"
 
     def _of_gang(self, *, gathering: bool) -> Activity:
         context, inquest = self.context, self.inquest
@@ -83,7 +85,9 @@ class Doings:
             return "training"
         if self.reports.busy or self.saves.writing:
             return "checkpoint"
-        return "recovery" if self.shaken and context.ending is None else "startup"
+        if context.ending is not None:
+            return "shutdown"
+        return "recovery" if self.shaken else "startup"
 
     def _details(self, activity: Activity) -> tuple[str, dict[int, float]]:
         generation = self._group.generation if self._group else None

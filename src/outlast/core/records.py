@@ -13,7 +13,7 @@ from outlast.core.values import Failure, Metrics, Raised, Score, Value
 EVENTS = "events.jsonl"
 EVENTS_VERSION = 1
 
-Activity = Literal["startup", "training", "recovery", "checkpoint", "waiting_for_nodes"]
+Activity = Literal["startup", "training", "recovery", "checkpoint", "waiting_for_nodes", "shutdown"]
 Origin = Literal["script", "peers", "memory", "storage"]
 
 

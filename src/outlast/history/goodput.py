@@ -6,7 +6,9 @@ import msgspec
 
 from outlast.core.records import Sampled
 
-Part = Literal["useful", "redone", "startup", "recovery", "checkpoint", "waiting_for_nodes"]
+Part = Literal[
+    "useful", "redone", "startup", "recovery", "checkpoint", "waiting_for_nodes", "shutdown"
+]
 PARTS: dict[Part, str] = {
     "useful": "useful steps",
     "redone": "redone steps",
@@ -14,6 +16,7 @@ PARTS: dict[Part, str] = {
     "recovery": "recovery",
     "checkpoint": "checkpoint waits",
     "waiting_for_nodes": "waiting for nodes",
+    "shutdown": "shutdown",
 }
 
 

@@ -19,6 +19,7 @@ const HATCHES = {
   recovery: "M0,6L6,0M-1,1L1,-1M5,7L7,5",
   checkpoint: "M0,3H6",
   waiting_for_nodes: "M3,0V6",
+  shutdown: "M3,0V6M0,3H6",
 };
 
 const paint = (part) => `url(#${part}-pattern)`;
