@@ -1,5 +1,4 @@
 import contextlib
-import os
 import shutil
 import time
 
@@ -37,14 +36,8 @@ def _no_leaked_process():
     for process in leaked:
         with contextlib.suppress(psutil.NoSuchProcess):
             names.append(f"{process.pid} {process.cmdline()}")
-    processes.kill_below(processes.own_pid(), lambda _: False, _reap)
+    processes.kill_descendants()
     assert not names, f"leaked processes: {names}"
-
-
-def _reap():
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
 
 
 @pytest.fixture

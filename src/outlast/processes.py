@@ -221,6 +221,17 @@ def kill_below(
         time.sleep(0.001 if elapsed_s > 0.02 else 0)
 
 
+def kill_descendants() -> None:
+    """For a subreaper that needs no child's exit status."""
+
+    def reap() -> None:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    kill_below(own_pid(), lambda _: False, reap)
+
+
 def _signal_folder(folder: int, pid: int, number: int) -> None:
     try:
         signal.pidfd_send_signal(folder, number)

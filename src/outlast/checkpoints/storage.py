@@ -72,6 +72,11 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
+def lies_in(inner: str, outer: str) -> bool:
+    """By their spelling alone. A folder lies in itself."""
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
 def open_storage(location: str) -> Storage:
     if not is_url(location):
         from outlast.checkpoints.local import LocalStorage

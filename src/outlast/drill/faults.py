@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.checkpoints.manifest import MANIFEST
+from outlast.checkpoints.storage import lies_in
 from outlast.checkpoints.verification import newest_good
 from outlast.core.values import ExitCode
 from outlast.drill.trial import Mishap, Trial
@@ -16,7 +17,6 @@ from outlast.processes import Process
 
 @dataclass(frozen=True)
 class Fault:
-    summary: str
     strike: Callable[[Trial, Process, random.Random], None]
     checkpoints: int = 1  # That a job should have by then.
     interrupts: bool = True  # It costs the step that is under way.
@@ -69,23 +69,19 @@ def _damage(trial: Trial, _: Process, chance: random.Random) -> None:
 
 def _is_the_drills_own(path: str, scratch: str) -> bool:
     """A checkpoint may link to a real file, such as a base model."""
-    inside = os.path.realpath(path).startswith(f"{os.path.realpath(scratch)}/")
+    inside = lies_in(os.path.realpath(path), os.path.realpath(scratch))
     if not inside or not os.path.isfile(path) or os.path.basename(path) == MANIFEST:
         return False
     return os.stat(path).st_nlink == 1 and os.path.getsize(path) > 0
 
 
 FAULTS = {
-    "kill": Fault("SIGKILL to a worker", _kill),
-    "freeze": Fault("SIGSTOP to a worker, until it is found to hang", _freeze, shows_as="hung"),
-    "stop": Fault("SIGTERM, then the same command", _stop, 1, False, "stop_requested"),
-    "crash": Fault(
-        "SIGKILL to every process, then the same command", _crash, 1, True, "run_vanished"
-    ),
-    "damage": Fault(
-        "likewise, with the newest checkpoint damaged", _damage, 2, True, "run_vanished"
-    ),
-    "shrink": Fault("SIGKILL to a worker that is not replaced", _kill),
+    "kill": Fault(_kill),
+    "freeze": Fault(_freeze, shows_as="hung"),
+    "stop": Fault(_stop, interrupts=False, shows_as="stop_requested"),
+    "crash": Fault(_crash, shows_as="run_vanished"),
+    "damage": Fault(_damage, checkpoints=2, shows_as="run_vanished"),
+    "shrink": Fault(_kill),  # With no restart allowed.
 }
 
 

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from outlast.checkpoints.storage import is_url
+from outlast.checkpoints.storage import is_url, lies_in
 from outlast.errors import UsageError
 
 
@@ -20,12 +20,12 @@ class Subject:
         folder = self.checkpoint_dir
         if folder is None:
             return
-        if not is_url(folder) and _within(os.getcwd(), os.path.realpath(folder)):
+        if not is_url(folder) and lies_in(os.getcwd(), os.path.realpath(folder)):
             raise UsageError(f"the script would save into the real {folder}, where you are working")
         if self._is_named(folder):
             return
         how = "Pass that folder to the script as an argument, and the drill will replace it."
-        if is_url(folder) or not _within(folder, os.getcwd()):
+        if is_url(folder) or not lies_in(folder, os.getcwd()):
             raise UsageError(f"the script would save into the real {folder}. {how}")
         if os.path.isdir(folder) and os.listdir(folder):
             raise UsageError(f"the script might save into {folder}, which is in use. {how}")
@@ -61,11 +61,7 @@ class Subject:
                 value.rstrip("/") if is_url(value) else os.path.realpath(os.path.expanduser(value))
             )
             real = folder if is_url(folder) else os.path.realpath(folder)
-            inside = bool(value) and _within(path, real)
+            inside = bool(value) and lies_in(path, real)
             return prefix + target + path.removeprefix(real) if inside else argument
 
         return [self.command[0], *map(redirect, self.command[1:])]
-
-
-def _within(inner: str, outer: str) -> bool:
-    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")

@@ -107,7 +107,7 @@ class Trial:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
-        processes.kill_below(processes.own_pid(), lambda _: False, _reap)
+        processes.kill_descendants()
 
     def release(self) -> None:
         open(f"{self.folder}/{tracing.RELEASED}", "w").close()
@@ -152,7 +152,8 @@ class Trial:
 
     def _look(self, *, at_exit: bool) -> None:
         before, now = len(self.rows) + len(self.saves), time.monotonic()
-        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/trace", "rb") as file:
+        trace = f"{self.folder}/{tracing.TRACE}"
+        with contextlib.suppress(FileNotFoundError), open(trace, "rb") as file:
             file.seek(self._offset)
             self._frames.feed(data := file.read())
             self._offset += len(data)
@@ -191,9 +192,3 @@ class Trial:
 def _written_at(path: str) -> float:
     files = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
     return max(map(os.path.getmtime, [*files] or [path]))
-
-
-def _reap() -> None:
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass

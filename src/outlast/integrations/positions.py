@@ -73,8 +73,8 @@ class Position:
         if mid_epoch:
             self._at_opening = position["at_opening"]
             self._at_first_batch = position["at_first_batch"]
-            self._first_opening = position.get("first_opening", self._trainer.current_epoch == 0)
-            began_at = position.get("began_at", 0) * position["world_size"]
+            self._first_opening = position["first_opening"]
+            began_at = position["began_at"] * position["world_size"]
             self._rescale(position["world_size"])
             self._began_at = min(-(-began_at // self._trainer.world_size), self._batches.completed)
             if "states" in position:

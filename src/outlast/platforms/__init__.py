@@ -1,1 +1,1 @@
-"""Other launchers' contracts: their flags, and what their workers expect to find."""
+"""What surrounds a job: other launchers' contracts, schedulers, containers and devices."""

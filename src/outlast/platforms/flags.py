@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 import signal
 from collections.abc import Callable
@@ -37,10 +38,21 @@ class Flag:
         return list(dict.fromkeys([self.name, f"--{self.key}", *self.aliases]))
 
     def read(self, text: str, source: str) -> Any:
-        try:
-            return (self.parse or switch)(text)
-        except ValueError as error:
-            raise UsageError(f"{source}: {text[:200]!r} is not {error}") from None
+        return read(self.parse or switch, text, source)
+
+
+def read(parse: Callable[[str], Any], text: str, source: str) -> Any:
+    """Raises ``UsageError``, which names the text's ``source``."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"{source}: {text[:200]!r} is not {error}") from None
+
+
+def variable(name: str, parse: Callable[[str], Any]) -> Any:
+    """None if it is unset or empty."""
+    text = os.environ.get(name)
+    return read(parse, text, name) if text else None
 
 
 def switch(text: str) -> bool:

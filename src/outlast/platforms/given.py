@@ -1,14 +1,12 @@
 """The flags of ``outlast run``, for a scheduler to fill in those that the user left out."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from outlast.agent.launch import Launch
 from outlast.core.addresses import is_loopback
-from outlast.platforms.flags import Flag
 
 
 @dataclass
@@ -65,9 +63,3 @@ class Given:
 def amend(launch: Launch, **rendezvous: Any) -> Launch:
     changed = dataclasses.replace(launch.rendezvous, **rendezvous)
     return dataclasses.replace(launch, rendezvous=changed)
-
-
-def variable(name: str, parse: Callable[[str], Any]) -> Any:
-    """None if it is unset or empty."""
-    text = os.environ.get(name)
-    return Flag(name, parse, "").read(text, name) if text else None

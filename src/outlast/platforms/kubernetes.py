@@ -8,7 +8,8 @@ import socket
 from outlast.agent.launch import Launch
 from outlast.errors import UsageError
 from outlast.platforms import flags
-from outlast.platforms.given import Given, amend, variable
+from outlast.platforms.flags import variable
+from outlast.platforms.given import Given, amend
 
 PORT = 29400
 _INDEX = "JOB_COMPLETION_INDEX"

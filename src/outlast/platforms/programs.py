@@ -3,13 +3,10 @@
 import importlib.machinery
 import os
 import shutil
-import signal
 import sys
 
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program, search_path
-
-__all__ = ["Program", "command", "make_folder", "module", "script", "signal_number", "validator"]
 
 
 def script(argv: list[str]) -> Program:
@@ -62,8 +59,3 @@ def make_folder(path: str, flag: str) -> None:
         raise UsageError(f"{flag}: cannot make {path}: {error.strerror}") from None
     if not os.access(path, os.W_OK):
         raise UsageError(f"{flag}: cannot write to {path}")
-
-
-def signal_number(name: str | None) -> int:
-    known = signal.Signals.__members__.get(name or "")
-    return int(known) if known else int((name or "0").removeprefix("signal "))

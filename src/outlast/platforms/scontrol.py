@@ -10,7 +10,6 @@ from datetime import datetime
 
 from outlast.coordinator.tenure import Allowance, Stop
 from outlast.platforms import flags
-from outlast.platforms.given import variable
 
 LONGEST_MARGIN_S = 300.0
 _CALL_TIMEOUT_S = 30.0
@@ -154,7 +153,7 @@ class Scheduler:
 
 
 def restarts() -> int:
-    return int(variable("SLURM_RESTART_COUNT", flags.whole(0)) or 0)
+    return int(flags.variable("SLURM_RESTART_COUNT", flags.whole(0)) or 0)
 
 
 def node_address(node: str) -> str | None:

@@ -17,7 +17,8 @@ from outlast.coordinator.election import DEFAULT_ROOT, may_use_default_root
 from outlast.core.blame import count
 from outlast.errors import UsageError
 from outlast.platforms import devices, flags, hostlist, scontrol
-from outlast.platforms.given import Given, amend, variable
+from outlast.platforms.flags import variable
+from outlast.platforms.given import Given, amend
 from outlast.worker.link import SHIELD_VARIABLE
 
 _PORTS = range(20_000, 29_000)  # Below torch's defaults, and below those that the kernel gives out.

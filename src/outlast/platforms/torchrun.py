@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import sys
 import time
 import uuid
@@ -18,8 +19,10 @@ from outlast.coordinator.network import Endpoint
 from outlast.core.messages import Spawn
 from outlast.core.values import Death, Settings
 from outlast.errors import UsageError
+from outlast.forkserver.protocol import Program
 from outlast.platforms import devices, flags, programs, resuming
 
+_SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
 
@@ -60,8 +63,10 @@ def launch(given: dict[str, Any], argv: list[str], settings: Settings, base: Ren
         "max_nodes": max_nodes,
         "max_restarts": given["max_restarts"],
         "last_call_s": _option(options, flags.seconds, "last_call_timeout"),
-        "shutdown_timeout_s": _shutdown_timeout_s(given["shutdown_timeout"]),
+        "shutdown_timeout_s": given["shutdown_timeout"],
     }
+    if given["shutdown_timeout"] is None:
+        changes["shutdown_timeout_s"] = flags.variable(_SHUTDOWN_VARIABLE, flags.seconds)
     if given["join_timeout"] is None:
         changes["join_timeout_s"] = _option(
             options, flags.positive_seconds, "join_timeout", "timeout"
@@ -99,18 +104,11 @@ def _count_workers(given: int | str) -> int:
 def _option(options: dict[str, str], parse: Any, *keys: str) -> Any:
     for key in keys:
         if key in options:
-            return flags.Flag(key, parse, "").read(options[key], f"--rdzv-conf {key}")
+            return flags.read(parse, options[key], f"--rdzv-conf {key}")
     return None
 
 
-def _shutdown_timeout_s(given: float | None) -> float | None:
-    variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-    if given is None and os.environ.get(variable):
-        return float(flags.Flag(variable, flags.seconds, "").read(os.environ[variable], variable))
-    return given
-
-
-def _program(given: dict[str, Any], argv: list[str]) -> programs.Program:
+def _program(given: dict[str, Any], argv: list[str]) -> Program:
     if given["run_path"]:
         return programs.script(argv)
     if given["no_python"] and given["module"]:
@@ -208,7 +206,7 @@ class Torchrun:
                 "py_callstack": death.error.traceback if death.error else death.log_tail,
                 "timestamp": str(int(time.time())),
             },
-            "errorCode": death.exit_code or -programs.signal_number(death.signal),
+            "errorCode": death.exit_code or -_signal_number(death.signal),
         }
         with contextlib.suppress(OSError), open(path, "w") as file:
             json.dump({"message": message}, file)
@@ -234,3 +232,8 @@ class Torchrun:
             filters=filters,
             filtered=f"{attempt}/filtered_{stream}.log" if filters else None,
         )
+
+
+def _signal_number(name: str | None) -> int:
+    known = signal.Signals.__members__.get(name or "")
+    return int(known) if known else int((name or "0").removeprefix("signal "))

@@ -76,8 +76,7 @@ def make_order(**given: Any) -> Order:
         if isinstance(value, float) and math.isfinite(value):
             value = f"{value:f}"
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-        flag = flags.Flag(f"--{key.replace('_', '-')}", parse, "")
-        return None if value is None else flag.read(text, flag.name)
+        return None if value is None else flags.read(parse, text, f"--{key.replace('_', '-')}")
 
     for key in ("signal", "timeout", "discovery_timeout"):
         if given[key] is None:
@@ -113,7 +112,7 @@ def carry_out(
         order.say(f"{os.fspath(state)} is not used: it is about a container, and none is named")
     with contextlib.ExitStack() as stack:
         if pid is not None:
-            number = flags.Flag("", flags.whole(1, _LARGEST_PID), "").read(str(pid), "--pid")
+            number = flags.read(flags.whole(1, _LARGEST_PID), str(pid), "--pid")
             root = processes.look_up_inner(number)
             if root is None or root.zombie:
                 return result(Outcome.NOT_RUNNING, f"process {number} is not running")
@@ -216,9 +215,8 @@ def _stop_container(
         order.say(f"{state.path} is not used: it is about {state.container or 'no container'}")
         state = None
     if state and state.checkpoint_dir and order.checkpoint_dir is None:
-        flag = flags.Flag("", _folder, "")
-        folder = flag.read(state.checkpoint_dir, f"--state-file: {state.path}: checkpoint_dir")
-        order = replace(order, checkpoint_dir=folder)
+        source = f"--state-file: {state.path}: checkpoint_dir"
+        order = replace(order, checkpoint_dir=flags.read(_folder, state.checkpoint_dir, source))
     found = _stop_process(root, order, Paths(stack, container), is_container=True)
     if found and state is not None:
         try:

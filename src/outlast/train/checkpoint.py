@@ -89,8 +89,3 @@ def resolved(location: str) -> str:
         return os.path.realpath(location)
     scheme, _, rest = location.partition("://")
     return f"{scheme}:/{os.path.normpath('/' + rest.lstrip('/'))}"
-
-
-def lies_in(inner: str, outer: str) -> bool:
-    """For resolved places. A folder lies in itself."""
-    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
