@@ -17,10 +17,11 @@ from outlast.platforms import containers, flags, resuming
 from outlast.platforms.containers import Container
 from outlast.processes import Process
 from outlast.stopping import agents, state_file
-from outlast.stopping.agents import Agent, Paths
+from outlast.stopping.agents import Agent
 from outlast.stopping.foreign import Job
 from outlast.stopping.order import Order, Outcome, StopResult, result
 from outlast.stopping.own import OwnRun
+from outlast.stopping.paths import Paths, folder_identity
 
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _START_TOLERANCE_S = 60.0
@@ -130,7 +131,7 @@ def _stop_folder(location: str, order: Order, paths: Paths) -> StopResult:
     if not location or "\0" in location:
         raise UsageError(f"{location!r} is not a run folder")
     folder = open_storage(location).location
-    if (run := agents.folder_identity(folder)) is None:
+    if (run := folder_identity(folder)) is None:
         hint = f"; for a process, write --pid {location}" if location.isdigit() else ""
         raise UsageError(f"the run folder {folder} does not exist{hint}")
     local = [agent.process for agent in agents.of_this_user() if agent.run == run]
