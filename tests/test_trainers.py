@@ -72,7 +72,7 @@ def test_a_torch_trainer_has_a_process_group_and_rays_helpers(notebook):
     assert result.return_value == ([0, 2, 4, 6], 28 / 2, "cpu")
 
 
-def test_a_workers_error_comes_back_as_itself(notebook):
+def test_a_workers_error_comes_back_as_itself(notebook, capsys):
     class Peculiar(Exception):
         pass
 
@@ -89,7 +89,10 @@ def test_a_workers_error_comes_back_as_itself(notebook):
     assert isinstance(error.worker_failures[1], Peculiar)
     assert error.worker_failures[1].args == ("out of patience", 7)
     assert 'raise Peculiar("out of patience", 7)' in str(error)
-    assert "max_failures is 0" in str(error)
+    for text in (str(error), capsys.readouterr().err):
+        assert "max_failures is 0" in text
+        assert "The same run resumes" in text
+        assert "--max-restarts" not in text
     assert (error.result.error, error.result.metrics) == (error, {"n": 1})
 
 

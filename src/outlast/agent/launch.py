@@ -1,5 +1,6 @@
 """What an agent is asked to do: the command line, parsed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -53,6 +54,7 @@ class Launch:
     validator: Program | None = None
     metrics_at: tuple[str, int] | None = None
     interrupts_to_kill: int = 2
+    reword: Callable[[str], str] = str  # For each of the agent's own lines.
     indispensable: bool = False  # If this node leaves, the whole job stops.
     cannot_save: str = ""  # Why a job that saves checkpoints must be refused.
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")

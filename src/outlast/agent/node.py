@@ -60,7 +60,7 @@ class Agent:
         self._launch = launch
         self._ports = ports
         self._id = secrets.token_hex(6)
-        self._voice = Voice()
+        self._voice = Voice(launch.reword)
         self._say = self._voice.say
         self._uplink = Uplink(launch.rendezvous, launch.settings, self._id, self._say)
         self._tasks: set[asyncio.Task[None]] = set()

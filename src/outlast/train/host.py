@@ -13,7 +13,7 @@ from outlast.core.messages import Dismiss
 from outlast.core.values import ExitCode, Validation
 from outlast.errors import OutlastError, UsageError
 from outlast.forkserver.protocol import Program
-from outlast.train import parcels
+from outlast.train import failures, parcels
 
 
 def main(parent: str, assignment_path: str, work: str, news: str, value: str) -> None:
@@ -27,7 +27,11 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
         launch = run.prepare([*assignment.flags, "-m", "outlast.train.entry", work, news, value])
         settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
         launch = dataclasses.replace(
-            launch, settings=settings, modules=assignment.modules, interrupts_to_kill=1
+            launch,
+            settings=settings,
+            modules=assignment.modules,
+            interrupts_to_kill=1,
+            reword=failures.reworded,
         )
         if assignment.validation_retries is not None:
             validation = Validation(assignment.validation_timeout_s, assignment.validation_retries)

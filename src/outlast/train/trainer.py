@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from outlast.core.values import ExitCode, Score
-from outlast.errors import CheckpointError, OutlastError, Stop, UsageError
+from outlast.errors import CheckpointError, Stop, UsageError
 from outlast.train import engines, functions, parcels, running
 from outlast.train.agents import Outcome
 from outlast.train.configs import (
@@ -23,8 +23,9 @@ from outlast.train.configs import (
     require_type,
 )
 from outlast.train.context import LocalTrainContext
-from outlast.train.parcels import Assignment, Threw, Work
-from outlast.train.result import Result, TrainingFailedError, WorkerGroupError, read_result
+from outlast.train.failures import error_of
+from outlast.train.parcels import Assignment, Work
+from outlast.train.result import Result, TrainingFailedError, read_result
 from outlast.train.session import LocalSession
 
 
@@ -80,7 +81,7 @@ class DataParallelTrainer:
             value = next((outcome.value for outcome in outcomes[::-1] if outcome.value), None)
             result.return_value = pickle.loads(value) if value else None
             return result
-        error = _error(outcomes)
+        error = error_of(outcomes)
         if isinstance(error, TrainingFailedError):
             with contextlib.suppress(OSError, CheckpointError):
                 error.result = read_result(run_dir, kept.num_to_keep, score, damaged)
@@ -169,35 +170,3 @@ class TorchTrainer(DataParallelTrainer):
 
 _TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.torch_private"]
 _ENGINES = ("local", "ray")
-
-
-def _error(outcomes: list[Outcome]) -> OutlastError:
-    dismiss = outcomes[-1].dismiss
-    if dismiss.code == ExitCode.USAGE and dismiss.rank is None:
-        return UsageError(dismiss.text)
-    failures: dict[int, BaseException] = {}
-    if dismiss.rank is not None:
-        thrown = [threw for outcome in outcomes for threw in outcome.thrown]
-        raised = dismiss.death.error if dismiss.death else None
-        if raised and (own := [threw for threw in thrown if threw.rank == dismiss.rank]):
-            # A change of size is a new launch too, and spends no restart.
-            last = max(own, key=lambda t: (t.restarts, t.raised.summary == raised.summary))
-            for threw in thrown[::-1]:
-                alike = (threw.restarts, threw.world_size) == (last.restarts, last.world_size)
-                if alike and not threw.raised.lost_peer:
-                    failures[threw.rank] = _exception(threw)
-            failures[dismiss.rank] = _exception(last)
-        failures.setdefault(dismiss.rank, OutlastError(dismiss.text.partition("\n")[0]))
-    evidence, mark, advice = dismiss.text.rpartition("\n  No restart: ")
-    if mark:
-        advice = advice.replace("--max-restarts", "max_failures", 1)
-    text = (evidence + mark + advice).replace("The same --run-dir resumes", "The same run resumes")
-    return WorkerGroupError(text, dict(sorted(failures.items())))
-
-
-def _exception(threw: Threw) -> BaseException:
-    """Not every exception survives pickling: one with arguments of its own making, say."""
-    with contextlib.suppress(Exception):
-        error: BaseException = pickle.loads(threw.pickled)
-        return error
-    return OutlastError(threw.raised.summary)
