@@ -299,6 +299,8 @@ def test_sigterm_to_the_driver_saves_and_does_not_wait_for_a_validation(notebook
         (lambda: train.ScalingConfig(-1), "num_workers"),
         (lambda: train.ScalingConfig((3, 2)), "maximum"),
         (lambda: train.ScalingConfig(1, False, {"GPU": 1}), "use_gpu"),
+        (lambda: train.ScalingConfig(1, None), "use_gpu"),
+        (lambda: train.TorchConfig(timeout_s=None), "timeout_s"),
         (lambda: train.CheckpointConfig(0), "num_to_keep"),
         (lambda: train.CheckpointConfig(1, "loss", "least"), "max or min"),
         (lambda: train.FailureConfig(join_timeout_s=None), "join_timeout_s"),

@@ -40,6 +40,8 @@ class ScalingConfig:
             _whole("num_workers' maximum", given[1], given[0], MAX_WORKERS)
         else:
             _whole("num_workers", given, 0, MAX_WORKERS)
+        if self.use_gpu not in (True, False):
+            raise UsageError(f"use_gpu must be True or False, and is {self.use_gpu!r}")
         resources = _mapping("resources_per_worker", self.resources_per_worker)
         for name, amount in resources.items():
             if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
@@ -93,9 +95,7 @@ class FailureConfig:
     def __post_init__(self) -> None:
         _whole("max_failures", self.max_failures, -1)
         require_time("hang_timeout_s", self.hang_timeout_s)
-        if self.join_timeout_s is None:
-            raise UsageError("join_timeout_s must be a number of seconds: every wait ends")
-        require_time("join_timeout_s", self.join_timeout_s)
+        _require_limit("join_timeout_s", self.join_timeout_s)
 
 
 @dataclass
@@ -133,7 +133,7 @@ class TorchConfig:
     timeout_s: float = field(default=1800, kw_only=True)
 
     def __post_init__(self) -> None:
-        require_time("timeout_s", self.timeout_s)
+        _require_limit("timeout_s", self.timeout_s)
 
 
 @dataclass
@@ -201,6 +201,12 @@ def require_folder_name(what: str, name: object) -> None:
         )
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise UsageError(f"{what} is longer than {_MAX_NAME_BYTES} bytes")
+
+
+def _require_limit(name: str, value: object) -> None:
+    if value is None:
+        raise UsageError(f"{name} must be a number of seconds: every wait ends")
+    require_time(name, value)
 
 
 def _whole(name: str, value: object, least: int, most: int = 10**9) -> None:
