@@ -1,6 +1,7 @@
 """``DataParallelTrainer`` and ``TorchTrainer``: results, failures, resuming and stopping."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -10,8 +11,11 @@ import pytest
 import kit
 import outlast
 from outlast import train
+from outlast.core.messages import Dismiss
+from outlast.core.values import ExitCode
+from outlast.train.agents import Outcome
 from support.reporting import fit, listing, loaded, rank, report
-from support.runs import is_alive, wait_until
+from support.runs import ROOT, is_alive, wait_until
 
 
 def test_every_config_is_optional_and_closures_work(notebook):
@@ -47,6 +51,14 @@ def test_the_result_has_the_latest_the_best_and_rank_zeros_value(notebook, capsy
     assert "said by a worker" in capsys.readouterr().out
     stored = train.Result.from_path(notebook.run_dir).best_checkpoints
     assert [loaded(checkpoint) for checkpoint, _ in stored] == [1, 2, 9]
+
+
+def test_a_return_value_that_went_with_its_ray_node_is_not_missed_silently(notebook, monkeypatch):
+    shutil.copytree(ROOT / "tests/fixtures/reports-v1", notebook.run_dir)
+    survivor = Outcome(Dismiss(ExitCode.FINISHED, ""), [], b"")
+    monkeypatch.setattr(train.DataParallelTrainer, "_run", lambda *_: [survivor])
+    with pytest.warns(UserWarning, match="rank 0's node was lost"):
+        assert fit(notebook, len, engine="ray").checkpoint
 
 
 def test_with_no_score_all_are_kept_in_report_order(notebook):
@@ -230,9 +242,9 @@ def test_a_damaged_checkpoint_is_passed_over_and_none_good_is_refused(notebook, 
 
 
 DRIVER = """
-    import itertools, os, sys, kit
+    import sys, kit
     from outlast import train
-    from support.reporting import listing, loaded, report
+    from support.reporting import report
 
     def stuck(checkpoint, **kwargs):
         kit.note("validating")
@@ -321,6 +333,10 @@ def test_a_bad_config_is_named(notebook, make, text):
     with pytest.raises(outlast.UsageError, match=text):
         make()
     assert not os.listdir(notebook.folder)
+
+
+def test_it_lists_only_its_public_names():
+    assert dir(train) == sorted(train.__all__)
 
 
 def test_importing_it_imports_no_torch(lab):

@@ -53,3 +53,7 @@ __all__ = [
     "report",
     "should_stop",
 ]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -6,6 +6,7 @@ import pickle
 import secrets
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -79,6 +80,8 @@ class DataParallelTrainer:
         if dismiss.code == ExitCode.FINISHED:
             result = read_result(run_dir, kept.num_to_keep, score, damaged)
             value = next((outcome.value for outcome in outcomes[::-1] if outcome.value), None)
+            if value is None and self._engine == "ray":
+                warnings.warn(_NO_VALUE, stacklevel=2)
             result.return_value = pickle.loads(value) if value else None
             return result
         error = error_of(outcomes)
@@ -170,3 +173,7 @@ class TorchTrainer(DataParallelTrainer):
 
 _TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.torch_private"]
 _ENGINES = ("local", "ray")
+_NO_VALUE = (
+    "the run has finished, but return_value is None: rank 0's node was lost at the very end, or"
+    " the training function exited without returning"
+)
