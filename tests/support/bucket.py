@@ -2,7 +2,7 @@
 
 import sys
 
-from support.needs import need_namespaces, need_program
+from support.loopback import Loopback
 
 _SERVER = """
     import werkzeug.serving
@@ -23,21 +23,16 @@ class Bucket:
     """The bucket ``runs``, which fails every upload of step 4."""
 
     def __init__(self, lab):
-        need_namespaces("--net")
-        self._lab = lab
-        script, ip = lab.script(_SERVER, "s3_server.py"), need_program("ip", "iproute2")
-        self.environment = {
+        self._lab, self._network = lab, Loopback(lab)
+        self.prefix = self._network.enter
+        self.environment = self._network.environment | {
             "AWS_ENDPOINT_URL": "http://127.0.0.1:9000",
             "AWS_ALLOW_HTTP": "true",
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
             "AWS_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        } | {name: None for name in lab.environment if name.lower().endswith("_proxy")}
-        line = f"{ip} link set lo up && exec {sys.executable} {script}"
-        self._server = lab.spawn("unshare", "--net", "sh", "-c", line, env=self.environment)
+        }
+        script = lab.script(_SERVER, "s3_server.py")
+        self._server = lab.spawn(*self.prefix, sys.executable, script, env=self.environment)
         self._server.wait_for("Running on")
-        self.prefix = ["nsenter", f"--net=/proc/{self._server.pid}/ns/net"]
         self.call("urlopen(Request('http://127.0.0.1:9000/runs', method='PUT'))")
 
     def call(self, code):
@@ -56,3 +51,4 @@ class Bucket:
     def close(self):
         self._server.process.kill()
         self._server.exits(-9)
+        self._network.close()

@@ -5,7 +5,6 @@ cloud metadata servers who it is, unless the home folder has a ray_bootstrap_con
 """
 
 import contextlib
-import os
 import secrets
 import shlex
 import signal
@@ -13,7 +12,8 @@ import sys
 
 import psutil
 
-from support.needs import need_namespaces, need_program
+from support.loopback import Loopback
+from support.needs import need_namespaces
 from support.runs import ROOT, is_alive, wait_until
 
 _PORT = 6379
@@ -27,17 +27,14 @@ class RayCluster:
         need_namespaces("--net", "--pid", "--mount", "--fork")
         self._lab = lab
         self.nodes = {}
-        self._lifeline, self._our_end = os.pipe()  # The nodes end with us, whatever becomes of us.
+        self._network = Loopback(lab)
         (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")
         # As with only our extra installed: Ray then leaves out its slowest helpers.
         lean = lab.script("raise ImportError('not in a plain Ray')", "lean/opencensus.py").parent
-        self._environment = {
+        self._environment = self._network.environment | {
             "PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{ROOT / 'tests'}:{lean}",
             "OUTLAST_TOKEN": None,
             "CUDA_VISIBLE_DEVICES": "0,1",  # Ray deals them out, and nothing opens one.
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_EC2_METADATA_DISABLED": "true",
             "RAY_ADDRESS": None,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -49,12 +46,8 @@ class RayCluster:
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "300",
             "RAY_memory_monitor_refresh_ms": "0",
-        } | {name: None for name in lab.environment if name.lower().endswith("_proxy")}
-        line = f"{need_program('ip', 'iproute2')} link set lo up && echo isolated && exec cat"
-        self._network = lab.spawn("unshare", "--net", "sh", "-c", line, stdin=self._lifeline)
-        self._network.wait_for("isolated")
-        enter = "nsenter", f"--net=/proc/{self._network.pid}/ns/net"
-        self._machine = *enter, "unshare", "--pid", "--kill-child", "--mount-proc"
+        }
+        self._machine = *self._network.enter, "unshare", "--pid", "--kill-child", "--mount-proc"
 
     @staticmethod
     def address(name):
@@ -75,7 +68,7 @@ class RayCluster:
         self.nodes[name] = self._lab.spawn(
             *(*self._machine, "bash", "-c", f"{line}; exit 1"),
             env=self._environment | {"NODE": name},
-            stdin=self._lifeline,
+            stdin=self._network.lifeline,
             start_new_session=True,
         )
         self.nodes[name].wait_for("node is up")
@@ -120,6 +113,4 @@ class RayCluster:
     def close(self):
         for name in [name for name, node in self.nodes.items() if node.process.poll() is None]:
             self.remove(name)
-        os.close(self._lifeline)
-        os.close(self._our_end)
-        self._network.exits()
+        self._network.close()
