@@ -70,4 +70,7 @@ def notebook(lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
     for name in ("LAB", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, lab.environment[name])
+    # torch sets it here, and its value would make a trainer preload torch for a function that
+    # closes over the lab.
+    lab.environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
     return lab

@@ -1,5 +1,6 @@
 """``report``: the ways to upload, what is committed, and what is refused."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -10,6 +11,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 import kit
@@ -20,7 +22,7 @@ from outlast.train import CheckpointConsistencyMode as Consistency
 from outlast.train import CheckpointUploadMode as Mode
 from support.bucket import Bucket
 from support.reporting import fit, listing, loaded, rank, report, saved
-from support.runs import OUTLAST
+from support.runs import OUTLAST, wait_until
 
 PAIRS = list(itertools.combinations_with_replacement([*Mode, None], 2))
 
@@ -180,8 +182,8 @@ def test_a_failed_upload_fails_the_run_with_its_error(notebook, mode, fault):
 def test_an_upload_in_the_background_outlives_a_siblings_failure(notebook):
     def slowly(checkpoint, name):
         kit.wait_for("failed")
-        while os.path.exists(f"/proc/{notebook.notes('failing')[0]['pid']}"):
-            pass
+        pid = notebook.notes("failing")[0]["pid"]
+        wait_until(lambda: not os.path.exists(f"/proc/{pid}"), "the sibling's exit")
         return train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
 
     def function():
@@ -391,7 +393,8 @@ def test_a_stop_saves_at_a_step_that_all_ranks_agree_on(lab, how):
     if how == "outlast stop":
         lab.spawn(*OUTLAST, "stop", lab.run_dir).exits(0)
     for process in run.descendants() if how == "every process" else []:
-        process.send_signal(signal.SIGTERM)
+        with contextlib.suppress(psutil.NoSuchProcess):  # The first signal stops them all.
+            process.send_signal(signal.SIGTERM)
     if how != "outlast stop":
         run.signal(signal.SIGTERM)
     run.exits(75)

@@ -154,8 +154,7 @@ def test_retries(notebook, fault, options, tries, status):
 
 def test_pending_validations_are_stored_before_a_failure_is_raised(notebook):
     def validate(checkpoint):
-        while not notebook.events("worker_failed"):
-            pass
+        notebook.wait_for_events("worker_failed")
         return {"score": loaded(checkpoint)}
 
     def function():
