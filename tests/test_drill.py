@@ -63,7 +63,7 @@ REPORTS = """
 """
 
 PLAIN = """
-    import argparse, os, time, torch, torch.distributed as dist
+    import argparse, os, time, torch, torch.distributed as dist, gate
     parser = argparse.ArgumentParser()
     for flag in ("--out", "--resume", "--flaw"):
         parser.add_argument(flag, default="saves" if flag == "--out" else None)
@@ -83,10 +83,11 @@ PLAIN = """
         dist.all_reduce(gradient)
         velocity = 0.9 * velocity + gradient
         model.weight.data -= 0.01 * velocity
-        time.sleep(0.4)  # A step's work. Nothing holds a plain script still for its fault.
+        time.sleep(0.3)  # A step's work, in which the drill sees the last save.
         if dist.get_rank() == 0:
             saved = {"model": model.state_dict(), "velocity": velocity, "step": step}
             torch.save(saved | {"args": args, "at": time.time()}, f"{args.out}/step_{step}.pt")
+            gate.hold(step)
     dist.destroy_process_group()
 """
 
@@ -174,12 +175,9 @@ def test_a_job_that_reports(lab):
     assert (result["kind"], set(verdicts(faults).values())) == ("report", {"bit-identical"})
     _, shortened, _ = drill(lab, "--steps", 6, "--faults", "stop,crash", script, "right")
     assert set(verdicts(shortened).values()) == {"bit-identical"}
-    assert (
-        drill(lab, "--faults", "crash", script, "right")[1]["crash"]["at_step"]
-        == faults["crash"]["at_step"]
-    )
     crash = drill(lab, "--faults", "crash", script, "forgets", code=1)[1]["crash"]
     assert (crash["verdict"], crash["first_step"]) == ("diverged", crash["at_step"] + 1)
+    assert crash["at_step"] == faults["crash"]["at_step"]  # Whatever other faults are tried.
     assert "value.json: momentum" in crash["fields"]
     for flaw in ("no resume", "starts over"):
         crash = drill(lab, "--faults", "crash", script, flaw, code=1)[1]["crash"]
@@ -212,7 +210,7 @@ def test_a_plain_script_that_knows_its_own_folder_and_forgets_something(lab):
 
 
 LINKING = """
-    import json, os, struct, sys, time
+    import json, os, struct, sys, time, gate
     header = json.dumps({"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).encode()
     for step in range(1, 9):  # It never loads one.
         time.sleep(0.3)
@@ -221,6 +219,7 @@ LINKING = """
             os.symlink(os.path.abspath("base.txt"), f"{folder}/base.txt")
         with open(f"{folder}/model.safetensors", "wb") as file:
             file.write(struct.pack("<Q", len(header)) + header + bytes([step]))
+        gate.hold(step)
 """
 
 
