@@ -8,7 +8,7 @@ import pytest
 
 import outlast
 from support.bucket import Bucket
-from support.frameworks import TORCHRUN, committed, first_steps, history
+from support.frameworks import committed, first_steps, forking_torchrun, history
 from support.runs import ROOT, SCRIPTS, free_port
 
 JOB = SCRIPTS / "lightning_job.py"
@@ -29,7 +29,8 @@ def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_w
 
 
 def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast(lab):
-    calm = lab.spawn(*TORCHRUN, "--master-port", free_port(), *TWO, JOB, env={"TAG": "calm"})
+    torchrun = forking_torchrun("torch._dynamo", "torchmetrics")  # Lightning itself reads RANK.
+    calm = lab.spawn(*torchrun, "--master-port", free_port(), *TWO, JOB, env={"TAG": "calm"})
     faults = {"FAULTS": "stop:4 kill:5", "EVERY": "100"}
     for code in (75, 0):
         lab.run(*TWO, JOB, env=faults, code=code)

@@ -6,6 +6,13 @@ QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
 
+def forking_torchrun(*modules):
+    """It imports them once for all its workers, who then run with ``OMP_NUM_THREADS=1``."""
+    code = f"import {', '.join(modules)}, torch.distributed.run as run; run.main()"
+    flags = ["--master-addr", "127.0.0.1", "--start-method", "fork", "--run-path"]
+    return ["env", "OMP_NUM_THREADS=1", sys.executable, "-c", code, *flags]
+
+
 def history(lab, tag=""):
     """By rank and step: the batches of the last process that took that step."""
     steps = {}
