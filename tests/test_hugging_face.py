@@ -179,6 +179,10 @@ def test_distilgpt2_ends_with_the_same_loss_through_a_kill_and_a_stop(lab):
         import os, runpy, sys, torch, transformers.trainer, faults, kit
 
         class Witness(transformers.TrainerCallback):
+            def on_init_end(self, args, state, control, model, **_):
+                # Only the last block learns, which spares a gigabyte in each worker and checkpoint.
+                model.requires_grad_(False).transformer.h[-1].requires_grad_()
+
             def on_step_end(self, args, state, control, **_):
                 faults.at(state.global_step)
 
