@@ -14,7 +14,7 @@ import outlast
 gpt = argparse.Namespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/gpt.py")))
 OPTIONS = argparse.Namespace(text=None, context=8, steps=10**6, lr=3e-3)
 BATCH = 12
-PAUSE_S = 0 if sys.argv[1:] else 0.01  # While a fault is waited out, the cores have other work.
+PAUSE_S = 0 if sys.argv[1:] else 0.04  # While a fault is waited out, the cores have other work.
 
 
 class Noted:

@@ -113,6 +113,7 @@ def soak(folder, faults, seed, *, fixed):
         for number, fault in enumerate(plan, 1):
             began = time.monotonic()
             print(f"{number:5} {fault.__name__:24}", end="", flush=True)
+            time.sleep(chance.uniform(0, 0.06))  # So that it may strike anywhere in a step.
             fault(site, chance)
             site.await_training()
             watch.check()

@@ -115,23 +115,24 @@ def strike_during_recovery(site, chance):
     kill_worker(site, chance)
     for _ in range(chance.randint(1, 3)):
         time.sleep(chance.uniform(0, 0.15))
-        if chance.random() < 0.15:
+        if chance.random() < 0.04:
             return kill_agent(site, chance)
         with contextlib.suppress(psutil.NoSuchProcess):
             site.any_worker(chance).kill()
     return None
 
 
+# The rare ones take seconds, for a timeout or for a new agent's import of torch.
 WEIGHTS = {
-    kill_worker: 40,
-    strike_during_recovery: 25,
-    drain_and_join: 7,
+    kill_worker: 46,
+    strike_during_recovery: 30,
     fill_disk: 5,
-    freeze_worker: 4,
-    kill_agent: 4,
-    kill_coordinator: 4,
-    partition: 4,
-    damage_checkpoint: 3,
+    drain_and_join: 3,
+    freeze_worker: 3,
+    partition: 3,
+    kill_agent: 2,
+    kill_coordinator: 2,
+    damage_checkpoint: 2,
     freeze_agent: 2,
     freeze_coordinator: 2,
 }

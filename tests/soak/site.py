@@ -38,7 +38,7 @@ class Site:
         self._offset = 0
 
     def start(self, names):
-        flags = ["--rdzv-backend", "c10d", "--checkpoint-every", 20, "--max-restarts", 10**6]
+        flags = ["--rdzv-backend", "c10d", "--checkpoint-every", 10, "--max-restarts", 10**6]
         flags += ["--node-timeout", NODE_TIMEOUT_S, "--hang-timeout", HANG_TIMEOUT_S]
         flags += ["--regroup-timeout", 2 * HANG_TIMEOUT_S]
         self.cluster.start(names, "3" if self.fixed else "2:3", *flags, JOB, last_call_s=1)
