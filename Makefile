@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling all that is installed takes minutes. Python caches what is imported instead.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all check bench soak
 
@@ -19,23 +21,25 @@ check: .venv/installed
 	$(BIN)/lint-imports
 
 bench: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py
 
-# Needs root, for the namespaces. FAULTS are split between a fixed and an elastic size.
-FAULTS ?= 1000
+# Needs root, for the namespaces. Each of the two sizes gets FAULTS; `make -j2` runs both at once.
+FAULTS ?= 500
 SEED ?= 0
-soak: .venv/installed
-	cd tests && unshare --mount ../$(BIN)/python -m soak $(FAULTS) $(SEED)
+soak: soak-fixed soak-elastic
+
+soak-%: .venv/installed
+	cd tests && unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/python -m compileall -q src  # As a real install does, also where Python may not cache.
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -c 'import torch._dynamo, outlast.worker.warm, outlast.cli.run'
 	touch $@
 
 # For the tests of --launcher paddle: the base install beside paddlepaddle, with no torch.
 .venv-paddle: pyproject.toml
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet --editable . paddlepaddle==3.3.1 setuptools
+	$@/bin/pip install --quiet --no-compile --editable . paddlepaddle==3.3.1 setuptools
 	touch $@
