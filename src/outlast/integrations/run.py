@@ -1,5 +1,6 @@
 """The run, as a framework's callback sees it: steps, and folders that come from it and go to it."""
 
+import json
 import os
 import shutil
 import sys
@@ -23,6 +24,7 @@ from outlast.train.checkpoint import Checkpoint
 from outlast.train.configs import CheckpointUploadMode
 from outlast.train.session import Request, Session
 from outlast.worker import link
+from outlast.worker.exchange import Exchange
 
 T = TypeVar("T")
 _claimed = False
@@ -204,12 +206,10 @@ class Run:
 
 
 def _gather(value: T) -> list[T]:
-    """Also the barrier here, since it needs no device to be named."""
+    """Of plain values. Also the barrier here, since it needs no device to be named."""
     if not dist.is_initialized():
         return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
 
 
 def _move(names: list[str], source: str, target: str) -> None:
