@@ -342,6 +342,7 @@ def test_a_signal_that_was_inherited_as_ignored_stays_ignored(lab):
         ("missing.py", "missing.py does not exist"),
         ("", "no script"),
         ("--nproc-per-nod3 2 ok.py", "did you mean --nproc-per-node"),
+        ("--min-work 1 ok.py", "did you mean --min-workers"),
         ("--n 2 ok.py", "--n could be"),
         ("--nproc-per-node 0 ok.py", "--nproc-per-node"),
         ("--nproc-per-node 1000000 ok.py", "--nproc-per-node"),

@@ -1,4 +1,8 @@
-"""Reading command lines. In one that names a script, all after the name is the script's."""
+"""Reading command lines. In one that names a script, all after the name is the script's.
+
+Only torchrun's and Paddle's flags may be abbreviated, as they may there. Otherwise any flag that a
+release adds could make a user's command line ambiguous.
+"""
 
 import argparse
 import difflib
@@ -8,18 +12,22 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from outlast.errors import UsageError
+from outlast.platforms import paddle_flags, torchrun_flags
 from outlast.platforms.flags import Flag
 
 
 class Parser(argparse.ArgumentParser):
     """For the commands that name no script."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
 def scan(argv: list[str], tables: list[list[Flag]]) -> tuple[list[tuple[Flag, str]], list[str]]:
-    """The flags with their texts, and the command. An abbreviation means an earlier table first."""
+    """The flags with their texts, and the command. An earlier table's spelling wins."""
     found: list[tuple[Flag, str]] = []
     rest = list(argv)
     while rest and rest[0].startswith("-") and rest[0] != "-":
@@ -46,7 +54,7 @@ def _look_up(name: str, tables: list[list[Flag]]) -> Flag:
     }
     if name in spellings:
         return spellings[name]
-    for table in tables:
+    for table in (t for t in tables if t in (torchrun_flags.FLAGS, paddle_flags.FLAGS)):
         matches = [flag for flag in table if any(s.startswith(name) for s in flag.spellings)]
         if len(matches) > 1:
             raise UsageError(f"{name} could be {' or '.join(flag.name for flag in matches)}")

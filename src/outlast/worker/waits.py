@@ -76,16 +76,16 @@ class Relay(dist.ProcessGroup):
         super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self._group = group
 
-    def allreduce(self, *args: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, *args: Any) -> Any:
         work = self._group.allreduce(*args)
         if torch_private.in_backward():
             torch_private.after_backward(work.wait)
         return work
 
-    def broadcast(self, *args: Any) -> Any:  # type: ignore[override]
+    def broadcast(self, *args: Any) -> Any:
         return _awaited(self._group.broadcast(*args))
 
-    def allgather(self, *args: Any) -> Any:  # type: ignore[override]
+    def allgather(self, *args: Any) -> Any:
         return _awaited(self._group.allgather(*args))
 
 
