@@ -70,8 +70,14 @@ def _items(values: Any, path: str, put: Put, depth: int) -> list[Any]:
 
 
 def _pairs(mapping: Any, path: str, put: Put, depth: int) -> list[list[Any]]:
+    """Every commit passes here for every tensor, so the usual keys and items take a short cut."""
     return [
-        [encode(key, path, put, depth), encode(item, f"{path}.{key}", put, depth)]
+        [
+            key if type(key) is str and key.isascii() else encode(key, path, put, depth),
+            item
+            if item is None or type(item) is bool
+            else encode(item, f"{path}.{key}", put, depth),
+        ]
         for key, item in mapping.items()
     ]
 

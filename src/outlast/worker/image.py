@@ -88,7 +88,7 @@ def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None
     for weights in weights_of.values():  # A trained model's frozen layers keep still too.
         if any(id(weight) in owned for weight in weights):
             owned.update(id(weight) for weight in weights if not weight.requires_grad)
-    known = before.tensors if before is not None else {}
+    before = before or Image(step, rank)
     names: dict[tuple[int, bool], str] = {}
     trees: dict[str, Any] = {}
     private, state_prefix = False, "\0"
@@ -101,16 +101,17 @@ def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None
         if first != name:
             image.aliases[name] = first
             return first
-        if known.get(name) is not tensor:
+        known = before.tensors.get(name) is tensor
+        if not known:
             tensors.check_savable(tensor, path)
         image.tensors[name] = tensor
-        if isinstance(tensor, torch.nn.Parameter):
+        if name in before.weights if known else isinstance(tensor, torch.nn.Parameter):
             image.weights.add(name)
         if id(tensor) in owned or path.startswith(state_prefix):
             image.owned.add(name)
         if private:
             image.private.add(name)
-        elif tensors.is_sharded(tensor):
+        elif (before.sharded or not known) and tensors.is_sharded(tensor):
             image.sharded.add(name)
         return name
 

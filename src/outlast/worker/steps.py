@@ -121,7 +121,7 @@ class Steps:
             self._deferred = "snapshot"
         durable = self._checkpoint() if checkpoint else True
         if not self.data_loops:
-            self.between_steps(more=True)
+            self._go_on(more=True)
         return durable
 
     def between_steps(self, *, more: bool) -> None:
@@ -131,6 +131,9 @@ class Steps:
             if self.data_loops and (self.leaving or self._deferred):
                 self.amend()
             self._keeper.trust()
+        self._go_on(more=more)
+
+    def _go_on(self, *, more: bool) -> None:
         self.start_deferred_capture()
         if more and (self.leaving or self._control.interrupted):
             raise Regroup

@@ -27,8 +27,10 @@ def collectives() -> dict[str, int]:
     """How many collectives this rank has entered, by process group."""
     entered = {}
     for group, name in list(_c10d._world.pg_names.items()):
-        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
-            entered[str(name)] = int(group._get_sequence_number_for_group())
+        try:
+            entered[name] = group._get_sequence_number_for_group()
+        except (RuntimeError, AttributeError):
+            continue  # Not every backend counts.
     return entered
 
 

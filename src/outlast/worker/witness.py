@@ -17,7 +17,7 @@ class Witness:
 
     def __init__(self, weights: list[torch.Tensor]) -> None:
         self._weights = weights
-        self._marks = [_mark(weight) for weight in weights]
+        self._marks = list(map(_mark, weights))
         self._on_gpu = [weight for weight in weights if weight.is_cuda]
         self._gpu_samples = _gpu_samples(self._on_gpu)
 
