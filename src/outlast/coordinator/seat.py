@@ -84,7 +84,12 @@ class Seat:
     def renew(self) -> bool:
         """Returns False if the seat has been taken."""
         self._write_lease()
-        return not self.journal.deposed()
+        if self.journal.deposed():
+            self._let_go()
+            return False
+        if self._lock is not None:
+            self._hold_lock()
+        return True
 
     def resign(self, resigned: Resigned) -> None:
         try:
@@ -110,6 +115,9 @@ class Seat:
             return None
 
     def _hold_lock(self) -> None:
+        """On the file that is there now: whoever takes the seat removes its former holder's."""
+        if self._lock is not None and os.fstat(self._lock).st_nlink == 0:
+            self._drop_lock()
         if self.storage.renames and self._lock is None:
             self._lock = os.open(self.storage.locate(f"{LEASES}/{self._node}"), os.O_RDWR)
             try:
@@ -118,9 +126,9 @@ class Seat:
                 self._drop_lock()
 
     def _drop_lock(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            os.close(lock)
 
     def _let_go(self) -> None:
         self._drop_lock()
