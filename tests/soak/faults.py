@@ -85,6 +85,13 @@ def fill_disk(site, chance):
 
 def damage_checkpoint(site, chance):
     """Every worker and two parts of the snapshot go too, so that the job must read storage."""
+
+    def two_are_good():
+        site.journal.refresh()
+        newest = list(site.journal.entries.values())[-2:]
+        return sum(entry.attempt not in site.damaged for entry in newest) == 2
+
+    wait_until(two_are_good, "two checkpoints in a row that are not damaged")
     for name in NODES:
         site.cluster.signal_all_of(name, signal.SIGSTOP)
     site.journal.refresh()
