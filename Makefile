@@ -9,10 +9,10 @@ demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 examples/gpt.py --steps 24
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not long"
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not long"
 
 test-all: .venv/installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 check: .venv/installed
 	$(BIN)/ruff format --check .

@@ -2,14 +2,11 @@
 
 import sys
 
-import pytest
-
 from soak.faults import WEIGHTS
 from support.needs import need_namespaces, need_program
 from support.runs import ROOT
 
 
-@pytest.mark.timeout(600)
 def test_every_kind_of_fault_in_turn_leaves_the_same_weights(lab):
     need_namespaces("--net", "--mount")
     need_program("nft", "nftables")
