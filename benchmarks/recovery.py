@@ -48,19 +48,13 @@ class Trial:
 
     @property
     def survivors_s(self):
-        """Until three ranks have ended a step that the victim can have had no part in."""
+        """Until all three have ended a step without the victim: alone, or with its replacement."""
 
-        def after(kill):
-            last = max(step.number for step in self.steps if step.pid == kill.victim)
-            ends = {s.rank: s.at for s in reversed(self.steps) if s.number > last + 1}
-            first = {s.rank: s.at for s in self.steps if s.number == last + 1 and s.at > kill.at}
-            # The victim may have given its gradients to step last + 1. Then the pause is after it.
-            pause, rest = (sorted(times.values())[2:3] for times in (first, ends))
-            if pause and pause[0] - kill.at > rest[0] - pause[0]:
-                return pause[0] - kill.at
-            return rest[0] - kill.at
+        def after(kill, back):
+            alone = [s.at for s in self.steps if s.size == 3 and kill.at < s.at < back]
+            return [*alone[2:], back][0] - kill.at
 
-        return statistics.median(map(after, self.kills))
+        return statistics.median(map(after, self.kills, self.back))
 
     @property
     def step_s(self):

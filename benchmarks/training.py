@@ -42,6 +42,7 @@ class Step(NamedTuple):
     rank: int
     pid: int
     number: int
+    size: int
 
 
 class Job:

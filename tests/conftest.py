@@ -1,6 +1,7 @@
 import contextlib
 import shutil
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -38,6 +39,13 @@ def _no_leaked_process():
             names.append(f"{process.pid} {process.cmdline()}")
     processes.kill_descendants()
     assert not names, f"leaked processes: {names}"
+
+
+@pytest.fixture(autouse=True)
+def _no_leaked_variable():
+    """Training in this process sets some, which a later test's launches would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -31,8 +31,8 @@ def backward(wrapped):
     nn.functional.mse_loss(wrapped(x), x).backward()
 
 
-def done(rank, step):
-    os.write(log, f"{time.time()} {rank} {os.getpid()} {step}\n".encode())
+def done(rank, step, size):
+    os.write(log, f"{time.time()} {rank} {os.getpid()} {step} {size}\n".encode())
 
 
 def state_dict():
@@ -47,14 +47,14 @@ def load_state_dict(saved):
 def plain():
     if not dist.is_initialized():  # A trainer makes the group.
         dist.init_process_group("gloo")
-    saved, rank = {"step": 0}, dist.get_rank()
+    saved, rank, size = {"step": 0}, dist.get_rank(), dist.get_world_size()
     if os.path.exists(f"{folder}/saved.pt"):
         load_state_dict(saved := torch.load(f"{folder}/saved.pt"))
     wrapped = nn.parallel.DistributedDataParallel(model)
     for step in itertools.count(saved["step"] + 1):
         backward(wrapped)
         optimizer.step()
-        done(rank, step)
+        done(rank, step, size)
         if save_every and step % save_every == 0 and rank == 0:
             torch.save(state_dict() | {"step": step}, f"{folder}/new")
             os.replace(f"{folder}/new", f"{folder}/saved.pt")
@@ -70,7 +70,7 @@ def elastic():
             backward(wrapped)
             optimizer.step()
             state.commit()
-            done(state.rank, state.step)
+            done(state.rank, state.step, state.world_size)
 
     train(outlast.State(model=model, optimizer=optimizer))
 
@@ -107,7 +107,7 @@ def torchft():
         if manager.should_commit():
             optimizer.step()
             if manager.is_participating():
-                done(rank, manager.current_step())
+                done(rank, manager.current_step(), manager.num_participants())
 
 
 {"plain": plain, "elastic": elastic, "torchft": torchft}[mode]()

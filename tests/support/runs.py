@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 OUTLAST = [sys.executable, "-m", "outlast"]
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 150))
-_NOT_INHERITED = ("PET_", "OMP_", "SLURM_", "KUBERNETES_", "JOB_COMPLETION_")
+_NOT_INHERITED = ("GLOO_", "PET_", "OMP_", "SLURM_", "KUBERNETES_", "JOB_COMPLETION_")
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
