@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shutil
 import time
 from unittest import mock

@@ -69,8 +69,12 @@ def elastic():
         while True:
             backward(wrapped)
             optimizer.step()
-            state.commit()
-            done(state.rank, state.step, state.world_size)
+            step = state.step + 1
+            try:
+                state.commit()
+            finally:  # It may count the step, and then leave the function to admit a newcomer.
+                if state.step == step:
+                    done(state.rank, step, state.world_size)
 
     train(outlast.State(model=model, optimizer=optimizer))
 

@@ -105,10 +105,10 @@ def describe(error: BaseException) -> Raised:
     refusal = ExitCode.FAILED if isinstance(error, Unreadable) else None
     refusal = ExitCode.USAGE if isinstance(error, UsageError) else refusal
     summary = str(error) if refusal else summary
-    return Raised(_sendable(summary[:2000]), _sendable(text), _lost_peer(error), refusal)
+    return Raised(_sendable(summary[:2000]), _sendable(text), lost_peer(error), refusal)
 
 
-def _lost_peer(error: BaseException | None) -> bool:
+def lost_peer(error: BaseException | None) -> bool:
     """Follows explicit causes only: an error in a ``finally`` block may be the script's own."""
     for _ in range(16):
         if error is None:

@@ -92,6 +92,8 @@ class Session:
         clean_exit: BaseException | None = None
         while True:
             self._control.send(parked)
+            if self._control.broken:
+                self._leave_group()  # Now, while the others park and the replacement starts.
             order = self._control.next_order()
             if isinstance(order, Release):
                 if order.join_timeout is not None:
@@ -119,8 +121,6 @@ class Session:
                 parked = self._parked("planned" if planned else "interrupted")
             except Exception as error:
                 parked = self._judge(error, order)
-            if self._control.broken:
-                self._leave_group()  # Now, while the replacement starts.
 
     @contextlib.contextmanager
     def _training(self, form: Form) -> Iterator[State]:
@@ -238,8 +238,11 @@ class Session:
 
     def _judge(self, error: Exception, form: Form) -> Parked:
         """Parks for another try, or raises."""
-        options, raised = self._options, probe.describe(error)
         entered = self._steps if self._steps is not None and self._steps.form is form else None
+        stepped = entered is not None and entered.holdings.step > form.step
+        if stepped and not self._solo and probe.lost_peer(error):
+            return self._parked("interrupted")  # The usual way. A traceback takes milliseconds.
+        options, raised = self._options, probe.describe(error)
         if (
             type(error) is CheckpointError
             and entered is None
