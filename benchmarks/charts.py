@@ -3,21 +3,17 @@
 import matplotlib.pyplot as plt
 from common import DOCS
 
-COLOURS = "#0072b2", "#e69f00", "#d55e00", "#009e73", "#777777"
 
-
-def draw(trials):
-    figure, (bars, lines) = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
-    seconds = [trial.recovery_s for trial in trials.values()]
-    bars.bar_label(bars.barh(list(trials), seconds, color=COLOURS, log=True), "%.3g s", padding=3)
-    bars.set(title="SIGKILL to a step at full size", xlabel="seconds, on a log scale")
-    bars.set_xlim(min(seconds) / 2, max(seconds) * 3)
-    bars.invert_yaxis()
-    for (name, trial), colour in zip(trials.items(), COLOURS, strict=True):
-        label = f"{name}: {trial.goodput:.1f}%"
-        lines.plot(*zip(*trial.progress(), strict=True), color=colour, label=label)
-    lines.set(title="Goodput, with a kill every 10 s", xlabel="seconds", ylabel="useful seconds")
-    lines.legend(frameon=False)
-    for axes in (bars, lines):
+def draw(results):
+    """``results`` has each one's seconds to recover, and its goodput. Outlast's come first."""
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 2.8), layout="constrained", sharey=True)
+    names, (seconds, goodputs) = list(results), zip(*results.values(), strict=True)
+    colours = ["#0072b2", *["#999999"] * (len(names) - 1)]
+    left.bar_label(left.barh(names, seconds, color=colours), fmt="%.3g s", padding=3)
+    left.set(title="SIGKILL to a step at full size, in seconds", xlim=(0, 1.15 * max(seconds)))
+    right.bar_label(right.barh(names, goodputs, color=colours), fmt="%.1f%%", padding=3)
+    right.set(title="Goodput with a kill every 10 s, in percent", xlim=(0, 112))
+    left.invert_yaxis()
+    for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "performance.png", dpi=100)

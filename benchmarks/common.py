@@ -17,7 +17,9 @@ rows = []
 def row(what, ours, peer, theirs, target, unit="s", *, at_least=False):
     """``target`` is the largest ratio that meets it, or None."""
     ratio, goal, verdict = ours / theirs, "", ""
-    if target is not None:
+    if ratio <= 0 or ours <= 0:  # A difference of two timings, on a machine whose speed drifts.
+        verdict = "lost in the noise"
+    elif target is not None:
         goal = f"{'at least ' * at_least}{target:.3g}"
         verdict = "met" if (ratio >= target if at_least else ratio <= target) else "**missed**"
     ours, theirs = (f"{x:,.0f} {unit}" if x >= 100 else f"{x:.3g} {unit}" for x in (ours, theirs))

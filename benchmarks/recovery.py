@@ -69,20 +69,15 @@ class Trial:
             and before.number % SAVE_EVERY
         )
 
-    def progress(self):
-        """Over time, the seconds of healthy training that the job has to show."""
-        share_s, ranks, total = self.step_s / 4, {}, 0
+    @property
+    def goodput(self):
+        ranks = {}  # By step.
         for step in self.steps:
             if self.began < step.at <= self.ended:
                 if step.rank in ranks.get(step.number, ()):  # It has gone back.
-                    total -= sum(len(ranks.pop(n)) for n in [n for n in ranks if n >= step.number])
+                    ranks = {n: made for n, made in ranks.items() if n < step.number}
                 ranks.setdefault(step.number, set()).add(step.rank)
-                total += 1
-                yield step.at - self.began, total * share_s
-
-    @property
-    def goodput(self):
-        *_, (_, useful_s) = self.progress()
+        useful_s = sum(map(len, ranks.values())) * self.step_s / 4
         return 100 * useful_s / (self.ended - self.began)
 
 
@@ -127,4 +122,5 @@ def main():
     row("Goodput", ours.goodput, "the target", 97, 1, "%", at_least=True)
     for name, peer in peers.items():
         row("Goodput", ours.goodput, name, peer.goodput, None, "%")
-    charts.draw({"Outlast": ours} | peers)
+    trials = {"Outlast": ours} | peers
+    charts.draw({name: (trial.recovery_s, trial.goodput) for name, trial in trials.items()})

@@ -1,17 +1,17 @@
 """What a job costs while nothing fails: its steps and memory, beside plain DDP under torchrun."""
 
 import contextlib
-import os
 import signal
+import statistics
 import time
 
 import psutil
 from common import row, wait_for
 from training import TORCHRUN, WORKERS, launched, outlast, under
 
-WIDTHS = {"1M": 1024, "50M": 49152}
-TURNS = int(os.environ.get("BENCH_TURNS", 40))
-TURN_S = {"1M": 1, "50M": 2}
+# The width, the pairs of launches, and the turns of each job with their seconds. At 1M, two launches
+# of one job can differ by 5%.
+SIZES = {"1M": (1024, 6, 10, 1), "50M": (49152, 1, 40, 2)}
 
 
 def settle(job):
@@ -27,13 +27,13 @@ def pss_mib(job):
     return total / 2**20
 
 
-def take_turns(jobs, turn_s):
+def take_turns(jobs, count, turn_s):
     """A machine's speed drifts by more than 2%. So the jobs alternate, and the other is stopped.
 
     Returns each one's mean step, in the time that it ran. So snapshots count.
     """
     turns = {job: [] for job in jobs}
-    for _ in range(TURNS):
+    for _ in range(count):
         for job in jobs:
             processes = job.processes()
             began = time.time()
@@ -54,7 +54,7 @@ def take_turns(jobs, turn_s):
     return map(mean_step, jobs)
 
 
-def compare(name, width):
+def compare(width, *turns):
     with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
         theirs = first.enter_context(launched(under(TORCHRUN, "plain"), width=width))
         settle(theirs)
@@ -63,15 +63,22 @@ def compare(name, width):
         ours = second.enter_context(launched(outlast(), width=width))
         settle(ours)
         ours.signal_all(signal.SIGSTOP)
-        step_s, their_step_s = take_turns([ours, theirs], TURN_S[name])
+        step_s, their_step_s = take_turns([ours, theirs], *turns)
         first.close()
         ours.signal_all(signal.SIGCONT)
         our_mib = pss_mib(ours)
+    return step_s, their_step_s, our_mib, their_mib
+
+
+def measure(name):
+    width, launches, *turns = SIZES[name]
+    pairs = [compare(width, *turns) for _ in range(launches)]
+    step_s, their_step_s, our_mib, their_mib = map(statistics.mean, zip(*pairs, strict=True))
     row(f"A healthy step, {name} parameters", step_s, "plain DDP", their_step_s, 1.02)
     target = 0.7 if name == "1M" else None
     row(f"The whole job's memory, {name}", our_mib, "torchrun", their_mib, target, "MiB")
 
 
 def main():
-    for name, width in WIDTHS.items():
-        compare(name, width)
+    for name in SIZES:
+        measure(name)
