@@ -9,8 +9,8 @@ import psutil
 from common import row, wait_for
 from training import TORCHRUN, WORKERS, launched, outlast, under
 
-# The width, the pairs of launches, and the turns of each job with their seconds. At 1M, two launches
-# of one job can differ by 5%.
+# The width, the pairs of launches, and the turns of each job with their seconds. At 1M, two
+# launches of one job can differ by 5%.
 SIZES = {"1M": (1024, 6, 10, 1), "50M": (49152, 1, 40, 2)}
 
 

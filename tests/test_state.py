@@ -1,6 +1,7 @@
 """``State`` and ``@elastic`` under plain python: one worker, in this process."""
 
 import collections
+import copy
 import pathlib
 
 import msgspec
@@ -225,3 +226,19 @@ def test_the_public_names_load_and_the_interruptions_pass_except_exception():
         outlast.elastic(lambda state: outlast.ddp(state.model))(make_state()).module,
         torch.nn.Sequential,
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
+def test_a_wrapper_trains_and_can_be_copied_as_a_stock_one(options):
+    model = torch.nn.Linear(2, 1, bias=False)
+
+    @outlast.elastic
+    def train(state):
+        wrapper = outlast.ddp(state.model, **options)
+        for _ in range(3):
+            wrapper(torch.ones(2)).backward()
+            state.commit()
+        return copy.deepcopy(wrapper).module.weight
+
+    assert torch.equal(train(outlast.State(model=model)), model.weight)
+    assert model.weight.grad.tolist() == [[3, 3]]

@@ -91,6 +91,8 @@ class Session:
         result: R | None = None
         clean_exit: BaseException | None = None
         while True:
+            if self._control.broken and self._groups.nccl:
+                self._leave_group()  # Its abort can hang, and only the unparked have a deadline.
             self._control.send(parked)
             if self._control.broken:
                 self._leave_group()  # Now, while the others park and the replacement starts.

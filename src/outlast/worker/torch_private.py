@@ -5,6 +5,7 @@ import functools
 import socket
 import sys
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -139,6 +140,10 @@ class _Retired:
         )
 
 
+# A reducer holds only its group's C++ half. On the wrapper, the group would make a deep copy fail.
+_reducers_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
 def retire_ddp(wrapper: Any) -> None:
     """An old wrapper that is still referenced would go on firing, and keep its group alive."""
     if "reducer" in vars(wrapper) and not isinstance(wrapper.reducer, _Retired):
@@ -146,14 +151,15 @@ def retire_ddp(wrapper: Any) -> None:
         for handle in getattr(wrapper, "_accum_grad_hooks", []):
             handle.remove()
         wrapper.reducer = wrapper.logger = _Retired()
-        wrapper.process_group = wrapper._outlast_group = None
+        wrapper.process_group = None
+        _reducers_groups.pop(wrapper, None)
 
 
 def reduce_through(wrapper: Any, group: Any) -> None:
     """Only DDP's own all-reduce: a comm hook goes on using the group that it was given."""
     if "reducer" in vars(wrapper):
         wrapper.reducer._update_process_group(group)
-        wrapper._outlast_group = group  # The reducer holds only its C++ half.
+        _reducers_groups[wrapper] = group
 
 
 @contextlib.contextmanager
