@@ -51,7 +51,7 @@ class Group:
         self._curve = Curve(context.now)
         # Oldest first. A plain dict finds its first key ever more slowly as keys are removed.
         self.starting: OrderedDict[Worker, None] = OrderedDict()
-        self._returning: set[Worker] = set()  # Starters that must first leave an earlier group.
+        self._returning: OrderedDict[Worker, None] = OrderedDict()  # Those in an earlier group.
         self.training: dict[Worker, None] = {}
         self.parked: dict[Worker, Parked] = {}
         self.generation: Generation | None = None
@@ -84,7 +84,7 @@ class Group:
             self.training[worker] = self.starting.pop(worker)
             self._interrupted = True
         elif member:
-            self._returning.add(worker)
+            self._returning[worker] = None
 
     def note_step(self, step: int) -> None:
         self.step = max(self.step or 0, step)
@@ -97,6 +97,7 @@ class Group:
     def lose(self, worker: Worker) -> None:
         """The worker is gone, or will take no further part."""
         self.starting.pop(worker, None)
+        self._returning.pop(worker, None)
         parked = self.parked.pop(worker, None)
         member = worker in self.training or (parked is not None and parked.cause == "returned")
         self.training.pop(worker, None)
@@ -152,6 +153,7 @@ class Group:
         self.own_group |= parked.own_group
         if worker in self.starting:
             del self.starting[worker]
+            self._returning.pop(worker, None)
             self._newcomers += 1
             if self._intact and not self.starting:
                 context.log(WorkersReady(self._newcomers))
@@ -269,8 +271,7 @@ class Group:
                 break
             self._kill(worker, f"it did not reach its @elastic function within {limit_s:g} s")
         limit_s = settings.regroup_timeout_s
-        self._returning = {worker for worker in self._returning if worker in self.starting}
-        for worker in sorted(self._returning, key=lambda worker: (worker.spawned_at, worker.id)):
+        for worker in self._returning:
             if not context.reached("return", worker.spawned_at + limit_s):
                 break
             self._kill(worker, f"it did not come back to regroup within {limit_s:g} s")
