@@ -179,7 +179,9 @@ def test_a_failed_upload_fails_the_run_with_its_error(notebook, mode, fault):
     assert notebook.checkpoints() == ["good"]
 
 
-def test_an_upload_in_the_background_outlives_a_siblings_failure(notebook):
+@pytest.mark.parametrize("failure", ["an error", "a refusal"])
+@pytest.mark.parametrize("mode", [Mode.SYNC, Mode.ASYNC])
+def test_an_upload_outlives_a_siblings_failure(notebook, mode, failure):
     def slowly(checkpoint, name):
         kit.wait_for("failed")
         pid = notebook.notes("failing")[0]["pid"]
@@ -187,10 +189,12 @@ def test_an_upload_in_the_background_outlives_a_siblings_failure(notebook):
         return train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
 
     def function():
-        train.report({"n": 1}, None if rank() else make("a"), None, Mode.ASYNC, None, slowly)
+        train.report({"n": 1}, None if rank() else make("a"), None, mode, None, slowly)
         if rank() == 1:
             kit.note("failing")
             notebook.allow("failed")
+            if failure == "a refusal":
+                report({}, checkpoint_dir_name="../after the report")
             raise RuntimeError("after the report")
         kit.sleep_for_ever()
 

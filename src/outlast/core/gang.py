@@ -69,6 +69,8 @@ class Gang:
         """Returns whether all workers have ended, or are being ended."""
         context, settings = self._context, self._context.settings
         workers, ending = context.roster.workers, context.ending
+        if (self._inquest.open or context.ending_is_bad) and self._awaits_uploads():
+            return False
         if self._inquest.open:
             # After @elastic a sibling may be exporting the result, and needs the dead one no more.
             signal = None if context.ending_is(ExitCode.FINISHED) else "SIGTERM"
@@ -93,13 +95,16 @@ class Gang:
             self._hangs.check(workers.values(), timeout_s or settings.hang_report_s, kill=kill)
         return False
 
+    def _awaits_uploads(self) -> bool:
+        """Whatever failed, a checkpoint that the other ranks can still complete is worth having."""
+        grace_s = self._context.settings.failure_grace_s
+        return self._reports.uploads.under_way and not self._context.due("uploads", grace_s)
+
     def _awaits_evidence(self) -> bool:
         context, inquest = self._context, self._inquest
         workers, grace_s = context.roster.workers, context.settings.failure_grace_s
         if not workers or context.ending is not None:
             return False
-        if self._reports.uploads.under_way and not context.due("uploads", grace_s):
-            return True
         if inquest.declared and not self._hangs.distributed:
             # If a sibling reaches @elastic, what failed can be replaced alone after all.
             return not context.due("verdict", grace_s)
