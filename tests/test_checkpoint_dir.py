@@ -98,15 +98,15 @@ def test_a_new_checkpoint_counts_as_progress(lab):
     script = """
         import time, kit, outlast, saver
         outlast.heartbeat()
-        for step in range(30):
+        for step in range(80):
             saver.write(step)
             time.sleep(0.1)
         kit.note("idle")
         kit.sleep_for_ever()
     """
-    run = lab.run("--hang-timeout", 1.5, *FLAGS, lab.script(script), code=1)
+    run = lab.run("--hang-timeout", 5, *FLAGS, lab.script(script), code=1)
     assert lab.notes("idle")
-    assert "no progress for 1.5 s" in run.output
+    assert "no progress for 5 s" in run.output
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ resume, tag = parser.parse_args().resume, os.environ.get("TAG", "")
 rows = [{"x": torch.arange(4.0).add(n).sin(), "n": n} for n in range(16)]
 
 def took(step, batch, loss):
+    if step == 3:  # The Trainer lets rank 1 go on while rank 0 is still saving step 2.
+        torch.distributed.barrier()
     if step == 3 and not tag and os.environ["RANK"] == "1" and kit.once("fault"):
         kit.die()
     kit.note("batch", tag=tag, step=step, rows=batch["n"].tolist(), loss=loss.item())

@@ -1,6 +1,5 @@
 """``report``: the ways to upload, what is committed, and what is refused."""
 
-import contextlib
 import functools
 import itertools
 import json
@@ -11,7 +10,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 import kit
@@ -274,6 +272,7 @@ def test_a_folder_that_retention_has_deleted_is_not_reported_again(notebook):
     def function():
         place = train.get_context().get_storage().build_checkpoint_path_from_name
         for name in "aba":
+            wait_until(lambda name=name: not os.path.exists(place(name)), "the deletion")
             train.report({}, make(place(name)), checkpoint_upload_mode=Mode.NO_UPLOAD)
             listing()
 
@@ -396,11 +395,13 @@ def test_a_stop_saves_at_a_step_that_all_ranks_agree_on(lab, how):
     lab.wait_for_notes("start", 3)
     if how == "outlast stop":
         lab.spawn(*OUTLAST, "stop", lab.run_dir).exits(0)
-    for process in run.descendants() if how == "every process" else []:
-        with contextlib.suppress(psutil.NoSuchProcess):  # The first signal stops them all.
-            process.send_signal(signal.SIGTERM)
-    if how != "outlast stop":
+    elif how == "launcher":
         run.signal(signal.SIGTERM)
+    else:
+        run.signal(signal.SIGSTOP)  # Or the first signal could end the job before the last is sent.
+        for process in [*run.descendants(), run.process]:
+            process.send_signal(signal.SIGTERM)
+        run.signal(signal.SIGCONT)
     run.exits(75)
     (step,) = {note["step"] for note in lab.notes("saving")}
     assert lab.checkpoints() == [f"s{step}"]

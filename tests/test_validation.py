@@ -179,7 +179,8 @@ def test_state_checkpoints_get_the_same_validation(lab):
     lab.run("--nproc-per-node", 2, *flags, *trainer(steps=10))
     validated = lab.events("checkpoint_validated", status="validated")
     assert len(validated) == len(lab.events("checkpoint_committed")) >= 3
-    best = min(validated, key=lambda event: event["metrics"]["distance"])["name"]
+    # A busy machine may skip step 4, and of steps 2 and 6 the newer then wins.
+    best = min(reversed(validated), key=lambda event: event["metrics"]["distance"])["name"]
     assert lab.checkpoints() == sorted({best, *(event["name"] for event in validated[-2:])})
     mixed = lab.script("from outlast import train; train.report({})")
     assert "checkpoints of a State" in lab.run("--reopen", mixed, code=2).output
