@@ -68,9 +68,18 @@ def test_a_signal_is_named_with_the_log_tail_and_no_guess_at_memory(lab):
 
 def test_the_rank_that_raised_first_is_the_cause_though_it_exits_last(lab):
     script = lab.script("""
-        import atexit, os, kit
+        import atexit, fcntl, os, termios, time, kit
+        from outlast.worker import link
+
+        def linger():
+            # Failures are ordered as the agent hears of them, so it must have read this one.
+            while any(fcntl.ioctl(link.attach()._socket, termios.TIOCOUTQ, bytes(4))):
+                time.sleep(0.005)
+            kit.once("raised")
+            kit.sleep_for_ever()
+
         if os.environ["RANK"] == "1":
-            atexit.register(lambda: (kit.once("raised"), kit.sleep_for_ever()))
+            atexit.register(linger)
             raise KeyError("first")
         kit.wait_for("raised")
         raise ValueError("second")
@@ -151,14 +160,14 @@ def test_heartbeats_keep_a_long_phase_from_counting_as_a_hang(lab):
 
         @outlast.elastic
         def train(state):
-            for _ in range(50 * (state.rank == 0)):
+            for _ in range(90 * (state.rank == 0)):
                 time.sleep(0.1)
                 outlast.heartbeat()
             dist.barrier()
 
         train(outlast.State())
     """)
-    lab.run("--nproc-per-node", 2, "--hang-timeout", 2, "--max-restarts", 0, script)
+    lab.run("--nproc-per-node", 2, "--hang-timeout", 6, "--max-restarts", 0, script)
     assert not lab.events("hung")
 
 

@@ -121,10 +121,11 @@ def test_two_nodes_see_what_they_see_under_torchrun(lab, backend):
 
 def test_redirects_tees_and_filters_give_torchruns_files_and_lines(lab):
     script = lab.script("""
-        import os, sys, time
+        import os, time
         rank = os.environ["RANK"]
-        print("out", rank, "wanted\\nout", rank, "other")
-        print("err", rank, file=sys.stderr)
+        # print() writes each word apart, and both launchers may pass on half a line.
+        os.write(1, f"out {rank} wanted\\nout {rank} other\\n".encode())
+        os.write(2, f"err {rank}\\n".encode())
         time.sleep(1)  # torchrun's own tail of the files is slow to start.
     """)
     flags = "--nproc-per-node 4 -r 0:3,1:2 -t 1:1,2:3,3:1 --local-ranks-filter 0,1,2"

@@ -60,7 +60,7 @@ def test_nothing_outlives_a_killed_agent_or_fork_server(lab, victim):
 
 
 def test_an_agent_killed_while_torch_is_preloaded_leaves_nothing(lab):
-    run = lab.start(lab.script("import torch"))
+    run = lab.start(lab.script("import torch, kit; kit.sleep_for_ever()"))
     lab.wait_for_events("workers_launched")
     run.signal(signal.SIGKILL)
     run.exits(-9)

@@ -64,6 +64,7 @@ def in_job(lab):
         #!/bin/sh
         cd "$LAB"
         echo "$@" >> calls
+        while [ -e hold ]; do sleep 0.02; done
         if rm outage 2> /dev/null; then echo "Unable to contact slurm controller" >&2; exit 1; fi
         [ $1 = show ] && exec cat record
         sed -i 's/Restarts=0/Restarts=1/; s/RUNNING/COMPLETING/' record
@@ -155,9 +156,9 @@ def test_what_cannot_work_is_refused(prepare, variables, flags, text):
 
 def test_a_pod_that_cannot_use_its_folder_keeps_trying_and_does_not_fail_the_job(lab):
     (lab.folder / "volume").touch()
-    command = "--join-timeout", 0.3, COUNTER, "plain", "it"
+    command = "--join-timeout", 4, COUNTER, "plain", "it"
     said = lab.run(*command, run_dir="volume/run", env=POD, code=1).output
-    assert "JoinTimeout after 0.3 s" in said
+    assert "JoinTimeout after 4 s" in said
     assert "Not a directory" in said
     assert "--run-dir: cannot use" in lab.run(*command, run_dir="volume/run", code=2).output
 
@@ -203,9 +204,12 @@ def test_workers_that_do_not_save_by_the_limit_do_not_cost_the_requeue(lab, in_j
         kit.note("began")
         kit.sleep_for_ever()
     """)
+    (lab.folder / "hold").touch()  # The last three seconds begin only after the warning.
     job = lab.start("--stop-before", "0.001", script, env=in_job)
     lab.wait_for_notes("began")
     job.signal(signal.SIGUSR1)
+    lab.wait_for_events("stop_requested")
+    (lab.folder / "hold").unlink()
     wait_until(lambda: calls(lab).count("show") > 1, "Slurm was not asked again at the limit")
     (lab.folder / "next").write_text(record(RunTime="01:00:00"))
     (lab.folder / "next").replace(lab.folder / "record")

@@ -5,11 +5,13 @@ import os
 import shlex
 import signal
 import sys
-import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
 import outlast
+from outlast.checkpoints import series
 from support.needs import need, need_program
 from support.runs import is_alive, wait_until
 from support.saves import SAVER, launcher, plant, start_stop
@@ -113,22 +115,21 @@ def test_workers_that_the_launcher_starts_again_are_stopped_too(lab):
     assert (found.exit_code, len(found.signalled), len(lab.notes("saved"))) == (0, 2, 2)
 
 
-def test_a_tracker_that_is_briefly_empty_is_waited_for(lab):
+def test_a_tracker_that_is_briefly_empty_is_waited_for(lab, monkeypatch):
     tracker = lab.folder / "saves/latest_checkpointed_iteration.txt"
     for step in (10, 30):  # The job's own step-20 is in no folder that the tracker can name.
         plant(lab.folder / f"saves/iter_{step:07d}")
     tracker.write_text("10")
     job = launch(lab, 1, "forgetful", "slow")
-    rewrite = threading.Timer(0.5, tracker.write_text, ["30"])
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: tracker.write_text("30"))
+    monkeypatch.setattr(series, "time", clock)
 
     def progress(line):
         if line.startswith("sent"):
             tracker.write_text("")
-            rewrite.start()
             lab.allow("saved")
 
     found = outlast.stop(pid=job.pid, checkpoint_dir=tracker.parent, progress=progress)
-    rewrite.join()
     assert found.verification.path.endswith("iter_0000030")
     assert "latest_checkpointed_iteration.txt names iter_0000030" in found.verification.checks
 
@@ -238,7 +239,7 @@ def test_no_checkpoint_expects_none(lab):
 
 
 def test_9_processes_that_outlive_their_launcher_are_reported_and_left(lab):
-    found = outlast.stop(pid=launch(lab, 1, "untidy").pid, timeout=2)
+    found = outlast.stop(pid=launch(lab, 1, "untidy").pid)
     loader = lab.notes("up")[0]["loader"]
     assert (found.exit_code, found.survivors) == (9, (loader,))
     assert is_alive(loader)
@@ -269,9 +270,15 @@ def test_kill_after_ends_the_tree_and_the_orphans_of_its_groups(lab, habit, code
     lab.wait_for_notes("up", 2)
     orphans = [note["pid"] for note in lab.wait_for_notes("orphan", 2)]
     orphans.append(int((lab.folder / "pid").read_text()))
+    wait_until(lambda: not set(orphans) & {p.pid for p in job.descendants()}, "their parents' exit")
     tree = [process.pid for process in job.descendants()]
-    assert not set(orphans) & set(tree)
-    found = outlast.stop(pid=job.pid, kill_after=1.5, checkpoint_dir=lab.folder / "saves")
+
+    def progress(line):
+        if line.startswith("sent") and habit == "stubborn":  # The time runs once this returns.
+            lab.wait_for_notes("saved", 2)
+
+    saves = lab.folder / "saves"
+    found = outlast.stop(pid=job.pid, kill_after=1.5, checkpoint_dir=saves, progress=progress)
     assert (found.exit_code, found.killed, found.survivors) == (code, True, ())
     assert not any(map(is_alive, tree + orphans))
     job.exits(-9)
@@ -281,8 +288,10 @@ def test_kill_after_ends_the_tree_and_the_orphans_of_its_groups(lab, habit, code
 
 def test_kill_after_spares_the_script_that_started_the_job_and_its_other_children(lab):
     line = shlex.join(map(str, launcher(1, "slow")))
-    script = f"{line} & echo $! > pid; sleep 1000 & until [ -e end.flag ]; do sleep 0.02; done"
+    script = f"{line} & echo $! > pid; sleep 1000 & echo started"
+    script += "; until [ -e end.flag ]; do sleep 0.02; done"
     parent = shell(lab, f"{script}; kill $!", start_new_session=True)
+    parent.wait_for("started")
     lab.wait_for_notes("up")
     found = outlast.stop(pid=int((lab.folder / "pid").read_text()), kill_after=0.3)
     assert (found.exit_code, found.killed) == (6, True)

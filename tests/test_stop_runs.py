@@ -35,10 +35,16 @@ def liveness(lab):
 
 
 def test_a_state_run_saves_one_verified_step_and_goes_on_to_the_same_weights(lab):
-    command = ["--nproc-per-node", 2, *trainer(slow=0.5)]
+    command = ["--nproc-per-node", 2, *trainer(slow=1, pause_at=1)]
     run = lab.start(*command)
-    lab.wait_for_notes("step", step=1)
-    found = outlast.stop(lab.run_dir)
+    lab.wait_for_notes("paused", 2)
+
+    def progress(line):
+        if line.startswith("asked"):
+            lab.wait_for_events("stop_requested")
+            lab.allow("go")
+
+    found = outlast.stop(lab.run_dir, progress=progress)
     assert run.process.poll() == 75  # It does not return before the launcher has gone.
     last = max(note["step"] for note in lab.notes("step"))
     assert (found.exit_code, found.step, found.verification.format) == (0, last, "outlast")

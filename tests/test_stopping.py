@@ -83,12 +83,14 @@ def test_a_resize_gives_plain_workers_the_shutdown_grace_and_costs_no_restart(la
 
 @pytest.mark.parametrize("target", ["launcher", "every process"])
 def test_a_stopped_elastic_run_saves_one_step_and_resumes_to_the_same_weights(lab, target):
-    command = ["--nproc-per-node", 4, *trainer(slow=0.3, loaders=1)]
+    command = ["--nproc-per-node", 4, *trainer(slow=1, loaders=1, pause_at=2)]
     run = lab.start(*command)
-    lab.wait_for_notes("step", step=2)
+    lab.wait_for_notes("paused", 4)
     for process in run.descendants() if target == "every process" else []:
         process.terminate()
     run.signal(signal.SIGTERM)
+    lab.wait_for_events("stop_requested")
+    lab.allow("go")
     run.exits(75)
     last = max(note["step"] for note in lab.notes("step"))
     assert len(lab.notes("step", step=last)) == 4
