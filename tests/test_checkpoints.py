@@ -188,7 +188,9 @@ SLOW_STORAGE = """
     if sys.orig_argv[1:3] == ["-m", "outlast"]:
         sys.path.append({scripts!r})
         import kit
+        from outlast.agent import snapshots
         from outlast.checkpoints.local import LocalStorage
+        snapshots._PATIENCE_S = 5  # So that a rank that is merely late skips no save.
         write = LocalStorage.write
 
         def slow_write(self, path, data):

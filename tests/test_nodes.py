@@ -333,7 +333,7 @@ def test_a_single_node_opens_no_port(lab):
 
 def test_a_node_that_finds_no_coordinator_says_where_it_looked(lab):
     port = free_port()
-    flags = ["--nnodes", 2, "--node-rank", 1, "--master-port", port, "--join-timeout", 1]
+    flags = ["--nnodes", 2, "--node-rank", 1, "--master-port", port, "--join-timeout", 5]
     said = lab.run(*flags, lab.script(WAITER), code=1).said[-1]
     assert said.startswith("JoinTimeout")
     assert f"127.0.0.1:{port}: nothing listens there" in said
@@ -341,7 +341,8 @@ def test_a_node_that_finds_no_coordinator_says_where_it_looked(lab):
 
 
 def test_a_late_spare_that_takes_over_keeps_the_survivors_and_their_state(cluster, lab):
-    command = [*QUICK, *numbers(**LONG)]
+    # The steps must last until the spare has imported torch.
+    command = [*QUICK, *numbers(**LONG | {"slow": 1.5})]
     cluster.start("ab", "1:2", *command)
     training_at(lab, 2, "b")
     cluster.start("c", "1:2", *command)

@@ -33,7 +33,8 @@ def assert_no_worker_went_back(lab):
 def test_a_kill_anywhere_in_a_step_costs_that_step_at_most(lab, rank):
     points = ["forward", "backward", "optimizer", "updated", "committed"]
     faults = [[point, 2 * i + 1, rank] for i, point in enumerate(points)] + [["end", 0, rank]]
-    run = lab.run(*FOUR, *trainer(faults=faults))
+    # The save keeps the second kill from overtaking the news of the first recovery.
+    run = lab.run(*FOUR, *trainer(faults=faults, save_at=[2]))
     assert result(lab)["digest"] == undisturbed()["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
     assert_no_worker_went_back(lab)

@@ -111,7 +111,8 @@ def test_given_rates_travel(cluster, lab):
         def train(state):
             while True:
                 state.commit(rate=[100, 95, 42, None][state.rank])
-                arrived = torch.tensor(int(state.rank in (0, 3) or state.relative_rate < 0.96))
+                below = {1: 0.96, 2: 0.43}.get(state.rank)  # Once it has heard of rank 0's.
+                arrived = torch.tensor(int(below is None or state.relative_rate < below))
                 dist.all_reduce(arrived)
                 if arrived == 4 and (state.step > 50):
                     break
@@ -127,7 +128,9 @@ def test_given_rates_travel(cluster, lab):
 
 
 def test_three_nodes_of_a_minimum_of_four_time_out(cluster, lab):
-    runs = cluster.start("abc", "4:5", *STRICT, "--join-timeout", 10, *numbers())
+    # The workers start only at the timeout, and have this grace to import torch and hear of it.
+    flags = ["--join-timeout", 10, "--failure-grace", "1h"]
+    runs = cluster.start("abc", "4:5", *STRICT, *flags, *numbers())
     cluster.exit("abc", code=1)
     assert len(lab.notes("join timeout")) == 3
     for text in [run.said[-1] for run in runs] + [n["text"] for n in lab.notes("join timeout")]:

@@ -1,5 +1,6 @@
 """``outlast status``, goodput, ``--metrics-port``, and the event log that they read."""
 
+import contextlib
 import json
 import os
 import pty
@@ -78,6 +79,8 @@ def status_once(lab, condition, **options):
 
 def test_a_live_run_and_then_its_end(lab):
     run = start_reporting(lab)
+    lab.wait_for_events("checkpoint_committed", 2)
+    lab.wait_for_events("checkpoint_validated")
     live = status_once(lab, lambda s: s["waiting_for"] == "rank 1 to report" and s["step"] == 7)
     assert (live["state"], live["activity"], live["workers"]) == ("running", "training", 2)
     assert [(node["state"], node["ranks"]) for node in live["nodes"]] == [("working", [0, 1])]
@@ -168,6 +171,7 @@ def test_nodes_that_are_awaited_lost_and_slow(cluster):
         lab.script(script),
     ]
     cluster.start("a", "3", *command)
+    lab.wait_for_events("run_started")
     waiting = status_once(lab, lambda s: s["goodput"]["parts_s"]["waiting_for_nodes"] > 0)
     assert "1 of 3 nodes came" in waiting["waiting_for"]
     cluster.start("bc", "3", *command)
@@ -238,9 +242,12 @@ def test_colour_only_on_a_terminal_and_not_under_no_color(lab):
         subprocess.run(
             [*OUTLAST, "status", lab.run_dir, *flags], stdout=theirs, env=environment, check=True
         )
-        output = os.read(ours, 2**16)
-        os.close(ours)
         os.close(theirs)
+        output = b""
+        with contextlib.suppress(OSError):  # A terminal ends with EIO.
+            while more := os.read(ours, 2**16):
+                output += more
+        os.close(ours)
         assert b"finished" in output
         return output
 
@@ -259,8 +266,17 @@ def test_stored_runs(lab, stored):
 
 
 def test_what_a_plain_script_did_since_its_checkpoint_is_redone(lab):
-    script = lab.script("import kit, time\ntime.sleep(1)\nif kit.once('fault'): kit.die()")
-    lab.run("--max-restarts", 1, "--checkpoint-dir", "saves", script)
+    script = lab.script("""
+        import kit, time
+        kit.wait_for("go")
+        time.sleep(1)
+        if kit.once("fault"):
+            kit.die()
+    """)
+    run = lab.start("--max-restarts", 1, "--checkpoint-dir", "saves", script)
+    lab.wait_for_events("sampled", activity="training")
+    lab.allow("go")
+    run.exits()
     assert lab.notes("fault")
     assert status(lab)["goodput"]["parts_s"]["redone"] > 0.3
 

@@ -91,10 +91,28 @@ def damage_checkpoint(site, chance):
         newest = list(site.journal.entries.values())[-2:]
         return sum(entry.attempt not in site.damaged for entry in newest) == 2
 
+    def a_newer_is_staged():
+        site.journal.refresh()
+        step = list(site.journal.entries.values())[-1].step
+        staged = (site.lab.run_dir / "staging").glob("*-step-*")
+        return any(int(path.name.rpartition("-")[2]) > step for path in staged)
+
+    def freeze_between_saves():
+        """If the veteran led, it would commit a staged one on waking, and read that."""
+        if a_newer_is_staged():
+            return False
+        for name in NODES:
+            site.cluster.signal_all_of(name, signal.SIGSTOP)
+        agents = [psutil.Process(run.pid) for run in site.cluster.nodes.values()]
+        wait_until(lambda: all(a.status() == psutil.STATUS_STOPPED for a in agents), "a freeze")
+        if not a_newer_is_staged():
+            return True
+        for name in NODES:
+            site.cluster.signal_all_of(name, signal.SIGCONT)
+        return False
+
     wait_until(two_are_good, "two checkpoints in a row that are not damaged")
-    for name in NODES:
-        site.cluster.signal_all_of(name, signal.SIGSTOP)
-    site.journal.refresh()
+    wait_until(freeze_between_saves, "a moment between two saves")
     *older, newest = site.journal.entries.values()
     files = sorted((site.lab.run_dir / newest.folder).glob("*"))
     if files and older:
