@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 
 from outlast.core import blame
 from outlast.core.catalog import Catalog, Entry
-from outlast.core.messages import Join, StoreCall
+from outlast.core.context import Context
+from outlast.core.hangs import HangWatch
+from outlast.core.messages import Join, Pulse, StoreCall
 from outlast.core.metrics import Curve
 from outlast.core.policy import Bench
 from outlast.core.roster import Node, Worker, assign_ranks
 from outlast.core.store import Store
-from outlast.core.values import Death, Failure, Score
+from outlast.core.values import Death, Failure, Score, Settings
 from simulator.world import World
 
 
@@ -143,3 +145,18 @@ def test_memory_is_blamed_only_with_evidence(monkeypatch, tmp_path):
     assert [watch.claim(), watch.claim()] == [True, False]
     killed = Failure(0, "host", Death(signal="SIGKILL", out_of_memory=True))
     assert "out of memory" in blame.headline(killed)
+
+
+@pytest.mark.parametrize(
+    ("last_pulses", "culprits"), [((0, 8, 10), [0]), ((0, 1, 10), [0, 1]), ((10, 8, 10), [1])]
+)
+def test_a_short_pause_is_not_blamed_beside_a_long_silence(last_pulses, culprits):
+    context = Context(Settings(), "run", 1, "node", now=0)
+    node = Node("node", Join("host", "address", 3, 1), "address")
+    watch, workers = HangWatch(context), [Worker(str(r), node, r, r, 0) for r in range(3)]
+    for context.now in range(11):
+        for worker in workers:
+            if context.now <= last_pulses[worker.rank]:
+                watch.on_pulse(worker, Pulse(waiting=True))
+    watch.check(workers, 10, kill=True)
+    assert [worker.rank for worker in workers if worker.hang] == culprits

@@ -148,3 +148,14 @@ def test_a_crash_while_saving_is_told(lab):
     lab.wait_for_notes("up")
     run.signal(signal.SIGTERM)
     assert "ZeroDivisionError: division by zero; it was being stopped" in run.exits(75).output
+
+
+def test_a_signal_during_the_launchers_exit_leaves_its_exit_code(lab):
+    code = """
+        import atexit, os, signal, sys
+        from outlast.cli.main import main
+        atexit.register(lambda: os.kill(os.getpid(), signal.SIGTERM) or print("signalled"))
+        sys.exit(main())
+    """
+    run = lab.spawn(sys.executable, lab.script(code), "run", "--no-python", "true")
+    assert "signalled" in run.exits(0).output

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import os
 import resource
 import secrets
 import signal
 import socket
+import threading
 from collections.abc import Awaitable, Coroutine
 from typing import Any, assert_never
 
@@ -34,14 +36,30 @@ _FLUSH_S = 30.0
 
 
 def run(launch: Launch) -> m.Dismiss:
-    """When it returns, no process that it started is left."""
+    """When it returns, no process that it started is left, and this one has only to exit."""
 
     async def main() -> m.Dismiss:
         with contextlib.ExitStack() as stack:
             ports = [launch.store_port, *launch.worker_ports]
-            return await Agent(launch, [_reserve(stack, launch, port) for port in ports]).run()
+            outcome = await Agent(launch, [_reserve(stack, launch, port) for port in ports]).run()
+        _settle_exit(launch, outcome.code)
+        return outcome
 
     return asyncio.run(main())
+
+
+def _settle_exit(launch: Launch, code: int) -> None:
+    """Neither a late stop signal nor a thread that hangs on storage may change how this ends."""
+    for number in _stop_signals(launch):
+        asyncio.get_running_loop().remove_signal_handler(number)
+        signal.signal(number, signal.SIG_IGN)
+    deadline = threading.Timer(_FLUSH_S, os._exit, [code])
+    deadline.daemon = True
+    deadline.start()
+
+
+def _stop_signals(launch: Launch) -> set[signal.Signals]:
+    return {signal.Signals[name] for name in (*launch.stop_signals, "SIGUSR1")}
 
 
 def _reserve(stack: contextlib.ExitStack, launch: Launch, port: int) -> int:
@@ -192,10 +210,9 @@ class Agent:
     # Signals.
 
     def _handle_signals(self) -> None:
-        for name in {*self._launch.stop_signals, "SIGUSR1"}:
-            number = signal.Signals[name]
+        for number in _stop_signals(self._launch):
             if signal.getsignal(number) != signal.SIG_IGN:
-                self._loop.add_signal_handler(number, self._on_signal, name)
+                self._loop.add_signal_handler(number, self._on_signal, number.name)
         self._loop.add_signal_handler(signal.SIGCHLD, lambda: self._forks.reap_orphans())
         # A broken invariant in a callback ends the node. asyncio would log it and go on.
         self._loop.set_exception_handler(self._on_loop_error)

@@ -45,7 +45,7 @@ class Uplink:
         self._token = handshake.find_token() if rendezvous.endpoint else b""
         self._errands = Errands("outlast-election")
         self._last: Endpoint | None = None
-        self._problem = ""
+        self._problem = f"{rendezvous.endpoint}: no answer" if rendezvous.endpoint else ""
         self.address = rendezvous.local_address
         self.election = Election(rendezvous, settings, node)
         self.coordinator: Coordinator | None = None
@@ -186,7 +186,6 @@ class Uplink:
                     literal = own is not None and not is_loopback(own)
                     return listener, own if own and literal else endpoint.host
         if self.address is None or (first and not rendezvous.etcd):
-            self._problem = f"{endpoint} is another machine's"
             return None
         return Listener(self.address if is_loopback(self.address) else "", 0), self.address
 

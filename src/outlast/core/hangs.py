@@ -79,7 +79,10 @@ class HangWatch:
         for pulse, _ in seen.values():
             for group, entered in pulse.collectives.items():
                 least[group] = min(least.get(group, entered), entered)
-        silent = [w for w in suspects if w not in seen or seen[w][1] < self._context.now - SILENT_S]
+        quiet_s = {w: self._context.now - seen[w][1] for w in suspects if w in seen}
+        # Beside one that froze long ago, a survivor's short pause is no evidence.
+        limit_s = max(SILENT_S, max(quiet_s.values(), default=0) / 2)
+        silent = [w for w in suspects if w not in seen or quiet_s[w] > limit_s]
 
         def waits(worker: Worker) -> bool:
             pulse = seen[worker][0]

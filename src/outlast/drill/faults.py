@@ -24,8 +24,8 @@ class Fault:
 
 
 def _kill(trial: Trial, victim: Process, _: random.Random) -> None:
-    trial.release()
     victim.signal(signal.SIGKILL)
+    trial.release()
 
 
 def _freeze(trial: Trial, victim: Process, _: random.Random) -> None:
@@ -93,8 +93,11 @@ def spring(
 
     def at_gate() -> bool:
         if trial.rows:
-            gated = any(row.holds == "gate" for row in trial.rows[-4096:])
-            return gated and len(trial.story.saves) >= saves
+            there = [row for row in trial.rows[-4096:] if row.step == step]
+            gated = any(row.holds == "gate" for row in there)
+            # A rank that is still in that step would have to redo it.
+            whole = gated and len({row.rank for row in there}) >= there[-1].size
+            return whole and len(trial.story.saves) >= saves
         return len(trial.saves) >= saves and any(save.step >= step for save in trial.saves)
 
     trial.wait_for(at_gate, "the fault could strike")

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from outlast import processes
+from outlast.checkpoints.inventory import Inventory
 from outlast.checkpoints.storage import open_storage
 from outlast.checkpoints.verification import newest_saved, verify
 from outlast.drill.subject import Subject
@@ -184,9 +185,20 @@ class Trial:
             written = os.stat(newest.path).st_mtime_ns if os.path.isfile(newest.path) else None
             key = newest, written if newest.step is None else None
             if key not in self._seen and verify(newest.path, quick=True).good:
+                if newest.step is not None:
+                    self._note_overtaken(folder, newest.step)
                 self._seen.add(key)
                 step = len(self.saves) + 1 if newest.step is None else newest.step
                 self.saves.append(Save(step, newest.path, time.time()))
+
+    def _note_overtaken(self, folder: str, newest: int) -> None:
+        """Saves that were the newest only between two looks."""
+        for saved in reversed(Inventory.take(folder).saved):
+            if saved.step is None or saved.step >= newest or (saved, None) in self._seen:
+                continue
+            if verify(saved.path, quick=True).good:
+                self._seen.add((saved, None))
+                self.saves.append(Save(saved.step, saved.path, time.time()))
 
 
 def _written_at(path: str) -> float:

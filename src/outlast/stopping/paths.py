@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 
-from outlast.checkpoints.storage import is_url
+from outlast.checkpoints.storage import is_url, lies_in
 from outlast.platforms.containers import Container
 from outlast.processes import Process
 from outlast.stopping.order import StopResult
@@ -67,7 +67,7 @@ class Paths:
         own = os.path.abspath(location)
         mapped = self._container.host_path(inner)
         shared = any(
-            os.path.isabs(source) and os.path.commonpath([source, own]) == source
+            os.path.isabs(source) and lies_in(own, source)
             for source in map(os.path.normpath, self._container.mounts.values())
         )
         if mapped is None:

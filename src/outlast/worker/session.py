@@ -330,6 +330,9 @@ class Session:
                 stack.enter_context(signals.noted())
                 probe.vitals.enrich = self._enrich
                 stack.callback(setattr, probe.vitals, "enrich", None)
+            elif "GLOO_SOCKET_IFNAME" not in os.environ:
+                # A job that this process starts later would be held to loopback.
+                stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
             yield
 
 
