@@ -14,7 +14,7 @@ from support.cluster import numbers, start_etcd
 from support.runs import free_port
 from support.training import result, trainer, undisturbed
 
-QUICK = ("--node-timeout", 4)
+QUICK = ("--node-timeout", 6)
 LONG = {"last": 410, "slow": 0.4}  # A hundred steps, until the test says "hurry".
 LONG_TOTAL = sum(range(11, 411))
 
@@ -44,7 +44,7 @@ def test_a_node_that_vanishes_is_dropped_at_the_timeout_and_rejoins(network, lab
     training_at(lab, 3, "c")
     network.hosts.cut("c", "ab")
     training_at(lab, 2, "ab")
-    assert "silent for 4 s" in lab.events("node_left")[0]["reason"]
+    assert "silent for 6 s" in lab.events("node_left")[0]["reason"]
     network.hosts.heal()
     training_at(lab, 3, "abc")
     finish(network, "abc")

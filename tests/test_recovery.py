@@ -63,7 +63,7 @@ def test_kills_during_another_recovery(lab):
         ["backward", 5, 3], ["restore", 5, 2],
         ["forward", 8, 0], ["entry", 8, 0], ["entry", 8, 1],
     ]  # fmt: skip
-    lab.run(*FOUR, *trainer(faults=faults))
+    lab.run(*FOUR, *trainer(faults=faults, lockstep=True))
     assert result(lab)["digest"] == undisturbed()["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
     assert_no_worker_went_back(lab)
@@ -93,7 +93,7 @@ def test_a_collective_after_the_optimizer_step_does_not_cost_more_steps(lab):
 
 
 def test_when_no_rank_is_whole_all_go_back_to_the_snapshot(lab):
-    faults = [["updated", 5, rank, "raise"] for rank in range(2)]
+    faults = [["updated", 5, rank, "meet", "raise"] for rank in range(2)]
     lab.run("--nproc-per-node", 2, "--snapshot-every", 2, *trainer(faults=faults))
     assert len(lab.notes("fault")) == 2
     assert lab.events("group_formed", source="memory", step=4)
@@ -120,7 +120,7 @@ def test_batchnorm_ema_a_fused_optimizer_and_a_grad_scaler_recover(lab):
 
 
 def test_a_script_with_its_own_process_group_restarts_from_memory(lab):
-    options = trainer(faults=[["backward", 7, 1]], own_group=True)
+    options = trainer(faults=[["backward", 7, 1]], own_group=True, lockstep=True)
     lab.run("--nproc-per-node", 2, "--snapshot-every", 3, *options)
     assert len(lab.notes("fault")) == 1
     assert len(lab.notes("started")) == 4
@@ -174,7 +174,7 @@ def test_survivors_go_on_while_the_replacement_starts(lab):
 
 
 def test_a_job_that_cannot_go_on_saves_what_its_survivors_hold(lab):
-    command = [*FOUR, "--max-restarts", 0, *trainer(faults=[["backward", 5, 2]])]
+    command = [*FOUR, "--max-restarts", 0, *trainer(faults=[["backward", 5, 2]], lockstep=True)]
     run = lab.run(*command, code=1)
     assert "rank 2" in run.said[-1]
     assert "resumes from step-00000005" in run.output
@@ -286,3 +286,34 @@ def test_fifty_recoveries_leave_descriptors_threads_and_memory_flat(lab):
             [entry[measure] for entry in part] for part in (entries[5:15], entries[-10:])
         )
         assert statistics.median(after) <= statistics.median(before) + slack, measure
+
+
+@pytest.mark.parametrize("how", ["dies", "raises"])
+def test_with_its_own_process_group_a_culprit_is_named_though_its_peer_reports_first(lab, how):
+    script = """
+        import os, socket, sys, kit, outlast, psutil, torch.distributed as dist
+        dist.init_process_group("gloo")
+
+        @outlast.elastic
+        def train(state):
+            dist.barrier()
+            if state.rank == 1 and sys.argv[1] == "raises":
+                raise KeyError("planted")
+            if state.rank == 1:  # As in any death, its sockets close before its exit is seen.
+                for peer in psutil.Process().net_connections("tcp"):
+                    if peer.raddr:
+                        socket.socket(fileno=os.dup(peer.fd)).shutdown(socket.SHUT_RDWR)
+                kit.wait_for("lost")
+                kit.die()
+            try:
+                dist.barrier()
+            finally:
+                kit.once("lost")
+
+        train(outlast.State())
+    """
+    run = lab.run("--nproc-per-node", 2, "--max-restarts", 0, lab.script(script), how, code=1)
+    (failed,) = lab.events("worker_failed")
+    assert failed["failure"]["rank"] == 1
+    assert "being stopped" not in run.output
+    assert run.said[-1].startswith("rank 1 on")

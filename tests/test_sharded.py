@@ -42,7 +42,8 @@ def test_load_gives_whole_tensors(saved_by_four):
 
 def test_a_kill_goes_back_to_the_snapshot_and_an_error_loses_no_step(lab):
     faults = [["backward", 5, 1], ["forward", 9, 0, "raise"]]
-    lab.run("--nproc-per-node", 3, "--snapshot-every", 2, *trainer(faults=faults, **FSDP))
+    command = trainer(faults=faults, lockstep=True, **FSDP)
+    lab.run("--nproc-per-node", 3, "--snapshot-every", 2, *command)
     assert len(lab.notes("fault")) == 2
     assert len(lab.notes("started")) == 4
     assert lab.events("group_formed", source="memory")[0]["step"] == 4

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import os
 import pathlib
 
 import msgspec
@@ -242,3 +243,8 @@ def test_a_wrapper_trains_and_can_be_copied_as_a_stock_one(options):
 
     assert torch.equal(train(outlast.State(model=model)), model.weight)
     assert model.weight.grad.tolist() == [[3, 3]]
+
+
+def test_one_worker_is_held_to_loopback_only_inside_its_function():
+    inside = outlast.elastic(lambda _: os.environ["GLOO_SOCKET_IFNAME"])(outlast.State())
+    assert (inside, os.environ.get("GLOO_SOCKET_IFNAME")) == ("lo", None)

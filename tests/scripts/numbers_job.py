@@ -31,6 +31,8 @@ class Spy:
 def strike(kind):
     if kind == "once" and not kit.once(f"fault-{node}"):
         return
+    for other in options["faulty"] if kind == "once" else ():
+        kit.wait_for(f"fault-{other}")  # Or this error could interrupt it before its own.
     kit.note("fault", node=node)
     if kind in ("once", "always"):
         raise RuntimeError("a planted error")
@@ -50,6 +52,8 @@ def take(state, numbers):
     if state.step == options.get("pause_at") and not kit.allowed("go"):
         kit.note("paused", node=node)
         kit.wait_for("go")
+        while "park" not in state._steps._control._plans.get(state.step + 1, ()):
+            time.sleep(0.005)  # The newcomers are logged before all have agreed to take them in.
     dist.barrier()
     fault = options.get("fault") if faulty and state.step == 2 else None
     if fault in ("once", "always", "fatal", "kill", "loop"):

@@ -1,6 +1,6 @@
 """A small training with faults on request. Its one argument is a JSON object of options.
 
-A fault is [point, step, rank] or [point, step, rank, "raise"], and strikes once.
+A fault is [point, step, rank], perhaps followed by "meet" or "raise" or both, and strikes once.
 """
 
 import copy
@@ -30,14 +30,14 @@ def at(point, step=None):
     for number, (where, when, rank, *how) in enumerate(options.get("faults", [])):
         due = (where, rank) == (point, int(os.environ.get("RANK", 0))) and when in (step, None)
         if due and (options.get("repeat") or kit.once(f"fault-{number}")):
-            if how == ["raise"]:
-                kit.note("fault", point=point, step=step)
-                raise RuntimeError("a planted error")
-            if how == ["meet"]:  # Then die together with the others that have this point.
+            if "meet" in how:  # Then fail together with the others that have this point.
                 kit.once(f"{point}-{step}-{rank}")
                 for other in options["faults"]:
                     if other[:2] == [where, when]:
                         kit.wait_for(f"{point}-{step}-{other[2]}")
+            if "raise" in how:
+                kit.note("fault", point=point, step=step)
+                raise RuntimeError("a planted error")
             kit.die(point=point, step=step)
 
 
@@ -168,6 +168,9 @@ def train(state):
         model = outlast.ddp(state.model, bucket_cap_mb=0.002)
     for step in state.data:
         now["step"] = state.step
+        if options.get("lockstep"):  # A fault finds all in its step, their snapshots delivered.
+            state._steps._capturer.finish()
+            dist.barrier()
         if state.step == options.get("pause_at"):
             kit.note("paused")
             kit.wait_for("go")

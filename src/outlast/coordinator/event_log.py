@@ -1,5 +1,6 @@
 """``events.jsonl``. Writing it never holds up a decision, and failing to never ends a run."""
 
+import asyncio
 import contextlib
 import os
 import time
@@ -27,6 +28,9 @@ class EventLog:
         line = msgspec.json.encode(fields) + b"\n"
         if self._errands.backlog < _BACKLOG_LIMIT:
             self._errands.run(lambda: self._write(line))
+
+    async def flush(self, timeout_s: float) -> None:
+        await asyncio.wait([self._errands.run(self._upload)], timeout=timeout_s)
 
     async def close(self, timeout_s: float, *, upload: bool) -> None:
         if upload:

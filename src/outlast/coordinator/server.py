@@ -32,6 +32,7 @@ RENEWALS_PER_LEASE = 6
 CLOSING_TIMEOUT_S = 60.0
 TICK_S = 0.5
 ASLEEP_AFTER_S = 2.0  # With no event for this long, in spite of the ticks, we were suspended.
+_EVENTS_PATIENCE_S = 5.0
 _NARRATE_TO_NODES = 32  # In a larger job only the coordinator's console tells the story.
 
 
@@ -135,6 +136,7 @@ class Coordinator:
             if self._farewell is not None:
                 job, text = self._job, self._farewell.text
                 resigned = Resigned(code, text, job.furthest_step, job.keeps_checkpoints)
+            await self._events.flush(_EVENTS_PATIENCE_S)  # Who sees the end can read its story.
             self._storage_errands.run(lambda: self._election.resign(resigned))
             if not await self._storage_errands.finish(CLOSING_TIMEOUT_S):
                 self._say(

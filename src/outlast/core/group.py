@@ -41,6 +41,8 @@ from outlast.core.values import Death, ExitCode, Raised
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
 RAISE_GRACE_S = 0.25
 UNEXPLAINED_BREAKS = 5
+CULPRIT_PATIENCE_S = 5.0
+HANDOVER_PATIENCE_S = 10.0
 
 
 class Group:
@@ -66,6 +68,7 @@ class Group:
         self.own_group = False
         self.failed_at: float | None = None
         self._unexplained = 0
+        self._cause_known = False
         self._safekeeping = Safekeeping(context, saves, self.parked)
 
     @property
@@ -90,9 +93,14 @@ class Group:
         self.step = max(self.step or 0, step)
 
     def note_failure(self, at: float | None = None) -> None:
-        self._unexplained = 0
+        self._unexplained, self._cause_known = 0, True
         if self.failed_at is None:
             self.failed_at = self._context.now if at is None else at
+
+    def awaits_culprit(self) -> bool:
+        """A peer can feel a failure before its cause has exited, and a restart would hide that."""
+        unknown = self._leavers() or (self.training and not self._cause_known)
+        return bool(unknown) and not self._context.due("culprit", CULPRIT_PATIENCE_S)
 
     def lose(self, worker: Worker) -> None:
         """The worker is gone, or will take no further part."""
@@ -296,13 +304,15 @@ class Group:
         return [w for node in nodes for w in node.workers.values() if not w.dismissed]
 
     def _see_off_draining_nodes(self) -> bool:
-        """Returns whether they need nothing more."""
-        workers = self._draining_workers()
+        """Returns whether the others can regroup."""
+        context, workers = self._context, self._draining_workers()
         if workers and not self._safekeeping.secure(durable=True):
             return False
         for worker in workers:
             self._release(worker, Release(ExitCode.STOPPED))
-        return True
+        # A handover would break a new group in mid-step, so that is left to the successor.
+        hands_over = context.own_node in context.roster.draining
+        return not hands_over or context.due("handover", HANDOVER_PATIENCE_S)
 
     def _regroup(self) -> None:
         context, saves = self._context, self._saves
@@ -361,7 +371,7 @@ class Group:
             context.log(GroupFormed(context.generation, *size, choice.step, now.origin, resized))
         self.training, self.step = dict.fromkeys(ranked), choice.step
         self.parked.clear()
-        self._intact, self._interrupted = True, False
+        self._intact, self._interrupted, self._cause_known = True, False, False
         self._newcomers = 0
         self._unexplained += 1
         self._safekeeping.begin()

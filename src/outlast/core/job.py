@@ -119,7 +119,8 @@ class Job(Facts):
         if context.ending is None:
             self._gathering.wait_if(group.short)
         if group.needs_restart and context.ending is None:
-            self._restart_group(group)
+            if not group.awaits_culprit():
+                self._restart_group(group)
         elif group.released:
             self.group = None  # The rest of the script runs as a gang.
             finished = context.ending_is(ExitCode.FINISHED) and context.roster.workers
@@ -127,6 +128,7 @@ class Job(Facts):
 
     def _restart_group(self, group: Group) -> None:
         context = self.context
+        context.cancel("culprit")
         if not self._inquest.allow_restart(group.failed_at):
             return
         for worker in context.roster.workers.values():
