@@ -8,12 +8,17 @@ import signal
 import socket
 import sys
 import termios
+from importlib.metadata import version
 
 import pytest
 
 from support.runs import OUTLAST, differences, free_port, wait_until
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+as_torchrun = pytest.mark.skipif(
+    tuple(map(int, version("torch").split(".")[:2])) < (2, 13),
+    reason="the contract is torchrun 2.13's; an older one lacks some of its flags and variables",
+)
 
 REPORT = """
     import atexit, os, resource, signal, sys, threading
@@ -59,6 +64,7 @@ def views(lab, volatile=VOLATILE):
     return notes
 
 
+@as_torchrun
 @pytest.mark.parametrize(
     ("arguments", "env"),
     [
@@ -81,6 +87,7 @@ def test_workers_see_what_they_see_under_torchrun(lab, arguments, env):
 
 
 @pytest.mark.long
+@as_torchrun
 def test_a_fresh_interpreter_sees_the_same_and_a_named_port_is_kept(lab):
     arguments = ["--master-port", free_port(), "--nproc-per-node", 2, lab.script(REPORT)]
     volatile = VOLATILE - {"MASTER_ADDR", "MASTER_PORT"}
@@ -92,6 +99,7 @@ def test_a_fresh_interpreter_sees_the_same_and_a_named_port_is_kept(lab):
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 @pytest.mark.long
+@as_torchrun
 def test_two_nodes_see_what_they_see_under_torchrun(lab, backend):
     all_reduce = """
     torch.distributed.init_process_group("gloo")
@@ -119,6 +127,7 @@ def test_two_nodes_see_what_they_see_under_torchrun(lab, backend):
     assert len(os.listdir(lab.folder / "outlast-runs")) == 1
 
 
+@as_torchrun
 def test_redirects_tees_and_filters_give_torchruns_files_and_lines(lab):
     script = lab.script("""
         import os, time

@@ -1,8 +1,12 @@
 """The elastic loop across nodes: one worker each sums the numbers 11 to 30 to 410."""
 
+import signal
+
+import psutil
 import pytest
 
 from support.cluster import numbers
+from support.runs import wait_until
 
 STRICT = ("--max-restarts", 0)
 
@@ -127,10 +131,19 @@ def test_given_rates_travel(cluster, lab):
     assert rates == {0: (1, False), 1: (0.95, False), 2: (0.42, True), 3: (None, False)}
 
 
+def has_dialled(run):
+    return any(each.raddr for each in psutil.Process(run.pid).net_connections("tcp"))
+
+
 def test_three_nodes_of_a_minimum_of_four_time_out(cluster, lab):
     # The workers start only at the timeout, and have this grace to import torch and hear of it.
-    flags = ["--join-timeout", 10, "--failure-grace", "1h"]
-    runs = cluster.start("abc", "4:5", *STRICT, *flags, *numbers())
+    flags = ["--join-timeout", 10, "--failure-grace", "1h", "--node-timeout", "1h"]
+    runs = cluster.start("a", "4:5", *STRICT, *flags, *numbers())
+    runs[0].signal(signal.SIGSTOP)  # Its clock stands while the others start, however slowly.
+    runs += cluster.start("bc", "4:5", *STRICT, *flags, *numbers())
+    for run in runs[1:]:
+        wait_until(lambda run=run: has_dialled(run), "a node's call")
+    runs[0].signal(signal.SIGCONT)
     cluster.exit("abc", code=1)
     assert len(lab.notes("join timeout")) == 3
     for text in [run.said[-1] for run in runs] + [n["text"] for n in lab.notes("join timeout")]:
