@@ -7,6 +7,8 @@ files go to ``TMPDIR``, which should be a real disk.
 import importlib
 import re
 import sys
+import time
+import traceback
 
 import isolation
 from common import DOCS, rows
@@ -19,7 +21,20 @@ def write_table(part):
     page, mark = DOCS / "performance.md", f"<!-- benchmarks/{part}.py writes this table. -->\n\n"
     table = mark + "\n".join([HEAD, *rows]) + "\n"
     page.write_text(re.sub(re.escape(mark) + r"(\|.*\n)*", lambda _: table, page.read_text()))
+
+
+def measure(part):
+    """A peer that fails must not cost the other parts their hour."""
+    began = time.monotonic()
     rows.clear()
+    try:
+        importlib.import_module(part).main()
+    except Exception:
+        traceback.print_exc()
+        return False
+    write_table(part)
+    print(f"{part} took {time.monotonic() - began:.0f} s", flush=True)
+    return True
 
 
 if __name__ == "__main__":
@@ -28,6 +43,5 @@ if __name__ == "__main__":
     if not isolation.is_isolated():
         sys.exit(isolation.run_isolated([sys.executable, *sys.argv]))
     print(HEAD)
-    for part in sys.argv[1:] or PARTS:
-        importlib.import_module(part).main()
-        write_table(part)
+    failed = [part for part in sys.argv[1:] or PARTS if not measure(part)]
+    sys.exit(f"these parts failed, and keep their tables: {', '.join(failed)}" if failed else 0)

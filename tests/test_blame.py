@@ -28,6 +28,7 @@ JOB = """
         loss.backward()
     kit.note("done")
     dist.destroy_process_group()
+    os._exit(0)  # On a busy machine, torch takes longer to unload than these hang timeouts.
 """
 DDP = "model = torch.nn.parallel.DistributedDataParallel(model)"
 HANGS = {
@@ -223,3 +224,13 @@ def test_a_suspended_job_is_not_hung(lab):
     lab.allow("end")
     run.exits()
     assert not lab.events("hung")
+
+
+def test_asking_for_the_stack_of_a_worker_that_is_exiting_does_not_kill_it(lab):
+    script = lab.script("""
+        import ctypes
+        from outlast.worker.link import DUMP_SIGNAL
+        libc = ctypes.CDLL(None)  # C's exit handlers run once Python has removed its own.
+        libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
+    """)
+    assert lab.run(script).said[-1] == "finished"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import outlast
 from support.bucket import Bucket
@@ -397,3 +398,26 @@ def test_a_run_in_s3_resumes_deletes_and_outlasts_failing_uploads(lab):
         "print(bytes(obstore.get(store, 'one/events.jsonl').bytes()))"
     )
     bucket.close()
+
+
+def test_a_copy_that_training_waits_for_is_whole_and_checked_on_both_its_threads(lab):
+    script = """
+        import torch, outlast
+        values = {f"p{n}": torch.arange(2.0**17) + n for n in range(128)}
+
+        @outlast.elastic
+        def train(state):
+            state.commit(checkpoint=True)
+            for weight in list(state.model.values())[60:64]:
+                weight.data[-1], was = float("nan"), weight[-1].item()
+                state.commit(checkpoint=True)
+                weight.data[-1] = was
+            state.commit(checkpoint=True)
+
+        train(outlast.State(model=torch.nn.ParameterDict(values)))
+    """
+    lab.run(lab.script(script))
+    flags = [event["finite"] for event in lab.events("checkpoint_committed")]
+    assert flags == [True, False, False, False, False, True]
+    saved = outlast.load(lab.run_dir)["model"]
+    assert all(saved[f"p{n}"].equal(torch.arange(2.0**17) + n) for n in range(128))

@@ -35,15 +35,16 @@ def lost_to_a_save(step, is_saving, before_round):
 
     ``step(save)`` makes one step, and perhaps starts a save.
     """
-    idle, rounds = [], []
+    lost = []
     for _ in range(WARM_UP + ROUNDS):
         before_round()
-        idle += [timed(lambda: step(False)) for _ in range(IDLE_STEPS)]
-        rounds.append([timed(lambda: step(True)), timed(lambda: step(False))])
+        before = [timed(lambda: step(False)) for _ in range(IDLE_STEPS)][-1]
+        times = [timed(lambda: step(True)), timed(lambda: step(False))]
         while is_saving():
-            rounds[-1].append(timed(lambda: step(False)))
-    baseline = statistics.median(idle)
-    return statistics.median(sum(times) - baseline * len(times) for times in rounds[WARM_UP:])
+            times.append(timed(lambda: step(False)))
+        # The machine's speed drifts, so each round has its own idle steps, one on either side.
+        lost.append(sum(times) - len(times) * (before + timed(lambda: step(False))) / 2)
+    return statistics.median(lost[WARM_UP:])
 
 
 def median_of(call, before=lambda: None):

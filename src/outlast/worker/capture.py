@@ -6,6 +6,9 @@ import mmap
 import os
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import torch
@@ -25,6 +28,7 @@ from outlast.worker.probe import vitals
 
 Need = Literal["snapshot", "periodic", "must"]
 _PREPARE_FROM_BYTES = 16 * 2**20
+_TWO_THREADS_FROM_BYTES = 16 * 2**20
 
 
 class Part:
@@ -57,6 +61,7 @@ class Capturer:
         self._maps_lock = threading.Lock()
         self._copied = threading.Event()
         self._copied.set()
+        self._awaited = False  # Training stands still for this copy.
         self._thread: threading.Thread | None = None
         self._preparer: threading.Thread | None = None
         self._closed = False
@@ -68,7 +73,7 @@ class Capturer:
         assert image is not None
         stamp, part, durable = order.stamp, order.part, order.durable
         self.finish()
-        self.last = stamp
+        self.last, self._awaited = stamp, need == "must"
         self._copied.clear()
         ready = _mark_streams(image)
 
@@ -101,6 +106,7 @@ class Capturer:
     def wait(self) -> None:
         """Returns once the live tensors may change."""
         if not self._copied.is_set():
+            self._awaited = True
             with vitals.saving():
                 self._copied.wait()
 
@@ -141,23 +147,30 @@ class Capturer:
     ) -> bool:
         """Returns whether the weights are finite. In a ``hurry``, that is checked afterwards."""
         unchecked: list[torch.Tensor] = []
-        finite = True
+        verdicts: list[bool] = []
+
+        def copy(piece: shards.Piece, offset: int) -> None:
+            target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
+            _copy(target, tensors.local(part.sources[piece.name]))
+            if not image.must_be_finite(piece.name):
+                return
+            if hurry or ready:
+                unchecked.append(target)
+            else:  # While it is in the cache.
+                verdicts.append(tensors.is_finite(target))
+
         with torch.no_grad(), _side_streams(ready):
             if lent.on_disk:
-                finite = _write_file(lent.path, part, image)
+                verdicts.append(_write_file(lent.path, part, image))
             else:
                 buffer = self._map(lent.path, part.layout.size_bytes, pin=bool(ready))
                 buffer[: len(part.head)].numpy()[:] = memoryview(part.head)
-                for piece, offset in part.layout.pieces:
-                    target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
-                    _copy(target, tensors.local(part.sources[piece.name]))
-                    unchecked += [target] * image.must_be_finite(piece.name)
-                    if unchecked and not hurry and not ready:  # While it is in the cache.
-                        finite &= tensors.is_finite(unchecked.pop())
+                worth_it = not ready and part.layout.size_bytes >= _TWO_THREADS_FROM_BYTES
+                _for_each(part.layout.pieces, copy, lambda: worth_it and self._awaited)
         if not keeper.whole:
             raise StateError("a weight changed outside the optimizer's step while it was copied")
         self._copied.set()
-        return finite and all(map(tensors.is_finite, unchecked))
+        return all(verdicts) and all(map(tensors.is_finite, unchecked))
 
     def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
         """Mappings are kept: their page tables are half the cost of a first touch."""
@@ -203,6 +216,30 @@ def _side_streams(ready: Marks) -> contextlib.ExitStack:
         stack.enter_context(torch.cuda.stream(stream))
         stack.callback(stream.synchronize)
     return stack
+
+
+def _for_each(
+    pieces: list[tuple[shards.Piece, int]],
+    copy: Callable[[shards.Piece, int], None],
+    core_is_idle: Callable[[], bool],
+) -> None:
+    """One core cannot use all of the memory's bandwidth, so a second thread joins in if it may."""
+    pending = deque(pieces)
+
+    def work(until: Callable[[], bool] = lambda: False) -> None:
+        while not until():
+            try:
+                placed = pending.popleft()
+            except IndexError:
+                return
+            copy(*placed)
+
+    work(until=core_is_idle)
+    if pending:
+        with ThreadPoolExecutor(1, "outlast-capture") as pool:
+            other = pool.submit(work)
+            work()
+            other.result()
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -50,6 +50,7 @@ class AgentLink:
         self._page = mmap.mmap(page, STEP.size)
         # These handlers are C, and so work while another thread keeps the GIL.
         libc = ctypes.CDLL(None)
+        libc.signal(int(DUMP_SIGNAL), libc.getpid)  # Harmless, for when Python removes its own.
         libc.signal(int(DUMP_AND_PAUSE_SIGNAL), libc.pause)
         faulthandler.register(DUMP_SIGNAL, page, all_threads=False)
         faulthandler.register(DUMP_AND_PAUSE_SIGNAL, page, all_threads=False, chain=True)
