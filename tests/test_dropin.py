@@ -188,6 +188,14 @@ def test_every_flag_of_the_installed_torchrun_is_accepted_in_each_spelling():
             assert (ours[spelling].parse is None) == (action.nargs == 0), spelling
 
 
+def test_the_prefix_of_teed_lines_comes_from_the_flag_or_else_the_variable(lab):
+    command = ["--tee", 1, "--no-python", "echo", "text"]
+    env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}/${local_rank} "}
+    assert "default/0 text" in lab.run(*command, env=env).output
+    run = lab.run("--log_line_prefix_template", "${hostname}:${rank}: ", *command, env=env)
+    assert f"{socket.gethostname()}:0: text" in run.output
+
+
 def test_empty_pet_variables_count_as_unset_and_the_command_line_wins(lab):
     script = lab.script("import kit, os; kit.note('size', size=os.environ['WORLD_SIZE'])")
     empty = dict.fromkeys(["PET_STANDALONE", "PET_NNODES", "PET_RDZV_CONF", "PET_MASTER_PORT"], "")

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import sys
 import time
 import uuid
@@ -23,6 +24,7 @@ from outlast.forkserver.protocol import Program
 from outlast.platforms import devices, flags, programs, resuming
 
 _SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+_PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
 
@@ -220,9 +222,12 @@ class Torchrun:
         shown = not given["local_ranks_filter"] or local_rank in given["local_ranks_filter"]
         if attempt is None or not (tee or redirect):
             return Route(console=shown)
-        template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        template = given["log_line_prefix_template"] or os.environ.get(_PREFIX_VARIABLE)
         prefix = Template(template or "[${role_name}${local_rank}]:").safe_substitute(
-            role_name=given["role"], rank=spawn.rank, local_rank=local_rank
+            role_name=given["role"],
+            rank=spawn.rank,
+            local_rank=local_rank,
+            hostname=socket.gethostname(),
         )
         filters = tuple(given[f"duplicate_{stream}_filters"]) if tee and shown else ()
         return Route(

@@ -75,6 +75,12 @@ _FLAGS = [
     Flag("--log-dir", str, "the root of torchrun's log tree", metavar="DIR"),
     Flag("--redirects", _streams, "to files: 1 stdout, 2 stderr, 3 both", "0", "N", ("-r",)),
     Flag("--tee", _streams, "likewise, and to the console with a prefix", "0", "N", ("-t",)),
+    Flag(
+        "--log-line-prefix-template",
+        str,
+        "that prefix, with ${role_name}, ${local_rank}, ${rank} and ${hostname}",
+        metavar="TEXT",
+    ),
     Flag("--local-ranks-filter", flags.listed(flags.whole(0)), "ranks on the console", "", "R,..."),
     Flag(
         "--duplicate-stdout-filters", flags.listed(str), "copy tee'd lines with these", "", "TEXT"
@@ -85,6 +91,7 @@ _FLAGS = [
     Flag("--master-port", flags.whole(0, 65535), "its port (default: 29500)", metavar="PORT"),
     Flag("--local-addr", flags.host, "the address at which peers reach this node", metavar="HOST"),
     Flag("--logs-specs", str, NO_EFFECT, metavar="NAME"),
+    Flag("--print-completion", str, NO_EFFECT, metavar="SHELL"),
     Flag(
         "--numa-binding",
         flags.one_of("node", "socket", "exclusive", "core-complex"),
@@ -106,7 +113,7 @@ _FLAGS = [
 
 FLAGS = [
     flag
-    if flag.name in ("--logs-specs", "--numa-binding")
+    if flag.name in ("--logs-specs", "--numa-binding", "--print-completion")
     else dataclasses.replace(flag, variable=f"PET_{flag.key.upper()}")
     for flag in _FLAGS
 ]
