@@ -17,7 +17,10 @@ TWO = ["--nproc-per-node", 2]
 
 @pytest.mark.long
 def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_weights(lab):
-    lab.spawn(sys.executable, SCRIPTS / "lightning_resumes.py").exits()
+    run = lab.spawn(sys.executable, SCRIPTS / "lightning_resumes.py")
+    for count in range(1, 16):  # Together they may take longer than one wait allows.
+        lab.wait_for_notes("fit", count)
+    run.exits()
     notes = lab.notes("fit") + lab.notes("resumed")
     assert [(n["case"], n.get("told")) for n in notes if n["got"] != n["want"]] == []
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
