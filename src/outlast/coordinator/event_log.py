@@ -32,9 +32,7 @@ class EventLog:
     async def flush(self, timeout_s: float) -> None:
         await asyncio.wait([self._errands.run(self._upload)], timeout=timeout_s)
 
-    async def close(self, timeout_s: float, *, upload: bool) -> None:
-        if upload:
-            self._errands.run(self._upload)
+    async def close(self, timeout_s: float) -> None:
         await self._errands.finish(timeout_s)
 
     def _write(self, line: bytes) -> None:

@@ -150,7 +150,7 @@ class Coordinator:
             if self._farewell is not None:
                 link.send(self._farewell)
             link.close()
-        await self._events.close(CLOSING_TIMEOUT_S if resign else 0, upload=resign)
+        await self._events.close(CLOSING_TIMEOUT_S if resign else 0)
         await self._storage_errands.finish(0 if resign else CLOSING_TIMEOUT_S)
         await self._lease_errands.finish(0)
         for link in self._links.values():
