@@ -69,6 +69,14 @@ def test_kills_during_another_recovery(lab):
     assert_no_worker_went_back(lab)
 
 
+def test_a_network_error_between_live_workers_costs_a_step(lab):
+    lab.run("--nproc-per-node", 2, *trainer(faults=[["forward", 4, 1, "cut"]]))
+    assert lab.notes("fault")
+    assert [event["step"] for event in lab.events("recovered", source="peers")] == [5]
+    assert len(lab.notes("started")) == 2
+    assert result(lab)["digest"] == undisturbed(2)["digest"]
+
+
 def test_two_and_three_kills_at_once(lab):
     faults = [["forward", 3, rank, "meet"] for rank in (0, 1)]
     faults += [["updated", 7, rank, "meet"] for rank in (0, 2, 3)]

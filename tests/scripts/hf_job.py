@@ -58,7 +58,7 @@ def make(callbacks, **options):
         "gradient_accumulation_steps": 2,
         "learning_rate": 0.01,
         "logging_steps": 1,
-        "use_cpu": True,
+        "use_cpu": not torch.cuda.is_available(),
         "disable_tqdm": True,
         "report_to": "none",
     }

@@ -69,7 +69,7 @@ class Model(pl.LightningModule):
 def make(**options):
     pl.seed_everything(0, verbose=False)
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": "gpu" if torch.cuda.is_available() else "cpu",
         "devices": int(os.environ.get("WORLD_SIZE", 1)),
         "max_epochs": 3,
         "accumulate_grad_batches": 2,

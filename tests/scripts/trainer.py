@@ -1,13 +1,17 @@
 """A small training with faults on request. Its one argument is a JSON object of options.
 
-A fault is [point, step, rank], perhaps followed by "meet" or "raise" or both, and strikes once.
+A fault is [point, step, rank], perhaps followed by "meet", a kind of ``fail`` or both, and strikes
+once. With no kind, the worker dies.
 """
 
+import contextlib
 import copy
 import hashlib
 import json
 import os
 import random
+import signal
+import socket
 import sys
 import time
 
@@ -19,6 +23,7 @@ from torch import nn
 
 import kit
 import outlast
+from outlast.worker import torch_private
 
 options = json.loads(sys.argv[1]) if sys.argv[1:] else {}
 device = torch.device(options.get("device", "cpu"))
@@ -35,10 +40,31 @@ def at(point, step=None):
                 for other in options["faults"]:
                     if other[:2] == [where, when]:
                         kit.wait_for(f"{point}-{step}-{other[2]}")
-            if "raise" in how:
-                kit.note("fault", point=point, step=step)
-                raise RuntimeError("a planted error")
-            kit.die(point=point, step=step)
+            kit.note("fault", point=point, step=step)
+            fail(how)
+
+
+def fail(how):
+    if "raise" in how:
+        raise RuntimeError("a planted error")
+    if "hang" in how:
+        kit.sleep_for_ever()
+    if "out of memory" in how:
+        torch.empty(2**42, device=device)
+    if "bad index" in how:  # On a GPU, every later call of this process fails too.
+        torch.ones(1, device=device)[torch.tensor([7], device=device)].item()
+    if "cut" in how:
+        cut_connections()
+    else:
+        os.kill(os.getpid(), signal.SIGSTOP if "freeze" in how else signal.SIGKILL)
+
+
+def cut_connections():
+    """As a network fails: every process lives on."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr:
+            with socket.socket(fileno=os.dup(connection.fd)) as sock, contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -95,7 +121,7 @@ def build():
 
         torch.manual_seed(0)
         model = Model()
-        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
         fully_shard(model.middle, mesh=mesh)
         fully_shard(model, mesh=mesh)
     parameters = list(model.parameters())
@@ -188,7 +214,7 @@ def train(state):
         update(state)
         at("updated")
         if options.get("late_collective"):
-            dist.all_reduce(torch.ones(1))
+            dist.all_reduce(torch.ones(1, device=device))
         if state.step + 1 == options.get("nan_at") and kit.once(f"nan-{state.rank}"):
             state.model.last.bias.data.fill_(float("nan"))
         saved = state.commit({"lr": 0.01}, checkpoint=state.step + 1 in options.get("save_at", []))
@@ -204,6 +230,7 @@ def train(state):
         if not kit.allowed("hurry"):
             time.sleep(options.get("slow", 0))
     at("end", 0)
+    kit.note("ended", collectives=torch_private.collectives())
     weights = flat(state.model.parameters()).tolist() if options.get("width", 32) < 100 else None
     scale = state.scaler.get_scale() if options.get("scaler") else None
     return {"digest": digest(state), "weights": weights, "scale": scale, "step": state.step}
@@ -211,6 +238,7 @@ def train(state):
 
 def die_while_forming():
     """After this rank has told the others its address, and before it has connected to them."""
+    from outlast.worker import groups
     from outlast.worker.store import GenerationStore
 
     wait = GenerationStore.wait
@@ -221,6 +249,8 @@ def die_while_forming():
         return wait(store, keys, *rest)
 
     GenerationStore.wait = wait_or_die
+    connect = groups._connect_nccl
+    groups._connect_nccl = lambda device: (at("connecting"), connect(device))
 
 
 if __name__ == "__main__":
@@ -228,7 +258,7 @@ if __name__ == "__main__":
     at("script")
     die_while_forming()
     if options.get("own_group"):
-        dist.init_process_group("gloo")
+        dist.init_process_group(options.get("backend", "gloo"))
     kit.note("result", **train(build if options.get("fsdp") or options.get("factory") else build()))
     if options.get("own_group"):
         dist.destroy_process_group()

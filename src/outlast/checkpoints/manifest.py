@@ -190,7 +190,7 @@ class CheckpointReader:
             raise Unreadable(f"{self.locate(name)} cannot be read: {error.strerror}") from None
 
 
-class _Segment(msgspec.Struct):
+class _Segment(msgspec.Struct, gc=False):
     file: str
     start: int
     end: int

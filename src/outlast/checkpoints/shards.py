@@ -27,7 +27,7 @@ ITEM_BYTES = {
 }  # fmt: skip
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True):
+class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A tensor, or a box cut from one."""
 
     name: str
@@ -70,13 +70,13 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Stored(msgspec.Struct):
+class _Stored(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-class _Origin(msgspec.Struct):
+class _Origin(msgspec.Struct, gc=False):
     saved_offsets: tuple[int, ...]
 
 

@@ -19,7 +19,7 @@ from outlast.checkpoints.sealed import FORMAT_VERSION
 from outlast.core.messages import Borrow, Capture, Captured, Lent, Prepare, Prepared
 from outlast.core.values import Stamp
 from outlast.errors import StateError, describe
-from outlast.worker import pages, reporting, tensors
+from outlast.worker import gpu, pages, reporting, tensors
 from outlast.worker.control import Control
 from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
@@ -75,11 +75,13 @@ class Capturer:
         self.finish()
         self.last, self._awaited = stamp, need == "must"
         self._copied.clear()
-        ready = _mark_streams(image)
+        reading = reporting.Reading(image.recorded, image.metrics if part == 0 else {})
+        ready = gpu.mark(image.tensors.values())
 
         def work() -> None:
             began = time.perf_counter()
             try:
+                gpu.spare_graph_captures()
                 layout = Part(image, seed, part, 1 if order.undivided else order.parts)
                 planning_s = time.perf_counter() - began
                 borrow = Borrow(stamp, part, order.parts, layout.layout.size_bytes, need)
@@ -89,8 +91,7 @@ class Capturer:
                 if problem is None:
                     finite = self._fill(lent, layout, image, ready, keeper, hurry=need != "must")
                 cost_s = time.perf_counter() - began
-                metrics = reporting.resolve(image.metrics) if part == 0 else {}
-                recorded = reporting.totals(image.recorded)
+                recorded, metrics = reading.read()
                 report = Captured(
                     stamp, part, durable, problem, finite, layout.schema, cost_s, metrics, recorded
                 )
@@ -143,7 +144,7 @@ class Capturer:
                 self._unmap(path)
 
     def _fill(
-        self, lent: Lent, part: Part, image: Image, ready: "Marks", keeper: Keeper, *, hurry: bool
+        self, lent: Lent, part: Part, image: Image, ready: gpu.Marks, keeper: Keeper, *, hurry: bool
     ) -> bool:
         """Returns whether the weights are finite. In a ``hurry``, that is checked afterwards."""
         unchecked: list[torch.Tensor] = []
@@ -159,7 +160,7 @@ class Capturer:
             else:  # While it is in the cache.
                 verdicts.append(tensors.is_finite(target))
 
-        with torch.no_grad(), _side_streams(ready):
+        with torch.no_grad(), gpu.beside(ready, "snapshot"):
             if lent.on_disk:
                 verdicts.append(_write_file(lent.path, part, image))
             else:
@@ -185,37 +186,12 @@ class Capturer:
                 while len(self._maps) > 2:
                     self._unmap(next(iter(self._maps)))
             buffer = self._maps[path][1]
-            if pin and not buffer.is_pinned():  # If it fails, the copy is merely slower.
-                torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0)
+            if pin:
+                gpu.pin(buffer)
             return buffer
 
     def _unmap(self, path: str) -> None:
-        _, buffer = self._maps.pop(path)
-        if torch.cuda.is_initialized() and buffer.is_pinned():
-            torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
-
-
-Marks = dict[torch.device, torch.cuda.Event]
-
-
-def _mark_streams(image: Image) -> Marks:
-    """The point in each GPU's queue at which the image is complete."""
-    if not torch.cuda.is_initialized():
-        return {}
-    devices = {tensor.device for tensor in image.tensors.values() if tensor.is_cuda}
-    return {device: torch.cuda.current_stream(device).record_event() for device in devices}
-
-
-def _side_streams(ready: Marks) -> contextlib.ExitStack:
-    """Copies made inside run beside the next step's kernels, and are complete on leaving."""
-    stack = contextlib.ExitStack()
-    for device, event in ready.items():
-        torch.cuda.set_device(device)  # A new thread would open a context on GPU 0.
-        stream = torch.cuda.Stream(device)
-        stream.wait_event(event)
-        stack.enter_context(torch.cuda.stream(stream))
-        stack.callback(stream.synchronize)
-    return stack
+        gpu.unpin(self._maps.pop(path)[1])
 
 
 def _for_each(

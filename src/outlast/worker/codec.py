@@ -5,7 +5,7 @@ import collections
 import math
 import pathlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,12 @@ _MAPPINGS: dict[type, str] = {
 }
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str, bool, tuple)}
 _TYPES: dict[str, Any] = {tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).items()}
+
+
+class Encoded(NamedTuple):
+    """Stands for a value whose tree is known."""
+
+    tree: Any
 
 
 def encode(value: Any, path: str, put: Put, depth: int = 0) -> Any:
@@ -96,6 +102,8 @@ def _base64(data: bytes | bytearray) -> str:
 
 def _encode_leaf(value: Any, path: str, put: Put) -> Any:
     kind = type(value)
+    if kind is Encoded:
+        return value.tree
     if kind in (bytes, bytearray):
         return {kind.__name__: _base64(value)}
     if kind is complex:

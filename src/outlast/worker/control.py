@@ -134,6 +134,14 @@ class Control:
             if self.form is not form or self.broken:
                 raise Regroup
 
+    def break_group(self, form: Form | None) -> None:
+        """Unless that generation is over."""
+        with self._changed:
+            if self.form is form and not self.broken:
+                self.broken = True
+                self._break_group()
+                self._changed.notify_all()
+
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
@@ -185,16 +193,14 @@ class Control:
         if self._leave_at is None or interrupt.after_step < self._leave_at:
             self._leave_at = interrupt.after_step
 
-        def break_group() -> None:
+        def break_if_due() -> None:
             with self._changed:
-                if self.form is form and self.interrupted and not self.broken:
-                    self.broken = True
-                    self._break_group()
-                    self._changed.notify_all()
+                if self.interrupted:
+                    self.break_group(form)
 
         if interrupt.grace_s:
-            timer = threading.Timer(interrupt.grace_s, break_group)
+            timer = threading.Timer(interrupt.grace_s, break_if_due)
             timer.daemon = True
             timer.start()
         else:
-            break_group()
+            break_if_due()

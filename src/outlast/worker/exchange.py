@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from outlast.errors import Regroup
 from outlast.worker.probe import vitals
 
 _SMALL_BYTES = 256 * 1024  # Smaller pieces travel together.
@@ -24,7 +25,8 @@ class Move:
 class Exchange:
     """All ranks make the same calls in the same order."""
 
-    def __init__(self) -> None:
+    def __init__(self, aborted: Callable[[], bool] = lambda: False) -> None:
+        self._aborted = aborted
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         on_gpu = "nccl" in dist.get_backend()
         self._wire = (
@@ -37,23 +39,26 @@ class Exchange:
             return data or b""
         size = torch.tensor([len(data or b"")], device=self._wire)
         dist.broadcast(size, source)
+        self._confirm()
         buffer = _tensor(data or b"", int(size)).to(self._wire)
         dist.broadcast(buffer, source)
+        self._confirm()
         return buffer.cpu().numpy().tobytes()
 
     def gather(self, data: bytes) -> list[bytes]:
         size = torch.tensor([len(data)], device=self._wire)
         sizes = [torch.empty_like(size) for _ in range(self.world_size)]
         dist.all_gather(sizes, size)
+        self._confirm()
         own = _tensor(data, max(map(int, sizes))).to(self._wire)
         buffers = [torch.empty_like(own) for _ in sizes]
         dist.all_gather(buffers, own)
+        self._confirm()
         return [b[: int(n)].cpu().numpy().tobytes() for b, n in zip(buffers, sizes, strict=True)]
 
     def barrier(self) -> None:
-        token = torch.zeros(1, device=self._wire)
-        dist.all_reduce(token)
-        token.item()
+        dist.all_reduce(torch.zeros(1, device=self._wire))
+        self._confirm()
 
     def move(self, moves: list[Move], buffer: Callable[[Any], torch.Tensor]) -> None:
         """``buffer(key)`` is the bytes to send or receive into. Sources send in parallel."""
@@ -74,24 +79,31 @@ class Exchange:
             if direct:
                 pending += works
                 continue
-            _wait(works)
+            self._wait(works)
             if self.rank != source:
                 for part, received in zip(parts, data.split(list(map(len, parts))), strict=True):
                     part.copy_(received)
-        _wait(pending)
+        self._wait(pending)
 
     def _post(self, data: torch.Tensor, source: int, targets: tuple[int, ...]) -> list[Any]:
         if len(targets) == self.world_size - 1 > 1:
             return [dist.broadcast(data, source, async_op=True)]
-        if self.rank == source:
-            return [dist.isend(data, target) for target in targets]
-        return [dist.irecv(data, source)]
+        post, peers = (dist.isend, targets) if self.rank == source else (dist.irecv, (source,))
+        # Outside a batch, NCCL would make a communicator for each pair of ranks.
+        return list(dist.batch_isend_irecv([dist.P2POp(post, data, peer) for peer in peers]))
 
+    def _wait(self, works: list[Any]) -> None:
+        for work in works:
+            work.wait()
+            self._confirm()
+            vitals.beats += 1
 
-def _wait(works: list[Any]) -> None:
-    for work in works:
-        work.wait()
-        vitals.beats += 1
+    def _confirm(self) -> None:
+        """NCCL's operations are only queued, and end without an error when they are aborted."""
+        if self._wire.type == "cuda":
+            torch.cuda.current_stream(self._wire).synchronize()
+            if self._aborted():
+                raise Regroup
 
 
 def _bundles(moves: list[Move]) -> Iterator[list[Move]]:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import select
 import socket
@@ -31,23 +32,22 @@ class Groups:
         self._hang_ups = select.poll()
         self._store: GenerationStore | None = None  # torch holds only its C++ half.
         self._aborting: threading.Thread | None = None
+        self._watched: Form | None = None
         self._named_interface = "GLOO_SOCKET_IFNAME" in os.environ
         self.in_step = True  # False once peers may be left in collectives that never complete.
         self.nccl = False
 
-    def form(self, control: Control, form: Form, backend: str, device: torch.device) -> None:
+    def form(self, control: Control, form: Form, backend: str | None, device: torch.device) -> None:
         """Makes the default group. Raises ``Regroup`` if it is interrupted."""
         if form.interface and not self._named_interface:
             os.environ["GLOO_SOCKET_IFNAME"] = form.interface
+        self._store = GenerationStore(control, form)
+        backend = backend or _agree_on_backend(self._store, form, device)
         self.nccl = "nccl" in backend
         if self.nccl:
-            # Otherwise NCCL's watchdog ends the process when a peer dies.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-            os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-            os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+            _tame_nccls_watchdog()
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self._store = GenerationStore(control, form)
         hook = sys.excepthook
         try:
             dist.init_process_group(
@@ -58,6 +58,15 @@ class Groups:
         self._peers = dict(self._sockets)
         for fd in self._peers:
             self._hang_ups.register(fd, select.POLLRDHUP)
+        if self.nccl:
+            # Nothing can end NCCL's wait for its peers either, until it has a communicator.
+            aside(control, functools.partial(_connect_nccl, torch.cuda.current_device()))
+            self._watched = form
+
+    def break_if_nccl_failed(self, control: Control) -> None:
+        """From another thread. After a network's error or a timeout its kernels wait for ever."""
+        if (form := self._watched) is not None and torch_private.nccl_has_failed():
+            control.break_group(form)
 
     def has_lost_a_peer(self) -> bool:
         """gloo can know it before the coordinator tells us. It closes a socket that has failed."""
@@ -94,6 +103,7 @@ class Groups:
 
     def end(self) -> None:
         """Drops all groups, in whatever condition they are."""
+        self._watched = None
         self.interrupt()
         if self._aborting is not None:
             self._aborting.join()
@@ -130,6 +140,29 @@ def end_kept_groups() -> None:
             dist.destroy_process_group()
         else:
             groups.end()
+
+
+def _tame_nccls_watchdog() -> None:
+    """When a peer dies it would end the process, or first sleep a minute for others' dumps."""
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    for name in ("DUMP_ON_TIMEOUT", "ENABLE_MONITORING", "WAIT_TIMEOUT_DUMP_MILSEC"):
+        os.environ.setdefault(f"TORCH_NCCL_{name}", "0")
+
+
+def _connect_nccl(device: int) -> None:
+    """An empty collective makes the communicator, and queues no kernel that could be left over."""
+    torch.cuda.set_device(device)
+    dist.all_reduce(torch.empty(0, device="cuda"))
+
+
+def _agree_on_backend(store: GenerationStore, form: Form, device: torch.device) -> str:
+    """NCCL, if every rank has a GPU. A node may have fewer of them than workers."""
+    keys = [f"outlast/device/{rank}" for rank in range(form.world_size)]
+    store.set(keys[form.rank], device.type)
+    if device.type != "cuda":
+        return "gloo"
+    store.wait(keys)
+    return "cpu:gloo,cuda:nccl" if {store.get(key) for key in keys} == {b"cuda"} else "gloo"
 
 
 def _pollers() -> set[str]:

@@ -7,9 +7,7 @@ import torch
 
 from outlast.checkpoints.shards import Field
 from outlast.core.values import Metrics
-from outlast.errors import StateError
-from outlast.worker import codec, fields, tensors
-from outlast.worker.state import Holdings
+from outlast.worker import codec, tensors
 
 
 @dataclass(eq=False)
@@ -29,6 +27,7 @@ class Image:
     # What the step reported.
     metrics: Metrics = field(default_factory=dict)
     recorded: dict[str, Any] = field(default_factory=dict)
+    bulk: "Bulk | None" = None
 
     @property
     def replicated(self) -> set[str]:
@@ -72,106 +71,15 @@ class Image:
         return {name: codec.decode(item.tree, get) for name, item in saved.items()}
 
 
-def survey(holdings: Holdings, step: int, rank: int, before: Image | None = None) -> Image:
-    """An image that copies no tensor yet. Tensors that ``before`` had are not checked again."""
-    image = Image(step, rank)
-    kinds = {name: fields.kind_of(value) for name, value in holdings.values.items()}
-    owned = {
-        id(parameter)
-        for name, kind in kinds.items()
-        if kind == "optimizer"
-        for parameter in fields.parameters(holdings.values[name], kind)
-    }
-    weights_of = {
-        n: list(holdings.values[n].parameters()) for n, k in kinds.items() if k == "module"
-    }
-    for weights in weights_of.values():  # A trained model's frozen layers keep still too.
-        if any(id(weight) in owned for weight in weights):
-            owned.update(id(weight) for weight in weights if not weight.requires_grad)
-    before = before or Image(step, rank)
-    names: dict[tuple[int, bool], str] = {}
-    trees: dict[str, Any] = {}
-    private, state_prefix = False, "\0"
+@dataclass(eq=False)
+class Bulk:
+    """An image of the modules and the optimizers' moments alone. They are nearly all the tensors,
+    and the same ones in every step, so later images begin from it."""
 
-    def put(path: str, tensor: torch.Tensor) -> str:
-        name = path if path.isascii() else path.encode(errors="backslashreplace").decode()
-        while name in image.tensors or name in image.aliases:
-            name += "'"
-        first = names.setdefault((id(tensor), private), name)
-        if first != name:
-            image.aliases[name] = first
-            return first
-        known = before.tensors.get(name) is tensor
-        if not known:
-            tensors.check_savable(tensor, path)
-        image.tensors[name] = tensor
-        if name in before.weights if known else isinstance(tensor, torch.nn.Parameter):
-            image.weights.add(name)
-        if id(tensor) in owned or path.startswith(state_prefix):
-            image.owned.add(name)
-        if private:
-            image.private.add(name)
-        elif (before.sharded or not known) and tensors.is_sharded(tensor):
-            image.sharded.add(name)
-        return name
-
-    for name, kind in kinds.items():
-        private = name in holdings.per_rank
-        path = f"{name}.rank{rank}" if private else name
-        state_prefix = f"{path}.state." if kind == "optimizer" else "\0"
-        trees[name] = codec.encode(fields.read(holdings.values[name], kind), path, put)
-    for name, kind in kinds.items():
-        value, private = holdings.values[name], name in holdings.per_rank
-        groups = value.param_groups if kind == "optimizer" else []
-        members = [[names.get((id(p), private), "") for p in group["params"]] for group in groups]
-        frozen = [
-            names.get((id(p), private), "") for p in weights_of.get(name, []) if not p.requires_grad
-        ]
-        (image.own if private else image.shared)[name] = Field(kind, trees[name], members, frozen)
-    return image
-
-
-def arrange(holdings: Holdings, saved: dict[str, Field], *, exactly: bool) -> None:
-    """Gives optimizers the parameter groups that training had added by the time of a save.
-
-    Within one launch the script has not changed, so then it is matched ``exactly``: later groups
-    go, and the same layers are frozen.
-    """
-    live = survey(holdings, 0, 0)
-    for name, item in saved.items():
-        if name not in live.shared or live.shared[name].kind != item.kind:
-            continue
-        value, members = holdings.values[name], live.shared[name].members
-        if item.kind == "module" and exactly and live.shared[name].frozen != item.frozen:
-            frozen = {id(live.tensors.get(weight)) for weight in item.frozen}
-            for weight in value.parameters():
-                weight.requires_grad_(id(weight) not in frozen)
-        if members == item.members[: len(members)]:
-            for added in item.members[len(members) :]:
-                if all(weight in live.weights for weight in added):
-                    value.add_param_group(
-                        {"params": [live.tensors[w].requires_grad_() for w in added]}
-                    )
-        elif exactly and item.members == members[: len(item.members)]:
-            del value.param_groups[len(item.members) :]
-
-
-def check_fields(holdings: Holdings, saved: dict[str, Field], values: dict[str, Any]) -> None:
-    """Plain values may come and go between a checkpoint and a script; other fields must match."""
-    for name, item in saved.items():
-        live = holdings.values.get(name)
-        kind = fields.kind_of(live)
-        if kind != item.kind:
-            here = f"a {kind}" if name in holdings.values else "absent"
-            raise StateError(f"{name} is a {item.kind} there and {here} here")
-        fields.check(name, live, kind, values[name])
-
-
-def assign(holdings: Holdings, saved: dict[str, Field], values: dict[str, Any]) -> None:
-    for name, item in saved.items():
-        live = holdings.values.get(name)
-        in_place = live is holdings.originals.get(name) or isinstance(live, torch.nn.Parameter)
-        holdings.values[name] = fields.write(live, item.kind, values[name], in_place=in_place)
+    signature: object  # It has the ids of tensors, which ``image`` keeps alive.
+    image: Image
+    names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and being PerRank.
+    trees: dict[str, Any] = field(default_factory=dict)
 
 
 def _interchangeable(one: torch.Tensor, other: torch.Tensor) -> bool:

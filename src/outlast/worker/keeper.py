@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from outlast.worker import fields, torch_private
-from outlast.worker.image import Image, arrange, assign, survey
+from outlast.worker.fitting import arrange, assign
+from outlast.worker.image import Image
 from outlast.worker.state import Holdings
+from outlast.worker.survey import survey
 from outlast.worker.witness import Witness
 
 # A script that runs a collective while dirty could lose all whole states at once. If its optimizer
@@ -111,6 +113,7 @@ class Keeper:
         if image := self.image:
             image.tensors = {name: image.tensors[name] for name in image.private}
             image.weights &= image.private
+            image.bulk = None
 
     def spoil(self) -> None:
         """The live tensors are about to be overwritten."""
@@ -156,12 +159,12 @@ class Keeper:
 
     def _before_step(self, *_: object) -> None:
         with self.lock:
+            changed = self._changed(wait_for_gpu=False)  # First, while a GPU is still busy.
             self._before_update()
             self._before_change()
             if self._collectives_at_step is not None or self.image is None:
                 return  # The second optimizer of this step.
             self._collectives_at_step = torch_private.collectives()
-            changed = self._changed(wait_for_gpu=False)
             if self._needs_undo and not changed:
                 self.image.copy(self.image.owned, self._undo)
                 self._witness = Witness([])

@@ -1,5 +1,6 @@
 """Metrics on their way out of a step. Tensors are read later, so that no step waits for a GPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,27 @@ import torch
 from outlast.core import metrics as plain
 from outlast.core.values import Metrics
 from outlast.errors import UsageError
-from outlast.worker import tensors
+from outlast.worker import gpu, tensors
+
+Recorded = dict[str, list[torch.Tensor | float]]
+
+
+class Reading:
+    """A step's metrics, for another thread to read."""
+
+    def __init__(self, recorded: Recorded, given: Metrics) -> None:
+        self._recorded, self._given = recorded, given
+        self._marks = gpu.mark(_tensors([recorded, given]))
+
+    @property
+    def ready(self) -> bool:
+        return gpu.reached(self._marks)
+
+    def read(self) -> tuple[dict[str, float], Metrics]:
+        """The recorded totals, and the given metrics."""
+        with gpu.beside(self._marks, "metrics"):
+            totals = {name: sum(map(float, values)) for name, values in self._recorded.items()}
+            return totals, _resolve(self._given)
 
 
 def number(name: str, value: object) -> torch.Tensor | float:
@@ -24,18 +45,22 @@ def freeze(metrics: object) -> Metrics:
     return plain.freeze(metrics, "metrics", number)
 
 
-def resolve(value: Any) -> Any:
+def _resolve(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: resolve(item) for key, item in value.items()}
+        return {key: _resolve(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [resolve(item) for item in value]
+        return [_resolve(item) for item in value]
     if isinstance(value, torch.Tensor):
         value = value.item()
     return plain.storable(value) if isinstance(value, float) else value
 
 
-def totals(recorded: dict[str, list[torch.Tensor | float]]) -> dict[str, float]:
-    return {name: sum(map(float, values)) for name, values in recorded.items()}
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
 
 
 def _kind(value: object) -> str:

@@ -16,10 +16,12 @@ from outlast.core.messages import Form, FromMemory, FromPeers, FromStorage
 from outlast.errors import CheckpointError, StateError
 from outlast.worker import assembly, fields, tensors
 from outlast.worker.assembly import Assembly, Want
+from outlast.worker.control import Control
 from outlast.worker.exchange import Exchange, Move
-from outlast.worker.image import arrange, assign, check_fields, survey
+from outlast.worker.fitting import arrange, assign, check_fields
 from outlast.worker.link import buffer_file
 from outlast.worker.state import Holdings
+from outlast.worker.survey import survey
 
 
 class _Offer(msgspec.Struct):
@@ -32,14 +34,14 @@ class Restorer:
     """Serves one entry into a group. Every rank of the group runs one at the same time."""
 
     def __init__(
-        self, holdings: Holdings, form: Form, run_dir: str, before_write: Callable[[], None]
+        self, holdings: Holdings, form: Form, control: Control, before_write: Callable[[], None]
     ) -> None:
         """``before_write`` is called before the state stops being what it was."""
         self._holdings = holdings
         self._form = form
-        self._run_dir = run_dir
+        self._run_dir = control.agent.run_dir
         self._before_write = before_write
-        self._exchange = Exchange()
+        self._exchange = Exchange(lambda: control.broken)
         self._live = survey(holdings, form.step, form.rank)  # Also refuses what cannot be saved.
         self._optimized: dict[str, torch.Tensor] = {}
 

@@ -25,7 +25,7 @@ from outlast.core.messages import (
 )
 from outlast.core.values import ExitCode, Raised
 from outlast.errors import CheckpointError, JoinTimeout, Regroup, Stop, UsageError
-from outlast.worker import fields, probe, signals, steps, torch_private, waits
+from outlast.worker import fields, gpu, probe, signals, steps, torch_private, waits
 from outlast.worker.capture import Capturer
 from outlast.worker.control import Agent, Control
 from outlast.worker.groups import Groups, end_kept_groups
@@ -147,7 +147,9 @@ class Session:
         self._leave_group()
         if not self._solo:
             os.environ.update(RANK=str(form.rank), WORLD_SIZE=str(form.world_size))
-        device = holdings_of(self._state).device() if self._state is not None else default_device()
+        # A survivor must choose as a newcomer does, which has built nothing yet.
+        given = None if self._build else self._state
+        device = default_device() if given is None else holdings_of(given).device()
         if self._own_group and (dist.get_rank(), dist.get_world_size()) != (
             form.rank,
             form.world_size,
@@ -156,15 +158,15 @@ class Session:
                 "the process group that the script made does not span this job's workers"
             )
         if not self._own_group:
-            default = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            self._groups.form(control, form, self._options.backend or default, device)
+            self._groups.form(control, form, self._options.backend, device)
         state = self._rebuild(self._build) if self._build is not None else self._state
         assert state is not None
         holdings = holdings_of(state)
         keeper.roll_back(holdings)
         self._reset_scratch(holdings)
-        restorer = Restorer(holdings, form, control.agent.run_dir, self._before_restore)
-        seed = restorer.restore(self._seed)
+        with _collector_paused():
+            restorer = Restorer(holdings, form, control, self._before_restore)
+            seed = restorer.restore(self._seed)
         entered = steps.Steps(
             holdings,
             form,
@@ -252,7 +254,8 @@ class Session:
         ):
             self._control.send(FoundDamage(form.source.checkpoint, str(error)))
             return self._parked("interrupted")
-        if raised.lost_peer and not self._solo:
+        # An aborted NCCL collective raises nothing itself, and its result may cause any error.
+        if (raised.lost_peer or (self._groups.nccl and self._control.broken)) and not self._solo:
             return self._parked("interrupted", raised)
         if raised.refusal or not isinstance(error, options.retry_on):
             raise error
@@ -277,7 +280,7 @@ class Session:
         entered, image = self._steps, self._keeper.image
         if entered is not None and not self._solo:
             last = Pulse(beats=probe.vitals.beats, waiting=True, saving_s=probe.vitals.saving_s)
-            self._control.send(entered.enrich(last))
+            self._control.send(entered.enrich(last, last=True))
         whole = entered is not None and image is not None and self._keeper.whole
         size = entered.form.world_size if entered else 0
         return Parked(
@@ -309,7 +312,9 @@ class Session:
     def _enrich(self, pulse: Pulse) -> Pulse:
         while signals.received:
             self._control.send(Signalled(signals.received.popleft()))
+        self._groups.break_if_nccl_failed(self._control)
         if self._steps is not None:
+            gpu.spare_graph_captures()
             pulse = self._steps.enrich(pulse)
         return msgspec.structs.replace(pulse, waiting=pulse.waiting or self._control.waiting)
 
@@ -334,6 +339,18 @@ class Session:
                 # A job that this process starts later would be held to loopback.
                 stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
             yield
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A restore makes many objects for each tensor and no cycle, so scanning them is time lost."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _is_clean_exit(error: BaseException) -> bool:

@@ -1,6 +1,8 @@
 """The steps of one generation: what happens at a commit, and between two of them."""
 
+import contextlib
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from types import EllipsisType
@@ -11,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from outlast.core.messages import Capture, Captured, Form, Pulse, Stepped
-from outlast.core.values import Metrics, Stamp
+from outlast.core.values import Stamp
 from outlast.errors import Regroup, UsageError
-from outlast.worker import fields, reporting, seeding, torch_private, tracing
+from outlast.worker import fields, gpu, reporting, seeding, torch_private, tracing
 from outlast.worker.capture import Capturer, Need
 from outlast.worker.control import Control
 from outlast.worker.fingerprints import fingerprint
@@ -21,8 +23,6 @@ from outlast.worker.keeper import Keeper
 from outlast.worker.pace import Pace
 from outlast.worker.probe import vitals
 from outlast.worker.state import Holdings
-
-Recorded = dict[str, list[torch.Tensor | float]]
 
 current: "Steps | None" = None  # While an @elastic function runs.
 
@@ -51,7 +51,7 @@ class Steps:
         self.revised = False  # The commit has been amended since any copy of it was made.
         self.reweighted = False  # The last amendment changed weights.
         self.leaving = False  # All ranks park at this boundary, or the script asked to regroup.
-        self.recorded: Recorded = {}
+        self.recorded: reporting.Recorded = {}
         self._control = control
         self._keeper = keeper
         self._capturer = capturer
@@ -64,7 +64,8 @@ class Steps:
         self._deferred: Need | None = None
         self._given_rate: float | EllipsisType | None = ...
         self._rate: float | None = None
-        self._unreported: deque[tuple[int, Recorded, Metrics]] = deque()
+        self._unreported: deque[tuple[int, reporting.Reading]] = deque()
+        self._reporting = threading.Lock()
 
     @property
     def stamp(self) -> Stamp:
@@ -106,7 +107,8 @@ class Steps:
         self._keeper.in_step = self.revised = False
         control.agent.publish_step(step)
         purposes = control.pass_boundary()
-        self._unreported.append((step, image.recorded, given if form.rank == 0 else {}))
+        reading = reporting.Reading(image.recorded, given if form.rank == 0 else {})
+        self._unreported.append((step, reading))
         if step == form.step + 1:
             control.send(Stepped(form.generation, step))
             self._capturer.prepare(image, form.world_size)
@@ -166,13 +168,15 @@ class Steps:
         if entered == self._settled and not (surely and self._nccl):
             return
         if self._nccl:
-            torch.cuda.current_stream(self.device).synchronize()
+            on_gpu = self.device.type == "cuda"
+            torch.cuda.current_stream(self.device if on_gpu else None).synchronize()
         if self._control.broken or self._has_lost_a_peer():
             raise Regroup
         self._settled = entered
 
     def on_capture_order(self, order: Capture) -> None:
         """From another thread."""
+        gpu.spare_graph_captures()
         with self._keeper.lock:
             if self._capturer.last == order.stamp:
                 return
@@ -183,13 +187,15 @@ class Steps:
                 problem = f"rank {self.form.rank} had gone on; pass checkpoint=True on every rank"
                 self._control.send(Captured(order.stamp, order.part, order.durable, problem))
 
-    def enrich(self, pulse: Pulse) -> Pulse:
-        """From another thread."""
-        self._rate = self.pace.rate()
+    def enrich(self, pulse: Pulse, *, last: bool = False) -> Pulse:
+        """From another thread. Only the ``last`` waits for a GPU: silence is taken for a hang."""
         steps = []
-        while self._unreported:
-            step, recorded, given = self._unreported.popleft()
-            steps.append((step, reporting.totals(recorded), reporting.resolve(given)))
+        # A broken CUDA context is for the training thread to report.
+        with self._reporting, contextlib.suppress(RuntimeError):
+            self._rate = self.pace.rate()
+            while self._unreported and (last or self._unreported[0][1].ready):
+                step, reading = self._unreported.popleft()
+                steps.append((step, *reading.read()))
         return msgspec.structs.replace(
             pulse,
             step=self.holdings.step,

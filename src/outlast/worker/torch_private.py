@@ -35,6 +35,14 @@ def collectives() -> dict[str, int]:
     return entered
 
 
+def nccl_has_failed() -> bool:
+    for group in list(_c10d._world.pg_names):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            if group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS":
+                return True
+    return False
+
+
 def abort_all() -> None:
     """NCCL's aborts wait for each other across ranks, unless they are made as one group."""
     groups = list(_c10d._world.pg_names)

@@ -26,14 +26,14 @@ class Witness:
         found = [weight for weight, mark in marks if _mark(weight) != mark]
         if self._on_gpu and wait_for_gpu and not found:
             before, now = self._gpu_samples.cpu(), _gpu_samples(self._on_gpu).cpu()
-            sizes = [len(_window(weight)) for weight in self._on_gpu]
+            sizes = [_window(weight).nbytes for weight in self._on_gpu]
             differences = zip(self._on_gpu, (before != now).split(sizes), strict=True)
             found = [weight for weight, difference in differences if difference.any()]
         return found
 
 
 def _mark(weight: torch.Tensor) -> tuple[int, int, bytes]:
-    data = weight if type(weight) is torch.nn.Parameter else tensors.local(weight)
+    data = _data(weight)
     address, size, sample = data.data_ptr(), data.nbytes, b""
     if address and data.is_cpu and data.is_contiguous():
         start = max(size - _SAMPLE_BYTES, 0) // 2
@@ -43,17 +43,24 @@ def _mark(weight: torch.Tensor) -> tuple[int, int, bytes]:
 
 
 def _window(weight: torch.Tensor) -> torch.Tensor:
-    data = tensors.local(weight)
-    if not data.is_contiguous():
-        return data.new_empty(0, dtype=torch.uint8)
-    start = max(data.nbytes - _SAMPLE_BYTES, 0) // 2
-    return tensors.as_bytes(data)[start : start + _SAMPLE_BYTES]
+    data = _data(weight)
+    size = data.numel() if data.is_contiguous() else 0
+    count = min(size, _SAMPLE_BYTES // data.itemsize)
+    return data.as_strided((count,), (1,), data.storage_offset() + (size - count) // 2)
+
+
+def _data(weight: torch.Tensor) -> torch.Tensor:
+    return weight if type(weight) is torch.nn.Parameter else tensors.local(weight)
 
 
 def _gpu_samples(weights: list[torch.Tensor]) -> torch.Tensor:
     if not weights:
         return _NOTHING
-    return torch.cat([_window(weight).to(weights[0].device) for weight in weights])
+    with torch.no_grad():
+        windows = list(map(_window, weights))
+        if len({(window.dtype, window.get_device()) for window in windows}) > 1:
+            windows = [window.view(torch.uint8).to(windows[0].device) for window in windows]
+        return torch.cat(windows).view(torch.uint8)
 
 
 _NOTHING = torch.empty(0)

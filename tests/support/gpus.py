@@ -1,0 +1,46 @@
+"""Jobs on GPUs. Where there are too few, workers share one, and NCCL connects them by sockets."""
+
+import subprocess
+
+from support.runs import Lab
+from support.training import result, trainer
+
+
+def _ask(query):
+    command = ["nvidia-smi", query, "--format=csv,noheader"]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+
+
+def pids_on_gpus():
+    return set(map(int, _ask("--query-compute-apps=pid")))
+
+
+def on_gpus(lab, workers=1):
+    """Returns the flags with which each worker sees one GPU."""
+    count = len(_ask("--query-gpu=index"))
+    lab.environment |= {
+        "CUDA_VISIBLE_DEVICES": ",".join(str(rank % count) for rank in range(workers)),
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "SHARED_GPU": "1" * (workers > count),
+    }
+    return ["--nproc-per-node", workers, "--virtual-local-rank"]
+
+
+def beside(lab):
+    other = Lab(lab.folder / "calm")
+    other.folder.mkdir()
+    other.runs = lab.runs  # They end with the test.
+    return other
+
+
+def survive(lab, workers, faults, *flags, **options):
+    """Trains with the faults and without, and checks that the two give the same bits."""
+    calm, options = beside(lab), {"device": "cuda"} | options
+    undisturbed = calm.start(*on_gpus(calm, workers), *trainer(**options))
+    run = lab.run(*on_gpus(lab, workers), *flags, *trainer(faults=faults, **options))
+    undisturbed.exits()
+    assert len(lab.notes("fault")) == len(faults)
+    assert result(lab)["digest"] == result(calm)["digest"]
+    return run
