@@ -31,6 +31,23 @@ def test_one_worker_resumes_from_a_pinned_snapshot_and_retries_a_step(lab):
     assert outlast.load(lab.run_dir)["model"]["first.weight"].is_cpu
 
 
+def test_a_write_that_moves_no_counter_is_seen_in_weights_of_any_type(lab):
+    script = """
+        import torch, kit
+        from outlast.worker.witness import Witness
+
+        shapes = {torch.float32: (), torch.bfloat16: (7, 99), torch.float64: (0,), torch.half: (3,)}
+        weights = [torch.nn.Parameter(torch.ones(s, dtype=t).cuda()) for t, s in shapes.items()]
+        for watched in (weights, weights[1:2]):
+            witness = Witness(watched)
+            kit.note("seen", sizes=[w.numel() for w in witness.changed(wait_for_gpu=True)])
+            weights[1].data.mul_(2)
+            kit.note("seen", sizes=[w.numel() for w in witness.changed(wait_for_gpu=True)])
+    """
+    lab.run(*on_gpus(lab), lab.script(script))
+    assert [note["sizes"] for note in lab.notes("seen")] == [[], [693]] * 2
+
+
 def test_workers_over_gloo_pass_cuda_state_on(lab):
     survive(lab, 2, [["optimizer", 4, 0]], backend="gloo")
     assert lab.events("recovered", source="peers")

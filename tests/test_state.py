@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 import outlast
 from outlast.worker import codec, groups
+from outlast.worker.state import holdings_of
+from outlast.worker.survey import survey
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +156,44 @@ def test_a_commit_does_not_copy_what_the_optimizer_owns():
         return image.copied
 
     assert train(state) == {"ema", "model.0.weight"}  # max_norm writes in the forward pass.
+
+
+def take_a_step(state):
+    for weight in state.model.parameters():
+        weight.grad = torch.ones_like(weight)
+    state.optimizer.step()
+
+
+CHANGES = {
+    "nothing": lambda s: None,
+    "a step": take_a_step,
+    "a new rate": lambda s: s.optimizer.param_groups[0].update(lr=0.5),
+    "a frozen layer": lambda s: s.model[1].requires_grad_(not s.model[1].weight.requires_grad),
+    "a new buffer": lambda s: setattr(s.model[1], "running_mean", torch.zeros(2)),
+    "a tie": lambda s: setattr(s.model[0], "bias", s.model[1].bias),
+    "a new layer": lambda s: s.model.append(torch.nn.Linear(2, 2)),
+    "no moments": lambda s: s.optimizer.state.clear(),
+    "a plain moment": lambda s: [entry.update(seen=1) for entry in s.optimizer.state.values()],
+    "a new value": lambda s: setattr(s, "first", torch.ones(1)),
+    "an alias": lambda s: setattr(s, "first", s.model[0].weight),
+    "a rank's own": lambda s: setattr(s, "model", outlast.PerRank(s.model)),
+}
+
+
+@given(st.lists(st.tuples(st.sampled_from(list(CHANGES)), st.integers(0, 1)), max_size=8))
+def test_an_image_that_builds_on_the_last_one_is_as_one_made_afresh(changes):
+    def facts(image):
+        ids = {name: id(tensor) for name, tensor in image.tensors.items()}
+        return vars(image) | {"tensors": ids, "bulk": None}
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    state = outlast.State(first=0, model=model, optimizer=torch.optim.Adam(model[0].parameters()))
+    image = survey(holdings_of(state), 0, 0)
+    for step, (change, rank) in enumerate(changes):
+        CHANGES[change](state)
+        before, image = image, survey(holdings_of(state), step, rank, image)
+        assert facts(image) == facts(survey(holdings_of(state), step, rank))
+        assert image.bulk is before.bulk or change != "nothing" or rank != before.rank
 
 
 def test_alone_an_error_inside_the_optimizers_step_cannot_be_retried():

@@ -145,8 +145,9 @@ def end_kept_groups() -> None:
 def _tame_nccls_watchdog() -> None:
     """When a peer dies it would end the process, or first sleep a minute for others' dumps."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    for name in ("DUMP_ON_TIMEOUT", "ENABLE_MONITORING", "WAIT_TIMEOUT_DUMP_MILSEC"):
-        os.environ.setdefault(f"TORCH_NCCL_{name}", "0")
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")
 
 
 def _connect_nccl(device: int) -> None:
