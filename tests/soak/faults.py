@@ -41,7 +41,7 @@ def kill_coordinator(site, chance):
 
 
 def freeze_agent(site, chance, name=None):
-    name, said = name or chance.choice(NODES), site.said_so_far()
+    name, said = name or site.any_member(chance), site.said_so_far()
     leads = name == site.leader()
     site.cluster.signal_all_of(name, signal.SIGSTOP)
     site.await_said("has taken over" if leads else "was lost", said)
@@ -53,7 +53,7 @@ def freeze_coordinator(site, chance):
 
 
 def partition(site, chance):
-    name, said = chance.choice(NODES), site.said_so_far()
+    name, said = site.any_member(chance), site.said_so_far()
     site.hosts.cut(name, NODES.replace(name, ""))
     site.await_said("lost the coordinator", said)
     time.sleep(chance.uniform(0, 3))  # How long it lasts is part of the fault.
@@ -61,7 +61,7 @@ def partition(site, chance):
 
 
 def drain_and_join(site, chance):
-    name = chance.choice(MORTAL)
+    name = site.any_member(chance, MORTAL)
     site.cluster.nodes[name].signal(signal.SIGTERM)
     site.restart(name, 75)
 

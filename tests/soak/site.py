@@ -66,6 +66,10 @@ class Site:
         workers = wait_until(lambda: list(filter(None, map(self.worker, NODES))), "no worker")
         return chance.choice(workers)
 
+    def any_member(self, chance, names=NODES):
+        """While two nodes are enough, the third may be starting, and would show no fault."""
+        return chance.choice(wait_until(lambda: list(filter(self.worker, names)), "no worker"))
+
     def least_size(self):
         """An elastic job leaves out a node that keeps failing, until its coordinator changes."""
         said = self.cluster.nodes[self.leader()].output.rpartition("has taken over")[2]
