@@ -8,7 +8,7 @@ import time
 from common import JOBS, OUTLAST, row, wait_for
 from training import HAND_TUNED, TORCHRUN, launched
 
-EVERY = 50  # Steps between saves.
+EVERY = 80  # Steps between saves.
 
 
 def job(launcher, *flags, **options):
@@ -32,9 +32,9 @@ def lost_to_a_save(running, idle_step_s):
     return seconds(running, first, first + 2 * EVERY) / 2 - EVERY * idle_step_s
 
 
-def recovery_s(running, kills=3):
+def recovery_s(running):
     times = []
-    for _ in range(kills):
+    for _ in range(3):
         wait_for(lambda enough=len(running.steps) + 12: len(running.steps) >= enough)  # noqa: B008
         victim, killed_at = running.steps[-1].pid, time.time()
         os.kill(victim, signal.SIGKILL)
@@ -43,19 +43,19 @@ def recovery_s(running, kills=3):
 
 
 def main():
-    with job(HAND_TUNED) as running:
+    with job(TORCHRUN) as running:
         their_step_s = step_s(running)
     with job(OUTLAST, "--snapshot-every=1h") as running:
         our_step_s = step_s(running)
     row("A healthy step", our_step_s, "plain DDP", their_step_s, 1.02)
 
-    with job(HAND_TUNED, save_every=EVERY, dcp=True) as running:
+    with job(TORCHRUN, save_every=EVERY, dcp=True) as running:
         theirs = lost_to_a_save(running, their_step_s)
     with job(OUTLAST, f"--checkpoint-every={EVERY}", "--snapshot-every=1h", "--keep=1") as running:
         ours = lost_to_a_save(running, our_step_s)
         our_recovery_s = recovery_s(running)
     row("Training time lost to a save", ours, "DCP that stages in the background", theirs, None)
 
-    for name, launcher in (("hand-tuned torchrun", HAND_TUNED), ("working torchrun", TORCHRUN)):
+    for name, launcher in (("working torchrun", TORCHRUN), ("hand-tuned torchrun", HAND_TUNED)):
         with job(launcher, save_every=10) as running:
-            row("SIGKILL to a step", our_recovery_s, name, recovery_s(running, 1), None)
+            row("SIGKILL to a step", our_recovery_s, name, recovery_s(running), None)

@@ -14,6 +14,7 @@ import isolation
 from common import DOCS, rows
 
 PARTS = ("recovery", "steady", "launch", "checkpoints", "scale", "reports", "verify", "history")
+ON_REQUEST = ("gpu",)
 HEAD = "| What | Outlast | Beside | Ratio | Target | |\n|---|---|---|---|---|---|"
 
 
@@ -38,8 +39,8 @@ def measure(part):
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        sys.exit(f"there is no part {unknown.pop()}; there are {', '.join(PARTS)}")
+    if unknown := set(sys.argv[1:]) - set(PARTS + ON_REQUEST):
+        sys.exit(f"there is no part {unknown.pop()}; there are {', '.join(PARTS + ON_REQUEST)}")
     if not isolation.is_isolated():
         sys.exit(isolation.run_isolated([sys.executable, *sys.argv]))
     print(HEAD)

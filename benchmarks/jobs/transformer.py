@@ -29,7 +29,7 @@ log = os.open(f"{folder}/steps", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
 
 def backward(wrapped):
-    tokens = torch.randint(50304, (options.get("batch", 16), 1024), device="cuda")
+    tokens = torch.randint(50304, (16, 1024), device="cuda")
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16):
         loss = nn.functional.cross_entropy(wrapped(tokens).flatten(0, 1), tokens.flatten())
@@ -66,7 +66,9 @@ def plain():
             if not options.get("dcp"):
                 torch.save(state, f"{folder}/new")
                 os.replace(f"{folder}/new", f"{folder}/saved.pt")
-            elif written is None or written.done():
+            else:
+                if written is not None:
+                    written.result()
                 save = dcp.async_save(state, checkpoint_id=f"{folder}/dcp", async_stager=stager)
                 staged, written = save.staging_completion, save.upload_completion
 
