@@ -8,7 +8,7 @@ import pytest
 import outlast
 from support.cluster import Cluster
 from support.frameworks import QUIET, first_steps, history
-from support.gpus import beside, on_gpus, pids_on_gpus, survive
+from support.gpus import beside, on_gpus, pids_on_gpus, share_gpus, survive
 from support.runs import OUTLAST, ROOT, SCRIPTS, wait_until
 from support.training import result, trainer
 
@@ -153,7 +153,7 @@ def test_a_stop_saves_and_leaves_nothing_on_the_gpu(lab):
 def test_nodes_join_and_are_lost(lab):
     cluster, command = Cluster(lab), trainer(device="cuda", slow=0.2, steps=400)
     on_gpus(lab)
-    lab.environment["SHARED_GPU"] = "1"
+    share_gpus(lab)
     cluster.start("a", "1:2", *command, last_call_s=0)
     lab.wait_for_notes("step", step=1)
     cluster.start("b", "1:2", *command, last_call_s=0)
@@ -209,7 +209,6 @@ def test_a_torch_trainer_puts_its_model_and_batches_on_the_gpu(lab):
         from outlast.train import torch as helpers
 
         def function():
-            kit.note("entered")
             model = helpers.prepare_model(torch.nn.Linear(2, 1))
             for batch in helpers.prepare_data_loader(torch.utils.data.DataLoader(torch.ones(4, 2))):
                 loss = model(batch).sum()
@@ -222,7 +221,8 @@ def test_a_torch_trainer_puts_its_model_and_batches_on_the_gpu(lab):
         kit.note("done", value=result.return_value)
     """
     on_gpus(lab)
-    lab.spawn(OUTLAST[0], lab.script(script), env={"SHARED_GPU": "1"}).exits()
+    share_gpus(lab)
+    lab.spawn(OUTLAST[0], lab.script(script)).exits()
     assert lab.notes("done")[0]["value"] == ["cuda:0", "nccl"]
 
 

@@ -4,9 +4,6 @@ import json
 import os
 import time
 
-if os.environ.get("SHARED_GPU"):  # NCCL refuses two ranks on a GPU, unless their hosts differ.
-    os.environ["NCCL_HOSTID"] = str(os.getpid())
-
 
 def _path(name):
     return os.path.join(os.environ["LAB"], name)

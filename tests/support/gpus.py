@@ -2,7 +2,7 @@
 
 import subprocess
 
-from support.runs import Lab
+from support.runs import SCRIPTS, Lab
 from support.training import result, trainer
 
 
@@ -23,9 +23,14 @@ def on_gpus(lab, workers=1):
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",
-        "SHARED_GPU": "1" * (workers > count),
     }
+    if workers > count:
+        share_gpus(lab)
     return ["--nproc-per-node", workers, "--virtual-local-rank"]
+
+
+def share_gpus(lab):
+    lab.environment["PYTHONPATH"] = f"{SCRIPTS}:{SCRIPTS / 'shared_gpu'}"
 
 
 def beside(lab):
