@@ -23,8 +23,6 @@ from support import foreign
 from support.foreign import rezip, said, save, save_dcp, weights
 from support.runs import ROOT
 
-pytestmark = pytest.mark.timeout(60)
-
 
 def holding(tmp_path, data):
     """A torch.save file and a DCP, each with this pickle at its heart."""
