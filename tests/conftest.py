@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import time
 from unittest import mock
 
@@ -15,6 +16,8 @@ from support.runs import Lab, is_alive
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 processes.adopt_orphans()  # So that nothing a test leaks can get out of sight.
+# A shell's background job ignores Ctrl-C, and the launches would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
