@@ -16,8 +16,9 @@ from support.runs import Lab, is_alive
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 processes.adopt_orphans()  # So that nothing a test leaks can get out of sight.
-# A shell's background job ignores Ctrl-C, and the launches would inherit that.
+# A shell's background job ignores these two, and the launches would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(items):
