@@ -159,10 +159,11 @@ class Keeper:
 
     def _before_step(self, *_: object) -> None:
         with self.lock:
-            changed = self._changed(wait_for_gpu=False)  # First, while a GPU is still busy.
+            # First, while a GPU is still busy.
+            changed = not self.stepped and self._changed(wait_for_gpu=False)
             self._before_update()
             self._before_change()
-            if self._collectives_at_step is not None or self.image is None:
+            if self.stepped or self.image is None:
                 return  # The second optimizer of this step.
             self._collectives_at_step = torch_private.collectives()
             if self._needs_undo and not changed:
