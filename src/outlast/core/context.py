@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outlast.core.actions import Action, Log, Send
 from outlast.core.messages import Command, End, Order, Standing, ToWorker
-from outlast.core.records import Record
+from outlast.core.records import Record, Warned
 from outlast.core.roster import Node, Roster, Worker
 from outlast.core.values import Death, ExitCode, Settings
 
@@ -37,6 +37,7 @@ class Context:
         self.checkpoint: str | None = None  # What ${checkpoint} stands for in this launch.
         self.ending: Ending | None = None
         self.actions: list[Action] = []
+        self._warnings: set[str] = set()
         self._timers: dict[str, float] = {}
 
     @property
@@ -64,6 +65,12 @@ class Context:
 
     def log(self, record: Record) -> None:
         self.actions.append(Log(record))
+
+    def warn(self, text: str) -> None:
+        """Says each text once in a term."""
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.log(Warned(text))
 
     def dismiss(self, worker: Worker, signal: str | None, grace_s: float) -> None:
         worker.dismissed = True

@@ -44,6 +44,7 @@ from outlast.core.messages import (
     Pulse,
     Report,
     Stepped,
+    Warn,
     Written,
 )
 from outlast.core.report_messages import Enrolled, Scanned, Validated
@@ -229,6 +230,8 @@ class Facts:
         match report:
             case Declared():
                 self._inquest.declared = True
+            case Warn():
+                context.warn(report.text)
             case Left(error=error):
                 self._on_left(worker, report)
                 if error.refusal:

@@ -41,6 +41,12 @@ class Left(Message):
     error: Raised
 
 
+class Warn(Message):
+    """For the console and the event log. However many ranks send one text, it is said once."""
+
+    text: str
+
+
 class Stepped(Message):
     """The worker made its first commit of a generation."""
 
@@ -99,7 +105,7 @@ class StoreCall(Message):
 
 Report = (
     (Declared | Parked | Left | Stepped | Pulse | Holding | Captured | FoundDamage | StoreCall)
-    | (train.Enrolled | train.Arrived | train.Logged | train.Delivered | train.Ask)
+    | (Warn | train.Enrolled | train.Arrived | train.Logged | train.Delivered | train.Ask)
 )  # fmt: skip
 
 

@@ -27,6 +27,8 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             )
         case r.Waiting():
             return record.reason
+        case r.Warned():
+            return f"WARNING: {record.text}"
         case r.WorkersLaunched() if several_nodes:
             return f"starting {_size(record.world_size, record.nodes)}"
         case r.WorkerFailed():

@@ -59,6 +59,12 @@ class Waiting(Record):
     reason: str
 
 
+class Warned(Record):
+    """Something that the user should know, and that does not end the run."""
+
+    text: str
+
+
 class WorkersLaunched(Record):
     generation: int
     world_size: int
