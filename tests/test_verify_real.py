@@ -1,4 +1,4 @@
-"""Checkpoints that the real torch, transformers, Lightning and Megatron wrote."""
+"""Checkpoints that the real torch, transformers, Accelerate, Lightning and Megatron wrote."""
 
 import json
 import os
@@ -9,8 +9,9 @@ import sys
 import pytest
 
 import outlast
+from outlast.checkpoints.formats.inspection import Workers
 from outlast.checkpoints.verification import newest_good, newest_saved
-from support.foreign import cut, faults, flip, said
+from support.foreign import cut, faults, flip, said, save_dcp, weights
 from support.runs import ROOT, SCRIPTS
 
 MEGATRON = ROOT.parent / "shared/data/megatron_torch_dist"
@@ -19,8 +20,9 @@ MEGATRON = ROOT.parent / "shared/data/megatron_torch_dist"
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("written")
+    writers = "distributed,accelerate,trainer,lightning"
     subprocess.run(
-        [sys.executable, SCRIPTS / "foreign_writers.py", "distributed,trainer,lightning", folder],
+        [sys.executable, SCRIPTS / "foreign_writers.py", writers, folder],
         cwd=folder,
         env=os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"},
         check=True,
@@ -42,6 +44,10 @@ def real(written, tmp_path):
         ("trainer", "trainer/checkpoint-4", "hf-trainer", 4),
         ("trainer/checkpoint-2", "trainer/checkpoint-2", "hf-trainer", 2),
         ("trainer/model.safetensors", "trainer/model.safetensors", "safetensors", None),
+        ("accelerate", "accelerate/step_4", "accelerate", 4),
+        ("accelerate/step_2", "accelerate/step_2", "accelerate", 2),
+        ("alone", "alone", "accelerate", None),
+        ("project", "project/checkpoints/checkpoint_3", "accelerate", 3),
         ("pretrained", "pretrained", "folder", None),
         ("lightning", "lightning/epoch=0-step=4.ckpt", "lightning", 4),
         ("lightning/last.ckpt", "lightning/last.ckpt", "lightning", 4),
@@ -107,6 +113,79 @@ def test_the_trainers_values_can_be_expected_also_after_a_nan_loss(real):
     result = outlast.verify(real / "trainer", step=4, require=["transformer.h.0"], expect=expect)
     assert not result.problems
     assert any("no checksum" in text for text in result.not_checked)
+
+
+ACCELERATE_FILES = (
+    "custom_checkpoint_0.pkl", "custom_checkpoint_1.pkl", "model.safetensors", "optimizer.bin",
+    "random_states_0.pkl", "random_states_1.pkl", "scheduler.bin",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("folder", ["alone", "accelerate/step_4"])
+def test_every_file_of_accelerates_is_read(real, folder):
+    result = outlast.verify(real / folder, expect={"custom_checkpoint_1.epoch": 1})
+    assert (result.good, result.shards, result.unchecked_files) == (True, ACCELERATE_FILES, ())
+    for name in ACCELERATE_FILES:
+        (real / folder / name).write_bytes(b"")
+    assert faults(outlast.verify(real / folder)) == [(name, None) for name in ACCELERATE_FILES]
+
+
+@pytest.mark.parametrize("lost", ACCELERATE_FILES)
+def test_accelerate_needs_each_file_of_the_save_before(real, lost):
+    (real / "accelerate/step_4" / lost).unlink()
+    assert faults(outlast.verify(real / "accelerate/step_4")) == [(lost, None)]
+    path, (reason,) = newest_good(real / "accelerate")
+    assert path == str(real / "accelerate/step_2")
+    assert lost in reason
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [["model.safetensors"], ["optimizer.bin"], ["random_states_0.pkl"], ["custom*0.pkl"],
+     ["random_states_0.pkl", "*.pkl"]],
+)  # fmt: skip
+def test_accelerates_files_imply_each_other_in_a_lone_save(real, lost):
+    (first,) = (real / "alone").glob(lost[0])
+    for file in (real / "alone").glob(lost[-1]):
+        file.unlink()
+    assert faults(outlast.verify(real / "alone")) == [(first.name, None)]
+
+
+def test_the_jobs_size_tells_whether_accelerate_lacks_its_last_rank(real):
+    def resumed(*size):
+        said = []
+        path, _ = newest_good(root, workers=Workers(*size), warn=said.append)
+        return path and os.path.basename(path), len(said)
+
+    root = real / "accelerate"
+    (root / "step_4/random_states_1.pkl").unlink()
+    assert resumed(2, 2) == resumed(1, None) == ("step_2", 0)
+    assert resumed(1, 1) == ("step_4", 0)  # The job has shrunk.
+    (root / "step_2/random_states_1.pkl").unlink()
+    assert resumed(2, 2) == ("step_4", 1)  # It has grown, or only rank 0 ever saves.
+    shutil.rmtree(root / "step_2")
+    assert resumed(2, 2) == (None, 0)
+    assert resumed(1, 2) == ("step_4", 1)
+    assert any("no more than 1 rank" in text for text in outlast.verify(root).not_checked)
+
+
+@pytest.mark.parametrize("source", ["alone", "trainer/checkpoint-4"])
+def test_a_sharded_save_is_one_checkpoint_under_any_name(real, source):
+    folder = (real / source).rename(real / "best")
+    for part in ("pytorch_model_fsdp_0", "optimizer_0"):
+        save_dcp(weights(), folder / part)
+    (folder / "model.safetensors").unlink()
+    assert newest_good(folder) == (str(folder), [])
+    flip(folder / "pytorch_model_fsdp_0/__0_0.distcp")
+    assert faults(outlast.verify(folder)) == [("__0_0.distcp", "head")]
+
+
+def test_the_final_model_beside_the_trainers_checkpoints_is_checked_too(real):
+    cut(real / "trainer/model.safetensors")
+    result = outlast.verify(real / "trainer")
+    assert [name for name, _ in faults(result)] == ["model.safetensors"]
+    assert result.newest_good == str(real / "trainer/checkpoint-4")
+    assert f"{real}/trainer/checkpoint-2/" in result.unchecked_files
 
 
 def test_every_file_of_a_safetensors_index_is_needed(real):

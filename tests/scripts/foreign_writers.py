@@ -33,6 +33,41 @@ def distributed(folder):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def accelerate(folder):
+    import accelerate
+
+    class Progress:
+        def state_dict(self):
+            return {"epoch": 1}
+
+        load_state_dict = None
+
+    child = os.fork()
+    rank = int(not child)
+    torch.distributed.init_process_group(
+        "gloo", init_method=f"file://{folder}/accelerate-store", rank=rank, world_size=2
+    )
+    os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    naming = accelerate.utils.ProjectConfiguration(f"{folder}/project")
+    accelerator = accelerate.Accelerator(cpu=True, project_config=naming)
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    accelerator.register_for_checkpointing(Progress(), Progress())
+    for step in (2, 4):
+        accelerator.backward(model(torch.ones(4)).sum())
+        optimizer.step()
+        accelerator.save_state(f"{folder}/accelerate/step_{step}")
+    accelerator.save_state(f"{folder}/alone")
+    naming.automatic_checkpoint_naming = True
+    accelerator.save_state()
+    accelerator.wait_for_everyone()
+    if not child:
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def trainer(folder):
     import transformers
 
@@ -74,5 +109,11 @@ def lightning(folder):
 
 
 if __name__ == "__main__":
+    import torch._dynamo  # Once for all writers.
+
     for name in sys.argv[1].split(","):
-        globals()[name](sys.argv[2])
+        if writer := os.fork():  # Each has process groups and variables of its own.
+            assert os.waitpid(writer, 0)[1] == 0
+        else:
+            globals()[name](sys.argv[2])
+            os._exit(0)

@@ -7,7 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from outlast.checkpoints.formats import dcp, deepspeed, detection, loose, megatron, naming, native
+from outlast.checkpoints.formats import (
+    accelerate,
+    dcp,
+    deepspeed,
+    detection,
+    hugging_face,
+    loose,
+    megatron,
+    naming,
+    native,
+)
 from outlast.checkpoints.formats.files import Damage, Place, clip, reading
 from outlast.checkpoints.formats.inspection import Inspection
 from outlast.checkpoints.journal import JOURNAL, Journal
@@ -16,6 +26,7 @@ from outlast.checkpoints.verdict import Problem
 
 _TRACKER_PATIENCE_S = 2.0  # Trackers are rewritten in place, so a reader can find one empty.
 _MAX_TRACKER_BYTES = 4096
+_MODELS = ("model", "pytorch_model", "weights")
 _USUAL_FOLDERS = ("checkpoints", "checkpoint")
 
 
@@ -34,6 +45,7 @@ class Series:
     problems: list[Problem] = field(default_factory=list)  # Of the tracker or the journal.
     checks: list[str] = field(default_factory=list)
     is_run: bool = False
+    index: str = ""  # The name of the tracker or the journal.
 
     @property
     def resumed(self) -> Candidate | None:
@@ -61,15 +73,15 @@ def series_in(place: Place, *, descend: bool = True, expected: bool = False) -> 
     if own_step and all(_is_part(each, place) for each in numbered):
         return None
     folders = [each for each in numbered if each.place.is_folder]
+    if _holds_its_own_parts(place, folders):
+        return None
     for tracker in deepspeed.TRACKERS:
         # Others keep a folder, or a link to one, under the same name.
         if tracker in names and not (place / tracker).is_folder and _is_deepspeed(place, folders):
             return _tracked(place, tracker, _deepspeed_folder, "deepspeed")
     if folders:
         series = Series(folders)
-        if any(
-            megatron.matches_torch(f.place) or megatron.matches_dist(f.place) for f in folders[:2]
-        ):
+        if any(megatron.wrote(each.place) for each in folders[:2]):
             message = "is missing, so Megatron would start from the beginning"
             series.problems.append(
                 Problem(file=(place / megatron.TRACKER).location, message=message)
@@ -81,6 +93,8 @@ def series_in(place: Place, *, descend: bool = True, expected: bool = False) -> 
         if name in names and (inner := series_in(place / name, descend=False)):
             return inner
     files = loose.files_in(place)
+    if numbered and _are_beside_a_model(numbered, files):
+        return None
     if numbered or len(files) == 1 or any(name.endswith(".ckpt") for name in names):
         series = _with_last(place, Series(numbered))
         return series if series.candidates else None
@@ -96,10 +110,10 @@ def _run(place: Place) -> Series | None:
             placed = [(entry, journal.folder_of(entry)) for entry in catalog.entries]
     except Damage as damage:
         problem = Problem(file=(place / JOURNAL).location, message=f"has a record that {damage}")
-        return Series(_numbered(place / CHECKPOINTS), [problem], is_run=True)
+        return Series(_numbered(place / CHECKPOINTS), [problem], is_run=True, index=JOURNAL)
     if not journal.length:
         return None
-    series = Series([], checks=["the run's journal is whole"], is_run=True)
+    series = Series([], checks=["the run's journal is whole"], is_run=True, index=JOURNAL)
     for text in journal.damage:
         file, _, message = text.rpartition(".json ")
         series.problems.append(Problem(file=f"{file}.json", message=clip(message)))
@@ -157,6 +171,22 @@ def _is_part(inner: Candidate, folder: Place) -> bool:
     if inner.step == naming.step_in(folder.name):
         return not inner.place.is_folder
     return not folder.name.isdigit() and not naming.says_step(inner.place.name)
+
+
+def _holds_its_own_parts(place: Place, folders: list[Candidate]) -> bool:
+    """A trainer's checkpoint has folders such as ``optimizer_0`` or DeepSpeed's, under any name."""
+    names = [each.place.name for each in folders if naming.says_step(each.place.name)]
+    trainers = hugging_face.wrote(place) and all(name.startswith("global_step") for name in names)
+    return trainers or (accelerate.wrote(place) and not names)
+
+
+def _are_beside_a_model(numbered: list[Candidate], files: list[str]) -> bool:
+    """Whether their numbers only count the parts of one save, as in ``model.pt``, ``ema_0.pt``."""
+    names = [name for each in numbered for name in each.companions or [each.place.name]]
+    counted = all((each.step or 0) <= len(numbered) for each in numbered)
+    models = {loose.stem(name) for name in files}.intersection(_MODELS)
+    steps = any(naming.says_step(name) or name.startswith(_MODELS) for name in names)
+    return bool(models) and counted and not steps
 
 
 def _completed(new: Candidate, old: Candidate) -> Candidate:
@@ -246,7 +276,8 @@ def _tracked(place: Place, tracker: str, folder_of: Callable[[str], str], traine
         named = folder_of(_read_tracker(place, tracker))
     except Damage as damage:
         problem = Problem(file=(place / tracker).location, message=str(damage))
-        return Series([each for each in _numbered(place) if each.place.is_folder], [problem])
+        folders = [each for each in _numbered(place) if each.place.is_folder]
+        return Series(folders, [problem], index=tracker)
     step = naming.step_in(named)
     newer, older = [], []
     for each in _numbered(place):
@@ -259,4 +290,4 @@ def _tracked(place: Place, tracker: str, folder_of: Callable[[str], str], traine
         else:
             older.append(replace(each, format=trainer))
     candidates = [*newer, Candidate(place / named, step, trainer), *older]
-    return Series(candidates, checks=[f"{tracker} names {named}"])
+    return Series(candidates, checks=[f"{tracker} names {named}"], index=tracker)

@@ -28,6 +28,7 @@ class Verification:
     warnings: tuple[str, ...] = ()
     checks: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
+    unchecked_files: tuple[str, ...] = ()  # Whole paths. A folder ends in a slash.
     newest_good: str | None = None
     checkpoints: tuple["Verification", ...] = ()  # With ``all``: each one's, newest first.
 

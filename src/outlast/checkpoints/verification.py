@@ -1,26 +1,29 @@
 """``outlast.verify``: whether a checkpoint, ours or foreign, is whole. No stored code runs."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from outlast.checkpoints import surroundings
 from outlast.checkpoints.expectations import Expectations
-from outlast.checkpoints.formats import detection, naming
-from outlast.checkpoints.formats.files import Damage, Place
-from outlast.checkpoints.formats.inspection import Inspection, Progress
+from outlast.checkpoints.formats import detection, leftovers, naming
+from outlast.checkpoints.formats.files import Damage, Place, clip
+from outlast.checkpoints.formats.inspection import Inspection, Progress, Workers
 from outlast.checkpoints.manifest import MANIFEST
 from outlast.checkpoints.series import Candidate, Series, saved_step, series_in
 from outlast.checkpoints.verdict import Problem, Verification
+from outlast.core.blame import count
 from outlast.errors import Unreadable, UsageError
 
 _NOTHING = Expectations()
 _UNKNOWN = "holds no file of a format that Outlast can verify"
 _EMPTY = "is empty: the save did not finish"
 _FORMATS = (
-    "Outlast, DCP, Megatron, prime-rl, torchtitan, the Hugging Face Trainer, DeepSpeed, Lightning,"
-    " torch.save or safetensors"
+    "Outlast, DCP, Megatron, prime-rl, torchtitan, the Hugging Face Trainer, Accelerate, DeepSpeed,"
+    " Lightning, torch.save or safetensors"
 )
+_MOST_NAMED = 20
 
 
 class Saved(NamedTuple):
@@ -58,7 +61,10 @@ def examine(
     progress: Progress | None = None,
     holds_series: bool = False,
 ) -> Verification:
-    """``verify``, with ``progress`` called from any thread, one call at a time."""
+    """``verify``, with ``progress`` called from any thread, one call at a time.
+
+    With ``holds_series``, the verdict is on the checkpoint alone, and not on what lies beside it.
+    """
     place, judge = _place(location), _Judge(quick, progress)
     series = series_in(place, expected=holds_series)
     if series is None:
@@ -86,6 +92,20 @@ def examine(
         others = Expectations(prefixes=expectations.prefixes)  # Steps and values differ by nature.
         verdicts.append(result if each is chosen else judge(each, others))
         problems += () if each is chosen else verdicts[-1].problems
+    for other in (each for each in verdicts if each.unchecked_files and each.path != result.path):
+        result = replace(
+            result,
+            not_checked=(other.not_checked[0], *result.not_checked),
+            unchecked_files=(*result.unchecked_files, *other.unchecked_files),
+        )
+    if not holds_series:
+        rest = Inspection(place, quick=quick)
+        surroundings.check(rest, series, {each.path for each in verdicts or [result]})
+        rest.read_deferred(progress)
+        problems += rest.problems
+        result = _with_unchecked(result, rest)
+        if rest.shards:
+            series.checks.append(f"the {count(len(rest.shards), 'other file')} with tensors there")
     return replace(
         result,
         problems=tuple(problems),
@@ -109,13 +129,17 @@ def newest_saved(folder: str | os.PathLike[str]) -> Saved | None:
 
 
 def newest_good(
-    folder: str | os.PathLike[str], progress: Progress | None = None
+    folder: str | os.PathLike[str],
+    progress: Progress | None = None,
+    workers: Workers | None = None,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> tuple[str | None, list[str]]:
     """The newest checkpoint there that fully verifies, and why each newer one was passed over.
 
+    ``workers`` are to resume from it, and ``warn`` hears what it lacks though it is whole.
     Raises ``Unreadable`` rather than pass over one that is only past a limit: it may be whole.
     """
-    place, judge = _place(os.fspath(folder)), _Judge(progress=progress)
+    place, judge = _place(os.fspath(folder)), _Judge(progress=progress, workers=workers)
     if (series := series_in(place, expected=True)) is not None:
         path, reasons = judge.newest_good(series)
     elif result := judge(Candidate(place, None, format=""), _NOTHING):
@@ -127,6 +151,8 @@ def newest_good(
             f"{_reason(judge.undecided[0])}. That checkpoint may be whole, so it is not passed"
             " over: name it to the script yourself, or move it away."
         )
+    for text in judge.results[path].warnings if path else ():
+        warn(f"{path}: {text}")
     return path, reasons
 
 
@@ -139,6 +165,18 @@ def _place(location: str) -> Place:
 def _reason(result: Verification) -> str:
     first, *more = result.problems
     return str(first) + (f", and {len(more)} more" if more else "")
+
+
+def _with_unchecked(result: Verification, inspection: Inspection) -> Verification:
+    """Adds what the inspection has left out. The sentence names the first files only."""
+    names, folder = inspection.unchecked, inspection.place.location
+    more = f", and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
+    listed = [f"in {folder}: {', '.join(map(clip, names[:_MOST_NAMED]))}{more}"] if names else []
+    return replace(
+        result,
+        not_checked=tuple(dict.fromkeys([*listed, *inspection.not_checked, *result.not_checked])),
+        unchecked_files=(*result.unchecked_files, *(os.path.join(folder, n) for n in names)),
+    )
 
 
 def _no_checkpoint(place: Place, message: str) -> Verification:
@@ -160,15 +198,17 @@ def _sibling(place: Place, judge: "_Judge") -> str | None:
 class _Judge:
     """Remembers the verdicts, so that no checkpoint is read twice."""
 
-    def __init__(self, quick: bool = False, progress: Progress | None = None) -> None:
-        self._quick, self._progress = quick, progress
-        self._results: dict[str, Verification] = {}
+    def __init__(
+        self, quick: bool = False, progress: Progress | None = None, workers: Workers | None = None
+    ) -> None:
+        self._quick, self._progress, self._workers = quick, progress, workers
+        self.results: dict[str, Verification] = {}
         self.intact: dict[str, bool] = {}  # Whatever was expected of it.
         self.undecided: list[Verification] = []  # Those with no fault but being past a limit.
 
     def __call__(self, candidate: Candidate, expectations: Expectations) -> Verification:
         place = candidate.place
-        inspection = Inspection(place, quick=self._quick)
+        inspection = Inspection(place, quick=self._quick, workers=self._workers)
         absent = _absence(place)
         name = None if absent else detection.inspect(inspection, candidate.companions)
         if name is None and not candidate.format:
@@ -181,6 +221,9 @@ class _Judge:
             inspection.problem(
                 "", f"holds step {inspection.step}, not the journal's {candidate.step}"
             )
+        if name is not None and place.is_folder:
+            ours = "outlast" in (name, candidate.format)  # Only what the manifest lists counts.
+            (leftovers.list_only if ours else leftovers.check)(inspection)
         inspection.read_deferred(self._progress)
         self.intact[place.location] = not inspection.problems
         if name == "outlast" and (expectations.prefixes or expectations.values):
@@ -190,7 +233,7 @@ class _Judge:
         if self._quick:
             inspection.skipped("checksums: only sizes were compared")
         inspection.skipped("that training resumes from it: no resume was tried")
-        result = self._results[place.location] = Verification(
+        result = Verification(
             path=place.location,
             format="outlast" if candidate.format == "outlast" else name or candidate.format,
             step=candidate.step if inspection.step is None else inspection.step,
@@ -199,8 +242,8 @@ class _Judge:
             problems=tuple(inspection.problems),
             warnings=tuple(inspection.warnings),
             checks=tuple(inspection.checks),
-            not_checked=tuple(inspection.not_checked),
         )
+        result = self.results[place.location] = _with_unchecked(result, inspection)
         if inspection.problems and not inspection.damaged:
             self.undecided.append(result)
         return result
@@ -212,7 +255,7 @@ class _Judge:
             if each.passed_over:
                 reasons.append(f"{location} does not count: {each.passed_over}")
                 continue
-            result = self._results[location] if location in self._results else self(each, _NOTHING)
+            result = self.results[location] if location in self.results else self(each, _NOTHING)
             if self.intact[location]:
                 return location, reasons
             reasons.append(_reason(result))

@@ -79,9 +79,10 @@ def describe(result: Verification) -> Iterator[str]:
     if result.good:
         yield from (f"  checked: {text}" for text in result.checks)
     yield from (f"  not checked: {text}" for text in result.not_checked)
+    beside = not any(problem.file.startswith(result.path) for problem in result.problems)
     if not result.good and result.newest_good is None:
         yield "no good checkpoint was found to go back to"
-    elif not result.good and result.newest_good != result.path:
+    elif not result.good and (beside or result.newest_good != result.path):
         yield f"the newest good checkpoint is {result.newest_good}"
 
 

@@ -58,7 +58,7 @@ def check(inspection: Inspection, folder: str = "") -> dict[str, trees.Lazy]:
     files = _metadata_files(inspection, folder)
     for name in files:
         with inspection.blaming(name):
-            source = inspection.place.open(name)
+            source = inspection.open(name)
             for key, entry in _read_metadata(inspection, name, source, folder).items():
                 known = entries.setdefault(key, entry)
                 if known.shape != entry.shape:

@@ -1,11 +1,12 @@
 """Telling which format a checkpoint has, and handing it to that format's module."""
 
-import re
 from collections.abc import Callable
 
 from outlast.checkpoints.formats import (
+    accelerate,
     dcp,
     deepspeed,
+    earlier,
     hugging_face,
     lightning,
     loose,
@@ -23,8 +24,9 @@ _STEP_KEYS = (
     "step", "global_step", "iteration", "iter_num", "train_state.step", "progress.step",
     "app.progress.step", "app.step",
 )  # fmt: skip
-_BY_RANK = re.compile(r"(.*rank[-_]?)0(\D*)")
-_NAMED_BY_STEP = ("megatron-torch", "megatron-torch_dist", "prime-rl", "torchtitan", "hf-trainer")
+_NAMED_BY_STEP = (
+    "megatron-torch", "megatron-torch_dist", "megatron-dcp", "prime-rl", "torchtitan", "hf-trainer",
+)  # fmt: skip
 
 
 def _check_dcp(inspection: Inspection) -> None:
@@ -41,6 +43,7 @@ _FOREIGN: list[tuple[str, Callable[[Place], bool], Callable[[Inspection], str | 
     ("megatron-torch_dist", megatron.matches_dist, megatron.check_dist),
     ("megatron-torch", megatron.matches_torch, megatron.check_torch),
     ("hf-trainer", hugging_face.matches, hugging_face.check),
+    ("accelerate", accelerate.matches, accelerate.check),
     ("deepspeed", deepspeed.matches, deepspeed.check),
     ("lightning", lightning.matches, lightning.check),
     ("torchtitan", torchtitan.matches, torchtitan.check),
@@ -71,14 +74,25 @@ def inspect(inspection: Inspection, companions: tuple[str, ...] = ()) -> str | N
         return "outlast"
     else:
         name = _inspect_foreign(inspection)
-    if name in ("dcp", "torch", "safetensors", "folder"):
-        inspection.step = inspection.count(*_STEP_KEYS)
     named = naming.step_in(place.name)
+    if name in ("dcp", "torch", "safetensors", "folder"):
+        _find_step(inspection, named if naming.says_step(place.name) else None)
     if name in _NAMED_BY_STEP and None not in (named, inspection.step):
         inspection.checked("the saved step is the one in the folder's name")
         if named != inspection.step:
             inspection.problem("", f"is named for step {named}, and holds step {inspection.step}")
     return name
+
+
+def _find_step(inspection: Inspection, named: int | None) -> None:
+    """Anything may be called ``step``, so of several files the one that fits the name is right."""
+    saved = inspection.step = inspection.count(*_STEP_KEYS)
+    if named is None or saved in (None, named):
+        return
+    if any(named in inspection.counts(key) for key in _STEP_KEYS):
+        inspection.step = named
+    elif not saved:  # A counter that the script does not advance.
+        inspection.step = None
 
 
 def mount_foreign(inspection: Inspection) -> None:
@@ -117,13 +131,7 @@ def _inspect_foreign(inspection: Inspection) -> str | None:
         names.remove(folder)
         values = dcp.check(inspection, folder)
         inspection.roots += [{folder[:-1]: values}, values]
-    for before, after in {m.groups() for m in map(_BY_RANK.fullmatch, names) if m}:
-        names += naming.absent_ranks(names, rf"{re.escape(before)}(0|[1-9]\d*){re.escape(after)}")
     loose.mount(inspection, loose.check(inspection, names))
-    listed = set(names)
-    if others := [n for n in place.names if n not in listed and "." in n][:6]:
-        some = ", ".join(others[:5]) + (" and more" if others[5:] else "")
-        inspection.skipped(f"files of other kinds: {some}")
     _compare_with_earlier(inspection)
     return "folder"
 
@@ -140,18 +148,12 @@ def _parts(place: Place) -> list[str]:
 
 
 def _compare_with_earlier(inspection: Inspection) -> None:
-    """Nothing lists such a folder's files, but a script writes the same ones each time."""
-    place = inspection.place
+    place, before = inspection.place, earlier.before(inspection.place)
     for name in place.names:
         if naming.is_temporary(name.lstrip(".")) and any(end in name for end in loose.SUFFIXES):
             inspection.problem(name, "is a temporary file: the save did not finish")
-    earlier: list[tuple[tuple[int, int], str]] = []
-    if (own := naming.order_of(place.name)) is not None:
-        for name in place.parent.names:
-            alike = naming.pattern(name) == naming.pattern(place.name)
-            if alike and (order := naming.order_of(name)) is not None and order < own:
-                earlier.append((order, name))
-    held = [_parts(place.parent / name) for _, name in sorted(earlier)[-2:]]
+    earlier.require_ranks(inspection, before)
+    held = [_parts(each) for each in before]
     if not held or not all(held):
         inspection.skipped("that no file is absent: nothing lists this folder's files")
         return
@@ -159,6 +161,6 @@ def _compare_with_earlier(inspection: Inspection) -> None:
     usual = set.intersection(*(set(map(naming.pattern, parts)) for parts in held))
     for name in held[-1]:
         if naming.pattern(name) in usual - present:
-            inspection.problem(name.rstrip("/"), f"is missing, though {max(earlier)[1]} has it")
-    inspection.checked("it has the kinds of files that the checkpoints before it have")
-    inspection.skipped("that every rank's file is there: nothing lists this folder's files")
+            inspection.problem(name.rstrip("/"), earlier.lacking(before))
+    inspection.checked("it has the kinds of files, and the ranks, of the checkpoints before it")
+    inspection.skipped("that no other file is absent: nothing lists this folder's files")

@@ -16,8 +16,12 @@ _FOLDER = re.compile(r"checkpoint-\d+")
 _WEIGHTS = ("model", "pytorch_model", "adapter_model")
 
 
+def wrote(place: Place) -> bool:
+    return _STATE in place.names or _INCOMPLETE in place.names
+
+
 def matches(place: Place) -> bool:
-    if _STATE in place.names or _INCOMPLETE in place.names:
+    if wrote(place):
         return True
     if not _FOLDER.fullmatch(place.name):
         return False
@@ -37,7 +41,7 @@ def check(inspection: Inspection) -> None:
     for name in (_STATE, "config.json", "adapter_config.json"):
         if name in place.names:
             with inspection.blaming(name):
-                loose.mount(inspection, {name: _json(place.open(name))})
+                loose.mount(inspection, {name: _json(inspection.open(name))})
     inspection.step = inspection.count("trainer_state.global_step")
     if inspection.step is None and not inspection.problems:
         inspection.problem(_STATE, "has no global_step")

@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from outlast.checkpoints.formats import trees
 from outlast.checkpoints.formats.files import CHUNK_BYTES, Damage, PastLimit, Place, Source, clip
@@ -26,13 +26,22 @@ class _Abandoned(Exception):
     pass
 
 
+class Workers(NamedTuple):
+    """The size of the job that is to resume. Under another launcher only a bound is known."""
+
+    at_least: int
+    exactly: int | None = None
+
+
 class Inspection:
     """Files are named relative to ``place``. Findings may be added from any thread."""
 
-    def __init__(self, place: Place, *, quick: bool) -> None:
-        self.place, self.quick = place, quick
+    def __init__(self, place: Place, *, quick: bool, workers: Workers | None = None) -> None:
+        self.place, self.quick, self.workers = place, quick, workers
         self.step: int | None = None  # By its saved progress.
         self.shards: dict[str, int] = {}  # With their sizes.
+        self.opened: set[str] = set()  # Shards and metadata.
+        self.unchecked: list[str] = []  # The other files.
         self.roots: list[Any] = []  # The trees in which keys are looked up.
         self.checks: dict[str, None] = {}
         self.not_checked: dict[str, None] = {}
@@ -83,9 +92,14 @@ class Inspection:
         except Damage as damage:
             self.problem(name, str(damage), tensor)
 
+    def open(self, name: str) -> Source:
+        """A file that the caller goes on to check."""
+        self.opened.add(name)
+        return self.place.open(name)
+
     def shard(self, name: str) -> Source:
         self.shards.setdefault(name, 0)
-        source = self.place.open(name)
+        source = self.open(name)
         self.shards[name] = source.size
         return source
 
@@ -98,11 +112,19 @@ class Inspection:
         return trees.Lazy(guarded)
 
     def find(self, key: str) -> Any:
+        return next(self._values(key), trees.MISSING)
+
+    def counts(self, key: str) -> Iterator[int]:
+        """The whole numbers that its files hold under this key."""
+        return filter(trees.is_count, self._values(key))
+
+    def _values(self, key: str) -> Iterator[Any]:
         for root in self.roots:
+            value = trees.MISSING
             with self.blaming(""):
-                if (value := trees.find(root, key)) is not trees.MISSING:
-                    return value
-        return trees.MISSING
+                value = trees.find(root, key)
+            if value is not trees.MISSING:
+                yield value
 
     def has_prefix(self, prefix: str) -> bool:
         return any(trees.has_prefix(root, prefix) for root in self.roots)

@@ -1,5 +1,6 @@
 """``torch.save`` and safetensors files, alone or together in a folder."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,10 @@ TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar")
 SUFFIXES = (*TORCH_SUFFIXES, safetensors.SUFFIX)
 AMBIGUOUS_SUFFIXES = (".bin", ".pkl", ".tar")  # Only their first bytes tell.
 INDEX_SUFFIXES = (".safetensors.index.json", ".bin.index.json")
-_TORCH_NAMES = ("pytorch_model", "adapter_model", "optimizer", "scheduler", "training_args")
+_TORCH_NAME = re.compile(
+    r"(?:pytorch_model|adapter_model|optimizer|scheduler|training_args).*\.bin"
+    r"|(?:sampler|dl_state_dict)(?:_\d+)?\.bin|(?:random_states|custom_checkpoint)_\d+\.pkl"
+)
 
 
 class _Index(msgspec.Struct):
@@ -25,7 +29,7 @@ def kind_of(place: Place, name: str = "", *, sniff: bool = True) -> str | None:
     base = (place / name).name
     if base.endswith(safetensors.SUFFIX):
         return "safetensors"
-    if base.endswith(".bin") and base.startswith(_TORCH_NAMES):
+    if _TORCH_NAME.fullmatch(base):
         return "torch"
     by_name = "torch" if base.endswith(TORCH_SUFFIXES) else None
     if not sniff:
@@ -40,16 +44,20 @@ def kind_of(place: Place, name: str = "", *, sniff: bool = True) -> str | None:
     return "safetensors" if safetensors.looks_like(head) else by_name
 
 
+def holds_tensors(place: Place, name: str) -> bool:
+    """Or lists the files that do. The first bytes tell where the name has no usual ending."""
+    sniff = name.endswith(AMBIGUOUS_SUFFIXES) or "." not in name.rpartition("/")[2]
+    return name.endswith(INDEX_SUFFIXES) or kind_of(place, name, sniff=sniff) is not None
+
+
 def files_in(place: Place) -> list[str]:
     """Those that hold tensors, or list the ones that do."""
     return [
         name
         for name in place.names
         if not name.startswith(".")
-        and (
-            name.endswith(INDEX_SUFFIXES)
-            or kind_of(place, name, sniff=name.endswith(AMBIGUOUS_SUFFIXES))
-        )
+        and "." in name
+        and holds_tensors(place, name)
         and not (name.endswith(".ckpt") and (place / name).is_folder)
     ]
 
@@ -66,7 +74,7 @@ def check(inspection: Inspection, names: Iterable[str]) -> dict[str, Any]:
         names.remove(name)
         with inspection.blaming(name):
             folder = name[: name.rfind("/") + 1]
-            listed = inspection.place.open(name).json(_Index).weight_map
+            listed = inspection.open(name).json(_Index).weight_map
             if not listed:
                 raise Damage("lists no tensor")
             indexes[name] = {key: folder + file for key, file in listed.items()}

@@ -1,4 +1,4 @@
-"""Megatron-LM and Megatron-Bridge: an ``iter_0000100`` folder, as ``torch`` or ``torch_dist``."""
+"""Megatron-LM and Megatron-Bridge: an ``iter_0000100`` folder, in each ``--ckpt-format``."""
 
 import hashlib
 import itertools
@@ -16,6 +16,7 @@ FOLDER = re.compile(r"iter_(\d{7,18})|release")
 _RANK = re.compile(r"mp_rank_(\d{2,4})(?:_(\d{3,4}))?(?:_(\d{3,4}))?")
 _MODEL = "model_optim_rng.pt"
 _COMMON_ITEM = "common_state/shard_0_1"
+_DCP_KEY = "checkpoint_version"
 _MAX_RANKS = 100_000
 
 
@@ -38,6 +39,17 @@ def matches_dist(place: Place) -> bool:
         return True
     try:
         return "common.pt" in place.names or bool(place.open("metadata.json").json(_Backend))
+    except Damage:
+        return False
+
+
+def wrote(place: Place) -> bool:
+    """Also where no tracker lies beside it to tell."""
+    if matches_torch(place) or matches_dist(place):
+        return True
+    try:
+        metadata = place.open(dcp.METADATA) if FOLDER.fullmatch(place.name) else None
+        return metadata is not None and _DCP_KEY.encode() in metadata.read(0, metadata.size)
     except Damage:
         return False
 
@@ -81,11 +93,17 @@ def _arguments(value: Any, kind: str) -> Any:
         return None
 
 
-def check_dist(inspection: Inspection) -> None:
+def check_dist(inspection: Inspection) -> str | None:
+    """``torch_dcp`` and ``fsdp_dtensor`` are a plain DCP of the whole state, and nothing else."""
     place = inspection.place
     values = dcp.check(inspection)
+    markers = {"metadata.json", "common.pt"}.intersection(place.names)
+    if not markers and (not values or _DCP_KEY in values):
+        inspection.roots.append(values)
+        _finish(inspection)
+        return "megatron-dcp" if values else None
     with inspection.blaming("metadata.json"):
-        place.open("metadata.json").json(_Backend)
+        inspection.open("metadata.json").json(_Backend)
         inspection.checked("metadata.json, which Megatron writes after the shards, is there")
     if _COMMON_ITEM in values:
         inspection.roots.append(trees.Lazy(lambda: _only(values[_COMMON_ITEM])))
@@ -95,9 +113,10 @@ def check_dist(inspection: Inspection) -> None:
     inspection.roots.append(values)
     if "integrity.json" in place.names:
         with inspection.blaming("integrity.json"):
-            for name, digest in place.open("integrity.json").json(_Integrity).files.items():
+            for name, digest in inspection.open("integrity.json").json(_Integrity).files.items():
                 _check_digest(inspection, name, digest)
     _finish(inspection)
+    return None
 
 
 def _only(item: trees.Lazy) -> Any:
@@ -116,7 +135,7 @@ def _check_digest(inspection: Inspection, name: str, expected: str) -> None:
             raise Damage("is damaged: its SHA-256 is not the one in integrity.json")
 
     with inspection.blaming(name):
-        source = inspection.place.open(name)
+        source = inspection.open(name)
         inspection.defer(name, source, [(0, source.size, None)], check)
 
 

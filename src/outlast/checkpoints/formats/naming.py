@@ -4,7 +4,12 @@ import itertools
 import re
 
 _NUMBER = r"s?[-_=.]?(\d{1,18})(?!\d)"
-_STEP = re.compile(rf"(?<![a-z])(?:(?:global)?step|iter|iteration|update){_NUMBER}", re.I | re.A)
+_WORD = r"(?:(?:global|train|training)?step|iter|itr|iteration|update)"
+_COUNT = r"(\d{1,6}(?:\.\d{1,3})?k(?![a-z])|\d{1,18}(?!\d))"  # As in `step_10k`.
+_STEP = re.compile(rf"(?<![a-z]){_WORD}s?[-_=.]?{_COUNT}", re.I | re.A)
+_STEP_LAST = re.compile(rf"(?<![a-z\d.]){_COUNT}[-_]?{_WORD}s?(?![a-z])", re.I | re.A)
+_BATCH = re.compile(rf"[-_](?:ba|batch|it){_NUMBER}", re.I | re.A)  # Only after an epoch.
+_SCORED = re.compile(rf"(?:checkpoint|ckpt){_NUMBER}[-_][a-z_]+[-=]?\d+\.\d+.*", re.I | re.A)
 _EPOCH = re.compile(rf"(?<![a-z])(?:epoch|ep){_NUMBER}", re.I | re.A)
 _CHECKPOINT = re.compile(rf"(?:checkpoint|ckpt){_NUMBER}", re.I | re.A)
 _COUNTED = re.compile(
@@ -14,7 +19,9 @@ _COUNTED = re.compile(
 )
 _TRAILING = re.compile(r".*[-_](\d{1,18})\.(?:pt|pth|ckpt|safetensors|pth\.tar)", re.A)
 _PART = re.compile(
-    r"(?<![a-z])(?:rank|shard|part|of|layer|expert|rng|fold|seed|[dmpt]p)(?![a-z])", re.I
+    r"(?<![a-z])(?:rank|shard|part|of|layer|expert|rng|random|fold|seed|[dmpt]p)(?![a-z])"
+    r"|^custom_checkpoint_",
+    re.I,
 )
 _UNFINISHED = re.compile(
     r"^\.|(?<![a-z])(?:tmp|temp(?![-_=]?\d)|partial|incomplete|unfinished)(?![a-z])", re.I
@@ -22,11 +29,19 @@ _UNFINISHED = re.compile(
 
 
 def step_in(name: str) -> int | None:
-    """As in ``step_8``, ``iter_0000008``, ``checkpoint-8`` or ``epoch=0-step=8.ckpt``."""
-    match = _STEP.search(name)
-    if match is None and not _PART.search(name) and not _EPOCH.search(name):
-        match = _COUNTED.fullmatch(name) or _TRAILING.fullmatch(name)
-    return int(match[1]) if match else None
+    """As in ``step_8``, ``8_steps``, ``checkpoint-8``, ``ep0-ba8`` or ``epoch=0-step=8.ckpt``."""
+    match, epoch = _STEP.search(name), _EPOCH.search(name)
+    if match and re.match(r"\.\d", name[match.end() :]):  # A score, in `8_steps_0.35.pt`.
+        match = _STEP_LAST.search(name) or match
+    elif match is None and epoch:
+        match = _STEP_LAST.search(name, epoch.end()) or _BATCH.match(name, epoch.end())
+    elif match is None:
+        match = _STEP_LAST.search(name)
+    if match is None and not epoch and not _PART.search(name):
+        match = _COUNTED.fullmatch(name) or _SCORED.fullmatch(name) or _TRAILING.fullmatch(name)
+    if match is None:
+        return None
+    return round(float(match[1][:-1]) * 1000) if match[1][-1] in "kK" else int(match[1])
 
 
 def order_of(name: str) -> tuple[int, int] | None:
@@ -39,7 +54,7 @@ def order_of(name: str) -> tuple[int, int] | None:
 
 def says_step(name: str) -> bool:
     """Whether its number is surely no rank."""
-    return any(each.search(name) for each in (_STEP, _EPOCH, _CHECKPOINT))
+    return any(each.search(name) for each in (_STEP, _STEP_LAST, _EPOCH, _CHECKPOINT))
 
 
 def pattern(name: str) -> str:

@@ -31,7 +31,7 @@ def matches(place: Place) -> bool:
 def check(inspection: Inspection) -> Manifest | None:
     place = inspection.place
     with inspection.blaming(MANIFEST):
-        place.open(MANIFEST)
+        inspection.open(MANIFEST)
         try:
             reader = CheckpointReader(place.storage, place.path)
         except CheckpointError as error:
