@@ -24,7 +24,7 @@ from outlast.worker.link import AGENT_VARIABLE, DUMP_AND_PAUSE_SIGNAL, DUMP_SIGN
 # For what a worker leaves behind when it ends by itself: a replacement is waiting, or the exit.
 CRASH_GRACE_S = 1.0
 EXIT_GRACE_S = 5.0
-_DRAIN_S = 1.0  # Spent in full only if the console is blocked, or a descendant floods it.
+_DRAIN_S = 1.0  # Spent in full only if the log's storage stalls, or a descendant floods it.
 _DUMP_S = 2.0
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 

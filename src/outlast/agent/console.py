@@ -1,4 +1,4 @@
-"""Writing to the standard streams, from any thread of an agent or a command."""
+"""Writing to the standard streams, for a command that may wait. A job uses ``voice``."""
 
 import contextlib
 import os
@@ -13,12 +13,15 @@ _locks = {1: threading.Lock(), 2: threading.Lock()}
 def write(fd: int, data: bytes) -> None:
     """Blocks until all is written. Output that nobody reads any more is dropped."""
     with _locks[fd], contextlib.suppress(OSError):
-        view = memoryview(data)
-        while view:
-            try:
-                view = view[os.write(fd, view) :]
-            except BlockingIOError:  # Someone who shares the stream made it non-blocking.
-                select.select([], [fd], [])
+        write_all(fd, memoryview(data))
+
+
+def write_all(fd: int, view: memoryview) -> None:
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:  # Someone who shares the stream made it non-blocking.
+            select.select([], [fd], [])
 
 
 def plain(text: str) -> str:

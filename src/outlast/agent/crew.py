@@ -69,6 +69,7 @@ class Crew:
         if self._server is not None:
             self._server.close()
         outputs = [c.output for c in [*self._last_outputs, *self.children.values()] if c.output]
+        outputs.append(self._forks.output)
         await until(lambda: all(output.ended for output in outputs), timeout_s)
 
     async def settled(self, condition: Callable[[Child], bool]) -> None:

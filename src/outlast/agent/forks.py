@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable
 
 from outlast import processes
+from outlast.agent.launch import Route
+from outlast.agent.output import Output
 from outlast.forkserver.protocol import INTERPRETER, Fork, Forked, Reaped, Reply, Request, Started
 from outlast.processes import Process, Walk
 from outlast.wire import Frames, frame
@@ -25,10 +27,14 @@ class ForkServer:
         self._loop = asyncio.get_running_loop()
         processes.adopt_orphans()  # If it dies, its descendants come to us.
         self._channel, theirs = socket.socketpair()
-        with theirs:
+        self.output = Output(os.devnull, Route(), Route())  # Imports may print warnings.
+        stdout, stderr = self.output.descriptors
+        with theirs, open(stdout, "wb"), open(stderr, "wb"):
             self._process = subprocess.Popen(
                 [*INTERPRETER, "serve", str(theirs.fileno()), str(os.getpid()), *label],
                 env=os.environ | environment,
+                stdout=stdout,
+                stderr=stderr,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

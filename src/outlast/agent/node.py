@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import math
 import os
 import resource
 import secrets
@@ -12,7 +13,7 @@ import threading
 from collections.abc import Awaitable, Coroutine
 from typing import Any, assert_never
 
-from outlast.agent import preload, scanner
+from outlast.agent import preload, scanner, voice
 from outlast.agent.beacon import Beacon, Sign
 from outlast.agent.crew import Crew
 from outlast.agent.forks import ForkServer
@@ -21,7 +22,6 @@ from outlast.agent.places import Places
 from outlast.agent.snapshots import Snapshots
 from outlast.agent.uplink import Connection, Uplink
 from outlast.agent.validator import Validator
-from outlast.agent.voice import Voice
 from outlast.coordinator.election import Over
 from outlast.coordinator.links import Link
 from outlast.coordinator.network import Endpoint, reserve_port
@@ -29,10 +29,11 @@ from outlast.core import messages as m
 from outlast.core.report_messages import Scan, Validate
 from outlast.core.values import ExitCode
 from outlast.errands import Errands
-from outlast.errors import UsageError, describe
+from outlast.errors import OutlastError, UsageError, describe
 from outlast.forkserver.protocol import Preload, search_path
 
 _FLUSH_S = 30.0
+_STOP_CONSOLE_S = 30.0  # A stop's exit waits no longer for a console that is slow.
 
 
 def run(launch: Launch) -> m.Dismiss:
@@ -45,7 +46,13 @@ def run(launch: Launch) -> m.Dismiss:
         _settle_exit(launch, outcome.code)
         return outcome
 
-    return asyncio.run(main())
+    try:
+        with contextlib.redirect_stderr(voice.Errors()):
+            return asyncio.run(main())
+    except Exception as error:
+        if not isinstance(error, OutlastError):  # Its traceback may wait for the console.
+            _exit_at_the_latest(ExitCode.FAILED)
+        raise
 
 
 def _settle_exit(launch: Launch, code: int) -> None:
@@ -53,6 +60,10 @@ def _settle_exit(launch: Launch, code: int) -> None:
     for number in _stop_signals(launch):
         asyncio.get_running_loop().remove_signal_handler(number)
         signal.signal(number, signal.SIG_IGN)
+    _exit_at_the_latest(code)
+
+
+def _exit_at_the_latest(code: int) -> None:
     deadline = threading.Timer(_FLUSH_S, os._exit, [code])
     deadline.daemon = True
     deadline.start()
@@ -78,8 +89,6 @@ class Agent:
         self._launch = launch
         self._ports = ports
         self._id = secrets.token_hex(6)
-        self._voice = Voice(launch.reword)
-        self._say = self._voice.say
         self._uplink = Uplink(launch.rendezvous, launch.settings, self._id, self._say)
         self._tasks: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
@@ -88,6 +97,7 @@ class Agent:
         self._standing = m.Standing()
         self._drain: m.Drain | None = None
         self._interrupts = 0
+        self._signals = 0
         self._killed = asyncio.Event()
         self._handle_signals()  # Before any child exists.
         self._beacon = Beacon()  # Likewise, or `outlast stop` would take that for a worker.
@@ -147,11 +157,26 @@ class Agent:
                 and self._outcome.result().text
             ):
                 self._say(self._outcome.result().text)
-            await self._voice.close(_FLUSH_S)
+            await self._drain_console()
             self._beacon.close()
         if outcome.death is not None:
             self._launch.launcher.record_failure(outcome.death)
         return outcome
+
+    def _say(self, text: str) -> None:
+        voice.say(self._launch.reword(text))
+
+    async def _drain_console(self) -> None:
+        """A reader that is behind may catch up, unless someone wants this process gone."""
+        outcome, signals = self._outcome, self._signals
+        limit_s = math.inf
+        if self._interrupts >= self._launch.interrupts_to_kill:
+            limit_s = 0
+        elif outcome.done() and not outcome.exception():
+            limit_s = _STOP_CONSOLE_S if outcome.result().code == ExitCode.STOPPED else limit_s
+        await Errands("outlast-drain").run(
+            lambda: voice.drain(lambda waited_s: waited_s >= limit_s or self._signals > signals)
+        )
 
     async def _wind_down(self, outcome: m.Dismiss) -> None:
         """Lets the last trees go in their own time, and a coordinator here serve the others on."""
@@ -223,6 +248,7 @@ class Agent:
             self._fail(error)
 
     def _on_signal(self, name: str) -> None:
+        self._signals += 1
         self._interrupts += name == "SIGINT"
         if self._interrupts >= self._launch.interrupts_to_kill:
             self._killed.set()
@@ -297,6 +323,7 @@ class Agent:
         launch, election = self._launch, self._uplink.election
         if self._places is None or self._places.storage is not election.journal.storage:
             self._places = Places(election.journal.storage, self._id)
+            voice.point_to(self._places.logs)
         self._beacon.show(Sign(self._places.run_dir, election.sees_folder))
         self._link = connection.link
         self._report(

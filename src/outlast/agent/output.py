@@ -10,7 +10,7 @@ import threading
 import time
 import tty
 
-from outlast.agent import console
+from outlast.agent import voice
 from outlast.agent.launch import Route
 
 _CHUNK_BYTES = 2**16
@@ -45,7 +45,7 @@ class AppendFile:
 
 
 class Output:
-    """Both streams of one worker. ``descriptors`` are the ends that it is to write to."""
+    """Both streams of one process. ``descriptors`` are the ends that it is to write to."""
 
     def __init__(self, log_path: str, stdout: Route, stderr: Route) -> None:
         self.log_path = log_path  # It may be changed, when the worker's rank does.
@@ -141,7 +141,7 @@ class _Pump(threading.Thread):
             lines = data.splitlines(keepends=True)
             filtered.write(b"".join(line for line in lines if any(n in line for n in needles)))
         if route.console:
-            console.write(self._console_fd, data)
+            voice.pass_on(self._console_fd, data)
 
 
 def _readable(fd: int, timeout_ms: int | None) -> bool:

@@ -43,23 +43,25 @@ def main(argv: list[str]) -> int:
     add("--json", action="store_true", help="print the result as one JSON object")
     args = parser.parse_args(argv)
 
-    from outlast.agent import console
+    from outlast.agent import console, voice
     from outlast.cli import verify
     from outlast.stopping import api
 
     def verify_with_bar(examine: Callable[["Progress | None"], "Verification"]) -> "Verification":
         order.say("it has exited; verifying the checkpoint")
+        voice.drain()
         with verify.progress_bar() as progress:
             return examine(progress)
 
     order = dataclasses.replace(
         api.make_order(**vars(args)),
-        say=lambda text: console.write(2, console.line(text)),
+        say=voice.say,  # A console that is blocked must not keep the job from being stopped.
         verify=verify_with_bar,
     )
     result = api.carry_out(
         order, run_dir=args.run_dir, pid=args.pid, container=args.container, state=args.state_file
     )
+    voice.drain()
     verdict = result.verification
     if args.json:
         fields = dataclasses.asdict(dataclasses.replace(result, verification=None))

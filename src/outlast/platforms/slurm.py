@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from outlast.agent import console
+from outlast.agent import voice
 from outlast.agent.launch import Launch
 from outlast.coordinator.election import DEFAULT_ROOT, may_use_default_root
 from outlast.core.blame import count
@@ -187,5 +187,5 @@ def _run_dir(job: int, task: int | None, command: list[str], step: Step | None) 
                 f"WARNING: this requeued job begins a new run, as {other} was made by other"
                 " arguments. If they change from one start to the next, name a --run-dir."
             )
-            console.write(2, console.line(text))
+            voice.say(text)
     return os.path.abspath(folder)

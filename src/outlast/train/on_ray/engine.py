@@ -15,6 +15,7 @@ import msgspec
 import ray
 import ray.util.client
 
+from outlast.agent import voice
 from outlast.coordinator.handshake import TOKEN_VARIABLE
 from outlast.coordinator.network import Endpoint
 from outlast.core.messages import Dismiss
@@ -56,8 +57,11 @@ class _Round:
 def run(order: Order) -> list[Outcome]:
     _connect()
     engine = _Engine(order)
-    with engines.on_sigterm(engine.stop), contextlib.closing(engine.fleet):
-        return engine.run()
+    try:
+        with engines.on_sigterm(engine.stop), contextlib.closing(engine.fleet):
+            return engine.run()
+    finally:
+        voice.drain()
 
 
 def _connect() -> None:
@@ -252,4 +256,7 @@ def _ending(code: ExitCode, text: str) -> Outcome:
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        print(f"outlast: {text}", file=sys.stderr, flush=True)
+        if sys.stderr is sys.__stderr__:
+            voice.say(text)
+        else:  # A notebook shows only what goes this way.
+            print(f"outlast: {text}", file=sys.stderr, flush=True)
