@@ -234,3 +234,34 @@ def test_asking_for_the_stack_of_a_worker_that_is_exiting_does_not_kill_it(lab):
         libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(DUMP_SIGNAL), None)
     """)
     assert lab.run(script).said[-1] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        ("UsageError()", "UsageError was raised at {script}, line 2, with no message"),
+        ("StateError(' \\n')", "StateError was raised at {script}, line 2, with no message"),
+        ("UsageError('\\nafter a blank line')", "after a blank line"),
+        ("OutlastError()", "failed with outlast.errors.OutlastError"),
+    ],
+)
+def test_an_error_with_no_text_is_named_all_the_same(lab, error, said):
+    script = lab.script(f"import outlast\nraise outlast.{error}")
+    run = lab.run(script, code=1 if error == "OutlastError()" else 2)
+    assert run.said[-1].endswith(said.format(script=script))
+    assert said.format(script=script) in lab.events("run_ended")[0]["reason"]
+
+
+def test_the_start_of_a_restarted_script_is_no_hang_until_the_join_timeout(lab):
+    script = lab.script("""
+        import os, time, kit, outlast
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if attempt != 1:
+            outlast.heartbeat()
+        if attempt < 2:
+            kit.sleep_for_ever()
+        os._exit(0)
+    """)
+    lab.run("--max-restarts", 9, "--hang-timeout", 1, "--join-timeout", 4, script)
+    reasons = [event["reason"] for event in lab.events("hung", killed=True)]
+    assert reasons[:2] == ["no progress for 1 s", "no progress for 4 s"]

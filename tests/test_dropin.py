@@ -345,6 +345,25 @@ def test_twenty_restarts_in_a_row_each_get_a_fresh_store(lab):
     assert len(lab.notes("summed", total=3)) == 21 * 3
 
 
+@pytest.mark.parametrize("imports", ["signal", pytest.param("torch", marks=pytest.mark.long)])
+def test_workers_of_a_background_job_hear_the_signals_that_it_ignores(lab, imports):
+    script = lab.script(f"""
+        import {imports}, signal, kit
+        assert signal.getsignal(signal.SIGQUIT) == signal.SIG_DFL
+        try:
+            kit.note("up")
+            kit.sleep_for_ever()
+        except KeyboardInterrupt:
+            kit.note("saved")
+    """)
+    background = ["sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh"]
+    run = lab.start("--stop-signal", "INT", script, prefix=background)
+    lab.wait_for_notes("up")
+    run.signal(signal.SIGTERM)
+    run.exits(75)
+    assert lab.notes("saved")
+
+
 def test_a_signal_that_was_inherited_as_ignored_stays_ignored(lab):
     script = lab.script("import kit; kit.note('up'); kit.wait_for('end')")
     run = lab.start(script, prefix=["nohup"])

@@ -81,7 +81,7 @@ class Child:
         return killed and self._grace_s > 0
 
     def start(self, program: Program, plan: WorkerPlan, log_path: str, address: str | None) -> None:
-        self.output = Output(log_path, plan.stdout, plan.stderr)
+        self.output = Output(log_path, plan.stdout, plan.stderr, self.rank)
         self._error_file, self._is_command = plan.error_file, program.kind == "command"
         variables = plan.environment | {AGENT_VARIABLE: address and f"{address}/{self.secret}"}
         environment = {
@@ -229,7 +229,9 @@ class Child:
             with open(self._error_file, errors="replace") as file:
                 message = json.loads(file.read(2**20))["message"]
             summary, stack = str(message["message"]), str(message["extraInfo"]["py_callstack"])
-            return Raised(summary[:2000] or "?", stack[-32_000:], blame.lost_peer(summary))
+            return Raised(
+                summary.strip()[:2000] or "(no message)", stack[-32_000:], blame.lost_peer(summary)
+            )
         return None
 
 

@@ -90,7 +90,7 @@ class Crew:
         if isinstance(order, m.Form):
             child.member, child.parked, child.rank = True, None, order.rank
             if child.output is not None:
-                child.output.log_path = self.places.log(order.rank)
+                child.output.log_path, child.output.rank = self.places.log(order.rank), order.rank
             stamp = order.source.stamp if isinstance(order.source, m.FromMemory) else None
             order = msgspec.structs.replace(
                 order,

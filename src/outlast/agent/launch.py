@@ -15,7 +15,7 @@ class Route:
     """Where one stream of a worker goes, besides its log in the run folder."""
 
     console: bool = True
-    prefix: str = ""  # For each line on the console.
+    prefix: Callable[[int], str] | None = None  # For each line on the console, by the rank.
     file: str | None = None
     filters: tuple[str, ...] = ()  # Lines that hold one of these are also copied to ``filtered``.
     filtered: str | None = None

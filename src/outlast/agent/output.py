@@ -47,8 +47,8 @@ class AppendFile:
 class Output:
     """Both streams of one process. ``descriptors`` are the ends that it is to write to."""
 
-    def __init__(self, log_path: str, stdout: Route, stderr: Route) -> None:
-        self.log_path = log_path  # It may be changed, when the worker's rank does.
+    def __init__(self, log_path: str, stdout: Route, stderr: Route, rank: int = 0) -> None:
+        self.log_path, self.rank = log_path, rank  # A regroup may change both.
         self._tail = b""
         self._tail_lock = threading.Lock()
         self._pumps = [_Pump(self, 1, stdout), _Pump(self, 2, stderr)]
@@ -132,7 +132,7 @@ class _Pump(threading.Thread):
         if file is not None:
             file.write(data)
         if route.prefix:
-            prefix, ends_line = route.prefix.encode(), data.endswith(b"\n")
+            prefix, ends_line = os.fsencode(route.prefix(self._output.rank)), data.endswith(b"\n")
             body = data.removesuffix(b"\n").replace(b"\n", b"\n" + prefix)
             data = prefix * self._at_line_start + body + b"\n" * ends_line
             self._at_line_start = ends_line

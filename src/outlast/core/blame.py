@@ -46,7 +46,7 @@ def headline(failure: Failure) -> str:
     if failure.hang is not None:
         what = f"hung{at} ({failure.hang}) and was killed"
     elif death.error is not None and death.error.traceback:
-        what = f"failed{at} with {death.error.summary.splitlines()[0][:300]}"
+        what = f"failed{at} with {first_line(death.error.summary)[:300]}"
     elif death.signal is not None:
         killer = "the kernel, out of memory (SIGKILL)" if death.out_of_memory else death.signal
         what = f"was killed by {killer}{at}"
@@ -70,6 +70,11 @@ def explain(failure: Failure, victims: list[int]) -> str:
     if death.log_path:
         lines.append(f"  Log: {death.log_path}")
     return "\n".join(lines)
+
+
+def first_line(text: str) -> str:
+    """Of an error's text, which may be empty or begin with a blank line."""
+    return next(iter(text.strip().splitlines()), "(no message)")
 
 
 def indent(text: str) -> str:

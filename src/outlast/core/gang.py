@@ -27,8 +27,11 @@ class Gang:
         self._inquest = inquest
         self._hangs = hangs
         self._reports = reports
+        self._watched = False  # An earlier launch has used torch.distributed.
 
     def begin(self) -> None:
+        self._watched |= self._hangs.distributed
+        self._hangs.distributed = False
         self._hangs.restart()
         self._reports.begin()
         self._inquest.done.clear()
@@ -89,10 +92,11 @@ class Gang:
         elif self._should_grow():
             context.log(Waiting("restarting the workers to take in more nodes"))
             return self._end_all(settings.stop_signal or "SIGTERM", settings.shutdown_timeout_s)
-        if self._hangs.distributed:
-            timeout_s = settings.hang_timeout_s
-            kill = timeout_s is not None
-            self._hangs.check(workers.values(), timeout_s or settings.hang_report_s, kill=kill)
+        if self._hangs.distributed or self._watched:
+            timeout_s = settings.hang_timeout_s or settings.hang_report_s
+            if not self._hangs.distributed:  # The script is starting, which shows no progress.
+                timeout_s = max(timeout_s, settings.join_timeout_s)
+            self._hangs.check(workers.values(), timeout_s, kill=bool(settings.hang_timeout_s))
         return False
 
     def _awaits_uploads(self) -> bool:
@@ -105,7 +109,7 @@ class Gang:
         workers, grace_s = context.roster.workers, context.settings.failure_grace_s
         if not workers or context.ending is not None:
             return False
-        if inquest.declared and not self._hangs.distributed:
+        if inquest.declared and not (self._hangs.distributed or self._watched):
             # If a sibling reaches @elastic, what failed can be replaced alone after all.
             return not context.due("verdict", grace_s)
         suspects = [worker for worker in workers.values() if worker.left_with is None]

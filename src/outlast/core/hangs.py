@@ -17,7 +17,7 @@ class HangWatch:
         self._pulses: dict[Worker, tuple[Pulse, float]] = {}
         self._moved_at = context.now
         self._reported = False
-        self.distributed = False  # Some worker has been seen in torch.distributed.
+        self.distributed = False  # Some worker of this launch has been seen in torch.distributed.
 
     def restart(self) -> None:
         self._moved_at = self._context.now
@@ -29,8 +29,9 @@ class HangWatch:
     def on_pulse(self, worker: Worker, pulse: Pulse) -> None:
         last, _ = self._pulses.get(worker, (None, 0))
         self._pulses[worker] = pulse, self._context.now
-        self.distributed |= pulse.waiting or bool(pulse.collectives) or pulse.beats > 0
-        if last is None or _position(last) != _position(pulse):
+        begins = not self.distributed and bool(pulse.waiting or pulse.collectives or pulse.beats)
+        self.distributed |= begins
+        if begins or last is None or _position(last) != _position(pulse):
             self.restart()
 
     def on_inspected(self, worker: Worker, inspected: Inspected) -> None:

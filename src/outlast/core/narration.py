@@ -35,7 +35,7 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             return f"{blame.headline(record.failure)}; {record.outcome}"
         case r.StepRaised():
             at = "" if record.step is None else f" at step {record.step}"
-            what = record.error.summary.splitlines()[0]
+            what = blame.first_line(record.error.summary)
             return f"rank {record.rank} on {record.host} raised {what}{at}; regrouping"
         case r.Hung():
             then = "killing it" if record.killed else "--hang-timeout would kill it"

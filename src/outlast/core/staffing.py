@@ -1,5 +1,6 @@
 """Which nodes work, and starting workers on them."""
 
+import itertools
 import math
 
 from outlast.core.blame import count
@@ -8,6 +9,7 @@ from outlast.core.messages import Spawn
 from outlast.core.policy import Bench
 from outlast.core.records import NodeBenched, WorkersLaunched
 from outlast.core.roster import Node, Worker
+from outlast.core.seating import Seating
 
 
 class Staffing:
@@ -16,8 +18,7 @@ class Staffing:
         self._bench = Bench()
         self._serial = 0
         self._master: Node | None = None
-        self._free_ranks: list[int] = []  # Those of nodes that left; lowest last.
-        self._next_rank = 0
+        self._seating: tuple[int, Seating] | None = None  # With its generation.
         self._endpoints: list[str] = []
         self._vacant: dict[Node, None] = {}
 
@@ -31,37 +32,54 @@ class Staffing:
         world_size = sum(node.size for node in nodes)
         context.generation += 1
         context.log(WorkersLaunched(context.generation, world_size, len(nodes), context.restarts))
-        self._master, self._free_ranks, self._next_rank = nodes[0], [], 0
+        self._master, self._seating = nodes[0], None
         self._vacant.clear()
         context.announce_generation(nodes)
         self._endpoints = [f"{n.address}:{port}" for n in nodes for port in n.join.worker_ports]
+        ranks = itertools.count()
         for node_rank, node in enumerate(nodes):
-            self._fill(node, node_rank, world_size, elastic=False)
+            for local_rank in sorted(node.vacancies):
+                worker = self._hire(node, local_rank, next(ranks))
+                self._spawn(worker, world_size, node_rank, len(nodes), elastic=False)
 
     def replenish(self) -> list[Worker]:
         """Starts replacements, and the workers of nodes for which there is room."""
         roster = self._context.roster
         self._promote()
-        started: list[Worker] = []
-        for node in self._vacant:
-            if roster.active.get(node.id) is node and node.drain_signal is None:
-                node_rank = node.join.node_rank or 0
-                started += self._fill(node, node_rank, 0, elastic=True)
+        vacant = [n for n in self._vacant if roster.active.get(n.id) is n and n.vacancies]
         self._vacant.clear()
-        return started
+        node_ranks: dict[Worker, int] = {}
+        for node in (node for node in vacant if node.drain_signal is None):
+            seating = self._seated()
+            node_rank = seating.node_rank(node)
+            for local_rank in sorted(node.vacancies):
+                worker = self._hire(node, local_rank, seating.rank(node, local_rank))
+                seating.seat(worker)
+                node_ranks[worker] = node_rank
+        if not node_ranks:
+            return []
+        leaving = [node for node in roster.draining.values() if node.id in roster.active]
+        workers = len(roster.workers) - sum(len(node.workers) for node in leaving)
+        world_size = max(workers, self._context.min_workers, *(w.rank + 1 for w in node_ranks))
+        nodes = max(len(roster.active) - len(leaving), max(node_ranks.values()) + 1)
+        for worker, node_rank in node_ranks.items():
+            self._spawn(worker, world_size, node_rank, nodes, elastic=True)
+        return list(node_ranks)
 
     def adopt(self, node: Node) -> None:
         """Puts a node to work whose workers are running already."""
         self._context.roster.activate(node)
         self._vacant[node] = None
-        self._next_rank = max(self._next_rank, *(w.rank + 1 for w in node.workers.values()))
+        self._seating = None
 
     def vacate(self, worker: Worker) -> None:
         worker.node.vacancies[worker.local_rank] = worker.rank
         self._vacant[worker.node] = None
 
     def free_ranks(self, node: Node) -> None:
-        self._free_ranks += sorted((w.rank for w in node.workers.values()), reverse=True)
+        """Before the node is removed, so that the others keep their node ranks."""
+        if node.id in self._context.roster.active:
+            self._seated().note_departure()
 
     def strike(self, node: Node, *, lost: bool) -> None:
         """A lost node returns under another id, so losses count against its place."""
@@ -74,6 +92,7 @@ class Staffing:
         others = len(roster.active) - len(roster.draining) - 1
         if for_s <= 0 or node.id not in roster.active or others < context.settings.min_nodes:
             return False
+        self.free_ranks(node)
         roster.deactivate(node)
         self._log_benched(node, for_s)
         return True
@@ -134,42 +153,42 @@ class Staffing:
             self._context.roster.activate(node)
             self._vacant[node] = None
 
-    def _fill(self, node: Node, node_rank: int, world_size: int, *, elastic: bool) -> list[Worker]:
-        context, roster = self._context, self._context.roster
-        master = self._master or node
-        started = []
-        for local_rank, former_rank in sorted(node.vacancies.items()):
-            self._serial += 1
-            rank = self._new_rank() if former_rank is None else former_rank
-            worker = Worker(f"{context.term}.{self._serial}", node, local_rank, rank, context.now)
-            roster.add_worker(worker)
-            started.append(worker)
-        node.vacancies.clear()
-        for worker in started:
-            spawn = Spawn(
-                worker.id,
-                worker.local_rank,
-                worker.rank,
-                world_size or max(self._next_rank, worker.rank + 1),
-                node_rank,
-                len(roster.active),
-                node.address,
-                master.address,
-                master.join.store_port,
-                context.restarts,
-                elastic,
-                self._endpoints,
-                context.checkpoint,
-                node.size,
-            )
-            context.send(node, spawn)
-        return started
+    def _seated(self) -> Seating:
+        context = self._context
+        if self._seating is None or self._seating[0] != context.generation:
+            self._seating = context.generation, Seating(context.roster)
+        return self._seating[1]
 
-    def _new_rank(self) -> int:
-        if self._free_ranks:
-            return self._free_ranks.pop()
-        self._next_rank += 1
-        return self._next_rank - 1
+    def _hire(self, node: Node, local_rank: int, rank: int) -> Worker:
+        context = self._context
+        self._serial += 1
+        worker = Worker(f"{context.term}.{self._serial}", node, local_rank, rank, context.now)
+        context.roster.add_worker(worker)
+        del node.vacancies[local_rank]
+        return worker
+
+    def _spawn(
+        self, worker: Worker, world_size: int, node_rank: int, nodes: int, *, elastic: bool
+    ) -> None:
+        context, node = self._context, worker.node
+        master = self._master or node
+        spawn = Spawn(
+            worker.id,
+            worker.local_rank,
+            worker.rank,
+            world_size,
+            node_rank,
+            nodes,
+            node.address,
+            master.address,
+            master.join.store_port,
+            context.restarts,
+            elastic,
+            self._endpoints,
+            context.checkpoint,
+            node.size,
+        )
+        context.send(node, spawn)
 
     def _benched_until(self, node: Node) -> float:
         if self._context.settings.max_workers:  # Whoever places the nodes chooses among them.

@@ -23,6 +23,7 @@ def start(request: Fork, *, preloaded: bool) -> None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
+    _heed_stop_signals()
     if ignored := os.environ.get(link.SHIELD_VARIABLE):
         signal.signal(signal.Signals[ignored], signal.SIG_IGN)
     argv = [os.fsdecode(argument) for argument in request.argv]
@@ -119,6 +120,17 @@ def _print_when_uncaught(error: BaseException, *, told: bool) -> None:
             hook(kind, value.with_traceback(frames), frames)
 
     sys.excepthook = print_error
+
+
+def _heed_stop_signals() -> None:
+    """A shell's background job ignores some, and its workers would not hear that they are to save.
+
+    SIGHUP stays as ``nohup`` has set it.
+    """
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, default)
 
 
 def _reseed() -> None:

@@ -1,6 +1,7 @@
 """torchrun's contract: what its flags mean, its workers' variables, its logs and error files."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -223,12 +224,10 @@ class Torchrun:
         if attempt is None or not (tee or redirect):
             return Route(console=shown)
         template = given["log_line_prefix_template"] or os.environ.get(_PREFIX_VARIABLE)
-        prefix = Template(template or "[${role_name}${local_rank}]:").safe_substitute(
-            role_name=given["role"],
-            rank=spawn.rank,
-            local_rank=local_rank,
-            hostname=socket.gethostname(),
-        )
+        pattern = Template(template or "[${role_name}${local_rank}]:")
+        fixed = {"role_name": given["role"], "local_rank": local_rank}
+        fixed["hostname"] = socket.gethostname()
+        prefix = functools.cache(lambda rank: pattern.safe_substitute(fixed, rank=rank))
         filters = tuple(given[f"duplicate_{stream}_filters"]) if tee and shown else ()
         return Route(
             console=tee and shown,

@@ -104,7 +104,9 @@ def describe(error: BaseException) -> Raised:
         summary = summary.splitlines()[-1]
     refusal = ExitCode.FAILED if isinstance(error, Unreadable) else None
     refusal = ExitCode.USAGE if isinstance(error, UsageError) else refusal
-    summary = str(error) if refusal else summary
+    if refusal:
+        where = "".join(f" at {at.filename}, line {at.lineno}," for at in whole.stack[-1:])
+        summary = str(error).strip() or f"{type(error).__name__} was raised{where} with no message"
     return Raised(_sendable(summary[:2000]), _sendable(text), lost_peer(error), refusal)
 
 
