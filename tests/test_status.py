@@ -16,9 +16,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from outlast.agent.exporter import Exporter
+from outlast.checkpoints.local import LocalStorage
+from outlast.cli import status_view
+from outlast.core import records as r
 from outlast.core.records import Activity, Sampled
+from outlast.history import presence
 from outlast.history.goodput import Goodput
+from outlast.history.status import describe
+from outlast.timeline import picture
 from support.bucket import Bucket
+from support.logs import Log
 from support.runs import OUTLAST, ROOT, free_port, wait_until
 
 REPORTING = """
@@ -144,7 +152,9 @@ def test_in_object_storage_where_no_lock_can_tell(lab):
     assert (live["state"], len(live["stacks"])) == ("running", 2)
     lab.allow("go")
     run.exits(0)
-    assert (look()["state"], look()["step"]) == ("finished", 8)
+    ended = look()
+    assert (ended["state"], ended["step"], ended["missing_checkpoints"]) == ("finished", 8, [])
+    assert [each["name"] for each in ended["checkpoints"]] == ["s2", "s7"]
     bucket.close()
 
 
@@ -312,6 +322,102 @@ def test_metrics_are_served_on_loopback(lab):
     assert f"--metrics-port: 127.0.0.1:{port}" in taken.output
     lab.allow("go")
     run.exits(0)
+
+
+def test_a_run_whose_saves_all_fail_does_not_look_healthy(lab):
+    script = lab.script("""
+        import os, kit, outlast, torch
+
+        @outlast.elastic
+        def train(state):
+            open("run/staging", "w").close()  # A file, where saves need a folder.
+            for _ in range(3):
+                state.commit(checkpoint=True)
+            kit.note("waiting")
+            kit.wait_for("go")
+            os.remove("run/staging")
+            state.commit(checkpoint=True)
+
+        train(outlast.State(weights=torch.ones(4)))
+    """)
+    run = lab.start(script)
+    lab.wait_for_events("checkpoint_failed", 3)
+    failing = status(lab)["failing_saves"]
+    assert (failing["count"], failing["step"]) == (3, 3)
+    first, second, *rest = shown(lab).splitlines()
+    assert first.endswith("; saving fails")
+    assert second == f"  the last 3 saves failed, most recently at step 3: {failing['problem']}"
+    assert "0 checkpoints" in rest
+    lab.allow("go")
+    run.exits(0)
+    healed = status(lab)
+    assert (healed["failing_saves"], healed["warning_count"]) == (None, 3)
+    assert [each["name"] for each in healed["checkpoints"]] == ["step-00000004"]
+    shutil.rmtree(lab.run_dir / "checkpoints")
+    assert status(lab)["checkpoints"] == []
+    assert "1 no longer in the run folder: step-00000004" in shown(lab)
+
+
+def screen(story, state):
+    return [line.plain for line in status_view.lines(describe(story, state))]
+
+
+def test_the_metrics_and_the_timeline_know_of_failed_saves_and_missing_checkpoints(tmp_path):
+    log = Log(tmp_path).launch("a").train(1).save().train(1).save().train(1).save().train(1)
+    log.add(r.CheckpointRejected("step-00000002", "a bit has flipped"))
+    log.add(r.CheckpointFailed(4, "no room"))
+    newest = tmp_path / "checkpoints/step-00000003"
+    newest.rename(tmp_path / "elsewhere")
+    exporter = Exporter("127.0.0.1", 0, lambda: LocalStorage(str(tmp_path)))
+
+    def gauges(*names):
+        found = {s.name: s.value for family in exporter.collect() for s in family.samples}
+        return [found[f"outlast_{name}"] for name in names]
+
+    names = "checkpoint_step", "checkpoints_usable", "checkpoints_missing", "failing_saves"
+    assert gauges(*names) == [1, 1, 1, 1]
+    drawn = picture.describe(log.story().take_stock(), "running")
+    assert [each["fate"] for each in drawn["checkpoints"]] == ["kept", "damaged", "missing"]
+    assert drawn["alarms"] == [
+        "Saving fails: the last save failed at step 4: no room",
+        "No longer in the run folder: 1 checkpoint",
+    ]
+    (tmp_path / "elsewhere").rename(newest)
+    assert gauges(*names) == [3, 2, 0, 1]
+    log.save()
+    assert gauges(*names) == [4, 3, 0, 0]
+
+
+@pytest.mark.parametrize("renames", [True, False])
+def test_checkpoints_are_found_wherever_they_may_lie(tmp_path, renames):
+    again = "" if renames else ".2"
+    for folder in ("beside", "checkpoints/epoch.2", f"checkpoints/step-00000007{again}"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "outlast.json").touch()
+    storage = LocalStorage(str(tmp_path))
+    storage.renames = renames
+    names = ["../beside", "epoch.2", "step-00000007", "epoch", "../gone", "beside"]
+    assert presence.absent(storage, names) == {"epoch", "../gone", "beside"}
+
+
+def test_a_warning_that_is_given_once_is_not_crowded_out(tmp_path):
+    log = Log(tmp_path).launch("a").add(r.Warned("the rate differs"), r.Warned("so does\nmore"))
+    story = log.add(*[r.StragglerFound(0, "a", 0.5)] * 500).end().story()
+    lines = screen(story, "finished")
+    section = lines[lines.index("502 warnings") + 2 :][:4]
+    assert [line[19:] for line in section[:2]] == ["the rate differs", "so does"]
+    assert section[2] == "    more"
+    assert "straggler" in section[3]
+    drawn = picture.describe(story, "finished")
+    assert drawn["alarms"] == ["WARNING: the rate differs", "WARNING: so does"]
+    assert "WARNING: the rate differs" in [each["text"] for each in drawn["incidents"]]
+
+
+def test_a_live_run_that_cannot_even_write_its_log_says_so(tmp_path, monkeypatch):
+    story = Log(tmp_path).launch("a").train(3).story()
+    for silent_s, told in ((1, False), (100, True)):
+        monkeypatch.setattr("time.time", lambda now=story.time + silent_s: now)
+        assert ("it has logged nothing" in screen(story, "running")[1]) == told
 
 
 def sampled(activity, step, stalled_s=0, saving_s=0):

@@ -70,10 +70,13 @@ def test_text_from_a_run_stays_text(show, browser, tmp_path):
     for rank, text in enumerate(MARKUP):
         log.train(10, lambda step: dict.fromkeys(MARKUP, step)).fail(rank, text, f"E: {text}")
         log.train(5).add(r.CheckpointCommitted(text, log.step, 1, 1, True, {text: 1}))
+        log.add(r.Warned(text))
     page = show(log.train(5).end(1, "\n".join([*MARKUP, "\x1b[2J\u202eevil"])).folder)
 
     assert page.title().startswith("<b onclick=alert(1)>$style")
     assert page.locator("#reason").text_content() == "\n".join([*MARKUP, "\\x1b[2J\\u202eevil"])
+    alarms = page.locator("#alarms li").all_text_contents()
+    assert alarms[1:] == [f"WARNING: {text}" for text in MARKUP]
     assert page.locator("#lanes .label bdi").all_text_contents() == sorted(MARKUP)
     assert page.locator("#metric-name option").all_text_contents() == ["loss", *MARKUP]
     for place, text in enumerate(MARKUP):

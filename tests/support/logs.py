@@ -52,6 +52,8 @@ class Log:
 
     def save(self, **metrics):
         name = f"step-{self.step:08}"
+        (self.folder / "checkpoints" / name).mkdir(parents=True, exist_ok=True)
+        (self.folder / "checkpoints" / name / "outlast.json").touch()
         return self.add(r.CheckpointCommitted(name, self.step, 2**20, 0.5, True, metrics))
 
     def end(self, code=0, reason="finished"):

@@ -31,13 +31,14 @@ class Exporter:
                 self._story = Story(storage)
             story = self._story
             with contextlib.suppress(OutlastError):  # The last event's time will show it.
-                story = story and story.refresh()
+                story = story and story.take_stock()
             return list(_metrics(story)) if story and story.start else []
 
 
 def _metrics(story: Story) -> Iterator[Metric]:
     now = status.describe(story, "running")
-    latest = story.saves[-1] if story.saves else None
+    usable = [saved for saved in story.kept.values() if saved.fate == "kept" and saved.finite]
+    latest = usable[-1] if usable else None
     pending = sum(saved.status == "pending_validation" for saved in story.kept.values())
     gauges = {
         "step": ("Steps committed, or reports made", now["step"]),
@@ -47,8 +48,11 @@ def _metrics(story: Story) -> Iterator[Metric]:
         "nodes": ("Nodes in the job, spares too", len(story.present)),
         "stragglers": ("Ranks that lag, up to 16", len(now["stragglers"])),
         "goodput_ratio": ("The share of wall time in useful steps", now["goodput"]["ratio"]),
-        "checkpoint_step": ("The latest checkpoint's step", latest and latest.step),
+        "checkpoint_step": ("The latest usable checkpoint's step", latest and latest.step),
         "checkpoint_timestamp_seconds": ("When that was committed", latest and latest.time),
+        "checkpoints_usable": ("Kept, present, finite and not known to be damaged", len(usable)),
+        "checkpoints_missing": ("Gone from the folder, but not by retention", len(story.missing)),
+        "failing_saves": ("Saves that have failed since the latest commit", len(story.failing)),
         "validations_pending": ("Checkpoints that await validation", pending),
         "last_event_timestamp_seconds": ("When all this was true", now["as_of"]),
     }
@@ -60,6 +64,7 @@ def _metrics(story: Story) -> Iterator[Metric]:
         "failures": ("Workers, nodes and steps that failed", now["failure_count"]),
         "checkpoints": ("Checkpoints committed", len(story.saves)),
         "checkpoint_failures": ("Checkpoints that were skipped or failed", failed),
+        "warnings": ("Hangs, stragglers, failed saves and the like", now["warning_count"]),
         "steps_redone": ("Committed steps that were made again", story.goodput.steps_redone),
     }
     for name, (text, value) in counters.items():

@@ -9,7 +9,7 @@ from rich.text import Text
 from outlast.cli.text import table, text
 from outlast.core.blame import count, name_ranks
 from outlast.core.metrics import scalars
-from outlast.core.narration import duration, size
+from outlast.core.narration import duration, failing, size
 from outlast.history.goodput import PARTS
 
 _SHOWN = 8
@@ -26,7 +26,7 @@ _ACTIVITIES = {
 
 def lines(status: dict[str, Any]) -> Iterator[Text]:
     yield from _summary(status)
-    for section in (_nodes, _failures, _checkpoints, _goodput, _stacks):
+    for section in (_nodes, _failures, _warnings, _checkpoints, _goodput, _stacks):
         if found := list(section(status)):
             yield Text()
             yield from found
@@ -39,8 +39,15 @@ def _summary(status: dict[str, Any]) -> Iterator[Text]:
         "running": f", {activity} (as of {age} ago)",
         "crashed": f": its last sign of life was {age} ago, while {activity}",
     }.get(state, f" {age} ago")
-    colour = _STATES.get(state, "red")
-    yield text(f"{status['run_dir']}: ", "bold") + text(state, f"bold {colour}") + text(tail)
+    unsaved = status["failing_saves"]
+    colour = "red" if unsaved or status["log_overdue"] else _STATES.get(state, "red")
+    title = text(f"{status['run_dir']}: ", "bold") + text(state, f"bold {colour}") + text(tail)
+    yield title + text("; saving fails" if unsaved else "", "bold red")
+    if unsaved:
+        yield text("  " + failing(unsaved["count"], unsaved["step"], unsaved["problem"]), "red")
+    if status["log_overdue"]:
+        why = "its storage may be full or stalled, and then its saves fail too"
+        yield text(f"  it has logged nothing for {age}: {why}", "red")
     facts = []
     if status["step"] is not None:
         facts.append(f"step {status['step']:,}")
@@ -92,11 +99,31 @@ def _failures(status: dict[str, Any]) -> Iterator[Text]:
         )
 
 
-def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
-    kept = status["checkpoints"]
-    if not kept:
+def _warnings(status: dict[str, Any]) -> Iterator[Text]:
+    """The latest of each kind. What a run says only once is a kind of its own."""
+    latest = {
+        (each["event"], each["text"] if each["event"] == "warned" else ""): each
+        for each in status["warnings"]
+    }
+    shown = sorted(latest.values(), key=lambda each: each["time"])[-2 * _SHOWN :]
+    if not shown:
         return
-    yield text(count(len(kept), "checkpoint"), "bold")
+    yield text(count(status["warning_count"], "warning"), "bold")
+    yield from _more(status["warning_count"] - len(shown), "events.jsonl")
+    for each in shown:
+        yield text(f"  {_clock(each['time'])}  ", "dim") + text(each["text"], "yellow")
+        if each["event"] == "warned":
+            yield from (text(f"    {line}") for line in each["detail"].splitlines()[:_SHOWN])
+
+
+def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
+    kept, missing = status["checkpoints"], status["missing_checkpoints"]
+    if not (kept or missing or status["failing_saves"]):
+        return
+    yield text(count(len(kept), "checkpoint"), "bold" if kept else "bold red")
+    if missing:
+        names = ", ".join(missing[-_SHOWN:]) + ", ..." * (len(missing) > _SHOWN)
+        yield text(f"  {len(missing):,} no longer in the run folder: {names}", "red")
     yield from _more(len(kept) - _SHOWN)
     rows = []
     for each in kept[-_SHOWN:]:
@@ -139,9 +166,9 @@ def _stacks(status: dict[str, Any]) -> Iterator[Text]:
         yield from (text(f"  {line}") for line in stack.splitlines())
 
 
-def _more(hidden: int) -> Iterator[Text]:
+def _more(hidden: int, where: str = "--json") -> Iterator[Text]:
     if hidden > 0:
-        yield text(f"  ({hidden} more are in --json)", "dim")
+        yield text(f"  ({hidden} more are in {where})", "dim")
 
 
 def _clock(at: float) -> str:

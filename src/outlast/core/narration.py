@@ -88,6 +88,12 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
     return None
 
 
+def failing(count: int, step: int, problem: str) -> str:
+    """For the saves that have failed since a run's latest checkpoint."""
+    which = "the last save" if count == 1 else f"the last {count:,} saves"
+    return f"{which} failed{'' if count == 1 else ', most recently'} at step {step:,}: {problem}"
+
+
 def _size(workers: int, nodes: int) -> str:
     return blame.count(workers, "worker") + (f" on {nodes} nodes" if nodes > 1 else "")
 

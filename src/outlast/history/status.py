@@ -1,6 +1,7 @@
 """A run's status as plain data, as ``docs/status.md`` has it. Keys are only ever added."""
 
 import time
+from collections import Counter
 from typing import Any
 
 from outlast.coordinator.liveness import Liveness, Onlooker
@@ -11,6 +12,7 @@ from outlast.history.story import Incident, Saved, Stay, Story
 
 VERSION = 1
 MAX_FAILURES = 1000
+MAX_WARNINGS = 100  # Of each kind, so that one that recurs hides no other.
 _LATE_S = 20.0  # Events reach object storage late, and clocks differ.
 _STATES: dict[int, str] = {ExitCode.FINISHED: "finished", ExitCode.STOPPED: "stopped"}
 
@@ -20,7 +22,7 @@ def state_of(story: Story, onlooker: Onlooker) -> str:
     if not onlooker.journal.length and (start := story.refresh().start) is not None:
         onlooker.journal.skim(start.term)
     liveness = onlooker.look()
-    story.refresh()
+    story.take_stock()
     resigned = onlooker.journal.resigned
     if story.end is not None and liveness is not Liveness.LIVE:
         return _STATES.get(story.end.exit_code, "failed")
@@ -29,10 +31,13 @@ def state_of(story: Story, onlooker: Onlooker) -> str:
     if resigned is not None:
         code = ExitCode.STOPPED if resigned.exit_code is None else resigned.exit_code
         return _STATES.get(code, "failed")
-    due_s = 2 * interval_s(story.time - story.started) + _LATE_S
     # Another node may be about to take over.
     dead = liveness is Liveness.CRASHED or (onlooker.seat_is_vacant and len(story.present) < 2)
-    return "crashed" if dead or time.time() - story.time > due_s else "running"
+    return "crashed" if dead or _log_is_overdue(story) else "running"
+
+
+def _log_is_overdue(story: Story) -> bool:
+    return time.time() - story.time > 2 * interval_s(story.time - story.started) + _LATE_S
 
 
 def describe(story: Story, state: str) -> dict[str, Any]:
@@ -40,6 +45,7 @@ def describe(story: Story, state: str) -> dict[str, Any]:
     stays = [stay for stay in story.stays if stay.joined >= story.launched]
     by_rank = {rank: stay for stay in story.present.values() for rank in stay.ranks}
     failures = [incident for incident in story.incidents if incident.kind == "failure"]
+    warnings = [incident for incident in story.incidents if incident.kind == "warning"]
     last = story.curve[-1][1] if story.curve else None
     step, step_s = story.step, story.goodput.pace_s
     if sample is not None and sample.activity == "training" and last and step is not None:
@@ -53,6 +59,7 @@ def describe(story: Story, state: str) -> dict[str, Any]:
         "reason": story.end.reason if story.end and state != "running" else None,
         "began": story.began,
         "as_of": story.time,
+        "log_overdue": state == "running" and _log_is_overdue(story),
         "launches": story.launches,
         "activity": sample.activity if sample else None,
         "waiting_for": (sample.waiting_for or None) if sample else None,
@@ -72,6 +79,10 @@ def describe(story: Story, state: str) -> dict[str, Any]:
         ],
         "failure_count": len(failures),
         "failures": [_failure(failure) for failure in failures[-MAX_FAILURES:]],
+        "warning_count": len(warnings),
+        "warnings": _warnings(warnings),
+        "failing_saves": failing_saves(story),
+        "missing_checkpoints": sorted(story.missing),
         "score": story.start.score.metric if story.start and story.start.score else None,
         "checkpoints": [_checkpoint(saved, story) for saved in story.kept.values()],
         "goodput": goodput(story),
@@ -87,6 +98,27 @@ def goodput(story: Story) -> dict[str, Any]:
         "not_running_s": max(story.time - (story.began or story.time) - wall_s, 0.0),
         "steps_redone": story.goodput.steps_redone,
     }
+
+
+def failing_saves(story: Story) -> dict[str, Any] | None:
+    """The saves that have failed since the latest checkpoint, by the last of them."""
+    if not story.failing:
+        return None
+    at, last = story.failing[-1]
+    return {"count": len(story.failing), "time": at, "step": last.step, "problem": last.problem}
+
+
+def _warnings(incidents: list[Incident]) -> list[dict[str, Any]]:
+    seen = Counter[str]()
+    newest = []
+    for each in reversed(incidents):
+        seen[each.event] += 1
+        if seen[each.event] <= MAX_WARNINGS:
+            text = each.headline.removeprefix("WARNING: ")
+            newest.append(
+                {"time": each.time, "event": each.event, "text": text, "detail": each.detail}
+            )
+    return newest[::-1]
 
 
 def _took_part(stay: Stay, story: Story) -> bool:

@@ -10,6 +10,7 @@ from outlast.core import blame
 from outlast.core import records as r
 from outlast.core.narration import narrate
 from outlast.errors import CheckpointError, UsageError, describe
+from outlast.history import presence
 from outlast.history.events import Events
 from outlast.history.goodput import Goodput
 
@@ -93,6 +94,8 @@ class Story:
         self.present: dict[str, Stay] = {}
         self.incidents: list[Incident] = []
         self.saves: list[Saved] = []
+        self.failing: list[tuple[float, r.CheckpointFailed]] = []  # Since the latest commit.
+        self.missing: set[str] = set()  # Of those that the log calls kept.
         self.curve: list[tuple[float, r.Progressed]] = []
         self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
         self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
@@ -107,7 +110,19 @@ class Story:
     @property
     def kept(self) -> dict[str, Saved]:
         """With the damaged, in the order of their commits."""
-        return {name: self.saves[place] for name, place in self._kept.items()}
+        return {name: self.saves[at] for name, at in self._kept.items() if name not in self.missing}
+
+    def fate(self, saved: Saved) -> str:
+        lost = saved.name in self.missing and saved.fate in ("kept", "damaged")
+        return "missing" if lost else saved.fate
+
+    def take_stock(self) -> "Story":
+        """Refreshes, and finds the checkpoints that are gone though the log does not say so."""
+        before = dict(self.refresh()._kept)
+        absent = presence.absent(self.storage, before)
+        self.refresh()  # A live run may have deleted or replaced one just now.
+        self.missing = {name for name in absent if self._kept.get(name) == before[name]}
+        return self
 
     def refresh(self) -> "Story":
         try:
@@ -234,7 +249,9 @@ class Story:
             return
         self._amend(name, fate="deleted" if isinstance(record, r.CheckpointDeleted) else "replaced")
         self._kept.pop(name, None)
+        self.missing.discard(name)
         if isinstance(record, r.CheckpointCommitted):
+            self.failing.clear()
             fields = (getattr(record, each) for each in r.CheckpointCommitted.__struct_fields__)
             self._kept[name] = len(self.saves)
             self.saves.append(Saved(*fields, time=self.time))
@@ -261,7 +278,10 @@ class Story:
             case r.CheckpointRejected():
                 self._amend(record.name, fate="damaged", problem=record.problem)
                 self._note("warning", record)
-            case r.CheckpointFailed() | r.JournalDamaged():
+            case r.CheckpointFailed():
+                self.failing.append((self.time, record))
+                self._note("warning", record)
+            case r.JournalDamaged() | r.Warned():
                 self._note("warning", record)
             case r.GroupFormed(resized=True) | r.StopRequested() | r.Resumed():
                 self._note("notice", record)

@@ -2,12 +2,12 @@
 
 import itertools
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from outlast.core.blame import count, name_ranks
 from outlast.core.metrics import scalars
-from outlast.core.narration import duration, size
+from outlast.core.narration import duration, failing, size
 from outlast.history import status
 from outlast.history.goodput import PARTS
 from outlast.history.story import Incident, Saved, Stay, Story
@@ -22,6 +22,7 @@ MAX_CHECKPOINTS = 5_000
 MAX_PAUSES = 20_000
 MAX_STAYS = 30_000
 MAX_RANK_CHANGES = 20_000  # With more, only those from or to being a spare are told.
+MAX_ALARMS = 8  # Warnings that stand above the page. All are among the incidents.
 MAX_DETAIL = 4_000  # Characters, as is the next.
 MAX_DETAILS = 1_500_000
 _WEIGHTS = {"failure": 3, "warning": 2, "recovery": 1, "notice": 0}
@@ -54,6 +55,7 @@ class _Picture:
             "state": "empty" if story.began is None else self._state,
             "reason": shown(story.end.reason, MAX_DETAIL) if story.end else "",
             "waiting_for": shown(sample.waiting_for) if sample else "",
+            "alarms": [shown(alarm, MAX_DETAIL) for alarm in self._alarms()],
             "began": self._began,
             "length": self._at(story.time),
             "launches": story.launches,
@@ -70,6 +72,16 @@ class _Picture:
             "step_times": curves.step_times(story),
             "left_out": self._left_out,
         }
+
+    def _alarms(self) -> Iterator[str]:
+        story = self._story
+        if story.failing:
+            last = story.failing[-1][1]
+            yield f"Saving fails: {failing(len(story.failing), last.step, last.problem)}"
+        if story.missing:
+            yield f"No longer in the run folder: {count(len(story.missing), 'checkpoint')}"
+        said = (each for each in story.incidents if each.event == "warned")
+        yield from list(dict.fromkeys(each.headline for each in said))[-MAX_ALARMS:]
 
     def _at(self, time: float) -> float:
         return round(time - self._began, 4)
@@ -157,7 +169,7 @@ class _Picture:
     def _checkpoints(self) -> list[dict[str, Any]]:
         def worth(pair: tuple[int, Saved]) -> tuple[bool, bool, int]:
             number, saved = pair  # The lowest set bit spreads the ordinary ones evenly.
-            return bool(_trouble(saved)), saved.fate == "kept", number & -number
+            return bool(_trouble(saved)), self._story.fate(saved) == "kept", number & -number
 
         saves = list(enumerate(self._story.saves, 1))
         return [
@@ -167,7 +179,7 @@ class _Picture:
                 "step": saved.step,
                 "facts": f"{size(saved.size_bytes)} in {duration(saved.seconds)}",
                 "status": saved.status.replace("_", " "),
-                "fate": saved.fate,
+                "fate": self._story.fate(saved),
                 "trouble": shown(_trouble(saved)),
                 "metrics": shown(_some_metrics(saved), 240),
             }

@@ -23,6 +23,8 @@ function showSummary() {
   }[state] ?? run.reason;
   byId("reason").textContent = reason;
   byId("reason").hidden = !reason;
+  put(byId("alarms"), run.alarms.map((text) => html("li", {}, text)));
+  byId("alarms").hidden = !run.alarms.length;
   byId("left-out").textContent = `Only in events.jsonl: ${run.left_out.join("; ")}.`;
   byId("left-out").hidden = !run.left_out.length;
   if (state === "empty") return;
