@@ -19,7 +19,7 @@ from outlast.train import Checkpoint
 from outlast.train import CheckpointConsistencyMode as Consistency
 from outlast.train import CheckpointUploadMode as Mode
 from support.bucket import Bucket
-from support.reporting import fit, listing, loaded, rank, report, saved
+from support.reporting import fit, listing, loaded, rank, report, report_weight, saved
 from support.runs import OUTLAST, wait_until
 
 PAIRS = list(itertools.combinations_with_replacement([*Mode, None], 2))
@@ -334,6 +334,46 @@ def test_metrics_come_back_as_they_were(notebook):
     assert plain == {"a": [1, 2.5, None], "b": {"c": True}, "d": 0.5, "e": "inf"}
     assert math.isnan(odd["nan"])
     assert odd["low"] == -math.inf
+
+
+def test_nan_weights_are_flagged_evict_no_finite_one_and_are_resumed_only_on_request(
+    notebook, capsys
+):
+    def function():
+        report_weight(1, 0.5)
+        report_weight(2, math.nan)
+        report_weight(3, math.inf, checkpoint_upload_mode=train.CheckpointUploadMode.NO_UPLOAD)
+
+    def resumed():
+        return os.path.basename(train.get_checkpoint().path)
+
+    with pytest.warns(UserWarning, match="passing over c3: its weights are not finite"):
+        result = fit(notebook, function, 2, kept=(1, "loss", "min"))
+    assert notebook.checkpoints() == ["c1", "c3"]
+    assert "has NaN in fc.weight" in capsys.readouterr().err
+    assert result.best_checkpoints == [(result.checkpoint, {"loss": -1})]
+    assert result.get_best_checkpoint("loss", "min") == result.checkpoint
+    assert outlast.verify(notebook.run_dir).path == result.checkpoint.path
+    with pytest.warns(UserWarning, match="passing over c3"):
+        assert fit(notebook, resumed).return_value == "c1"
+    config = train.CheckpointConfig(resume_nonfinite=True)
+    run = train.RunConfig(notebook.run_dir.name, notebook.folder, checkpoint_config=config)
+    assert train.DataParallelTrainer(resumed, run_config=run).fit().return_value == "c3"
+
+
+def test_a_score_that_is_nan_or_missing_is_never_the_best(notebook):
+    def function():
+        for metrics in ({"loss": 2, "odd": math.nan}, {"loss": math.nan}, {}, {"loss": "low"}):
+            report(metrics)
+
+    result = fit(notebook, function, kept=(3, "loss", "min"))
+    ((best, metrics),) = result.best_checkpoints
+    assert metrics["loss"] == 2
+    assert result.get_best_checkpoint("loss", "max") == best
+    with pytest.raises(outlast.CheckpointError, match="has NaN there"):
+        result.get_best_checkpoint("odd", "min")
+    with pytest.raises(outlast.UsageError, match="they have loss, odd"):
+        result.get_best_checkpoint("los", "min")
 
 
 def test_a_checkpoint_is_a_folder_that_can_be_compared_read_and_copied(notebook):

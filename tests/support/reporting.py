@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import struct
 import tempfile
 from pathlib import Path
 
@@ -19,6 +21,20 @@ def report(metrics, value=None, **options):
     """With a checkpoint that holds ``value``, or else the metrics."""
     with saved(metrics if value is None else value) as checkpoint:
         train.report(metrics, checkpoint, **options)
+
+
+def report_weight(number, weight, **options):
+    """The last rank has the weight, in a safetensors file that needs no torch to write."""
+    header = b'{"fc.weight":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+    folder = tempfile.mkdtemp(dir=".")
+    if options:
+        folder = train.get_context().get_storage().build_checkpoint_path_from_name(f"c{number}")
+        os.makedirs(folder, exist_ok=True)
+    with open(f"{folder}/rank{rank()}.safetensors", "wb") as file:
+        file.write(
+            struct.pack("<Q", len(header)) + header + struct.pack("<f", weight * rank() or 1)
+        )
+    train.report({"loss": -number}, train.Checkpoint(folder), f"c{number}", **options)
 
 
 def loaded(checkpoint, name="value.json"):

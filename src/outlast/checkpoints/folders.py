@@ -10,12 +10,17 @@ import xxhash
 
 from outlast.checkpoints.manifest import MANIFEST, SEGMENT_BYTES, CheckpointReader
 from outlast.checkpoints.storage import Storage
+from outlast.core.report_messages import FileScan
 from outlast.core.values import FileSum
 from outlast.errors import CheckpointError, UsageError
 
 T = TypeVar("T")
 MAX_FILES = 100_000
 _THREADS = 8
+
+
+def _idle() -> None:
+    pass
 
 
 def listing(storage: Storage, folder: str) -> dict[str, int]:
@@ -56,9 +61,10 @@ def upload(
     return files
 
 
-def download(source: Storage, target: Storage, tick: Callable[[], None]) -> None:
+def download(
+    source: Storage, target: Storage, reader: CheckpointReader | None, tick: Callable[[], None]
+) -> None:
     """Copies a checkpoint out, by its manifest if it has one yet, over files of the same names."""
-    reader = CheckpointReader(source, "") if source.exists(MANIFEST) else None
     sizes = listing(source, "")
     listed = reader.manifest.files if reader else {}
     sizes |= {name: file.size for name, file in listed.items()}
@@ -67,6 +73,8 @@ def download(source: Storage, target: Storage, tick: Callable[[], None]) -> None
         plain = _Summed(source, name, sizes[name], tick).chunks()
         if target.names(name):
             raise IsADirectoryError(errno.EISDIR, "A folder is in the way", target.locate(name))
+        if reader and name in listed:
+            reader.require_size(name)
         target.remove(name)
         target.add(
             name, _checked(reader, name, tick) if reader and name in listed else plain, sizes[name]
@@ -77,27 +85,42 @@ def download(source: Storage, target: Storage, tick: Callable[[], None]) -> None
 
 def scan(
     storage: Storage, folder: str, part: int, parts: int, known: Collection[str]
-) -> dict[str, FileSum]:
-    """Sums up a share of the files that a script has put in place itself, and syncs them."""
+) -> dict[str, FileScan]:
+    """Reads a share of the files for weights that are not finite.
+
+    Those that are not ``known``, a script has put in place itself: it sums them up and syncs them.
+    """
+    from outlast.checkpoints.formats import finiteness  # Most launches need none of the formats.
+    from outlast.checkpoints.formats.files import Place
+
     sizes = listing(storage, folder)
-    names = [name for name in _share(sizes, part, parts) if name not in known]
-    files = _each(
-        lambda name: _Summed(storage, f"{folder}/{name}", sizes[name], lambda: None).whole(), names
+    share = _share(sizes, part, parts)
+    sums = _each(
+        lambda name: _Summed(storage, f"{folder}/{name}", sizes[name], _idle).whole(),
+        [name for name in share if name not in known],
     )
-    storage.sync(folder, files)
-    return files
+    if sums or not known:
+        storage.sync(folder, sums)
+    odd = finiteness.find(Place(storage, folder), [name for name in share if sizes[name]])
+    return {name: FileScan(sums.get(name), odd.get(name)) for name in sums.keys() | odd.keys()}
 
 
-def check(storage: Storage, folder: str, part: int, parts: int) -> None:
+def check(
+    storage: Storage, folder: str, part: int = 0, parts: int = 1, tick: Callable[[], None] = _idle
+) -> None:
     """Raises ``CheckpointError`` if a share of the files differs from the manifest."""
     reader = CheckpointReader(storage, folder)
 
     def read(name: str) -> None:
         reader.require_size(name)
-        for _ in _checked(reader, name, lambda: None):
+        for _ in _checked(reader, name, tick):
             pass
 
     _each(read, _share(reader.manifest.files, part, parts))
+
+
+def check_sizes(reader: CheckpointReader) -> None:
+    _each(reader.require_size, reader.manifest.files)
 
 
 def _share(names: Iterable[str], part: int, parts: int) -> list[str]:

@@ -9,6 +9,7 @@ from outlast.core.values import Metrics, Score, Value
 
 DEFAULT_KEEP = 3
 ALWAYS_KEPT = 2  # So that there is one to fall back to when the latest is damaged.
+_IN_A_TRAINER = ", or a trainer's CheckpointConfig(resume_nonfinite=True)"
 
 Kind = Literal["state", "files"]  # A State's shards, or what a script has reported.
 Status = Literal[
@@ -62,6 +63,7 @@ class Catalog:
         self._entries = {entry.name: entry for entry in entries}
         self.pending = {e.name: e for e in self.entries if e.status == "pending_validation"}
         self.pruned: set[str] = set()  # The folders of reports that were deleted in this launch.
+        self.score_noted = False  # The score's metric has been seen, or its absence told.
         self._rejected: list[str] = []
         self._had_any = unreadable or bool(self._entries)
 
@@ -121,16 +123,25 @@ class Catalog:
         entries = self.entries
         finite = [entry for entry in entries if entry.finite]
         kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *self.pending.values()]
-        kept += finite[-ALWAYS_KEPT:] if last.kind == "state" else []
-        kept += [entry for entry in entries if entry.step == wish.best]
+        kept += finite[-ALWAYS_KEPT if last.kind == "state" else -1 :]
+        kept += self._wished()
         names = {entry.name for entry in kept}
         return [entry for entry in entries if entry.name not in names]
+
+    def _wished(self) -> list[Entry]:
+        """A framework's best. If that is not finite, the one that was its best before."""
+        entries = self.entries
+        for best in (entry.wish and entry.wish.best for entry in reversed(entries)):
+            named = [entry for entry in entries if entry.step == best]
+            if (finite := [entry for entry in named if entry.finite]) or best is None:
+                return finite
+        return []
 
     def refusal(self) -> str:
         """What to say when there were checkpoints, and ``latest`` finds none."""
         hint = (
             f" {count(len(self._entries), 'checkpoint')} with non-finite weights can be taken with"
-            " --resume-nonfinite."
+            f" --resume-nonfinite{_IN_A_TRAINER if self.entries[-1].kind == 'files' else ''}."
             if self._entries
             else ""
         )
@@ -143,6 +154,17 @@ class Catalog:
 def ranked(entries: Iterable[Entry], score: Score | None) -> list[Entry]:
     """Worst first. Ties favour the newer."""
     return sorted(entries, key=lambda entry: _merit(entry, score))
+
+
+def contenders(entries: Iterable[Entry], score: Score | None) -> list[Entry]:
+    """Those that may be called best, worst first: finite, and with a score that is a number."""
+    return [e for e in ranked(entries, score) if e.finite and _merit(e, score)[0] == 0]
+
+
+def has_metric(metrics: Metrics, name: str) -> bool:
+    """Whether it is a number, or NaN."""
+    value = score_of(metrics, name)
+    return isinstance(value, int | float) or value in ("nan", "inf", "-inf")
 
 
 def score_of(metrics: Metrics, name: str) -> object:

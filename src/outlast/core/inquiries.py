@@ -51,7 +51,7 @@ class Inquiries:
         context, catalog = self._context, self._catalog
         if trusted := self._uploads.latest or self._checked:
             return [trusted]
-        entry = catalog.latest()
+        entry = catalog.latest(nonfinite=context.settings.resume_nonfinite)
         if entry is None and not catalog.had_any:
             return []
         if entry is None:

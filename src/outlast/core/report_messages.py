@@ -88,7 +88,7 @@ class Halt(Message):
 
 
 class Scan(Message):
-    """Read this node's share of a folder: to ``check`` it by its manifest, or else to sum it up."""
+    """Read this node's share of a folder: to ``check`` it by its manifest, or for its commit."""
 
     call: int
     folder: str
@@ -98,9 +98,14 @@ class Scan(Message):
     known: list[str] = []
 
 
+class FileScan(Value):
+    sum: FileSum | None = None  # Unless it was known.
+    nonfinite: str | None = None  # As in "has NaN in head.weight".
+
+
 class Scanned(Message):
     call: int
-    files: dict[str, FileSum] = {}
+    files: dict[str, FileScan] = {}
     damage: str | None = None
     problem: str | None = None  # Storage failed, which says nothing against the folder.
 

@@ -1,9 +1,10 @@
 """The reports of a gang that uses ``outlast.train``: their barrier, and stopping at one."""
 
+from outlast.core import idle_settings
 from outlast.core.actions import Reserve, Staged
 from outlast.core.blame import count, name_ranks
 from outlast.core.boundary import Boundary
-from outlast.core.catalog import Catalog
+from outlast.core.catalog import Catalog, Entry
 from outlast.core.context import Context, Ending
 from outlast.core.inquest import Inquest
 from outlast.core.inquiries import Inquiries
@@ -40,6 +41,8 @@ class Reports:
         self._count = 0
         self._step = 0
         self._stop: Boundary | None = None
+        if self._members:
+            idle_settings.check_at_start(self._context)
 
     @property
     def busy(self) -> bool:
@@ -55,7 +58,7 @@ class Reports:
         """The run's reports so far, or None if it makes none."""
         if self.stepped:
             return self._step
-        latest = self._catalog.latest()
+        latest = self._resumable()
         return latest.step if latest else 0 if self._inquest.reporting else None
 
     def late_ranks(self) -> list[int]:
@@ -71,6 +74,9 @@ class Reports:
         self.active = False
         if record := self._curve.flush():
             self._context.log(record)
+        if self._context.ending_is(ExitCode.FINISHED):
+            asked = self.uploads.asked_to_validate
+            idle_settings.check_at_end(self._context, self._catalog, asked_to_validate=asked)
 
     def wind_up(self, signal: str | None, why: str) -> None:
         """Has all ranks leave after the next report that has a checkpoint."""
@@ -134,6 +140,9 @@ class Reports:
             self._inquest.budget.note_step(self.uploads.latest.step)
         self._inquiries.advance()
 
+    def _resumable(self) -> Entry | None:
+        return self._catalog.latest(nonfinite=self._context.settings.resume_nonfinite)
+
     def _open_report(self) -> None:
         context = self._context
         ranked = sorted(self._arrivals.items(), key=lambda item: item[0].rank)
@@ -160,7 +169,7 @@ class Reports:
     def _reach(self, step: int | None, metrics: Metrics) -> None:
         """Goes to a framework's step, or else to the next."""
         first, latest = not self.stepped, None
-        if first and (latest := self._catalog.latest()):
+        if first and (latest := self._resumable()):
             self._step = latest.step
         self._step = step or self._step + 1
         while self._step in self.uploads.open:

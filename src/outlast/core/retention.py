@@ -1,5 +1,6 @@
 """Deletes what the catalog no longer needs."""
 
+from outlast.core import idle_settings
 from outlast.core.actions import Delete
 from outlast.core.catalog import Catalog
 from outlast.core.context import Context
@@ -7,7 +8,9 @@ from outlast.core.records import CheckpointDeleted
 
 
 def prune(context: Context, catalog: Catalog) -> None:
-    for old in catalog.surplus(context.settings.keep, context.settings.score):
+    surplus = catalog.surplus(context.settings.keep, context.settings.score)
+    idle_settings.check_score(context, catalog, overdue=bool(surplus) and not catalog.pending)
+    for old in surplus:
         catalog.remove(old.name)
         if old.kind == "files":
             catalog.pruned.add(old.folder)

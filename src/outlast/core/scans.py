@@ -5,16 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from outlast.core.context import Context
-from outlast.core.report_messages import Scan, Scanned
+from outlast.core.report_messages import FileScan, Scan, Scanned
 from outlast.core.roster import Node
-from outlast.core.values import FileSum
 
 
 @dataclass(eq=False)
 class Findings:
     """``lost`` means that a node left before it had read its share."""
 
-    files: dict[str, FileSum] = field(default_factory=dict)
+    files: dict[str, FileScan] = field(default_factory=dict)
     damage: str | None = None
     problem: str | None = None
     lost: bool = False

@@ -27,7 +27,9 @@ class Upload:
     folder: str | None = None
     files: dict[str, FileSum] = field(default_factory=dict)
     writers: dict[str, int] = field(default_factory=dict)  # By file: the rank.
-    unscanned: bool = False
+    unlisted: bool = False  # It has files that Outlast did not write.
+    scanned: bool = False
+    nonfinite: str | None = None  # A file and a tensor that are not finite.
     problem: str | None = None
     busy: bool = False  # A scan or the commit is under way.
     entry: Entry | None = None
@@ -40,6 +42,7 @@ class Uploads:
         self._scans = scans
         self.open: OrderedDict[int, Upload] = OrderedDict()  # By step.
         self.latest: Entry | None = None  # Of this launch.
+        self.asked_to_validate = False
         self._debris: list[str] = []
 
     @property
@@ -62,7 +65,7 @@ class Uploads:
                 f" {delivered.folder}",
             )
         upload.folder = delivered.folder
-        upload.unscanned |= delivered.files is None
+        upload.unlisted |= delivered.files is None
         for name, file in (delivered.files or {}).items():
             writer = upload.writers.setdefault(name, worker.rank)
             if upload.files.setdefault(name, file) != file:
@@ -92,13 +95,13 @@ class Uploads:
             self._debris.append(str(upload.reserved))
         self._catalog.add(entry)  # One that it replaces had the same folder.
         self.latest = entry
+        self.asked_to_validate |= entry.task is not None
         size = sum(file.size for file in upload.files.values())
         seconds = round(context.now - upload.began_at, 4)
-        context.log(
-            CheckpointCommitted(
-                entry.name, entry.step, size, seconds, True, scalars(entry.metrics), entry.status
-            )
-        )
+        facts = entry.finite, scalars(entry.metrics), entry.status
+        context.log(CheckpointCommitted(entry.name, entry.step, size, seconds, *facts))
+        if upload.nonfinite is not None:
+            context.warn(f"a reported checkpoint is not finite: {upload.nonfinite}")
         retention.prune(context, self._catalog)
 
     def advance(self) -> None:
@@ -132,7 +135,7 @@ class Uploads:
             self.advance()
             return
         upload.busy = True
-        if upload.unscanned:
+        if not upload.scanned:
             self._scans.start(
                 folder,
                 lambda findings: self._on_findings(upload, findings),
@@ -146,6 +149,7 @@ class Uploads:
             f"{self._context.term}.{stamp}",
             folder,
             upload.metrics,
+            finite=upload.nonfinite is None,
             kind="files",
             status="committed" if upload.task is None else "pending_validation",
             task=upload.task,
@@ -155,8 +159,12 @@ class Uploads:
         self._context.actions.append(commit)
 
     def _on_findings(self, upload: Upload, findings: Findings) -> None:
-        upload.busy, upload.unscanned = False, findings.lost
-        upload.files.update(findings.files)
+        upload.busy, upload.scanned = False, not findings.lost
+        for name, file in sorted(findings.files.items()):
+            if file.sum is not None and upload.unlisted:
+                upload.files[name] = file.sum
+            if file.nonfinite is not None and name in upload.files:
+                upload.nonfinite = upload.nonfinite or f"{name} {file.nonfinite}"
         if problem := findings.problem or findings.damage:
             self._refuse(upload, f"cannot commit {upload.folder}: {problem}")
 

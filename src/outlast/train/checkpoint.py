@@ -10,14 +10,20 @@ from enum import Enum
 from typing import Any
 
 from outlast.checkpoints import folders
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.storage import is_url, open_storage
 from outlast.core.catalog import Entry
 from outlast.core.metrics import thaw
-from outlast.errors import UsageError
+from outlast.errors import CheckpointError, UsageError
 from outlast.worker.probe import heartbeat
 
 
 class Checkpoint:
+    # What Outlast knows of one that it has handed out.
+    _committed = False  # So a missing manifest is damage.
+    _awaits_step: int | None = None  # Until that commit, a manifest is an earlier one's, or torn.
+    _intact_as: list[tuple[int, ...]] | None = None  # Its files' status when they were checked.
+
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(f"a Checkpoint takes the path or URL of a folder, not {path!r}")
@@ -29,8 +35,12 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
-        """A local folder to read: the checkpoint itself, or a download that is removed after."""
+        """A local folder to read: the checkpoint itself, or a download that is removed after.
+
+        The files of a committed checkpoint are checked first: damage raises ``CheckpointError``.
+        """
         if not is_url(self.path):
+            self._check()
             yield self.path
             return
         with tempfile.TemporaryDirectory(prefix="outlast-checkpoint-") as folder:
@@ -45,10 +55,31 @@ class Checkpoint:
         if not (os.path.isdir(self.path) or source.names("")):
             raise FileNotFoundError(errno.ENOENT, "There is no such checkpoint", self.path)
         folder = tempfile.mkdtemp(prefix="outlast-checkpoint-") if path is None else os.fspath(path)
-        if resolved(folder) != resolved(self.path):
+        if resolved(folder) == resolved(self.path):
+            self._check()
+        else:
             os.makedirs(folder, exist_ok=True)
-            folders.download(source, open_storage(folder), heartbeat)
+            folders.download(source, open_storage(folder), self._reader(), heartbeat)
         return folder
+
+    def _reader(self) -> CheckpointReader | None:
+        """None if it has no manifest yet, and so nothing to be checked by."""
+        storage = open_storage(self.path)
+        if self._awaits_step is None:
+            listed = self._committed or storage.exists(MANIFEST)
+            return CheckpointReader(storage, "") if listed else None
+        with contextlib.suppress(CheckpointError):
+            if (reader := CheckpointReader(storage, "")).manifest.step == self._awaits_step:
+                return reader
+        return None
+
+    def _check(self) -> None:
+        if (reader := self._reader()) is None:
+            return
+        if is_url(self.path):  # Its bytes are checked when they are downloaded.
+            folders.check_sizes(reader)
+        elif self._intact_as is None or self._intact_as != _status(reader):
+            folders.check(open_storage(self.path), "", tick=heartbeat)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and resolved(self.path) == resolved(other.path)
@@ -75,9 +106,35 @@ class ReportedCheckpoint:
     status: ReportedCheckpointStatus
 
 
+def stored(path: str, *, awaits_step: int | None = None) -> Checkpoint:
+    """One of the run's own: committed, or uploaded for the commit of a step."""
+    checkpoint = Checkpoint(path)
+    checkpoint._committed, checkpoint._awaits_step = awaits_step is None, awaits_step
+    return checkpoint
+
+
+def require_intact(checkpoint: Checkpoint) -> None:
+    """Raises ``CheckpointError`` at damage. In object storage, only sizes are compared."""
+    checkpoint._check()
+
+
+def note_intact(checkpoint: Checkpoint) -> None:
+    """Its bytes have just been checked, so that each rank need not read all of them again."""
+    if not is_url(checkpoint.path) and (reader := checkpoint._reader()):
+        checkpoint._intact_as = _status(reader)
+
+
+def _status(reader: CheckpointReader) -> list[tuple[int, ...]] | None:
+    try:
+        found = [os.stat(reader.locate(name)) for name in (MANIFEST, *reader.manifest.files)]
+    except OSError:
+        return None
+    return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+
+
 def reported(run_dir: str, entry: Entry) -> ReportedCheckpoint:
     return ReportedCheckpoint(
-        Checkpoint(f"{run_dir}/{entry.folder}"),
+        stored(f"{run_dir}/{entry.folder}"),
         thaw(entry.metrics),
         ReportedCheckpointStatus(entry.status.upper()),
     )

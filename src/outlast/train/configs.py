@@ -69,12 +69,14 @@ class CheckpointConfig:
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
     checkpoint_score_order: Literal["max", "min"] = "max"
+    resume_nonfinite: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.num_to_keep is not None:
             _whole("num_to_keep", self.num_to_keep, 1)
         if not isinstance(self.checkpoint_score_attribute, str | None):
             raise UsageError("checkpoint_score_attribute must be the name of a metric")
+        require_type("resume_nonfinite", self.resume_nonfinite, bool)
         if self.checkpoint_score_order not in ("max", "min"):
             raise UsageError(
                 f"checkpoint_score_order must be max or min, not {self.checkpoint_score_order!r}"

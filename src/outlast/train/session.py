@@ -16,7 +16,7 @@ from outlast.core.report_messages import Arrived, Delivered, Offer
 from outlast.core.values import Metrics
 from outlast.errors import Stop, UsageError
 from outlast.train.channel import Channel
-from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint, reported
+from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint, note_intact, reported, stored
 from outlast.train.configs import CheckpointConsistencyMode, CheckpointUploadMode
 from outlast.train.context import TrainContext
 from outlast.train.storage import RunFolder, StorageContext
@@ -95,6 +95,8 @@ class Session:
         if self._latest is None or self._latest[0] < self._newest_step:
             for entry in self._channel.ask("latest") or []:
                 self._note(entry.step, entry.folder)
+            if self._latest is not None and not self._newest_step:
+                note_intact(self._latest[1])  # The nodes have read it for this answer.
         return self._latest[1] if self._latest else None
 
     def get_all(
@@ -138,7 +140,7 @@ class Session:
             raise
         files = run.uploaded.pop(folder, None)
         ours = request.upload_fn is None and request.mode is not CheckpointUploadMode.NO_UPLOAD
-        self._note(step, folder)
+        self._note(step, folder, committed=False)
         self._channel.send(Delivered(step, folder, files if ours else None))
         if request.delete:
             run.delete_local(checkpoint, folder)
@@ -157,10 +159,12 @@ class Session:
             )
         return result
 
-    def _note(self, step: int, folder: str) -> None:
+    def _note(self, step: int, folder: str, *, committed: bool = True) -> None:
         with self._latest_lock:
-            if self._latest is None or step > self._latest[0]:
-                self._latest = step, Checkpoint(self._run.storage.locate(folder))
+            known = -1 if self._latest is None else self._latest[0]
+            if step > known or (step == known and committed):
+                path = self._run.storage.locate(folder)
+                self._latest = step, stored(path, awaits_step=None if committed else step)
 
     def _upload_for_ever(self) -> None:
         while True:

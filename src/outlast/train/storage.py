@@ -70,6 +70,8 @@ class RunFolder:
                 raise UsageError(
                     f"{source.locate(MANIFEST)}: that name is taken by a checkpoint's manifest"
                 ) from None
+            if self.folder_of(checkpoint):  # New checksums must not vouch for damaged bytes.
+                folders.check(source, "", tick=heartbeat)
         sizes, path = folders.listing(source, ""), resolved(checkpoint.path)
         if not (bool(sizes) if is_url(path) else os.path.isdir(path)):
             raise FileNotFoundError(

@@ -1,6 +1,7 @@
 """Running a function on several workers, from Python."""
 
 import contextlib
+import functools
 import os
 import pickle
 import secrets
@@ -65,11 +66,12 @@ class DataParallelTrainer:
         ``WorkerGroupError``, and a stop on request ``outlast.Stop``.
         """
         name = self.run_config.name or self._default_name
+        kept = self.run_config.checkpoint_config or CheckpointConfig()
+        self._warn_of_idle_settings(kept)
         if self.scaling_config.max_workers == 0:
             return self._fit_in_this_process(name)
         root = os.fspath(self.run_config.storage_path or os.path.abspath("outlast-runs"))
         run_dir = f"{root.rstrip('/')}/{name}"
-        kept = self.run_config.checkpoint_config or CheckpointConfig()
         metric = kept.checkpoint_score_attribute
         score = Score(metric, kept.checkpoint_score_order) if metric else None
         outcomes = self._run(run_dir, kept.num_to_keep, score)
@@ -77,8 +79,11 @@ class DataParallelTrainer:
         if dismiss.code == ExitCode.STOPPED:
             raise Stop
         damaged = {name for outcome in outcomes for name in outcome.dismiss.damaged}
+        read = functools.partial(
+            read_result, run_dir, kept.num_to_keep, score, damaged, nonfinite=kept.resume_nonfinite
+        )
         if dismiss.code == ExitCode.FINISHED:
-            result = read_result(run_dir, kept.num_to_keep, score, damaged)
+            result = read()
             value = next((outcome.value for outcome in outcomes[::-1] if outcome.value), None)
             if value is None and self._engine == "ray":
                 warnings.warn(_NO_VALUE, stacklevel=2)
@@ -87,9 +92,16 @@ class DataParallelTrainer:
         error = error_of(outcomes)
         if isinstance(error, TrainingFailedError):
             with contextlib.suppress(OSError, CheckpointError):
-                error.result = read_result(run_dir, kept.num_to_keep, score, damaged)
+                error.result = read()
                 error.result.error = error
         raise error
+
+    def _warn_of_idle_settings(self, kept: CheckpointConfig) -> None:
+        if self.scaling_config.max_workers == 0:
+            if kept != CheckpointConfig() or self.validation_config is not None:
+                warnings.warn(_NOTHING_STORED, stacklevel=3)
+        elif kept.checkpoint_score_order == "min" and not kept.checkpoint_score_attribute:
+            warnings.warn(_NO_SCORE, stacklevel=3)
 
     def _run(self, run_dir: str, keep: int | None, score: Score | None) -> list[Outcome]:
         scaling = self.scaling_config
@@ -128,9 +140,10 @@ class DataParallelTrainer:
             "keep": keep,
             "score": score and f"{score.metric}:{score.order}",
         }
-        validation = self.validation_config
+        validation, kept = self.validation_config, self.run_config.checkpoint_config
         return Assignment(
-            [f"--{flag}={value}" for flag, value in flags.items() if value is not None],
+            [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+            + ["--resume-nonfinite"] * bool(kept and kept.resume_nonfinite),
             [*_TORCH * self._uses_torch(work), "outlast.train"],
             (self.run_config.worker_runtime_env or {}).get("env_vars") or {},
             validation.task_config.timeout_s if validation and validation.task_config else None,
@@ -173,6 +186,12 @@ class TorchTrainer(DataParallelTrainer):
 
 _TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.torch_private"]
 _ENGINES = ("local", "ray")
+_NOTHING_STORED = (
+    "with num_workers=0 nothing is stored: checkpoint_config and validation_config have no effect"
+)
+_NO_SCORE = (
+    "checkpoint_score_order has no effect without checkpoint_score_attribute: the newest are kept"
+)
 _NO_VALUE = (
     "the run has finished, but return_value is None: rank 0's node was lost at the very end, or"
     " the training function exited without returning"

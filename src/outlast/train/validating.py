@@ -14,7 +14,7 @@ import msgspec
 from outlast.core.metrics import freeze, thaw
 from outlast.core.report_messages import Validate, Validated
 from outlast.train import parcels
-from outlast.train.checkpoint import Checkpoint
+from outlast.train.checkpoint import note_intact, require_intact, stored
 from outlast.train.configs import ValidationConfig
 from outlast.train.functions import plain_value
 from outlast.worker import probe
@@ -28,7 +28,9 @@ def main(source: str, what: str, path: str, slate: str) -> None:
     try:
         config = _from_work(what) if source == "work" else _by_name(what)
         defaults = config.task_config.fn_kwargs if config.task_config else None
-        metrics = config.fn(Checkpoint(path), **(defaults or {}) | thaw(order.task.kwargs))
+        require_intact(checkpoint := stored(path))
+        note_intact(checkpoint)
+        metrics = config.fn(checkpoint, **(defaults or {}) | thaw(order.task.kwargs))
         frozen = freeze(metrics, "the metrics that a validation returns", plain_value)
         result = Validated(order.call, "validated", frozen)
     except Exception as error:

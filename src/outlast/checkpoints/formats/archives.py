@@ -1,5 +1,6 @@
 """The container that ``torch.save`` writes: a zip, or in its old format a row of pickles."""
 
+import contextlib
 import io
 import struct
 import zipfile
@@ -38,6 +39,8 @@ _DTYPES = {
     "Untyped": "U8", "QInt8": "I8", "QUInt8": "U8", "QInt32": "I32", "QUInt4x2": "U8",
     "QUInt2x4": "U8", "ComplexDouble": "C128",
 }  # fmt: skip
+_INNER = ("_local_tensor", "_modules", "_parameters", "_buffers")  # No part of a state dict's keys.
+_NEWER_DTYPES = {"torch.float8_e4m3fn": "F8_E4M3", "torch.float8_e5m2": "F8_E5M2"}
 _ITEM_BYTES = ITEM_BYTES | {"C128": 16}
 
 
@@ -54,6 +57,16 @@ class Stored(NamedTuple):
     key: str
     dtype: str
     size_bytes: int
+
+
+class View(NamedTuple):
+    """A tensor, and the bytes of its storage from its first element to its last."""
+
+    stored: Stored
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
 
 
 def is_old_format(head: bytes) -> bool:
@@ -79,7 +92,7 @@ class Archive:
 
     def _read_directory(self) -> None:
         try:
-            with zipfile.ZipFile(_Window(self._source, self._start, self._end)) as archive:
+            with zipfile.ZipFile(Window(self._source, self._start, self._end)) as archive:
                 infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
                 ends = [*(info.header_offset for info in infos[1:]), archive.start_dir]
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error):
@@ -158,6 +171,17 @@ class Archive:
     def check(self, source: Source, member: Member) -> None:
         for _ in self.stream(source, member):
             pass
+
+    def extent(self, stored: Stored) -> tuple[int, int]:
+        """Where a storage lies in the file. Like ``chunks``, only after ``load``."""
+        if self.old:
+            return (start := self._old_offsets[stored.key]), start + stored.size_bytes
+        return self.members[f"data/{stored.key}"][1:3]
+
+    def chunks(self, source: Source, stored: Stored) -> Iterator[memoryview | bytes]:
+        if self.old:
+            return source.chunks(self._old_offsets[stored.key], stored.size_bytes)
+        return self.stream(source, self.members[f"data/{stored.key}"])
 
     def _contents(self, member: Member) -> bytes:
         if (size := member.info.file_size) > MAX_METADATA_BYTES:
@@ -239,7 +263,8 @@ class Archive:
     def _tensor(self, record: Record) -> trees.Tensor | None:
         if (found := _rebuilt(record)) is None:
             return None
-        stored, offset, shape, name = found
+        name, (stored, offset, sizes, *_) = found
+        shape = trees.dimensions(sizes)
         if name.endswith("_v3"):  # Its storage counts bytes, whatever the type.
             return trees.Tensor("", shape)
 
@@ -255,8 +280,8 @@ class Archive:
         return trees.Tensor(stored.dtype, shape, read)
 
 
-def _rebuilt(record: Record) -> tuple[Stored, int, tuple[int, ...], str] | None:
-    """The storage, offset, shape and rebuilding function of a record that stands for a tensor."""
+def _rebuilt(record: Record) -> tuple[str, tuple[Any, ...]] | None:
+    """Of a record that stands for a tensor: its function, and (storage, offset, shape, ...)."""
     name, args = record.name, record.args
     if name == "torch._tensor._rebuild_from_type_v2" and args and len(args) > 2:
         name, args = getattr(args[0], "name", ""), args[2]
@@ -265,24 +290,44 @@ def _rebuilt(record: Record) -> tuple[Stored, int, tuple[int, ...], str] | None:
     if not name.startswith("torch._utils._rebuild_") or type(args) is not tuple or len(args) < 3:
         return None
     if type(args[0]) is Stored and trees.is_count(args[1]):
-        return args[0], args[1], trees.dimensions(args[2]), name
+        return name, args
     return None
+
+
+def _view(name: str, args: tuple[Any, ...]) -> View:
+    stored, offset, shape = args[0], args[1], trees.dimensions(args[2])
+    dtype = stored.dtype
+    if name.endswith("_v3"):
+        dtype = _NEWER_DTYPES.get(getattr(args[6], "name", ""), "") if args[6:] else ""
+    strides = trees.dimensions(args[3]) if args[3:] else ()
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
+    count, width = 0 if 0 in shape else last + 1, _ITEM_BYTES.get(dtype, 1)
+    return View(stored, dtype, shape, offset * width, (offset + count) * width)
+
+
+def views(value: Any) -> Iterator[tuple[str, View]]:
+    """Each tensor in a saved value, with its key."""
+    pending, seen = [("", value)], set()
+    while pending:
+        path, node = pending.pop()
+        if type(node) not in (Record, dict, list, tuple) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        if type(node) is Record and (found := _rebuilt(node)):
+            yield path, _view(*found)
+        elif type(node) is Record:
+            pending += [(path, part) for part in (*(node.args or ()), node.state, node.entries)]
+        else:
+            for name, item in trees.branches(node):
+                inner = path if name in _INNER else clip(f"{path}.{name}" if path else name)
+                pending.append((inner, item))
 
 
 def tensor_names(value: Any) -> dict[str, str]:
     """By member, the key of a tensor that lies in it."""
-    names: dict[str, str] = {}
-    pending, seen = [("", value)], set()
-    while pending:
-        path, node = pending.pop()
-        if type(node) is Record and (found := _rebuilt(node)):
-            names[f"data/{found[0].key}"] = path
-        elif id(node := trees.opened(node)) not in seen:
-            seen.add(id(node))
-            for name, item in trees.branches(node):
-                if type(item) in (Record, dict, list, tuple):
-                    pending.append((clip(f"{path}.{name}" if path else name), item))
-    return names
+    with contextlib.suppress(Damage):
+        return {f"data/{view.stored.key}": path for path, view in views(value)}
+    return {}
 
 
 def _inflated(chunks: Iterator[memoryview], member: Member) -> Iterator[bytes]:
@@ -302,7 +347,7 @@ def _inflated(chunks: Iterator[memoryview], member: Member) -> Iterator[bytes]:
         raise Damage(f"is damaged: {clip(member.name)} does not decompress")
 
 
-class _Window(io.RawIOBase):
+class Window(io.RawIOBase):
     """A part of a file, as the file that ``zipfile`` wants."""
 
     def __init__(self, source: Source, start: int, end: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from outlast.checkpoints.formats import pickles, transforms, trees
@@ -81,6 +81,31 @@ def check(inspection: Inspection, folder: str = "") -> dict[str, trees.Lazy]:
     inspection.each(lambda name: _check_shard(inspection, name, by_file[name]), sorted(by_file))
     inspection.checked("every shard exists, and covers the extent of each of its items")
     return {key: _value(inspection, key, entry) for key, entry in entries.items()}
+
+
+def visit(
+    inspection: Inspection,
+    folder: str,
+    shards: Collection[str],
+    visitor: Callable[[str, str, Archive, Source], None],
+) -> None:
+    """Defers a call for each item in these shards, with its file, key, archive and source."""
+
+    def visit_item(source: Source, item: _Item) -> None:
+        with inspection.blaming(item.file), _unpacked(source, item) as (source, start, end):
+            visitor(item.file, item.key, Archive(source, start, end), source)
+
+    by_file = defaultdict(set)
+    for name in _metadata_files(inspection, folder):
+        with inspection.blaming(name):
+            for entry in _read_metadata(inspection, name, inspection.open(name), folder).values():
+                for item in entry.items:
+                    if item.file in shards and not transforms.obstacle(item.transforms):
+                        by_file[item.file].add((item.start, item.end, item))
+    for name, extents in by_file.items():
+        with inspection.blaming(name):
+            ordered = sorted(extents, key=lambda extent: extent[:2])
+            inspection.defer(name, inspection.open(name), ordered, visit_item)
 
 
 def _metadata_files(inspection: Inspection, folder: str) -> list[str]:

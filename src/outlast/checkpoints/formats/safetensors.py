@@ -25,6 +25,7 @@ _NUMBERED = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)")
 class Contents(NamedTuple):
     tensors: dict[str, trees.Tensor]
     origins: dict[str, tuple[int, ...]]  # Of chunks, where DCP wrote the file.
+    extents: dict[str, tuple[int, int]]
 
 
 class _Stored(msgspec.Struct):
@@ -92,7 +93,11 @@ def _read_header(inspection: Inspection, name: str, source: Source) -> Contents:
     else:
         if body + end != source.size:
             raise Damage(f"has {count(source.size - body - end, 'byte')} after its last tensor")
-    return Contents(tensors, {key: trees.dimensions(o.saved_offsets) for key, o in origins.items()})
+    return Contents(
+        tensors,
+        {key: trees.dimensions(origin.saved_offsets) for key, origin in origins.items()},
+        {key: (body + i.data_offsets[0], body + i.data_offsets[1]) for key, i in stored.items()},
+    )
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -119,7 +124,7 @@ def absent_parts(names: list[str]) -> list[str]:
 def check_chunks(inspection: Inspection, files: dict[str, Contents]) -> None:
     """These shards do not record whole shapes, so only a gap before the last chunk shows."""
     boxes: dict[str, set[Box]] = defaultdict(set)
-    for tensors, origins in files.values():
+    for tensors, origins, _ in files.values():
         for key in origins.keys() & tensors.keys():
             boxes[key].add((origins[key], tensors[key].shape))
     for key, each in boxes.items():
