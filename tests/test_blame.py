@@ -3,6 +3,7 @@
 import re
 import signal
 import socket
+import sys
 import time
 
 import psutil
@@ -250,6 +251,15 @@ def test_an_error_with_no_text_is_named_all_the_same(lab, error, said):
     run = lab.run(script, code=1 if error == "OutlastError()" else 2)
     assert run.said[-1].endswith(said.format(script=script))
     assert said.format(script=script) in lab.events("run_ended")[0]["reason"]
+
+
+def test_a_hang_timeout_that_has_nothing_to_watch_says_so(lab):
+    hurried = "import outlast.core.gang as g, outlast.cli.main as m; g._IMPORTS_S = 0; m.main()"
+    script = lab.script("import kit; kit.wait_for('end')")
+    run = lab.spawn(sys.executable, "-c", hurried, "run", "--hang-timeout", 0.1, script)
+    run.wait_for("WARNING: the hang timeout has nothing to watch yet")
+    lab.allow("end")
+    assert run.exits(0).said[-1] == "finished"
 
 
 def test_the_start_of_a_restarted_script_is_no_hang_until_the_join_timeout(lab):

@@ -364,6 +364,17 @@ def test_workers_of_a_background_job_hear_the_signals_that_it_ignores(lab, impor
     assert lab.notes("saved")
 
 
+def test_flags_that_can_have_no_effect_are_named(lab):
+    flags = "--bare", "--hang-timeout", 5, "--numa-binding", "node", "--logs-specs", "default"
+    warned = [line.split()[1] for line in lab.run(*flags, "true").said if "no effect" in line]
+    assert warned == ["--numa-binding", "--hang-timeout"]
+
+
+def test_an_emptied_checkpoint_argument_of_its_own_is_refused(lab):
+    run = lab.run("--checkpoint-dir", "saves", lab.script(""), "--resume", "", code=2)
+    assert "--resume has no value" in run.said[-1]
+
+
 def test_a_signal_that_was_inherited_as_ignored_stays_ignored(lab):
     script = lab.script("import kit; kit.note('up'); kit.wait_for('end')")
     run = lab.start(script, prefix=["nohup"])

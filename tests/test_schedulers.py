@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from outlast.agent import voice
 from outlast.cli import run
 from outlast.coordinator.tenure import Stop
 from outlast.errors import UsageError
@@ -163,9 +164,22 @@ def test_a_pod_that_cannot_use_its_folder_keeps_trying_and_does_not_fail_the_job
     assert "--run-dir: cannot use" in lab.run(*command, run_dir="volume/run", code=2).output
 
 
+def test_a_second_run_of_one_command_is_not_taken_for_the_first(lab, in_job):
+    script = lab.script("import kit; from outlast import train; train.report({}); kit.note('ran')")
+    for restarts in "01":  # After a requeue, it may come once more.
+        for code in (0, 2):
+            variables = in_job | {"SLURM_RESTART_COUNT": restarts}
+            (lab.folder / "record").write_text(record().replace("s=0", f"s={restarts}"))
+            run = lab.run(script, run_dir=None, env=variables, code=code)
+        assert "Give each run a --run-dir of its own" in run.said[-1]
+    assert len(lab.notes("ran")) == 2
+
+
 def test_the_run_folder_follows_the_job_and_the_command_only(prepare, capfd):
     def folder(*arguments):
-        return prepare(*arguments).rendezvous.default_run_dir
+        launch = prepare(*arguments)
+        voice.drain()
+        return launch.rendezvous.default_run_dir
 
     requeued = STEP | {"SLURM_RESTART_COUNT": "1", "SLURM_NODEID": "0", "SLURM_STEP_ID": "5"}
     os.makedirs(folder(STEP))

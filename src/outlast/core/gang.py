@@ -11,6 +11,11 @@ from outlast.core.staffing import Staffing
 from outlast.core.values import ExitCode, Failure, Raised
 
 CULPRIT_PATIENCE_S = 20.0
+_IMPORTS_S = 60.0
+_UNWATCHED = (
+    "the hang timeout has nothing to watch yet: no rank has been seen to use torch.distributed,"
+    " to report, or to call outlast.heartbeat()"
+)
 
 
 class Gang:
@@ -35,7 +40,7 @@ class Gang:
         self._hangs.restart()
         self._reports.begin()
         self._inquest.done.clear()
-        self._context.cancel("last call", "resize", "verdict", "farewell", "uploads")
+        self._context.cancel("last call", "resize", "verdict", "farewell", "uploads", "unwatched")
 
     def on_exit(self, worker: Worker, failure: Failure) -> None:
         context, death = self._context, failure.death
@@ -97,6 +102,10 @@ class Gang:
             if not self._hangs.distributed:  # The script is starting, which shows no progress.
                 timeout_s = max(timeout_s, settings.join_timeout_s)
             self._hangs.check(workers.values(), timeout_s, kill=bool(settings.hang_timeout_s))
+        elif settings.hang_timeout_s and not self._inquest.declared:
+            patience_s = max(settings.hang_timeout_s, _IMPORTS_S)
+            if context.due("unwatched", patience_s):
+                context.warn(_UNWATCHED)
         return False
 
     def _awaits_uploads(self) -> bool:

@@ -1,5 +1,6 @@
 """``${checkpoint}`` in a script's arguments."""
 
+import itertools
 import os
 import re
 
@@ -32,11 +33,12 @@ def is_asked_for(argv: list[str], checkpoint_dir: str | None) -> bool:
                 f"{PLACEHOLDER} is inside {argument!r}, which has spaces. Give it an argument of"
                 f""" its own; for a shell: sh -c 'train "$@"' sh '--resume={PLACEHOLDER}'"""
             )
-    for argument in argv[1:] if checkpoint_dir is not None and not uses else ():
+    for before, word in itertools.pairwise(argv if checkpoint_dir is not None and not uses else ()):
+        argument = f"{before}=" if before.startswith("-") and not word else word
         if _EMPTIED.fullmatch(argument):
             raise UsageError(
-                f"{argument} has no value: the shell has probably replaced {PLACEHOLDER} with"
-                f" nothing. Put it in single quotes: '{argument}{PLACEHOLDER}'"
+                f"{word or before} has no value: the shell has probably replaced {PLACEHOLDER} with"
+                f" nothing. Put it in single quotes: '{word}{PLACEHOLDER}'"
             )
     return bool(uses)
 

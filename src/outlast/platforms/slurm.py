@@ -8,14 +8,18 @@ import os
 import re
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from outlast.agent import voice
 from outlast.agent.launch import Launch
+from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.local import LocalStorage
 from outlast.coordinator.election import DEFAULT_ROOT, may_use_default_root
 from outlast.core.blame import count
-from outlast.errors import UsageError
+from outlast.core.values import ExitCode
+from outlast.errors import CheckpointError, UsageError
 from outlast.platforms import devices, flags, hostlist, scontrol
 from outlast.platforms.flags import variable
 from outlast.platforms.given import Given, amend
@@ -56,7 +60,10 @@ def launch(given: Given) -> Launch:
     one_of_many = step is not None and step.tasks > 1 and settings.max_nodes == 1
     if launch.rendezvous.run_dir is None and may_use_default_root():
         task = step.task if step and one_of_many else None
-        launch = amend(launch, default_run_dir=_run_dir(job, task, given.command, step))
+        folder = _run_dir(job, task, given.command, step)
+        if not launch.rendezvous.reopen:
+            _refuse_second_run(folder, step, writes=one_of_many or not (step and step.node))
+        launch = amend(launch, default_run_dir=folder)
     elif launch.rendezvous.run_dir is None:
         launch = dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
     nodes = variable("SLURM_JOB_NUM_NODES", flags.whole(1)) or 1
@@ -189,3 +196,26 @@ def _run_dir(job: int, task: int | None, command: list[str], step: Step | None) 
             )
             voice.say(text)
     return os.path.abspath(folder)
+
+
+def _refuse_second_run(folder: str, step: Step | None, *, writes: bool) -> None:
+    """A requeued batch script passes over a finished run once. Meeting it again means another run.
+
+    That would differ in flags or variables, and be taken for done. So each start of the job notes
+    which of its steps was here last. Every node reads the note, and the first one ``writes`` it.
+    """
+    note = Path(folder, "logs", f"slurm-start-{scontrol.restarts()}")
+    ours = f"step {step.number}" if step else f"process {os.getpid()} {os.urandom(4).hex()}"
+    with contextlib.suppress(OSError, CheckpointError):  # The launch will meet these itself.
+        if note.exists() and note.read_text() not in ("", ours):
+            journal = Journal(LocalStorage(folder))
+            journal.refresh()
+            end = journal.resigned
+            if end is not None and end.exit_code == ExitCode.FINISHED and end.keeps_checkpoints:
+                raise UsageError(
+                    f"this job has already finished the same script and arguments, in {folder}."
+                    " Give each run a --run-dir of its own, or train on there with --reopen."
+                )
+        if writes:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(ours)
