@@ -82,10 +82,6 @@ def test_a_checkpoints_metrics_are_that_steps_mean_over_the_ranks(lab):
     assert curve == [(1, expected | {"mean": 3.5}), (2, expected)]
 
 
-def last_commit_record(run_dir):
-    return max(path for path in run_dir.glob("journal/*") if b'"committed"' in path.read_bytes())
-
-
 @pytest.mark.parametrize(
     ("file", "damage"),
     [
@@ -96,12 +92,11 @@ def last_commit_record(run_dir):
         ),
         ("shard-00001-of-00002.safetensors", os.unlink),
         ("outlast.json", flip_a_bit),
-        (None, flip_a_bit),
     ],
-    ids=["flipped bit", "cut shard", "missing shard", "manifest", "catalog record"],
+    ids=["flipped bit", "cut shard", "missing shard", "manifest"],
 )
 def test_damage_is_named_and_the_older_checkpoint_is_used(lab, copy, file, damage):
-    path = copy / "checkpoints/step-00000009" / file if file else last_commit_record(copy)
+    path = copy / "checkpoints/step-00000009" / file
     damage(path)
     with pytest.warns(UserWarning, match=path.name):
         assert outlast.load(copy)["step"] == 6
@@ -112,6 +107,16 @@ def test_damage_is_named_and_the_older_checkpoint_is_used(lab, copy, file, damag
     assert lab.checkpoints() == ["step-00000006", "step-00000009", "step-00000012"]
     assert outlast.load(copy / "checkpoints/step-00000009")["step"] == 9
     assert len(list(copy.glob("aside/step-00000009*"))) == 1
+
+
+def test_a_copy_that_lacks_the_last_records_resumes_from_its_newest_checkpoint(lab, copy):
+    for record in sorted(copy.glob("journal/*"))[2:]:
+        record.unlink()
+    run = lab.run(*TWO, *trainer())
+    assert "no record of checkpoints/step-00000006, checkpoints/step-00000009" in run.output
+    assert {note["step"] for note in lab.notes("entered")} == {9}
+    assert result(lab)["digest"] == undisturbed(2)["digest"]
+    assert lab.checkpoints() == ["step-00000006", "step-00000009", "step-00000012"]
 
 
 def test_with_no_good_checkpoint_it_refuses_to_start_over_until_one_is_repaired(

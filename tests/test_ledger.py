@@ -1,6 +1,8 @@
 """Commits, deletions and takeovers, at the level of storage operations."""
 
+import errno
 import itertools
+import os
 import shutil
 import warnings
 
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 
 from outlast.checkpoints import local, sealed, shards
 from outlast.checkpoints.finding import read_latest
-from outlast.checkpoints.journal import Fenced, Journal, JournalRecord, Leader
+from outlast.checkpoints.journal import Fenced, Gone, Journal, JournalRecord, Leader, Resigned
 from outlast.checkpoints.ledger import Ledger
 from outlast.checkpoints.local import LocalStorage
 from outlast.checkpoints.manifest import write_shard
@@ -20,10 +22,10 @@ from outlast.errors import CheckpointError, UsageError
 from support.disk import Disk, PowerLoss
 
 
-def take_over(root):
+def take_over(root, node="n"):
     journal = Journal(LocalStorage(str(root)))
     journal.refresh()
-    journal.append(Leader(run_id="run", node="n", host="h", pid=1, machine="", job="", lease_s=1))
+    journal.append(Leader(run_id="run", node=node, host="h", pid=1, machine="", job="", lease_s=1))
     ledger = Ledger(journal)
     return ledger, ledger.recover()
 
@@ -41,7 +43,8 @@ def save(root, ledger, step, fill, rejected=()):
         file: write_shard(storage, f"{staged}/{file}", memoryview(shard(step, fill)))
         for file in (shards.file_name(part, 2) for part in range(2))
     }
-    entry = Entry(name, step, f"attempt-{fill}", f"checkpoints/{name}")
+    folder = staged if staged.startswith("checkpoints/") else f"checkpoints/{name}"
+    entry = Entry(name, step, f"attempt-{fill}", folder)
     ledger.commit(staged, entry, files, list(rejected))
     return entry
 
@@ -103,6 +106,142 @@ def test_power_lost_at_any_operation_leaves_the_old_checkpoint_or_the_new(
     assert outcomes == {(10, 2), (20, 4)}
 
 
+class TwoDisks(Disk):
+    """``checkpoints/`` is a file system of its own."""
+
+    def rename(self, source, target):
+        if ("/checkpoints/" in source) != ("/checkpoints/" in target):
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        self.__getattr__("rename")(source, target)
+
+
+@pytest.mark.parametrize("past", ["nothing", "a commit that was never renamed", "lost records"])
+def test_power_lost_with_checkpoints_on_another_file_system(tmp_path, monkeypatch, past):
+    start = tmp_path / "start"
+    ledger, _ = take_over(start)
+    oldest = save(start, ledger, 5, 1)
+    save(start, ledger, 10, 2)
+    if past == "a commit that was never renamed":
+        (start / "checkpoints/step-00000010").rename(start / "staging/1-2-step-00000010")
+    elif past == "lost records":
+        for record in sorted(start.glob("journal/*"))[1:]:
+            record.unlink()
+    outcomes = set()
+    for crash_at in itertools.count():
+        root = shutil.copytree(start, tmp_path / f"{crash_at}")
+        disk, committed, crashed = TwoDisks(root, crash_at), False, False
+        with monkeypatch.context() as patch:
+            patch.setattr(local, "os", disk)
+            patch.setattr(local, "shutil", disk)
+            try:
+                ledger, _ = take_over(root)
+                save(root, ledger, 20, 4)
+                committed = True
+                ledger.delete(oldest)
+            except PowerLoss:
+                crashed = True
+        for loses in ("nothing", "data", "everything"):
+            disk.reboot(after := tmp_path / f"{crash_at}-{loses}", loses)
+            with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+                patch.setattr(local, "os", rebooted := TwoDisks(after, crash_at=10**6))
+                found = latest(after)
+                _, catalog = take_over(after)
+                rebooted.release()
+            assert latest(after) == found
+            assert found == (20, 4) if committed else found in [(10, 2), (20, 4)]
+            outcomes.add(found)
+            assert not list(after.glob("staging/*"))
+            assert {entry.name for entry in catalog.entries} == set(
+                os.listdir(after / "checkpoints")
+            )
+        disk.release()
+        if not crashed:
+            break
+    assert outcomes == {(10, 2), (20, 4)}
+    assert sorted(os.listdir(root / "checkpoints")) == ["step-00000010", "step-00000020"]
+
+
+@pytest.mark.parametrize("fate", ["deleted", "emptied", "an older copy"])
+def test_a_leader_whose_folder_another_run_has_taken_changes_nothing_in_it(tmp_path, fate):
+    root = tmp_path / "run"
+    first, _ = take_over(root)
+    shutil.copytree(root, tmp_path / "copy")
+    entry = save(root, first, 1, 1)
+    staged = first.stage("step-00000002")
+    for path in root.iterdir() if fate == "emptied" else [root]:
+        shutil.rmtree(path)
+    if fate == "an older copy":
+        (tmp_path / "copy").rename(root)
+    with pytest.raises(Gone):
+        save(root, first, 2, 1)
+    second, _ = take_over(root, "another")
+    if fate != "an older copy":  # Its journal is now as long as the first one's, and ends alike.
+        save(root, second, 1, 1)
+    (root / staged).mkdir(parents=True)
+    before = sorted(root.rglob("*"))
+    for change in (first.delete, first.amend, lambda entry: first.commit(staged, entry, {}, [])):
+        with pytest.raises(Gone, match="deleted or replaced"):
+            change(entry)
+    with pytest.raises(Gone):
+        first.discard(staged)
+    assert sorted(root.rglob("*")) == before
+
+
+def run_of_three(root):
+    """Steps 2, 3 and 4 are left. The journal has a leader, four commits and a deletion."""
+    ledger, _ = take_over(root)
+    entries = [save(root, ledger, step, step) for step in (1, 2, 3, 4)]
+    ledger.delete(entries[0])
+    return sorted(root.glob("journal/*"))
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize("kept", range(5))
+def test_checkpoints_whose_records_are_lost_still_count(tmp_path, kept, harm):
+    for record in run_of_three(tmp_path)[kept:]:
+        harm(record)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert latest(tmp_path) == (4, 4)
+    if kept > 1:
+        assert "has no record of checkpoints/step-0" in str(said[-1].message)
+    for _ in range(2):
+        ledger, catalog = take_over(tmp_path)
+        assert [entry.step for entry in catalog.entries] == [2, 3, 4]
+    assert not ledger.remarks
+
+
+def test_a_report_whose_commit_record_is_lost_is_not_taken_for_debris(tmp_path):
+    ledger, _ = take_over(tmp_path)
+    for step, name in enumerate(["b", "a"], 1):
+        folder = ledger.reserve(name)
+        ledger.commit(folder, Entry(name, step, str(step), folder, kind="files"), {}, [])
+    max(tmp_path.glob("journal/*")).unlink()
+    assert [entry.name for entry in take_over(tmp_path)[1].entries] == ["b", "a"]
+
+
+def test_a_checkpoint_that_is_not_the_runs_newest_is_named_and_left_alone(tmp_path):
+    root = tmp_path / "run"
+    ledger, _ = take_over(root)
+    old, damaged = save(root, ledger, 1, 1), save(root, ledger, 9, 9)
+    save(root, ledger, 2, 2, rejected=[damaged.name])
+    shutil.copytree(root / old.folder, tmp_path / "backup")
+    shutil.copytree(root / damaged.folder, root / "checkpoints/mine")
+    ledger.delete(old)
+    journal = Journal(LocalStorage(str(root)))
+    journal.refresh()
+    journal.append(Resigned(75))
+    shutil.copytree(tmp_path / "backup", root / old.folder)
+    ledger, catalog = take_over(root)
+    assert [entry.step for entry in catalog.entries] == [2]
+    (remark,) = ledger.remarks
+    assert f"{old.folder}, checkpoints/mine, {damaged.folder}" in remark
+    assert "copy it into the checkpoints/ of an empty run folder" in remark
+    assert len(os.listdir(root / "checkpoints")) == 4
+    (root / "checkpoints/step-00000002/outlast.json").write_text("damaged")
+    with pytest.raises(CheckpointError, match=f"does not list {old.folder}"):
+        latest(root)
+
+
 def test_a_deposed_leader_can_neither_commit_nor_delete(tmp_path):
     old, _ = take_over(tmp_path)
     first = save(tmp_path, old, 1, 1)
@@ -139,7 +278,7 @@ def test_every_flipped_bit_in_a_checkpoint_or_its_record_is_noticed(tmp_path):
         good = path.read_bytes()
         for at in range(len(good.rstrip(b"\n"))):
             path.write_bytes(good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :])
-            with pytest.raises(CheckpointError, match=path.name):
+            with pytest.raises((CheckpointError, UserWarning), match=path.name):
                 latest(tmp_path)
         path.write_bytes(good)
     assert latest(tmp_path) == (1, 1)

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.ledger import CHECKPOINTS, catalog_of
+from outlast.checkpoints.layout import CHECKPOINTS
+from outlast.checkpoints.ledger import catalog_of
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.storage import open_storage
+from outlast.checkpoints.strays import find_strays
 from outlast.errors import CheckpointError, Unreadable
 
 T = TypeVar("T")
@@ -28,7 +30,10 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
             storage = open_storage(location.removesuffix(f"/{CHECKPOINTS}"))
         journal = Journal(storage)
         journal.refresh()
-        catalog = catalog_of(journal)
+        strays = find_strays(journal)
+        catalog = catalog_of(journal, strays)
+        if journal.superseded():  # A live run has committed them meanwhile: nothing to remark.
+            strays.adopted.clear()
     except OSError as error:
         raise CheckpointError(f"{location} cannot be read: {error.strerror or error}") from None
     problems = list(journal.damage)
@@ -45,9 +50,10 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
             problems.append(str(error))
             catalog.reject(entry.name)
             continue
-        for problem in problems:
+        for problem in [*problems, *strays.remarks(journal, after_step=entry.step)]:
             warnings.warn(f"{problem}; using {entry.name}", stacklevel=3)
         return result
+    problems += strays.remarks(journal)
     if problems or catalog.had_any:
         raise CheckpointError(f"{location} has no good checkpoint: {'; '.join(problems)}")
     if not names:

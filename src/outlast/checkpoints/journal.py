@@ -4,6 +4,7 @@ Every takeover, commit and deletion claims the next number. A leader that has be
 its next number taken, so it can change nothing.
 """
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,10 @@ _SLOT = re.compile(r"(\d{10})\.json")
 
 class Fenced(OutlastError):
     """Another coordinator has taken the run."""
+
+
+class Gone(OSError):
+    """The run's folder has been deleted, or its path leads to another run's."""
 
 
 class _Record(Value, tag_field="record", tag=str.lower, omit_defaults=False):
@@ -98,7 +103,9 @@ class Journal:
         self.last_commit: Committed | None = None
         self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
+        self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
         self.damage: list[str] = []
+        self._marks: dict[str, tuple[int, bytes]] = {}  # The leader's record, and the last.
         self._doubtful: JournalRecord | None = None
 
     def refresh(self) -> None:
@@ -131,10 +138,36 @@ class Journal:
             record = sealed.unseal(data, JournalRecord, where)
         except CheckpointError as error:
             self.damage.append(str(error))
-            record = None
+            self.length = slot
+        else:
+            self._advance(slot, record, data)
+
+    def _advance(self, slot: int, record: JournalRecord, data: bytes) -> None:
         self.length = slot
-        if record is not None:
-            self._apply(record)
+        self._apply(record)
+        # A new dict, since other threads read it.
+        self._marks = self._marks | {"leader" if slot == self.term else "last": (slot, data)}
+
+    def require_same_run(self) -> None:
+        """Raises ``Gone`` unless storage still holds the journal that was read. For any thread.
+
+        The numbers alone cannot fence a leader whose folder was replaced: its next one is free.
+        """
+        for slot, known in self._marks.values():
+            with contextlib.suppress(CheckpointError):  # Damage is no sign of another run.
+                if (data := self._read_if_there(slot)) == known:
+                    continue
+                if data is not None:
+                    with contextlib.suppress(sealed.NewerFormat):
+                        sealed.unseal(data, JournalRecord, _path(slot))
+                where = self.storage.location
+                raise Gone(f"the run folder {where} has been deleted or replaced")
+
+    def _read_if_there(self, slot: int) -> bytes | None:
+        try:
+            return self.storage.read(_path(slot))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def folder_of(self, entry: Entry) -> str:
         """Where it lies now: a leader may have died between its commit and the rename."""
@@ -160,18 +193,17 @@ class Journal:
 
     def append(self, record: JournalRecord) -> None:
         """After an ``OSError`` the record may or may not stand; the next call finds out."""
-        if self._doubtful is not None:
-            doubtful, path = self._doubtful, _path(self.length + 1)
-            if self.storage.exists(path) and self.storage.read(path) == sealed.seal(doubtful):
-                self.length += 1
-                self._apply(doubtful)
-        self._doubtful = record
-        created = self.storage.create(_path(self.length + 1), sealed.seal(record))
+        self.require_same_run()
+        if (doubtful := self._doubtful) is not None:
+            data = sealed.seal(doubtful)
+            if self._read_if_there(self.length + 1) == data:
+                self._advance(self.length + 1, doubtful, data)
+        self._doubtful, data = record, sealed.seal(record)
+        created = self.storage.create(_path(self.length + 1), data)
         self._doubtful = None
         if not created:
             raise Fenced(f"another coordinator has taken over {self.storage.location}")
-        self.length += 1
-        self._apply(record)
+        self._advance(self.length + 1, record, data)
 
     def _apply(self, record: JournalRecord) -> None:
         match record:
@@ -180,13 +212,15 @@ class Journal:
                 self.leaders[self.term] = record.node
             case Resigned():
                 self.resigned = record
+                self.deleted.clear()  # They were carried out. What is there now, a user put back.
                 if self.leader is not None and record.exit_code is not None:
                     self.endings[self.leader.launch] = record
             case Reserved():
                 self.reserved[record.folder] = False
             case Committed(entry=entry):
                 for name in [*record.rejected, entry.name]:
-                    self.entries.pop(name, None)
+                    if former := self.entries.pop(name, None):
+                        self.written_off.add((former.folder, former.attempt))
                 self.entries[entry.name] = entry
                 self.deleted.clear()
                 if entry.folder in self.reserved:

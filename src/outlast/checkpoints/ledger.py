@@ -4,22 +4,21 @@ The journal record is the commit point, and comes before any rename or removal. 
 leaves work that the next leader completes, and a deposed leader is stopped before it begins.
 """
 
-import contextlib
 import itertools
 import re
+from collections.abc import Container
 
-from outlast.checkpoints.journal import JOURNAL, Amended, Committed, Deleted, Journal, Reserved
+from outlast.checkpoints import folders, layout
+from outlast.checkpoints.journal import Amended, Committed, Deleted, Journal, Reserved
+from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, OWN_NAMES, STAGING, may_hold_checkpoint
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
+from outlast.checkpoints.storage import open_storage
+from outlast.checkpoints.strays import Strays, find_strays
 from outlast.core.catalog import Catalog, Entry
-from outlast.core.records import EVENTS
 from outlast.core.values import FileSum
 from outlast.errors import CheckpointError
 
-CHECKPOINTS = "checkpoints"
-STAGING = "staging"
-ASIDE = "aside"
-# All that Outlast itself puts into a run's folder.
-OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, EVENTS, "leases", "logs", "requests"}
+__all__ = ["CHECKPOINTS", "OWN_NAMES", "Ledger", "catalog_of", "may_hold_checkpoint"]
 
 
 class Ledger:
@@ -30,31 +29,40 @@ class Ledger:
         self._storage = journal.storage
         self._attempts = itertools.count(1)
         self._in_use: set[str] = set()  # Reserved in this term, and still being written.
+        self.remarks: list[str] = []  # What ``recover`` found that a user should know.
 
     def recover(self) -> Catalog:
         """Completes what earlier leaders committed to, and removes what they only began."""
         journal, storage = self._journal, self._storage
+        storage.can_rename(STAGING, CHECKPOINTS)  # Fails at a link that leads nowhere.
+        for folder in self._folders():
+            if (layout.term_of_temporary(folder) or journal.term) < journal.term:
+                storage.remove(folder)
         if journal.last_commit is not None and storage.renames:
             self._publish(journal.last_commit)
         for deleted in journal.deleted.values():
             self._remove(deleted)
-        for folder in (f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)):
-            if journal.reserved.get(folder) is False and not journal.damage:
+        strays = find_strays(journal)
+        self.remarks = strays.remarks(journal)
+        for entry in strays.adopted:
+            journal.append(Committed(entry, entry.folder, rejected=strays.outdated))
+        spared = {*strays.unreadable, *(entry.folder for entry in strays.unused)}
+        for folder in self._folders():
+            if journal.reserved.get(folder) is False and not (journal.damage or folder in spared):
                 storage.remove(folder)
         for name in storage.names(STAGING):
             term = name.partition("-")[0]
             if term.isdigit() and int(term) < journal.term and not journal.damage:
                 storage.remove(f"{STAGING}/{name}")
-        for entry in strays(journal):
-            journal.append(Committed(entry, entry.folder))
-        return catalog_of(journal)
+        return catalog_of(journal, Strays())
 
     def stage(self, name: str) -> str:
         """A folder that no other attempt has used, or will."""
         journal = self._journal
-        if self._storage.renames:
+        journal.require_same_run()
+        if self._storage.can_rename(STAGING, CHECKPOINTS):
             return f"{STAGING}/{journal.term}-{next(self._attempts)}-{name}"
-        return self.reserve(name)
+        return self._reserve(name, journal.reserved)  # A node that was cut off may still write.
 
     def reserve(self, name: str) -> str:
         """An empty folder in ``checkpoints/``, with a number after the name if that is taken.
@@ -62,12 +70,15 @@ class Ledger:
         An upload to object storage replaces what is there, so no name is used twice there: a node
         that was cut off may still be writing.
         """
+        taken = self._in_use if self._storage.renames else self._journal.reserved
+        return self._reserve(name, taken)
+
+    def _reserve(self, name: str, taken: Container[str]) -> str:
         journal, storage = self._journal, self._storage
-        taken = self._in_use if storage.renames else journal.reserved
         names = (f"{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
         free = (each for each in names if not {each, f"../{each}"} & journal.entries.keys())
-        folders = (f"{CHECKPOINTS}/{each}" for each in free)
-        folder = next(f for f in folders if f not in taken and not storage.names(f))
+        places = (f"{CHECKPOINTS}/{each}" for each in free)
+        folder = next(f for f in places if f not in taken and not storage.names(f))
         journal.append(Reserved(folder))
         self._in_use.add(folder)
         return folder
@@ -77,6 +88,7 @@ class Ledger:
     ) -> None:
         """Returns once the checkpoint would survive a power loss."""
         storage = self._storage
+        self._journal.require_same_run()
         for name, file in files.items():  # Proves that every node wrote to the folder that we see.
             if storage.size(f"{staged}/{name}") != file.size:
                 raise OSError(f"{storage.locate(f'{staged}/{name}')} has the wrong size")
@@ -95,6 +107,7 @@ class Ledger:
         journal, last = self._journal, self._journal.last_commit
         ours = staged in self._in_use or staged.startswith(f"{STAGING}/")
         if ours and (last is None or last.staged != staged) and not journal.superseded():
+            journal.require_same_run()
             self._in_use.discard(staged)
             self._storage.remove(staged)
 
@@ -110,14 +123,22 @@ class Ledger:
         if self._holds(entry.folder, entry.attempt):  # Power failed before the old name was gone.
             return
         if record.displaces and storage.exists(entry.folder):
-            aside = f"{ASIDE}/{entry.name}.before-{entry.attempt}"
+            above = ASIDE if storage.can_rename(CHECKPOINTS, ASIDE) else CHECKPOINTS
+            aside = f"{above}/{entry.name}.before-{entry.attempt}"
             # The committer insists on this name: if a successor has used it, its own move fails.
             if not record.staged.startswith(f"{STAGING}/{self._journal.term}-") and storage.exists(
                 aside
             ):
                 aside += f".{self._journal.term}"
             storage.rename(entry.folder, aside)
-        storage.rename(record.staged, entry.folder)
+        if storage.can_rename(STAGING, CHECKPOINTS):
+            storage.rename(record.staged, entry.folder)
+            return
+        # checkpoints/ has become a link to another file system since this was staged.
+        source, copy = open_storage(storage.locate(record.staged)), self._temporary(entry.folder)
+        folders.upload(source, dict(source.files("")), storage, copy, lambda: None)
+        storage.rename(copy, entry.folder)
+        storage.remove(record.staged)
 
     def _remove(self, record: Deleted) -> None:
         storage = self._storage
@@ -135,9 +156,19 @@ class Ledger:
         displaced = [f"{ASIDE}/{each}" for each in storage.names(ASIDE) if each.startswith(name)]
         for folder in [record.folder, *displaced]:
             if self._holds(folder, record.attempt):
-                doomed = f"{STAGING}/{self._journal.term}-{next(self._attempts)}-deleted"
+                doomed = self._temporary(near=folder)
                 storage.rename(folder, doomed)  # So that none is ever half there.
                 storage.remove(doomed)
+
+    def _temporary(self, near: str) -> str:
+        """A name that a folder can be renamed to or from, and that the next leader clears."""
+        term, number = self._journal.term, next(self._attempts)
+        if self._storage.can_rename(near.rpartition("/")[0], STAGING):
+            return f"{STAGING}/{term}-{number}-deleted"
+        return layout.temporary(term, number)
+
+    def _folders(self) -> list[str]:
+        return [f"{CHECKPOINTS}/{name}" for name in self._storage.names(CHECKPOINTS)]
 
     def _holds(self, folder: str, attempt: str) -> bool:
         try:
@@ -146,36 +177,20 @@ class Ledger:
             return False
 
 
-def may_hold_checkpoint(folder: str) -> bool:
-    """Whether it lies directly in ``checkpoints/``, or beside that and is none of Outlast's."""
-    parent, _, name = folder.rpartition("/")
-    beside = "/" not in folder and name not in OWN_NAMES
-    return name not in ("", ".", "..") and (parent == CHECKPOINTS or beside)
-
-
-def strays(journal: Journal) -> list[Entry]:
-    """Checkpoints that were copied into a run which has none of its own, oldest first."""
-    storage = journal.storage
-    if journal.last_commit is not None or journal.damage or journal.reserved:
-        return []
-    entries = []
-    for name in storage.names(CHECKPOINTS):
-        with contextlib.suppress(CheckpointError):
-            folder = f"{CHECKPOINTS}/{name}"
-            entries.append(CheckpointReader(storage, folder).manifest.entry(folder))
-    return sorted(entries, key=lambda entry: entry.step)
-
-
-def catalog_of(journal: Journal) -> Catalog:
-    entries = [*journal.entries.values(), *strays(journal)]
+def catalog_of(journal: Journal, strays: Strays | None = None) -> Catalog:
+    """As the next leader will find it."""
+    strays = strays or find_strays(journal)
+    outdated = {*strays.outdated, *(entry.name for entry in strays.adopted)}
+    entries = [entry for entry in journal.entries.values() if entry.name not in outdated]
+    entries += strays.adopted
     return Catalog(entries, unreadable=not entries and _has_unlisted(journal))
 
 
 def _has_unlisted(journal: Journal) -> bool:
-    folders = (f"{CHECKPOINTS}/{name}" for name in journal.storage.names(CHECKPOINTS))
+    places = (f"{CHECKPOINTS}/{name}" for name in journal.storage.names(CHECKPOINTS))
     return any(
         name == MANIFEST or re.fullmatch(r"shard-\d+-of-\d+\.safetensors", name)
-        for folder in folders
+        for folder in places
         if journal.damage or folder not in journal.reserved
         for name in journal.storage.names(folder)
     )

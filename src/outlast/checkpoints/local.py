@@ -22,6 +22,19 @@ class LocalStorage(Storage):
 
     def __init__(self, root: str) -> None:
         self.location = os.path.abspath(root)
+        self._held: int | None = None
+
+    def hold(self) -> None:
+        if self._held is None:
+            self._held = os.open(self.location, os.O_PATH | os.O_DIRECTORY)
+
+    def locate(self, path: str) -> str:
+        root = self.location
+        if self._held is not None and not _leads_to(root, self._held):
+            with contextlib.suppress(OSError):
+                moved = os.readlink(f"/proc/self/fd/{self._held}")
+                root = moved if _leads_to(moved, self._held) else root
+        return f"{root}/{path}" if path else root
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -78,8 +91,9 @@ class LocalStorage(Storage):
         return True
 
     def sync(self, folder: str, names: Iterable[str]) -> None:
-        folders = {self.location}
-        for path in (self.locate(f"{folder}/{name}") for name in names):
+        root = self.locate("")
+        folders = {root}
+        for path in (f"{root}/{folder}/{name}" for name in names):
             with _opened(path, os.O_RDONLY) as fd:
                 os.fsync(fd)
             while (path := os.path.dirname(path)) not in folders:
@@ -118,6 +132,16 @@ class LocalStorage(Storage):
         _sync_folder(folder)
         _sync_folder(os.path.dirname(source))
 
+    def can_rename(self, source: str, target: str) -> bool:
+        one, other = (_nearest(self.locate(folder)) for folder in (source, target))
+        absent = f"{_DRAFT}{os.urandom(8).hex()}"
+        try:  # Two mounts of one device cannot either. Linux tells that before it looks for a name.
+            os.rename(f"{one}/{absent}", f"{other}/{absent}")
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                return False
+        return os.stat(one).st_dev == os.stat(other).st_dev
+
     def _make_parent(self, path: str) -> str:
         folder = os.path.dirname(path)
         if not os.path.isdir(folder):
@@ -135,6 +159,22 @@ def _opened(path: str, flags: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def _leads_to(path: str, fd: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(fd))
+    except OSError:
+        return False
+
+
+def _nearest(path: str) -> str:
+    """The path, or else the folder that it would be made in."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if os.path.islink(path) and not os.path.exists(path):
+        raise OSError(errno.ENOENT, f"It links to {os.readlink(path)}, which is not there", path)
+    return path
 
 
 def _sync_folder(folder: str) -> None:

@@ -1,9 +1,13 @@
 """Where a run's files live. Paths are relative to its root, with forward slashes."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
 from outlast.errors import UsageError
+
+# Also what was meant as a URL: s3:/bucket, as pathlib spells it, s3:bucket and s3//bucket.
+_URL = re.compile(r".*://|[a-z][-+.a-z0-9]*:[/\\]|(s3a?|gc?s|az)(:|//)", re.IGNORECASE)
 
 
 class Storage(ABC):
@@ -60,6 +64,13 @@ class Storage(ABC):
         """Durably moves a folder to where there is none. Only where ``renames`` is true."""
         raise OSError(f"{self.location} cannot rename")
 
+    def can_rename(self, source: str, target: str) -> bool:
+        """Whether ``rename`` can move what is in one folder to the other. Neither need exist."""
+        return self.renames
+
+    def hold(self) -> None:  # noqa: B027
+        """From now on ``locate`` follows the root folder if that is moved, where it can."""
+
     def exists(self, path: str) -> bool:
         try:
             self.size(path)
@@ -69,7 +80,8 @@ class Storage(ABC):
 
 
 def is_url(location: str) -> bool:
-    return "://" in location
+    """Also true of a mistyped one, which ``open_storage`` refuses: it must not become a folder."""
+    return _URL.match(location) is not None
 
 
 def lies_in(inner: str, outer: str) -> bool:
@@ -82,8 +94,11 @@ def open_storage(location: str) -> Storage:
         from outlast.checkpoints.local import LocalStorage
 
         return LocalStorage(location)
-    if not location.startswith(("s3://", "gs://", "az://")):
-        raise UsageError(f"{location}: a URL must begin with s3://, gs:// or az://")
+    if not re.match(r"(s3|gs|az)://[^/]", location):
+        raise UsageError(
+            f"{location}: a URL must begin with s3://, gs:// or az://, and then name a bucket."
+            " For a local folder of that name, put ./ in front."
+        )
     try:
         from outlast.checkpoints.cloud import CloudStorage
     except ImportError:

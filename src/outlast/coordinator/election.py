@@ -8,7 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-from outlast.checkpoints.journal import Fenced, Journal, Leader, Resigned
+from outlast.checkpoints.journal import Fenced, Gone, Journal, Leader, Resigned
 from outlast.checkpoints.storage import open_storage
 from outlast.coordinator.etcd import EtcdSeat
 from outlast.coordinator.handshake import Welcome
@@ -91,6 +91,11 @@ class Election:
     def can_replace_leader(self) -> bool:
         return self._etcd is not None or self.sees_folder
 
+    @property
+    def waits_for_storage(self) -> bool:
+        """Whether the node tries again, for ``--join-timeout``, when the run folder fails."""
+        return self._rendezvous.endpoint is not None or self._rendezvous.replaced
+
     def look(self) -> View:
         leader = self._etcd.look() if self._etcd else None
         if leader is not None and leader.node == self._node and self._etcd:
@@ -99,6 +104,12 @@ class Election:
         if self._seat is None or not self.sees_folder:
             may_stand = self._etcd is not None or not self.has_served
             return View(leader, vacant=leader is None and may_stand)
+        try:
+            self.journal.require_same_run()
+        except Gone as gone:
+            if self.has_served:
+                return View(over=Over(ExitCode.FAILED, str(gone)))
+            self._seat = Seat(self._seat.storage, self._node)  # We were only waiting for it.
         holder, journal = self._seat.look(), self._seat.journal
         if over := self._over(journal):
             return View(over=over)
@@ -168,6 +179,8 @@ class Election:
             self._seat.journal = Journal(self._seat.storage)
         if not self.sees_folder and given and self._seat.storage.location != welcome.run_dir:
             raise UsageError(f"--run-dir is {given} here, and {welcome.run_dir} in the job")
+        if self.sees_folder:
+            self._seat.storage.hold()
         self._served_term, self._run_id = welcome.term, welcome.run_id
 
     def renew(self) -> bool:

@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from outlast.checkpoints.storage import Storage
+from outlast.checkpoints.journal import Journal
 from outlast.core.records import EVENTS, EVENTS_VERSION, Record
 from outlast.errands import Errands
 
@@ -16,8 +16,9 @@ _UPLOAD_EVERY_S = 10.0
 
 
 class EventLog:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._storage = journal.storage
         self._errands = Errands("outlast-events")
         self._torn = True  # The file may end in a cut line.
         self._text: bytearray | None = None  # An object cannot be appended to, so it is put whole.
@@ -48,6 +49,7 @@ class EventLog:
                 self._upload()
 
     def _append_to_file(self, line: bytes) -> None:
+        self._journal.require_same_run()
         with open(self._storage.locate(EVENTS), "a+b", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             if self._torn and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
@@ -59,4 +61,5 @@ class EventLog:
         if self._text is not None:
             self._uploaded_at = time.monotonic()
             with contextlib.suppress(OSError):
+                self._journal.require_same_run()
                 self._storage.overwrite(EVENTS, bytes(self._text))

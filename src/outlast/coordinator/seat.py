@@ -75,6 +75,7 @@ class Seat:
         except Fenced:
             self._let_go()
             return False
+        self.storage.hold()
         if former is not None and former.node != self._node:
             if watched is not None and self.is_locked(former) is not False:
                 self._outwait(former, watched[1])
@@ -83,6 +84,7 @@ class Seat:
 
     def renew(self) -> bool:
         """Returns False if the seat has been taken."""
+        self.journal.require_same_run()
         self._write_lease()
         if self.journal.deposed():
             self._let_go()

@@ -7,8 +7,11 @@ import socket
 from collections.abc import Callable
 from typing import assert_never
 
-from outlast.checkpoints.journal import Fenced, Finished, Resigned
+import msgspec
+
+from outlast.checkpoints.journal import Fenced, Finished, Gone, Resigned
 from outlast.checkpoints.ledger import Ledger
+from outlast.coordinator import whereabouts
 from outlast.coordinator.election import Election
 from outlast.coordinator.event_log import EventLog
 from outlast.coordinator.handshake import Welcome
@@ -20,13 +23,14 @@ from outlast.coordinator.reception import Reception
 from outlast.coordinator.tenure import Scheduler, Tenure
 from outlast.core import actions as a
 from outlast.core import records
+from outlast.core.context import Ending
 from outlast.core.gathering import Succession
 from outlast.core.job import Job
 from outlast.core.messages import Dismiss, Say
 from outlast.core.narration import narrate
 from outlast.core.values import ExitCode, Settings
 from outlast.errands import Errands
-from outlast.errors import describe
+from outlast.errors import UsageError, describe
 
 RENEWALS_PER_LEASE = 6
 CLOSING_TIMEOUT_S = 60.0
@@ -60,9 +64,12 @@ class Coordinator:
         self._ledger = Ledger(journal)
         self._storage_errands = Errands("outlast-ledger")
         self._lease_errands = Errands("outlast-lease")
-        self._events = EventLog(journal.storage)
+        self._events = EventLog(journal)
         self._links: dict[str, Link] = {}
-        self._missing: set[str] = set()  # Lost nodes, which may be alive and watching the lease.
+        # Lost nodes, which may be alive and watching the lease: until when.
+        self._missing: dict[str, float] = {}
+        self._dismissed: set[str] = set()
+        self._gone: Gone | None = None
         self._handled_at = self._loop.time()
         self._reception: Reception | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -80,8 +87,13 @@ class Coordinator:
 
     async def open(self, succession: Succession, listener: Listener | None, token: bytes) -> Link:
         """Recovers the catalog and begins to serve. Returns the link of its own node."""
-        welcome, settings = self._welcome, self._settings
-        catalog = await self._storage_errands.run(self._ledger.recover)
+        welcome, settings, journal = self._welcome, self._settings, self._election.journal
+        try:
+            catalog = await self._storage_errands.run(self._ledger.recover)
+        except OSError as error:
+            if self._election.waits_for_storage:
+                raise
+            raise UsageError(f"--run-dir: cannot use {describe(error)}") from None
         self._job = Job(
             settings,
             catalog,
@@ -93,16 +105,20 @@ class Coordinator:
         )
         host, takeover = socket.gethostname(), succession != "none"
         if succession == "crash":
-            self._missing.add("the former leader")
+            former = [node for term, node in journal.leaders.items() if term != journal.term]
+            self._miss(former[-1] if former else "the former leader")
         run = welcome.run_id, welcome.term, host, welcome.run_dir
         self._log(records.RunStarted(*run, takeover, settings.score))
-        for problem in self._election.journal.damage:
+        for problem in journal.damage:
             self._log(records.JournalDamaged(problem))
+        for remark in self._ledger.remarks:
+            self._warn(remark)
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()
         self._admit(self._node, ours)
         serving = self._inbox.serve(lambda: self._job.takes_requests, self._obey)
         self._watches.append(asyncio.create_task(serving))
+        self._watches.append(asyncio.create_task(whereabouts.watch(journal, self._on_gone)))
         if self._surveyor is not None:
             self._watches.append(asyncio.create_task(self._surveyor.serve()))
         for watch in self._watches:  # Raises a bug of theirs in the loop, which ends the node.
@@ -178,8 +194,30 @@ class Coordinator:
 
     def _check_lease(self, *, slept: bool = False) -> None:
         """While every node is with us, none will take over: storage may be away for a while."""
-        if (slept or self._missing) and not self._election.leading():
+        if self._election.leading():
+            return
+        now = self._loop.time()
+        if slept or any(now < until for until in self._missing.values()):
             self._step_down(f"it could not renew its lease in {self._welcome.run_dir} in time")
+
+    def _miss(self, node: str) -> None:
+        """A node that is cut off notices that, looks for a leader, and in the end gives up."""
+        patience_s = 2 * self._settings.node_timeout_s + self._settings.join_timeout_s
+        self._missing[node] = self._loop.time() + patience_s
+
+    def _on_gone(self, gone: Gone) -> None:
+        """Workers read and report checkpoints by the old path, so a job that has any must end."""
+        if self._closing is not None:
+            return
+        context, news = self._job.context, str(gone) != str(self._gone)
+        self._gone = gone
+        over = context.ending_is_bad or context.ending_is(ExitCode.FINISHED)
+        ends = self._job.keeps_checkpoints and not over
+        if news:
+            self._warn(f"{gone}{': ending the job' * ends}")
+        if ends:
+            context.end(Ending(ExitCode.FAILED, str(gone)))
+            self._handle(a.Tick())
 
     def _admit(self, node: str, link: Link) -> None:
         if self._closing is not None:
@@ -189,7 +227,8 @@ class Coordinator:
             self._links[node].close()
             self._on_lost(node, "it connected anew")
         self._links[node] = link
-        self._missing.discard(node)
+        self._missing.pop(node, None)
+        self._dismissed.discard(node)
         link.start(
             lambda message: self._handle(a.Received(node, message)),
             lambda reason: self._on_lost(node, reason),
@@ -198,7 +237,8 @@ class Coordinator:
     def _on_lost(self, node: str, reason: str) -> None:
         if self._closing is None:
             del self._links[node]
-            self._missing.add(node)
+            if node not in self._dismissed:
+                self._miss(node)
             self._handle(a.NodeLost(node, reason))
 
     def _handle(self, event: a.Event) -> None:
@@ -238,10 +278,12 @@ class Coordinator:
             case a.Send():
                 if link := self._links.get(action.node):
                     link.send(action.command)
+                    if isinstance(action.command, Dismiss):
+                        self._dismissed.add(action.node)
             case a.Log():
                 self._log(action.record)
             case a.Stage() | a.Reserve():
-                find = ledger.stage if isinstance(action, a.Stage) else ledger.reserve
+                find = ledger.stage if isinstance(action, a.Stage) else self._reserve
                 self._store(
                     lambda: a.Staged(action.stamp, find(action.name)),
                     lambda problem: a.Staged(action.stamp, problem=problem),
@@ -265,10 +307,21 @@ class Coordinator:
                 assert self._surveyor is not None
                 self._surveyor.ask(action)
             case a.Close():
-                self._farewell = action.farewell
+                self._farewell = action.farewell and self._last_words(action.farewell)
                 self.close(action.code)
             case _:
                 assert_never(action)
+
+    def _last_words(self, farewell: Dismiss) -> Dismiss:
+        if self._gone is None or not self._job.keeps_checkpoints or not farewell.code:
+            return farewell
+        latest = self._job.saves.catalog.latest()
+        text = whereabouts.last_words(self._gone, farewell.text, latest.name if latest else None)
+        return msgspec.structs.replace(farewell, text=text)
+
+    def _reserve(self, name: str) -> str:
+        whereabouts.require_in_place(self._election.journal)  # The workers are about to write.
+        return self._ledger.reserve(name)
 
     def _commit(self, commit: a.Commit) -> a.Committed:
         try:
@@ -289,13 +342,18 @@ class Coordinator:
                 self._step_down(str(error))
                 return
             except OSError as error:
+                if isinstance(error, Gone):
+                    self._on_gone(error)
                 event = failed(describe(error)) if failed else None
-                if event is None:
+                if event is None and not isinstance(error, Gone):
                     self._say(f"WARNING: {describe(error)}")
             if event is not None:
                 self._handle(event)
 
         self._storage_errands.run(call).add_done_callback(done)
+
+    def _warn(self, text: str) -> None:
+        self._log(records.Warned(text.encode(errors="backslashreplace").decode()))
 
     def _log(self, record: records.Record) -> None:
         self._events.append(record)

@@ -1,0 +1,30 @@
+"""The names in a run's folder."""
+
+import re
+
+from outlast.checkpoints.journal import JOURNAL
+from outlast.core.records import EVENTS
+
+CHECKPOINTS = "checkpoints"
+STAGING = "staging"
+ASIDE = "aside"
+# All that Outlast itself puts into a run's folder.
+OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, EVENTS, "leases", "logs", "requests"}
+
+
+def may_hold_checkpoint(folder: str) -> bool:
+    """Whether it lies directly in ``checkpoints/``, or beside that and is none of Outlast's."""
+    parent, _, name = folder.rpartition("/")
+    beside = "/" not in folder and name not in OWN_NAMES
+    return name not in ("", ".", "..") and (parent == CHECKPOINTS or beside)
+
+
+def temporary(term: int, number: int) -> str:
+    """Stands in for a folder in ``staging/``, where that is on another file system."""
+    return f"{CHECKPOINTS}/.outlast-{term}-{number}"
+
+
+def term_of_temporary(folder: str) -> int | None:
+    """None for any other folder."""
+    match = re.fullmatch(rf"{CHECKPOINTS}/\.outlast-(\d+)-\d+", folder)
+    return int(match[1]) if match else None

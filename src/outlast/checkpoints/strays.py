@@ -1,0 +1,89 @@
+"""Checkpoints that lie in a run's folder, and that its journal does not list.
+
+A copy of a live run lacks the last records, and records can be damaged. A manifest is written only
+once all the files are, so a folder that has one is a checkpoint whatever the journal says.
+"""
+
+from dataclasses import dataclass, field
+
+from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.layout import CHECKPOINTS, may_hold_checkpoint, term_of_temporary
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
+from outlast.core.catalog import Entry, folder_name
+from outlast.errors import CheckpointError, Unreadable
+
+
+@dataclass
+class Strays:
+    adopted: list[Entry] = field(default_factory=list)  # Newer than all listed, oldest first.
+    outdated: list[str] = field(default_factory=list)  # Listed, and deleted by a lost record.
+    unused: list[Entry] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)  # By folder: why.
+
+    def remarks(self, journal: Journal, *, after_step: int = -1) -> list[str]:
+        """What a user should know of them. Unused ones count only if they are past that step."""
+        remarks = [f"{why}, and the journal does not list it" for why in self.unreadable.values()]
+        if self.adopted and _has_had_checkpoints(journal):
+            remarks.append(
+                f"the journal in {journal.storage.location} has no record of"
+                f" {_names(self.adopted)}. Newer than all that it lists, they count as the run's"
+            )
+        if unused := [entry for entry in self.unused if entry.step > after_step]:
+            remarks.append(
+                f"the journal in {journal.storage.location} does not list {_names(unused)}: older"
+                " than one that it does, renamed, or once found damaged. To train from one, copy"
+                f" it into the {CHECKPOINTS}/ of an empty run folder"
+            )
+        return remarks
+
+
+def find_strays(journal: Journal) -> Strays:
+    """Reads only the manifests of folders that are not listed, so as a rule none."""
+    storage, strays = journal.storage, Strays()
+    listed = {entry.folder for entry in journal.entries.values()}
+    inside = [f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)]
+    found: list[tuple[Entry, bool]] = []
+    for folder in sorted({*inside, *storage.names("")} - listed):
+        if not may_hold_checkpoint(folder) or term_of_temporary(folder) is not None:
+            continue
+        try:
+            manifest = CheckpointReader(storage, folder).manifest
+        except CheckpointError as error:
+            if isinstance(error, Unreadable) and folder in inside:
+                strays.unreadable[folder] = str(error)
+            continue
+        # A State's step that is saved again may have a number after its name.
+        name = folder_name(folder)
+        own_name = manifest.name in (name, name.rpartition(".")[0] * (manifest.kind == "state"))
+        doomed = journal.deleted.get(folder)
+        if (own_name or folder in inside) and not (doomed and doomed.attempt == manifest.attempt):
+            found.append((manifest.entry(folder), own_name))
+    if not found:
+        return strays
+    there = {
+        name: entry
+        for name, entry in journal.entries.items()
+        if storage.exists(f"{journal.folder_of(entry)}/{MANIFEST}")
+    }
+    newest = max((entry.step for entry in there.values() if entry.finite), default=-1)
+    seeding = not _has_had_checkpoints(journal)  # Then a user has put them there, by any name.
+    for entry, own_name in sorted(found, key=lambda each: each[0].step):
+        fit = (own_name or seeding) and (entry.folder, entry.attempt) not in journal.written_off
+        new = entry.step > newest and entry.name not in there
+        (strays.adopted if fit and new else strays.unused).append(entry)
+    if strays.adopted:
+        strays.outdated = [
+            name
+            for name, entry in journal.entries.items()
+            if not storage.names(journal.folder_of(entry))
+        ]
+    return strays
+
+
+def _has_had_checkpoints(journal: Journal) -> bool:
+    return journal.last_commit is not None or bool(journal.damage or journal.reserved)
+
+
+def _names(entries: list[Entry]) -> str:
+    names = ", ".join(entry.folder for entry in entries[-5:])
+    return f"{names} and {len(entries) - 5} older" if len(entries) > 5 else names
