@@ -26,6 +26,18 @@ class Gone(OSError):
     """The run's folder has been deleted, or its path leads to another run's."""
 
 
+class Recipe(Value, kw_only=True):
+    """What a launch was asked to run. A trainer's has no program."""
+
+    program: str = ""  # As it was typed.
+    path: str = ""  # The program's file, and the hash of that.
+    digest: str = ""
+    arguments: dict[str, list[str]] = {}  # The values by flag; under "", those that follow none.
+    settings: dict[str, str] = {}  # The launcher's, by flag.
+    directory: str = ""
+    run_dir: str = ""
+
+
 class _Record(Value, tag_field="record", tag=str.lower, omit_defaults=False):
     pass
 
@@ -44,6 +56,7 @@ class Leader(_Record, kw_only=True):
     lease_s: float
     launch: str = ""  # Passed on in a takeover, and new when the job is started again.
     checkpoint_dir: str | None = None
+    recipe: Recipe | None = None  # Only the first leader of a launch has it.
 
 
 class Resigned(_Record):
@@ -99,12 +112,17 @@ class Journal:
         self.resigned: Resigned | None = None
         self.endings: dict[str, Resigned] = {}  # By launch.
         self.finished_at = 0  # The number of the record, unless a commit followed it.
+        self.has_finished = False  # Likewise, and also of a script that reports checkpoints.
+        self.recipe: Recipe | None = None  # The latest launch's.
+        self.first_recipe: Recipe | None = None  # Of the first launch that committed.
+        self.finishers: list[Recipe] = []  # Of the launches that finished the run.
         self.entries: dict[str, Entry] = {}
         self.last_commit: Committed | None = None
         self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
         self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
         self.damage: list[str] = []
+        self._committer: Recipe | None = None  # Of the last commit.
         self._marks: dict[str, tuple[int, bytes]] = {}  # The leader's record, and the last.
         self._doubtful: JournalRecord | None = None
 
@@ -210,9 +228,12 @@ class Journal:
             case Leader():
                 self.leader, self.term, self.resigned = record, self.length, None
                 self.leaders[self.term] = record.node
+                self.recipe = record.recipe or self.recipe
             case Resigned():
                 self.resigned = record
                 self.deleted.clear()  # They were carried out. What is there now, a user put back.
+                if record.exit_code == 0 and self._is_the_reporting_command():
+                    self._note_finish()
                 if self.leader is not None and record.exit_code is not None:
                     self.endings[self.leader.launch] = record
             case Reserved():
@@ -226,6 +247,8 @@ class Journal:
                 if entry.folder in self.reserved:
                     self.reserved[entry.folder] = True
                 self.last_commit, self.finished_at = record, 0
+                self.has_finished, self.first_recipe = False, self.first_recipe or self.recipe
+                self._committer = self.recipe
             case Amended(entry=entry):
                 if (known := self.entries.get(entry.name)) and known.attempt == entry.attempt:
                     self.entries[entry.name] = entry
@@ -235,6 +258,19 @@ class Journal:
                 self.deleted[record.folder] = record
             case Finished():
                 self.finished_at = self.length
+                self._note_finish()
+
+    def _is_the_reporting_command(self) -> bool:
+        """Another command that exits 0, such as an evaluation, does not finish the run."""
+        ours, theirs, last = self.recipe, self._committer, self.last_commit
+        if ours is None or theirs is None or last is None or last.entry.kind != "files":
+            return False
+        return (ours.program, ours.arguments) == (theirs.program, theirs.arguments)
+
+    def _note_finish(self) -> None:
+        self.has_finished = True
+        if self.recipe is not None and self.recipe not in self.finishers[-1:]:
+            self.finishers.append(self.recipe)
 
 
 def _path(slot: int) -> str:

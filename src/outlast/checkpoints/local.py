@@ -145,6 +145,8 @@ class LocalStorage(Storage):
     def _make_parent(self, path: str) -> str:
         folder = os.path.dirname(path)
         if not os.path.isdir(folder):
+            if self._held is not None and folder == self.location:  # It must not come back empty.
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
             parent = self._make_parent(folder)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder)

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from outlast.checkpoints.storage import is_url, open_storage
 from outlast.cli import parsing
-from outlast.core.values import Score, Settings, Validation
+from outlast.core.values import Cadence, Score, Settings, Validation
 from outlast.errors import UsageError
 from outlast.platforms import flags, paddle_flags, resuming, torchrun_flags
 from outlast.platforms.flags import Flag
@@ -41,9 +43,19 @@ def _address(text: str) -> tuple[str, int]:
 def _location(text: str) -> str:
     if not text:
         raise ValueError("a path or a URL")
-    return text
+    if is_url(text):
+        open_storage(text)  # It refuses a mistyped one.
+        return text
+    # A shell leaves the ~ of --run-dir=~/run alone.
+    return text if os.path.exists(text) else os.path.expanduser(text)
 
 
+# What a run remembers of its launch. A change of workers or nodes is no news.
+_REMEMBERED = (
+    "checkpoint_every", "snapshot_every", "keep", "score", "validate", "validate_timeout",
+    "resume_nonfinite", "hang_timeout", "hang_report", "join_timeout", "node_timeout",
+    "regroup_timeout", "failure_grace", "shutdown_timeout", "stop_signal", "stop_before",
+)  # fmt: skip
 _time = flags.positive_seconds
 FLAGS = [
     Flag("--help", None, "show this; with --launcher paddle, Paddle's flags", aliases=("-h",)),
@@ -126,16 +138,25 @@ def main(argv: list[str]) -> int:
             f"\n{'Paddle' if paddle else 'torchrun'}'s flags:", *parsing.describe(theirs), sep="\n"
         )
         return 0
-    from outlast.agent import node
+    from outlast.agent import console, node
     from outlast.worker import tracing
 
+    def warn(text: str) -> None:
+        console.write(2, console.line(f"WARNING: {text}"))
+
     # A drill's runs are no business of the scheduler's: one must never requeue the allocation.
-    return node.run(prepare(argv, scheduled=tracing.VARIABLE not in os.environ)).code
+    scheduled = tracing.VARIABLE not in os.environ
+    return node.run(prepare(argv, scheduled=scheduled, warn=warn)).code
 
 
-def prepare(argv: list[str], *, scheduled: bool = False) -> "Launch":
-    """With ``scheduled``, Slurm or Kubernetes fills in the flags that are left out."""
-    from outlast.platforms import schedulers
+def prepare(
+    argv: list[str], *, scheduled: bool = False, warn: Callable[[str], None] = lambda _: None
+) -> "Launch":
+    """With ``scheduled``, Slurm or Kubernetes fills in the flags that are left out.
+
+    ``warn`` is told of flags that can have no effect.
+    """
+    from outlast.platforms import idle_flags, schedulers
     from outlast.platforms.given import Given
 
     paddle = _asks_for_paddle(argv)
@@ -146,7 +167,26 @@ def prepare(argv: list[str], *, scheduled: bool = False) -> "Launch":
         raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
     build = functools.partial(_launch, command=command, paddle=paddle)
     named = parsing.named([*theirs, *FLAGS], found)
-    return schedulers.launch(Given(given, named, command, build)) if scheduled else build(given)
+    launch = schedulers.launch(Given(given, named, command, build)) if scheduled else build(given)
+    for line in idle_flags.find([*theirs, *FLAGS], given, named, launch):
+        warn(line)
+    return launch
+
+
+def _spelled(value: object) -> str:
+    """A flag's value, in one spelling."""
+    match value:
+        case True:
+            return "given"
+        case Cadence():
+            return _spelled(value.steps or float(value.seconds or 0))
+        case Score():
+            return f"{value.metric}:{value.order}"
+        case float():
+            return f"{value:g}s"
+        case tuple():
+            return ":".join(value)
+    return str(value)
 
 
 def _asks_for_paddle(argv: list[str]) -> bool:
@@ -162,9 +202,11 @@ def _asks_for_paddle(argv: list[str]) -> bool:
 
 
 def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Launch":
+    from outlast.coordinator import recipes
     from outlast.coordinator.election import Rendezvous
     from outlast.platforms import paddle as paddle_contract
     from outlast.platforms import programs, torchrun
+    from outlast.platforms.given import amend
 
     settings = Settings(
         min_workers=given["min_workers"],
@@ -194,7 +236,13 @@ def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Laun
         raise UsageError(
             f"--min-workers is {settings.min_workers}, and the job has {launch.workers}"
         )
-    launch = dataclasses.replace(launch, metrics_at=given["metrics_port"])
+    remembered = {
+        f"--{key.replace('_', '-')}": _spelled(given[key])
+        for key in _REMEMBERED
+        if given[key] is not None and given[key] is not False
+    }
+    recipe = recipes.describe(command, remembered, module=bool(given.get("module")))
+    launch = dataclasses.replace(amend(launch, recipe=recipe), metrics_at=given["metrics_port"])
     if given["validate"] is None:
         return launch
     validator = programs.validator(given["validate"], launch.program)

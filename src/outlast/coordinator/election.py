@@ -8,8 +8,11 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
-from outlast.checkpoints.journal import Fenced, Gone, Journal, Leader, Resigned
+import msgspec
+
+from outlast.checkpoints.journal import Fenced, Gone, Journal, Leader, Recipe, Resigned
 from outlast.checkpoints.storage import open_storage
+from outlast.coordinator import recipes
 from outlast.coordinator.etcd import EtcdSeat
 from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.network import Endpoint
@@ -36,6 +39,7 @@ class Rendezvous:
     local_address: str | None = None
     run_dir: str | None = None
     reopen: bool = False
+    recipe: Recipe = field(default_factory=Recipe)
     # What a scheduler implies.
     job: str = ""  # Names the job, where its nodes may spell the endpoint differently.
     default_run_dir: str | None = None  # If this node is the first to lead.
@@ -77,6 +81,7 @@ class Election:
         self._run_id = ""
         self._trusted_until = 0.0
         self.sees_folder = True
+        self.remarks: list[str] = []  # How a launch that this node begins differs from the first.
 
     @property
     def journal(self) -> Journal:
@@ -152,6 +157,9 @@ class Election:
             self._seat = Seat(open_storage(os.path.join(default_root(), name)), self._node)
         if self._etcd is not None:
             self.journal.refresh()
+        self.remarks = [] if self.has_served else recipes.remarks(self.journal, self._recipe)
+        if not self.has_served:
+            leader = msgspec.structs.replace(leader, recipe=self._recipe)
         handed_over = self.journal.resigned is not None
         if not self._seat.take(leader):
             if self._etcd is not None:
@@ -208,14 +216,28 @@ class Election:
         if self._etcd is not None:
             self._etcd.resign()
 
+    @property
+    def _recipe(self) -> Recipe:
+        return recipes.placed(self._rendezvous.recipe, self.journal.storage.location)
+
+    def _barred(self, journal: Journal) -> Over | None:
+        """Whether a node that has just started is to run nothing in this folder."""
+        if not self._rendezvous.reopen:
+            # Other node ranks may have arguments of their own. The recorded ones are rank 0's.
+            by_arguments = not self._rendezvous.node_rank
+            if refusal := recipes.refusal(journal, self._recipe, by_arguments=by_arguments):
+                return Over(ExitCode.USAGE, refusal)
+            if journal.finished_at:
+                return Over(ExitCode.FINISHED, recipes.finished(journal, self._recipe))
+        refusal = recipes.shared_checkpoints(journal, self._recipe)
+        return Over(ExitCode.USAGE, refusal) if refusal else None
+
     def _over(self, journal: Journal) -> Over | None:
         if not self.has_served:
-            if journal.finished_at and not self._rendezvous.reopen:
-                text = f"the run in {journal.storage.location} has finished; --reopen trains on"
-                return Over(ExitCode.FINISHED, text)
-        elif journal.resigned is not None and journal.resigned.exit_code is not None:
+            return self._barred(journal)
+        if journal.resigned is not None and journal.resigned.exit_code is not None:
             return Over(ExitCode(journal.resigned.exit_code), "the job ended without this node")
-        elif journal.finished_at > self._served_term:
+        if journal.finished_at > self._served_term:
             return Over(ExitCode.FINISHED, "the job has finished")
         return None
 

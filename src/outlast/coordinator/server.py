@@ -111,7 +111,7 @@ class Coordinator:
         self._log(records.RunStarted(*run, takeover, settings.score))
         for problem in journal.damage:
             self._log(records.JournalDamaged(problem))
-        for remark in self._ledger.remarks:
+        for remark in [*self._ledger.remarks, *self._election.remarks]:
             self._warn(remark)
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()

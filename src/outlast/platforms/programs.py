@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+from outlast.checkpoints.storage import is_url
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program, search_path
 
@@ -53,6 +54,10 @@ def command(argv: list[str]) -> Program:
 
 
 def make_folder(path: str, flag: str) -> None:
+    if is_url(path):
+        raise UsageError(
+            f"{flag}: {path} must be a local folder. For one of that name, put ./ in front."
+        )
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:

@@ -8,11 +8,13 @@ import msgspec
 
 from outlast import processes
 from outlast.agent import node
+from outlast.checkpoints.journal import Recipe
 from outlast.cli import run
 from outlast.core.messages import Dismiss
 from outlast.core.values import ExitCode, Validation
 from outlast.errors import OutlastError, UsageError
 from outlast.forkserver.protocol import Program
+from outlast.platforms.given import amend
 from outlast.train import failures, parcels
 
 
@@ -27,7 +29,8 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
         launch = run.prepare([*assignment.flags, "-m", "outlast.train.entry", work, news, value])
         settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
         launch = dataclasses.replace(
-            launch,
+            # The command is ours and not the user's, and its arguments differ each time.
+            amend(launch, recipe=Recipe(settings=launch.rendezvous.recipe.settings)),
             settings=settings,
             modules=assignment.modules,
             interrupts_to_kill=1,
