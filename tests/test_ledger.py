@@ -140,6 +140,7 @@ def test_power_lost_with_checkpoints_on_another_file_system(tmp_path, monkeypatc
                 ledger.delete(oldest)
             except PowerLoss:
                 crashed = True
+        assert all(path.stat().st_size for path in root.rglob("outlast.json"))  # Never half there.
         for loses in ("nothing", "data", "everything"):
             disk.reboot(after := tmp_path / f"{crash_at}-{loses}", loses)
             with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):

@@ -117,6 +117,21 @@ class LocalStorage(Storage):
             os.fsync(fd)
         _sync_folder(folder)
 
+    def replace(self, path: str, data: bytes) -> None:
+        target = self.locate(path)
+        folder = self._make_parent(target)
+        draft = f"{folder}/{_DRAFT}{os.urandom(8).hex()}"
+        try:
+            with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+                _write_all(fd, memoryview(data))
+                os.fsync(fd)
+            os.rename(draft, target)
+        except OSError:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+            raise
+        _sync_folder(folder)
+
     def remove(self, path: str) -> None:
         target = self.locate(path)
         with contextlib.suppress(FileNotFoundError):

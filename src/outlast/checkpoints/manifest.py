@@ -46,7 +46,7 @@ def write_manifest(storage: Storage, folder: str, entry: Entry, files: dict[str,
         metrics=entry.metrics,
         files=dict(sorted(files.items())),
     )
-    storage.write(f"{folder}/{MANIFEST}", memoryview(sealed.seal(manifest)))
+    storage.replace(f"{folder}/{MANIFEST}", sealed.seal(manifest))
 
 
 def write_shard(storage: Storage, path: str, buffer: memoryview) -> FileSum:

@@ -49,6 +49,10 @@ class Storage(ABC):
     def write(self, path: str, data: memoryview) -> None:
         """Writes a file of any size, durably."""
 
+    def replace(self, path: str, data: bytes) -> None:
+        """Writes a file durably, and so that no reader sees a part of it."""
+        self.write(path, memoryview(data))
+
     @abstractmethod
     def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
         """Streams a file that appears whole. Where storage can tell, False means that it exists."""
