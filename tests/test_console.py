@@ -47,6 +47,15 @@ def pipe():
 
 
 @pytest.fixture
+def outlet_to(pipe):
+    """Makes outlets whose threads are done before the pipe's descriptor can be used again."""
+    made = []
+    yield lambda *arguments, **options: made.append(Outlet(*arguments, **options)) or made[-1]
+    pipe[0].close()
+    wait_until(lambda: all(outlet.idle for outlet in made), "the outlets")
+
+
+@pytest.fixture
 def terminal():
     master, slave = os.openpty()
     with open(master, "rb", buffering=0) as ours, open(slave, "wb", buffering=0) as theirs:
@@ -99,9 +108,11 @@ def test_a_reader_that_comes_back_gets_the_start_the_end_our_lines_and_the_size_
     assert os.get_blocking(writer.fileno())
 
 
-def test_the_exit_waits_while_a_reader_takes_single_bytes_and_not_once_it_stops(pipe, monkeypatch):
+def test_the_exit_waits_while_a_reader_takes_single_bytes_and_not_once_it_stops(
+    pipe, outlet_to, monkeypatch
+):
     reader, writer = pipe
-    outlet = Outlet(writer.fileno(), bytes)
+    outlet = outlet_to(writer.fileno(), bytes)
     outlet.post(bytes(2**21))
     capacity = functools.partial(fcntl.fcntl, writer, fcntl.F_GETPIPE_SZ)
     wait_until(lambda: outlet.progress == (capacity(), capacity()), "a full pipe")
@@ -114,6 +125,24 @@ def test_the_exit_waits_while_a_reader_takes_single_bytes_and_not_once_it_stops(
     monkeypatch.setattr(voice, "time", clock)
     voice.await_reader(outlet, lambda: False)
     assert len(seconds) == 100 + voice.PATIENCE_S
+
+
+def test_a_flood_gives_way_to_a_reader_that_keeps_up_and_only_once_to_one_that_does_not(
+    tmp_path, pipe, outlet_to, monkeypatch
+):
+    def flood(fd):
+        outlet = outlet_to(fd, bytes, backlog_bytes=2**18)
+        for _ in range(2000):
+            outlet.give_way()
+            outlet.post(bytes(5000))
+        return outlet
+
+    assert flood(pipe[1].fileno()).missed_bytes > 0  # With a turn for each post, 15 minutes.
+    monkeypatch.setattr("outlast.agent.outlet._TURN_S", 100)
+    with open(tmp_path / "console", "wb") as file:
+        outlet = flood(file.fileno())
+        wait_until(lambda: outlet.idle, "written")
+    assert (tmp_path / "console").stat().st_size == 2000 * 5000
 
 
 def test_what_a_full_disk_refuses_is_told_when_it_has_room_again(tmp_path):

@@ -18,6 +18,7 @@ from outlast.agent import console
 BACKLOG_BYTES = 32 * 2**20
 _ITEM_BYTES = 128  # What Python spends on each item of the backlog, besides its data.
 _OWN_LINES = 1000
+_TURN_S = 0.5
 _BATCH_BYTES = 2**16  # A reader that is behind is told so at most once in this much.
 _PAGE_BYTES = 2**12
 _FILE_BYTES = 2**22
@@ -42,8 +43,9 @@ class Outlet:
         self._spared: deque[bytes] = deque()  # Our own lines from among what was dropped.
         self._held_bytes = 0
         self._gap_bytes = 0  # Dropped, and not yet told.
-        self._written_bytes = 0
+        self._taken_bytes = self._written_bytes = 0
         self._rest = memoryview(b"")  # Of the batch that is being written.
+        self._behind = False  # The reader has had its turn, and did not catch up.
         self.missed_bytes = 0
         self.in_line = False  # What was written last does not end its line.
         threading.Thread(target=self._serve, name="outlast-console", daemon=True).start()
@@ -70,16 +72,35 @@ class Outlet:
     def post(self, data: bytes, *, own: bool = False) -> None:
         """Never waits for the reader. An ``own`` line begins at the start of a line."""
         with self._changed:
-            self._backlog.append((data, own))
-            self._held_bytes += len(data) + _ITEM_BYTES
+            last, last_is_own = self._backlog[-1] if self._backlog else (b"", True)
+            if own or last_is_own or len(last) + len(data) > _PAGE_BYTES:
+                self._backlog.append((data, own))
+                self._held_bytes += _ITEM_BYTES
+            else:
+                self._backlog[-1] = last + data, False
+            self._held_bytes += len(data)
             self._shed(self._backlog_bytes)
-            self._changed.notify()
+            self._changed.notify_all()
+
+    def give_way(self) -> None:
+        """Before a ``post``: lets the writing thread catch up with a flood from several others.
+
+        They would outrun it, and a file or a fast reader would miss output. A reader that fails to
+        take its share in ``_TURN_S`` gets no further turn until it has caught up.
+        """
+        with self._changed:
+            half_bytes = self._backlog_bytes // 2
+            self._behind &= self._held_bytes > half_bytes // 2
+            if not self._behind and self._held_bytes > half_bytes:
+                goal_bytes = self._taken_bytes + half_bytes // 8
+                if not self._changed.wait_for(lambda: self._taken_bytes >= goal_bytes, _TURN_S):
+                    self._behind = True
 
     def cut(self) -> None:
         """Keeps only the end of the backlog. A pipe then holds that for a reader who comes back."""
         with self._changed:
-            self._shed(2 * _BATCH_BYTES)
-        self._widen(2 * _PIPE_BYTES)
+            room_bytes = self._widen(2 * _PIPE_BYTES) - self._unread_bytes() - len(self._rest)
+            self._shed(max(room_bytes - 2 * _BATCH_BYTES, 2 * _BATCH_BYTES))
 
     def _has_work(self) -> bool:
         return bool(self._backlog or self._spared)
@@ -109,6 +130,8 @@ class Outlet:
             size_bytes = max(self._room(wanted_bytes), _BATCH_BYTES)
             with self._changed:
                 gap_bytes, self._rest = self._gap_bytes, memoryview(self._take(size_bytes))
+                self._taken_bytes += len(self._rest)
+                self._changed.notify_all()
             try:
                 while rest := self._rest:
                     # A write that must wait is small, so that a slow reader's progress shows.
@@ -147,11 +170,13 @@ class Outlet:
         if not self.is_pipe:
             return _FILE_BYTES if stat.S_ISREG(self._mode) else 0
         unread_bytes = self._unread_bytes()
-        full = unread_bytes + wanted_bytes > _BATCH_BYTES
+        full = unread_bytes + wanted_bytes > _BATCH_BYTES // 2  # Its pages may be half empty.
         return self._widen(_PIPE_BYTES if full else 0) - unread_bytes
 
     def _widen(self, size_bytes: int) -> int:
         """Has a pipe hold that much, if the system allows it. Returns how much it holds."""
+        if not self.is_pipe:
+            return 0
         capacity_bytes = 0
         with contextlib.suppress(OSError):
             capacity_bytes = fcntl.fcntl(self._fd, fcntl.F_GETPIPE_SZ)

@@ -141,6 +141,7 @@ class _Pump(threading.Thread):
             lines = data.splitlines(keepends=True)
             filtered.write(b"".join(line for line in lines if any(n in line for n in needles)))
         if route.console:
+            voice.give_way(self._console_fd)
             voice.pass_on(self._console_fd, data)
 
 

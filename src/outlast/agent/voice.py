@@ -1,6 +1,6 @@
 """This process's console, for a job that must not wait for it: workers' output and our own lines.
 
-Only ``drain`` waits. Standard output and error share an outlet if they lead to one place, which
+Standard output and error share an outlet if they lead to one place, which
 keeps their order. Otherwise one that is blocked does not hold up the other.
 """
 
@@ -58,6 +58,11 @@ def pass_on(fd: int, data: bytes) -> None:
     if fd == 1:
         ours.output_in_line = not data.endswith(b"\n")
     (ours.output if fd == 1 else ours.errors).post(data)
+
+
+def give_way(fd: int) -> None:
+    """For a thread that may carry a flood of output. See ``Outlet.give_way``."""
+    (_console().output if fd == 1 else _console().errors).give_way()
 
 
 def say(text: str) -> None:
