@@ -29,7 +29,7 @@ EDGES = st.sampled_from([0, 0, 1, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xE0, 0xF0, 0xFC
 def test_raw_floats_are_judged_as_torch_does(dtype, data):
     values = torch.frombuffer(bytearray(data), dtype=DTYPES[dtype]).double()
     kinds = {"NaN": values.isnan(), "inf": values.isposinf(), "-inf": values.isneginf()}
-    assert floats.oddities(bytes(data), dtype) == {kind for kind in kinds if kinds[kind].any()}
+    assert floats.oddities(bytearray(data), dtype) == {kind for kind in kinds if kinds[kind].any()}
 
 
 def found(folder):

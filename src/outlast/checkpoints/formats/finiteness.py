@@ -30,6 +30,7 @@ _BOOKKEEPING = frozenset({
     "threshold", "val",
 })  # fmt: skip
 _NO_TENSORS = (".json", ".jsonl", ".txt", ".md", ".yaml", ".yml", ".csv", ".py", ".png", ".jpg")
+_PIECE_BYTES = 2**16
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 _NUMPY_HEADER = re.compile(rb"'descr': '<(f[248])'.*'shape': \((\d*)", re.S)
 
@@ -91,24 +92,29 @@ def _barred(file: str, key: str, scalar: bool) -> set[Oddity]:
 
 
 def _first_oddity(chunks: Iterable[memoryview | bytes], spans: list[_Span]) -> str | None:
-    at = 0
+    at, begun = 0, list[_Span]()
+    ahead = sorted(spans, key=lambda span: -span.start)
     for data in _aligned(chunks):
-        for key, dtype, start, end, barred in spans:
-            part = data[max(start - at, 0) : max(end - at, 0)]
-            if part and (kinds := floats.oddities(part, dtype) & barred):
+        while ahead and ahead[-1].start < at + len(data):
+            begun.append(ahead.pop())
+        for key, dtype, start, end, barred in begun:
+            if kinds := floats.oddities(data[max(start - at, 0) : end - at], dtype) & barred:
                 return f"has {min(kinds)}" + (f" in {clip(key)}" if key else "")
         at += len(data)
+        begun = [span for span in begun if span.end > at]
     return None
 
 
-def _aligned(chunks: Iterable[memoryview | bytes]) -> Iterator[bytes]:
-    """Cuts through no element."""
-    rest = b""
+def _aligned(chunks: Iterable[memoryview | bytes]) -> Iterator[bytearray]:
+    """In pieces that stay in the processor's cache, and cut through no element."""
+    rest = bytearray()
     for chunk in chunks:
-        data = rest + bytes(chunk)
-        whole = len(data) - len(data) % 8
-        rest = data[whole:]
-        yield data[:whole]
+        for at in range(0, len(chunk), _PIECE_BYTES):
+            data = rest + chunk[at : at + _PIECE_BYTES]
+            whole = len(data) - len(data) % 8
+            rest = data[whole:]
+            del data[whole:]
+            yield data
     yield rest
 
 

@@ -20,8 +20,8 @@ DTYPES = frozenset(_EXPONENTS)
 _SIGN = 0x80
 
 
-def oddities(data: bytes, dtype: str) -> set[Oddity]:
-    """``data`` is a whole number of elements."""
+def oddities(data: bytearray, dtype: str) -> set[Oddity]:
+    """``data`` is a whole number of elements. A bytearray is sliced twice as fast as bytes."""
     exponent = _EXPONENTS[dtype]
     width = len(exponent)
     highest = data[width - 1 :: width]
@@ -43,5 +43,5 @@ def _with_bits(bits: int) -> bytes:
     return bytes(byte for byte in range(256) if byte & bits == bits)
 
 
-def _flags(plane: bytes, bits: int, value: int) -> int:
+def _flags(plane: bytearray, bits: int, value: int) -> int:
     return int.from_bytes(plane.translate(bytes(byte & bits == value for byte in range(256))))
