@@ -101,6 +101,14 @@ def test_a_damaged_journal_is_reported_beside_what_is_still_good(run):
     assert "not a regular file" in said(outlast.verify(run))
 
 
+def test_a_checkpoint_that_the_journal_has_lost_is_judged_and_named(run):
+    while any(b"step-00000002" in each.read_bytes() for each in (run / "journal").iterdir()):
+        max((run / "journal").iterdir()).unlink()
+    result = outlast.verify(run)
+    assert (result.good, result.path) == (True, str(step(run, 2)))
+    assert "has no record of checkpoints/step-00000002" in result.warnings[0]
+
+
 def test_pieces_with_good_checksums_must_still_tile_their_tensor(run):
     piece = shards.Piece("w", "U8", (2,), (0,), (4,))
     sums = {}
@@ -133,6 +141,7 @@ def test_reported_files_are_judged_by_their_manifest_alone(run):
     (folder / "empty").touch()
     report(run, "any/where", metrics={"loss": 0.5})
     (folder / "unlisted.pt").touch()
+    assert str(folder / "unlisted.pt") in outlast.verify(run).unchecked_files
     result = outlast.verify(
         run, step=3, require=["model."], expect={"epoch": 5, "metrics.loss": 0.5}
     )
@@ -347,6 +356,7 @@ def test_the_command_exits_0_1_or_2_and_says_why(run, tmp_path, capfd):
     assert "KEY=VALUE" in says(2, run, "--expect", "step")
     assert "whole number" in says(2, run, "--step=-1")
     assert "must begin with s3://" in says(2, "ftp://host/run")
+    assert "s3:/bucket/run: a URL" in says(2, "s3:/bucket/run")
     cut(step(run, 1) / FIRST, 1)
     assert "GOOD" in says(0, run)
     assert f"BAD: {step(run, 1)}" in says(1, run, "--all")

@@ -21,7 +21,9 @@ from outlast.checkpoints.formats import (
 from outlast.checkpoints.formats.files import Damage, Place, clip, reading
 from outlast.checkpoints.formats.inspection import Inspection
 from outlast.checkpoints.journal import JOURNAL, Journal
-from outlast.checkpoints.ledger import CHECKPOINTS, catalog_of
+from outlast.checkpoints.layout import CHECKPOINTS
+from outlast.checkpoints.ledger import catalog_of
+from outlast.checkpoints.strays import find_strays
 from outlast.checkpoints.verdict import Problem
 
 _TRACKER_PATIENCE_S = 2.0  # Trackers are rewritten in place, so a reader can find one empty.
@@ -44,6 +46,7 @@ class Series:
     candidates: list[Candidate]  # Newest first.
     problems: list[Problem] = field(default_factory=list)  # Of the tracker or the journal.
     checks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     is_run: bool = False
     index: str = ""  # The name of the tracker or the journal.
 
@@ -106,7 +109,8 @@ def _run(place: Place) -> Series | None:
     try:
         with reading((place / JOURNAL).location):
             journal.refresh()
-            catalog = catalog_of(journal)
+            strays = find_strays(journal)
+            catalog = catalog_of(journal, strays)
             placed = [(entry, journal.folder_of(entry)) for entry in catalog.entries]
     except Damage as damage:
         problem = Problem(file=(place / JOURNAL).location, message=f"has a record that {damage}")
@@ -114,6 +118,7 @@ def _run(place: Place) -> Series | None:
     if not journal.length:
         return None
     series = Series([], checks=["the run's journal is whole"], is_run=True, index=JOURNAL)
+    series.warnings += strays.remarks(journal)
     for text in journal.damage:
         file, _, message = text.rpartition(".json ")
         series.problems.append(Problem(file=f"{file}.json", message=clip(message)))

@@ -109,7 +109,7 @@ def examine(
     return replace(
         result,
         problems=tuple(problems),
-        warnings=(*result.warnings, *warnings),
+        warnings=(*result.warnings, *warnings, *series.warnings),
         checks=(*series.checks, *result.checks),
         newest_good=judge.newest_good(series)[0],
         checkpoints=tuple(verdicts),

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from outlast.checkpoints.ledger import CHECKPOINTS
+from outlast.checkpoints.layout import CHECKPOINTS
 from outlast.checkpoints.storage import is_url
 from outlast.core.catalog import Task, Wish
 from outlast.core.report_messages import Arrived, Delivered, Offer

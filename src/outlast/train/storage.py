@@ -4,7 +4,7 @@ import errno
 import os
 
 from outlast.checkpoints import folders
-from outlast.checkpoints.ledger import CHECKPOINTS, OWN_NAMES, may_hold_checkpoint
+from outlast.checkpoints.layout import CHECKPOINTS, OWN_NAMES, may_hold_checkpoint
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.storage import is_url, lies_in, open_storage
 from outlast.core.values import FileSum

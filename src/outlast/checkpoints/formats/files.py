@@ -96,6 +96,7 @@ class Place:
             if ".." in location.split("/"):  # After a link, only the kernel knows where it leads.
                 location = os.path.realpath(location)
             return cls(_RegularFiles("/"), os.path.abspath(location).lstrip("/"))
+        open_storage(location)  # Refuses a mistyped URL as it was written.
         scheme, _, rest = location.partition("://")
         bucket, _, path = rest.partition("/")
         return cls(open_storage(f"{scheme}://{bucket}"), path.strip("/"))
