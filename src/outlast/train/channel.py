@@ -31,7 +31,6 @@ class Channel:
         link.listen(self._on_message)
         self._for_good = contextlib.ExitStack()
         self._for_good.enter_context(signals.noted())
-        signals.shield_every_loader()
         probe.vitals.enrich = self._enrich
         probe.start(link)
         self.send(Enrolled())

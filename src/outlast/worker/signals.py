@@ -2,16 +2,19 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+_LOADERS = ("torch/utils/data/dataloader.py", "stateful_dataloader/stateful_dataloader.py")
+_shielded: int | None = None  # The pid of this process, if it is a loader.
 _replaced: dict[signal.Signals, Any] = {}
 received: deque[str] = deque(maxlen=8)
 
@@ -19,6 +22,7 @@ received: deque[str] = deque(maxlen=8)
 @contextlib.contextmanager
 def noted() -> Iterator[None]:
     """Notes in ``received`` the stop signals for which the script has no handler of its own."""
+    shield_every_loader()  # What ends a loader ends its worker too.
     if threading.current_thread() is threading.main_thread():
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
@@ -58,27 +62,78 @@ def _restore() -> None:
 os.register_at_fork(after_in_child=_restore)
 
 
+@functools.cache
 def shield_every_loader() -> None:
-    """From now on, for the loader processes of any ``DataLoader`` that the script makes itself."""
-
-    def shield_if_loader() -> None:
-        frames = traceback.walk_stack(sys._getframe())
-        if any(f.f_code.co_filename.endswith("torch/utils/data/dataloader.py") for f, _ in frames):
-            shield_loader()
-
-    os.register_at_fork(after_in_child=shield_if_loader)
+    """From now on, for the loader processes of any ``DataLoader``, however they are started."""
+    os.register_at_fork(after_in_child=lambda: _starts_loader() and _shield(os.getppid()))
+    _shield_new_interpreters()
 
 
 def shield_loader() -> None:
     """In a loader process: only its own worker can end it, while that lives."""
-    parent = os.getppid()
+    from multiprocessing import parent_process
+
+    worker = parent_process()  # Under ``forkserver`` that is not the process that forked this one.
+    _shield((worker and worker.pid) or os.getppid())
+
+
+def _shield(worker: int) -> None:
+    global _shielded
+    if _shielded == os.getpid():
+        return
+    _shielded, parent = os.getpid(), os.getppid()
     for number in _STOP_SIGNALS[1:]:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS[1:])
 
-    def obey_parent() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
-            pass
+    def obey_worker() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != worker:
+            if os.getppid() != parent or not os.path.exists(f"/proc/{worker}"):
+                break
         os._exit(0)
 
-    threading.Thread(target=obey_parent, daemon=True).start()
+    threading.Thread(target=obey_worker, daemon=True).start()
+
+
+def _starts_loader() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_filename.endswith(_LOADERS) for frame, _ in frames)
+
+
+def _shield_new_interpreters() -> None:
+    """For multiprocessing's start methods ``spawn`` and ``forkserver``.
+
+    Whatever it starts begins with the stop signals blocked. They stay so in its fork server and its
+    resource tracker, which loaders depend on, and which end with the worker. The first thing that
+    any other process unpickles either shields it or unblocks them.
+    """
+    from multiprocessing import spawn, util
+
+    execute, prepare = util.spawnv_passfds, spawn.get_preparation_data
+
+    def execute_blocked(*arguments: Any) -> int:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            return execute(*arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def prepare_with_call(name: str) -> dict[str, Any]:
+        if _starts_loader():
+            return prepare(name) | {"outlast": _Call(_shield, os.getpid())}
+        unblock = _Call(signal.pthread_sigmask, signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        return prepare(name) | {"outlast": unblock}
+
+    vars(util)["spawnv_passfds"] = execute_blocked
+    vars(spawn)["get_preparation_data"] = prepare_with_call
+
+
+class _Call:
+    """Is made where this is unpickled."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
