@@ -122,9 +122,9 @@ def test_the_package_imports_no_framework_and_names_one_that_is_missing(lab):
         assert dir(outlast.integrations) == ["HuggingFaceCallback", "LightningCallback"]
         assert not sys.modules.keys() & frameworks
         sys.modules.update(dict.fromkeys(frameworks))  # As if they were not installed.
-        with pytest.raises(ImportError, match="FaceCallback needs.*pip install transformers"):
+        with pytest.raises(ImportError, match="FaceCallback needs.*pip install transformers torch"):
             from outlast.integrations import HuggingFaceCallback
-        with pytest.raises(ImportError, match="needs lightning or pytorch_lightning"):
+        with pytest.raises(ImportError, match="LightningCallback needs lightning.*pip install"):
             from outlast.integrations import LightningCallback
     """
     lab.spawn(sys.executable, lab.script(text)).exits()

@@ -79,7 +79,12 @@ def __getattr__(name: str) -> object:
         return _import_module(f"outlast.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
-    value = globals()[name] = getattr(_import_module(f"outlast.{_HOMES.get(name, 'errors')}"), name)
+    home = _HOMES.get(name, "errors")
+    if home.startswith("worker.") and name != "heartbeat":
+        from outlast.requirements import TORCH_EXTRA, require_supported
+
+        require_supported(f"outlast.{name}", *TORCH_EXTRA)
+    value = globals()[name] = getattr(_import_module(f"outlast.{home}"), name)
     return value
 
 

@@ -28,8 +28,9 @@ def main(argv: list[str]) -> int:
     if args.file.endswith((".pt", ".pth")):
         try:
             from outlast.worker.torch_file import write_pt as write
-        except ImportError:
-            raise UsageError("a .pt file needs torch; a .safetensors file does not") from None
+        except ImportError as error:
+            needed = error.name or "torch"
+            raise UsageError(f"a .pt file needs {needed}; a .safetensors file does not") from None
     elif not args.file.endswith(".safetensors"):
         raise UsageError(f"{args.file} must end in .safetensors or .pt")
     if os.path.exists(os.path.join(os.path.dirname(args.file), MANIFEST)):

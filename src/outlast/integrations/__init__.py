@@ -8,6 +8,8 @@ from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
+from outlast import requirements as _requirements
+
 if TYPE_CHECKING:
     from outlast.integrations.hugging_face import HuggingFaceCallback
     from outlast.integrations.lightning import LightningCallback
@@ -24,12 +26,8 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home, packages = _HOMES[name]
-    if not any(map(_find_spec, packages)):
-        raise ModuleNotFoundError(
-            f"{name} needs {' or '.join(packages)}, which is not installed:"
-            f" pip install {packages[0]}",
-            name=packages[0],
-        )
+    framework = next(filter(_find_spec, packages), packages[0])
+    _requirements.require_installed(name, framework, *_requirements.TORCH_EXTRA)
     value = globals()[name] = getattr(_import_module(f"{__name__}.{home}"), name)
     return value
 

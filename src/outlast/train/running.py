@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.errors import UsageError
+from outlast.requirements import require_installed
 from outlast.train.configs import TorchConfig
 from outlast.train.context import TrainContext
 
@@ -36,6 +37,7 @@ def process_group(
 ) -> contextlib.AbstractContextManager[None]:
     if config is None:
         return contextlib.nullcontext()
+    require_installed("TorchTrainer", "torch")
     from outlast.train.process_group import made
 
     return made(config, gpus_per_worker, context)
