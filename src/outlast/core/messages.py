@@ -8,7 +8,17 @@ same release.
 from typing import Literal
 
 from outlast.core import report_messages as train
-from outlast.core.values import Death, ExitCode, FileSum, Message, Metrics, Raised, Stamp, Value
+from outlast.core.values import (
+    Cadence,
+    Death,
+    ExitCode,
+    FileSum,
+    Message,
+    Metrics,
+    Raised,
+    Stamp,
+    Value,
+)
 
 # From a worker to the coordinator.
 
@@ -204,6 +214,12 @@ class Fastest(Message):
     rate: float
 
 
+class SaveEvery(Message):
+    """For a framework's callback: the job was given ``--checkpoint-every``."""
+
+    cadence: Cadence
+
+
 class StoreReply(Message):
     call: int
     values: list[bytes]
@@ -211,7 +227,7 @@ class StoreReply(Message):
 
 Order = (
     (Form | Interrupt | Propose | Decide | Capture | Saved | Release | Fastest | StoreReply)
-    | (train.Passed | train.Answer | train.Stopping)
+    | (SaveEvery | train.Passed | train.Answer | train.Stopping)
 )  # fmt: skip
 
 

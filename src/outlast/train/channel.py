@@ -9,8 +9,9 @@ from typing import Literal
 import msgspec
 
 from outlast.core.catalog import Entry
-from outlast.core.messages import Decide, Holding, Propose, Pulse, Signalled, ToOwnWorker
+from outlast.core.messages import Decide, Holding, Propose, Pulse, SaveEvery, Signalled, ToOwnWorker
 from outlast.core.report_messages import Answer, Arrived, Ask, Enrolled, Halt, Passed, Stopping
+from outlast.core.values import Cadence
 from outlast.worker import probe, signals
 from outlast.worker.link import AgentLink
 
@@ -28,6 +29,7 @@ class Channel:
         self._holding = False
         self._stop_at: int | None = None
         self._told_to_stop = False
+        self.checkpoint_every: Cadence | None = None  # Known once any question is answered.
         link.listen(self._on_message)
         self._for_good = contextlib.ExitStack()
         self._for_good.enter_context(signals.noted())
@@ -99,6 +101,8 @@ class Channel:
                     self.send(Holding(message.proposal, self._boundaries))
                 case Decide():
                     self._holding, self._stop_at = False, message.step
+                case SaveEvery():
+                    self.checkpoint_every = message.cadence
                 case Stopping():
                     signals.pass_to_script(message.signal)
                 case Halt():
