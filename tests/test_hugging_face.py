@@ -1,5 +1,6 @@
 """``HuggingFaceCallback``, with the real Trainer."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -43,6 +44,7 @@ def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_
     assert len(history(lab)) == 16
     assert history(lab) == history(lab, "c")
     assert committed(lab) == [3, 4, 6, 8]
+    assert lab.events("warned") == []
     evaluations = lab.notes("evaluated", tag="", rank=0)
     assert [(note["step"], note["beats"]) for note in evaluations] == [(3, 5), (6, 5), (8, 5)]
     (ours,), (theirs,) = (lab.notes("done", tag=tag, rank=0) for tag in ("", "c"))
@@ -129,6 +131,7 @@ def test_in_a_torch_trainer_it_passes_over_a_damaged_checkpoint_and_has_each_val
 def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
     text = """
         import hf_job, kit, pytest, sys
+        from unittest import mock
         from transformers import TrainerCallback
         from outlast import UsageError
         from outlast.integrations import HuggingFaceCallback, run
@@ -145,6 +148,9 @@ def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
             with pytest.raises(UsageError, match=reason):
                 trainer.train()
 
+        with mock.patch("transformers.__version__", "4.49.0"):
+            with pytest.raises(UsageError, match="transformers 4.57.1 or newer, and this is 4.49"):
+                hf_job.make([HuggingFaceCallback()])
         late = hf_job.make([])
         late.add_callback(HuggingFaceCallback())
         refused(late, r"add_callback.HuggingFaceCallback.trainer")
@@ -163,6 +169,72 @@ def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
     output = lab.run(lab.script(text), env=QUIET).output
     assert [note["step"] for note in lab.notes("batch")] == [1, 1, 2, 2, 3, 3]
     assert output.count("not training: the script ended this run early, at step 2") == 1
+
+
+def test_a_changed_recipe_is_told_or_refused_and_only_a_sound_best_model_is_loaded(lab):
+    lab.run("--max-restarts", 0, "--checkpoint-every", 2, SCRIPTS / "hf_launches.py", env=QUIET)
+    launches = {note["name"]: note for note in lab.notes("launch")}
+
+    def refused(name, *words):
+        assert launches[name]["steps"] == []
+        assert all(word in launches[name]["error"] for word in words), launches[name]
+
+    first = launches["first"]
+    assert committed(lab)[:3] == [2, 4, 5]  # The flag's, and the epoch's.
+    assert first["best"].endswith("run/checkpoints/checkpoint-2")  # Step 1's metric was NaN.
+    assert first["weights"] == lab.notes("weights", step=2)[0]["weights"]
+    assert launches["again"] == first | {"name": "again", "steps": [], "rates": []}
+
+    refused("other data", "nothing left to train", "the training data has changed from")
+    refused("more data", "nothing left to train", '"20 rows', '"40 rows')
+    refused("other rate", "nothing left to train", "learning_rate has changed from 0.01 to 0.5")
+    refused("shorter", "nothing left to train", "max_steps has changed from -1 to 3")
+    refused("other model", "another model", 'activation_function has changed from "gelu_new" to')
+    refused("frozen", "another model", "the list of trained parameters")
+    refused("other alpha", "another model", "adapter default.lora_alpha has changed from 8 to 32")
+    refused("damaged best", "best checkpoint, of step 2", "model.safetensors")
+    assert launches["last weights"]["weights"] == lab.notes("weights", step=5)[0]["weights"]
+
+    assert launches["longer"]["steps"] == [6, 7]
+    assert launches["longer"]["rates"] == [0.01, 0.01]
+    restored, applied = (event["text"] for event in lab.events("warned")[:2])
+    assert "learning_rate has changed from 0.01 to 0.5. The checkpoint's values" in restored
+    assert "max_grad_norm has changed from 1.0 to 0.5" in applied
+    assert "config.resid_pdrop has changed from 0.1 to 0.0" in applied
+    assert applied.endswith("The script's values are used from here on.")
+    assert (launches["longer again"]["error"], launches["longer again"]["steps"]) == (None, [])
+    assert launches["no recipe"]["steps"] == [8]
+    assert "has saved no weights" in launches["no weights"]["error"]
+    assert committed(lab)[-1] == 8
+
+
+@pytest.mark.long
+def test_with_peft_another_alpha_or_base_model_is_refused(lab):
+    if not importlib.util.find_spec("peft"):
+        pytest.skip("needs peft")
+    text = """
+        import os, peft, hf_job
+        from outlast.integrations import HuggingFaceCallback
+
+        def adapt(model):
+            model.transformer.h[0].attn.c_attn.weight.data += float(os.environ.get("SHIFT", 0))
+            alpha, targets = int(os.environ.get("ALPHA", 8)), ["c_attn", "c_proj", "c_fc"]
+            config = peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=targets)
+            return peft.get_peft_model(model, config)
+
+        steps = int(os.environ.get("STEPS", 2))
+        trainer = hf_job.make([HuggingFaceCallback()], adapt, max_steps=steps)
+        trainer.train()
+        trainer.save_model("final")
+    """
+    script, saved = lab.script(text), lab.folder / "final/adapter_config.json"
+    lab.run(*TWO, script, env=QUIET)
+    run = lab.run(*TWO, script, env=QUIET | {"ALPHA": "32", "SHIFT": "1"}, code=2)
+    assert run.output.count("adapter default.lora_alpha has changed from 8 to 32") == 1
+    assert "the base model's checksum has changed" in run.output
+    assert json.loads(saved.read_text())["lora_alpha"] == 8
+    lab.run(script, env=QUIET | {"STEPS": "3"})
+    assert first_steps(lab) == [1, 3]
 
 
 @pytest.mark.timeout(900)

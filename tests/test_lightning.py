@@ -25,6 +25,7 @@ def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_w
     assert [(n["case"], n.get("told")) for n in notes if n["got"] != n["want"]] == []
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
     assert len(resumes) == 15
+    assert lab.notes("warned") == []
     assert min(resumes.values()) >= 5
     (ended,), (again,) = lab.notes("passed_over"), lab.notes("trained_on")
     assert again["steps"][0] == ended["step"] + 1
@@ -46,6 +47,7 @@ def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast
     validations = lab.notes("validated", tag="", rank=0)
     assert [(note["step"], note["beats"]) for note in validations] == [(3, 2), (6, 2), (9, 2)]
     assert committed(lab) == [3, 4, 6, 9]
+    assert lab.events("warned") == []
     assert lab.checkpoints() == ["checkpoint-4", "checkpoint-6", "checkpoint-9"]
     assert outlast.verify(lab.run_dir, step=9).good
     metrics = {e["step"]: e["metrics"] for e in lab.events("checkpoint_committed")}
@@ -101,9 +103,10 @@ def test_in_a_torch_trainer_it_resumes_and_saves_by_the_clock(lab):
 
 def test_mistakes_are_named_before_they_cost_a_restart(lab):
     text = """
-        import fractions, os, pytest
+        import fractions, os, pytest, re, sys, warnings
+        from unittest import mock
         from torch.utils.data import DataLoader
-        from lightning_job import LightningCallback, Model, Rows, make
+        from lightning_job import LightningCallback, Model, Rows, make, pl
         from outlast import UsageError
 
         def fit(model, **options):
@@ -111,19 +114,60 @@ def test_mistakes_are_named_before_they_cost_a_restart(lab):
 
         with pytest.raises(UsageError, match="checkpoint_every is a number of steps.*'soon'"):
             LightningCallback(checkpoint_every="soon")
+        package = sys.modules[pl.__name__.partition(".")[0]]
+        with mock.patch.object(package, "__version__", "2.4.0"):
+            with pytest.raises(UsageError, match="lightning 2.5.0 or newer, and this is 2.4.0"):
+                fit(Model())
         os.environ["WORLD_SIZE"] = "2"
         with pytest.raises(UsageError, match="has 2 workers, and the Trainer counts 1"):
             fit(Model(), devices=1)
         os.environ["WORLD_SIZE"] = "1"
         model = Model()
         model.hparams.share = fractions.Fraction(1, 3)
-        with pytest.warns(UserWarning, match="fractions.Fraction.*weights_only=False"):
+        with warnings.catch_warnings(record=True) as said:
             fit(model)
+        unsafe = [w for w in said if re.search("Fraction.*weights_only=False", str(w.message))]
+        assert len(unsafe) == (not pl.__version__.startswith("2.5."))  # That loads anything.
         with pytest.raises(UsageError, match="a run of its own"):
             fit(Model())
     """
     lab.run(lab.script(text))
     assert committed(lab) == [3]
+
+
+def test_any_checkpoint_io_gives_whole_checkpoints_and_a_changed_recipe_is_told_or_refused(lab):
+    lab.run("--max-restarts", 0, "--checkpoint-every", 2, SCRIPTS / "lightning_launches.py")
+    launches = {note["name"]: note for note in lab.notes("launch")}
+
+    def refused(name, *words):
+        assert all(word in launches[name]["error"] for word in words), launches[name]
+
+    for name, steps in {
+        "async": [1, 2, 3],
+        "thread": [4, 5],
+        "encoded": [6],
+        "decoded": [7],
+    }.items():
+        assert (launches[name]["error"], launches[name]["steps"]) == (None, steps)
+    assert len(lab.notes("written_late")) == 4
+    assert [note["whole"] for note in lab.notes("delivered")] == [True] * 7
+    refused("elsewhere", "Elsewhere has not written a whole", "checkpoint.ckpt: it does not exist")
+    refused("full disk", "No space left")
+    assert committed(lab) == [2, 3, 4, 5, 6, 7, 8]
+
+    assert (launches["again"]["error"], launches["again"]["steps"]) == (None, [])
+    refused("other data", "nothing left to train", "the training data has changed")
+    refused("other hparams", "nothing left to train", "hparams.rate has changed from 0.05 to 0.5")
+    refused("shorter", "nothing left to train", "max_steps has changed from 7 to 2")
+    refused("other model", "another model or optimizer", "the list of parameters")
+    refused("other optimizer", 'optimizer 0 has changed from "Adam" to "SGD"')
+    assert (launches["longer"]["steps"], launches["longer"]["rate"]) == ([8], 0.05)
+    warnings = "\n".join(event["text"] for event in lab.events("warned"))
+    assert "lr of optimizer 0 has changed from 0.05 to 0.5. The checkpoint's values" in warnings
+    assert "hparams.rate has changed from 0.05 to 0.5. The script's values" in warnings
+    assert "gradient_clip_val has changed from null to 1" in warnings
+    assert "--checkpoint-every is used, and not LightningCallback's" in warnings
+    assert "token" not in warnings
 
 
 def test_the_example_learns_and_keeps_its_best(lab):

@@ -1,4 +1,4 @@
-"""The packages that parts of Outlast need beside it, and the oldest releases that they work with."""
+"""The optional packages that parts of Outlast need, and the oldest releases that will do."""
 
 import importlib
 import importlib.util
@@ -10,7 +10,7 @@ from outlast.errors import UsageError
 OLDEST = {
     "torch": "2.9.1",
     "transformers": "4.57.1",
-    "accelerate": "1.1.0",
+    "accelerate": "1.3.0",
     "lightning": "2.5.0",
     "pytorch_lightning": "2.5.0",
 }

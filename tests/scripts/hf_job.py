@@ -45,7 +45,7 @@ class Noting(Trainer):
         return metrics
 
 
-def make(callbacks, **options):
+def make(callbacks, adapt=lambda model: model, **options):
     """20 rows: on two workers, an epoch is 5 batches and 3 steps. The first epoch is the best."""
     set_seed(0)
     config = GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
@@ -62,8 +62,10 @@ def make(callbacks, **options):
         "disable_tqdm": True,
         "report_to": "none",
     }
+    if not hasattr(TrainingArguments, "enable_jit_checkpoint"):  # It came with transformers 5.
+        options.pop("enable_jit_checkpoint", None)
     trainer = Noting(
-        GPT2LMHeadModel(config),
+        adapt(GPT2LMHeadModel(config)),
         TrainingArguments(**defaults | options),
         train_dataset=data,
         eval_dataset=data,

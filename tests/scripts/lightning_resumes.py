@@ -17,12 +17,15 @@ from outlast.integrations import run
 class Folders:
     """Stands in for the run: it keeps every checkpoint, and resumes from ``chosen``."""
 
-    rank, chosen, saved = 0, None, []
+    rank, world_size, checkpoint_every, chosen, saved = 0, 1, None, None, []
 
     def __init__(self, *_):
         self.claim = self.close = self.drop_download = self.log = lambda *_: None
         self.should_stop = self.is_stopping = lambda: False
         self.pass_over = lambda step: kit.note("passed_over", step=step)
+        self.warn = lambda text: kit.note("warned", text=text)
+        self.agree = self.locate = lambda value: value
+        self.gather = lambda value: [value]
         self.latest = lambda: Folders.chosen
         self.fetch = lambda folder, _: folder
 

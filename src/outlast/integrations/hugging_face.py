@@ -3,22 +3,40 @@
 import functools
 import json
 import os
+import re
 import signal
 import sys
 import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
 from outlast.core.catalog import Wish
-from outlast.errors import UsageError
-from outlast.integrations import run
+from outlast.core.values import Cadence
+from outlast.errors import CheckpointError, Unreadable, UsageError
+from outlast.integrations import run, settings
+from outlast.integrations.recipes import Recipe, Role, Setting, Settings
+from outlast.integrations.schedule import Schedule
+from outlast.requirements import require_supported
 from outlast.worker.probe import heartbeat
 
 _STATE = "trainer_state.json"
 _ADVICE = "Without GPUs, pass use_cpu=True to TrainingArguments."
+_NO_WEIGHTS = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|training_args).*|.*\.(json|txt|md)"
+)
+# The TrainingArguments that shape the result. The schedule is a function, which is not saved.
+_ARGUMENTS = {
+    Role.RESTORED: "learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon",
+    Role.APPLIED: (
+        "per_device_train_batch_size gradient_accumulation_steps lr_scheduler_type"
+        " lr_scheduler_kwargs warmup_steps warmup_ratio max_grad_norm label_smoothing_factor"
+        " neftune_noise_alpha bf16 fp16 seed data_seed dataloader_drop_last group_by_length"
+        " train_sampling_strategy"
+    ),
+    Role.LENGTH: "max_steps num_train_epochs",
+}
 
 
 class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
@@ -64,6 +82,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     def _adopt(self, trainer: Trainer) -> None:
         if not run.is_there():
             return
+        require_supported("HuggingFaceCallback", "torch", "transformers", "accelerate")
         train = trainer.train
 
         @functools.wraps(train)
@@ -87,12 +106,14 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         _retire_jit_checkpoints(trainer)
         self._run = run.Run(args.world_size, _ADVICE, args.output_dir)
         self._run.claim()
+        self._recipe = Recipe(self._run)
+        self._schedule = Schedule(self._run, Cadence(), 0)
         self._saved_step = 0
         self._best: int | None = None
-        self._best_place: str | None = None
         self._logged: tuple[int, dict[str, Any]] = 0, {}
         self._stepped = False
         self._finished = False  # Already, when the checkpoint that it resumes from was saved.
+        self._at_former_end = False  # That was the last step of the launch that saved it.
         self._save_at_epoch_end = False
 
     def train(self, train: Callable[[Any], Any], checkpoint: Any) -> Any:
@@ -100,14 +121,21 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         if entry := self._run.latest():
             checkpoint = self._run.fetch(entry, _STATE)
             self._saved_step, self._best = entry.step, (entry.wish or Wish()).best
-            self._finished = not self._trains_on and _stopped_early(checkpoint)
-            if self._finished:
-                self._run.pass_over(entry.step)
-        self._trainer.add_callback(self)
+            self._recipe.resume(checkpoint, self._run.locate(entry))
+            self._at_former_end, stopped_early = _how_it_ended(checkpoint)
+            self._finished = stopped_early and not self._trains_on
+        trainer = self._trainer
+        self._recipe.add(
+            _settings_of(trainer) | settings.of_data(self._run, [trainer.train_dataset])
+        )
+        trainer.add_callback(self)
+        load_best = trainer._load_best_model
+        trainer._load_best_model = lambda: self._load_best(load_best)
         try:
             result = train(checkpoint)
         finally:
-            self._trainer.remove_callback(self)
+            trainer.remove_callback(self)
+            trainer._load_best_model = load_best
         self._run.close()
         return result
 
@@ -121,8 +149,18 @@ class _Training(TrainerCallback):  # type: ignore[misc]
                 f"the run is at step {self._saved_step}, and {type(self._trainer).__name__}.train"
                 " starts from step 0: it must pass resume_from_checkpoint on to Trainer.train"
             )
-        self._saved_step = state.global_step
-        self._finished |= state.global_step >= state.max_steps > 0
+        step = self._saved_step = state.global_step
+        self._schedule = Schedule(self._run, self._run.checkpoint_every or Cadence(), step)
+        stopped_early = self._finished
+        self._finished |= step >= state.max_steps > 0
+        # More data alone would add steps to a number of epochs.
+        was_finished = self._at_former_end and not self._recipe.length_changed
+        self._recipe.settle(
+            finished=self._finished or was_finished, overshot=step > state.max_steps
+        )
+        if stopped_early:
+            self._run.pass_over(step)
+        self._point_at_best(state)
         if self._finished:  # The Trainer would take one more step before it looked.
             control.should_training_stop = True
             self._trainer.get_batch_samples = lambda *_: ([], None)
@@ -132,7 +170,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             self._stepped = True
             self._run.drop_download()  # Only the first step reads the random state.
             self._run.log(state.global_step, {})
-        control.should_save |= self._run.should_stop()
+        control.should_save |= self._run.should_stop() or self._schedule.is_due(state.global_step)
         if self._run.is_stopping() and state.global_step < state.max_steps:
             control.should_training_stop = False  # All ranks leave at the agreed step instead.
         if state.epoch.is_integer() or control.should_training_stop or control.should_epoch_stop:
@@ -146,8 +184,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             control.should_log = control.should_evaluate = False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "train_runtime" in logs:  # The summary, after which the Trainer loads the best model.
-            self._offer_best(args, state)
+        if "train_runtime" in logs:  # The summary.
             return
         step, earlier = self._logged
         self._logged = state.global_step, (earlier if step == state.global_step else {}) | logs
@@ -159,38 +196,76 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         folder = os.path.join(args.output_dir, f"checkpoint-{step}")
         if state.best_global_step == step:
             self._best = step
-        if moves := state.best_model_checkpoint == folder:
+        if in_run := self._best is not None:  # The run's folder may move, so none is stored.
             state.best_model_checkpoint = None
         if stopping := self._run.is_stopping():  # The script may be ending only because of that.
             _control(state.stateful_callbacks)["should_training_stop"] = False
-        if args.should_save and (moves or stopping):
+        if args.should_save and (in_run or stopping) and os.path.isdir(folder):
             state.save_to_json(os.path.join(folder, _STATE))
         self._trainer._finish_current_push()  # It may be reading the folder.
         limit = args.save_total_limit
         wish = Wish(limit if limit and limit > 0 else None, self._best)
-        self._run.take(step, self._logged[1] if self._logged[0] == step else {}, wish, folder)
+        metrics = self._logged[1] if self._logged[0] == step else {}
+        self._recipe.write(folder)
+        self._run.take(step, metrics, wish, folder, functools.partial(_require_whole, folder))
+        self._schedule.note_save(step)
+        self._point_at_best(state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         vars(self._trainer).pop("get_batch_samples", None)
-        state.best_model_checkpoint = self._best_place or state.best_model_checkpoint
+        if self._best is not None:
+            entry = self._run.find(self._best)
+            state.best_model_checkpoint = entry and self._run.locate(entry)
 
-    def _offer_best(self, args: Any, state: Any) -> None:
-        if self._best is None:
-            return
-        if (entry := self._run.find(self._best)) is None:
-            warnings.warn(f"the best checkpoint, of step {self._best}, is gone", stacklevel=1)
-            return
-        state.best_model_checkpoint = self._best_place = self._run.locate(entry)
-        if args.load_best_model_at_end:
-            state.best_model_checkpoint = self._run.fetch(entry, _STATE)
+    def _point_at_best(self, state: Any) -> None:
+        """The Trainer loads the best only if it has a path. Its upload may still be under way."""
+        if self._best is not None:
+            state.best_model_checkpoint = self._run.destination(self._best)
+
+    def _load_best(self, load: Callable[[], None]) -> None:
+        """Without a best of the run's, it is one that the script's own checkpoint has named."""
+        if self._best is not None:
+            try:
+                if (entry := self._run.find(self._best)) is None:
+                    raise CheckpointError("the run does not have it any more")
+                self._run.check(entry)
+                self._trainer.state.best_model_checkpoint = self._run.fetch(entry, _STATE)
+            except Unreadable:
+                raise
+            except CheckpointError as error:
+                raise UsageError(
+                    f"load_best_model_at_end cannot load the best checkpoint, of step {self._best}:"
+                    f" {error}. Restore it and launch again, or unset load_best_model_at_end to end"
+                    " with the last weights."
+                ) from None
+        load()
 
 
-def _stopped_early(folder: str) -> bool:
-    """Whether a callback had ended training before its last step."""
+def _settings_of(trainer: Trainer) -> Settings:
+    found = settings.of_configurations(trainer.model) | settings.of_parameters(trainer.model)
+    for role, names in _ARGUMENTS.items():
+        found |= settings.of_attributes(trainer.args, names, role)
+    if trainer.optimizer is not None:  # The script's own, which the arguments do not describe.
+        return found | settings.of_optimizers([trainer.optimizer], [])
+    optimizer = settings.plain(trainer.args.optim).removesuffix("_fused")
+    return found | {"optim": Setting(optimizer, Role.MEANING)}
+
+
+def _require_whole(folder: str, names: set[str]) -> None:
+    if _STATE not in names or all(map(_NO_WEIGHTS.fullmatch, names)):
+        lacking = "weights" if _STATE in names else _STATE
+        raise UsageError(
+            f"the Trainer has saved no {lacking} in {folder}, so the run could not resume from it"
+        )
+
+
+def _how_it_ended(folder: str) -> tuple[bool, bool]:
+    """Whether training had reached its last step, and whether a callback had ended it before."""
     with open(os.path.join(folder, _STATE)) as file:
         state = json.load(file)
+    at_end = state["global_step"] >= state["max_steps"]
     control = _control(state.get("stateful_callbacks", {}))
-    return bool(control.get("should_training_stop")) and state["global_step"] < state["max_steps"]
+    return at_end, bool(control.get("should_training_stop")) and not at_end
 
 
 def _control(stateful_callbacks: dict[str, Any]) -> Any:

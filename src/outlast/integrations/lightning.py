@@ -2,14 +2,16 @@
 
 No hook of Lightning's lies between two batches, after the validation and the schedulers and before
 the next fetch, and only there is a checkpoint exact. So this wraps a few methods of the trainer's
-own loops. This module and ``positions`` hold every private name of Lightning's that is used.
+own loops. This module, ``positions`` and ``checkpoint_io`` hold every private name of Lightning's
+that is used.
 """
 
+import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +21,24 @@ import torch
 from outlast.core.catalog import DEFAULT_KEEP, Wish
 from outlast.core.values import Cadence
 from outlast.errors import UsageError
-from outlast.integrations import run
+from outlast.integrations import checkpoint_io, run, settings
 from outlast.integrations.positions import Position
+from outlast.integrations.recipes import Recipe, Role, Setting, Settings
+from outlast.integrations.schedule import Schedule, crossed
 from outlast.platforms import flags
+from outlast.requirements import require_supported
 from outlast.worker.probe import heartbeat
 
 _FILE = "checkpoint.ckpt"
 _ADVICE = 'Set devices and num_nodes so that their product is that many, and strategy="ddp".'
+_DEFAULT_EVERY = "5m"
+_TRAINER_SETTINGS = {
+    Role.APPLIED: (
+        "accumulate_grad_batches gradient_clip_val gradient_clip_algorithm precision"
+        " limit_train_batches overfit_batches"
+    ),
+    Role.LENGTH: "max_steps max_epochs",
+}
 
 
 def _package() -> str:
@@ -42,12 +55,14 @@ class LightningCallback(_Callback):  # type: ignore[misc]
     """Makes ``trainer.fit()`` resume the run, at the very batch, and save its checkpoints there.
 
     It saves every ``checkpoint_every`` (a number of steps, or a time such as ``"10m"``), after each
-    validation, at a stop and at the end. A training that the script has ended early stays ended,
+    validation, at a stop and at the end. The flag ``--checkpoint-every`` overrules the first.
+
+    A training that the script has ended early stays ended,
     unless ``resume_after_early_stop``. Outside a run of Outlast's it does nothing.
     """
 
     def __init__(
-        self, *, checkpoint_every: int | str = "5m", resume_after_early_stop: bool = False
+        self, *, checkpoint_every: int | str = _DEFAULT_EVERY, resume_after_early_stop: bool = False
     ) -> None:
         try:
             self._cadence = flags.cadence(str(checkpoint_every))
@@ -58,6 +73,9 @@ class LightningCallback(_Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and run.is_there() and not trainer.fast_dev_run:
+            homes = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
+            package = "lightning" if "lightning" in homes else "pytorch_lightning"
+            require_supported("LightningCallback", "torch", package)
             self._fit = _Fit(trainer, self._cadence, trains_on=self._trains_on)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -94,20 +112,24 @@ class _Fit:
         self._resume: dict[str, Any] | None = None  # What this rank saved beside Lightning's file.
         self._trusting = False  # The script has passed weights_only=False, or has been warned.
         self._first_step = self._step = self._saved_step = 0
-        self._saved_at = time.monotonic()
+        self._schedule = Schedule(self._run, cadence, 0)
+        self._recipe = Recipe(self._run)
+        self._load_options: dict[str, Any] = {}
         self._before_validation: dict[str, Any] = {}
         self._validation_names: set[str] = set()
         self._validated_step: int | None = None
         # Lightning's handlers start a collective in the middle of whatever a rank is doing.
         trainer._signal_connector.register_signal_handlers = lambda: None
         self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
+        self._wrap(trainer._checkpoint_connector, "restore_training_state", self._load_optimizers)
+        self._wrap(trainer.fit_loop, "run", self._before_training)
         self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._position.note_opening)
 
     def begin(self) -> None:
         self._run.claim()
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._first_step = self._step = self._saved_step = trainer.global_step
-        self._saved_at = time.monotonic()
+        self._schedule = Schedule(self._run, self._choose_cadence(), trainer.global_step)
         self._wrap(loop, "on_advance_start", self._before_epoch)
         self._wrap(loop.epoch_loop, "on_run_start", self._position.note_reopening)
         self._wrap(loop.epoch_loop, "advance", self._before_batch)
@@ -141,7 +163,7 @@ class _Fit:
         if (method := getattr(owner, name, None)) is None:
             raise UsageError(
                 f"this release of Lightning has no {type(owner).__name__}.{name}, which"
-                " LightningCallback needs. It is tested with Lightning 2.6."
+                " LightningCallback needs. It is tested with Lightning 2.5 and 2.6."
             )
         setattr(owner, name, lambda *arguments, **options: wrapper(method, *arguments, **options))
         self._wrapped.append((owner, name))
@@ -149,14 +171,48 @@ class _Fit:
     def _load(self, load: Callable[..., None], path: Any = None, **options: Any) -> None:
         """The script's own ``ckpt_path`` is for a run that has no checkpoint yet."""
         del self._trainer._checkpoint_connector.resume_start
-        self._trusting = options.get("weights_only") is False
+        self._load_options = options
+        careful = "weights_only" in inspect.signature(load).parameters  # 2.5 loads anything.
+        self._trusting = options.get("weights_only") is False or not careful
         if entry := self._run.latest():
             folder = self._run.fetch(entry, _FILE)
             path, own = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
             own = own if os.path.exists(own) else f"{folder}/rank-0.pt"
             self._resume = resume = torch.load(own, "cpu", weights_only=not self._trusting)
             self._trainer.should_stop = resume["stopped_early"] and not self._trains_on
+            self._recipe.resume(folder, self._run.locate(entry))
+        self._recipe.add(_settings_of(self._trainer))
         load(path, **options)
+
+    def _load_optimizers(self, load: Callable[[], None]) -> None:
+        trainer = self._trainer
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._recipe.add(settings.of_optimizers(trainer.optimizers, schedulers))
+        load()
+
+    def _before_training(self, train: Callable[[], None]) -> None:
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        loop.setup_data()  # As ``train`` does first. A second call does nothing.
+        if loop._combined_loader is not None and not trainer.reload_dataloaders_every_n_epochs:
+            loaders = loop._combined_loader.flattened
+            sizes = [settings.plain(getattr(loader, "batch_size", None)) for loader in loaders]
+            datasets = [getattr(loader, "dataset", None) for loader in loaders]
+            batch = {"batch_size": Setting(sizes if sizes[1:] else sizes[0], Role.APPLIED)}
+            self._recipe.add(batch | settings.of_data(self._run, datasets))
+        self._recipe.settle(
+            finished=self._run.agree(self._resume is not None and loop.done),
+            overshot=0 <= trainer.max_steps < trainer.global_step
+            or 0 <= trainer.max_epochs < trainer.current_epoch,
+        )
+        train()
+
+    def _choose_cadence(self) -> Cadence:
+        flag = self._run.checkpoint_every
+        if flag and self._cadence not in (flag, flags.cadence(_DEFAULT_EVERY)):
+            self._run.warn(
+                "--checkpoint-every is used, and not LightningCallback's checkpoint_every"
+            )
+        return flag or self._cadence
 
     def _before_epoch(self, start_epoch: Callable[[], None]) -> None:
         if self._resume is None:
@@ -201,16 +257,10 @@ class _Fit:
             return
         self._step = step
         validated = (self._validated_step or 0) > self._saved_step
-        if self._run.should_stop() or validated or self._is_due(step):
+        if self._run.should_stop() or validated or self._schedule.is_due(step):
             self._save(mid_epoch=mid_epoch)
-        elif last == self._first_step or _crossed(last, step, self._trainer.log_every_n_steps):
+        elif last == self._first_step or crossed(last, step, self._trainer.log_every_n_steps):
             self._run.log(step, self._metrics())
-
-    def _is_due(self, step: int) -> bool:
-        if self._cadence.seconds is None:
-            return _crossed(self._saved_step, step, self._cadence.steps)
-        due = time.monotonic() - self._saved_at >= self._cadence.seconds
-        return bool(self._trainer.strategy.reduce_boolean_decision(due, all=False))
 
     def _metrics(self) -> dict[str, Any]:
         """Without an earlier step's validation, by which a score would rank the wrong weights."""
@@ -228,19 +278,26 @@ class _Fit:
         }
 
         def write(folder: str) -> None:
-            own_file = f"{folder}/rank-{self._run.rank}.pt"
+            path, own_file = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
             torch.save(own, own_file)
-            trainer.save_checkpoint(f"{folder}/{_FILE}", weights_only=False)
-            if not self._trusting and self._run.rank == 0:
-                self._warn_unless_loadable(own_file, f"{folder}/{_FILE}")
+            self._recipe.write(folder)
+            trainer.save_checkpoint(path, weights_only=False)
+            if self._run.rank == 0:
+                load = functools.partial(
+                    trainer.strategy.load_checkpoint, path, **self._load_options
+                )
+                checkpoint_io.wait_until_whole(trainer.strategy, path, load)
+                if not self._trusting:
+                    self._warn_unless_loadable(own_file, path)
 
         self._run.save(trainer.global_step, self._metrics(), Wish(DEFAULT_KEEP), write)
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        self._saved_step = trainer.global_step
+        self._schedule.note_save(self._saved_step)
 
     def _warn_unless_loadable(self, *paths: str) -> None:
         """Now, and not at a restart days later."""
         self._trusting = True
-        for path in filter(os.path.isfile, paths):
+        for path in filter(checkpoint_io.is_whole_archive, paths):
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
                 warnings.warn(
                     f"this run will not be able to resume: its checkpoints hold {', '.join(unsafe)}"
@@ -249,6 +306,14 @@ class _Fit:
                 )
 
 
-def _crossed(before: int, after: int, every: int | None) -> bool:
-    """A batch with several optimizers takes several steps."""
-    return bool(every and after // every > before // every)
+def _settings_of(trainer: Any) -> Settings:
+    model = trainer.lightning_module
+    found = settings.of_configurations(model)
+    if not trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are sharded by now.
+        found |= settings.of_parameters(model)
+    found |= settings.of_hyperparameters("hparams", model.hparams)
+    if trainer.datamodule is not None:
+        found |= settings.of_hyperparameters("datamodule.hparams", trainer.datamodule.hparams)
+    for role, names in _TRAINER_SETTINGS.items():
+        found |= settings.of_attributes(trainer, names, role)
+    return found

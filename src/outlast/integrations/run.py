@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -15,16 +16,18 @@ import xxhash
 from outlast.checkpoints import folders
 from outlast.checkpoints.storage import is_url, open_storage
 from outlast.core.catalog import Entry, Task, Wish
+from outlast.core.messages import Warn
 from outlast.core.metrics import freeze
 from outlast.core.report_messages import Logged
-from outlast.core.values import Metrics
-from outlast.errors import UsageError
+from outlast.core.values import Cadence, Metrics
+from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.train import functions
 from outlast.train.checkpoint import Checkpoint
 from outlast.train.configs import CheckpointUploadMode
 from outlast.train.session import Request, Session
 from outlast.worker import link
 from outlast.worker.exchange import Exchange
+from outlast.worker.probe import heartbeat
 
 T = TypeVar("T")
 _claimed = False
@@ -79,6 +82,21 @@ class Run:
                 flush=True,
             )
 
+    @property
+    def checkpoint_every(self) -> Cadence | None:
+        """The flag, if it was given. Known after ``latest``."""
+        return self._session._channel.checkpoint_every
+
+    def warn(self, text: str) -> None:
+        self._session.send(Warn(text))
+
+    def gather(self, value: T) -> list[T]:
+        return _gather(value)
+
+    def agree(self, value: T) -> T:
+        """Rank 0's."""
+        return _gather(value)[0]
+
     def latest(self) -> Entry | None:
         """The newest checkpoint that verifies."""
         return next(iter(self._session.ask("latest") or []), None)
@@ -90,20 +108,30 @@ class Run:
     def locate(self, entry: Entry) -> str:
         return f"{self._location}/{entry.folder}"
 
+    def destination(self, step: int) -> str:
+        return self._storage.build_checkpoint_path_from_name(f"checkpoint-{step}")
+
     def fetch(self, entry: Entry, needed: str) -> str:
-        """A local folder: the checkpoint itself, or its node's download until ``drop_download``."""
+        """A local folder: the checkpoint itself, or its node's download until ``drop_download``.
+
+        A download is checked on the way. So is any local checkpoint that ``latest`` has chosen.
+        """
         folder = path = self.locate(entry)
         if is_url(path):
             folder = f"{self._scratch}/download/{entry.name}"
-            if self._leads_node:
-                Checkpoint(path).to_directory(folder)
-            _gather(None)
+            _read_together(lambda: self._leads_node and Checkpoint(path).to_directory(folder))
         if not os.path.exists(f"{folder}/{needed}"):
             raise UsageError(
                 f"{path} has no {needed}, so this callback did not save it and cannot resume from"
                 " it. Choose another --run-dir."
             )
         return folder
+
+    def check(self, entry: Entry) -> None:
+        """Raises ``CheckpointError`` on all ranks if what ``fetch`` would not copy is damaged."""
+        if not is_url(self._location):
+            share = open_storage(self._location), entry.folder, self.rank, self.world_size
+            _read_together(lambda: folders.check(*share))
 
     def drop_download(self) -> None:
         if is_url(self._location):
@@ -129,15 +157,23 @@ class Run:
         write(folder)
         self.take(step, metrics, wish, folder)
 
-    def take(self, step: int, metrics: Mapping[str, Any], wish: Wish, folder: str) -> None:
+    def take(
+        self,
+        step: int,
+        metrics: Mapping[str, Any],
+        wish: Wish,
+        folder: str,
+        require: Callable[[set[str]], None] = lambda _: None,
+    ) -> None:
         """Moves a folder that the ranks have written into the run. Nodes may or may not share it.
 
         Within one file system nothing is copied. Otherwise the upload goes on in the background.
+        ``require`` first gets the names of all the nodes' files, and may refuse them.
         """
         self._session.flush()  # So that slow uploads do not pile up on the disk.
         _gather(None)
         parcel = f"{self._scratch}/upload-{step}"
-        names = self._share_of(folder)
+        names = self._share_of(folder, require)
         _move(names, folder, parcel)
         _gather(None)
         self._remove(folder)
@@ -159,10 +195,11 @@ class Run:
         _gather(None)
         self._remove(self._scratch)
 
-    def _share_of(self, folder: str) -> list[str]:
+    def _share_of(self, folder: str, require: Callable[[set[str]], None]) -> list[str]:
         """The files that this rank delivers. Of several nodes' it is the newest that counts."""
         names = folders.listing(open_storage(folder), "") if self._leads_node else {}
         seen = _gather({name: os.path.getmtime(f"{folder}/{name}") for name in names})
+        require({name for times in seen for name in times})
 
         def owner(name: str) -> int:
             newest = max(times[name] for times in seen if name in times)
@@ -210,6 +247,20 @@ def _gather(value: T) -> list[T]:
     if not dist.is_initialized():
         return [value]
     return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
+
+
+def _read_together(read: Callable[[], object]) -> None:
+    """Each rank reads its share, which is no hang, and all raise what any has found."""
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        while wait([reading], timeout=0.25).not_done:
+            heartbeat()
+    error = reading.exception()
+    if error is not None and not isinstance(error, CheckpointError):
+        raise error
+    own = None if error is None else (isinstance(error, Unreadable), str(error))
+    for unreadable, problem in filter(None, _gather(own)):
+        raise (Unreadable if unreadable else CheckpointError)(problem)
 
 
 def _move(names: list[str], source: str, target: str) -> None:

@@ -65,7 +65,12 @@ os.register_at_fork(after_in_child=_restore)
 @functools.cache
 def shield_every_loader() -> None:
     """From now on, for the loader processes of any ``DataLoader``, however they are started."""
-    os.register_at_fork(after_in_child=lambda: _starts_loader() and _shield(os.getppid()))
+
+    def shield_if_loader() -> None:
+        if _starts_loader():
+            _shield(os.getppid())
+
+    os.register_at_fork(after_in_child=shield_if_loader)
     _shield_new_interpreters()
 
 

@@ -1,0 +1,129 @@
+"""The settings that a training began with, and what a resume does about those that have changed.
+
+Each checkpoint has them in a file of its own. A setting that only one side has is not compared, so
+that a framework's next release may add some.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from outlast.errors import UsageError
+from outlast.integrations.run import Run
+
+FILE = "recipe.json"
+_NAMED = 8
+# What a script derives from the number of workers.
+_SCALES_WITH_WORKERS = re.compile(r"batch|accumul|devices|gpus|nodes|world_size|scheduler")
+
+
+class Role(Enum):
+    MEANING = auto()  # The saved state is right only under this value.
+    RESTORED = auto()  # Loading a checkpoint overwrites the script's value.
+    APPLIED = auto()  # The script's value counts.
+    HYPERPARAMETER = auto()  # Likewise, unless it only went into something that is restored.
+    LENGTH = auto()  # Changing it is the usual way to train on, and needs no word.
+
+
+_WINNERS = {
+    Role.RESTORED: "The checkpoint's values are used, and not the script's",
+    Role.APPLIED: "The script's values are used from here on",
+    Role.HYPERPARAMETER: "The script's values are used, but not by a restored optimizer",
+}
+
+
+class Setting(NamedTuple):
+    value: Any  # As it comes back from JSON.
+    role: Role
+
+
+Settings = dict[str, Setting]
+
+
+class Recipe:
+    """Rank 0's settings count. All ranks make the same calls, and raise the same errors."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._now: Settings = {}
+        self._began: dict[str, Any] = {}
+        self._last: dict[str, Any] = {}  # The script's, in the launch that saved the checkpoint.
+        self._resized = False
+        self._checkpoint = ""
+
+    def resume(self, folder: str, checkpoint: str) -> None:
+        """``folder`` is a local copy of ``checkpoint``, which may be too old to have a recipe."""
+        self._checkpoint = checkpoint
+        if self._run.rank == 0 and os.path.exists(f"{folder}/{FILE}"):
+            with open(f"{folder}/{FILE}") as file:
+                recorded = json.load(file)
+            self._began, self._last = recorded["began"], recorded["last"]
+            self._resized = recorded["workers"] != self._run.world_size
+
+    def add(self, settings: Settings) -> None:
+        """Refuses those under which the checkpoint would mean something else."""
+        self._now |= settings
+        self._refuse(
+            self._changed(self._began, [Role.MEANING]),
+            f"{self._checkpoint} was saved for another model or optimizer than this script's",
+            "Change that back to resume, or choose another --run-dir.",
+        )
+
+    @property
+    def length_changed(self) -> bool:
+        return self._run.agree(bool(self._changed(self._last, [Role.LENGTH])))
+
+    def settle(self, *, finished: bool, overshot: bool) -> None:
+        """Once all are added. A run has ``overshot`` if it is past the end that the script sets."""
+        if finished:
+            roles = [*_WINNERS, *[Role.LENGTH] * overshot]
+            changed = {
+                name: before
+                for name, before in self._changed(self._last, roles).items()
+                if not (self._resized and _SCALES_WITH_WORKERS.search(name))
+            }
+            self._refuse(
+                changed,
+                "this run has nothing left to train, so its weights would pass for the result of"
+                " settings that they were not trained with",
+                f"They are in {self._checkpoint}. To train anew, choose another --run-dir.",
+            )
+            return
+        for role, winner in _WINNERS.items():
+            if changed := self._changed(self._began, [role]):
+                self._run.warn(f"since this run began, {self._list(changed)}. {winner}.")
+
+    def write(self, folder: str) -> None:
+        if self._run.rank == 0:
+            now = {name: setting.value for name, setting in self._now.items()}
+            recorded = {"workers": self._run.world_size, "began": now | self._began, "last": now}
+            os.makedirs(folder, exist_ok=True)
+            with open(f"{folder}/{FILE}", "w") as file:
+                json.dump(recorded, file, indent=1, sort_keys=True)
+
+    def _changed(self, before: dict[str, Any], roles: Iterable[Role]) -> dict[str, Any]:
+        return {
+            name: before[name]
+            for name, (value, role) in self._now.items()
+            if role in roles and before.get(name, value) != value
+        }
+
+    def _refuse(self, changed: dict[str, Any], problem: str, advice: str) -> None:
+        if listed := self._run.agree(self._list(changed)):
+            raise UsageError(f"{problem}: {listed}. {advice}")
+
+    def _list(self, changed: dict[str, Any]) -> str:
+        parts = [
+            f"{name} has changed from {_shown(before)} to {_shown(self._now[name].value)}"
+            for name, before in changed.items()
+        ]
+        more = [f"and {len(parts) - _NAMED} more"] if len(parts) > _NAMED else []
+        return "; ".join(parts[:_NAMED] + more)
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

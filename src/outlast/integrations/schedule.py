@@ -1,0 +1,37 @@
+"""When a callback's next checkpoint is due."""
+
+import time
+
+from outlast.core.values import Cadence
+from outlast.integrations.run import Run
+
+_AGREE_EVERY_S = 1.0
+
+
+class Schedule:
+    """All ranks ask at the same steps, and get the same answers."""
+
+    def __init__(self, run: Run, cadence: Cadence, step: int) -> None:
+        self._run, self._cadence = run, cadence
+        self.note_save(step)
+
+    def note_save(self, step: int) -> None:
+        self._saved_step = self._next_look = step
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self._cadence.seconds is None:
+            return crossed(self._saved_step, step, self._cadence.steps)
+        if step < self._next_look:
+            return False
+        # Rank 0's clock decides. Short steps would feel a collective in each.
+        spent_s = max(time.monotonic() - self._saved_at, 1e-9)
+        left_s = self._cadence.seconds - spent_s
+        steps = int(min(left_s, _AGREE_EVERY_S) / spent_s * (step - self._saved_step))
+        due, self._next_look = self._run.agree((left_s <= 0, step + steps))
+        return due
+
+
+def crossed(before: int, after: int, every: int | None) -> bool:
+    """A batch with several optimizers takes several steps."""
+    return bool(every and after // every > before // every)
