@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling all that is installed takes minutes. Python caches what is imported instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all check bench soak
+.PHONY: demo test test-all test-oldest check bench soak
 
 demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 examples/gpt.py --steps 24
@@ -13,6 +13,12 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(BIN)/python -m pytest -n 3 --dist worksteal
+
+# The frameworks' tests, with their oldest supported releases. ONLY narrows them, as pytest's -k.
+JOBS ?= 2
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n $(JOBS) \
+		-k "$(ONLY)" tests/test_frameworks.py tests/test_hugging_face.py tests/test_lightning.py
 
 check: .venv/installed
 	$(BIN)/ruff format --check .
@@ -42,4 +48,15 @@ soak-%: .venv/installed
 .venv-paddle: pyproject.toml
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --no-compile --editable . paddlepaddle==3.3.1 setuptools
+	touch $@
+
+# Only the frameworks are its own. It borrows torch, Outlast and all the rest from .venv.
+PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
+.venv-oldest/installed: Makefile .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	packages=$$($(@D)/bin/python $(PACKAGES)) && \
+	$(BIN)/pip install --quiet --no-compile --no-deps --target "$$packages" \
+		transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.17.1 \
+		accelerate==1.3.0 lightning==2.5.0.post0 pytorch_lightning==2.5.0.post0 && \
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$packages/borrowed.pth"
 	touch $@
