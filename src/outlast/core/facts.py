@@ -6,7 +6,7 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.core import records
+from outlast.core import elastic_flags, records
 from outlast.core.actions import (
     Close,
     Committed,
@@ -28,7 +28,6 @@ from outlast.core.gang import Gang
 from outlast.core.gathering import Gathering, Succession
 from outlast.core.group import Group
 from outlast.core.hangs import HangWatch
-from outlast.core.idle_flags import IdleFlags
 from outlast.core.inquest import Inquest
 from outlast.core.messages import (
     Declared,
@@ -93,7 +92,6 @@ class Facts:
         self._validations = Validations(self.context, catalog)
         self._gang = Gang(self.context, self._staffing, self._inquest, self._hangs, self._reports)
         self._stop: Ending | None = None  # What the latest drain would end the job with.
-        self._idle_flags = IdleFlags(self.context)
         self._stacks = Stacks(self.context)
         self._sampler = Sampler(self.context)
         parts = self._sampler, self._staffing, self._gathering, self._inquest, self.saves
@@ -256,7 +254,7 @@ class Facts:
         if self.group is not None:
             self.group.on_report(worker, report)
         else:
-            self._idle_flags.on_report(worker, report)
+            elastic_flags.on_report(context, worker, report)
             self._reports.on_report(worker, report)
 
     def _on_left(self, worker: Worker, left: Left) -> None:
@@ -324,8 +322,9 @@ class Facts:
                 self._replace(self.group, worker, failure)
         else:
             self._gang.on_exit(worker, failure)
-            if death.clean and not (context.roster.workers or self._inquest.declared):
-                self._idle_flags.on_finish(reporting=self._inquest.reporting)
+            plain = not (self._inquest.declared or self._inquest.reporting)
+            if plain and death.clean and not context.roster.workers:
+                elastic_flags.on_plain_end(context)
 
     def _replace(self, group: Group, worker: Worker, failure: Failure) -> None:
         context, node = self.context, worker.node

@@ -31,7 +31,6 @@ from outlast.worker.probe import heartbeat
 
 _FILE = "checkpoint.ckpt"
 _ADVICE = 'Set devices and num_nodes so that their product is that many, and strategy="ddp".'
-_DEFAULT_EVERY = "5m"
 _TRAINER_SETTINGS = {
     Role.APPLIED: (
         "accumulate_grad_batches gradient_clip_val gradient_clip_algorithm precision"
@@ -62,7 +61,7 @@ class LightningCallback(_Callback):  # type: ignore[misc]
     """
 
     def __init__(
-        self, *, checkpoint_every: int | str = _DEFAULT_EVERY, resume_after_early_stop: bool = False
+        self, *, checkpoint_every: int | str = "5m", resume_after_early_stop: bool = False
     ) -> None:
         try:
             self._cadence = flags.cadence(str(checkpoint_every))
@@ -208,7 +207,7 @@ class _Fit:
 
     def _choose_cadence(self) -> Cadence:
         flag = self._run.checkpoint_every
-        if flag and self._cadence not in (flag, flags.cadence(_DEFAULT_EVERY)):
+        if flag and self._cadence not in (flag, flags.cadence("5m")):
             self._run.warn(
                 "--checkpoint-every is used, and not LightningCallback's checkpoint_every"
             )

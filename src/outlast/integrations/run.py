@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ from outlast.core.report_messages import Logged
 from outlast.core.values import Cadence, Metrics
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.train import functions
-from outlast.train.checkpoint import Checkpoint
+from outlast.train.checkpoint import Checkpoint, stored
 from outlast.train.configs import CheckpointUploadMode
 from outlast.train.session import Request, Session
 from outlast.worker import link
@@ -119,7 +118,7 @@ class Run:
         folder = path = self.locate(entry)
         if is_url(path):
             folder = f"{self._scratch}/download/{entry.name}"
-            _read_together(lambda: self._leads_node and Checkpoint(path).to_directory(folder))
+            _read_together(lambda: self._leads_node and stored(path).to_directory(folder))
         if not os.path.exists(f"{folder}/{needed}"):
             raise UsageError(
                 f"{path} has no {needed}, so this callback did not save it and cannot resume from"
@@ -131,7 +130,7 @@ class Run:
         """Raises ``CheckpointError`` on all ranks if what ``fetch`` would not copy is damaged."""
         if not is_url(self._location):
             share = open_storage(self._location), entry.folder, self.rank, self.world_size
-            _read_together(lambda: folders.check(*share))
+            _read_together(lambda: folders.check(*share, heartbeat))
 
     def drop_download(self) -> None:
         if is_url(self._location):
@@ -250,15 +249,12 @@ def _gather(value: T) -> list[T]:
 
 
 def _read_together(read: Callable[[], object]) -> None:
-    """Each rank reads its share, which is no hang, and all raise what any has found."""
-    with ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(read)
-        while wait([reading], timeout=0.25).not_done:
-            heartbeat()
-    error = reading.exception()
-    if error is not None and not isinstance(error, CheckpointError):
-        raise error
-    own = None if error is None else (isinstance(error, Unreadable), str(error))
+    """Each rank reads its share, and all raise what any has found."""
+    own = None
+    try:
+        read()
+    except CheckpointError as error:
+        own = isinstance(error, Unreadable), str(error)
     for unreadable, problem in filter(None, _gather(own)):
         raise (Unreadable if unreadable else CheckpointError)(problem)
 

@@ -1,4 +1,4 @@
-"""A flag that can have no effect on a script is named, and ``--checkpoint-every`` as a time."""
+"""``--checkpoint-every`` and its kin, in a script without an ``@elastic`` function."""
 
 import time
 import types
@@ -16,22 +16,14 @@ REPORTS = """
             open(f"{folder}/weights", "w").close()
             train.report({"loss": 1}, train.Checkpoint(folder))
 """
-FLAGS = ["--checkpoint-every", 7, "--snapshot-every", "1s", "--keep", 2, "--validate", "os:stat"]
+FLAGS = ["--checkpoint-every", 7, "--regroup-timeout", 9, "--snapshot-every", "1s"]
 
 
-@pytest.mark.parametrize(
-    ("text", "flags", "idle"),
-    [
-        ("pass", [], []),
-        ("pass", FLAGS, ["--checkpoint-every", "--keep", "--snapshot-every", "--validate"]),
-        (REPORTS, FLAGS, ["--checkpoint-every", "--snapshot-every", "--validate"]),
-        (REPORTS, ["--keep", 2, "--score", "loss:min"], []),
-    ],
-    ids=["plain", "plain with flags", "reports with flags", "reports"],
-)
-def test_each_is_named_once(lab, text, flags, idle):
+@pytest.mark.parametrize("flags", [FLAGS, []], ids=["given", "left out"])
+@pytest.mark.parametrize("text", ["pass", REPORTS], ids=["plain", "reports"])
+def test_each_flag_without_effect_is_named_once(lab, text, flags):
     run = lab.run("--nproc-per-node", 2, *flags, lab.script(text))
-    assert sorted(line.split()[1] for line in run.said if "has no effect" in line) == idle
+    assert sorted(line.split()[1] for line in run.said if "no effect" in line) == flags[::2]
 
 
 @pytest.mark.parametrize("step_s", [0.01, 0.7, 25])

@@ -1,0 +1,40 @@
+"""The flags that steer an ``@elastic`` function, in a job that has none.
+
+A framework's callback follows ``--checkpoint-every``. For the rest, the user is told.
+"""
+
+from outlast.core.context import Context
+from outlast.core.messages import Report, SaveEvery
+from outlast.core.report_messages import Arrived, Enrolled
+from outlast.core.roster import Worker
+from outlast.core.values import Settings
+
+_DEFAULTS = Settings()
+
+
+def on_report(context: Context, worker: Worker, report: Report) -> None:
+    match report:
+        case Enrolled():
+            _warn_of_recovery_flags(context)
+            if _has_cadence(context.settings):
+                context.tell(worker, SaveEvery(context.settings.checkpoint_every))
+        case Arrived(step=None) if _has_cadence(context.settings):  # A callback's have a step.
+            context.warn("--checkpoint-every has no effect: this script saves by its own report()")
+
+
+def on_plain_end(context: Context) -> None:
+    """Until it ends, a script may yet come to use Outlast."""
+    _warn_of_recovery_flags(context)
+    if _has_cadence(context.settings):
+        context.warn("--checkpoint-every has no effect without an @elastic function or a callback")
+
+
+def _has_cadence(settings: Settings) -> bool:
+    return settings.checkpoint_every != _DEFAULTS.checkpoint_every
+
+
+def _warn_of_recovery_flags(context: Context) -> None:
+    if context.settings.snapshot_every is not None:
+        context.warn("--snapshot-every has no effect without an @elastic function")
+    if context.settings.regroup_timeout_s != _DEFAULTS.regroup_timeout_s:
+        context.warn("--regroup-timeout has no effect without an @elastic function")
