@@ -22,10 +22,10 @@ from outlast.errors import CheckpointError, UsageError
 from support.disk import Disk, PowerLoss
 
 
-def take_over(root, node="n"):
+def take_over(root, node="n", run_id="run"):
     journal = Journal(LocalStorage(str(root)))
     journal.refresh()
-    journal.append(Leader(run_id="run", node=node, host="h", pid=1, machine="", job="", lease_s=1))
+    journal.append(Leader(run_id=run_id, node=node, host="h", pid=1, machine="", job="", lease_s=1))
     ledger = Ledger(journal)
     return ledger, ledger.recover()
 
@@ -241,6 +241,28 @@ def test_a_checkpoint_that_is_not_the_runs_newest_is_named_and_left_alone(tmp_pa
     (root / "checkpoints/step-00000002/outlast.json").write_text("damaged")
     with pytest.raises(CheckpointError, match=f"does not list {old.folder}"):
         latest(root)
+
+
+def test_another_runs_checkpoint_does_not_take_the_place_of_a_runs_own(tmp_path):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    save(ours, take_over(ours)[0], 1, 1)
+    entry = save(theirs, take_over(theirs, run_id="another")[0], 7, 7)
+    shutil.copytree(theirs / entry.folder, ours / entry.folder)
+    with pytest.warns(UserWarning, match=f"does not list {entry.folder}"):
+        assert latest(ours) == (1, 1)
+    assert take_over(ours)[1].latest().step == 1
+
+
+def test_two_runs_cannot_link_to_one_folder_of_checkpoints(tmp_path):
+    (tmp_path / "big").mkdir()
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "checkpoints").symlink_to(tmp_path / "big")
+    save(tmp_path / "one", take_over(tmp_path / "one")[0], 7, 7)
+    with pytest.raises(UsageError, match="each would delete the other's"):
+        take_over(tmp_path / "two", run_id="another")
+    shutil.rmtree(tmp_path / "one")
+    assert take_over(tmp_path / "two", run_id="another")[1].latest().step == 7
 
 
 def test_a_deposed_leader_can_neither_commit_nor_delete(tmp_path):

@@ -108,6 +108,7 @@ class Journal:
         self.length = 0
         self.term = 0
         self.leader: Leader | None = None
+        self.run_id = ""  # Unless the first record is lost.
         self.leaders: dict[int, str] = {}  # The node of each term.
         self.resigned: Resigned | None = None
         self.endings: dict[str, Resigned] = {}  # By launch.
@@ -228,6 +229,7 @@ class Journal:
             case Leader():
                 self.leader, self.term, self.resigned = record, self.length, None
                 self.leaders[self.term] = record.node
+                self.run_id = record.run_id if self.term == 1 else self.run_id
                 self.recipe = record.recipe or self.recipe
             case Resigned():
                 self.resigned = record

@@ -5,6 +5,7 @@ leaves work that the next leader completes, and a deposed leader is stopped befo
 """
 
 import itertools
+import os
 import re
 from collections.abc import Container
 
@@ -13,7 +14,7 @@ from outlast.checkpoints.journal import Amended, Committed, Deleted, Journal, Re
 from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, OWN_NAMES, STAGING, may_hold_checkpoint
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
 from outlast.checkpoints.storage import open_storage
-from outlast.checkpoints.strays import Strays, find_strays
+from outlast.checkpoints.strays import Strays, find_strays, require_own_checkpoints
 from outlast.core.catalog import Catalog, Entry
 from outlast.core.values import FileSum
 from outlast.errors import CheckpointError
@@ -43,6 +44,8 @@ class Ledger:
         for deleted in journal.deleted.values():
             self._remove(deleted)
         strays = find_strays(journal)
+        for other in strays.run_dirs:
+            require_own_checkpoints(storage.location, other)
         self.remarks = strays.remarks(journal)
         for entry in strays.adopted:
             journal.append(Committed(entry, entry.folder, rejected=strays.outdated))
@@ -92,7 +95,10 @@ class Ledger:
         for name, file in files.items():  # Proves that every node wrote to the folder that we see.
             if storage.size(f"{staged}/{name}") != file.size:
                 raise OSError(f"{storage.locate(f'{staged}/{name}')} has the wrong size")
-        write_manifest(storage, staged, entry, files)
+        leader, linked = self._journal.leader, os.path.islink(storage.locate(CHECKPOINTS))
+        run_id, run_dir = leader.run_id if leader else "", storage.locate("") * linked
+        run_dir = run_dir.encode(errors="replace").decode()
+        write_manifest(storage, staged, entry, files, run_id=run_id, run_dir=run_dir)
         displaces = staged != entry.folder and storage.exists(entry.folder)
         record = Committed(entry, staged, displaces, rejected)
         self._journal.append(record)

@@ -30,13 +30,23 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     finite: bool
     metrics: Metrics
     files: dict[str, FileSum]
+    run_id: str = ""
+    run_dir: str = ""  # Only if its checkpoints/ is a link, which another run's may share.
 
     def entry(self, folder: str) -> Entry:
         name = self.name if self.kind == "state" else folder_name(folder)
         return Entry(name, self.step, self.attempt, folder, self.metrics, self.finite, self.kind)
 
 
-def write_manifest(storage: Storage, folder: str, entry: Entry, files: dict[str, FileSum]) -> None:
+def write_manifest(
+    storage: Storage,
+    folder: str,
+    entry: Entry,
+    files: dict[str, FileSum],
+    *,
+    run_id: str = "",
+    run_dir: str = "",
+) -> None:
     manifest = Manifest(
         kind=entry.kind,
         name=entry.name,
@@ -45,6 +55,8 @@ def write_manifest(storage: Storage, folder: str, entry: Entry, files: dict[str,
         finite=entry.finite,
         metrics=entry.metrics,
         files=dict(sorted(files.items())),
+        run_id=run_id,
+        run_dir=run_dir,
     )
     storage.replace(f"{folder}/{MANIFEST}", sealed.seal(manifest))
 

@@ -4,13 +4,15 @@ A copy of a live run lacks the last records, and records can be damaged. A manif
 once all the files are, so a folder that has one is a checkpoint whatever the journal says.
 """
 
+import contextlib
+import os
 from dataclasses import dataclass, field
 
 from outlast.checkpoints.journal import Journal
 from outlast.checkpoints.layout import CHECKPOINTS, may_hold_checkpoint, term_of_temporary
-from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, Manifest
 from outlast.core.catalog import Entry, folder_name
-from outlast.errors import CheckpointError, Unreadable
+from outlast.errors import CheckpointError, Unreadable, UsageError
 
 
 @dataclass
@@ -19,6 +21,7 @@ class Strays:
     outdated: list[str] = field(default_factory=list)  # Listed, and deleted by a lost record.
     unused: list[Entry] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # By folder: why.
+    run_dirs: set[str] = field(default_factory=set)  # That saved them here through a link.
 
     def remarks(self, journal: Journal, *, after_step: int = -1) -> list[str]:
         """What a user should know of them. Unused ones count only if they are past that step."""
@@ -31,8 +34,8 @@ class Strays:
         if unused := [entry for entry in self.unused if entry.step > after_step]:
             remarks.append(
                 f"the journal in {journal.storage.location} does not list {_names(unused)}: older"
-                " than one that it does, renamed, or once found damaged. To train from one, copy"
-                f" it into the {CHECKPOINTS}/ of an empty run folder"
+                " than one that it does, renamed, another run's, or once found damaged. To train"
+                f" from one, copy it into the {CHECKPOINTS}/ of an empty run folder"
             )
         return remarks
 
@@ -42,7 +45,7 @@ def find_strays(journal: Journal) -> Strays:
     storage, strays = journal.storage, Strays()
     listed = {entry.folder for entry in journal.entries.values()}
     inside = [f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)]
-    found: list[tuple[Entry, bool]] = []
+    found: list[tuple[Entry, Manifest, bool]] = []
     for folder in sorted({*inside, *storage.names("")} - listed):
         if not may_hold_checkpoint(folder) or term_of_temporary(folder) is not None:
             continue
@@ -57,7 +60,7 @@ def find_strays(journal: Journal) -> Strays:
         own_name = manifest.name in (name, name.rpartition(".")[0] * (manifest.kind == "state"))
         doomed = journal.deleted.get(folder)
         if (own_name or folder in inside) and not (doomed and doomed.attempt == manifest.attempt):
-            found.append((manifest.entry(folder), own_name))
+            found.append((manifest.entry(folder), manifest, own_name))
     if not found:
         return strays
     there = {
@@ -67,8 +70,14 @@ def find_strays(journal: Journal) -> Strays:
     }
     newest = max((entry.step for entry in there.values() if entry.finite), default=-1)
     seeding = not _has_had_checkpoints(journal)  # Then a user has put them there, by any name.
-    for entry, own_name in sorted(found, key=lambda each: each[0].step):
-        fit = (own_name or seeding) and (entry.folder, entry.attempt) not in journal.written_off
+    lineage = {"", journal.run_id}
+    for entry in list(there.values())[-1:]:  # Of the run that this one was started from, perhaps.
+        with contextlib.suppress(CheckpointError):
+            lineage.add(CheckpointReader(storage, journal.folder_of(entry)).manifest.run_id)
+    strays.run_dirs = {manifest.run_dir for _, manifest, _ in found if manifest.run_dir}
+    for entry, manifest, own_name in sorted(found, key=lambda each: each[0].step):
+        ours = own_name and (manifest.run_id in lineage or not journal.run_id)
+        fit = (ours or seeding) and (entry.folder, entry.attempt) not in journal.written_off
         new = entry.step > newest and entry.name not in there
         (strays.adopted if fit and new else strays.unused).append(entry)
     if strays.adopted:
@@ -78,6 +87,20 @@ def find_strays(journal: Journal) -> Strays:
             if not storage.names(journal.folder_of(entry))
         ]
     return strays
+
+
+def require_own_checkpoints(run_dir: str, other: str) -> None:
+    """Refuses a run whose ``checkpoints/`` is, through a link, also that other run's."""
+    try:
+        shared = os.path.samefile(f"{run_dir}/{CHECKPOINTS}", f"{other}/{CHECKPOINTS}")
+        shared = shared and not os.path.samefile(run_dir, other)
+    except OSError:
+        return
+    if shared:
+        raise UsageError(
+            f"{run_dir}/{CHECKPOINTS} is also the {CHECKPOINTS}/ of the run in {other}, so each"
+            " would delete the other's. Give each a folder of its own."
+        )
 
 
 def _has_had_checkpoints(journal: Journal) -> bool:

@@ -138,11 +138,11 @@ def main(argv: list[str]) -> int:
             f"\n{'Paddle' if paddle else 'torchrun'}'s flags:", *parsing.describe(theirs), sep="\n"
         )
         return 0
-    from outlast.agent import console, node
+    from outlast.agent import node, voice
     from outlast.worker import tracing
 
     def warn(text: str) -> None:
-        console.write(2, console.line(f"WARNING: {text}"))
+        voice.say(f"WARNING: {text}")
 
     # A drill's runs are no business of the scheduler's: one must never requeue the allocation.
     scheduled = tracing.VARIABLE not in os.environ

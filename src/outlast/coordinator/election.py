@@ -12,6 +12,7 @@ import msgspec
 
 from outlast.checkpoints.journal import Fenced, Gone, Journal, Leader, Recipe, Resigned
 from outlast.checkpoints.storage import open_storage
+from outlast.checkpoints.strays import require_own_checkpoints
 from outlast.coordinator import recipes
 from outlast.coordinator.etcd import EtcdSeat
 from outlast.coordinator.handshake import Welcome
@@ -229,8 +230,9 @@ class Election:
                 return Over(ExitCode.USAGE, refusal)
             if journal.finished_at:
                 return Over(ExitCode.FINISHED, recipes.finished(journal, self._recipe))
-        refusal = recipes.shared_checkpoints(journal, self._recipe)
-        return Over(ExitCode.USAGE, refusal) if refusal else None
+        if journal.recipe is not None and journal.entries:  # This may be a copy of that folder.
+            require_own_checkpoints(journal.storage.location, journal.recipe.run_dir)
+        return None
 
     def _over(self, journal: Journal) -> Over | None:
         if not self.has_served:

@@ -10,7 +10,6 @@ import msgspec
 import xxhash
 
 from outlast.checkpoints.journal import Journal, Recipe
-from outlast.checkpoints.layout import CHECKPOINTS
 
 _HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)(_|$)")
@@ -132,21 +131,6 @@ def remarks(journal: Journal, ours: Recipe) -> list[str]:
     if settings:
         said.append(f"since the run began, {'; '.join(settings)}. The new settings hold")
     return said
-
-
-def shared_checkpoints(journal: Journal, ours: Recipe) -> str | None:
-    """Why a copy of a run cannot go on: its ``checkpoints/`` is a link to the original's."""
-    if journal.recipe is None or not journal.entries:
-        return None
-    here, there = ours.run_dir, journal.recipe.run_dir
-    with contextlib.suppress(OSError):
-        same = os.path.samefile(f"{here}/{CHECKPOINTS}", f"{there}/{CHECKPOINTS}")
-        if same and not os.path.samefile(here, there):
-            return (
-                f"{here} is a copy of the run in {there}, and their {CHECKPOINTS}/ is one folder,"
-                " so each would delete the other's. Give this one a copy of that folder too."
-            )
-    return None
 
 
 def _command_differences(theirs: Recipe, ours: Recipe) -> list[str]:
