@@ -364,10 +364,9 @@ def test_workers_of_a_background_job_hear_the_signals_that_it_ignores(lab, impor
     assert lab.notes("saved")
 
 
-def test_flags_that_can_have_no_effect_are_named(lab):
-    flags = "--bare", "--hang-timeout", 5, "--numa-binding", "node", "--logs-specs", "default"
-    warned = [line.split()[1] for line in lab.run(*flags, "true").said if "no effect" in line]
-    assert warned == ["--numa-binding", "--hang-timeout"]
+def test_a_hang_timeout_is_not_silently_lost_on_a_bare_script(lab):
+    run = lab.run("--bare", "--hang-timeout", 5, lab.script(""))
+    assert "WARNING: --hang-timeout has no effect with --bare" in run.said
 
 
 def test_an_emptied_checkpoint_argument_of_its_own_is_refused(lab):

@@ -56,7 +56,6 @@ class Launch:
     interrupts_to_kill: int = 2
     reword: Callable[[str], str] = str  # For each of the agent's own lines.
     indispensable: bool = False  # If this node leaves, the whole job stops.
-    warnings: tuple[str, ...] = ()  # Of settings that can have no effect.
     cannot_save: str = ""  # Why a job that saves checkpoints must be refused.
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     store_port: int = 0  # The port that rank 0 of a plain script is to serve; 0 for any.

@@ -126,8 +126,6 @@ class Agent:
         self._scans = Errands("outlast-scan")
         if launch.preload and self._outlook.modules:
             self._forks.send(Preload(self._outlook.modules, path))
-        for warning in launch.warnings:
-            self._say(f"WARNING: {warning}")
         if launch.settings.hang_timeout_s and not launch.launcher.ranked:
             self._say("WARNING: --hang-timeout has no effect with --bare")
         elif launch.settings.hang_timeout_s and program.kind == "command":

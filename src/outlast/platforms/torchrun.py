@@ -26,13 +26,6 @@ from outlast.platforms import devices, flags, programs, resuming
 
 _SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
-# Flags with no effect, whose effect under torchrun a user would miss.
-_MISSED = {
-    "numa_binding": "--numa-binding has no effect: to bind workers, use numactl under --no-python",
-    "logs_specs": "--logs-specs has no effect: the logs are laid out as by torchrun's default",
-    "event_log_handler": "--event-log-handler has no effect: events go to the run's events.jsonl",
-}
-_UNASKED = (None, "", "null", "default")
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
 
@@ -99,7 +92,6 @@ def launch(given: dict[str, Any], argv: list[str], settings: Settings, base: Ren
         stop_signals=tuple(given["signals_to_handle"]),
         store_port=0 if several or standalone or backend.startswith("etcd") else port or 0,
         store_port_flag=flag,
-        warnings=tuple(text for key, text in _MISSED.items() if given[key] not in _UNASKED),
     )
 
 
