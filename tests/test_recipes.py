@@ -173,7 +173,7 @@ MISTYPED = ["s3:/b/x", "s3:b", "s3//b", "S3://b", "s3:///b", "s3://", "gcs:/b", 
 def test_a_mistyped_url_never_becomes_a_folder(project, location, capfd):
     before = sorted(project.iterdir())
     for flag in ("--run-dir", "--checkpoint-dir", "--log-dir"):
-        with pytest.raises(UsageError, match=r"put \./ in front"):
+        with pytest.raises(UsageError, match=rf"^{flag}: {location}[: ].* put \./ in front"):
             run.prepare([flag, location, "train.py"])
     for command in ("status", "stop", "timeline -o a.html", "verify"):
         assert main.main([*command.split(), location]) == 2

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import outlast
+from support.bucket import Bucket
 from support.cluster import numbers
 from support.runs import SCRIPTS
 
@@ -59,6 +60,31 @@ def test_an_elastic_run_whose_folder_is_moved_saves_there_and_loses_no_step(lab)
     assert step >= lab.notes("took")[-1]["step"]
     assert said[-1].endswith(f"With that as --run-dir, it resumes from step-{step:08d}.")
     assert not lab.run_dir.exists()
+
+
+@pytest.mark.long
+def test_all_nodes_save_into_a_folder_that_is_moved(cluster, lab):
+    cluster.start("ab", "1:2", *numbers(last=4010, slow=0.05))
+    lab.wait_for_notes("took", 6)
+    lab.run_dir.rename(lab.folder / "moved")
+    cluster.exit("ab", 1)
+    assert all("has been moved" in node.said[-1] for node in cluster.nodes.values())
+    assert outlast.load(lab.folder / "moved")["step"] >= lab.notes("took")[-1]["step"]
+    assert not lab.run_dir.exists()
+
+
+@pytest.mark.long
+def test_a_run_whose_objects_are_deleted_ends(lab):
+    bucket = Bucket(lab)
+    options = {"prefix": bucket.prefix, "env": bucket.environment, "run_dir": "s3://runs/one"}
+    run = lab.start(*numbers(last=4010, slow=0.5), **options)
+    lab.wait_for_notes("took")
+    bucket.call(
+        "[obstore.delete(store, item['path']) for item in obstore.list(store, 'one').collect()]"
+    )
+    assert "s3://runs/one has been deleted" in run.exits(1).said[-1]
+    assert not bucket.folders("one/checkpoints")
+    bucket.close()
 
 
 def test_a_plain_script_outlives_the_folder_of_its_logs(lab):

@@ -45,6 +45,8 @@ def read(parse: Callable[[str], Any], text: str, source: str) -> Any:
     """Raises ``UsageError``, which names the text's ``source``."""
     try:
         return parse(text)
+    except UsageError as error:  # It is a whole sentence.
+        raise UsageError(f"{source}: {error}") from None
     except ValueError as error:
         raise UsageError(f"{source}: {text[:200]!r} is not {error}") from None
 
