@@ -10,6 +10,7 @@ from support.frameworks import QUIET, TORCHRUN, first_steps, history
 from support.runs import free_port
 
 TWO = ["--nproc-per-node", 2]
+ON_CPU = {"ACCELERATE_TORCH_DEVICE": "cpu"}  # By itself, transformers 4 cannot resume on "cpu:0".
 OPENING = """
 import argparse, os, sys, torch, kit
 preloaded = "transformers" in vars(sys)["modules"]  # Spelt so that the scan has no doubt.
@@ -92,7 +93,7 @@ def test_an_unchanged_script_resumes_after_a_kill_and_trains_as_under_torchrun(l
         *TORCHRUN, "--master-port", free_port(), *TWO, script, env=QUIET | {"TAG": "c"}
     )
     flags = ["--max-restarts", 1, "--checkpoint-dir", "out"]
-    lab.run(*TWO, *flags, script, "--resume=${checkpoint}", env=QUIET)
+    lab.run(*TWO, *flags, script, "--resume=${checkpoint}", env=QUIET | ON_CPU)
     calm.exits()
     assert lab.notes("fault")
     assert first_steps(lab) == [1, 3]

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerCallback
 
 from outlast.core.catalog import Wish
@@ -104,6 +105,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         if args.save_only_model:
             raise UsageError("a run cannot resume without the optimizer: unset save_only_model")
         _retire_jit_checkpoints(trainer)
+        _load_onto_numbered_cpus()
         self._run = run.Run(args.world_size, _ADVICE, args.output_dir)
         self._run.claim()
         self._recipe = Recipe(self._run)
@@ -279,3 +281,11 @@ def _retire_jit_checkpoints(trainer: Trainer) -> None:
         if manager := getattr(callback, "jit_manager", None):
             trainer.remove_callback(callback)
             signal.signal(signal.SIGTERM, manager._original_sigterm_handler)
+
+
+@functools.cache
+def _load_onto_numbered_cpus() -> None:
+    """On several CPU workers, transformers 4 loads the optimizer to ``cpu:0``, unknown to torch."""
+    torch.serialization.register_package(
+        11, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
+    )
