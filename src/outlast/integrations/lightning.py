@@ -29,6 +29,7 @@ from outlast.platforms import flags
 from outlast.requirements import require_supported
 from outlast.worker.probe import heartbeat
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _FILE = "checkpoint.ckpt"
 _ADVICE = 'Set devices and num_nodes so that their product is that many, and strategy="ddp".'
 _TRAINER_SETTINGS = {
@@ -40,11 +41,14 @@ _TRAINER_SETTINGS = {
 }
 
 
+def _imported() -> list[str]:
+    return [name for name in _PACKAGES if name in sys.modules]
+
+
 def _package() -> str:
-    """The one that the script has imported. Either one's Trainer takes the other's callbacks."""
-    names = ["lightning.pytorch", "pytorch_lightning"]
-    installed = [name for name in names if importlib.util.find_spec(name.partition(".")[0])]
-    return next((name for name in names if name in sys.modules), installed[0])
+    """The one that the script has imported, if it has yet."""
+    installed = [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    return [*_imported(), *installed][0]
 
 
 _Callback: Any = importlib.import_module(_package()).Callback
@@ -69,6 +73,8 @@ class LightningCallback(_Callback):  # type: ignore[misc]
             raise UsageError(f"checkpoint_every is {error}, not {checkpoint_every!r}") from None
         self._trains_on = resume_after_early_stop
         self._fit: _Fit | None = None
+        # The script may have imported the other package since. In 2.5, each takes only its own.
+        LightningCallback.__bases__ = tuple(sys.modules[name].Callback for name in _imported())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and run.is_there() and not trainer.fast_dev_run:
@@ -120,7 +126,7 @@ class _Fit:
         # Lightning's handlers start a collective in the middle of whatever a rank is doing.
         trainer._signal_connector.register_signal_handlers = lambda: None
         self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
-        self._wrap(trainer._checkpoint_connector, "restore_training_state", self._load_optimizers)
+        self._wrap(trainer.strategy, "setup", self._note_optimizers)
         self._wrap(trainer.fit_loop, "run", self._before_training)
         self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._position.note_opening)
 
@@ -183,11 +189,11 @@ class _Fit:
         self._recipe.add(_settings_of(self._trainer))
         load(path, **options)
 
-    def _load_optimizers(self, load: Callable[[], None]) -> None:
-        trainer = self._trainer
+    def _note_optimizers(self, make: Callable[[Any], None], trainer: Any) -> None:
+        """Right away: a finetuning callback soon gives them the checkpoint's groups."""
+        make(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._recipe.add(settings.of_optimizers(trainer.optimizers, schedulers))
-        load()
 
     def _before_training(self, train: Callable[[], None]) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop
