@@ -1,5 +1,6 @@
 """What a run was launched with, beside a later launch; and settings that can have no effect."""
 
+import os
 import shlex
 import shutil
 
@@ -164,6 +165,20 @@ def test_a_finished_script_runs_again_but_another_does_not(lab):
     output = lab.run("--reopen", "--validate-timeout", 1, script, "--alpha", 16).output
     assert "WARNING: --validate-timeout has no effect without --validate" in output
     assert "--alpha was 8 and is 16" in lab.events("warned")[0]["text"]
+
+
+def test_a_trainer_says_how_its_config_has_changed(notebook):
+    def function(config):
+        os.makedirs("saved", exist_ok=True)
+        train.report({}, train.Checkpoint.from_directory("saved"))
+
+    for rate, token in ((0.1, "hunter-a"), (0.1, "hunter-b"), (0.2, "hunter-b")):
+        config = {"optimizer": {"lr": rate, "betas": (0.9, 0.99)}, "hf_token": token, "x": object()}
+        run_config = train.RunConfig("run", notebook.folder)
+        train.DataParallelTrainer(function, train_loop_config=config, run_config=run_config).fit()
+    (warned,) = notebook.events("warned")
+    assert "began with: config.optimizer.lr was 0.1 and is 0.2. The new" in warned["text"]
+    assert not any(b"hunter" in path.read_bytes() for path in notebook.run_dir.glob("journal/*"))
 
 
 MISTYPED = ["s3:/b/x", "s3:b", "s3//b", "S3://b", "s3:///b", "s3://", "gcs:/b", "hdfs:/b", "x://b"]

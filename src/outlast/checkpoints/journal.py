@@ -27,9 +27,10 @@ class Gone(OSError):
 
 
 class Recipe(Value, kw_only=True):
-    """What a launch was asked to run. A trainer's has no program."""
+    """What a launch was asked to run."""
 
     program: str = ""  # As it was typed.
+    is_function: bool = False  # A trainer's, whose config stands for the arguments.
     path: str = ""  # The program's file, and the hash of that.
     digest: str = ""
     arguments: dict[str, list[str]] = {}  # The values by flag; under "", those that follow none.

@@ -14,7 +14,7 @@ from outlast.checkpoints.journal import Journal, Recipe
 _HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)(_|$)")
 _SECRET_ARGUMENT = re.compile(
-    r"(^-*|(hf|hub|auth|access|api|wandb)[-_.]?)token$|(api|access|secret|wandb)[-_.]?key$"
+    r"(^-*|\.|(hf|hub|auth|access|api|wandb)[-_.]?)token$|(api|access|secret|wandb)[-_.]?key$"
     r"|(secret|password|passwd)$",
     re.IGNORECASE,
 )
@@ -86,7 +86,7 @@ def _storable(text: str) -> str:
 
 def refusal(journal: Journal, ours: Recipe, *, by_arguments: bool = True) -> str | None:
     """Why this command may not run in a folder whose run has finished."""
-    if not journal.has_finished or not journal.finishers or not ours.program:
+    if not journal.has_finished or not journal.finishers or ours.is_function:
         return None
     if not by_arguments and any(_is_same_program(theirs, ours) for theirs in journal.finishers):
         return None
@@ -114,7 +114,7 @@ def remarks(journal: Journal, ours: Recipe) -> list[str]:
     first = journal.first_recipe
     if first is None:
         return []
-    command = _command_differences(first, ours) if ours.program else []
+    command = _command_differences(first, ours)
     if _was_edited(first, ours):
         command.append(f"{ours.program} has been edited")
     settings = [
@@ -135,8 +135,10 @@ def remarks(journal: Journal, ours: Recipe) -> list[str]:
 
 def _command_differences(theirs: Recipe, ours: Recipe) -> list[str]:
     if not _is_same_program(theirs, ours):
-        was, now = (r.path or r.program or "a trainer's function" for r in (theirs, ours))
-        return [f"the script was {was} and is {now}"]
+        what = "function" if ours.is_function else "script"
+        return [
+            f"the {what} was {theirs.path or theirs.program} and is {ours.path or ours.program}"
+        ]
     differences = []
     for name in theirs.arguments | ours.arguments:
         before, after = theirs.arguments.get(name), ours.arguments.get(name)

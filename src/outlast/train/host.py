@@ -8,8 +8,8 @@ import msgspec
 
 from outlast import processes
 from outlast.agent import node
-from outlast.checkpoints.journal import Recipe
 from outlast.cli import run
+from outlast.coordinator import recipes
 from outlast.core.messages import Dismiss
 from outlast.core.values import ExitCode, Validation
 from outlast.errors import OutlastError, UsageError
@@ -28,9 +28,12 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
     try:
         launch = run.prepare([*assignment.flags, "-m", "outlast.train.entry", work, news, value])
         settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
+        # The command above is ours and not the user's, and its arguments differ each time.
+        recipe = recipes.describe(
+            assignment.command, launch.rendezvous.recipe.settings, module=True
+        )
         launch = dataclasses.replace(
-            # The command is ours and not the user's, and its arguments differ each time.
-            amend(launch, recipe=Recipe(settings=launch.rendezvous.recipe.settings)),
+            amend(launch, recipe=msgspec.structs.replace(recipe, is_function=True)),
             settings=settings,
             modules=assignment.modules,
             interrupts_to_kill=1,

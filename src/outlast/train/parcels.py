@@ -51,6 +51,7 @@ class Assignment(Value):
     validation_timeout_s: float | None = None
     validation_retries: int | None = None  # None with no validator.
     max_workers: int | None = None  # Of all nodes, where there may be several.
+    command: list[str] = []  # What the run records of the function and its config.
 
 
 class Began(Message):

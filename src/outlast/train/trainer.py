@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from outlast.core.values import ExitCode, Score
 from outlast.errors import CheckpointError, Stop, UsageError
-from outlast.train import engines, functions, parcels, running
+from outlast.train import engines, functions, parcels, recipe, running
 from outlast.train.agents import Outcome
 from outlast.train.configs import (
     CheckpointConfig,
@@ -148,6 +148,7 @@ class DataParallelTrainer:
             (self.run_config.worker_runtime_env or {}).get("env_vars") or {},
             validation.task_config.timeout_s if validation and validation.task_config else None,
             validation.max_retries if validation else None,
+            command=recipe.as_command(self.train_loop_per_worker, self.train_loop_config),
         )
 
     def _uses_torch(self, work: Work) -> bool:
