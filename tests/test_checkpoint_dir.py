@@ -7,6 +7,7 @@ import pytest
 
 from outlast import UsageError
 from outlast.platforms import resuming
+from support.foreign import save, weights
 from support.saves import SAVER, plant
 
 RESUME = "--resume=${checkpoint}"
@@ -67,6 +68,27 @@ def test_the_path_reaches_the_script_as_it_is(lab, form):
     lab.allow("end")
     lab.run(*form, "--checkpoint-dir", os.path.dirname(path), SAVER, RESUME)
     assert lab.notes("up")[0]["argv"] == [f"--resume={path}"]
+
+
+def test_a_save_of_accelerates_needs_a_random_state_for_each_worker(lab):
+    def resumed(workers, code=0):
+        run = lab.run("--reopen", "--nproc-per-node", workers, *FLAGS, SAVER, RESUME, code=code)
+        return run.output
+
+    def plant_ranks(step, ranks):
+        for name in ["pytorch_model.bin", "optimizer.bin"] + [
+            f"random_states_{rank}.pkl" for rank in range(ranks)
+        ]:
+            save(weights(), lab.folder / f"saves/step_{step}" / name)
+
+    lab.allow("end")
+    plant_ranks(4, 1)
+    assert "random_states_1.pkl is missing, and the job has 2 workers" in resumed(2, code=1)
+    plant_ranks(2, 2)
+    assert "saves/step_2, which verifies" in resumed(2)
+    assert "saves/step_4, which verifies" in resumed(1)
+    plant_ranks(6, 1)
+    assert "has the random states of 1 rank, and the job has 2" in resumed(2)
 
 
 def test_with_checkpoints_and_none_good_it_refuses_to_start_over(lab):

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from outlast.checkpoints.formats.inspection import Workers
 from outlast.checkpoints.inventory import Inventory
 from outlast.checkpoints.storage import is_url
 from outlast.checkpoints.verification import newest_good
@@ -114,9 +115,10 @@ class Surveyor:
         self._at_first_launch = self._at_first_launch or self._latest
         if not self._settings.passes_checkpoint:
             return Surveyed(survey)
-        path, reasons = newest_good(self._folder, self._progress)
+        workers, warnings = Workers(survey.min_workers, survey.workers), list[str]()
+        path, reasons = newest_good(self._folder, self._progress, workers, warnings.append)
         if path is not None or not reasons:
-            return Surveyed(survey, path, tuple(reasons))
+            return Surveyed(survey, path, tuple(reasons), warnings=tuple(warnings))
         problem = (
             f"{self._folder} has checkpoints, but none that is good, and the script will not be"
             " started over silently. Restore one from a backup, or move them away to start over."

@@ -79,6 +79,7 @@ class Surveyed:
     passed_over: tuple[str, ...] = ()  # Newer ones, each with its damage.
     problem: str | None = None
     fruitless: bool = False  # After a stop: nothing has been saved since the first launch.
+    warnings: tuple[str, ...] = ()  # What the checkpoint lacks, though it is whole.
 
 
 Event = (
@@ -179,6 +180,8 @@ class Survey:
     """Verify in ``--checkpoint-dir``: what a launch should resume from, or what a stop saved."""
 
     occasion: Literal["launch", "stop"]
+    min_workers: int = 1
+    workers: int | None = None  # Of this launch, unless its command is a launcher itself.
 
 
 Action = (

@@ -26,12 +26,16 @@ class ScriptSaves:
         context = self._context
         if context.settings.checkpoint_dir is None:
             return True
-        answer = self._consult(Survey("launch"))
+        joins = [node.join for node in context.roster.nodes.values()][: context.settings.max_nodes]
+        workers = sum(join.workers for join in joins) if all(j.probed for j in joins) else None
+        answer = self._consult(Survey("launch", context.min_workers, workers))
         if answer is None:
             return False
         self._asked = self._answer = None  # The next launch chooses anew.
         for reason in answer.passed_over:
             context.log(Waiting(f"WARNING: passing over {reason}"))
+        for text in answer.warnings:
+            context.warn(text)
         if answer.problem is not None:
             context.end(Ending(ExitCode.FAILED, answer.problem))
             return False
