@@ -16,7 +16,7 @@ REPORTS = """
             open(f"{folder}/weights", "w").close()
             train.report({"loss": 1}, train.Checkpoint(folder))
 """
-FLAGS = ["--checkpoint-every", 7, "--regroup-timeout", 9, "--snapshot-every", "1s"]
+FLAGS = ["--checkpoint-every", "5m", "--regroup-timeout", 9, "--snapshot-every", "1s"]
 
 
 @pytest.mark.parametrize("flags", [FLAGS, []], ids=["given", "left out"])

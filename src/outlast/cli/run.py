@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from outlast.checkpoints.storage import is_url, open_storage
 from outlast.cli import parsing
 from outlast.core.values import Cadence, Score, Settings, Validation
@@ -168,6 +170,9 @@ def prepare(
     build = functools.partial(_launch, command=command, paddle=paddle)
     named = parsing.named([*theirs, *FLAGS], found)
     launch = schedulers.launch(Given(given, named, command, build)) if scheduled else build(given)
+    if "checkpoint_every" in named:
+        settings = msgspec.structs.replace(launch.settings, checkpoint_every_given=True)
+        launch = dataclasses.replace(launch, settings=settings)
     for line in idle_flags.find([*theirs, *FLAGS], given, named, launch):
         warn(line)
     return launch

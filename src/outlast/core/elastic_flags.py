@@ -16,21 +16,19 @@ def on_report(context: Context, worker: Worker, report: Report) -> None:
     match report:
         case Enrolled():
             _warn_of_recovery_flags(context)
-            if _has_cadence(context.settings):
+            if context.settings.checkpoint_every_given:
                 context.tell(worker, SaveEvery(context.settings.checkpoint_every))
-        case Arrived(step=None) if _has_cadence(context.settings):  # A callback's have a step.
+        case Arrived(step=None) if (
+            context.settings.checkpoint_every_given
+        ):  # A callback's have a step.
             context.warn("--checkpoint-every has no effect: this script saves by its own report()")
 
 
 def on_plain_end(context: Context) -> None:
     """Until it ends, a script may yet come to use Outlast."""
     _warn_of_recovery_flags(context)
-    if _has_cadence(context.settings):
+    if context.settings.checkpoint_every_given:
         context.warn("--checkpoint-every has no effect without an @elastic function or a callback")
-
-
-def _has_cadence(settings: Settings) -> bool:
-    return settings.checkpoint_every != _DEFAULTS.checkpoint_every
 
 
 def _warn_of_recovery_flags(context: Context) -> None:

@@ -73,6 +73,7 @@ class Settings(Value, kw_only=True):
     max_workers: int | None = None  # Set where a job is sized in workers, on any number of nodes.
     max_restarts: int | None = None
     checkpoint_every: Cadence = Cadence(seconds=300)
+    checkpoint_every_given: bool = False  # A framework's callback follows it only then.
     snapshot_every: Cadence | None = None
     keep: int | None = None
     score: Score | None = None
