@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from outlast.checkpoints.ledger import OWN_NAMES
+from outlast.checkpoints.layout import OWN_NAMES
 from outlast.cli import drill, main, run
 from outlast.platforms import paddle_flags, torchrun_flags
 from outlast.stopping.order import Outcome

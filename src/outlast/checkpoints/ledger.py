@@ -11,15 +11,13 @@ from collections.abc import Container
 
 from outlast.checkpoints import folders, layout
 from outlast.checkpoints.journal import Amended, Committed, Deleted, Journal, Reserved
-from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, OWN_NAMES, STAGING, may_hold_checkpoint
+from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, STAGING, may_hold_checkpoint
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
 from outlast.checkpoints.storage import open_storage
 from outlast.checkpoints.strays import Strays, find_strays, require_own_checkpoints
 from outlast.core.catalog import Catalog, Entry
 from outlast.core.values import FileSum
 from outlast.errors import CheckpointError
-
-__all__ = ["CHECKPOINTS", "OWN_NAMES", "Ledger", "catalog_of", "may_hold_checkpoint"]
 
 
 class Ledger:

@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
 
 def _check_output(path: str) -> None:
     """It may lie in a run's folder, but not among the files of that run or of any other."""
-    from outlast.checkpoints.ledger import OWN_NAMES
+    from outlast.checkpoints.layout import OWN_NAMES
     from outlast.checkpoints.manifest import MANIFEST
     from outlast.checkpoints.storage import is_url
     from outlast.core.records import EVENTS
