@@ -112,7 +112,7 @@ def test_when_no_rank_is_whole_all_go_back_to_the_snapshot(lab):
 def test_stock_ddp_recovers_also_in_a_generations_first_step(lab):
     faults = [["backward", 3, 1], ["backward", 3, 2], ["forward", 4, 0]]
     lab.run(*FOUR, *trainer(faults=faults, stock=True))
-    torch.testing.assert_close(result(lab)["weights"], undisturbed()["weights"], rtol=0, atol=1e-5)
+    assert result(lab)["digest"] == undisturbed(stock=True)["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
     assert_no_worker_went_back(lab)
 

@@ -60,11 +60,11 @@ def test_two_workers_fail_and_the_others_finish(cluster, lab, fault, faulty, fla
         assert len(lab.notes("fault", node=name)) == (6 if fault == "always" else 1)
 
 
-def test_an_error_while_the_first_state_is_passed_on_is_retried(cluster, lab):
+def test_an_error_in_loading_the_first_state_names_the_field_and_is_not_retried(cluster, lab):
     run_four(cluster, fault="transfer")
-    cluster.exit("abcd")
+    cluster.exit("abcd", code=2)
     assert len(lab.notes("fault")) == 1
-    assert counts(cluster) == dict.fromkeys("abcd", 5)
+    assert "'spy' cannot be loaded: RuntimeError: a planted" in cluster.nodes["a"].said[-1]
 
 
 def test_regrouping_at_every_step(cluster):

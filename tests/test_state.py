@@ -150,6 +150,7 @@ def test_a_commit_does_not_copy_what_the_optimizer_owns():
                 state.model(batch).sum().backward()
             state.optimizer.step()
             state.commit()
+            state.optimizer.zero_grad()
         image = state._steps._keeper.image
         moment = state.optimizer.state[state.model[1].weight]["exp_avg"]
         assert image.tensors["optimizer.state.1.exp_avg"] is moment
@@ -184,7 +185,7 @@ CHANGES = {
 def test_an_image_that_builds_on_the_last_one_is_as_one_made_afresh(changes):
     def facts(image):
         ids = {name: id(tensor) for name, tensor in image.tensors.items()}
-        return vars(image) | {"tensors": ids, "bulk": None}
+        return vars(image) | {"tensors": ids, "bulk": None, "listings": None}
 
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     state = outlast.State(first=0, model=model, optimizer=torch.optim.Adam(model[0].parameters()))

@@ -115,13 +115,13 @@ def test_a_stop_saves_although_a_rank_dies_during_it(lab):
     assert lab.checkpoints() == ["step-00000003"]
 
 
-def test_when_no_step_ends_within_the_grace_the_last_snapshot_is_written(lab):
-    flags = ["--nproc-per-node", 2, "--snapshot-every", 2, "--shutdown-timeout", 2]
+def test_when_no_step_ends_within_the_grace_the_last_commit_is_saved(lab):
+    flags = ["--nproc-per-node", 2, "--snapshot-every", 2, "--shutdown-timeout", 10]
     run = lab.start(*flags, *trainer(pause_at=5))
     lab.wait_for_notes("paused", 2)
     run.signal(signal.SIGTERM)
     run.exits(75)
-    assert lab.checkpoints() == ["step-00000004"]
+    assert lab.checkpoints() == ["step-00000005"]
 
 
 def test_a_stop_before_the_first_step_says_that_there_was_nothing_to_save(lab):

@@ -93,7 +93,7 @@ class Worker:
         self.gone = self.ending = self.hung = self.dirty = self.holding = False
         self.state, self.step, self.stamp = 0, 0, None
         self.group = self.form = self.parked = self.waiting = self.captured = None
-        self.plans, self.shards = {}, 0
+        self.plans, self.ranks = {}, 0
         agent.later(0.05 + self.world.random.random() * 0.3, self._park, "start")
 
     def survivor(self):
@@ -122,8 +122,8 @@ class Worker:
     def enter(self, state, step):
         form = self.form
         self.state, self.step, self.stamp = state, step, (form.term, form.generation, step)
-        self.shards = form.world_size * self.world.sharded
-        if getattr(form.source, "initial", False):
+        self.ranks = form.world_size
+        if form.snapshot_first:
             self._capture(form.rank, form.world_size, durable=False)
         if step >= self.world.steps:
             self._park("returned")
@@ -215,7 +215,8 @@ class Worker:
             cause,
             Stamp(*self.stamp) if whole else None,
             pristine=self.state == 0,
-            shards=self.shards,
+            ranks=self.ranks,
+            divided=self.world.sharded and self.ranks > 0,
             error=Raised("RuntimeError") if cause == "raised" else None,
         )
         self.report(self.parked)

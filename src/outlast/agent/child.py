@@ -15,11 +15,18 @@ from outlast.agent.launch import WorkerPlan
 from outlast.agent.output import Output
 from outlast.coordinator.links import SocketLink
 from outlast.core import blame
-from outlast.core.messages import Parked, Survivor, ToOwnWorker
+from outlast.core.messages import Digests, Parked, Survivor, ToOwnWorker
 from outlast.core.report_messages import Halt
-from outlast.core.values import Death, Raised
+from outlast.core.values import Death, Raised, Stamp
 from outlast.forkserver.protocol import Fork, Forked, Program, Reaped, Signal
-from outlast.worker.link import AGENT_VARIABLE, DUMP_AND_PAUSE_SIGNAL, DUMP_SIGNAL, STEP
+from outlast.worker.link import (
+    AGENT_VARIABLE,
+    DUMP_AND_PAUSE_SIGNAL,
+    DUMP_SIGNAL,
+    PAGE_BYTES,
+    STEP,
+    read_digests,
+)
 
 # For what a worker leaves behind when it ends by itself: a replacement is waiting, or the exit.
 CRASH_GRACE_S = 1.0
@@ -48,7 +55,7 @@ class Child:
         self.parked: Parked | None = None
         self.released = False
         self._page = os.memfd_create("outlast-worker")
-        os.ftruncate(self._page, STEP.size)
+        os.ftruncate(self._page, PAGE_BYTES)
         self._error: Raised | None = None
         self._error_file: str | None = None
         self._attached_pid: int | None = None
@@ -151,6 +158,9 @@ class Child:
             provoked=provoked,
         )
 
+    def last_digests(self) -> list[tuple[Stamp, Digests]]:
+        return read_digests(self._page)
+
     async def sweep(self) -> list[processes.Process]:
         """Ends its descendants, and returns those that survive."""
         own_deadline = self._loop.time() + (CRASH_GRACE_S if self.status.result() else EXIT_GRACE_S)
@@ -178,7 +188,7 @@ class Child:
         if process is None:
             return "(no stack: this process does not run Outlast's probe)"
         stopped = process.state == "T"
-        os.ftruncate(self._page, STEP.size)
+        os.ftruncate(self._page, PAGE_BYTES)
         self._signal_attached(process, DUMP_AND_PAUSE_SIGNAL if stopped else DUMP_SIGNAL)
         if stopped:
             self._signal_attached(process, signal.SIGCONT)
@@ -187,7 +197,7 @@ class Child:
             await asyncio.sleep(0.05)
             if self._page < 0:
                 break
-            before, text = text, os.pread(self._page, 2**17, STEP.size).decode(errors="replace")
+            before, text = text, os.pread(self._page, 2**17, PAGE_BYTES).decode(errors="replace")
             if text and text == before:
                 break
         if stopped:  # As we found it. The second signal ends its pause once it is continued.

@@ -126,6 +126,8 @@ class Crew:
             self._start(child, spawn)
         death = await child.death(self.oom.claim)
         self._snapshots.on_exit(child.id)
+        if digests := child.last_digests():  # They tell whether a peer's state can replace its own.
+            self._report(m.FromWorker(child.id, m.Digested(digests)))
         # Peers must be freed at once. But a worker that we ended is not gone before its tree is.
         early = not child.ended_by_order or (child.member and self.elastic)
         if early:

@@ -7,7 +7,7 @@ The header's metadata holds the rest of the state, and where each piece lies in 
 import math
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -41,11 +41,21 @@ class Piece(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
+# What another number of workers does with a field that each rank has saved for itself.
+Resize = Literal["keep", "refuse", "shards", "first", "merge", "mean"]
+
+
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     kind: str  # module, optimizer, object or value
     tree: Any
     members: list[list[str]] = []  # An optimizer's parameters, by group.
-    frozen: list[str] = []  # A module's parameters that need no gradient.
+    extra: dict[str, Any] = {}  # Trees of what its state dict leaves out.
+    settings: dict[str, str] = {}  # As the run began.
+    in_loop: list[str] = []  # The attributes of a module that the loop has set.
+    habits: dict[str, bool] = {}  # What the loop does with the gradients that a commit finds.
+    zeroed: list[str] = []  # Parameters whose gradient is to be zero, and not None.
+    overwritten: bool = False  # Some rank's first weights were replaced by rank 0's.
+    resize: Resize = "keep"
 
 
 class Contents(msgspec.Struct, frozen=True, omit_defaults=True):

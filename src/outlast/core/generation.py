@@ -1,5 +1,7 @@
 """One membership of an elastic job, from its forming to its first break."""
 
+from collections import Counter
+
 from outlast.core.boundary import Boundary
 from outlast.core.context import Context
 from outlast.core.messages import Form, FromMemory, FromPeers, Source
@@ -15,7 +17,15 @@ SNAPSHOT_MIN_INTERVAL_S = 2.0
 
 
 class Generation:
-    def __init__(self, context: Context, saves: Saves, ranked: list[Worker], choice: Choice):
+    def __init__(
+        self,
+        context: Context,
+        saves: Saves,
+        ranked: list[Worker],
+        choice: Choice,
+        *,
+        snapshot_first: bool,
+    ):
         self._context = context
         self._saves = saves
         self.members = ranked
@@ -27,7 +37,14 @@ class Generation:
         self.stragglers = Stragglers(context)
         saves.begin(ranked)
         settings = context.settings
+        can_grow = (
+            len(self.nodes) < settings.max_nodes
+            if settings.max_workers is None
+            else len(ranked) < settings.max_workers
+        )
         context.announce_generation(self.nodes)
+        node_ranks = {node: number for number, node in enumerate(self.nodes)}
+        local_sizes = Counter(worker.node for worker in ranked)
         for rank, worker in enumerate(ranked):
             worker.rank = rank
             form = Form(
@@ -40,6 +57,11 @@ class Generation:
                 context.run_id,
                 settings.checkpoint_every.steps,
                 settings.snapshot_every.steps if settings.snapshot_every else None,
+                snapshot_first or self.origin == "script",
+                resizable=can_grow or len(ranked) > context.min_workers,
+                node_rank=node_ranks[worker.node],
+                nodes=len(self.nodes),
+                local_size=local_sizes[worker.node],
             )
             context.tell(worker, form)
 
@@ -47,6 +69,9 @@ class Generation:
         """Starts the saves that go by the clock. Workers start those that go by steps."""
         context, saves = self._context, self._saves
         self.stragglers.advance(self.members)
+        if saves.wanted is not None:
+            self.boundary.want(saves.wanted)
+            saves.wanted = None
         idle = not saves.capturing and not self.unstepped
         every_s = context.settings.checkpoint_every.seconds
         if every_s and context.due("checkpoint", every_s) and idle and not saves.writing:

@@ -7,6 +7,8 @@ to be lost; and then the parked are formed into a new generation, or released.
 
 from collections import OrderedDict
 
+import msgspec
+
 from outlast.core import sources
 from outlast.core.actions import MarkFinished
 from outlast.core.context import Context, Ending
@@ -14,14 +16,18 @@ from outlast.core.generation import Generation
 from outlast.core.hangs import HangWatch
 from outlast.core.messages import (
     Captured,
+    Digested,
     FoundDamage,
     Holding,
     Inspect,
     Interrupt,
+    Offered,
     Parked,
     Pulse,
+    Refused,
     Release,
     Report,
+    Revised,
     Stepped,
     StoreCall,
 )
@@ -36,6 +42,7 @@ from outlast.core.records import (
 from outlast.core.roster import Worker, assign_ranks
 from outlast.core.safekeeping import Safekeeping
 from outlast.core.saves import Saves
+from outlast.core.stop_save import StopSave
 from outlast.core.values import Death, ExitCode, Raised
 
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
@@ -70,6 +77,7 @@ class Group:
         self._unexplained = 0
         self._cause_known = False
         self._safekeeping = Safekeeping(context, saves, self.parked)
+        self._stop_save = StopSave(context, saves)
 
     @property
     def stepping(self) -> bool:
@@ -106,6 +114,7 @@ class Group:
         """The worker is gone, or will take no further part."""
         self.starting.pop(worker, None)
         self._returning.pop(worker, None)
+        self._stop_save.forget(worker)
         parked = self.parked.pop(worker, None)
         member = worker in self.training or (parked is not None and parked.cause == "returned")
         self.training.pop(worker, None)
@@ -116,11 +125,19 @@ class Group:
 
     def on_report(self, worker: Worker, report: Report) -> None:
         context, generation = self._context, self.generation
+        for stamp, digests in report.digests if isinstance(report, Pulse | Digested) else ():
+            self._saves.comparison.add(worker.id, stamp, digests)
         match report:
             case Parked() if worker in self.starting or worker in self.training:
                 self._on_parked(worker, report)
             case Captured():
                 self._saves.on_captured(worker, report)
+            case Offered():
+                self._stop_save.on_offered(worker, report.holds)
+            case Revised():
+                self._saves.on_revised(worker, report.stamp)
+            case Refused():
+                context.end(Ending(ExitCode.USAGE, report.reason))
             case FoundDamage():
                 if self._saves.catalog.reject(report.checkpoint):
                     context.log(CheckpointRejected(report.checkpoint, report.problem))
@@ -148,12 +165,21 @@ class Group:
         self._watch_captures()
         if self.training:
             self._steer()
-        elif self._intact:
+            return
+        self._mark_divided()
+        if self._intact:
             self._finish()
         elif self._context.ending is not None:
             self._wind_down(self._context.ending)
         elif self._see_off_draining_nodes():
             self._regroup()
+
+    def _mark_divided(self) -> None:
+        """A worker may have parked before it heard that its state differs from another's."""
+        comparison = self._saves.comparison
+        for worker, parked in self.parked.items() if comparison.has_doubts else ():
+            if parked.stamp and not parked.divided and comparison.doubts(parked.stamp):
+                self.parked[worker] = msgspec.structs.replace(parked, divided=True)
 
     def _on_parked(self, worker: Worker, parked: Parked) -> None:
         context = self._context
@@ -235,10 +261,13 @@ class Group:
                 self._release(worker, Release(ExitCode.STOPPED))  # It holds nothing to save.
         if not leaving:
             context.cancel("shutdown")
+            self._stop_save.cancel()
         elif context.due("shutdown", settings.shutdown_timeout_s):
             for worker in self.training:
                 if not worker.dismissed and (ending is not None or worker.node.drain_signal):
                     context.dismiss(worker, None, 0)
+        elif not context.ending_is_bad:
+            self._stop_save.advance(self.training, self.parked)
         if self._interrupted:
             self._await_survivors(ending)
         if self._intact and self.generation is not None:
@@ -330,8 +359,8 @@ class Group:
             if not self._safekeeping.secure(durable=True) and saves.capturing:
                 return
         rebuild = self.own_group and self.generation is not None
-        sharded = any(parked.shards for parked in self.parked.values())
-        if (rebuild or sharded) and not self._safekeeping.secure(durable=False):
+        divided = any(parked.divided for parked in self.parked.values())
+        if (rebuild or divided) and not self._safekeeping.secure(durable=False):
             return
         ranked = assign_ranks(list(self.parked))
         checkpoint = saves.catalog.latest(nonfinite=context.settings.resume_nonfinite)
@@ -341,6 +370,7 @@ class Group:
             saves.snapshot,
             checkpoint,
             may_start_over=not saves.catalog.had_any,
+            nonfinite=context.settings.resume_nonfinite,
         )
         if saves.writing and (choice is None or choice.step < max(s.step for s in saves.writing)):
             return  # A newer state is on its way to storage.
@@ -364,7 +394,10 @@ class Group:
         if record := self._curve.flush():
             context.log(record)
         self._curve.begin(len(ranked))
-        self.generation = now = Generation(context, self._saves, ranked, choice)
+        # No snapshot has the PerRank fields of the ranks as they are after a resize.
+        renew = any(p.private and p.ranks != len(ranked) for p in self.parked.values())
+        now = Generation(context, self._saves, ranked, choice, snapshot_first=renew)
+        self.generation = now
         if before is None or before.members != ranked or now.origin != "peers":
             size = len(ranked), len(now.nodes)
             resized = before is not None and len(before.members) != len(ranked)
@@ -375,6 +408,7 @@ class Group:
         self._newcomers = 0
         self._unexplained += 1
         self._safekeeping.begin()
+        self._stop_save.cancel()
         self._hangs.restart()
         context.cancel("regroup", "admit", "shutdown")
 

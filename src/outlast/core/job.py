@@ -6,6 +6,7 @@ a ``Gang``. Once a worker calls an ``@elastic`` function, a ``Group`` steers the
 
 from outlast.core import records
 from outlast.core.actions import Action, Close, Event
+from outlast.core.blame import count
 from outlast.core.catalog import Catalog
 from outlast.core.facts import Facts, Phase
 from outlast.core.group import Group
@@ -154,7 +155,8 @@ class Job(Facts):
         reason = ". ".join(filter(None, [ending.reason, self._script_saves.verdict]))
         saves = self._inquest.elastic or self._inquest.reporting
         if saves and not finished and ending.code != ExitCode.USAGE:
-            reason += _resume_hint(self.saves.catalog, own_line="\n" in reason)
+            reached = self._inquest.budget.furthest_step if self._inquest.elastic else 0
+            reason += _resume_hint(self.saves.catalog, reached, own_line="\n" in reason)
         self._doings.advance(None, gathering=False, closed=True)
         context.log(records.RunEnded(ending.code, reason))
         damaged = self.saves.catalog.rejected
@@ -175,13 +177,18 @@ class Job(Facts):
             self._doings.advance(self.group, gathering=self.phase is Phase.GATHERING, closed=False)
 
 
-def _resume_hint(catalog: Catalog, *, own_line: bool) -> str:
+def _resume_hint(catalog: Catalog, reached_step: int, *, own_line: bool) -> str:
     latest = catalog.latest()
     if latest is None and catalog.had_any:
         return ""
-    hint = (
-        f"The same --run-dir resumes from {latest.name}."
-        if latest
-        else "There was nothing to save."
-    )
+    lost = reached_step - (latest.step if latest else 0)
+    if lost > 0:
+        what = f"resumes from {latest.name}" if latest else "starts from the beginning"
+        hint = f"The same --run-dir {what}, which loses {count(lost, 'step')}."
+    else:
+        hint = (
+            f"The same --run-dir resumes from {latest.name}."
+            if latest
+            else "There was nothing to save."
+        )
     return f"\n  {hint}" if own_line else f". {hint}"

@@ -20,6 +20,11 @@ from outlast.core.values import (
     Value,
 )
 
+# Checksums of what all ranks should have alike. A key is a field's name, perhaps followed by a
+# slash and a part of that field.
+Digests = dict[str, int]
+
+
 # From a worker to the coordinator.
 
 
@@ -36,13 +41,39 @@ class Parked(Message):
     cause: Literal["start", "planned", "interrupted", "raised", "returned"]
     stamp: Stamp | None = None
     pristine: bool = False  # Its state is still as the script built it.
-    shards: int = 0  # How many workers it takes to make its state whole, if it is sharded.
+    ranks: int = 0  # The size of its last group.
+    divided: bool = False  # It takes all those ranks to make the state whole.
     own_group: bool = False  # The script made the process group, so it cannot be formed anew.
     kept: bool = False  # It raised under rollback=False: its state wins.
     error: Raised | None = None
-    private_ranks: int = 0  # The size of its last group, if the state has PerRank fields.
+    private: bool = False  # The state has PerRank fields.
     revised: bool = False  # The state has changed since any save of this stamp.
     reweighted: bool = False  # So have its weights, and perhaps on this rank alone.
+
+
+class Offered(Message):
+    """Answers ``Offer``, from a worker that goes on training: what it holds now."""
+
+    holds: Parked
+
+
+class Digested(Message):
+    """Digests that cannot wait for a pulse. A dead worker's come from its agent."""
+
+    digests: list[tuple[Stamp, Digests]]
+
+
+class Revised(Message):
+    """The code after a commit has changed a state that was saved at that commit. The worker waits
+    for it to be saved again."""
+
+    stamp: Stamp
+
+
+class Refused(Message):
+    """The state has turned out to be one that cannot be restored."""
+
+    reason: str
 
 
 class Left(Message):
@@ -75,6 +106,7 @@ class Pulse(Message):
     generation: int = -1
     rate: float | None = None
     recorded: list[tuple[int, dict[str, float], Metrics]] = []
+    digests: list[tuple[Stamp, Digests]] = []
 
 
 class Holding(Message):
@@ -96,6 +128,9 @@ class Captured(Message):
     cost_s: float = 0
     metrics: Metrics = {}
     recorded: dict[str, float] = {}
+    digests: Digests = {}  # Of every byte, where a pulse's are of samples.
+    differing: list[str] = []  # The fields that it saved for itself, after a ``Differ``.
+    awaited: bool = False  # The worker stays at this step until ``Saved``.
 
 
 class FoundDamage(Message):
@@ -115,6 +150,7 @@ class StoreCall(Message):
 
 Report = (
     (Declared | Parked | Left | Stepped | Pulse | Holding | Captured | FoundDamage | StoreCall)
+    | (Offered | Digested | Revised | Refused)
     | (Warn | train.Enrolled | train.Arrived | train.Logged | train.Delivered | train.Ask)
 )  # fmt: skip
 
@@ -154,6 +190,11 @@ class Form(Message):
     run_id: str = ""
     checkpoint_steps: int | None = None
     snapshot_steps: int | None = None
+    snapshot_first: bool = False  # Take a snapshot before the first step.
+    resizable: bool = False  # The job may go on with another number of workers.
+    node_rank: int = 0  # Nodes are in the order of their lowest ranks.
+    nodes: int = 1
+    local_size: int = 1
     # The agent fills these in.
     interface: str | None = None
     buffers: dict[int, str] = {}
@@ -196,6 +237,18 @@ class Capture(Message):
     parts: int
     durable: bool
     undivided: bool = False  # Part 0 takes all the replicated tensors: the ranks' may differ.
+    revision: bool = False  # It answers ``Revised``: wait until the code after the commit has run.
+
+
+class Differ(Message):
+    """In the generation of ``stamp``, these fields are not the same on all ranks."""
+
+    stamp: Stamp
+    fields: list[str]
+
+
+class Offer(Message):
+    """Say which state could be saved now, without leaving the group."""
 
 
 class Saved(Message):
@@ -227,7 +280,8 @@ class StoreReply(Message):
 
 Order = (
     (Form | Interrupt | Propose | Decide | Capture | Saved | Release | Fastest | StoreReply)
-    | (SaveEvery | train.Passed | train.Answer | train.Stopping)
+    | (Differ | Offer | SaveEvery)
+    | (train.Passed | train.Answer | train.Stopping)
 )  # fmt: skip
 
 

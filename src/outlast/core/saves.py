@@ -10,14 +10,17 @@ from dataclasses import dataclass, field
 from outlast.core import retention
 from outlast.core.actions import Commit, Committed, Delete, Discard, Stage, Staged
 from outlast.core.catalog import Catalog, Entry, checkpoint_name
+from outlast.core.comparison import Comparison, merge
 from outlast.core.context import Context
 from outlast.core.messages import (
     Capture,
     Captured,
+    Digests,
     Drop,
     Held,
     Keep,
     Pin,
+    Purpose,
     Saved,
     Unpin,
     Write,
@@ -39,6 +42,10 @@ class Save:
     durable: bool = False
     finite: bool = True
     schemas: set[int] = field(default_factory=set)
+    digests: Digests = field(default_factory=dict)
+    differing: set[str] = field(default_factory=set)  # Fields that every part must have its own of.
+    layouts: set[frozenset[str]] = field(default_factory=set)  # Those that each part did have.
+    holds_workers: bool = False  # Some stay at this step until they are answered.
     cost_s: float = 0
     awaited: dict[Worker, int] = field(default_factory=dict)  # Their parts.
     asked: bool = False
@@ -64,6 +71,9 @@ class Saves:
         self.writing: dict[Stamp, Save] = {}
         self.problem: str | None = None  # Why the latest checkpoint failed, if it did.
         self.owed = False  # A checkpoint was lost to a broken group.
+        self.wanted: Purpose | None = None  # A save to make again, at the next step.
+        self.comparison = Comparison(context)
+        self._revised: Stamp | None = None
         self._copies = itertools.count(1)
         self._members: list[Worker] = []
         self._inherited: dict[Stamp, Save] = {}
@@ -71,22 +81,40 @@ class Saves:
 
     def begin(self, members: list[Worker]) -> None:
         """A generation starts: its members save on their own initiative."""
-        self._members = members
+        self._members, self.wanted = members, None
+        self.comparison.begin()
         self._inherited.clear()
         self._abandoned.clear()
 
     def capture(
-        self, stamp: Stamp, holders: list[Worker], *, durable: bool, undivided: bool
+        self,
+        stamp: Stamp,
+        holders: list[Worker],
+        *,
+        durable: bool,
+        undivided: bool = False,
+        revision: bool = False,
     ) -> None:
-        """Saves the state of workers that are parked."""
+        """Saves the state of workers that are parked, or otherwise stand at that step."""
         copy = self._context.term << 32 | next(self._copies)
         save = self._open(Stamp(stamp.term, stamp.generation, stamp.step, copy), holders)
         save.durable = durable
-        self._ask(save, undivided=undivided)
+        self._ask(save, undivided=undivided, revision=revision)
+
+    def on_revised(self, worker: Worker, stamp: Stamp) -> None:
+        if stamp == self._revised:
+            return  # Another rank was first. This one is answered when it delivers its part.
+        if worker in self._members:
+            self._revised = stamp
+            self.capture(stamp, self._members, durable=True, revision=True)
+        else:
+            self._context.tell(worker, Saved(stamp, "the group broke up"))
 
     def write_snapshot(self) -> None:
-        save = self.snapshot
-        assert save is not None
+        assert self.snapshot is not None
+        self._write(self.snapshot)
+
+    def _write(self, save: Save) -> None:
         save.durable, save.folder, save.files, save.entry = True, None, {}, None
         self.writing[save.stamp] = save
         for node in save.nodes:
@@ -121,16 +149,50 @@ class Saves:
         save.schemas.add(part.schema)
         save.cost_s = max(save.cost_s, part.cost_s)
         save.metrics.add(part.recorded, part.metrics)
+        save.differing |= merge(save.digests, part.digests).union(part.differing)
+        save.layouts.add(frozenset(part.differing))
+        save.holds_workers |= part.awaited
         if part.problem is not None:
             self._abandon(save, part.problem)
+        elif save.awaited:
+            return
+        elif save.layouts != {frozenset(save.differing)}:
+            self._capture_again(save)
         elif len(save.schemas) > 1:
             self._abandon(save, "the ranks' modules or optimizers differ; see outlast.PerRank")
-        elif not save.awaited:
-            self.snapshot = self.capturing.pop(save.stamp)
-            if save.durable:
-                self.write_snapshot()
-            for node in context.roster.nodes.values():
-                context.send(node, Keep(save.stamp))
+        else:
+            self._complete(save)
+
+    def _complete(self, save: Save) -> None:
+        context, older = self._context, self.snapshot
+        del self.capturing[save.stamp]
+        if save.durable:
+            self._write(save)
+        # Parked workers pass their state on through a snapshot, whatever is in it.
+        wanted = context.settings.resume_nonfinite or (save.stamp.copy and not save.durable)
+        if older and older.finite and not (save.finite or wanted):
+            for node in save.nodes:  # The finite one stays. A write that is due keeps this one too.
+                context.send(node, Drop(save.stamp))
+            return
+        self.snapshot = save
+        for node in context.roster.nodes.values():
+            context.send(node, Keep(save.stamp))
+
+    def _capture_again(self, save: Save) -> None:
+        """The ranks have shared out fields that differ among them, so the parts make no whole."""
+        self.comparison.announce(save.stamp, save.differing)
+        del self.capturing[save.stamp]
+        for node in save.nodes:
+            self._context.send(node, Drop(save.stamp))
+        present = all(worker.id in self._context.roster.workers for worker in save.workers)
+        if save.holds_workers and present:
+            holders = sorted(save.workers, key=lambda worker: worker.rank)
+            self.capture(save.stamp.state, holders, durable=save.durable)
+        elif self._members:
+            self.wanted = "checkpoint" if save.durable else self.wanted or "snapshot"
+        else:
+            self.owed |= save.durable
+            self._announce(save, "the group broke up")
 
     def on_departure(self, worker: Worker) -> None:
         """A worker parked or died. Parts that it has not delivered by now will never come."""
@@ -235,12 +297,11 @@ class Saves:
         save.awaited = {worker: part for part, worker in enumerate(workers)}
         return save
 
-    def _ask(self, save: Save, *, undivided: bool = False) -> None:
+    def _ask(self, save: Save, *, undivided: bool = False, revision: bool = False) -> None:
         save.asked = True
         for worker, part in save.awaited.items():
-            self._context.tell(
-                worker, Capture(save.stamp, part, save.total, save.durable, undivided)
-            )
+            order = Capture(save.stamp, part, save.total, save.durable, undivided, revision)
+            self._context.tell(worker, order)
 
     def _abandon(self, save: Save, problem: str) -> None:
         context = self._context

@@ -16,23 +16,36 @@ class Choice:
 
 
 def newest_whole(parked: dict[Worker, Parked]) -> tuple[Stamp, list[Worker]] | None:
-    """The newest state that parked workers hold whole, and those workers in rank order."""
-    stamp = max((p.stamp for p in parked.values() if p.stamp is not None), default=None)
+    """The newest state that parked workers can save whole, and those workers in rank order."""
+    stamp, holders = _newest(parked)
     if stamp is None:
         return None
-    holders = sorted((w for w, p in parked.items() if p.stamp == stamp), key=lambda w: w.rank)
-    if len(holders) < parked[holders[0]].shards:
+    if any(parked[worker].divided or parked[worker].private for worker in holders):
+        return (stamp, holders) if len(holders) >= parked[holders[0]].ranks else None
+    return stamp, [worker for worker in holders if parked[worker].kept][:1] or holders
+
+
+def _newest(parked: dict[Worker, Parked]) -> tuple[Stamp | None, list[Worker]]:
+    stamp = max((p.stamp for p in parked.values() if p.stamp is not None), default=None)
+    return stamp, sorted((w for w, p in parked.items() if p.stamp == stamp), key=lambda w: w.rank)
+
+
+def _among_peers(
+    ranked: list[Worker], parked: dict[Worker, Parked]
+) -> tuple[Stamp, list[Worker]] | None:
+    """The newest state, if its holders can give the others all that they lack."""
+    stamp, holders = _newest({worker: parked[worker] for worker in ranked})
+    if stamp is None or any(parked[worker].divided for worker in holders):
         return None
-    keeper = next((worker for worker in holders if parked[worker].kept), None)
-    return stamp, [keeper] if keeper and not parked[keeper].shards else holders
-
-
-def _loses_private_fields(
-    ranked: list[Worker], parked: dict[Worker, Parked], holders: list[Worker]
-) -> bool:
-    """No peer has the PerRank fields of a rank that died, or that has missed a commit."""
+    if kept := [worker for worker in holders if parked[worker].kept]:
+        return stamp, kept[:1]
+    # No peer has the PerRank fields of a rank that died, or that has missed a commit.
     first = parked[holders[0]]
-    return not first.kept and not set(ranked[: first.private_ranks]) <= set(holders)
+    return (
+        None
+        if first.private and not set(ranked[: first.ranks]) <= set(holders)
+        else (stamp, holders)
+    )
 
 
 def choose(
@@ -42,27 +55,34 @@ def choose(
     checkpoint: Entry | None,
     *,
     may_start_over: bool,
+    nonfinite: bool = False,
 ) -> Choice | None:
-    """Chooses for the workers in ``ranked``, whose positions are their new ranks."""
+    """Chooses for the workers in ``ranked``, whose positions are their new ranks.
+
+    A snapshot with NaN or infinite weights counts only with ``nonfinite``, if there is no
+    checkpoint, or if it only passes on what the workers hold.
+    """
     ranks = {worker: rank for rank, worker in enumerate(ranked)}
     options: list[tuple[Stamp, Source]] = []
-    whole = newest_whole({worker: parked[worker] for worker in ranked})
-    if whole is not None and not parked[whole[1][0]].shards:
+    if whole := _among_peers(ranked, parked):
         options.append((whole[0], FromPeers([ranks[worker] for worker in whole[1]])))
+    if snapshot is not None and not snapshot.finite and checkpoint is not None and not nonfinite:
+        held = newest_whole(parked)
+        snapshot = snapshot if held and held[0] == snapshot.stamp.state else None
     if snapshot is not None:
         by_node = {worker.node: rank for worker, rank in ranks.items()}
         if all(node in by_node for node in snapshot.nodes):
             servers = [by_node[snapshot.holders[part]] for part in range(snapshot.total)]
             options.append((snapshot.stamp.state, FromMemory(snapshot.stamp, servers)))
-    if len(options) == 2 and whole is not None and _loses_private_fields(ranked, parked, whole[1]):
-        del options[0]
     if options:
         stamp, source = max(options, key=lambda option: option[0])
         if checkpoint is None or checkpoint.step <= stamp.step:
             return Choice(source, stamp.step)
     if checkpoint is not None:
         return Choice(FromStorage(checkpoint.name, checkpoint.folder), checkpoint.step)
-    first = next((rank for worker, rank in ranks.items() if parked[worker].pristine), None)
-    if first is None or not may_start_over:
+    pristine = [rank for worker, rank in ranks.items() if parked[worker].pristine]
+    # What is a rank's own can only come from its own run of the script.
+    needed = len(ranked) if any(p.divided or p.private for p in parked.values()) else 1
+    if len(pristine) < needed or not may_start_over:
         return None
-    return Choice(FromPeers([first], initial=True), 0)
+    return Choice(FromPeers(pristine[:1], initial=True), 0)

@@ -62,13 +62,16 @@ class Assembly:
         self.wants: list[Want] = []
 
     def decode(self, saved: dict[str, Field]) -> dict[str, Any]:
-        return {name: codec.decode(item.tree, self._get) for name, item in saved.items()}
+        return codec.decode_fields(saved, self._get)
 
     def _get(self, name: str, device: str) -> torch.Tensor:
         if name not in self._made:
             stored = self._tiles.of(name)
             tensor = self._made[name] = self._place(stored[0].piece, device)
-            ours, data = tensors.piece_of(name, tensor), tensors.local(tensor)
+            data = tensors.local(tensor)
+            # A rank that saves a DTensor for itself saves its shard as a whole tensor.
+            is_shard = stored[0].piece.full_shape != tensor.shape
+            ours = tensors.piece_of(name, data if is_shard else tensor)
             for part, offset, piece in stored:
                 if common := overlap(piece, ours):
                     theirs, target = common[0], data[common[1]]

@@ -16,10 +16,11 @@ import xxhash
 
 from outlast.checkpoints import shards
 from outlast.checkpoints.sealed import FORMAT_VERSION
+from outlast.checkpoints.shards import Resize
 from outlast.core.messages import Borrow, Capture, Captured, Lent, Prepare, Prepared
 from outlast.core.values import Stamp
 from outlast.errors import StateError, describe
-from outlast.worker import gpu, pages, reporting, tensors
+from outlast.worker import digests, gpu, pages, per_rank, reporting, tensors
 from outlast.worker.control import Control
 from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
@@ -34,22 +35,39 @@ _TWO_THREADS_FROM_BYTES = 16 * 2**20
 class Part:
     """Which of an image's tensors one worker saves, and the file that they make."""
 
-    def __init__(self, image: Image, seed: int, part: int, parts: int) -> None:
+    def __init__(
+        self, image: Image, seed: int, part: int, parts: int, own: dict[str, Resize]
+    ) -> None:
+        """``own`` are the fields that each rank saves for itself."""
         first = {name: name for name in image.tensors} | image.aliases
+        mine = {n: per_rank.ranked_name(n, image.rank) for n in first if image.field_of[n] in own}
         replicated = image.replicated
-        sizes = {name: image.tensors[n].nbytes for name, n in first.items() if n in replicated}
+        sizes = {
+            name: image.tensors[n].nbytes
+            for name, n in first.items()
+            if n in replicated and name not in mine
+        }
         shares = shards.share_out(sizes, parts)
         self.schema = xxhash.xxh3_64_intdigest(repr(sorted(sizes.items())).encode()) >> 1
 
-        def is_ours(name: str) -> bool:
-            if first[name] in image.sharded:
-                return tensors.saves_shard(image.tensors[first[name]])
-            return first[name] in image.private or shares.get(name, 0) == part
-
         # A tied tensor is stored under each of its names, as stock readers expect.
-        self.sources = {name: image.tensors[first[name]] for name in filter(is_ours, first)}
-        shared = image.shared if part == 0 else {}
-        contents = shards.Contents(FORMAT_VERSION, image.step, seed, image.rank, shared, image.own)
+        self.sources: dict[str, torch.Tensor] = {}
+        self.must_be_finite: set[str] = set()
+        for name, tensor in ((name, image.tensors[n]) for name, n in first.items()):
+            if name in mine:
+                self.sources[mine[name]] = tensors.local(tensor)
+            elif (
+                tensors.saves_shard(tensor)
+                if first[name] in image.sharded
+                else shares.get(name, 0) == part
+            ):
+                self.sources[name] = tensor
+            if image.must_be_finite(name):
+                self.must_be_finite.add(mine.get(name, name))
+        saved = image.fields
+        shared = {name: item for name, item in saved.items() if name not in own and part == 0}
+        private = {name: per_rank.renamed(saved[name], mine, how) for name, how in own.items()}
+        contents = shards.Contents(FORMAT_VERSION, image.step, seed, image.rank, shared, private)
         pieces = [tensors.piece_of(name, tensor) for name, tensor in self.sources.items()]
         self.head, self.layout = shards.lay_out(contents, pieces)
 
@@ -67,8 +85,10 @@ class Capturer:
         self._closed = False
         self.last: Stamp | None = None
 
-    def start(self, keeper: Keeper, seed: int, order: Capture, need: Need) -> None:
-        """The caller holds the keeper's lock, and has seen that its image is whole."""
+    def start(
+        self, keeper: Keeper, seed: int, order: Capture, need: Need, own: dict[str, Resize]
+    ) -> None:
+        """The caller holds the keeper's lock, and has seen that its image is intact."""
         image = keeper.image
         assert image is not None
         stamp, part, durable = order.stamp, order.part, order.durable
@@ -76,25 +96,30 @@ class Capturer:
         self.last, self._awaited = stamp, need == "must"
         self._copied.clear()
         reading = reporting.Reading(image.recorded, image.metrics if part == 0 else {})
+        differing = [name for name in own if name in image.shared]
         ready = gpu.mark(image.tensors.values())
 
         def work() -> None:
             began = time.perf_counter()
             try:
                 gpu.spare_graph_captures()
-                layout = Part(image, seed, part, 1 if order.undivided else order.parts)
+                layout = Part(image, seed, part, 1 if order.undivided else order.parts, own)
                 planning_s = time.perf_counter() - began
                 borrow = Borrow(stamp, part, order.parts, layout.layout.size_bytes, need)
                 lent = self._control.ask(borrow, Lent)
                 began = time.perf_counter() - planning_s
-                problem, finite = lent.problem, True
+                problem, finite, digest = lent.problem, True, {}
                 if problem is None:
-                    finite = self._fill(lent, layout, image, ready, keeper, hurry=need != "must")
+                    if order.parts > 1 and image.compared:
+                        with gpu.beside(ready, "snapshot"):
+                            digest = digests.whole(image, set(own))
+                    finite = self._fill(lent, layout, ready, keeper, hurry=need != "must")
                 cost_s = time.perf_counter() - began
                 recorded, metrics = reading.read()
                 report = Captured(
-                    stamp, part, durable, problem, finite, layout.schema, cost_s, metrics, recorded
-                )
+                    stamp, part, durable, problem, finite, layout.schema, cost_s, metrics, recorded,
+                    digest, differing, awaited=need == "must",
+                )  # fmt: skip
             except Exception as error:  # The coordinator must hear of it, whatever it is.
                 problem = describe(error) if isinstance(error, OSError) else str(error)
                 report = Captured(stamp, part, durable, problem or repr(error))
@@ -116,13 +141,13 @@ class Capturer:
         if self._thread is not None:
             self._thread.join()
 
-    def prepare(self, image: Image, parts: int) -> None:
+    def prepare(self, image: Image, parts: int, own: dict[str, Resize]) -> None:
         """Faults both buffers in, in the background: a first touch costs many times a copy."""
         if self._preparer is not None and self._preparer.is_alive():
             return
         if sum(tensor.nbytes for tensor in image.tensors.values()) < _PREPARE_FROM_BYTES * parts:
             return
-        size_bytes = Part(image, 0, image.rank, parts).layout.size_bytes
+        size_bytes = Part(image, 0, image.rank, parts, own).layout.size_bytes
 
         def work() -> None:
             for path in self._control.ask(Prepare(size_bytes), Prepared).paths:
@@ -144,7 +169,7 @@ class Capturer:
                 self._unmap(path)
 
     def _fill(
-        self, lent: Lent, part: Part, image: Image, ready: gpu.Marks, keeper: Keeper, *, hurry: bool
+        self, lent: Lent, part: Part, ready: gpu.Marks, keeper: Keeper, *, hurry: bool
     ) -> bool:
         """Returns whether the weights are finite. In a ``hurry``, that is checked afterwards."""
         unchecked: list[torch.Tensor] = []
@@ -153,7 +178,7 @@ class Capturer:
         def copy(piece: shards.Piece, offset: int) -> None:
             target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
             _copy(target, tensors.local(part.sources[piece.name]))
-            if not image.must_be_finite(piece.name):
+            if piece.name not in part.must_be_finite:
                 return
             if hurry or ready:
                 unchecked.append(target)
@@ -162,13 +187,13 @@ class Capturer:
 
         with torch.no_grad(), gpu.beside(ready, "snapshot"):
             if lent.on_disk:
-                verdicts.append(_write_file(lent.path, part, image))
+                verdicts.append(_write_file(lent.path, part))
             else:
                 buffer = self._map(lent.path, part.layout.size_bytes, pin=bool(ready))
                 buffer[: len(part.head)].numpy()[:] = memoryview(part.head)
                 worth_it = not ready and part.layout.size_bytes >= _TWO_THREADS_FROM_BYTES
                 _for_each(part.layout.pieces, copy, lambda: worth_it and self._awaited)
-        if not keeper.whole:
+        if not keeper.intact:
             raise StateError("a weight changed outside the optimizer's step while it was copied")
         self._copied.set()
         return all(verdicts) and all(map(tensors.is_finite, unchecked))
@@ -227,13 +252,13 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=source.is_cuda)
 
 
-def _write_file(path: str, part: Part, image: Image) -> bool:
+def _write_file(path: str, part: Part) -> bool:
     """With no memory to spare: through write(2), where a full disk is an error and not a SIGBUS."""
     finite = True
     with open(os.open(buffer_file(path), os.O_WRONLY), "wb") as file:
         file.write(part.head)
         for piece, _ in part.layout.pieces:
             source = tensors.local(part.sources[piece.name]).cpu()
-            finite = finite and (not image.must_be_finite(piece.name) or tensors.is_finite(source))
+            finite = finite and (piece.name not in part.must_be_finite or tensors.is_finite(source))
             file.write(tensors.as_memory(source))
     return finite

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from outlast.checkpoints.shards import Field
 from outlast.errors import CheckpointError, StateError
 
 MAX_DEPTH = 64
@@ -140,6 +141,13 @@ def decode(tree: Any, get: Get) -> Any:
         return _decode(tree, get)
     except (TypeError, ValueError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"a saved value is malformed: {error!r}") from None
+
+
+def decode_fields(saved: dict[str, Field], get: Get) -> dict[str, Any]:
+    """By name. An extra part of a field is under ``field:part``."""
+    trees = {name: item.tree for name, item in saved.items()}
+    trees |= {f"{n}:{part}": tree for n, item in saved.items() for part, tree in item.extra.items()}
+    return {name: decode(tree, get) for name, tree in trees.items()}
 
 
 def _decode(tree: Any, get: Get) -> Any:

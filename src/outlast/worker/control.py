@@ -9,12 +9,15 @@ from typing import Any, Literal, Protocol, TypeVar
 from outlast.core.messages import (
     Capture,
     Decide,
+    Differ,
+    Digests,
     Fastest,
     Form,
     FromOwnWorker,
     Holding,
     Interrupt,
     Lent,
+    Offer,
     Prepared,
     Propose,
     Purpose,
@@ -40,17 +43,25 @@ class Agent(Protocol):
 
     def publish_step(self, step: int) -> None: ...
 
+    def publish_digests(self, stamp: Stamp, digests: Digests) -> None: ...
+
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None: ...
 
 
 class Control:
     def __init__(
-        self, agent: Agent, break_group: Callable[[], None], capture: Callable[[Capture], None]
+        self,
+        agent: Agent,
+        break_group: Callable[[], None],
+        serve: Callable[[Capture | Offer], None],
+        differ: Callable[[Differ], None],
     ) -> None:
+        """``serve`` gets a thread of its own for each order. ``differ`` must not block."""
         self.agent = agent
         self.send = agent.send
         self._break_group = break_group
-        self._capture = capture
+        self._serve = serve
+        self._differ = differ
         self._changed = threading.Condition()
         self._orders: deque[Form | Release] = deque()
         self._answers: dict[object, Any] = {}
@@ -89,6 +100,11 @@ class Control:
             if step > self.step:
                 self._plans.setdefault(step, set()).add(purpose)
             return step > self.step
+
+    def forget_saved(self, stamp: Stamp) -> None:
+        """This state is about to be saved again."""
+        with self._changed:
+            self._answers.pop(stamp, None)
 
     def await_saved(self, stamp: Stamp) -> Saved | None:
         """Returns None if the group breaks up first."""
@@ -154,8 +170,11 @@ class Control:
             self.waiting = False
 
     def _on_message(self, message: ToOwnWorker) -> None:
-        if isinstance(message, Capture):  # It may wait for an answer that this thread must hear.
-            threading.Thread(target=self._capture, args=(message,), daemon=True).start()
+        if isinstance(message, Capture | Offer):  # It may wait for an answer that we must hear.
+            threading.Thread(target=self._serve, args=(message,), daemon=True).start()
+            return
+        if isinstance(message, Differ):
+            self._differ(message)
             return
         with self._changed:
             match message:
@@ -178,7 +197,7 @@ class Control:
                         self._plans.setdefault(message.step, set()).update(message.purposes)
                 case Saved():
                     self._answers = {k: v for k, v in self._answers.items() if type(k) is not Stamp}
-                    self._answers[message.stamp] = message
+                    self._answers[message.stamp.state] = message
                 case StoreReply():
                     self._answers[message.call] = message.values
                 case Lent() | Prepared():

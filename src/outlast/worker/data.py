@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -10,8 +12,8 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, Subset
 
 from outlast.errors import StateError, UsageError
-from outlast.worker import feeds, reporting, seeding, steps
-from outlast.worker.feeds import Plan, Position, Share
+from outlast.worker import feeds, probing, reporting, seeding, splits, steps
+from outlast.worker.feeds import Feed, Plan, Position, Share
 
 
 class Data:
@@ -21,8 +23,9 @@ class Data:
     its data-parallel rank and size. ``epochs=None`` runs until ``steps``, or for ever.
     ``loader_options`` go to torch's ``DataLoader``: ``num_workers``, ``collate_fn`` and so on.
 
-    An iterable dataset is not shuffled, and must yield the same stream on every rank. It is
-    resumed through its ``state_dict`` if it has one, and otherwise by skipping.
+    An iterable dataset is not shuffled. It is resumed through its ``state_dict`` if it has one, and
+    otherwise by skipping. If it is ``split`` by rank already, each rank trains on all of its own;
+    by default its first samples tell.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Data:
         seed: int = 0,
         drop_last: bool = False,
         mesh: Any = None,
+        split: bool | None = None,
         **loader_options: Any,
     ) -> None:
         _check_count("global_batch_size", global_batch_size, 1)
@@ -60,6 +64,10 @@ class Data:
         if length is not None and length < (global_batch_size if drop_last else 1):
             whole = f", and drop_last needs {global_batch_size} for a step" if drop_last else ""
             raise UsageError(f"the dataset has {length} samples{whole}")
+        if split and length is not None:
+            raise UsageError("split=True is for a stream. Give all ranks the whole of this dataset")
+        self._split = split
+        self._split_among: int | None = None  # 0 for one stream that all share; None if unknown.
         self._position = self._start = Position(stream=feeds.stream_state(self._plan))
 
     def __iter__(self) -> Iterator["Step"]:
@@ -67,17 +75,69 @@ class Data:
         if host is not None and not any(self is value for value in host.holdings.values.values()):
             host = None  # An evaluation's, say: its batches are no steps of the training.
             self._position = self._start
+            self._split_among = None
         rank, size, group = self._place()
-        feed = feeds.feed(self._plan, self._position, rank, size)
+        feed = self._feed(host, rank, size, group)
+        commits: deque[int] = deque(maxlen=3)
         with contextlib.closing(feed), _counted(host):
             while True:
                 if host is not None:
                     host.between_steps(more=not self._plan.is_over(self._position))
+                elif steps.current is not None and not steps.current.data_loops:
+                    commits.append(steps.current.holdings.step)
+                    if list(commits) == list(range(commits[0], commits[0] + 3)):
+                        raise StateError(
+                            "the loop commits its steps over a Data that is no field of the State,"
+                            " so a failure would lose its place. Make it a field"
+                        )
                 if (item := next(feed, None)) is None:
                     return
                 seeding.seed_step(self._plan.seed, self._position.steps, rank)
                 self._position = item[0].following
                 yield Step(*item, size, group)
+
+    def _feed(self, host: steps.Steps | None, rank: int, size: int, groups: list[Any]) -> Feed:
+        plan, position, first = self._plan, self._position, self._start.stream
+        if plan.is_over(position):
+            return
+        gather = functools.partial(_gather, groups)
+        undecided = plan.length is None and self._split_among is None and size > 1
+        if (host is not None and position.steps == 0) or (undecided and self._split is None):
+            with seeding.host_state_kept():
+                findings = probing.probe(plan, first, self._split, gather)
+            if host is not None:
+                for text in findings.warnings:
+                    host.warn(text)
+            split = findings.split
+        else:
+            split = bool(self._split_among if self._split is None else self._split)
+        if plan.length is None and size > 1:
+            self._settle_split(size if split else 0, resizable=bool(host and host.form.resizable))
+        elif self._split_among:
+            self._settle_split(0, resizable=False)
+        for declared in host.holdings.declared.values() if host is not None else ():
+            if declared.attributes is not None:
+                declared.attributes.begin_loop(resumed=position.steps > 0)
+        if self._split_among:
+            yield from splits.feed(plan, position, first, rank, size, gather)
+        else:
+            yield from feeds.feed(plan, position, rank, size)
+
+    def _settle_split(self, among: int, *, resizable: bool) -> None:
+        if among and resizable:
+            raise StateError(
+                "the dataset is a stream that is split by rank, so it cannot be shared out among"
+                " another number of workers, and this job may change its size. Give the job a"
+                " fixed size, or give all ranks the whole stream"
+            )
+        before = self._split_among or 0
+        if among != before and self._position.offset:
+            was, now = (f"split among {n} ranks" if n else "one stream" for n in (before, among))
+            raise StateError(
+                f"the dataset was {was} when this epoch began, and is {now} now, so the place in it"
+                " is lost. Resume on as many workers as before, or pass split=False to Data"
+            )
+        self._split_among = among
 
     def __len__(self) -> int:
         """The number of steps in all."""
@@ -94,11 +154,29 @@ class Data:
             "steps": position.steps,
             "stream": position.stream,
             "length": self._plan.length,
+            "spent": position.spent,
+            "split_among": self._split_among,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         stream = copy.deepcopy(saved["stream"])
-        self._position = Position(saved["epoch"], saved["offset"], saved["steps"], stream)
+        self._position = Position(
+            saved["epoch"], saved["offset"], saved["steps"], stream, saved.get("spent", False)
+        )
+        self._split_among = saved.get("split_among")
+
+    @property
+    def _outlast_settings(self) -> dict[str, Any]:
+        """The number of steps and epochs is left out: training on for longer is no change."""
+        plan = self._plan
+        return {
+            "length": plan.length,
+            "global_batch_size": plan.batch_size,
+            "micro_batch_size": plan.micro_batch_size,
+            "shuffle": plan.shuffle,
+            "seed": plan.seed,
+            "drop_last": plan.drop_last,
+        }
 
     def _outlast_check(self, name: str, saved: Any) -> None:
         if not isinstance(saved, dict) or "offset" not in saved:
@@ -174,8 +252,7 @@ class Step:
                 steps.current.recorded.setdefault(name, []).append(number)
 
     def _sum_over_ranks(self, amount: float) -> float:
-        device = "cuda" if self._groups and dist.get_backend() == "nccl" else "cpu"
-        total = torch.tensor(amount, dtype=torch.float64, device=device)
+        total = torch.tensor(amount, dtype=torch.float64, device=_wire(self._groups))
         for group in self._groups:
             dist.all_reduce(total, group=group)
         return float(total)
@@ -188,6 +265,19 @@ def shard(dataset: Any) -> Any:
     if length is None:
         return feeds.Strided(dataset, rank, size)
     return Subset(dataset, range(rank, length, size))
+
+
+def _wire(groups: list[Any]) -> str:
+    return "cuda" if groups and dist.get_backend() == "nccl" else "cpu"
+
+
+def _gather(groups: list[Any], numbers: list[int]) -> list[list[int]]:
+    rows = torch.tensor([numbers], device=_wire(groups))
+    for group in groups:
+        parts = [torch.empty_like(rows) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, rows, group=group)
+        rows = torch.cat(parts)
+    return rows.tolist()
 
 
 def _length(dataset: Any) -> int | None:

@@ -25,6 +25,7 @@ class Position:
     offset: int = 0  # In samples, so that a resume may change the batch size.
     steps: int = 0
     stream: Any = None  # An iterable dataset's own state.
+    spent: bool = False  # This rank's own stream has ended, and others' have not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,11 +95,8 @@ def feed(plan: Plan, start: Position, rank: int, size: int) -> Feed:
     if plan.is_over(start):
         return
     if plan.length is None:
-        # One process reads the stream: several would each have to read all of it.
-        workers = min(options.get("num_workers", 0), 1)
-        stream = _Stream(plan, start, rank, size)
-        for box, batches in _loader(stream, None, options | {"num_workers": workers}):
-            yield box.share, functools.partial(list, batches)
+        for box, batches in stream_loader(_Stream(plan, start, rank, size), plan):
+            yield box.item, functools.partial(list, batches)
         return
     samples = _Samples(plan)
     if not options.get("num_workers") and not options.get("pin_memory"):
@@ -110,6 +108,40 @@ def feed(plan: Plan, start: Position, rank: int, size: int) -> Feed:
     loaded = _loader(samples, requests, options)
     for share in shares:
         yield share, functools.partial(list, [next(loaded) for _ in share.micro_batches])
+
+
+def stream_loader(stream: IterableDataset[Any], plan: Plan) -> Iterator[Any]:
+    """One process reads a stream: several would each have to read all of it."""
+    options = plan.loader_options
+    return _loader(stream, None, options | {"num_workers": min(options.get("num_workers", 0), 1)})
+
+
+def stream_items(
+    plan: Plan, epoch: int, offset: int, *, skip: bool, rank: int | None = None
+) -> Iterator[Any]:
+    """An epoch's samples from ``offset`` on. ``rank`` is given if the stream is a rank's own."""
+    if hasattr(plan.dataset, "set_epoch"):
+        plan.dataset.set_epoch(epoch)
+    seeding.seed_host(plan.seed, epoch, "stream")
+    iterator = iter(plan.dataset)
+    for index in itertools.count(0 if skip else offset):
+        # A generator's first lines run with its first sample. They may shuffle the files that the
+        # ranks then share out, so all ranks have one seed there.
+        own = () if rank is None or index == 0 else (rank,)
+        seeding.seed_host(plan.seed, epoch, index, "sample", *own)
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        if index >= offset:
+            yield item
+        else:
+            vitals.beats += 1  # A long skip is no hang.
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Whether reading a sample runs none of the script's code."""
+    return type(dataset) in (TensorDataset, list, tuple, range, torch.Tensor)
 
 
 def _divide(
@@ -153,7 +185,7 @@ class _Samples(Dataset[Any]):
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         # Seeding costs more than reading from these, which draw no random number.
-        self._inert = type(plan.dataset) in (TensorDataset, list, tuple, range, torch.Tensor)
+        self._inert = is_in_memory(plan.dataset)
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Any:
         plan, (epoch, indices) = self._plan, request
@@ -171,24 +203,24 @@ class _Samples(Dataset[Any]):
             return [self[share.epoch, indices] for indices in share.micro_batches]
 
 
-class _Box:
-    """Keeps a loader from taking a share apart in search of tensors to pin."""
+class Box:
+    """Keeps a loader from taking an item apart in search of tensors to pin."""
 
-    def __init__(self, share: Share) -> None:
-        self.share = share
+    def __init__(self, item: Any) -> None:
+        self.item = item
 
 
 class _Stream(IterableDataset[Any]):
     def __init__(self, plan: Plan, start: Position, rank: int, size: int) -> None:
         self._plan, self._start, self._rank, self._size = plan, start, rank, size
 
-    def __iter__(self) -> Iterator[tuple[_Box, list[Any]]]:
+    def __iter__(self) -> Iterator[tuple[Box, list[Any]]]:
         plan, position = self._plan, self._start
         if position.stream is not None:
             plan.dataset.load_state_dict(copy.deepcopy(position.stream))
         while not plan.is_over(position):
             epoch, offset = position.epoch, position.offset
-            items = self._items(epoch, offset, skip=position.stream is None)
+            items = stream_items(plan, epoch, offset, skip=position.stream is None)
             batch = list(itertools.islice(items, plan.batch_size))
             if not plan.is_step(len(batch)) and not offset:
                 raise UsageError(
@@ -207,27 +239,10 @@ class _Stream(IterableDataset[Any]):
                 division = _divide(plan, pick, len(batch), self._rank, self._size)
                 seeding.seed_host(plan.seed, epoch, offset, "collate")
                 loaded = [plan.collate([batch[i - offset] for i in ours]) for ours in division[1]]
-                yield _Box(Share(epoch, *division, len(batch), position)), loaded
+                yield Box(Share(epoch, *division, len(batch), position)), loaded
                 if plan.is_over(position):
                     return
                 offset, batch = offset + len(batch), following
-
-    def _items(self, epoch: int, offset: int, *, skip: bool) -> Iterator[Any]:
-        plan = self._plan
-        if hasattr(plan.dataset, "set_epoch"):
-            plan.dataset.set_epoch(epoch)
-        seeding.seed_host(plan.seed, epoch, "stream")
-        iterator = iter(plan.dataset)
-        for index in itertools.count(0 if skip else offset):
-            seeding.seed_host(plan.seed, epoch, index, "sample")
-            try:
-                item = next(iterator)
-            except StopIteration:
-                return
-            if index >= offset:
-                yield item
-            else:
-                vitals.beats += 1  # A long skip is no hang.
 
 
 class Strided(IterableDataset[Any]):

@@ -1,13 +1,13 @@
-"""The four kinds of field in a ``State``: how each is read, checked against a save, and set."""
+"""The four kinds of field in a ``State``: how each is read, and checked against a save."""
 
-from collections import OrderedDict
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from outlast.errors import StateError
-from outlast.worker import torch_private
+from outlast.errors import OutlastError, StateError
+from outlast.worker import optimizers, probe, torch_private
 
 
 def kind_of(value: object) -> str:
@@ -19,30 +19,52 @@ def kind_of(value: object) -> str:
     return "object" if stateful and not isinstance(value, type) else "value"
 
 
-def read(value: Any, kind: str) -> Any:
+@contextlib.contextmanager
+def blamed(name: str, action: str) -> Iterator[None]:
+    """An error in a field's own code would only come again, so it becomes a refusal."""
+    try:
+        yield
+    except Exception as error:
+        _blame(name, action, error)
+        raise
+
+
+def _blame(name: str, action: str, error: Exception) -> None:
+    of_the_machine = torch.OutOfMemoryError, torch.AcceleratorError, MemoryError
+    if not isinstance(error, (OutlastError, *of_the_machine)) and not probe.lost_peer(error):
+        what = f"{type(error).__name__}: {error}".removesuffix(": ")
+        raise StateError(f"State field {name!r} cannot be {action}: {what}") from error
+
+
+def read(name: str, value: Any, kind: str) -> Any:
     """The field's state, which shares tensors with the field."""
     if kind == "value":
         return value
-    if kind != "module":
-        return value.state_dict()
-    module = torch_private.unwrap(value)
-    if type(module).state_dict is torch.nn.Module.state_dict:
-        return module.state_dict(keep_vars=True)  # The parameters themselves, to know them by id.
-    return module.state_dict()
+    try:  # Every commit passes here, and ``blamed`` costs more than most state dicts.
+        if kind != "module":
+            return optimizers.read(value) if kind == "optimizer" else value.state_dict()
+        module = torch_private.unwrap(value)
+        if type(module).state_dict is torch.nn.Module.state_dict:
+            return module.state_dict(
+                keep_vars=True
+            )  # The parameters themselves, to know them by id.
+        return module.state_dict()
+    except Exception as error:
+        _blame(name, "saved", error)
+        raise
 
 
 def parameters(value: Any, kind: str) -> Iterator[torch.Tensor]:
     if kind == "module":
         yield from value.parameters()
     elif kind == "optimizer":
-        for group in value.param_groups:
-            yield from group["params"]
+        yield from optimizers.parameters(value)
 
 
 def check(name: str, value: Any, kind: str, saved: Any) -> None:
     """Raises ``StateError`` if the saved state is that of something else."""
     if kind == "module":
-        _check_module(name, read(value, kind), saved)
+        _check_module(name, read(name, value, kind), saved)
     elif kind == "optimizer":
         _check_optimizer(name, value, saved)
     elif isinstance(value, torch.nn.Parameter) and getattr(saved, "shape", None) != value.shape:
@@ -69,7 +91,7 @@ def _check_module(name: str, live: dict[str, Any], saved: dict[str, Any]) -> Non
 
 
 def _check_optimizer(name: str, optimizer: Any, saved: dict[str, Any]) -> None:
-    live = optimizer.state_dict()["param_groups"]
+    live = read(name, optimizer, "optimizer")["param_groups"]
     theirs, ours = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], live))
     if theirs != ours:
         raise StateError(f"{name} has groups of {theirs} parameters there and {ours} here")
@@ -81,41 +103,3 @@ def _check_optimizer(name: str, optimizer: Any, saved: dict[str, Any]) -> None:
             raise StateError(
                 f"{name} is another optimizer there, with {min(extra)} and no {min(missing)}"
             )
-
-
-def write(value: Any, kind: str, saved: Any, *, in_place: bool) -> Any:
-    """Returns what the field is afterwards. ``saved`` becomes the field's to keep."""
-    if kind == "module":
-        module = torch_private.unwrap(value)
-        saved = OrderedDict(saved)
-        torch_private.carry_module_versions(module.state_dict(), saved)
-        module.load_state_dict(saved)
-    elif kind == "optimizer":
-        value.load_state_dict(saved)
-        _undo_casts(value, saved)
-    elif kind == "object":
-        value.load_state_dict(saved)
-        if isinstance(value, torch.amp.GradScaler):
-            torch_private.reset_scaler(value)
-    elif in_place and _alike(value, saved):
-        with torch.no_grad():
-            value.copy_(saved)  # An optimizer or the script may refer to it.
-    else:
-        return saved
-    return value
-
-
-def _alike(live: object, saved: object) -> bool:
-    if not (isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor)):
-        return False
-    return live.shape == saved.shape and live.dtype == saved.dtype and 0 not in live.stride()
-
-
-def _undo_casts(optimizer: Any, saved: dict[str, Any]) -> None:
-    """torch casts loaded state to its parameter's type, which would round fp32 moments to bf16."""
-    indices = [index for group in saved["param_groups"] for index in group["params"]]
-    for index, parameter in zip(indices, parameters(optimizer, "optimizer"), strict=True):
-        for key, item in saved["state"].get(index, {}).items():
-            loaded = optimizer.state[parameter].get(key)
-            if torch.is_tensor(item) and torch.is_tensor(loaded) and loaded.dtype != item.dtype:
-                optimizer.state[parameter][key] = item.to(loaded.device)

@@ -1,7 +1,8 @@
 """A state at one step, as trees of plain values and a table of named tensors."""
 
+import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,15 +10,24 @@ from outlast.checkpoints.shards import Field
 from outlast.core.values import Metrics
 from outlast.worker import codec, tensors
 
+GRADIENTS = "outlast-gradients"  # A field of Outlast's own. No State can have that name.
+
 
 @dataclass(eq=False)
 class Image:
+    """Its names are the same on every rank. A save adds the rank to those of a rank's own."""
+
     step: int
     rank: int
     shared: dict[str, Field] = field(default_factory=dict)
     own: dict[str, Field] = field(default_factory=dict)  # The PerRank fields.
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # Further names of tied tensors.
+    field_of: dict[str, str] = field(default_factory=dict)  # For tensors' names and aliases.
+    names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and being PerRank.
+    live: dict[str, torch.Tensor] = field(default_factory=dict)  # What was copied.
+    glances: dict[str, object] = field(default_factory=dict)  # See ``survey.has_moved``.
+    listings: dict[str, "Listing"] = field(default_factory=dict)
     # Sets of names.
     weights: set[str] = field(default_factory=set)
     owned: set[str] = field(default_factory=set)  # Only an optimizer's step changes these.
@@ -27,12 +37,27 @@ class Image:
     # What the step reported.
     metrics: Metrics = field(default_factory=dict)
     recorded: dict[str, Any] = field(default_factory=dict)
+    compared: bool = True  # False if the code after the loop changed it, perhaps on rank 0 alone.
     bulk: "Bulk | None" = None
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.shared | self.own
 
     @property
     def replicated(self) -> set[str]:
         """Tensors that any rank can supply. Buffers and plain values are rank 0's to give."""
         return (self.weights | self.owned) - self.private - self.sharded
+
+    def name_of(self, tensor: torch.Tensor, private: bool) -> str | None:
+        """A live tensor's. A PerRank field may refer to a shared one, and the other way round."""
+        return self.names.get((id(tensor), private)) or self.names.get((id(tensor), not private))
+
+    def layout_key(self) -> object:
+        """Equal for two images that have the same tensors by name. It is cheap to make."""
+        known = len(self.bulk.image.tensors) if self.bulk else 0
+        rest = itertools.islice(reversed(self.tensors.items()), len(self.tensors) - known)
+        return self.bulk, list(self.shared), [(name, tensor.shape) for name, tensor in rest]
 
     def must_be_finite(self, name: str) -> bool:
         """Other buffers and values may well hold an infinity, in a mask say."""
@@ -43,7 +68,7 @@ class Image:
         """Makes these tensors the image's own, in the memory of an older image where it fits."""
         with torch.no_grad():
             for name in names - self.copied:
-                live = self.tensors[name]
+                live = self.live[name] = self.tensors[name]
                 old = spare.tensors.get(name) if spare and name in spare.copied else None
                 if old is not None and _interchangeable(old, live):
                     self.tensors[name] = old.copy_(live)
@@ -51,12 +76,10 @@ class Image:
                     self.tensors[name] = live.detach().clone()
         self.copied |= names
 
-    def equals(self, live: "Image") -> bool:
-        """Whether the tensors that this image has copied are still as they were."""
-        return all(
-            torch.equal(*(tensors.as_bytes(tensors.local(i.tensors[name])) for i in (self, live)))
-            for name in self.copied
-        )
+    def outdated(self, live: "Image") -> set[str]:
+        """The tensors that this image has copied, and that are no longer as they were."""
+        kept = self.copied & live.tensors.keys()
+        return self.copied - {n for n in kept if tensors.equal(self.tensors[n], live.tensors[n])}
 
     def values(self, saved: dict[str, Field]) -> dict[str, Any]:
         """Fields for a state to take over. They share no memory with the image's own copies."""
@@ -68,7 +91,19 @@ class Image:
                 made[name] = tensor.clone() if name in self.copied else tensor
             return made[name]
 
-        return {name: codec.decode(item.tree, get) for name, item in saved.items()}
+        return codec.decode_fields(saved, get)
+
+
+class Listing(NamedTuple):
+    """A module's state dict and weights. They hold while its ``tables`` have the same entries."""
+
+    module: torch.nn.Module
+    state: Any
+    weights: list[Any]
+    bulk: object
+    tables: list[dict[Any, Any]] | None
+    keys: list[Any]
+    entries: list[Any]
 
 
 @dataclass(eq=False)
@@ -78,7 +113,6 @@ class Bulk:
 
     signature: object  # It has the ids of tensors, which ``image`` keeps alive.
     image: Image
-    names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and being PerRank.
     trees: dict[str, Any] = field(default_factory=dict)
 
 

@@ -13,16 +13,19 @@ from typing import Any
 
 import torch
 
-from outlast.worker import fields, torch_private
+from outlast.checkpoints.shards import Field
+from outlast.worker import declarations, fields, per_rank, torch_private
 from outlast.worker.fitting import arrange, assign
+from outlast.worker.gradients import Gradients
 from outlast.worker.image import Image
 from outlast.worker.state import Holdings
-from outlast.worker.survey import survey
+from outlast.worker.survey import has_moved, note_glances, survey
 from outlast.worker.witness import Witness
 
 # A script that runs a collective while dirty could lose all whole states at once. If its optimizer
 # owns no more than this, it pays for a copy in each step instead.
 UNDO_LIMIT_BYTES = 256 * 2**20
+_NO_WITNESS = Witness([], [], [])
 
 
 class Keeper:
@@ -36,29 +39,53 @@ class Keeper:
         self.lock = threading.RLock()
         self.image: Image | None = None
         self.in_step = True  # False from a commit until ``Data`` gives the next batch.
+        self.unfinished = False  # The code after the commit has yet to run to its end.
         self._dirty = False
-        self._witness = Witness([])
-        self._restless: set[int] = set()  # Owned parameters seen to change outside the step.
+        self._witness = _NO_WITNESS
+        self._restless: set[int] = set()  # Owned tensors seen to change outside the step.
         self._hooks: dict[torch.optim.Optimizer, Any] = {}
+        self._gradients: list[Gradients] = []
+        self._holdings = Holdings()
         self._collectives_at_step: dict[str, int] | None = None
         self._needs_undo = False
         self._undo: Image | None = None
 
     @property
-    def whole(self) -> bool:
+    def intact(self) -> bool:
+        """Whether the image's tensors are still those of the commit."""
         return self.image is not None and not self._dirty and not self._changed(wait_for_gpu=True)
 
+    @property
+    def whole(self) -> bool:
+        """Whether going on from the image is the same as never having been interrupted."""
+        return not self.unfinished and all(each.whole for each in self._gradients) and self.intact
+
+    @property
+    def lacks_gradients(self) -> bool:
+        """Whether the commit has left gradients out, before knowing that it may."""
+        return any(each.unknown and not each.kept for each in self._gradients)
+
     def watch(self, holdings: Holdings) -> None:
+        """Takes up a state that was just declared."""
+        self._forget_gradients()
+        self._holdings = holdings
+        self._gradients = [d.gradients for d in holdings.declared.values() if d.gradients]
         for value in holdings.values.values():
             for module in value.modules() if isinstance(value, torch.nn.Module) else ():
                 if getattr(module, "max_norm", None) is not None:  # It writes in its forward pass.
                     self._restless.update(map(id, module.parameters(recurse=False)))
 
-    def commit(self, holdings: Holdings, step: int, rank: int) -> Image:
-        """If reading a field raises, the previous commit stands."""
+    def commit(self, holdings: Holdings, step: int, rank: int, *, saved: bool = False) -> Image:
+        """If reading a field raises, the previous commit stands. It is ``saved`` if a snapshot or
+        a checkpoint will be made of it."""
+        declarations.check_kinds(holdings)
+        for gradients in self._gradients:
+            gradients.commit(saved=saved)
         image = survey(holdings, step, rank, self.image)
+        if self.image is None or image.bulk is not self.image.bulk:
+            declarations.check_structure(holdings, image)
         if self._restless:
-            image.owned -= {n for n in image.weights if id(image.tensors[n]) in self._restless}
+            image.owned -= {n for n in image.owned if id(image.tensors[n]) in self._restless}
         stepped_at, self._collectives_at_step = self._collectives_at_step, None
         if stepped_at is not None and stepped_at != torch_private.collectives():
             self._consider_undo(image)
@@ -67,53 +94,91 @@ class Keeper:
             image.copy(image.tensors.keys() - image.owned, self.image)
             self._undo = self.image if self._needs_undo else None
             self.image, self._dirty = image, False
-            self.trust()
+            # Ever more rarely, it looks for writes that leave no trace at all.
+            self.trust(audit=step > 1 and step.bit_count() == 1)
         self._hook_optimizers(holdings)
         return image
 
-    def amend(self, holdings: Holdings) -> bool:
-        """Takes what has changed since the commit into it. Returns whether anything has."""
-        before, whole = self.image, self.whole
+    def await_rest_of_step(self, holdings: Holdings) -> None:
+        """The code after the commit is about to run."""
+        assert self.image is not None
+        note_glances(holdings, self.image)
+        self.unfinished = True
+
+    def may_have_changed(self, holdings: Holdings, *, by_collectives: bool) -> bool:
+        """Since the commit. It is cheap, and waits for no GPU."""
+        assert self.image is not None
+        if self._dirty or any(each.moved for each in self._gradients):
+            return True
+        return self._witness.touched(by_collectives=by_collectives) or has_moved(
+            holdings, self.image
+        )
+
+    def changed_fields(self, holdings: Holdings) -> list[str]:
+        """Since the commit. Copied tensors are compared byte for byte."""
+        before = self.image
         assert before is not None
         now = survey(holdings, before.step, before.rank, before)
-        if whole and (now.shared, now.own) == (before.shared, before.own) and before.equals(now):
-            return False
-        image = self.commit(holdings, before.step, before.rank)
-        image.metrics, image.recorded = before.metrics, before.recorded
-        return True
+        written = [before.name_of(t, False) for t in self._witness.changed(wait_for_gpu=True)]
+        found = {before.field_of[name] for name in [*written, *before.outdated(now)] if name}
+        found |= {
+            name
+            for name, item in now.fields.items()
+            if _contents(item) != _contents(before.fields.get(name))
+        }
+        return sorted(found & holdings.values.keys())
+
+    def amend(self, holdings: Holdings, *, saved: bool) -> tuple[bool, bool]:
+        """Takes what has changed since the commit into it.
+
+        Returns whether anything has, and whether weights have.
+        """
+        before, intact = self.image, self.intact
+        assert before is not None
+        now = survey(holdings, before.step, before.rank, before)
+        outdated = before.outdated(now)
+        changed = not intact or bool(outdated) or now.fields != before.fields
+        if changed or (saved and self.lacks_gradients):
+            image = self.commit(holdings, before.step, before.rank, saved=saved)
+            image.metrics, image.recorded = before.metrics, before.recorded
+        return changed, not intact or not outdated.isdisjoint(before.weights)
 
     @property
     def stepped(self) -> bool:
         """Whether an optimizer has stepped since the commit."""
         return self._collectives_at_step is not None
 
-    def trust(self) -> None:
-        """Takes the owned weights as they are now for those of the commit."""
-        image = self.image
-        weights = [image.tensors[n] for n in image.weights - image.copied] if image else []
-        self._witness = Witness(weights)
+    def trust(self, *, audit: bool = False) -> None:
+        """Takes the tensors that are not copied, as they are now, for those of the commit."""
+        if (image := self.image) is not None:
+            weights = [image.tensors[name] for name in image.weights - image.copied]
+            moments = [image.tensors[name] for name in image.owned - image.weights - image.copied]
+            self._witness = Witness(weights, moments, list(image.live.values()), audit=audit)
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """The script is about to make an alias of this tensor."""
+        if not self._dirty:
+            self._witness.expose(tensor)
+
+    def on_any_step(self, optimizer: Any) -> None:
+        """Before the step of any optimizer, a field or not."""
+        for name, declared in self._holdings.declared.items():
+            if declared.gradients is not None:
+                ours = declared.optimizers(self._holdings.values[name])
+                if not ours or optimizer in ours:
+                    declared.gradients.on_optimizer_step()
 
     @contextlib.contextmanager
     def rewriting_unchanged(self) -> Iterator[None]:
         """For code that writes to weights the values that they have."""
         with self.lock:
             self._before_change()
-            whole = self.whole
+            intact = self.intact
             try:
                 yield
             finally:
-                if whole:
+                if intact:
                     self.trust()
-
-    def drop_shared(self) -> None:
-        """Lets go of all but the PerRank fields."""
-        self.spoil()
-        self._hook_optimizers(Holdings())
-        self._witness, self._undo = Witness([]), None
-        if image := self.image:
-            image.tensors = {name: image.tensors[name] for name in image.private}
-            image.weights &= image.private
-            image.bulk = None
 
     def spoil(self) -> None:
         """The live tensors are about to be overwritten."""
@@ -121,27 +186,36 @@ class Keeper:
             self._before_change()
             self._dirty = True
 
-    def roll_back(self, holdings: Holdings) -> None:
-        """Returns to the commit; when it is not whole, at least in the PerRank fields."""
-        image, whole = self.image, self.whole
+    def roll_back(self, holdings: Holdings, *, whole: bool) -> None:
+        """Returns to the commit; when it is not ``whole``, at least in the PerRank fields."""
+        image = self.image
         self._collectives_at_step = None
         if image is None:
             return
-        saved = image.shared | image.own if whole else image.own
+        saved = (
+            image.fields
+            if whole
+            else {n: f for n, f in image.own.items() if n in holdings.per_rank}
+        )
+        for name in holdings.values.keys() - image.fields.keys():
+            del holdings.values[name]
         try:
-            if whole:
-                arrange(holdings, saved, exactly=True)
-            assign(holdings, saved, image.values(saved))
+            live = arrange(holdings, saved, survey(holdings, image.step, image.rank))
+            assign(holdings, saved, image.values(saved), live)
         finally:
             if whole:
                 self.trust()
-        for name in holdings.values.keys() - image.shared.keys() - image.own.keys():
-            del holdings.values[name]
 
     def release(self) -> None:
+        self.spoil()
         self._hook_optimizers(Holdings())
+        self._forget_gradients()
         self.image = self._undo = None
-        self._witness = Witness([])
+        self._witness, self._holdings = _NO_WITNESS, Holdings()
+
+    def _forget_gradients(self) -> None:
+        while self._gradients:
+            self._gradients.pop().release()
 
     def _changed(self, *, wait_for_gpu: bool) -> list[torch.Tensor]:
         changed = self._witness.changed(wait_for_gpu=wait_for_gpu)
@@ -168,12 +242,12 @@ class Keeper:
             self._collectives_at_step = torch_private.collectives()
             if self._needs_undo and not changed:
                 self.image.copy(self.image.owned, self._undo)
-                self._witness = Witness([])
+                self._witness = _NO_WITNESS
             else:
                 self._dirty = True
 
     def _consider_undo(self, image: Image) -> None:
-        if self._needs_undo or image.sharded:
+        if self._needs_undo or per_rank.is_divided(self._holdings, image):
             return
         self._needs_undo = sum(image.tensors[n].nbytes for n in image.owned) <= UNDO_LIMIT_BYTES
         if not self._needs_undo and image.rank == 0:
@@ -183,3 +257,8 @@ class Keeper:
                 " the other.",
                 stacklevel=1,
             )
+
+
+def _contents(item: Field | None) -> object:
+    """Modes are left out: a loop that evaluates after its commit may set them back at its top."""
+    return item and (item.tree, item.members)

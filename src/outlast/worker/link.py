@@ -11,8 +11,10 @@ import struct
 import threading
 from collections.abc import Callable
 
-from outlast.core.messages import Attach, Attached, FromOwnWorker, Left, ToOwnWorker
-from outlast.core.values import Raised
+import msgspec
+
+from outlast.core.messages import Attach, Attached, Digests, FromOwnWorker, Left, ToOwnWorker
+from outlast.core.values import Raised, Stamp
 from outlast.errors import UsageError
 from outlast.wire import Frames, frame
 
@@ -20,6 +22,9 @@ AGENT_VARIABLE = "OUTLAST_AGENT"
 # Set where a scheduler signals all processes at once. It may name a signal for workers to ignore.
 SHIELD_VARIABLE = "OUTLAST_SHIELD"
 STEP = struct.Struct("<q")  # At the start of the page: the step plus one, or 0 outside @elastic.
+# Then two slots, for the digests of the last two commits. Stack dumps are appended to the page.
+_SLOT = struct.Struct("<H4094s")
+PAGE_BYTES = STEP.size + 2 * _SLOT.size
 DUMP_SIGNAL = signal.SIGRTMIN + 9
 # For a stopped worker, which must be woken to dump its stack: it then pauses, and so runs no code.
 DUMP_AND_PAUSE_SIGNAL = signal.SIGRTMIN + 10
@@ -28,6 +33,15 @@ DUMP_AND_PAUSE_SIGNAL = signal.SIGRTMIN + 10
 def buffer_file(name: str) -> str:
     """The file behind a buffer's name. The serial after ``#`` only tells mappings apart."""
     return name.partition("#")[0]
+
+
+def read_digests(page: int) -> list[tuple[Stamp, Digests]]:
+    """What a worker left in its page. A slot may be empty, half written or too small."""
+    found = []
+    for length, data in _SLOT.iter_unpack(os.pread(page, 2 * _SLOT.size, STEP.size)):
+        with contextlib.suppress(msgspec.DecodeError):
+            found.append(msgspec.msgpack.decode(data[:length], type=tuple[Stamp, Digests]))
+    return found
 
 
 class AgentLink:
@@ -47,7 +61,7 @@ class AgentLink:
         self.run_dir = attached.run_dir
         self.validates = attached.validates
         page = os.open(attached.page, os.O_RDWR | os.O_APPEND)
-        self._page = mmap.mmap(page, STEP.size)
+        self._page = mmap.mmap(page, PAGE_BYTES)
         # These handlers are C, and so work while another thread keeps the GIL.
         libc = ctypes.CDLL(None)
         libc.signal(int(DUMP_SIGNAL), libc.getpid)  # Harmless, for when Python removes its own.
@@ -68,6 +82,12 @@ class AgentLink:
 
     def publish_step(self, step: int) -> None:
         STEP.pack_into(self._page, 0, step + 1)
+
+    def publish_digests(self, stamp: Stamp, digests: Digests) -> None:
+        data = msgspec.msgpack.encode((stamp, digests))
+        _SLOT.pack_into(
+            self._page, STEP.size + stamp.step % 2 * _SLOT.size, len(data) % 2**16, data
+        )
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
         """Starts the control thread."""

@@ -4,10 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from outlast.checkpoints.finding import read_latest
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout
-from outlast.worker import assembly
+from outlast.worker import assembly, per_rank
+from outlast.worker.image import GRADIENTS
 
 Decoder = Callable[[dict[str, Field]], dict[str, Any]]
 
@@ -15,19 +18,34 @@ Decoder = Callable[[dict[str, Field]], dict[str, Any]]
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields of a checkpoint, or of the one that a resume of a run would take, and ``step``.
 
-    A module or an optimizer is its state dict. Tensors are whole and on the CPU. A ``PerRank``
-    field is a list by rank. Every byte is checked, and no stored code runs.
+    A module or an optimizer is its state dict. Tensors are whole and on the CPU. A field that
+    differs between ranks is a list by rank. Every byte is checked, and no stored code runs.
     """
     return read_latest(os.fspath(path), _read)
 
 
 def decode_fields(layouts: list[Layout], decode: Decoder) -> dict[str, Any]:
-    fields = decode(layouts[0].contents.shared)
-    ranks = 1 + max(layout.contents.rank for layout in layouts)
-    for layout in layouts:
-        for name, value in decode(layout.contents.own).items():
-            fields.setdefault(name, [None] * ranks)[layout.contents.rank] = value
+    parts = [layout.contents for layout in layouts]
+    zero = [name for name, item in parts[0].own.items() if item.resize == "merge"]
+    merged = {name: per_rank.merged([part.own[name] for part in parts]) for name in zero}
+    fields = decode(_shown(parts[0].shared | merged))
+    ranks = 1 + max(part.rank for part in parts)
+    for part in parts:
+        own = {name: item for name, item in part.own.items() if name not in merged}
+        for name, value in decode(_shown(own)).items():
+            fields.setdefault(name, [None] * ranks)[part.rank] = value
     return fields | {"step": layouts[0].contents.step}
+
+
+def _shown(saved: dict[str, Field]) -> dict[str, Field]:
+    """Of what no state dict holds, only trained weights are of use outside a resume."""
+    return {
+        name: msgspec.structs.replace(
+            item, extra={part: tree for part, tree in item.extra.items() if part == "parameters"}
+        )
+        for name, item in saved.items()
+        if name != GRADIENTS
+    }
 
 
 def _read(reader: CheckpointReader) -> dict[str, Any]:

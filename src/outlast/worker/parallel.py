@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,6 +35,37 @@ def _is_shared_state(model: torch.nn.Module) -> bool:
     return all(id(parameter) in shared for parameter in model.parameters())
 
 
+def _holds_own_weights(model: torch.nn.Module) -> bool:
+    """Whether this rank has been given back weights of its own, which DDP must not overwrite."""
+    if steps.current is None or steps.current.holdings.step == 0:
+        return False
+    holdings = steps.current.holdings
+    ours = {id(parameter) for parameter in model.parameters()}
+    return any(
+        id(parameter) in ours
+        for name in holdings.per_rank | holdings.differing.keys()
+        if isinstance(value := holdings.values.get(name), torch.nn.Module)
+        for parameter in value.parameters()
+    )
+
+
+def _hide_buffer_sync(wrapper: Any) -> None:
+    """DDP writes rank 0's buffers over ours in each step. Masks and the like must not count as
+    changed for that, or every commit would copy them."""
+    transient = [
+        table[key]
+        for table, keys in map(torch_private.buffers, wrapper.module.modules())
+        for key in keys
+        if table.get(key) is not None
+    ]
+
+    def around(sync: Callable[[], None]) -> Callable[[], None]:
+        return torch_private.versions_kept(transient)(sync)
+
+    if transient:
+        torch_private.around_buffer_sync(wrapper, around)
+
+
 class Wrappers:
     """Every DDP wrapper made in an ``@elastic`` function, stock ones too."""
 
@@ -50,11 +81,18 @@ class Wrappers:
         @functools.wraps(initialize)
         def initialize_and_track(wrapper: Any, *args: Any, **kwargs: Any) -> None:
             self._wrappers.add(wrapper)
-            with self._keeper.rewriting_unchanged():  # It copies rank 0's equal weights over ours.
+            if _holds_own_weights(args[0] if args else kwargs["module"]):
+                kwargs["init_sync"] = False
+            # It copies rank 0's equal weights over ours.
+            with self._keeper.rewriting_unchanged(), torch_private.pinning_buckets(wrapper):
                 initialize(wrapper, *args, **kwargs)
+            _hide_buffer_sync(wrapper)
             torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
             if steps.current is not None:
                 self._hooks.append(steps.current.pace.watch_ddp(wrapper))
+                if wrapper.process_group.size() == steps.current.form.world_size:
+                    reduced = torch_private.reduced_parameters(wrapper)
+                    steps.current.holdings.reduced.update(map(id, reduced))
 
         DistributedDataParallel.__init__ = initialize_and_track  # type: ignore[method-assign,assignment]
         try:

@@ -2,7 +2,6 @@
 
 import mmap
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 import torch
@@ -12,16 +11,22 @@ from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.sealed import FORMAT_VERSION
 from outlast.checkpoints.shards import Contents, Field, Layout, Piece
 from outlast.checkpoints.storage import open_storage
-from outlast.core.messages import Form, FromMemory, FromPeers, FromStorage
+from outlast.core.messages import Form, FromMemory, FromPeers, FromStorage, Warn
 from outlast.errors import CheckpointError, StateError
-from outlast.worker import assembly, fields, tensors
+from outlast.worker import assembly, fields, per_rank, recipes, tensors
 from outlast.worker.assembly import Assembly, Want
 from outlast.worker.control import Control
 from outlast.worker.exchange import Exchange, Move
-from outlast.worker.fitting import arrange, assign, check_fields
+from outlast.worker.fitting import arrange, assign, check_fields, follow_weights
+from outlast.worker.image import GRADIENTS
 from outlast.worker.link import buffer_file
 from outlast.worker.state import Holdings
 from outlast.worker.survey import survey
+
+_LACKS_PARAMETERS = (
+    "{what} lacks the parameters that {name} trains outside any module. Those that are copies of"
+    " the model's weights are made from them again, and any others are as the script built them"
+)
 
 
 class _Offer(msgspec.Struct):
@@ -39,16 +44,19 @@ class Restorer:
         """``before_write`` is called before the state stops being what it was."""
         self._holdings = holdings
         self._form = form
+        self._send = control.send
         self._run_dir = control.agent.run_dir
         self._before_write = before_write
         self._exchange = Exchange(lambda: control.broken)
         self._live = survey(holdings, form.step, form.rank)  # Also refuses what cannot be saved.
         self._optimized: dict[str, torch.Tensor] = {}
 
-    def restore(self, seed: int) -> int:
+    def restore(self, seed: int, *, pristine: bool) -> int:
         """Takes this rank's random seed, and returns the state's."""
         match source := self._form.source:
             case FromPeers():
+                if source.initial and self._exchange.world_size > 1:
+                    self._compare_first(pristine=pristine)
                 return self._from_peers(source, seed)
             case FromMemory():
                 return self._from_memory(source)
@@ -59,12 +67,30 @@ class Restorer:
         """No rank begins a step that another's failed restore would have it redo."""
         self._exchange.barrier()
 
+    def _compare_first(self, *, pristine: bool) -> None:
+        """Before rank 0's state takes the place of what each rank's script has built."""
+        holdings = self._holdings
+        if pristine:
+            holdings.first_look = per_rank.first_look(self._live)
+        gathered = self._exchange.gather(msgspec.msgpack.encode(holdings.first_look))
+        looks = [
+            msgspec.msgpack.decode(each, type=dict[str, per_rank.FirstLook]) for each in gathered
+        ]
+        holdings.differing = {}
+        if kept := per_rank.compare_first(holdings, self._live, looks):
+            self._send(Warn(per_rank.news_of(kept)))
+        self._live = survey(holdings, self._form.step, self._form.rank)
+
     def _from_peers(self, source: FromPeers, seed: int) -> int:
         exchange, live, holders = self._exchange, self._live, source.holders
         lead, encoded = holders[0], None
+        own = per_rank.own_fields(self._holdings, live)
         if exchange.rank == lead:
-            names = [n for n in live.tensors if n not in live.private and n not in live.sharded]
-            contents = Contents(FORMAT_VERSION, live.step, seed, lead, live.shared)
+            shared = {name: item for name, item in live.shared.items() if name not in own}
+            names = [
+                n for n in live.tensors if live.field_of[n] in shared and n not in live.sharded
+            ]
+            contents = Contents(FORMAT_VERSION, live.step, seed, lead, shared)
             pieces = [tensors.piece_of(name, live.tensors[name]) for name in names]
             encoded = msgspec.msgpack.encode(_Offer(contents, pieces, live.replicated))
         offer = msgspec.msgpack.decode(exchange.broadcast(encoded, lead), type=_Offer)
@@ -98,7 +124,7 @@ class Restorer:
             return seed
         holder = exchange.rank in holders
         kept = live.sharded | (offer.replicated if holder else set())
-        have = {name: live.tensors[name].detach() for name in kept}
+        have = {name: live.tensors[name].detach() for name in kept & live.tensors.keys()}
         layout = Layout(offer.contents, [(piece, 0) for piece in offer.pieces], 0)
         return self._load([layout], fetch, f"the State of rank {lead}", have, keeps_weights=holder)
 
@@ -144,7 +170,10 @@ class Restorer:
             self._exchange.barrier()  # If one rank finds damage, all fall back together.
 
         what = f"the checkpoint {reader.locate('').rstrip('/')}"
-        return self._load(list(layouts.values()), fetch, what, {})
+        seed = self._load(list(layouts.values()), fetch, what, {})
+        if self._form.rank == 0 and (changes := recipes.changes(self._holdings)):
+            self._send(Warn(changes))
+        return seed
 
     def _load(
         self,
@@ -155,25 +184,25 @@ class Restorer:
         *,
         keeps_weights: bool = False,
     ) -> int:
-        holdings, first = self._holdings, layouts[0].contents
-        own = next((x.contents.own for x in layouts if x.contents.rank == self._form.rank), {})
-        saved = first.shared | own
-        if any(
-            (x.members, x.frozen) != _structure(self._live.shared.get(n))
-            for n, x in first.shared.items()
-        ):
-            arrange(holdings, saved, exactly=not isinstance(self._form.source, FromStorage))
-        self._optimized = {
-            f"{name}.state.{index}": parameter
-            for name, value in holdings.values.items()
-            if fields.kind_of(value) == "optimizer"
-            for index, parameter in enumerate(fields.parameters(value, "optimizer"))
-        }
-        plan = Assembly(layouts, assembly.new_tensor if keeps_weights else self._place, have)
-        values = plan.decode(saved)
+        holdings, form, first = self._holdings, self._form, layouts[0].contents
+        from_peers = isinstance(form.source, FromPeers)
         try:
-            for name, item in self._live.shared.items():
-                if name not in saved and item.kind != "value":
+            own = (
+                {} if from_peers else per_rank.select(holdings, layouts, form.rank, form.world_size)
+            )
+            saved = first.shared | own
+            live = self._live = arrange(holdings, saved, self._live)
+            self._optimized = {
+                f"{name}.state.{index}": parameter
+                for name, value in holdings.values.items()
+                if fields.kind_of(value) == "optimizer"
+                for index, parameter in enumerate(fields.parameters(value, "optimizer"))
+            }
+            plan = Assembly(layouts, assembly.new_tensor if keeps_weights else self._place, have)
+            values = plan.decode(saved)
+            kept = per_rank.own_fields(holdings, live) if from_peers else {}
+            for name, item in live.shared.items():
+                if name not in saved and name not in kept and item.kind != "value":
                     raise StateError(f"it has no field {name!r}")
             check_fields(holdings, saved, values)
         except StateError as error:
@@ -182,26 +211,50 @@ class Restorer:
             self._before_write()
         with torch.no_grad():
             fetch(plan.wants)
-        assign(holdings, saved, values)
-        holdings.per_rank.update(own)
+        if not from_peers:
+            self._forget_later_state(saved)
+        share = per_rank.gradient_share(form.rank, form.world_size, len(layouts))
+        assign(holdings, saved, values, live, share if GRADIENTS not in first.shared else 1)
+        for name in follow_weights(holdings, saved, live):
+            self._send(Warn(_LACKS_PARAMETERS.format(what=what, name=name)))
+        for name, item in own.items():
+            if item.resize == "keep":
+                holdings.per_rank.add(name)
+            elif item.resize in ("refuse", "shards", "first") and name not in holdings.per_rank:
+                holdings.differing |= {name: item.resize}
+            if item.resize == "first" and form.world_size != len(layouts):
+                self._send(Warn(f"on another number of workers, all have rank 0's {name}"))
         return first.seed
+
+    def _forget_later_state(self, saved: dict[str, Field]) -> None:
+        """A survivor that goes back must keep nothing that a new process would lack."""
+        holdings, first = self._holdings, self._holdings.first_own
+        assert first is not None
+        holdings.differing = {}
+        for name in holdings.values.keys() - saved.keys() - holdings.declared.keys():
+            del holdings.values[name]
+        unsaved = {name: item for name, item in first.own.items() if name not in saved}
+        assign(holdings, unsaved, first.values(unsaved), self._live)
 
     def _place(self, piece: Piece, device: str) -> torch.Tensor:
         """The live tensor where it can be filled in place, so that no second copy is needed."""
         live, dtype = self._live, tensors.DTYPES[piece.dtype]
-        tensor: Any = live.tensors.get(piece.name)
-        if tensor is not None and tensor.shape == piece.full_shape:
-            if tensor.dtype == dtype and (piece.name in live.weights or piece.name in live.owned):
-                return tensor.detach()  # type: ignore[no-any-return]
-        else:  # A newcomer's optimizer has no state yet. It is laid out as its parameter is.
-            tensor = self._optimized.get(piece.name.rpartition(".")[0])
-        if tensor is not None and tensor.shape == piece.full_shape and piece.full_shape:
-            return torch.empty_like(tensor.detach(), dtype=dtype)
-        return assembly.new_tensor(piece, device)
-
-
-def _structure(item: Field | None) -> object:
-    return item and (item.members, item.frozen)
+        name = per_rank.plain_name(piece.name, live)
+        tensor = live.tensors.get(name)
+        if name.startswith(GRADIENTS):
+            tensor = live.tensors.get(name.removeprefix(f"{GRADIENTS}."))
+        elif tensor is None:  # A newcomer's optimizer has no state yet. It is as its parameter is.
+            tensor = self._optimized.get(name.rpartition(".")[0])
+        if (
+            tensor is None
+            or piece.full_shape != (tensor if name == piece.name else tensors.local(tensor)).shape
+        ):
+            return assembly.new_tensor(piece, device)
+        if tensor.dtype == dtype and (name in live.weights or name in live.owned):
+            return tensor.detach()
+        if not piece.full_shape:
+            return assembly.new_tensor(piece, device)
+        return torch.empty_like(tensor.detach(), dtype=dtype)
 
 
 def _map(path: str) -> torch.Tensor:

@@ -14,18 +14,30 @@ import torch.distributed as dist
 
 from outlast.core.messages import (
     Capture,
+    Differ,
     Form,
     FoundDamage,
-    FromPeers,
     FromStorage,
+    Offer,
+    Offered,
     Parked,
     Pulse,
     Release,
     Signalled,
 )
 from outlast.core.values import ExitCode, Raised
-from outlast.errors import CheckpointError, JoinTimeout, Regroup, Stop, UsageError
-from outlast.worker import fields, gpu, probe, signals, steps, torch_private, waits
+from outlast.errors import CheckpointError, JoinTimeout, Regroup, StateError, Stop, UsageError
+from outlast.worker import (
+    declarations,
+    fields,
+    gpu,
+    per_rank,
+    probe,
+    signals,
+    steps,
+    torch_private,
+    waits,
+)
 from outlast.worker.capture import Capturer
 from outlast.worker.control import Agent, Control
 from outlast.worker.groups import Groups, end_kept_groups
@@ -34,6 +46,8 @@ from outlast.worker.parallel import Wrappers
 from outlast.worker.restore import Restorer
 from outlast.worker.solo import Solo
 from outlast.worker.state import Holdings, State, default_device, holdings_of
+from outlast.worker.survey import survey
+from outlast.worker.unheld import Unheld
 
 R = TypeVar("R")
 Cause = Literal["start", "planned", "interrupted", "raised", "returned"]
@@ -58,18 +72,17 @@ class Session:
         self._state = given if isinstance(given, State) else None
         self._own_group = dist.is_initialized()
         self._groups = Groups()
-        self._control = Control(agent, self._groups.interrupt, self._on_capture_order)
+        self._control = Control(agent, self._groups.interrupt, self._serve, self._on_differ)
         self._capturer = Capturer(self._control)
         self._keeper = Keeper(self._capturer.wait, self._before_update)
         self._wrappers = Wrappers(self._keeper)
         self._steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
         self._seed = torch.initial_seed()
         self._pristine = True
-        self._modes: list[tuple[torch.nn.Module, bool]] = []
+        self._unheld = Unheld()
+        self._declared = False
         self._failures = 0
         self._failed_step = 0
-        if self._state is not None:
-            self._adopt(holdings_of(self._state))
 
     def run(self, function: Callable[[State], R]) -> R:
         try:
@@ -77,6 +90,7 @@ class Session:
                 return self._loop(function)
         except BaseException as error:
             if not isinstance(error, Stop | JoinTimeout) and not _is_clean_exit(error):
+                self._send_last_pulse()
                 self._control.agent.leave(probe.describe(error))
             self._groups.in_step = _is_clean_exit(error)
             raise
@@ -114,7 +128,8 @@ class Session:
                         if not _is_clean_exit(error):
                             raise
                         clean_exit = error
-                    self._take_final_state()
+                    assert self._steps is not None
+                    self._steps.finish()
                 parked = self._parked("returned")
             except Regroup:
                 planned = (
@@ -132,9 +147,9 @@ class Session:
         work.wait = entered.pace.waiting(wait)
         steps.current, probe.vitals.on_heartbeat = entered, entered.check_interruption
         try:
-            initial = isinstance(form.source, FromPeers) and form.source.initial
-            entered.begin(snapshot=initial)
-            yield state
+            entered.begin(snapshot=form.snapshot_first)
+            with torch_private.loaders_started_in(entered.starting_loader):
+                yield state
         finally:
             entered.active, work.wait = False, wait
             steps.current = probe.vitals.on_heartbeat = None
@@ -146,7 +161,7 @@ class Session:
         self._capturer.finish()
         self._leave_group()
         if not self._solo:
-            os.environ.update(RANK=str(form.rank), WORLD_SIZE=str(form.world_size))
+            _renew_rank_variables(form)
         # A survivor must choose as a newcomer does, which has built nothing yet.
         given = None if self._build else self._state
         device = default_device() if given is None else holdings_of(given).device()
@@ -159,14 +174,21 @@ class Session:
             )
         if not self._own_group:
             self._groups.form(control, form, self._options.backend, device)
+        whole, image = keeper.whole, keeper.image
+        reported = (
+            (image.metrics, image.recorded) if image and image.step == form.step else ({}, {})
+        )
+        del image
         state = self._rebuild(self._build) if self._build is not None else self._state
         assert state is not None
         holdings = holdings_of(state)
-        keeper.roll_back(holdings)
-        self._reset_scratch(holdings)
+        if self._build is not None or not self._declared:
+            self._declare(holdings, form)
+        _drop_gradients(holdings)
+        keeper.roll_back(holdings, whole=whole)
         with _collector_paused():
             restorer = Restorer(holdings, form, control, self._before_restore)
-            seed = restorer.restore(self._seed)
+            seed = restorer.restore(self._seed, pristine=self._pristine or self._build is not None)
         entered = steps.Steps(
             holdings,
             form,
@@ -174,15 +196,16 @@ class Session:
             control,
             keeper,
             self._capturer,
+            self._unheld,
             seed=seed,
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
         )
         entered.settle()
-        before = keeper.image
         image = keeper.commit(holdings, form.step, form.rank)
-        if before is not None and before.step == form.step:
-            image.metrics, image.recorded = before.metrics, before.recorded
+        image.metrics, image.recorded, keeper.unfinished = *reported, False
+        if reason := per_rank.refusal(holdings, image, resizable=form.resizable):
+            raise StateError(reason)
         holdings.step, holdings.steps = form.step, entered
         self._steps, self._seed, self._pristine = entered, seed, False
         control.agent.publish_step(form.step)
@@ -190,11 +213,11 @@ class Session:
         return state, entered
 
     def _rebuild(self, build: Callable[[], State]) -> State:
-        image = self._keeper.image
-        if image is not None and image.sharded:  # Its shards are of a mesh that is gone.
-            self._keeper.drop_shared()
-        self._state, self._modes = None, []
-        if image is not None:
+        had_state = self._keeper.image is not None
+        if self._is_divided() and not self._solo:  # It all comes back through a snapshot.
+            self._keeper.release()
+        self._state = None
+        if had_state:
             gc.collect()  # Free the old model before the new one is allocated.
         state = build()
         if not isinstance(state, State):
@@ -202,25 +225,19 @@ class Session:
                 f"the function that builds the State returned a {type(state).__name__}"
             )
         self._state = state
-        self._adopt(holdings_of(state))
         return state
 
-    def _adopt(self, holdings: Holdings) -> None:
+    def _declare(self, holdings: Holdings, form: Form) -> None:
+        declarations.declare(holdings)
+        declarations.note_image(holdings, survey(holdings, 0, form.rank))
         self._keeper.watch(holdings)
-        self._modes = [
-            (module, module.training)
-            for value in holdings.values.values()
-            if isinstance(value, torch.nn.Module)
-            for module in value.modules()
-        ]
+        self._declared = True
 
-    def _reset_scratch(self, holdings: Holdings) -> None:
-        """What no state dict holds is put as a newcomer has it."""
-        for module, training in self._modes:
-            module.training = training
-        for value in holdings.values.values():
-            for parameter in fields.parameters(value, fields.kind_of(value)):
-                parameter.grad = None
+    def _is_divided(self) -> bool:
+        if self._state is None:
+            return False
+        holdings, image = holdings_of(self._state), self._keeper.image
+        return bool(holdings.differing) if image is None else per_rank.is_divided(holdings, image)
 
     def _leave_group(self) -> None:
         if not self._own_group:
@@ -228,17 +245,9 @@ class Session:
             self._wrappers.retire()
             self._groups.end()
 
-    def _take_final_state(self) -> None:
-        """The state as the function left it, unless it walked out of a step that it had begun."""
-        entered, keeper = self._steps, self._keeper
-        assert entered is not None
-        entered.settle()
-        if not (entered.uses_data and keeper.in_step and keeper.whole):
-            entered.amend()
-
     def _recommit(self, entered: steps.Steps, step: int) -> None:
         self._keeper.commit(entered.holdings, step, entered.form.rank)
-        entered.holdings.step = step
+        entered.holdings.step, self._keeper.unfinished = step, False
 
     def _judge(self, error: Exception, form: Form) -> Parked:
         """Parks for another try, or raises."""
@@ -272,29 +281,33 @@ class Session:
         if entered is not None and kept:
             self._recommit(entered, step + self._keeper.in_step)
         if self._solo and not (self._keeper.whole or self._pristine):
-            raise error  # It struck inside the optimizer's step, and nobody else has the state.
+            raise error  # It struck between the optimizer's step and the next batch.
         traceback.print_exception(error)
         return self._parked("raised", raised, kept=kept)
 
     def _parked(self, cause: Cause, error: Raised | None = None, *, kept: bool = False) -> Parked:
+        self._send_last_pulse()
+        holds = self._holds(cause, whole=self._keeper.whole)
+        return msgspec.structs.replace(holds, kept=kept, error=error)
+
+    def _holds(self, cause: Cause, *, whole: bool) -> Parked:
         entered, image = self._steps, self._keeper.image
-        if entered is not None and not self._solo:
-            last = Pulse(beats=probe.vitals.beats, waiting=True, saving_s=probe.vitals.saving_s)
-            self._control.send(entered.enrich(last, last=True))
-        whole = entered is not None and image is not None and self._keeper.whole
-        size = entered.form.world_size if entered else 0
         return Parked(
             cause,
             stamp=entered.stamp if entered and whole else None,
             pristine=self._pristine or self._build is not None,
-            shards=size if image and image.sharded else 0,
+            ranks=entered.form.world_size if entered else 0,
+            divided=self._is_divided(),
             own_group=self._own_group,
-            kept=kept,
-            error=error,
-            private_ranks=size if image and image.own else 0,
+            private=bool(image and image.own),
             revised=entered is not None and entered.revised,
             reweighted=entered is not None and entered.revised and entered.reweighted,
         )
+
+    def _send_last_pulse(self) -> None:
+        if self._steps is not None and not self._solo:
+            last = Pulse(beats=probe.vitals.beats, waiting=True, saving_s=probe.vitals.saving_s)
+            self._control.send(self._steps.enrich(last, last=True))
 
     def _before_restore(self) -> None:
         self._keeper.spoil()
@@ -305,9 +318,25 @@ class Session:
             steps.current.start_deferred_capture()
             steps.current.settle()
 
-    def _on_capture_order(self, order: Capture) -> None:
-        if self._steps is not None:
+    def _serve(self, order: Capture | Offer) -> None:
+        if isinstance(order, Offer):
+            gpu.spare_graph_captures()
+            with self._keeper.lock:
+                self._control.send(Offered(self._holds("planned", whole=self._keeper.intact)))
+                if self._keeper.unfinished and self._keeper.intact and self._steps is not None:
+                    self._steps.warn(
+                        f"saving step {self._steps.stamp.step} while the code after its commit"
+                        " still runs. If the job is killed first, no resume runs the rest of it"
+                    )
+        elif self._steps is not None:
             self._steps.on_capture_order(order)
+
+    def _on_differ(self, order: Differ) -> None:
+        entered, stamp = self._steps, order.stamp
+        if entered is None or entered.form is not self._control.form:
+            return
+        if (entered.form.term, entered.form.generation) == (stamp.term, stamp.generation):
+            entered.on_differ(order.fields)
 
     def _enrich(self, pulse: Pulse) -> Pulse:
         while signals.received:
@@ -322,6 +351,8 @@ class Session:
     def _installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._wrappers.tracked())
+            stack.enter_context(self._unheld.watching(self._keeper.on_any_step))
+            stack.enter_context(torch_private.aliases_announced(self._keeper.expose))
             if not self._own_group:
                 work: Any = dist.Work
                 stack.callback(setattr, work, "wait", work.wait)
@@ -341,6 +372,13 @@ class Session:
             yield
 
 
+def _drop_gradients(holdings: Holdings) -> None:
+    """Those that a later step adds to are in the commit."""
+    for value in holdings.values.values():
+        for parameter in fields.parameters(value, fields.kind_of(value)):
+            parameter.grad = None
+
+
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """A restore makes many objects for each tensor and no cycle, so scanning them is time lost."""
@@ -351,6 +389,20 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def _renew_rank_variables(form: Form) -> None:
+    """All but ``LOCAL_RANK``, which names the worker's GPU."""
+    variables = {
+        "RANK": form.rank,
+        "ROLE_RANK": form.rank,
+        "WORLD_SIZE": form.world_size,
+        "ROLE_WORLD_SIZE": form.world_size,
+        "GROUP_RANK": form.node_rank,
+        "GROUP_WORLD_SIZE": form.nodes,
+        "LOCAL_WORLD_SIZE": form.local_size,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
 
 
 def _is_clean_exit(error: BaseException) -> bool:

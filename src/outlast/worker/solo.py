@@ -7,6 +7,7 @@ from collections.abc import Callable
 from outlast.core.messages import (
     Borrow,
     Captured,
+    Digests,
     Form,
     FromOwnWorker,
     FromPeers,
@@ -18,9 +19,10 @@ from outlast.core.messages import (
     Saved,
     StoreCall,
     ToOwnWorker,
+    Warn,
 )
 from outlast.core.store import Store
-from outlast.core.values import ExitCode, Raised
+from outlast.core.values import ExitCode, Raised, Stamp
 
 
 class Solo:
@@ -48,6 +50,8 @@ class Solo:
             case StoreCall():
                 for _, reply in self._store.handle("", message):
                     self._tell(reply)
+            case Warn():
+                warnings.warn(message.text, stacklevel=1)
             case Borrow():
                 self._tell(Lent(problem="there is no run folder"))
             case Prepare():
@@ -57,6 +61,9 @@ class Solo:
                 warnings.warn("no checkpoint is saved without `outlast run`", stacklevel=1)
 
     def leave(self, error: Raised) -> None:
+        pass
+
+    def publish_digests(self, stamp: Stamp, digests: Digests) -> None:
         pass
 
     def publish_step(self, step: int) -> None:

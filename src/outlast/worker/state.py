@@ -12,6 +12,10 @@ from outlast.errors import StateError
 from outlast.worker import codec, fields, tensors
 
 if TYPE_CHECKING:
+    from outlast.checkpoints.shards import Resize
+    from outlast.worker.declarations import Declaration
+    from outlast.worker.image import Image
+    from outlast.worker.per_rank import FirstLook
     from outlast.worker.steps import Steps
 
 
@@ -28,9 +32,16 @@ class Holdings:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.per_rank: set[str] = set()
-        self.originals: dict[
-            str, Any
-        ] = {}  # What the script declared: these tensors stay in place.
+        # What the script declared: these tensors stay in place.
+        self.originals: dict[str, Any] = {}
+        self.declared: dict[str, Declaration] = {}
+        self.declared_weights: set[str] = set()
+        self.first_look: dict[str, FirstLook] = {}
+        self.first_own: Image | None = None  # The PerRank fields that hold no weights, as declared.
+        # Fields that were found to differ between ranks. Another thread replaces this dict.
+        self.differing: dict[str, Resize] = {}
+        self.reduced: set[int] = set()  # The ids of the weights that a DDP of all ranks reduces.
+        self.unapplied: dict[str, Any] = {}  # Loaded states that their loader does not show yet.
         self.step = 0
         self.steps: Steps | None = None
 
@@ -57,8 +68,9 @@ class State:
     """Modules, optimizers, anything with ``state_dict`` and ``load_state_dict``, tensors and plain
     values, read and assigned as attributes.
 
-    Fields are the same on every rank, sharded as DTensors, or wrapped in ``PerRank``. After a
-    failure they are as they were at the last ``commit``. Read plain values through the state each
+    After a failure each rank has them as they were at its last ``commit``, but for modules'
+    buffers and plain values, where rank 0's win unless they are wrapped in ``PerRank``.
+    Read plain values through the state each
     time: a list or a dict is then a new object.
     """
 

@@ -4,25 +4,52 @@ import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import EllipsisType
 from typing import Any
 
 import msgspec
 import torch
 import torch.distributed as dist
+from torch.amp import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
 
-from outlast.core.messages import Capture, Captured, Form, Pulse, Stepped
+from outlast.core.messages import (
+    Capture,
+    Captured,
+    Digested,
+    Digests,
+    Form,
+    Pulse,
+    Refused,
+    Revised,
+    Stepped,
+    Warn,
+)
 from outlast.core.values import Stamp
-from outlast.errors import Regroup, UsageError
-from outlast.worker import fields, gpu, reporting, seeding, torch_private, tracing
+from outlast.errors import Regroup, StateError, UsageError
+from outlast.worker import (
+    declarations,
+    fields,
+    gpu,
+    objects,
+    per_rank,
+    reporting,
+    seeding,
+    torch_private,
+    tracing,
+    trailing,
+)
 from outlast.worker.capture import Capturer, Need
 from outlast.worker.control import Control
+from outlast.worker.digests import Digest, Sampler
 from outlast.worker.fingerprints import fingerprint
+from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
 from outlast.worker.pace import Pace
 from outlast.worker.probe import vitals
 from outlast.worker.state import Holdings
+from outlast.worker.unheld import Unheld
 
 current: "Steps | None" = None  # While an @elastic function runs.
 
@@ -36,6 +63,7 @@ class Steps:
         control: Control,
         keeper: Keeper,
         capturer: Capturer,
+        unheld: Unheld,
         *,
         seed: int,
         wait_for_all: bool,
@@ -55,6 +83,14 @@ class Steps:
         self._control = control
         self._keeper = keeper
         self._capturer = capturer
+        self._unheld = unheld
+        self._loaders = 0  # Those started in this step.
+        self._sampler = Sampler()
+        self._partitioned = {n for n, v in holdings.values.items() if torch_private.is_zero(v)}
+        self._digests: deque[tuple[Stamp, Digest]] = deque()  # Since the last pulse.
+        self._last_digests: deque[tuple[Stamp, Digest]] = deque(maxlen=2)
+        self._saved_early = False  # This step was saved before the code after its commit ran.
+        self._revision: Capture | None = None  # It waits for that code.
         self._seed = seed
         self._wait_for_all = wait_for_all
         self._has_lost_a_peer = has_lost_a_peer
@@ -95,23 +131,32 @@ class Steps:
         regroup: bool,
     ) -> bool:
         form, control = self.form, self._control
+        trailing.forget()
         given = {} if metrics is None else reporting.freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
         self.start_deferred_capture()
         self.settle(surely=not self._keeper.stepped)
         self.pace.end_step()
+        self.holdings.unapplied.clear()
         with self._keeper.lock:  # A reminder must not see the one step counted and not the other.
-            image = self._keeper.commit(self.holdings, self.holdings.step + 1, form.rank)
+            step = self.holdings.step + 1
+            image = self._keeper.commit(self.holdings, step, form.rank, saved=checkpoint)
             image.metrics, image.recorded, self.recorded = given, self.recorded, {}
-            step = self.holdings.step = image.step
-        self._keeper.in_step = self.revised = False
+            self.holdings.step = step
+            self._keeper.in_step = self.revised = self._saved_early = False
+            self._keeper.unfinished = False
+            if self.data_loops:
+                self._keeper.await_rest_of_step(self.holdings)
+        self._refuse_the_unrestorable(image)
         control.agent.publish_step(step)
         purposes = control.pass_boundary()
         reading = reporting.Reading(image.recorded, given if form.rank == 0 else {})
         self._unreported.append((step, reading))
         if step == form.step + 1:
             control.send(Stepped(form.generation, step))
-            self._capturer.prepare(image, form.world_size)
+            self._capturer.prepare(
+                image, form.world_size, per_rank.own_fields(self.holdings, image)
+            )
         self.leaving |= regroup or "park" in purposes
         if self._tracer is not None:
             self._trace(self._tracer, step)
@@ -123,29 +168,92 @@ class Steps:
             self._deferred = "snapshot"
         durable = self._checkpoint() if checkpoint else True
         if not self.data_loops:
+            if (self.leaving or self._deferred) and self._keeper.lacks_gradients:
+                self.amend()
             self._go_on(more=True)
+            if step.bit_count() == 1:
+                trailing.at_end_of_iteration(self._refuse_trailing_changes)
         return durable
 
     def between_steps(self, *, more: bool) -> None:
         """The code after a commit has run. If ``more`` steps follow, here is where to leave."""
-        if not self._keeper.in_step:
-            # That code is not run again, so what it did counts wherever that is cheap or is saved.
-            if self.data_loops and (self.leaving or self._deferred):
-                self.amend()
-            self._keeper.trust()
+        keeper = self._keeper
+        if not keeper.in_step:  # That code is not run again, so what it did belongs to the commit.
+            changed = False
+            collectives = torch_private.collectives() != self._settled
+            if (
+                self.leaving
+                or self._deferred
+                or keeper.may_have_changed(self.holdings, by_collectives=collectives)
+            ):
+                changed = self.amend()
+                keeper.trust()
+            if self._saved_early:
+                self._control.forget_saved(self.stamp)
+            with keeper.lock:
+                keeper.unfinished = False
+                revision, self._revision = self._revision, None
+            if revision is not None:
+                self.on_capture_order(revision)
+            elif changed and self._saved_early and not self.leaving:
+                self._save_again()
+            self._saved_early = False
         self._go_on(more=more)
 
     def _go_on(self, *, more: bool) -> None:
+        self._publish_digest()
         self.start_deferred_capture()
         if more and (self.leaving or self._control.interrupted):
             raise Regroup
         if more:
             self._begin_step()
 
-    def amend(self) -> None:
+    def amend(self) -> bool:
+        """Returns whether anything has changed since the commit."""
         self.settle()
-        self.reweighted = not self._keeper.whole
-        self.revised |= self._keeper.amend(self.holdings)
+        saved = self.leaving or self._deferred is not None or not self.active
+        changed, reweighted = self._keeper.amend(self.holdings, saved=saved)
+        self.reweighted = reweighted or (self.reweighted and self.revised)
+        self.revised |= changed
+        return changed
+
+    def finish(self) -> None:
+        """Takes the state as the function left it, unless it walked out of a step it had begun."""
+        keeper = self._keeper
+        self.settle()
+        if self.uses_data and keeper.in_step and keeper.intact:
+            return
+        for declared in self.holdings.declared.values():
+            if declared.attributes is not None:
+                declared.attributes.held = True  # A reopened run goes on from the end of the loop.
+        self.active = False
+        if self.amend() and keeper.image is not None:
+            keeper.image.compared = False
+        keeper.unfinished = False
+
+    @contextlib.contextmanager
+    def starting_loader(self) -> Iterator[None]:
+        """A function that is entered again starts its loader in a step where an undisturbed one
+        does not. That must not use up the step's random numbers."""
+        self._loaders += 1
+        with seeding.host_state_kept():
+            seeding.seed_host(
+                self._seed, self.holdings.step, self.form.rank, "loader", self._loaders
+            )
+            yield
+
+    def warn(self, text: str) -> None:
+        self._control.send(Warn(text))
+
+    def on_differ(self, names: list[str]) -> None:
+        """From another thread."""
+        if (image := self._keeper.image) is None:
+            return
+        news = per_rank.notice(self.holdings, image, names)
+        if reason := per_rank.refusal(self.holdings, image, resizable=self.form.resizable):
+            self._control.send(Refused(reason))
+        elif news and self.form.rank == 0:
+            self.warn(per_rank.news_of(news))
 
     def start_deferred_capture(self) -> None:
         """Not at the commit itself: the code after it may swap weights in and out, unseen."""
@@ -180,32 +288,95 @@ class Steps:
         with self._keeper.lock:
             if self._capturer.last == order.stamp:
                 return
-            if self.stamp == order.stamp.state and self._keeper.whole:
+            image = self._keeper.image
+            if self.stamp != order.stamp.state or image is None or not self._keeper.intact:
+                if order.stamp.copy or not self._control.plan(order.stamp.step, "checkpoint"):
+                    self._decline(order, "had gone on; pass checkpoint=True on every rank")
+            elif order.revision and self._keeper.unfinished:
+                self._revision = order
+            elif (
+                own := per_rank.own_fields(self.holdings, image)
+            ) and order.parts < self.form.world_size:
+                self._decline(order, f"has its own {min(own)}, and another rank's is lost")
+            else:
                 self._deferred = None
-                self._capturer.start(self._keeper, self._seed, order, "must")
-            elif order.stamp.copy or not self._control.plan(order.stamp.step, "checkpoint"):
-                problem = f"rank {self.form.rank} had gone on; pass checkpoint=True on every rank"
-                self._control.send(Captured(order.stamp, order.part, order.durable, problem))
+                self._saved_early |= self._keeper.unfinished and not order.stamp.copy
+                self._capturer.start(self._keeper, self._seed, order, "must", own)
+
+    def _decline(self, order: Capture, why: str) -> None:
+        problem = f"rank {self.form.rank} {why}"
+        self._control.send(Captured(order.stamp, order.part, order.durable, problem))
 
     def enrich(self, pulse: Pulse, *, last: bool = False) -> Pulse:
         """From another thread. Only the ``last`` waits for a GPU: silence is taken for a hang."""
-        steps = []
+        steps, digests = [], []
         # A broken CUDA context is for the training thread to report.
         with self._reporting, contextlib.suppress(RuntimeError):
             self._rate = self.pace.rate()
             while self._unreported and (last or self._unreported[0][1].ready):
                 step, reading = self._unreported.popleft()
                 steps.append((step, *reading.read()))
+            digests = self._take_digests(last=last)
         return msgspec.structs.replace(
             pulse,
             step=self.holdings.step,
             generation=self.form.generation,
             rate=self._rate if isinstance(self._given_rate, EllipsisType) else self._given_rate,
             recorded=steps,
+            digests=digests,
         )
 
+    def _take_digests(self, *, last: bool) -> list[tuple[Stamp, Digests]]:
+        """Ranks pulse at different times. They all pick the roundest step, and so meet there."""
+        ready = []
+        while self._digests and self._digests[0][1].ready:
+            ready.append(self._digests.popleft())
+        picked = dict(ready[-1:] + sorted(ready, key=lambda d: d[0].step & -d[0].step)[-1:])
+        picked |= {stamp: d for stamp, d in ready[:1] if stamp.step == self.form.step + 1}
+        picked |= {stamp: d for stamp, d in list(self._last_digests) if last and d.ready}
+        return [(stamp, digest.read()) for stamp, digest in picked.items()]
+
+    def _publish_digest(self) -> None:
+        image, last = (
+            self._keeper.image,
+            self._last_digests[-1][0] if self._last_digests else self.form,
+        )
+        if image is None or image.step == last.step or self.form.world_size == 1:
+            return
+        stamp = self.stamp
+        digest = self._sampler.digest(image, self._partitioned | self.holdings.differing.keys())
+        at_hand = digest.at_hand()
+        self._control.agent.publish_digests(stamp, at_hand)
+        if not self._last_digests:
+            self._control.send(Digested([(stamp, at_hand)]))
+        self._digests.append((stamp, digest))
+        self._last_digests.append((stamp, digest))
+
+    def _refuse_the_unrestorable(self, image: Image) -> None:
+        holdings = self.holdings
+        self._unheld.check(holdings, image)
+        if image.step.bit_count() == 1:
+            for name, declared in holdings.declared.items():
+                objects.rehearse(name, holdings.values[name], declared.blank, declared.settings)
+
+    def _refuse_trailing_changes(self) -> None:
+        for name in self._keeper.changed_fields(self.holdings) if not self.data_loops else ():
+            value = self.holdings.values[name]
+            # A loader may fetch ahead there, and the function's first lines then do so again.
+            if fields.kind_of(value) != "object" or isinstance(value, LRScheduler | GradScaler):
+                raise StateError(
+                    f"the loop changes State field {name!r} after commit(), and a stop or a failure"
+                    " would lose that. Make commit() the last thing in a step"
+                )
+
+    def _save_again(self) -> None:
+        with vitals.saving():
+            self._control.send(Revised(self.stamp))
+            if self._control.await_saved(self.stamp) is None:
+                raise Regroup
+
     def _begin_step(self) -> None:
-        self._keeper.in_step = True
+        self._keeper.in_step, self._loaders = True, 0
         if not self.data_loops:
             seeding.seed_step(self._seed, self.holdings.step, self.form.rank)
         self.pace.begin_step()
@@ -214,7 +385,7 @@ class Steps:
         rank, prints = self.form.rank, {}
         for name, value in self.holdings.values.items():
             kind = fields.kind_of(value)
-            state = fields.read(value, kind)
+            state = fields.read(name, value, kind)
             if kind == "module" and rank and name not in self.holdings.per_rank:
                 # Rank 0's buffers win, so this rank's may well differ after a failure.
                 state = {key: t for key, t in state.items() if isinstance(t, torch.nn.Parameter)}
@@ -222,21 +393,24 @@ class Steps:
         tracer.note("state", step, (rank, self.form.world_size), prints, last=tracer.ends_at(step))
 
     def _checkpoint(self) -> bool:
-        self._deferred = None
+        self._deferred, self._saved_early = None, bool(self.data_loops)
         with vitals.saving():
             self._capture("must")
             saved = self._control.await_saved(self.stamp)
         if saved is None:  # The code after this commit may count on the checkpoint.
             raise Regroup
+        self._saved_early &= saved.problem is None
         return saved.problem is None
 
     def _capture(self, need: Need) -> None:
         form, keeper = self.form, self._keeper
         with keeper.lock:
-            if self._capturer.last != self.stamp:
+            if self._capturer.last != self.stamp and keeper.image is not None:
+                declarations.check_structure(self.holdings, keeper.image)
                 durable, self.revised = need != "snapshot", False
                 order = Capture(self.stamp, form.rank, form.world_size, durable)
-                self._capturer.start(keeper, self._seed, order, need)
+                own = per_rank.own_fields(self.holdings, keeper.image)
+                self._capturer.start(keeper, self._seed, order, need, own)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -25,6 +25,10 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def can_hold(dtype: torch.dtype) -> bool:
+    return dtype in _CODES
+
+
 def check_savable(tensor: torch.Tensor, path: str) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         problem = "is not initialized yet: run a lazy module once first"
@@ -54,6 +58,20 @@ def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     if is_sharded(tensor):
         shape, origin = torch_private.local_box(tensor)
     return Piece(name, _CODES[tensor.dtype], shape, origin, full_shape)
+
+
+def outline(tensor: Any) -> tuple[object, ...]:
+    """What all ranks must agree on, for their tensors of one name to be one tensor."""
+    ranks = tensor.device_mesh.mesh.tolist() if is_sharded(tensor) else None
+    return tuple(tensor.shape), tensor.dtype, ranks
+
+
+def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Bit for bit, in this rank's data."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    ours = as_bytes(local(one))
+    return torch.equal(ours, as_bytes(local(other)).to(ours.device))
 
 
 def saves_shard(tensor: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import socket
 import sys
 import time
@@ -15,6 +16,7 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
 _c10d: Any = distributed_c10d
+_VERSION, _CDATA = operator.attrgetter("_version"), operator.attrgetter("_cdata")
 
 
 # Process groups.
@@ -118,26 +120,37 @@ def connect_to_store_promptly() -> None:
 # DistributedDataParallel.
 
 
-class PinnedDDP(DistributedDataParallel):
-    """Stock DDP, whose buckets are laid out once, from the order of the parameters.
+@contextlib.contextmanager
+def pinning_buckets(wrapper: Any) -> Iterator[None]:
+    """Around a wrapper's ``__init__``: lays its buckets out once, from the order of the parameters.
 
     Stock DDP lays them out again after its first step. That changes the order of the sums, so a
     run that was wrapped anew after a failure would drift from one that was not.
     """
+    if "_build_params_for_reducer" in vars(wrapper):  # An outer call does it.
+        yield
+        return
 
-    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
-        super().__init__(module, **options)
-        reducer: Any = getattr(self, "reducer", None)
-        if reducer is not None and not self.find_unused_parameters:
-            reducer._push_all_rebuilt_params()
-            self._has_rebuilt_buckets = reducer._rebuild_buckets()
-
-    def _build_params_for_reducer(self) -> Any:
-        stock: Any = super()
-        parameters, sparse = stock._build_params_for_reducer()
-        if self.find_unused_parameters:  # Then DDP itself reverses them, and never rebuilds.
+    def last_layer_first() -> Any:  # Gradients come about in this order.
+        parameters, sparse = type(wrapper)._build_params_for_reducer(wrapper)
+        if wrapper.find_unused_parameters:  # Then DDP itself reverses them, and never rebuilds.
             return parameters, sparse
-        return parameters[::-1], sparse[::-1]  # Gradients come about in this order.
+        return parameters[::-1], sparse[::-1]
+
+    vars(wrapper)["_build_params_for_reducer"] = last_layer_first
+    try:
+        yield
+    finally:
+        del vars(wrapper)["_build_params_for_reducer"]
+    if "reducer" in vars(wrapper) and not wrapper.find_unused_parameters:
+        wrapper.reducer._push_all_rebuilt_params()
+        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+
+class PinnedDDP(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        with pinning_buckets(self):
+            super().__init__(module, **options)
 
 
 class _Retired:
@@ -218,6 +231,111 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
 def version(tensor: torch.Tensor) -> int:
     """Rises with most in-place writes. Fused kernels and writes through ``.data`` leave it."""
     return tensor._version
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    return list(map(_VERSION, tensors))
+
+
+@contextlib.contextmanager
+def versions_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors)):
+        yield
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, and 0 for one that has none of its own."""
+    try:
+        return int(getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata)
+    except RuntimeError:
+        return 0
+
+
+def storage_users(tensors: list[torch.Tensor]) -> list[int]:
+    """For each, how many tensors and arrays share its memory, itself included."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))  # Each counts as a user.
+    return [count - 1 for count in map(torch._C._storage_Use_Count, map(_CDATA, storages))]
+
+
+def state_tables(module: torch.nn.Module) -> list[dict[Any, Any]] | None:
+    """The dicts that decide a module's state dict, unless code of its own has a say in that."""
+    stock: Any = torch.nn.Module
+    methods = "state_dict", "_save_to_state_dict", "get_extra_state", "parameters"
+    tables: list[Any] = []
+    for part in module.modules():
+        hooks = [part._state_dict_hooks, part._state_dict_pre_hooks]
+        if any(hooks) or any(getattr(type(part), m) is not getattr(stock, m) for m in methods):
+            return None
+        tables += [part._parameters, part._buffers, part._modules, *hooks]
+    return tables if all(isinstance(table, dict) for table in tables) else None
+
+
+@contextlib.contextmanager
+def aliases_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Calls it before ``.data`` or ``.numpy()``, whose results bypass the version counter."""
+    base: Any = torch._C.TensorBase
+    get, to_numpy = base.data.__get__, base.numpy
+
+    def data(tensor: torch.Tensor) -> Any:
+        if not torch.compiler.is_compiling():
+            announce(tensor)
+        return get(tensor)
+
+    @functools.wraps(to_numpy)
+    def numpy(tensor: torch.Tensor, **options: Any) -> Any:
+        announce(tensor)
+        return to_numpy(tensor, **options)
+
+    kind: Any = torch.Tensor
+    kind.data, kind.numpy = property(data, base.data.__set__), numpy
+    try:
+        yield
+    finally:
+        del kind.data, kind.numpy
+
+
+@contextlib.contextmanager
+def loaders_started_in(
+    context: Callable[[], contextlib.AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Wraps the making of each ``DataLoader``'s iterator, which draws its workers' seed."""
+    kind: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    initialize = kind.__init__
+
+    @functools.wraps(initialize)
+    def wrapped(*args: Any, **kwargs: Any) -> None:
+        with context():
+            initialize(*args, **kwargs)
+
+    kind.__init__ = wrapped
+    try:
+        yield
+    finally:
+        kind.__init__ = initialize
+
+
+def buffers(module: torch.nn.Module) -> tuple[dict[str, Any], set[str]]:
+    """A module's table of buffers, and the names of those that are not persistent."""
+    table = module._buffers  # A scripted module's is no dict, and cannot be changed.
+    return table if isinstance(table, dict) else {}, module._non_persistent_buffers_set
+
+
+def is_zero(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return module is not None and isinstance(value, module.ZeroRedundancyOptimizer)
+
+
+def zero_overlaps(optimizer: Any) -> bool:
+    return bool(optimizer._overlap_with_ddp)
+
+
+def scaler_updates(scaler: Any) -> object:
+    """Something that is another object after each ``update``, if the scaler is enabled."""
+    return getattr(scaler, "_per_optimizer_states", None)
+
+
+def reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
+    return [parameter for parameter in wrapper._module_parameters if parameter.requires_grad]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,52 +1,119 @@
-"""Notices that weights which are not copied have changed. It can only add suspicion."""
+"""Notices that tensors have been written to since a commit, without reading them all.
+
+Nearly every write raises the tensor's version counter. ``.data`` and ``.numpy()`` give aliases
+whose writes do not. So a tensor gets a checksum when such an alias is made, before anything can be
+written through it, and at the commit if an alias is still alive. A few bytes of each weight are
+kept as well, for kernels that write through a bare pointer: collectives, and CUDA graphs.
+"""
 
 import ctypes
+import functools
+import itertools
+import operator
+from collections import Counter, defaultdict
+from typing import Any
 
 import torch
 
-from outlast.worker import tensors, torch_private
+from outlast.worker import checksums, tensors, torch_private
 
-_SAMPLE_BYTES = 128
+_SAMPLE = checksums.SAMPLE_BYTES
+_IS_CPU, _IS_CUDA, _NBYTES = map(operator.attrgetter, ("is_cpu", "is_cuda", "nbytes"))
 
 
 class Witness:
-    """Remembers each tensor's version counter, its address, and a few of its bytes.
+    """Every step passes here for every tensor, so it works on whole lists, in C."""
 
-    The bytes are for writes that move no counter: those through ``.data``, and a CUDA graph's.
-    """
-
-    def __init__(self, weights: list[torch.Tensor]) -> None:
-        self._weights = weights
-        self._marks = list(map(_mark, weights))
-        self._on_gpu = [weight for weight in weights if weight.is_cuda]
+    def __init__(
+        self,
+        weights: list[torch.Tensor],
+        moments: list[torch.Tensor],
+        copied: list[torch.Tensor],
+        *,
+        audit: bool = False,
+    ) -> None:
+        """The commit has a copy of each of ``copied``, and of no other. An ``audit`` takes the
+        checksum of every weight."""
+        self._weights, self._moments = weights, moments
+        self._copied = [tensor for tensor in copied if not tensor.is_inference()]
+        self._all = [*weights, *moments, *self._copied]
+        self._versions = torch_private.versions(self._all)
+        self._plain = set(map(type, weights)) <= {torch.nn.Parameter, torch.Tensor}
+        self._marks = self._mark()
+        self._on_gpu = list(filter(_IS_CUDA, weights))
         self._gpu_samples = _gpu_samples(self._on_gpu)
+        summed = weights if audit else _aliased(weights)
+        self._checksums = {id(weight): (weight, checksums.checksum(weight)) for weight in summed}
+        self._exposed = False
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """An alias of this tensor is about to be made, whose writes no counter will show."""
+        for watched, is_copied in self._by_storage.get(torch_private.storage_id(tensor), ()):
+            self._exposed = True
+            if not is_copied and id(watched) not in self._checksums:
+                self._checksums[id(watched)] = watched, checksums.checksum(watched)
 
     def changed(self, *, wait_for_gpu: bool) -> list[torch.Tensor]:
-        marks = zip(self._weights, self._marks, strict=True)
-        found = [weight for weight, mark in marks if _mark(weight) != mark]
+        """Of the tensors that the commit has no copy of."""
+        uncopied = self._all[: len(self._weights) + len(self._moments)]
+        versions, marks = torch_private.versions(uncopied), self._mark()
+        found = list(itertools.compress(uncopied, map(operator.ne, versions, self._versions)))
+        found += itertools.compress(self._weights, map(operator.ne, marks, self._marks))
+        for tensor, checksum in list(self._checksums.values()):
+            readable = wait_for_gpu or tensor.is_cpu
+            if readable and checksums.read(checksums.checksum(tensor)) != checksums.read(checksum):
+                found.append(tensor)
         if self._on_gpu and wait_for_gpu and not found:
             before, now = self._gpu_samples.cpu(), _gpu_samples(self._on_gpu).cpu()
-            sizes = [_window(weight).nbytes for weight in self._on_gpu]
+            sizes = [checksums.window(_data(weight)).nbytes for weight in self._on_gpu]
             differences = zip(self._on_gpu, (before != now).split(sizes), strict=True)
             found = [weight for weight, difference in differences if difference.any()]
         return found
 
+    def touched(self, *, by_collectives: bool) -> bool:
+        """Whether any tensor may have changed. It waits for no GPU."""
+        if self._exposed or torch_private.versions(self._all) != self._versions:
+            return True
+        return (by_collectives or bool(self._checksums)) and bool(self.changed(wait_for_gpu=False))
 
-def _mark(weight: torch.Tensor) -> tuple[int, int, bytes]:
-    data = _data(weight)
-    address, size, sample = data.data_ptr(), data.nbytes, b""
-    if address and data.is_cpu and data.is_contiguous():
-        start = max(size - _SAMPLE_BYTES, 0) // 2
-        sample = ctypes.string_at(address + start, min(size, _SAMPLE_BYTES))
-    # FSDP2 may move a shard, in its first forward pass, without changing it.
-    return torch_private.version(weight), address if data is weight else 0, sample
+    def _mark(self) -> list[object]:
+        """Each weight's address and sample."""
+        data = self._weights if self._plain else list(map(_data, self._weights))
+        addresses = tuple(map(torch.Tensor.data_ptr, data))
+        readable = map(operator.and_, map(_IS_CPU, data), map(torch.Tensor.is_contiguous, data))
+        spans = _spans(addresses, tuple(map(operator.mul, map(_NBYTES, data), readable)))
+        samples = map(bytes, spans)
+        # FSDP2 may move a shard, in its first forward pass, without changing it.
+        return list(zip(addresses, samples, strict=True) if self._plain else samples)
+
+    @functools.cached_property
+    def _by_storage(self) -> dict[int, list[tuple[torch.Tensor, bool]]]:
+        found = defaultdict(list)
+        for watched in (self._weights, self._moments, self._copied):
+            for tensor in watched:
+                found[torch_private.storage_id(tensor)].append((tensor, watched is self._copied))
+        found.pop(0, None)
+        return found
 
 
-def _window(weight: torch.Tensor) -> torch.Tensor:
-    data = _data(weight)
-    size = data.numel() if data.is_contiguous() else 0
-    count = min(size, _SAMPLE_BYTES // data.itemsize)
-    return data.as_strided((count,), (1,), data.storage_offset() + (size - count) // 2)
+def _aliased(weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those whose memory some tensor shares that is none of them."""
+    weights = [weight for weight in weights if type(weight) in (torch.nn.Parameter, torch.Tensor)]
+    users = torch_private.storage_users(weights)
+    shared = [(weight, count) for weight, count in zip(weights, users, strict=True) if count > 1]
+    ours = Counter(torch_private.storage_id(weight) for weight, _ in shared)
+    return [weight for weight, count in shared if count > ours[torch_private.storage_id(weight)]]
+
+
+@functools.lru_cache(maxsize=1)
+def _spans(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> list[Any]:
+    """Views of the bytes in the middle of each. They are valid while a tensor is at that place."""
+    return [
+        (ctypes.c_char * min(size, _SAMPLE)).from_address(address + max(size - _SAMPLE, 0) // 2)
+        if address
+        else b""
+        for address, size in zip(addresses, sizes, strict=True)
+    ]
 
 
 def _data(weight: torch.Tensor) -> torch.Tensor:
@@ -56,11 +123,10 @@ def _data(weight: torch.Tensor) -> torch.Tensor:
 def _gpu_samples(weights: list[torch.Tensor]) -> torch.Tensor:
     if not weights:
         return _NOTHING
-    with torch.no_grad():
-        windows = list(map(_window, weights))
-        if len({(window.dtype, window.get_device()) for window in windows}) > 1:
-            windows = [window.view(torch.uint8).to(windows[0].device) for window in windows]
-        return torch.cat(windows).view(torch.uint8)
+    windows = [checksums.window(_data(weight)) for weight in weights]
+    if len({(window.dtype, window.get_device()) for window in windows}) > 1:
+        windows = [window.view(torch.uint8).to(windows[0].device) for window in windows]
+    return torch.cat(windows).view(torch.uint8)
 
 
 _NOTHING = torch.empty(0)

@@ -1,0 +1,109 @@
+"""Reads a dataset's first samples twice, to see if they repeat and are alike on all ranks."""
+
+import copy
+import io
+import itertools
+import pickle
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch.utils.data import IterableDataset
+
+from outlast.errors import UsageError
+from outlast.worker import feeds, seeding, tensors
+from outlast.worker.feeds import Plan
+from outlast.worker.splits import Gather
+
+_SAMPLES = 16
+OWN_GENERATOR = (
+    "the dataset gives other samples when it is read again: it has a random generator or a counter"
+    " of its own. After a failure, training goes on with other values than it would have had. Draw"
+    " from the global generators of torch, numpy or random, which Data seeds for each sample"
+)
+SPLIT = (
+    "the dataset yields another stream on each rank, so each rank trains on all of its own."
+    " Data(split=True) says so, and Data(split=False) shares out one stream"
+)
+UNLIKE = (
+    "the dataset has other samples on each rank, and a rank trains on only its share of them. Give"
+    " all ranks the same, whole dataset"
+)
+
+
+class Findings(NamedTuple):
+    split: bool
+    warnings: list[str]
+
+
+def probe(plan: Plan, first: Any, split: bool | None, gather: Gather) -> Findings:
+    """All data-parallel ranks call it. ``split`` is what the script said, if it did."""
+    # In a loader process if there are any: a file that is opened before their fork is shared.
+    one, other = feeds.stream_loader(_Head(plan, first), plan)
+    ranks = gather([one, int(one == other), plan.length or 0])
+    heads, repeats, lengths = zip(*ranks, strict=True)
+    warnings = [] if all(repeats) else [OWN_GENERATOR]
+    if split is not None or len(set(zip(heads, lengths, strict=True))) == 1:
+        return Findings(bool(split), warnings)
+    if plan.length is not None:
+        if len(set(lengths)) > 1 or (all(repeats) and not feeds.is_in_memory(plan.dataset)):
+            raise UsageError(
+                "the dataset differs from rank to rank. Data shares it out itself, so most of its"
+                " samples would never be trained on. Give all ranks the same, whole dataset, or"
+                " pass split=False if it is that"
+            )
+        return Findings(False, warnings or [UNLIKE])
+    if not all(repeats) or len(set(heads)) < len(heads):
+        why = "only some ranks share a stream" if all(repeats) else "it does not repeat"
+        raise UsageError(
+            f"Data cannot tell whether this stream is already split by rank: {why}. Pass"
+            " split=True if each rank is to train on all of its own, or split=False if all ranks"
+            " have the same"
+        )
+    return Findings(True, [SPLIT])
+
+
+class _Head(IterableDataset[int]):
+    def __init__(self, plan: Plan, first: Any) -> None:
+        self._plan, self._first = plan, first
+
+    def __iter__(self) -> Iterator[int]:
+        return (_digest(itertools.islice(self._samples(), _SAMPLES)) for _ in range(2))
+
+    def _samples(self) -> Iterator[Any]:
+        plan = self._plan
+        if plan.length is None:
+            if self._first is not None:
+                plan.dataset.load_state_dict(copy.deepcopy(self._first))
+            yield from feeds.stream_items(plan, 0, 0, skip=True)
+        for index in range(plan.length or 0):
+            seeding.seed_host(plan.seed, 0, index, "sample")
+            yield plan.dataset[index]
+
+
+class _Pickler(pickle.Pickler):
+    """Its output is only hashed, and is the same for equal samples in any process."""
+
+    def persistent_id(self, value: Any) -> object:
+        if isinstance(value, torch.Tensor):
+            dense = value.to_dense() if value.layout != torch.strided else value
+            return xxhash.xxh3_64_digest(tensors.as_memory(dense.cpu()))
+        if isinstance(value, set | frozenset):
+            return ascii(sorted(map(repr, value)))
+        return value.__qualname__.encode() if isinstance(value, type | FunctionType) else None
+
+
+def _digest(samples: Iterator[Any]) -> int:
+    digest = xxhash.xxh3_64()
+    for sample in samples:
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.fast = True  # Its memo would tell a shared object from two equal ones.
+        try:
+            pickler.dump(sample)
+        except (TypeError, ValueError, RecursionError, pickle.PicklingError):
+            continue  # It holds an open file, say.
+        digest.update(file.getvalue())
+    return digest.intdigest() >> 1

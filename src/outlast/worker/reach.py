@@ -1,0 +1,40 @@
+"""The optimizers and schedulers that a field holds inside itself."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+_DEPTH = 4
+_WIDTH = 1000  # A longer list is data.
+_LEAVES = (torch.Tensor, str, bytes, int, float, type, type(torch), torch.utils.data.Dataset)
+
+
+def inside(value: Any, apart: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
+    """What can be reached through a few attributes and containers, each with its path.
+
+    It passes over all that are ``apart``.
+    """
+    seen, level = {id(value), *map(id, apart)}, [("", value)]
+    for _ in range(_DEPTH):
+        found = []
+        for path, holder in level:
+            for key, item in _items(holder):
+                if item is not None and not isinstance(item, _LEAVES) and id(item) not in seen:
+                    seen.add(id(item))
+                    found.append((f"{path}.{key}" if path else str(key), item))
+        level = found[: 10 * _WIDTH]
+        yield from level
+
+
+def _items(holder: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(holder, dict):  # A key that is a tensor, say, has no name that lasts.
+        pairs = enumerate(itertools.islice(holder.items(), _WIDTH))
+        return ((key if isinstance(key, str) else index, item) for index, (key, item) in pairs)
+    if isinstance(holder, list | tuple):
+        return enumerate(holder[:_WIDTH])
+    attributes = getattr(holder, "__dict__", None)
+    skipped = ("state", "param_groups") if isinstance(holder, torch.optim.Optimizer) else ()
+    pairs_ = attributes.items() if isinstance(attributes, dict) else ()
+    return ((key, item) for key, item in list(pairs_) if key not in skipped)

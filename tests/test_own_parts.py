@@ -1,0 +1,197 @@
+"""Real runs whose ranks hold different parts, whose settings change, or that stop or fail late."""
+
+import signal
+
+import pytest
+
+import outlast
+
+STAGES = """
+    import sys, kit, outlast, torch, torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    habits = sys.argv[1:]
+
+    def build():
+        rank = dist.get_rank()
+        torch.manual_seed(0 if "seeded" in habits else rank % 2)
+        model = torch.nn.Sequential()
+        model.add_module(f"stage{rank % 2 * ('names' in habits)}", torch.nn.Linear(4, 5))
+        if "fsdp" in habits:
+            mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "stage"))
+            fully_shard(model, mesh=mesh["data"])
+        own = outlast.PerRank if "per-rank" in habits else lambda value: value
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        return outlast.State(model=own(model), optimizer=own(optimizer))
+
+    @outlast.elastic
+    def train(state):
+        while state.step < (4 if "short" in habits else 8):
+            dist.barrier()
+            if "kill" in habits and (state.step, state.rank) == (3, 1) and kit.once("fault"):
+                kit.die()
+            state.optimizer.zero_grad()
+            (state.model(torch.ones(4)) - state.rank % 2).square().sum().backward()
+            dist.barrier()
+            state.optimizer.step()
+            state.commit()
+        parts = [getattr(p, "_local_tensor", p).tolist() for p in state.model.parameters()]
+        kit.note("result", step=state.step, parts=parts)
+
+    train(build)
+"""
+
+
+def results(lab):
+    found = {note["rank"]: note["parts"] for note in lab.notes("result", step=8)}
+    (lab.folder / "notes.jsonl").unlink()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("workers", "habits"),
+    [
+        (2, ["seeded"]),
+        (4, ["fsdp", "per-rank"]),
+        pytest.param(2, ["names", "per-rank"], marks=pytest.mark.long),
+    ],
+)
+def test_ranks_that_train_their_own_weights_get_them_back(lab, workers, habits):
+    command = [
+        "--reopen",
+        "--nproc-per-node",
+        workers,
+        "--snapshot-every",
+        2,
+        lab.script(STAGES),
+        *habits,
+    ]
+    lab.run(*command, run_dir="calm")
+    expected = results(lab)
+    assert expected[0] != expected[1]
+    lab.run(*command, "kill", "short")
+    assert lab.notes("fault")
+    lab.run(*command)
+    assert results(lab) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "habits", "said"),
+    [
+        ([2], [], "began with rank 0's values in place of their own"),
+        pytest.param([2], ["names"], "has other parameters", marks=pytest.mark.long),
+        pytest.param([4], ["fsdp"], "another device mesh", marks=pytest.mark.long),
+        ([2, "--min-workers", 1], ["seeded"], "this job may change its size"),
+    ],
+)
+def test_parts_that_could_not_be_given_back_are_refused_by_name(lab, flags, habits, said):
+    run = lab.run("--nproc-per-node", *flags, lab.script(STAGES), *habits, code=2)
+    assert said in run.said[-1]
+    assert "'model'" in run.said[-1]
+    assert "outlast.PerRank" in run.said[-1]
+    assert not lab.events("worker_failed")
+
+
+def test_a_per_rank_value_whose_node_is_lost_is_not_begun_anew(cluster, lab):
+    script = lab.script("""
+        import kit, outlast, torch.distributed as dist
+
+        @outlast.elastic
+        def train(state):
+            while state.step < 6:
+                dist.barrier()
+                if state.step == 4 and not kit.allowed("go"):
+                    kit.note("paused")
+                    while not kit.allowed("go"):
+                        outlast.heartbeat()
+                        dist.barrier()
+                state.own += 1 + state.rank
+                state.commit(checkpoint=state.step == 1)
+            kit.note("result", own=state.own)
+
+        train(outlast.State(own=outlast.PerRank(0)))
+    """)
+    cluster.start("ab", 2, "--rdzv-backend", "c10d", script)
+    lab.wait_for_notes("paused", 2)
+    cluster.nodes["b"].process.kill()
+    cluster.nodes["b"].process.wait()
+    lab.wait_for_events("node_left", lost=True)
+    lab.allow("go")
+    cluster.start("c", 2, "--rdzv-backend", "c10d", script)
+    cluster.exit("ac")
+    assert {note["rank"]: note["own"] for note in lab.notes("result")} == {0: 6, 1: 12}
+
+
+LOOP = """
+    import os, sys, kit, outlast, torch
+    habits = sys.argv[1:]
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 1)
+    setting = os.environ.get
+    optimizer = torch.optim.SGD(model.parameters(), float(setting("LR", 0.05)))
+    data = outlast.Data(range(96), int(setting("BATCH", 8)), steps=int(setting("STEPS", 6)))
+
+    @outlast.elastic
+    def train(state):
+        wrapped = outlast.ddp(model)
+        for step in state.data:
+            optimizer.zero_grad()
+            poisoned = "nan" in habits and state.step == 3 and not kit.allowed("fault")
+            scale = torch.nan if poisoned else 1
+            for x, weight in step.batches(wrapped):
+                (scale * weight * wrapped(x[:, None].sin()).square().mean()).backward()
+            optimizer.step()
+            if "stuck" in habits and state.step == 3:
+                kit.note("paused")
+                kit.sleep_for_ever()
+            state.commit(checkpoint="save" in habits and state.step == 1)
+            state.evaluations += 1
+            if "evaluate" in habits and state.step == 3:
+                kit.note("paused")
+                kit.sleep_for_ever()
+            if "nan" in habits and (state.step, state.rank) == (5, 1) and kit.once("fault"):
+                kit.die()
+        kit.note("result", finite=bool(model.weight.isfinite()), lr=optimizer.param_groups[0]["lr"])
+
+    own = outlast.PerRank(0)
+    train(outlast.State(model=model, optimizer=optimizer, data=data, evaluations=0, own=own))
+"""
+
+
+def test_a_failure_after_a_nan_goes_back_to_the_newest_finite_state(lab):
+    lab.run("--nproc-per-node", 2, "--snapshot-every", 1, lab.script(LOOP), "nan")
+    assert lab.notes("fault")
+    assert lab.events("group_formed", source="memory", step=3)
+    assert [note["finite"] for note in lab.notes("result")] == [True, True]
+
+
+def test_a_stop_in_a_long_evaluation_saves_the_last_commit_without_waiting_for_it(lab):
+    run = lab.start("--nproc-per-node", 2, "--shutdown-timeout", "1h", lab.script(LOOP), "evaluate")
+    lab.wait_for_notes("paused", 2)
+    run.signal(signal.SIGTERM)
+    lab.wait_for_events("checkpoint_committed", step=3)
+    run.process.kill()  # As a scheduler does, long before Outlast's own timeout.
+    run.process.wait()
+    assert outlast.load(lab.run_dir)["step"] == 3
+    assert "while the code after its commit still runs" in run.output
+
+
+def test_a_stop_that_cannot_save_the_last_steps_says_how_many_are_lost(lab):
+    flags = ["--shutdown-timeout", 1, "--snapshot-every", 2]
+    run = lab.start(*flags, lab.script(LOOP), "stuck")
+    lab.wait_for_notes("paused")
+    run.signal(signal.SIGTERM)
+    assert run.exits(75).said[-1].endswith("resumes from step-00000002, which loses 1 step.")
+
+
+def test_a_checkpoint_has_what_follows_its_commit_and_a_resume_names_changed_settings(lab):
+    command = ["--reopen", "--nproc-per-node", 2, lab.script(LOOP), "save"]
+    lab.run(*command)
+    assert outlast.load(lab.run_dir / "checkpoints/step-00000002")["evaluations"] == 2
+    assert not lab.events("warned")
+    lab.run(*command, env={"LR": "0.001", "BATCH": "4", "STEPS": "8"})
+    assert lab.events("warned")[0]["text"].splitlines()[1:] == [
+        "  optimizer.param_groups.0.lr is 0.001 in the script, and was 0.05;"
+        " the checkpoint's 0.05 is used",
+        "  data.global_batch_size is 4 in the script, and was 8; the script's 4 is used",
+    ]
+    assert {note["lr"] for note in lab.notes("result")} == {0.05}
