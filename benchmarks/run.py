@@ -13,7 +13,17 @@ import traceback
 import isolation
 from common import DOCS, rows
 
-PARTS = ("recovery", "steady", "launch", "checkpoints", "scale", "reports", "verify", "history")
+PARTS = (
+    "recovery",
+    "steady",
+    "checks",
+    "launch",
+    "checkpoints",
+    "scale",
+    "reports",
+    "verify",
+    "history",
+)
 ON_REQUEST = ("gpu",)
 HEAD = "| What | Outlast | Beside | Ratio | Target | |\n|---|---|---|---|---|---|"
 
