@@ -179,6 +179,8 @@ class Session:
             (image.metrics, image.recorded) if image and image.step == form.step else ({}, {})
         )
         del image
+        if not whole:
+            keeper.spoil()
         state = self._rebuild(self._build) if self._build is not None else self._state
         assert state is not None
         holdings = holdings_of(state)

@@ -11,14 +11,10 @@ from typing import Any
 import msgspec
 import torch
 import torch.distributed as dist
-from torch.amp import GradScaler
-from torch.optim.lr_scheduler import LRScheduler
 
 from outlast.core.messages import (
     Capture,
     Captured,
-    Digested,
-    Digests,
     Form,
     Pulse,
     Refused,
@@ -27,7 +23,7 @@ from outlast.core.messages import (
     Warn,
 )
 from outlast.core.values import Stamp
-from outlast.errors import Regroup, StateError, UsageError
+from outlast.errors import Regroup, UsageError
 from outlast.worker import (
     declarations,
     fields,
@@ -42,7 +38,7 @@ from outlast.worker import (
 )
 from outlast.worker.capture import Capturer, Need
 from outlast.worker.control import Control
-from outlast.worker.digests import Digest, Sampler
+from outlast.worker.digest_log import DigestLog
 from outlast.worker.fingerprints import fingerprint
 from outlast.worker.image import Image
 from outlast.worker.keeper import Keeper
@@ -85,10 +81,7 @@ class Steps:
         self._capturer = capturer
         self._unheld = unheld
         self._loaders = 0  # Those started in this step.
-        self._sampler = Sampler()
-        self._partitioned = {n for n, v in holdings.values.items() if torch_private.is_zero(v)}
-        self._digests: deque[tuple[Stamp, Digest]] = deque()  # Since the last pulse.
-        self._last_digests: deque[tuple[Stamp, Digest]] = deque(maxlen=2)
+        self._digests = DigestLog(holdings, form, control.agent)
         self._saved_early = False  # This step was saved before the code after its commit ran.
         self._revision: Capture | None = None  # It waits for that code.
         self._seed = seed
@@ -172,12 +165,13 @@ class Steps:
                 self.amend()
             self._go_on(more=True)
             if step.bit_count() == 1:
-                trailing.at_end_of_iteration(self._refuse_trailing_changes)
+                trailing.watch(self._keeper, self.holdings)
         return durable
 
     def between_steps(self, *, more: bool) -> None:
         """The code after a commit has run. If ``more`` steps follow, here is where to leave."""
         keeper = self._keeper
+        trailing.forget()
         if not keeper.in_step:  # That code is not run again, so what it did belongs to the commit.
             changed = False
             collectives = torch_private.collectives() != self._settled
@@ -201,7 +195,8 @@ class Steps:
         self._go_on(more=more)
 
     def _go_on(self, *, more: bool) -> None:
-        self._publish_digest()
+        if (image := self._keeper.image) is not None:
+            self._digests.add(image)
         self.start_deferred_capture()
         if more and (self.leaving or self._control.interrupted):
             raise Regroup
@@ -316,7 +311,7 @@ class Steps:
             while self._unreported and (last or self._unreported[0][1].ready):
                 step, reading = self._unreported.popleft()
                 steps.append((step, *reading.read()))
-            digests = self._take_digests(last=last)
+            digests = self._digests.take(last=last)
         return msgspec.structs.replace(
             pulse,
             step=self.holdings.step,
@@ -326,48 +321,12 @@ class Steps:
             digests=digests,
         )
 
-    def _take_digests(self, *, last: bool) -> list[tuple[Stamp, Digests]]:
-        """Ranks pulse at different times. They all pick the roundest step, and so meet there."""
-        ready = []
-        while self._digests and self._digests[0][1].ready:
-            ready.append(self._digests.popleft())
-        picked = dict(ready[-1:] + sorted(ready, key=lambda d: d[0].step & -d[0].step)[-1:])
-        picked |= {stamp: d for stamp, d in ready[:1] if stamp.step == self.form.step + 1}
-        picked |= {stamp: d for stamp, d in list(self._last_digests) if last and d.ready}
-        return [(stamp, digest.read()) for stamp, digest in picked.items()]
-
-    def _publish_digest(self) -> None:
-        image, last = (
-            self._keeper.image,
-            self._last_digests[-1][0] if self._last_digests else self.form,
-        )
-        if image is None or image.step == last.step or self.form.world_size == 1:
-            return
-        stamp = self.stamp
-        digest = self._sampler.digest(image, self._partitioned | self.holdings.differing.keys())
-        at_hand = digest.at_hand()
-        self._control.agent.publish_digests(stamp, at_hand)
-        if not self._last_digests:
-            self._control.send(Digested([(stamp, at_hand)]))
-        self._digests.append((stamp, digest))
-        self._last_digests.append((stamp, digest))
-
     def _refuse_the_unrestorable(self, image: Image) -> None:
         holdings = self.holdings
         self._unheld.check(holdings, image)
         if image.step.bit_count() == 1:
             for name, declared in holdings.declared.items():
                 objects.rehearse(name, holdings.values[name], declared.blank, declared.settings)
-
-    def _refuse_trailing_changes(self) -> None:
-        for name in self._keeper.changed_fields(self.holdings) if not self.data_loops else ():
-            value = self.holdings.values[name]
-            # A loader may fetch ahead there, and the function's first lines then do so again.
-            if fields.kind_of(value) != "object" or isinstance(value, LRScheduler | GradScaler):
-                raise StateError(
-                    f"the loop changes State field {name!r} after commit(), and a stop or a failure"
-                    " would lose that. Make commit() the last thing in a step"
-                )
 
     def _save_again(self) -> None:
         with vitals.saving():

@@ -11,10 +11,35 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torch.amp import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
+
+from outlast.errors import StateError
+from outlast.worker import fields
+from outlast.worker.keeper import Keeper
+from outlast.worker.state import Holdings
+
 _OURS = os.path.dirname(__file__)
+_cancel: list[Callable[[], None]] = []
 
 
-def at_end_of_iteration(call: Callable[[], None]) -> None:
+def watch(keeper: Keeper, holdings: Holdings) -> None:
+    """From inside a commit. A ``StateError`` is then raised in the script's loop."""
+
+    def check() -> None:
+        for name in keeper.changed_fields(holdings):
+            value = holdings.values[name]
+            # A loader may fetch ahead there, and the function's first lines then do so again.
+            if fields.kind_of(value) != "object" or isinstance(value, LRScheduler | GradScaler):
+                raise StateError(
+                    f"the loop changes State field {name!r} after commit(), and a stop or a failure"
+                    " would lose that. Make commit() the last thing in a step"
+                )
+
+    _at_end_of_iteration(check)
+
+
+def _at_end_of_iteration(call: Callable[[], None]) -> None:
     """Calls it when the loop around the commit comes round, unless the loop is left first.
 
     It traces the script's frames until then, which is too slow for every step.
@@ -47,9 +72,6 @@ def at_end_of_iteration(call: Callable[[], None]) -> None:
     if commit_at:
         _cancel[:] = [cancel]
         sys.settrace(lambda *_: None)
-
-
-_cancel: list[Callable[[], None]] = []
 
 
 def forget() -> None:
