@@ -15,7 +15,9 @@ from torch.optim.lr_scheduler import StepLR
 from torch.optim.swa_utils import AveragedModel
 
 import outlast
-from outlast.worker import checksums, groups, optimizers, probing
+from outlast.worker import checksums, digests, groups, optimizers, probing
+from outlast.worker.state import holdings_of
+from outlast.worker.survey import survey
 from outlast.worker.witness import Witness
 
 
@@ -460,3 +462,114 @@ def test_a_loader_of_ones_own_goes_on_with_the_same_samples_and_random_numbers()
         return seen
 
     assert run([3, 3]) == run([])
+
+
+def regrouped_or_not(build, body, *, regroup):
+    """The weights after six steps. A retried step restores the state as a resume does."""
+    torch.manual_seed(0)
+    model, faults = build(), [2, 4] * regroup
+
+    @outlast.elastic
+    def loop(state):
+        wrapped = outlast.ddp(model)
+        for _ in state.data:
+            if state.step in faults:
+                faults.remove(state.step)
+                raise RuntimeError("a planted error")
+            state.optimizer.zero_grad()
+            body(wrapped)
+            state.optimizer.step()
+            state.commit()
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loop(outlast.State(model=model, optimizer=optimizer, data=outlast.Data(range(6), 1)))
+    assert not faults
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def train_then_look(wrapped):
+    wrapped(torch.ones(3)).square().sum().backward()
+    with torch.no_grad():
+        wrapped(torch.ones(3))
+
+
+def train_then_freeze(wrapped):
+    wrapped.requires_grad_(True)
+    wrapped(torch.ones(3)).square().sum().backward()
+    wrapped.requires_grad_(False)
+
+
+class WarmingUp(nn.Linear):
+    calls = 0
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.last = None
+
+    def forward(self, x):
+        self.calls, self.last = self.calls + 1, x
+        return super().forward(x) * self.calls / 20
+
+
+@pytest.mark.parametrize(
+    ("build", "body"),
+    [
+        (lambda: nn.utils.spectral_norm(nn.Linear(3, 3)), train_then_look),
+        (lambda: nn.Linear(3, 3), train_then_freeze),
+        (WarmingUp, train_then_look),
+    ],
+    ids=["an alias of a weight", "half a GAN", "a counter"],
+)
+def test_a_restore_leaves_this_model_as_it_was(build, body):
+    struck, calm = (regrouped_or_not(build, body, regroup=each) for each in (True, False))
+    assert struck == calm
+
+
+def test_code_after_the_loop_may_rebuild_the_model_and_gradients_may_be_sparse():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Embedding(3, 2, sparse=True))
+
+    @outlast.elastic
+    def loop(state):
+        (model[0](model[1](torch.tensor(1)))).sum().backward()
+        state.optimizer.step()
+        state.commit()
+        del model[1]
+        return nn.LazyLinear(2)(torch.ones(3))
+
+    with pytest.warns(match="can be read, but not trained on: model.1.weight is absent"):
+        loop(outlast.State(model=model, optimizer=torch.optim.SGD(model.parameters())))
+
+
+@pytest.mark.parametrize("held", [True, False])
+def test_no_sample_is_lost_to_probing_a_stream_that_can_be_read_only_once(held):
+    numbers = iter(range(40))
+
+    class Held(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.source = numbers
+
+        def __iter__(self):
+            yield from self.source
+
+    class Enclosed(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from numbers
+
+    @outlast.elastic
+    def loop(state):
+        return [n for step in state.data for batch, _ in step.batches() for n in batch.tolist()]
+
+    with pytest.warns(match="a queue or an iterator"):
+        assert loop(outlast.State(data=outlast.Data(Held() if held else Enclosed(), 8))) == list(
+            range(40)
+        )
+
+
+def test_copies_of_batchnorms_statistics_in_an_object_may_differ_between_ranks():
+    class Average:
+        def __init__(self):
+            norm = nn.BatchNorm1d(2)
+            self.state_dict, self.load_state_dict = norm.state_dict, norm.load_state_dict
+
+    image = survey(holdings_of(outlast.State(ema=Average())), 0, 0)
+    assert digests.compared(image)["ema"][1] == ["ema.bias", "ema.weight"]

@@ -52,6 +52,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     extra: dict[str, Any] = {}  # Trees of what its state dict leaves out.
     settings: dict[str, str] = {}  # As the run began.
     in_loop: list[str] = []  # The attributes of a module that the loop has set.
+    wrapped: list[str] | None = None  # Its frozen weights when DDP last wrapped it.
     habits: dict[str, bool] = {}  # What the loop does with the gradients that a commit finds.
     zeroed: list[str] = []  # Parameters whose gradient is to be zero, and not None.
     overwritten: bool = False  # Some rank's first weights were replaced by rank 0's.

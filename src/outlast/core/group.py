@@ -135,7 +135,7 @@ class Group:
             case Offered():
                 self._stop_save.on_offered(worker, report.holds)
             case Revised():
-                self._saves.on_revised(worker, report.stamp)
+                self._saves.on_revised(worker, report)
             case Refused():
                 context.end(Ending(ExitCode.USAGE, report.reason))
             case FoundDamage():

@@ -64,10 +64,10 @@ class Digested(Message):
 
 
 class Revised(Message):
-    """The code after a commit has changed a state that was saved at that commit. The worker waits
-    for it to be saved again."""
+    """The code after a commit has changed a state that was saved at that commit."""
 
     stamp: Stamp
+    waits: bool  # For it to be saved again. Otherwise the next step is saved.
 
 
 class Refused(Message):

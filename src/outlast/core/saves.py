@@ -21,6 +21,7 @@ from outlast.core.messages import (
     Keep,
     Pin,
     Purpose,
+    Revised,
     Saved,
     Unpin,
     Write,
@@ -101,10 +102,13 @@ class Saves:
         save.durable = durable
         self._ask(save, undivided=undivided, revision=revision)
 
-    def on_revised(self, worker: Worker, stamp: Stamp) -> None:
-        if stamp == self._revised:
-            return  # Another rank was first. This one is answered when it delivers its part.
-        if worker in self._members:
+    def on_revised(self, worker: Worker, revised: Revised) -> None:
+        stamp = revised.stamp
+        if not revised.waits:
+            self.wanted = "checkpoint"
+        elif stamp == self._revised:
+            pass  # Another rank was first. This one is answered when it delivers its part.
+        elif worker in self._members:
             self._revised = stamp
             self.capture(stamp, self._members, durable=True, revision=True)
         else:

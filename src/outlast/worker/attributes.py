@@ -1,6 +1,8 @@
 """What training switches in a module and no state dict holds: ``requires_grad``, train and eval
 modes, numbers such as a dropout's rate, and tensors that are not persistent."""
 
+import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Iterator
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from outlast.checkpoints.shards import Field
 from outlast.worker import tensors, torch_private
 
 _SCALARS = (bool, int, float, str)
@@ -22,6 +25,7 @@ class _Slot(NamedTuple):
     table: dict[str, Any]  # The module's attributes, or its buffers.
     key: str
     saved_anyway: bool  # It is in the state dict.
+    default: Any = None  # Its class's.
 
 
 class Attributes:
@@ -36,6 +40,12 @@ class Attributes:
             if tensor.nbytes <= _KEPT_BYTES
         }
         self._written: set[str] = set()  # Tensors that no longer have their first contents.
+        self._counters: set[str] = set()
+        self._rises: dict[str, int] = {}
+        self.wrapped: list[str] | None = (
+            None  # The weights that were frozen when DDP last wrapped it.
+        )
+        self._flags_restored: list[bool] | None = None
         self.switched: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
         self._at_loop: list[Any] | None = None
@@ -58,10 +68,11 @@ class Attributes:
         self._look()
         if versions != self._versions or any(map(operator.is_not, before, self._now)):
             self._note_writes(before, versions)
+            self._note_counters(before)
             self.switched = self._differences()
         return self.switched
 
-    def write(self, module: torch.nn.Module, saved: dict[str, Any], in_loop: list[str]) -> None:
+    def write(self, module: torch.nn.Module, saved: dict[str, Any], item: Field) -> None:
         """Puts all as the script built it, but for ``saved``."""
         self.held = False
         first = {
@@ -69,8 +80,10 @@ class Attributes:
         }
         self._set(first | saved)
         self._written = {path for path, value in saved.items() if torch.is_tensor(value)}
-        self._at_loop, self.in_loop = None, in_loop
-        self._restored = {path: saved[path] for path in in_loop if path in saved}
+        self._at_loop, self.in_loop = None, item.in_loop
+        self._restored = {path: saved[path] for path in item.in_loop if path in saved}
+        self._counters |= {path for path, value in saved.items() if type(value) is int}
+        self.wrapped, self._flags_restored = item.wrapped, self._flags()
         self._look()
         self.switched = self._differences()
 
@@ -81,6 +94,28 @@ class Attributes:
             self.read(self._module)
             self._at_loop = self._now
 
+    @contextlib.contextmanager
+    def wrapping(self, weights: set[int]) -> Iterator[None]:
+        """While DDP wraps the weights with these ids. It reduces those that need a gradient then.
+
+        A wrapper that is made only because of a fault must reduce what its predecessor did, though
+        the loop may have frozen half a GAN since.
+        """
+        flags, paths = self._flags(), self._paths[len(self._slots) :]
+        ours = not weights.isdisjoint(map(id, self._parameters))
+        if ours and self.wrapped is not None and flags == self._flags_restored:
+            frozen = set(self.wrapped)
+            self._set({path: path not in frozen for path in paths if path in self.switched})
+        elif ours:
+            self.wrapped = [path for path, flag in zip(paths, flags, strict=True) if not flag]
+        try:
+            yield
+        finally:
+            self._set(dict(zip(paths, flags, strict=True)))
+
+    def _flags(self) -> list[bool]:
+        return list(map(_REQUIRES_GRAD, self._parameters))
+
     def _bind(self, module: torch.nn.Module) -> None:
         self._module = module
         inner = torch_private.unwrap(module)
@@ -88,20 +123,27 @@ class Attributes:
         self._sizes = {id(part): _size(part) for part in inner.modules()}
         self._tables = [slot.table for slot in self._slots]
         self._keys = [slot.key for slot in self._slots]
+        self._defaults = [slot.default for slot in self._slots]
         named = dict(inner.named_parameters())
         self._parameters = list(named.values())
         self._paths = [slot.path for slot in self._slots] + [f"{n}.requires_grad" for n in named]
         self._index = {path: index for index, path in enumerate(self._paths)}
+        # An alias of a weight, as spectral_norm leaves one, must never be written to.
+        kept = [slot.table[slot.key] for slot in self._slots if slot.saved_anyway]
+        storages = {
+            torch_private.storage_id(t) for t in (*self._parameters, *kept) if t is not None
+        }
         self._transient = {
             slot.path: value
             for slot in self._slots
-            if not slot.saved_anyway and _is_plain_tensor(value := slot.table[slot.key])
+            if _is_plain_tensor(value := slot.table.get(slot.key))
+            and torch_private.storage_id(value) not in storages
         }
         self._look()
         self._firsts = list(map(self._first.setdefault, self._paths, self._now))
 
     def _look(self) -> None:
-        self._now: list[Any] = list(map(dict.get, self._tables, self._keys))
+        self._now: list[Any] = list(map(dict.get, self._tables, self._keys, self._defaults))
         self._now += map(_REQUIRES_GRAD, self._parameters)
         self._versions = torch_private.versions(list(self._transient.values()))
 
@@ -115,6 +157,15 @@ class Attributes:
                 first is not None and _is_like(first, value) and tensors.equal(first, value)
             ):
                 self._written.add(path)
+
+    def _note_counters(self, before: list[Any]) -> None:
+        """A number that rises by one, or twice by as much, is no length of a cache."""
+        for index in _changed(before, self._now):
+            if type(before[index]) is type(self._now[index]) is int:
+                path, rise = self._paths[index], self._now[index] - before[index]
+                if rise in (1, self._rises.get(path)):
+                    self._counters.add(path)
+                self._rises[path] = rise
 
     def _differences(self) -> dict[str, Any]:
         now, paths = self._now, self._paths
@@ -136,7 +187,7 @@ class Attributes:
             return False
         if isinstance(value, torch.Tensor):
             return slot.path in self._written
-        if type(value) is float or slot.key == "training":
+        if type(value) is float or slot.key == "training" or slot.path in self._counters:
             return True
         # A flag or a length may describe a cache or a hook, which a new process would not have.
         if slot.key.startswith("_") and type(value) is not int:
@@ -165,14 +216,25 @@ def _slots(name: str, module: torch.nn.Module) -> Iterator[_Slot]:
         tracked = value is None or type(value) in _SCALARS or type(value) is torch.Tensor
         if tracked and key not in _MODULE_KEYS:
             yield _Slot(prefix + key, module, table, key, False)
+    for key, default in _class_numbers(type(module)).items():
+        if key not in table:
+            yield _Slot(prefix + key, module, table, key, False, default)
     buffers, transient = torch_private.buffers(module)
     for key in buffers:
         yield _Slot(prefix + key, module, buffers, key, key not in transient)
 
 
+@functools.cache
+def _class_numbers(kind: type) -> dict[str, Any]:
+    own = [base for base in reversed(kind.__mro__) if base not in torch.nn.Module.__mro__]
+    pairs = (pair for base in own for pair in vars(base).items())
+    return {k: v for k, v in pairs if type(v) in (int, float) and not k.startswith("__")}
+
+
 def _size(module: torch.nn.Module) -> int:
     """It grows when a module adds an attribute, a hook, a child, or an entry to a container."""
-    return sum(1 + (len(v) if isinstance(v, dict | list) else 0) for v in vars(module).values())
+    values = (v for key, v in vars(module).items() if key not in _class_numbers(type(module)))
+    return sum(1 + (len(v) if isinstance(v, dict | list) else 0) for v in values)
 
 
 def _changed(before: list[Any], now: list[Any]) -> list[int]:

@@ -115,9 +115,8 @@ class Data:
             self._settle_split(size if split else 0, resizable=bool(host and host.form.resizable))
         elif self._split_among:
             self._settle_split(0, resizable=False)
-        for declared in host.holdings.declared.values() if host is not None else ():
-            if declared.attributes is not None:
-                declared.attributes.begin_loop(resumed=position.steps > 0)
+        for attributes in host.holdings.attributes() if host is not None else ():
+            attributes.begin_loop(resumed=position.steps > 0)
         if self._split_among:
             yield from splits.feed(plan, position, first, rank, size, gather)
         else:

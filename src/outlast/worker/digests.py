@@ -15,6 +15,8 @@ from outlast.core.messages import Digests
 from outlast.worker import checksums, gpu, tensors
 from outlast.worker.image import GRADIENTS, Image
 
+# BatchNorm's buffers, also where an object such as an EMA holds a copy of them.
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 _SAMPLED_TENSORS = 2  # Of each field in each step, in turn.
 _UNORDERED = {"dict", "counter", "set", "frozenset"}
 _encode = msgspec.msgpack.Encoder().encode
@@ -100,7 +102,7 @@ def compared(image: Image) -> dict[str, tuple[int, list[str]]]:
     found: dict[str, list[str]] = {field: [] for field in image.shared if field != GRADIENTS}
     for name in sorted(image.tensors):
         field = image.field_of[name]
-        if field not in found:
+        if field not in found or name.endswith(_STATISTICS):
             continue
         kind = image.shared[field].kind
         is_array = kind == "value" and image.tensors[name].numel() > 1

@@ -121,7 +121,7 @@ def _assign_extras(
     declared.first_settings = item.settings or declared.settings
     declared.overwritten = item.overwritten
     if declared.attributes is not None:
-        declared.attributes.write(value, values.get(f"{name}:attributes", {}), item.in_loop)
+        declared.attributes.write(value, values.get(f"{name}:attributes", {}), item)
     trained = declared.trained(value)
     for index, copy in values.get(f"{name}:parameters", {}).items():
         trained[index].detach().copy_(copy)

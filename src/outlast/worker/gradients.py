@@ -66,9 +66,8 @@ class Gradients:
                 weakref.ref(parameter.grad),
                 torch_private.version(parameter.grad),
             )
-            dense = parameter.grad.layout == torch.strided
-            in_doubt = dense and (saved or self._restored or self._kind == _UNUSED)
-            self.kept = self.habits.get(self._kind, in_doubt)
+            in_doubt = self.unknown and (saved or self._restored or self._kind == _UNUSED)
+            self.kept = self.habits.get(self._kind, in_doubt and self._are_dense())
             if id(parameter) not in self._hooks and parameter.requires_grad:
                 hook = functools.partial(self._before_backward, weakref.ref(parameter))
                 self._hooks[id(parameter)] = parameter.register_hook(hook)
@@ -102,6 +101,9 @@ class Gradients:
     def _before_backward(self, parameter: weakref.ref[torch.Tensor], _: torch.Tensor) -> None:
         if self._mark is not None and self._mark[0] is parameter():
             self._judge(before_backward=True)
+
+    def _are_dense(self) -> bool:
+        return all(p.grad is None or p.grad.layout == torch.strided for p in self.parameters())
 
     def _is_untouched(self, gradient: torch.Tensor) -> bool:
         mark = self._mark

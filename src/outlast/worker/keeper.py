@@ -78,11 +78,12 @@ class Keeper:
     def commit(self, holdings: Holdings, step: int, rank: int, *, saved: bool = False) -> Image:
         """If reading a field raises, the previous commit stands. It is ``saved`` if a snapshot or
         a checkpoint will be made of it."""
-        declarations.check_kinds(holdings)
+        if not holdings.exported:
+            declarations.check_kinds(holdings)
         for gradients in self._gradients:
             gradients.commit(saved=saved)
         image = survey(holdings, step, rank, self.image)
-        if self.image is None or image.bulk is not self.image.bulk:
+        if not holdings.exported and (self.image is None or image.bulk is not self.image.bulk):
             declarations.check_structure(holdings, image)
         if self._restless:
             image.owned -= {n for n in image.owned if id(image.tensors[n]) in self._restless}

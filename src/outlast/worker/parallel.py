@@ -81,18 +81,17 @@ class Wrappers:
         @functools.wraps(initialize)
         def initialize_and_track(wrapper: Any, *args: Any, **kwargs: Any) -> None:
             self._wrappers.add(wrapper)
-            if _holds_own_weights(args[0] if args else kwargs["module"]):
+            model = args[0] if args else kwargs["module"]
+            if _holds_own_weights(model):
                 kwargs["init_sync"] = False
-            # It copies rank 0's equal weights over ours.
-            with self._keeper.rewriting_unchanged(), torch_private.pinning_buckets(wrapper):
-                initialize(wrapper, *args, **kwargs)
-            _hide_buffer_sync(wrapper)
-            torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
-            if steps.current is not None:
-                self._hooks.append(steps.current.pace.watch_ddp(wrapper))
-                if wrapper.process_group.size() == steps.current.form.world_size:
-                    reduced = torch_private.reduced_parameters(wrapper)
-                    steps.current.holdings.reduced.update(map(id, reduced))
+            with contextlib.ExitStack() as stack:
+                weights = set(map(id, model.parameters()))
+                for attributes in steps.current.holdings.attributes() if steps.current else ():
+                    stack.enter_context(attributes.wrapping(weights))
+                # It copies rank 0's equal weights over ours.
+                with self._keeper.rewriting_unchanged(), torch_private.pinning_buckets(wrapper):
+                    initialize(wrapper, *args, **kwargs)
+                self._watch(wrapper)
 
         DistributedDataParallel.__init__ = initialize_and_track  # type: ignore[method-assign,assignment]
         try:
@@ -100,6 +99,15 @@ class Wrappers:
                 yield
         finally:
             DistributedDataParallel.__init__ = initialize  # type: ignore[method-assign]
+
+    def _watch(self, wrapper: Any) -> None:
+        _hide_buffer_sync(wrapper)
+        torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
+        if steps.current is not None:
+            self._hooks.append(steps.current.pace.watch_ddp(wrapper))
+            if wrapper.process_group.size() == steps.current.form.world_size:
+                reduced = torch_private.reduced_parameters(wrapper)
+                steps.current.holdings.reduced.update(map(id, reduced))
 
     def retire(self) -> None:
         for wrapper in self._wrappers:

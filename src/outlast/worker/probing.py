@@ -1,6 +1,7 @@
 """Reads a dataset's first samples twice, to see if they repeat and are alike on all ranks."""
 
 import copy
+import inspect
 import io
 import itertools
 import pickle
@@ -13,7 +14,7 @@ import xxhash
 from torch.utils.data import IterableDataset
 
 from outlast.errors import UsageError
-from outlast.worker import feeds, seeding, tensors
+from outlast.worker import feeds, reach, seeding, tensors
 from outlast.worker.feeds import Plan
 from outlast.worker.splits import Gather
 
@@ -26,6 +27,14 @@ OWN_GENERATOR = (
 SPLIT = (
     "the dataset yields another stream on each rank, so each rank trains on all of its own."
     " Data(split=True) says so, and Data(split=False) shares out one stream"
+)
+ONE_PASS = (
+    "the dataset holds an open file, a queue or an iterator. If it cannot be read again from its"
+    " start, samples are lost after a failure: give it state_dict and load_state_dict"
+)
+_CANNOT_TELL = (
+    "Data cannot tell whether this stream is already split by rank: {}. Pass split=True if each"
+    " rank is to train on all of its own, or split=False if all ranks have the same"
 )
 UNLIKE = (
     "the dataset has other samples on each rank, and a rank trains on only its share of them. Give"
@@ -40,6 +49,10 @@ class Findings(NamedTuple):
 
 def probe(plan: Plan, first: Any, split: bool | None, gather: Gather) -> Findings:
     """All data-parallel ranks call it. ``split`` is what the script said, if it did."""
+    if plan.length is None and first is None and (split is not None or _is_one_pass(plan.dataset)):
+        if split is None and len(gather([0])) > 1:
+            raise UsageError(_CANNOT_TELL.format("reading it would use its samples up"))
+        return Findings(bool(split), [] if split is not None else [ONE_PASS])
     # In a loader process if there are any: a file that is opened before their fork is shared.
     one, other = feeds.stream_loader(_Head(plan, first), plan)
     ranks = gather([one, int(one == other), plan.length or 0])
@@ -57,12 +70,24 @@ def probe(plan: Plan, first: Any, split: bool | None, gather: Gather) -> Finding
         return Findings(False, warnings or [UNLIKE])
     if not all(repeats) or len(set(heads)) < len(heads):
         why = "only some ranks share a stream" if all(repeats) else "it does not repeat"
-        raise UsageError(
-            f"Data cannot tell whether this stream is already split by rank: {why}. Pass"
-            " split=True if each rank is to train on all of its own, or split=False if all ranks"
-            " have the same"
-        )
+        raise UsageError(_CANNOT_TELL.format(why))
     return Findings(True, [SPLIT])
+
+
+def _is_one_pass(dataset: Any) -> bool:
+    """Whether it has, or its ``__iter__`` refers to, something that reading uses up."""
+    method = type(dataset).__iter__
+    sources = [dataset, *(item for _, item in reach.inside(dataset))]
+    for function in (each for each in (method, *sources) if isinstance(each, FunctionType)):
+        names = inspect.getclosurevars(function)
+        sources = [*sources, *names.nonlocals.values(), *names.globals.values()]
+    return any(map(_is_used_up, sources))
+
+
+def _is_used_up(source: Any) -> bool:
+    if isinstance(source, io.IOBase):  # A log is no source.
+        return not source.closed and source.readable()
+    return isinstance(source, Iterator) or hasattr(type(source), "get_nowait")
 
 
 class _Head(IterableDataset[int]):

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset, IterableDataset
 
 _DEPTH = 4
 _WIDTH = 1000  # A longer list is data.
-_LEAVES = (torch.Tensor, str, bytes, int, float, type, type(torch), torch.utils.data.Dataset)
+_LEAVES = (torch.Tensor, str, bytes, int, float, type, type(torch))
 
 
 def inside(value: Any, apart: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
@@ -29,6 +30,8 @@ def inside(value: Any, apart: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
 
 
 def _items(holder: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(holder, Dataset) and not isinstance(holder, IterableDataset):
+        return iter(())
     if isinstance(holder, dict):  # A key that is a tensor, say, has no name that lasts.
         pairs = enumerate(itertools.islice(holder.items(), _WIDTH))
         return ((key if isinstance(key, str) else index, item) for index, (key, item) in pairs)

@@ -13,6 +13,7 @@ from outlast.worker import codec, fields, tensors
 
 if TYPE_CHECKING:
     from outlast.checkpoints.shards import Resize
+    from outlast.worker.attributes import Attributes
     from outlast.worker.declarations import Declaration
     from outlast.worker.image import Image
     from outlast.worker.per_rank import FirstLook
@@ -42,8 +43,12 @@ class Holdings:
         self.differing: dict[str, Resize] = {}
         self.reduced: set[int] = set()  # The ids of the weights that a DDP of all ranks reduces.
         self.unapplied: dict[str, Any] = {}  # Loaded states that their loader does not show yet.
+        self.exported = False  # The code after the loop has rebuilt it.
         self.step = 0
         self.steps: Steps | None = None
+
+    def attributes(self) -> "list[Attributes]":
+        return [each.attributes for each in self.declared.values() if each.attributes is not None]
 
     def device(self) -> torch.device:
         """Where the modules are; with none, this rank's GPU if it can have one."""

@@ -23,7 +23,7 @@ from outlast.core.messages import (
     Warn,
 )
 from outlast.core.values import Stamp
-from outlast.errors import Regroup, UsageError
+from outlast.errors import Regroup, StateError, UsageError
 from outlast.worker import (
     declarations,
     fields,
@@ -45,6 +45,7 @@ from outlast.worker.keeper import Keeper
 from outlast.worker.pace import Pace
 from outlast.worker.probe import vitals
 from outlast.worker.state import Holdings
+from outlast.worker.survey import survey
 from outlast.worker.unheld import Unheld
 
 current: "Steps | None" = None  # While an @elastic function runs.
@@ -131,6 +132,8 @@ class Steps:
         self.settle(surely=not self._keeper.stepped)
         self.pace.end_step()
         self.holdings.unapplied.clear()
+        for attributes in self.holdings.attributes() if regroup else ():
+            attributes.wrapped = None  # The script asks for a wrapper of the model as it is now.
         with self._keeper.lock:  # A reminder must not see the one step counted and not the other.
             step = self.holdings.step + 1
             image = self._keeper.commit(self.holdings, step, form.rank, saved=checkpoint)
@@ -218,10 +221,16 @@ class Steps:
         self.settle()
         if self.uses_data and keeper.in_step and keeper.intact:
             return
-        for declared in self.holdings.declared.values():
-            if declared.attributes is not None:
-                declared.attributes.held = True  # A reopened run goes on from the end of the loop.
+        for attributes in self.holdings.attributes():
+            attributes.held = True  # A reopened run goes on from the end of the loop.
         self.active = False
+        try:
+            declarations.check_kinds(self.holdings)
+            declarations.check_structure(self.holdings, survey(self.holdings, 0, 0, keeper.image))
+        except StateError as error:  # The function has merged adapters, say, to export the model.
+            self.holdings.exported = True
+            why = str(error).partition(". ")[0]
+            self.warn(f"the last checkpoint can be read, but not trained on: {why}")
         if self.amend() and keeper.image is not None:
             keeper.image.compared = False
         keeper.unfinished = False
@@ -329,8 +338,11 @@ class Steps:
                 objects.rehearse(name, holdings.values[name], declared.blank, declared.settings)
 
     def _save_again(self) -> None:
+        # A peer that has gone on waits for us on its GPU, where nothing can be read meanwhile.
+        self._control.send(Revised(self.stamp, waits=not self._nccl))
+        if self._nccl:
+            return
         with vitals.saving():
-            self._control.send(Revised(self.stamp))
             if self._control.await_saved(self.stamp) is None:
                 raise Regroup
 

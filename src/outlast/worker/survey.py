@@ -190,6 +190,7 @@ def _completed(
         extra=extra,
         settings=declared.first_settings,
         in_loop=declared.attributes.in_loop if declared.attributes else [],
+        wrapped=declared.attributes.wrapped if declared.attributes else None,
         habits=gradients.habits_to_save() if gradients else {},
         zeroed=[image.name_of(p, private) or "" for p in gradients.zeroed()] if gradients else [],
         overwritten=declared.overwritten,

@@ -247,7 +247,7 @@ def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, and 0 for one that has none of its own."""
     try:
         return int(getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata)
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # The latter from a lazy module's weight.
         return 0
 
 

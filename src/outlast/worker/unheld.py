@@ -17,6 +17,9 @@ from outlast.worker import fields, optimizers, reach, torch_private
 from outlast.worker.image import Image
 from outlast.worker.state import Holdings
 
+_WATCHED = (LRScheduler, torch.amp.GradScaler, AveragedModel)
+_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+
 
 class Unheld:
     """What is made for one step, or for one evaluation, is not refused."""
@@ -58,16 +61,18 @@ class Unheld:
         loose = {
             id(t) for name, t in (image.tensors | image.live).items() if ":parameters." in name
         }
-        wanted = (LRScheduler, torch.amp.GradScaler, torch.nn.Module if loose else AveragedModel)
-        everything = gc.get_objects()
-        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, wanted)}
-        for thing in [each for each in everything if type(each) in kinds] if kinds else ():
-            if _progress(thing) is not None and not _is_held(thing, holdings):
-                self._watched[thing] = _progress(thing)
-            elif loose and isinstance(thing, torch.nn.Module) and "_buffers" in vars(thing):
-                trained = any(id(weight) in loose for weight in thing.parameters(recurse=False))
-                if trained and any(True for _ in thing.buffers(recurse=False)):
+        kinds = _with_subclasses([*_WATCHED, *(_NORMS if loose else ())])
+        # A list of all objects would hold other threads' half-built tuples, which breaks those.
+        for thing in [each for each in gc.get_referrers(*kinds) if type(each) in kinds]:
+            if isinstance(thing, _NORMS):
+                if thing.track_running_stats and id(thing.weight) in loose:
                     raise _refusal(thing)
+            elif _progress(thing) is not None and not _is_held(thing, holdings):
+                self._watched[thing] = _progress(thing)
+
+
+def _with_subclasses(kinds: list[type]) -> set[type]:
+    return set(kinds).union(*(_with_subclasses(kind.__subclasses__()) for kind in kinds))
 
 
 def _optimizers(holdings: Holdings) -> Iterator[Any]:

@@ -45,10 +45,11 @@ class Witness:
         summed = weights if audit else _aliased(weights)
         self._checksums = {id(weight): (weight, checksums.checksum(weight)) for weight in summed}
         self._exposed = False
+        self._by_storage: dict[int, list[tuple[torch.Tensor, bool]]] | None = None
 
     def expose(self, tensor: torch.Tensor) -> None:
         """An alias of this tensor is about to be made, whose writes no counter will show."""
-        for watched, is_copied in self._by_storage.get(torch_private.storage_id(tensor), ()):
+        for watched, is_copied in self._sharing(tensor):
             self._exposed = True
             if not is_copied and id(watched) not in self._checksums:
                 self._checksums[id(watched)] = watched, checksums.checksum(watched)
@@ -86,14 +87,17 @@ class Witness:
         # FSDP2 may move a shard, in its first forward pass, without changing it.
         return list(zip(addresses, samples, strict=True) if self._plain else samples)
 
-    @functools.cached_property
-    def _by_storage(self) -> dict[int, list[tuple[torch.Tensor, bool]]]:
-        found = defaultdict(list)
-        for watched in (self._weights, self._moments, self._copied):
-            for tensor in watched:
-                found[torch_private.storage_id(tensor)].append((tensor, watched is self._copied))
-        found.pop(0, None)
-        return found
+    def _sharing(self, tensor: torch.Tensor) -> list[tuple[torch.Tensor, bool]]:
+        """The watched tensors in its memory, each with whether it is copied."""
+        # No cached_property: its lock would stay taken in a loader process that is forked now.
+        if self._by_storage is None:
+            found = defaultdict(list)
+            for watched in (self._weights, self._moments, self._copied):
+                for each in watched:
+                    found[torch_private.storage_id(each)].append((each, watched is self._copied))
+            found.pop(0, None)
+            self._by_storage = found
+        return self._by_storage.get(torch_private.storage_id(tensor), [])
 
 
 def _aliased(weights: list[torch.Tensor]) -> list[torch.Tensor]:
