@@ -18,7 +18,7 @@ test-all: .venv/installed
 JOBS ?= 2
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n $(JOBS) \
-		-k "$(ONLY)" tests/test_frameworks.py tests/test_hugging_face.py tests/test_lightning.py
+		-k "$(ONLY)" tests/integrations/test_frameworks.py tests/integrations/test_hugging_face.py tests/integrations/test_lightning.py
 
 check: .venv/installed
 	$(BIN)/ruff format --check .
@@ -41,7 +41,7 @@ soak-%: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -c 'import torch._dynamo, outlast.worker.warm, outlast.cli.run'
+	$(BIN)/python -c 'import torch._dynamo, outlast.worker.preloaded, outlast.cli.run'
 	touch $@
 
 # For the tests of --launcher paddle: the base install beside paddlepaddle, with no torch.

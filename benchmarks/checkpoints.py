@@ -9,10 +9,10 @@ import timeit
 from common import JOBS, OUTLAST, result_of, row
 
 from outlast.checkpoints.journal import Committed, Journal
-from outlast.checkpoints.ledger import catalog_of
-from outlast.checkpoints.local import LocalStorage
-from outlast.core.catalog import Entry
-from outlast.core.values import Score
+from outlast.checkpoints.store import catalog_of
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.values import Score
+from outlast.storage.local import LocalStorage
 
 SIZES_GIB = [float(size) for size in os.environ.get("BENCH_GIB", "1,4").split(",")]
 LOAD = """
@@ -100,7 +100,7 @@ def long_catalog(count):
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(LocalStorage(folder))
         for step in range(count):
-            entry = Entry(
+            entry = CatalogEntry(
                 f"step-{step}", step, "1", f"checkpoints/step-{step}", {"loss": step % 97}
             )
             journal.append(Committed(entry, entry.folder))

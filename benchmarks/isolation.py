@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from outlast.processes import die_with_parent
+from outlast.system.processes import die_with_parent
 
 
 def is_isolated():

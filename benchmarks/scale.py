@@ -15,25 +15,25 @@ from pathlib import Path
 
 from common import OUTLAST, row
 
-from outlast.coordinator import handshake
-from outlast.coordinator.links import SocketLink
-from outlast.core import messages as m
 from outlast.core.actions import NodeLost, Received, Send
-from outlast.core.catalog import Catalog
+from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
-from outlast.core.values import Settings, Stamp
+from outlast.net import handshake
+from outlast.net.links import SocketLink
+from outlast.protocol import messages as m
+from outlast.protocol.values import Settings, StateVersion
 
 LOSSES = 5
 # The coordinator's own node has one real worker, which takes part without a process group.
 WORKER = """
-from outlast.core import messages as m
+from outlast.protocol import messages as m
 from outlast.worker import link
 import sys, threading
 sys.path.insert(0, {here!r})
 from scale import Puppet
 agent, puppet = link.attach(), Puppet()
 agent.listen(lambda order: (report := puppet.answer(order)) and agent.send(report))
-agent.send(m.Parked("start", pristine=True))
+agent.send(m.Quiesced("start", pristine=True))
 threading.Event().wait()
 """
 
@@ -44,15 +44,15 @@ class Puppet:
     form = None
 
     def answer(self, order):
-        if isinstance(order, m.Form):
+        if isinstance(order, m.InitGroup):
             self.form = order
         elif isinstance(order, m.Interrupt):
-            return m.Parked("interrupted", Stamp(self.form.term, self.form.generation, 0))
+            return m.Quiesced("interrupted", StateVersion(self.form.term, self.form.generation, 0))
         return None
 
     def obey(self, command):
         if isinstance(command, m.Spawn):
-            return m.FromWorker(command.worker, m.Parked("start", pristine=True))
+            return m.FromWorker(command.worker, m.Quiesced("start", pristine=True))
         report = isinstance(command, m.ToWorker) and self.answer(command.order)
         return m.FromWorker(command.worker, report) if report else None
 
@@ -70,13 +70,13 @@ async def with_sockets(nodes, port, settings):
             lambda: SocketLink(handshake.COORDINATOR_GREETINGS), "127.0.0.1", port
         )
         await handshake.introduce(link, b"benchmark", f"node{number}", settings)
-        link.trust(m.Command, settings.node_timeout_s)
+        link.trust(m.AgentCommand, settings.node_timeout_s)
         puppet = Puppet()
 
         def obey(command):
             if answer := puppet.obey(command):
                 link.send(answer)
-            elif isinstance(command, m.ToWorker) and isinstance(command.order, m.Form):
+            elif isinstance(command, m.ToWorker) and isinstance(command.order, m.InitGroup):
                 formed.put_nowait(time.perf_counter())
 
         link.start(obey, lambda _: None)

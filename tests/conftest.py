@@ -9,7 +9,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from outlast import processes
+from outlast.system import processes
 from support.cluster import Cluster, Hosts
 from support.runs import Lab, is_alive
 

@@ -27,7 +27,7 @@ import torch
 
 import outlast
 from outlast.cli import drill, parsing, run
-from outlast.platforms import torchrun_flags
+from outlast.platforms.launchers import torchrun_flags
 from support import foreign
 from support.manual import PAGES, Quote, blocks, parser_of, snippets
 from support.needs import need_namespaces
@@ -114,7 +114,7 @@ def test_links_lead_somewhere(page):
 
 def test_each_promise_names_tests_that_exist():
     named = set(re.findall(r"`(test_\w+)`", PAGES["promises"].read_text()))
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     assert named
     assert named <= set(re.findall(r"def (test_\w+)", tests))
 
@@ -133,7 +133,7 @@ def test_an_excerpt_has_its_examples_lines_in_order(quote):
     rest = map(str.strip, (ROOT / example).read_text().splitlines())
     for line in map(str.strip, quote.text.splitlines()):
         assert line in ("", "...,") or line in rest, line
-    others = (path for path in ROOT.glob("tests/test_*.py") if path.name != Path(__file__).name)
+    others = (path for path in ROOT.glob("tests/**/test_*.py") if path.name != Path(__file__).name)
     assert any(example in path.read_text() for path in others)
 
 

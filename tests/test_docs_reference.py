@@ -11,8 +11,8 @@ import pytest
 
 from outlast.checkpoints.layout import OWN_NAMES
 from outlast.cli import drill, main, run
-from outlast.platforms import paddle_flags, torchrun_flags
-from outlast.stopping.order import Outcome
+from outlast.platforms.launchers import paddle_flags, torchrun_flags
+from outlast.stopping.options import StopOutcome
 from support.manual import PAGES, parser_of
 from support.runs import ROOT
 
@@ -95,7 +95,7 @@ def test_the_flags_and_arguments_of_the_other_commands(command):
 def test_the_exit_codes_of_stop_and_verify():
     listed = rows("`outlast stop`", "Exit code")
     outcomes = {int(row["Exit code"]): name for row in listed for name in code(row["`outcome`"])}
-    assert outcomes == {outcome.value: outcome.name.lower() for outcome in Outcome}
+    assert outcomes == {outcome.value: outcome.name.lower() for outcome in StopOutcome}
     for command in ("stop", "verify"):
         codes = {row["Exit code"] for row in rows(f"`outlast {command}`", "Exit code")}
         assert codes == {"1", *re.findall(r"\b\d+\b", parser_of(command).epilog)}

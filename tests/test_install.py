@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from outlast import UsageError, requirements
+from outlast import UsageError
+from outlast.system import requirements
 from support.needs import need
 from support.runs import ROOT
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from outlast.checkpoints import journal, sealed
-from outlast.core import records as r
-from outlast.core.catalog import Entry, checkpoint_name
-from outlast.core.metrics import interval_s
-from outlast.core.values import Death, Failure, Raised, Score
+from outlast.checkpoints import checksummed, journal
+from outlast.core.telemetry.metrics import interval_s
+from outlast.protocol import records as r
+from outlast.protocol.entries import CatalogEntry, checkpoint_name
+from outlast.protocol.values import ExceptionInfo, ExitStatus, Failure, Score
 
 WEEK_S = 7 * 86400
 STEP_S = 0.5
@@ -85,7 +85,7 @@ class Week:
 
     def save(self, metrics):
         name = checkpoint_name(self.step)
-        self.kept.append(Entry(name, self.step, "1", f"checkpoints/{name}", metrics))
+        self.kept.append(CatalogEntry(name, self.step, "1", f"checkpoints/{name}", metrics))
         self.records.append(journal.Committed(self.kept[-1], f"staging/1-1-{name}"))
         self.log(r.CheckpointCommitted(name, self.step, 2**36, 21.5, True, metrics))
         if len(self.kept) > 3:
@@ -106,8 +106,8 @@ class Week:
             self.step, source = max(self.step - 40, 0), "memory"
         else:
             frames = "".join(FRAME.format(self.random.randrange(900)) for _ in range(12))
-            error = Raised(ERROR, f"Traceback (most recent call last):\n{frames}{ERROR}")
-            death = Death(1, None, error, self.step, f"logs/{place * WORKERS}.log", frames)
+            error = ExceptionInfo(ERROR, f"Traceback (most recent call last):\n{frames}{ERROR}")
+            death = ExitStatus(1, None, error, self.step, f"logs/{place * WORKERS}.log", frames)
             self.log(r.WorkerFailed(Failure(place * WORKERS, host, death), [], "replacing it"))
             self.sample("recovery")
         self.log(r.GroupFormed(self.generation, size * WORKERS, size, self.step, source, False))
@@ -120,7 +120,9 @@ class Week:
         (self.folder / journal.JOURNAL).mkdir(parents=True)
         (self.folder / "events.jsonl").write_bytes(b"".join(self.lines))
         for slot, record in enumerate(self.records, 1):
-            (self.folder / journal.JOURNAL / f"{slot:010}.json").write_bytes(sealed.seal(record))
+            (self.folder / journal.JOURNAL / f"{slot:010}.json").write_bytes(
+                checksummed.seal(record)
+            )
 
 
 if __name__ == "__main__":

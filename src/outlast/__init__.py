@@ -8,8 +8,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from outlast.checkpoints.verdict import Problem, Verification
-    from outlast.checkpoints.verification import verify
     from outlast.errors import (
         CheckpointError,
         Interruption,
@@ -21,13 +19,15 @@ if TYPE_CHECKING:
         UsageError,
     )
     from outlast.stopping.api import stop
-    from outlast.stopping.order import StopResult
-    from outlast.worker.data import Data, Step, shard
+    from outlast.stopping.options import StopResult
+    from outlast.verification.api import verify
+    from outlast.verification.verdict import Problem, Verification
+    from outlast.worker.comm.ddp import ddp
+    from outlast.worker.data.batches import Data, Step, shard
     from outlast.worker.elastic import elastic
-    from outlast.worker.loading import load
-    from outlast.worker.parallel import ddp
-    from outlast.worker.probe import heartbeat
-    from outlast.worker.state import PerRank, State
+    from outlast.worker.heartbeat import heartbeat
+    from outlast.worker.snapshot.loading import load
+    from outlast.worker.state.container import PerRank, State
 
 __version__ = "0.1.0"
 
@@ -57,20 +57,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Data": "worker.data",
-    "PerRank": "worker.state",
-    "Problem": "checkpoints.verdict",
-    "State": "worker.state",
-    "Step": "worker.data",
-    "StopResult": "stopping.order",
-    "Verification": "checkpoints.verdict",
-    "ddp": "worker.parallel",
+    "Data": "worker.data.batches",
+    "PerRank": "worker.state.container",
+    "Problem": "verification.verdict",
+    "State": "worker.state.container",
+    "Step": "worker.data.batches",
+    "StopResult": "stopping.options",
+    "Verification": "verification.verdict",
+    "ddp": "worker.comm.ddp",
     "elastic": "worker.elastic",
-    "heartbeat": "worker.probe",
-    "load": "worker.loading",
-    "shard": "worker.data",
+    "heartbeat": "worker.heartbeat",
+    "load": "worker.snapshot.loading",
+    "shard": "worker.data.batches",
     "stop": "stopping.api",
-    "verify": "checkpoints.verification",
+    "verify": "verification.api",
 }
 
 
@@ -81,7 +81,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
     home = _HOMES.get(name, "errors")
     if home.startswith("worker.") and name != "heartbeat":
-        from outlast.requirements import TORCH_EXTRA, require_supported
+        from outlast.system.requirements import TORCH_EXTRA, require_supported
 
         require_supported(f"outlast.{name}", *TORCH_EXTRA)
     value = globals()[name] = getattr(_import_module(f"outlast.{home}"), name)

@@ -17,7 +17,7 @@ from transformers import (
 import faults
 import kit
 from outlast.integrations import HuggingFaceCallback
-from outlast.worker.probe import vitals
+from outlast.worker.heartbeat import vitals
 
 TAG = os.environ.get("TAG", "")
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 import faults
 import kit
 from outlast.integrations import LightningCallback
-from outlast.worker.probe import vitals
+from outlast.worker.heartbeat import vitals
 
 pl = importlib.import_module(os.environ.get("PACKAGE", "lightning.pytorch"))
 TAG = os.environ.get("TAG", "")

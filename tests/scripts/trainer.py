@@ -23,7 +23,7 @@ from torch import nn
 
 import kit
 import outlast
-from outlast.worker import torch_private
+from outlast.worker.comm import torch_private
 
 options = json.loads(sys.argv[1]) if sys.argv[1:] else {}
 device = torch.device(options.get("device", "cpu"))
@@ -195,7 +195,7 @@ def train(state):
     for step in state.data:
         now["step"] = state.step
         if options.get("lockstep"):  # A fault finds all in its step, their snapshots delivered.
-            state._steps._capturer.finish()
+            state._steps._stager.finish()
             dist.barrier()
         if state.step == options.get("pause_at"):
             kit.note("paused")
@@ -238,8 +238,8 @@ def train(state):
 
 def die_while_forming():
     """After this rank has told the others its address, and before it has connected to them."""
-    from outlast.worker import groups
-    from outlast.worker.store import GenerationStore
+    from outlast.worker.comm import process_groups
+    from outlast.worker.comm.store import GenerationStore
 
     wait = GenerationStore.wait
 
@@ -249,8 +249,8 @@ def die_while_forming():
         return wait(store, keys, *rest)
 
     GenerationStore.wait = wait_or_die
-    connect = groups._connect_nccl
-    groups._connect_nccl = lambda device: (at("connecting"), connect(device))
+    connect = process_groups._connect_nccl
+    process_groups._connect_nccl = lambda device: (at("connecting"), connect(device))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Simulated agents, and the shell that runs the real core as their coordinator."""
 
 from outlast.core import actions as a
-from outlast.core import messages as m
-from outlast.core.catalog import Catalog
+from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
-from outlast.core.values import ExitCode, FileSum
+from outlast.protocol import messages as m
+from outlast.protocol.values import ExitCode, FileSum
 from simulator.workers import Worker
 
 
@@ -109,7 +109,7 @@ class Leader:
             return
         match action:
             case a.Stage():
-                self.handle(a.Staged(action.stamp, f"staging/{next(world.names)}"))
+                self.handle(a.StagingReady(action.stamp, f"staging/{next(world.names)}"))
             case a.Commit():
                 parts = world.staged[action.folder]
                 whole = parts and all(total == len(parts) for total, _ in parts.values())
@@ -118,7 +118,7 @@ class Leader:
                 world.require(world.history.get(state) == action.entry.step, "it holds its step")
                 world.checkpoints.pop(action.entry.name, None)
                 world.checkpoints[action.entry.name] = action.entry, state
-                self.handle(a.Committed(action.stamp))
+                self.handle(a.CommitFinished(action.stamp))
             case a.Discard():
                 world.staged.pop(action.folder, None)
             case a.Delete() if action.entry in [entry for entry, _ in world.checkpoints.values()]:
@@ -128,7 +128,7 @@ class Leader:
                 world.finished = True
             case a.Close():
                 left = [w for link in self.links.values() for w in link.agent.workers.values()]
-                served = [w for w in left if w.agent.id in self.job.context.roster.nodes]
+                served = [w for w in left if w.agent.id in self.job.context.membership.nodes]
                 world.require(action.code is None or not served, "no worker is left at the end")
                 world.handed_over, world.exit_code = True, action.code
                 self.step_down()
@@ -141,7 +141,7 @@ class Agent:
         self.paused_until = self.cut_until = self.disk_full_until = 0.0
         self.link, self.leader = None, None
         self.workers = {}
-        self.standing, self.draining = m.Standing(), None
+        self.standing, self.draining = m.FailoverState(), None
         self.parts, self.kept, self.pinned = {}, None, set()  # By stamp, then by part.
         self._deferred, self._writer_busy_until = [], 0.0
         self.connect()
@@ -228,7 +228,9 @@ class Agent:
             1,
             declared=True,
             survivors=[worker.survivor() for worker in self.workers.values()],
-            held=[m.Held(self.kept, list(kept), next(iter(kept.values()))[0])] if kept else [],
+            held=[m.HeldSnapshot(self.kept, list(kept), next(iter(kept.values()))[0])]
+            if kept
+            else [],
             standing=self.standing,
         )
         self.report(join)
@@ -258,27 +260,29 @@ class Agent:
                 taken = any(w.local_rank == command.local_rank for w in self.workers.values())
                 world.require(not taken, "a replacement starts once its predecessor is gone")
                 self.workers[command.worker] = Worker(self, command)
-            case m.End() if worker:
+            case m.StopWorker() if worker:
                 worker.ending = True
                 self.later(world.delay() if command.signal else command.grace_s, worker.die)
-            case m.Inspect() if worker:
-                self.report(m.Inspected(worker.id, "", command.kill))
+            case m.DumpStack() if worker:
+                self.report(m.StackDumped(worker.id, "", command.kill))
                 worker.die()
             case m.ToWorker() if worker:
                 worker.obey(command.order)
-            case m.Standing():
+            case m.FailoverState():
                 self.standing = command
-            case m.Keep():
+            case m.KeepSnapshot():
                 self.kept = command.stamp
                 self._collect()
-            case m.Drop() if command.stamp != self.kept and command.stamp not in self.pinned:
+            case m.DropSnapshot() if (
+                command.stamp != self.kept and command.stamp not in self.pinned
+            ):
                 self.parts.pop(command.stamp, None)
-            case m.Pin():
+            case m.PinSnapshot():
                 self.pinned.add(command.stamp)
-            case m.Unpin():
+            case m.UnpinSnapshot():
                 self.pinned.discard(command.stamp)
                 self._collect()
-            case m.Write():
+            case m.WriteSnapshot():
                 at = max(self._writer_busy_until, world.now) + world.random.random() * 0.3
                 self._writer_busy_until = at
                 self.later(
@@ -296,10 +300,12 @@ class Agent:
     def _write(self, link, order, parts):
         world = self.world
         world.require(parts, "a snapshot stays until it is written")
-        written = m.Written(order.stamp, order.folder, {}, "the disk is full")
+        written = m.SnapshotWritten(order.stamp, order.folder, {}, "the disk is full")
         if world.now >= self.disk_full_until:
             world.staged[order.folder].update(parts)
-            written = m.Written(order.stamp, order.folder, {str(p): FileSum(0, []) for p in parts})
+            written = m.SnapshotWritten(
+                order.stamp, order.folder, {str(p): FileSum(0, []) for p in parts}
+            )
         self.pinned.discard(order.stamp)
         self._collect()
         if link is self.link:

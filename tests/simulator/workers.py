@@ -1,7 +1,7 @@
 """Simulated workers. A state is a number that depends on all the steps that led to it."""
 
-from outlast.core import messages as m
-from outlast.core.values import Death, ExitCode, Raised, Stamp
+from outlast.protocol import messages as m
+from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, StateVersion
 
 STEP_S = 0.25
 HALF_APPLIED = -1
@@ -104,12 +104,12 @@ class Worker:
             self.agent.report(m.FromWorker(self.id, report))
 
     def pulse(self):
-        self.report(m.Pulse(self.step, waiting=True))
+        self.report(m.Heartbeat(self.step, waiting=True))
 
     def die(self, death=None):
         if not self.gone:
             self.gone = True
-            self.agent.act(self._exit, death or Death(signal="SIGKILL", step=self.step))
+            self.agent.act(self._exit, death or ExitStatus(signal="SIGKILL", step=self.step))
 
     def _exit(self, death):
         del self.agent.workers[self.id]
@@ -140,7 +140,7 @@ class Worker:
         self.report(
             m.Stepped(form.generation, self.step)
             if self.step == form.step + 1
-            else m.Pulse(self.step)
+            else m.Heartbeat(self.step)
         )
         plans = self.plans.pop(self.step, [])
         if "checkpoint" in plans or (
@@ -159,7 +159,7 @@ class Worker:
     def obey(self, order):
         world = self.world
         match order:
-            case m.Form():
+            case m.InitGroup():
                 world.require(self.parked is not None, "only a parked worker is formed")
                 key = order.term, order.generation
                 self.group = world.groups.get(key) or world.groups.setdefault(
@@ -173,10 +173,10 @@ class Worker:
                 pass
             case m.Interrupt() if self.group is not None:
                 self.agent.later(world.delay(), self._park, "interrupted", self.group)
-            case m.Propose():
+            case m.ProposeStep():
                 self.holding = True
-                self.report(m.Holding(order.proposal, self.step))
-            case m.Decide():
+                self.report(m.StepHeld(order.proposal, self.step))
+            case m.DecideStep():
                 self.holding = False
                 if order.step is not None:
                     world.require(
@@ -185,24 +185,24 @@ class Worker:
                     self.plans.setdefault(order.step, []).extend(order.purposes)
                 if self.waiting is not None:
                     self.commit(self.group, self.waiting)
-            case m.Capture() if self.captured != order.stamp:
-                if self.stamp and Stamp(*self.stamp) == order.stamp.state and not self.dirty:
+            case m.StageSnapshot() if self.captured != order.stamp:
+                if self.stamp and StateVersion(*self.stamp) == order.stamp.state and not self.dirty:
                     self._capture(order.part, order.parts, durable=order.durable, stamp=order.stamp)
                 else:
                     world.require(not order.stamp.copy, "a capture is asked of a holder")
                     self.report(
-                        m.Captured(order.stamp, order.part, order.durable, "it had gone on")
+                        m.SnapshotStaged(order.stamp, order.part, order.durable, "it had gone on")
                     )
             case m.Release():
                 self.ending = True
                 code = 0 if order.code == ExitCode.FINISHED else order.code
-                self.agent.later(world.delay(), self.die, Death(code))
+                self.agent.later(world.delay(), self.die, ExitStatus(code))
 
     def _capture(self, part, parts, *, durable, stamp=None):
-        stamp = self.captured = stamp or Stamp(*self.stamp)
+        stamp = self.captured = stamp or StateVersion(*self.stamp)
         if self.agent.link is not None and not self.hung:
             self.agent.parts.setdefault(stamp, {})[part] = parts, self.state
-            self.report(m.Captured(stamp, part, durable))
+            self.report(m.SnapshotStaged(stamp, part, durable))
 
     def _park(self, cause, group=None):
         if self.gone or self.hung or (group is not None and group is not self.group):
@@ -211,12 +211,12 @@ class Worker:
         self.group, self.dirty, self.waiting = None, False, None
         if not whole and self.stamp is not None:
             self.stamp = None
-        self.parked = m.Parked(
+        self.parked = m.Quiesced(
             cause,
-            Stamp(*self.stamp) if whole else None,
+            StateVersion(*self.stamp) if whole else None,
             pristine=self.state == 0,
             ranks=self.ranks,
             divided=self.world.sharded and self.ranks > 0,
-            error=Raised("RuntimeError") if cause == "raised" else None,
+            error=ExceptionInfo("RuntimeError") if cause == "raised" else None,
         )
         self.report(self.parked)

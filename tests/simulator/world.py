@@ -5,7 +5,7 @@ import heapq
 import itertools
 import random
 
-from outlast.core.values import Cadence, ExitCode, Settings
+from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.nodes import Agent
 
 NODE_TIMEOUT_S = 2.0
@@ -126,8 +126,8 @@ class World:
         """After every event. The other promises are checked where they could be broken."""
         leader = self.leader
         if leader is not None and leader.open:
-            roster = leader.job.context.roster
-            working = len(roster.active.keys() - roster.draining.keys())
+            membership = leader.job.context.membership
+            working = len(membership.active.keys() - membership.draining.keys())
             self.require(working <= self.settings.max_nodes, "no more than MAX nodes work")
 
     def _check_end(self):

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import outlast
-from outlast import processes
+from outlast.system import processes
 from soak.faults import VETERAN, WEIGHTS
 from soak.site import JOB, NODES, Site
 from support.runs import SCRIPTS, Lab, is_alive, wait_until

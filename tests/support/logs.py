@@ -2,10 +2,10 @@
 
 import msgspec
 
-from outlast.checkpoints.local import LocalStorage
-from outlast.core import records as r
-from outlast.core.values import Death, Failure, Raised
-from outlast.history.story import Story
+from outlast.history.run_history import RunHistory
+from outlast.protocol import records as r
+from outlast.protocol.values import ExceptionInfo, ExitStatus, Failure
+from outlast.storage.local import LocalStorage
 
 EPOCH = 1_767_268_800.0  # Noon on 1 January 2026, in UTC.
 
@@ -43,7 +43,7 @@ class Log:
         return self
 
     def fail(self, rank, host, error="ValueError: no", recovery_s=0.2, back_to=None):
-        death = Death(1, error=Raised(error, f"Traceback:\n{error}"), step=self.step)
+        death = ExitStatus(1, error=ExceptionInfo(error, f"Traceback:\n{error}"), step=self.step)
         self.add(r.WorkerFailed(Failure(rank, host, death), [], "replacing it"))
         self.sample("recovery")
         self.step = self.step if back_to is None else back_to
@@ -60,4 +60,4 @@ class Log:
         return self.add(r.RunEnded(code, reason))
 
     def story(self):
-        return Story(LocalStorage(str(self.folder))).refresh()
+        return RunHistory(LocalStorage(str(self.folder))).refresh()

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from outlast.checkpoints.storage import Storage
-from outlast.core.metrics import scalars
+from outlast.core.telemetry.metrics import scalars
 from outlast.errors import OutlastError
 from outlast.history import status
-from outlast.history.story import Story
+from outlast.history.run_history import RunHistory
+from outlast.storage.base import Storage
 
 
 class Exporter:
@@ -19,7 +19,7 @@ class Exporter:
 
     def __init__(self, host: str, port: int, storage: Callable[[], Storage | None]) -> None:
         self._storage = storage
-        self._story: Story | None = None
+        self._story: RunHistory | None = None
         self._one_scrape = threading.Lock()
         registry = CollectorRegistry()
         registry.register(self)
@@ -28,14 +28,14 @@ class Exporter:
     def collect(self) -> list[Metric]:
         with self._one_scrape:
             if self._story is None and (storage := self._storage()) is not None:
-                self._story = Story(storage)
+                self._story = RunHistory(storage)
             story = self._story
             with contextlib.suppress(OutlastError):  # The last event's time will show it.
                 story = story and story.take_stock()
             return list(_metrics(story)) if story and story.start else []
 
 
-def _metrics(story: Story) -> Iterator[Metric]:
+def _metrics(story: RunHistory) -> Iterator[Metric]:
     now = status.describe(story, "running")
     usable = [saved for saved in story.kept.values() if saved.fate == "kept" and saved.finite]
     latest = usable[-1] if usable else None

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from outlast.coordinator.election import Rendezvous
-from outlast.core.messages import Spawn
-from outlast.core.values import Death, Settings
+from outlast.coordinator.election.leader import RendezvousConfig
 from outlast.forkserver.protocol import Program
+from outlast.protocol.messages import Spawn
+from outlast.protocol.values import ExitStatus, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class Launcher(Protocol):
     def plan(self, spawn: Spawn, scratch: str) -> WorkerPlan:
         """``scratch`` is a local folder that belongs to the run."""
 
-    def record_failure(self, death: Death) -> None: ...
+    def record_failure(self, death: ExitStatus) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Launch:
     program: Program
     launcher: Launcher
     settings: Settings
-    rendezvous: Rendezvous
+    rendezvous: RendezvousConfig
     workers: int
     preload: bool = True
     modules: list[str] | None = None  # What to preload, where the program's source does not tell.

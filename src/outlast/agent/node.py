@@ -13,24 +13,26 @@ import threading
 from collections.abc import Awaitable, Coroutine
 from typing import Any, assert_never
 
-from outlast.agent import preload, scanner, voice
-from outlast.agent.beacon import Beacon, Sign
-from outlast.agent.crew import Crew
-from outlast.agent.forks import ForkServer
+from outlast.agent import scanner
+from outlast.agent.coordinator_client import Connection, CoordinatorClient
+from outlast.agent.discovery import DiscoveryFile, DiscoveryRecord
 from outlast.agent.launch import Launch
-from outlast.agent.places import Places
-from outlast.agent.snapshots import Snapshots
-from outlast.agent.uplink import Connection, Uplink
-from outlast.agent.validator import Validator
-from outlast.coordinator.election import Over
-from outlast.coordinator.links import Link
-from outlast.coordinator.network import Endpoint, reserve_port
-from outlast.core import messages as m
-from outlast.core.report_messages import Scan, Validate
-from outlast.core.values import ExitCode
-from outlast.errands import Errands
+from outlast.agent.logs import logger
+from outlast.agent.run_paths import RunPaths
+from outlast.agent.snapshots import SnapshotStore
+from outlast.agent.workers import preload
+from outlast.agent.workers.fork_client import ForkServer
+from outlast.agent.workers.manager import WorkerManager
+from outlast.agent.workers.validator import Validator
+from outlast.coordinator.election.leader import Over
 from outlast.errors import OutlastError, UsageError, describe
 from outlast.forkserver.protocol import Preload, search_path
+from outlast.net.endpoints import Endpoint, reserve_port
+from outlast.net.links import Link
+from outlast.protocol import messages as m
+from outlast.protocol.report_messages import Scan, Validate
+from outlast.protocol.values import ExitCode
+from outlast.system.executor import SerialExecutor
 
 _FLUSH_S = 30.0
 _STOP_CONSOLE_S = 30.0  # A stop's exit waits no longer for a console that is slow.
@@ -47,7 +49,7 @@ def run(launch: Launch) -> m.Dismiss:
         return outcome
 
     try:
-        with contextlib.redirect_stderr(voice.Errors()):
+        with contextlib.redirect_stderr(logger.Errors()):
             return asyncio.run(main())
     except Exception as error:
         if not isinstance(error, OutlastError):  # Its traceback may wait for the console.
@@ -89,23 +91,23 @@ class Agent:
         self._launch = launch
         self._ports = ports
         self._id = secrets.token_hex(6)
-        self._uplink = Uplink(launch.rendezvous, launch.settings, self._id, self._say)
+        self._uplink = CoordinatorClient(launch.rendezvous, launch.settings, self._id, self._say)
         self._tasks: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
         self._link: Link | None = None
-        self._places: Places | None = None
-        self._standing = m.Standing()
+        self._places: RunPaths | None = None
+        self._standing = m.FailoverState()
         self._drain: m.Drain | None = None
         self._interrupts = 0
         self._signals = 0
         self._killed = asyncio.Event()
         self._handle_signals()  # Before any child exists.
-        self._beacon = Beacon()  # Likewise, or `outlast stop` would take that for a worker.
+        self._beacon = DiscoveryFile()  # Likewise, or `outlast stop` would take that for a worker.
         program = launch.program
         self._forks = ForkServer(launch.launcher.environment, program.argv)
         self._forks.on_death = self._on_fork_server_death
-        self._snapshots = Snapshots(self._say)
-        self._crew = Crew(
+        self._snapshots = SnapshotStore(self._say)
+        self._manager = WorkerManager(
             launch,
             self._forks,
             self._snapshots,
@@ -118,12 +120,12 @@ class Agent:
         self._outlook = (
             preload.look_at(program, path)
             if launch.modules is None
-            else preload.Outlook(launch.modules, elastic=False)
+            else preload.PreloadPlan(launch.modules, elastic=False)
         )
         self._validator = (
             Validator(launch.validator, self._forks, self._say) if launch.validator else None
         )
-        self._scans = Errands("outlast-scan")
+        self._scans = SerialExecutor("outlast-scan")
         if launch.preload and self._outlook.modules:
             self._forks.send(Preload(self._outlook.modules, path))
         if launch.settings.hang_timeout_s and not launch.launcher.ranked:
@@ -134,7 +136,7 @@ class Agent:
 
     async def run(self) -> m.Dismiss:
         try:
-            await self._crew.open()
+            await self._manager.open()
             if self._launch.metrics_at is not None:
                 self._export_metrics(*self._launch.metrics_at)
             self._start_task(self._stay_connected())
@@ -144,14 +146,14 @@ class Agent:
         finally:
             for task in self._tasks:
                 task.cancel()
-            self._crew.report_survivors(self._forks.close())
-            await self._crew.close(_FLUSH_S)
+            self._manager.report_survivors(self._forks.close())
+            await self._manager.close(_FLUSH_S)
             if self._uplink.coordinator is not None:  # With no other node, nobody takes over.
                 self._uplink.coordinator.close(None)
                 await self._uplink.coordinator.closed.wait()
             if self._places is not None:
                 await asyncio.wait(
-                    [Errands("upload").run(self._places.upload_logs)], timeout=_FLUSH_S
+                    [SerialExecutor("upload").run(self._places.upload_logs)], timeout=_FLUSH_S
                 )
             if (
                 self._outcome.done()
@@ -166,7 +168,7 @@ class Agent:
         return outcome
 
     def _say(self, text: str) -> None:
-        voice.say(self._launch.reword(text))
+        logger.say(self._launch.reword(text))
 
     async def _drain_console(self) -> None:
         """A reader that is behind may catch up, unless someone wants this process gone."""
@@ -176,18 +178,18 @@ class Agent:
             limit_s = 0
         elif outcome.done() and not outcome.exception():
             limit_s = _STOP_CONSOLE_S if outcome.result().code == ExitCode.STOPPED else limit_s
-        await Errands("outlast-drain").run(
-            lambda: voice.drain(lambda waited_s: waited_s >= limit_s or self._signals > signals)
+        await SerialExecutor("outlast-drain").run(
+            lambda: logger.drain(lambda waited_s: waited_s >= limit_s or self._signals > signals)
         )
 
     async def _wind_down(self, outcome: m.Dismiss) -> None:
         """Lets the last trees go in their own time, and a coordinator here serve the others on."""
 
         async def patiently() -> None:
-            for child in self._crew.children.values():
+            for child in self._manager.children.values():
                 if not child.dying:
                     child.end("SIGTERM", self._launch.settings.failure_grace_s)
-            await self._crew.settled(lambda _: True)
+            await self._manager.settled(lambda _: True)
             coordinator = self._uplink.coordinator
             if coordinator is not None and not coordinator.closing and self._drain is None:
                 self._say("this node has no workers left, and stays as the job's coordinator")
@@ -220,7 +222,7 @@ class Agent:
     async def _watch_memory(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._crew.oom.sample()
+            self._manager.oom.sample()
 
     def _export_metrics(self, host: str, port: int) -> None:
         """The server's threads end with the process."""
@@ -259,7 +261,7 @@ class Agent:
                 m.Dismiss(ExitCode.STOPPED, f"killed by {which} interrupt, without saving")
             )
             return
-        if self._interrupts == 1 and name == "SIGINT" and self._crew.children:
+        if self._interrupts == 1 and name == "SIGINT" and self._manager.children:
             self._say("a second Ctrl-C kills")
         self._request_stop(name)
 
@@ -277,7 +279,7 @@ class Agent:
         if self._drain is None:
             return
         settings, text = self._launch.settings, f"stopped on request ({self._drain.signal})"
-        if not self._crew.children:
+        if not self._manager.children:
             self._finish(m.Dismiss(ExitCode.STOPPED, text))
             return
         wait_s = min(settings.shutdown_timeout_s, 3 * settings.node_timeout_s)
@@ -298,14 +300,14 @@ class Agent:
     # The coordinator.
 
     async def _stay_connected(self) -> None:
-        crew = self._crew
+        manager = self._manager
         while True:
             connection = await self._uplink.connect()
             if isinstance(connection, Over):
                 self._finish(m.Dismiss(connection.code, connection.text))
                 return
             # Those that are ending would be news to a new coordinator, and could confuse its ranks.
-            await crew.settled(lambda child: child.dying)
+            await manager.settled(lambda child: child.dying)
             lost: asyncio.Future[str] = self._loop.create_future()
             self._join(connection)
             connection.link.start(self._on_command, lost.set_result)
@@ -315,18 +317,18 @@ class Agent:
                 return
             self._say(f"lost the coordinator: {reason}")
             self._snapshots.forget_pending()
-            crew.on_coordinator_lost()
+            manager.on_coordinator_lost()
             if self._validator is not None:
                 self._validator.cancel()
-            await crew.settled(lambda child: child.released)
+            await manager.settled(lambda child: child.released)
             self._leave_unless_reconnected()
 
     def _join(self, connection: Connection) -> None:
         launch, election = self._launch, self._uplink.election
         if self._places is None or self._places.storage is not election.journal.storage:
-            self._places = Places(election.journal.storage, self._id)
-            voice.point_to(self._places.logs)
-        self._beacon.show(Sign(self._places.run_dir, election.sees_folder))
+            self._places = RunPaths(election.journal.storage, self._id)
+            logger.point_to(self._places.logs)
+        self._beacon.show(DiscoveryRecord(self._places.run_dir, election.sees_folder))
         self._link = connection.link
         self._report(
             m.Join(
@@ -340,10 +342,10 @@ class Agent:
                 sees_folder=election.sees_folder,
                 cannot_save=launch.cannot_save,
                 stands_by=launch.rendezvous.replaced,
-                declared=self._outlook.elastic or self._crew.elastic,
-                reporting=self._crew.reporting,
+                declared=self._outlook.elastic or self._manager.elastic,
+                reporting=self._manager.reporting,
                 probed=launch.program.kind != "command" and launch.launcher.ranked,
-                survivors=[child.survivor for child in self._crew.children.values()],
+                survivors=[child.survivor for child in self._manager.children.values()],
                 held=self._snapshots.held(),
                 standing=self._standing,
             )
@@ -362,27 +364,27 @@ class Agent:
     def _report(self, message: m.NodeMessage) -> None:
         if self._link is not None:
             self._link.send(message)
-        elif isinstance(message, m.FromWorker) and isinstance(message.report, m.Captured):
+        elif isinstance(message, m.FromWorker) and isinstance(message.report, m.SnapshotStaged):
             self._snapshots.drop(message.report.stamp)
 
-    def _on_command(self, command: m.Command) -> None:
-        crew, snapshots, places = self._crew, self._snapshots, self._places
+    def _on_command(self, command: m.AgentCommand) -> None:
+        manager, snapshots, places = self._manager, self._snapshots, self._places
         assert places is not None
         match command:
             case m.Spawn():
-                crew.spawn(command, places)
-            case m.End() | m.Inspect() | m.ToWorker():
+                manager.spawn(command, places)
+            case m.StopWorker() | m.DumpStack() | m.ToWorker():
                 self._command_child(command)
-            case m.Standing():
+            case m.FailoverState():
                 self._standing = command
-                crew.address = self._uplink.address = command.address
-            case m.Keep():
-                snapshots.keep(command.stamp, {c.local_rank for c in crew.children.values()})
-            case m.Drop():
+                manager.address = self._uplink.address = command.address
+            case m.KeepSnapshot():
+                snapshots.keep(command.stamp, {c.local_rank for c in manager.children.values()})
+            case m.DropSnapshot():
                 snapshots.drop(command.stamp)
-            case m.Pin() | m.Unpin():
-                snapshots.pin(command.stamp, pinned=isinstance(command, m.Pin))
-            case m.Write():
+            case m.PinSnapshot() | m.UnpinSnapshot():
+                snapshots.pin(command.stamp, pinned=isinstance(command, m.PinSnapshot))
+            case m.WriteSnapshot():
                 self._answer(snapshots.write(command, places.storage))
             case Scan():
                 self._answer(self._scans.run(lambda: scanner.scan(command, places.storage)))
@@ -396,16 +398,16 @@ class Agent:
             case _:
                 assert_never(command)
 
-    def _command_child(self, command: m.End | m.Inspect | m.ToWorker) -> None:
-        child = self._crew.children.get(command.worker)
+    def _command_child(self, command: m.StopWorker | m.DumpStack | m.ToWorker) -> None:
+        child = self._manager.children.get(command.worker)
         if child is None or child.status.done():
             return
-        if isinstance(command, m.End):
+        if isinstance(command, m.StopWorker):
             child.end(command.signal, command.grace_s)
-        elif isinstance(command, m.Inspect):
-            self._start_task(self._crew.inspect(child, kill=command.kill))
+        elif isinstance(command, m.DumpStack):
+            self._start_task(self._manager.inspect(child, kill=command.kill))
         else:
-            self._crew.tell(child, command.order)
+            self._manager.tell(child, command.order)
 
     def _answer(self, work: Awaitable[m.NodeMessage]) -> None:
         async def answer(link: Link | None) -> None:

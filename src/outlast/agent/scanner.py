@@ -1,9 +1,9 @@
 """This node's share in reading a reported checkpoint."""
 
 from outlast.checkpoints import folders
-from outlast.checkpoints.storage import Storage
-from outlast.core.report_messages import Scan, Scanned
 from outlast.errors import CheckpointError, Unreadable, UsageError, describe
+from outlast.protocol.report_messages import Scan, Scanned
+from outlast.storage.base import Storage
 
 
 def scan(order: Scan, storage: Storage) -> Scanned:

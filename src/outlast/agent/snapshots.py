@@ -14,15 +14,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from outlast import processes
 from outlast.agent import memory
 from outlast.checkpoints import shards
 from outlast.checkpoints.manifest import write_shard
-from outlast.checkpoints.storage import Storage
-from outlast.core.messages import Borrow, Captured, Held, Lent, Write, Written
-from outlast.core.values import FileSum, Stamp
-from outlast.errands import Errands
 from outlast.errors import CheckpointError, describe
+from outlast.protocol.messages import (
+    AcquireBuffer,
+    BufferGranted,
+    HeldSnapshot,
+    SnapshotStaged,
+    SnapshotWritten,
+    WriteSnapshot,
+)
+from outlast.protocol.values import FileSum, StateVersion
+from outlast.storage.base import Storage
+from outlast.system import processes
+from outlast.system.executor import SerialExecutor
 
 # How long training may wait for a buffer before the save is skipped.
 _PATIENCE_S = 1.0
@@ -67,18 +74,20 @@ class _State:
     writes: int = 0
 
 
-class Snapshots:
+class SnapshotStore:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
-        self._states: dict[Stamp, _State] = {}
+        self._states: dict[StateVersion, _State] = {}
         self._buffers: dict[int, list[Buffer]] = {}  # By local rank, whose worker has them mapped.
-        self._kept: Stamp | None = None
+        self._kept: StateVersion | None = None
         self._freed = asyncio.Event()
         self._congested = False
         self._warned = False
-        self._writer = Errands("outlast-writer")
+        self._writer = SerialExecutor("outlast-writer")
 
-    async def lend(self, worker: str, local_rank: int, borrow: Borrow, spill: str) -> Lent:
+    async def lend(
+        self, worker: str, local_rank: int, borrow: AcquireBuffer, spill: str
+    ) -> BufferGranted:
         """``spill`` is a folder for when memory is short."""
         patience_s = 0 if self._congested else _PATIENCE_S
         try:
@@ -88,22 +97,22 @@ class Snapshots:
                     await self._freed.wait()
         except TimeoutError:
             self._congested = True  # Until a buffer is freed, no other save waits.
-            return Lent(problem="skipped, because storage is still busy with earlier ones")
+            return BufferGranted(problem="skipped, because storage is still busy with earlier ones")
         buffer = self._in_memory(local_rank, borrow.size_bytes)
         if buffer is None and borrow.need == "snapshot":
-            return Lent(problem="there is too little memory")
+            return BufferGranted(problem="there is too little memory")
         if buffer is None:
             try:
                 os.makedirs(spill, exist_ok=True)
                 with tempfile.TemporaryFile(dir=spill) as file:
                     buffer = Buffer(os.dup(file.fileno()), on_disk=True)
             except OSError as error:
-                return Lent(problem=describe(error))
+                return BufferGranted(problem=describe(error))
         buffer.in_use = True
         state = self._states.setdefault(borrow.stamp, _State(borrow.parts))
         state.lent[borrow.part] = worker, buffer
         state.dropped = False
-        return Lent(buffer.path, buffer.on_disk)
+        return BufferGranted(buffer.path, buffer.on_disk)
 
     def prepare(self, local_rank: int, size_bytes: int) -> list[str]:
         buffers = self._buffers.setdefault(local_rank, [])
@@ -114,7 +123,7 @@ class Snapshots:
         ready = [buffer for buffer in buffers if os.fstat(buffer.fd).st_size >= size_bytes]
         return [buffer.path for buffer in sorted(ready, key=lambda buffer: buffer.in_use)]
 
-    def on_captured(self, captured: Captured) -> None:
+    def on_captured(self, captured: SnapshotStaged) -> None:
         state = self._states.get(captured.stamp)
         if state is not None and captured.part in state.lent:
             _, buffer = state.lent.pop(captured.part)
@@ -131,7 +140,7 @@ class Snapshots:
                 _free(state.lent.pop(part)[1])
         self._collect()
 
-    def keep(self, stamp: Stamp, staffed: set[int]) -> None:
+    def keep(self, stamp: StateVersion, staffed: set[int]) -> None:
         for other, state in self._states.items():
             state.dropped |= other != stamp and (other < stamp or other == self._kept)
         self._kept = stamp
@@ -141,12 +150,12 @@ class Snapshots:
                 self._buffers[local_rank].remove(buffer)
                 buffer.close()
 
-    def drop(self, stamp: Stamp) -> None:
+    def drop(self, stamp: StateVersion) -> None:
         if stamp in self._states and stamp != self._kept:
             self._states[stamp].dropped = True
             self._collect()
 
-    def pin(self, stamp: Stamp, *, pinned: bool) -> None:
+    def pin(self, stamp: StateVersion, *, pinned: bool) -> None:
         if stamp in self._states:
             self._states[stamp].pinned = pinned
             self._collect()
@@ -157,21 +166,21 @@ class Snapshots:
             state.pinned, state.dropped = False, stamp != self._kept
         self._collect()
 
-    def held(self) -> list[Held]:
+    def held(self) -> list[HeldSnapshot]:
         state = self._states.get(self._kept) if self._kept else None
         if state is None or self._kept is None:
             return []
-        return [Held(self._kept, list(state.filled), state.total, state.finite)]
+        return [HeldSnapshot(self._kept, list(state.filled), state.total, state.finite)]
 
-    def paths(self, stamp: Stamp) -> dict[int, str]:
+    def paths(self, stamp: StateVersion) -> dict[int, str]:
         """By part."""
         state = self._states.get(stamp)
         return {part: buffer.path for part, buffer in state.filled.items()} if state else {}
 
-    async def write(self, order: Write, storage: Storage) -> Written:
+    async def write(self, order: WriteSnapshot, storage: Storage) -> SnapshotWritten:
         state = self._states.get(order.stamp)
         if state is None:
-            return Written(order.stamp, order.folder, {}, "its snapshot is gone")
+            return SnapshotWritten(order.stamp, order.folder, {}, "its snapshot is gone")
         buffers = {shards.file_name(part, state.total): b for part, b in state.filled.items()}
 
         def write_one(name: str) -> FileSum:
@@ -183,10 +192,10 @@ class Snapshots:
 
         state.writes += 1
         try:
-            return Written(order.stamp, order.folder, await self._writer.run(write_all))
+            return SnapshotWritten(order.stamp, order.folder, await self._writer.run(write_all))
         except (OSError, CheckpointError) as error:
             problem = describe(error) if isinstance(error, OSError) else str(error)
-            return Written(order.stamp, order.folder, {}, problem)
+            return SnapshotWritten(order.stamp, order.folder, {}, problem)
         finally:
             state.writes -= 1
             state.pinned = False

@@ -9,10 +9,10 @@ from typing import TypeVar
 import xxhash
 
 from outlast.checkpoints.manifest import MANIFEST, SEGMENT_BYTES, CheckpointReader
-from outlast.checkpoints.storage import Storage
-from outlast.core.report_messages import FileScan
-from outlast.core.values import FileSum
 from outlast.errors import CheckpointError, UsageError
+from outlast.protocol.report_messages import FileScan
+from outlast.protocol.values import FileSum
+from outlast.storage.base import Storage
 
 T = TypeVar("T")
 MAX_FILES = 100_000
@@ -90,8 +90,8 @@ def scan(
 
     Those that are not ``known``, a script has put in place itself: it sums them up and syncs them.
     """
-    from outlast.checkpoints.formats import finiteness  # Most launches need none of the formats.
-    from outlast.checkpoints.formats.files import Place
+    from outlast.verification import finiteness  # Most launches need none of the formats.
+    from outlast.verification.readers.files import Place
 
     sizes = listing(storage, folder)
     share = _share(sizes, part, parts)

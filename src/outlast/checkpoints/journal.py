@@ -8,11 +8,11 @@ import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from outlast.checkpoints import sealed
-from outlast.checkpoints.storage import Storage
-from outlast.core.catalog import Entry
-from outlast.core.values import Value
+from outlast.checkpoints import checksummed
 from outlast.errors import CheckpointError, OutlastError
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.values import Value
+from outlast.storage.base import Storage
 
 JOURNAL = "journal"
 _SLOT = re.compile(r"(\d{10})\.json")
@@ -22,7 +22,7 @@ class Fenced(OutlastError):
     """Another coordinator has taken the run."""
 
 
-class Gone(OSError):
+class RunFolderGone(OSError):
     """The run's folder has been deleted, or its path leads to another run's."""
 
 
@@ -76,7 +76,7 @@ class Reserved(_Record):
 
 
 class Committed(_Record):
-    entry: Entry
+    entry: CatalogEntry
     staged: str
     displaces: bool = False  # A folder of that name was there, and goes aside.
     rejected: list[str] = []  # Damaged checkpoints, now written off.
@@ -85,7 +85,7 @@ class Committed(_Record):
 class Amended(_Record):
     """A validation has ended: this is what the checkpoint's entry is now."""
 
-    entry: Entry
+    entry: CatalogEntry
 
 
 class Deleted(_Record):
@@ -118,7 +118,7 @@ class Journal:
         self.recipe: Recipe | None = None  # The latest launch's.
         self.first_recipe: Recipe | None = None  # Of the first launch that committed.
         self.finishers: list[Recipe] = []  # Of the launches that finished the run.
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, CatalogEntry] = {}
         self.last_commit: Committed | None = None
         self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
@@ -155,7 +155,7 @@ class Journal:
         if slot != self.length + 1:
             self.damage.append(f"{self.storage.locate(_path(self.length + 1))} is missing")
         try:
-            record = sealed.unseal(data, JournalRecord, where)
+            record = checksummed.unseal(data, JournalRecord, where)
         except CheckpointError as error:
             self.damage.append(str(error))
             self.length = slot
@@ -169,7 +169,7 @@ class Journal:
         self._marks = self._marks | {"leader" if slot == self.term else "last": (slot, data)}
 
     def require_same_run(self) -> None:
-        """Raises ``Gone`` unless storage still holds the journal that was read. For any thread.
+        """Raises ``RunFolderGone`` unless storage still holds this journal. For any thread.
 
         The numbers alone cannot fence a leader whose folder was replaced: its next one is free.
         """
@@ -178,10 +178,10 @@ class Journal:
                 if (data := self._read_if_there(slot)) == known:
                     continue
                 if data is not None:
-                    with contextlib.suppress(sealed.NewerFormat):
-                        sealed.unseal(data, JournalRecord, _path(slot))
+                    with contextlib.suppress(checksummed.NewerFormat):
+                        checksummed.unseal(data, JournalRecord, _path(slot))
                 where = self.storage.location
-                raise Gone(f"the run folder {where} has been deleted or replaced")
+                raise RunFolderGone(f"the run folder {where} has been deleted or replaced")
 
     def _read_if_there(self, slot: int) -> bytes | None:
         try:
@@ -189,7 +189,7 @@ class Journal:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def folder_of(self, entry: Entry) -> str:
+    def folder_of(self, entry: CatalogEntry) -> str:
         """Where it lies now: a leader may have died between its commit and the rename."""
         last = self.last_commit
         if last is not None and last.entry == entry and self.storage.names(last.staged):
@@ -204,10 +204,10 @@ class Journal:
         """Whether the next record is a rival's. Safe beside an ``append`` in another thread."""
         term, path = self.term, _path(self.length + 1)
         try:
-            record = sealed.unseal(self.storage.read(path), JournalRecord, path)
+            record = checksummed.unseal(self.storage.read(path), JournalRecord, path)
         except (FileNotFoundError, CheckpointError):
             return False
-        except sealed.NewerFormat:
+        except checksummed.NewerFormat:
             return True
         return isinstance(record, Leader) and record.node != self.leaders.get(term)
 
@@ -215,10 +215,10 @@ class Journal:
         """After an ``OSError`` the record may or may not stand; the next call finds out."""
         self.require_same_run()
         if (doubtful := self._doubtful) is not None:
-            data = sealed.seal(doubtful)
+            data = checksummed.seal(doubtful)
             if self._read_if_there(self.length + 1) == data:
                 self._advance(self.length + 1, doubtful, data)
-        self._doubtful, data = record, sealed.seal(record)
+        self._doubtful, data = record, checksummed.seal(record)
         created = self.storage.create(_path(self.length + 1), data)
         self._doubtful = None
         if not created:

@@ -3,7 +3,7 @@
 import re
 
 from outlast.checkpoints.journal import JOURNAL
-from outlast.core.records import EVENTS
+from outlast.protocol.records import EVENTS
 
 CHECKPOINTS = "checkpoints"
 STAGING = "staging"

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import xxhash
 
-from outlast.checkpoints import sealed, shards
-from outlast.checkpoints.storage import Storage
-from outlast.core.catalog import Entry, Kind, folder_name
-from outlast.core.values import FileSum, Metrics
+from outlast.checkpoints import checksummed, shards
 from outlast.errors import CheckpointError, Unreadable, UsageError
+from outlast.protocol.entries import CatalogEntry, Kind, folder_name
+from outlast.protocol.values import FileSum, Metrics
+from outlast.storage.base import Storage
 
 MANIFEST = "outlast.json"
 SEGMENT_BYTES = 4 * 2**20
@@ -33,15 +33,17 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     run_id: str = ""
     run_dir: str = ""  # Only if its checkpoints/ is a link, which another run's may share.
 
-    def entry(self, folder: str) -> Entry:
+    def entry(self, folder: str) -> CatalogEntry:
         name = self.name if self.kind == "state" else folder_name(folder)
-        return Entry(name, self.step, self.attempt, folder, self.metrics, self.finite, self.kind)
+        return CatalogEntry(
+            name, self.step, self.attempt, folder, self.metrics, self.finite, self.kind
+        )
 
 
 def write_manifest(
     storage: Storage,
     folder: str,
-    entry: Entry,
+    entry: CatalogEntry,
     files: dict[str, FileSum],
     *,
     run_id: str = "",
@@ -58,7 +60,7 @@ def write_manifest(
         run_id=run_id,
         run_dir=run_dir,
     )
-    storage.replace(f"{folder}/{MANIFEST}", sealed.seal(manifest))
+    storage.replace(f"{folder}/{MANIFEST}", checksummed.seal(manifest))
 
 
 def write_shard(storage: Storage, path: str, buffer: memoryview) -> FileSum:
@@ -88,10 +90,10 @@ class CheckpointReader:
         self._prefix = f"{folder}/" if folder else ""
         self._starts: dict[str, list[int]] = {}
         with self._reading(MANIFEST) as path:
-            if storage.size(path) > sealed.MAX_BYTES:
+            if storage.size(path) > checksummed.MAX_BYTES:
                 raise CheckpointError(f"{self.locate(MANIFEST)} is damaged: it is too large")
             data = storage.read(path)
-        self.manifest: Manifest = sealed.unseal(data, Manifest, self.locate(MANIFEST))
+        self.manifest: Manifest = checksummed.unseal(data, Manifest, self.locate(MANIFEST))
         for name, file in self.manifest.files.items():
             lengths = [length for length, _ in file.segments]
             self._starts[name] = [0, *itertools.accumulate(lengths)]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from outlast.checkpoints.sealed import FORMAT_VERSION, NewerFormat
+from outlast.checkpoints.checksummed import FORMAT_VERSION, NewerFormat
 from outlast.errors import CheckpointError, StateError
 
 MAX_HEADER_BYTES = 100_000_000  # Stock safetensors refuses more.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from outlast.checkpoints.formats.boxes import tiling_fault
+from outlast.checkpoints.boxes import tiling_fault
 from outlast.checkpoints.shards import Layout, Piece
 from outlast.errors import CheckpointError
 

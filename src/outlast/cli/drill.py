@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from outlast.cli import parsing, run
-from outlast.core.blame import count
+from outlast.core.failures.root_cause import count
 from outlast.errors import UsageError
-from outlast.platforms import flags, torchrun_flags
+from outlast.platforms import flags
 from outlast.platforms.flags import Flag
+from outlast.platforms.launchers import torchrun_flags
 
 if TYPE_CHECKING:
-    from outlast.drill.rehearsal import Outcome, Rehearsal
-    from outlast.drill.subject import Subject
+    from outlast.drill.command import DrillCommand
+    from outlast.drill.runner import DrillRunner, FaultResult
 
 _FAULTS = ("kill", "freeze", "stop", "crash", "damage", "shrink")
 FLAGS = [
@@ -51,8 +52,8 @@ def main(argv: list[str]) -> int:
         raise UsageError("no script is named: outlast drill [flags] [run flags] SCRIPT [args]")
     subject = _subject(given, found, command)
 
-    from outlast import processes
-    from outlast.drill.rehearsal import Rehearsal
+    from outlast.drill.runner import DrillRunner
+    from outlast.system import processes
 
     processes.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # To tidy up.
@@ -61,7 +62,7 @@ def main(argv: list[str]) -> int:
         scratch = _scratch(stack, given["scratch"])
         say(f"Running {command[0]} undisturbed, on {count(subject.workers, 'worker')}", "dim")
         options = {"steps": given["steps"], "seed": given["seed"], "keep": bool(given["scratch"])}
-        rehearsal = Rehearsal(
+        rehearsal = DrillRunner(
             subject, scratch, say=lambda words: _sayer(2)(words, "dim"), **options
         )
         for name in given["faults"] or ():
@@ -83,8 +84,10 @@ def main(argv: list[str]) -> int:
     return 0 if all(outcome.holds for outcome in outcomes) else 1
 
 
-def _subject(given: dict[str, Any], found: list[tuple[Flag, str]], command: list[str]) -> "Subject":
-    from outlast.drill.subject import Subject
+def _subject(
+    given: dict[str, Any], found: list[tuple[Flag, str]], command: list[str]
+) -> "DrillCommand":
+    from outlast.drill.command import DrillCommand
 
     if given["launcher"] != "torchrun":
         raise UsageError("a drill takes torchrun's flags, and no --launcher")
@@ -99,7 +102,7 @@ def _subject(given: dict[str, Any], found: list[tuple[Flag, str]], command: list
         least < most or (given["min_workers"] or sys.maxsize) < launch.workers * most
     )
     probed = launch.program.kind != "command" and launch.launcher.ranked
-    subject = Subject(kept, command, launch.workers, shrinks, probed, given["checkpoint_dir"])
+    subject = DrillCommand(kept, command, launch.workers, shrinks, probed, given["checkpoint_dir"])
     subject.check()
     return subject
 
@@ -119,14 +122,14 @@ def _sayer(fd: int) -> Callable[[str, str], None]:
     return lambda words, style: text.show((text.text(w, style) for w in words.split("\n")), fd)
 
 
-def _calm_line(rehearsal: "Rehearsal") -> str:
+def _calm_line(rehearsal: "DrillRunner") -> str:
     calm = rehearsal.calm
     what = "reports" if calm.kind == "report" else "steps"
     line = f"{calm.steps[-1]} {what} of {calm.step_s:.3g} s, after {calm.start_s:.1f} s to start"
     return line + (f"; loss {calm.losses[0]:.3g} -> {calm.losses[-1]:.3g}" if calm.losses else "")
 
 
-def _row(outcome: "Outcome") -> str:
+def _row(outcome: "FaultResult") -> str:
     where = "" if outcome.at_step is None else f"after step {outcome.at_step}"
     where = where if outcome.rank is None else f"rank {outcome.rank} {where}"
     recovery = "" if outcome.recovery_s is None else f"{outcome.recovery_s:.2f} s"
@@ -141,7 +144,7 @@ def _row(outcome: "Outcome") -> str:
     return f"{outcome.fault:8}{where:24}{recovery:>9}{redone:>8}  {verdict}"
 
 
-def _conclusion(rehearsal: "Rehearsal", outcomes: list["Outcome"], kept: str | None) -> str:
+def _conclusion(rehearsal: "DrillRunner", outcomes: list["FaultResult"], kept: str | None) -> str:
     lines, noise = [], rehearsal.noise.finding if rehearsal.noise else None
     if noise is not None and noise.step is not None:
         lines.append(
@@ -161,7 +164,7 @@ def _conclusion(rehearsal: "Rehearsal", outcomes: list["Outcome"], kept: str | N
     return "\n".join(lines + [f"The runs are in {kept}"] * bool(kept))
 
 
-def _as_json(rehearsal: "Rehearsal", outcomes: list["Outcome"], seed: int) -> dict[str, Any]:
+def _as_json(rehearsal: "DrillRunner", outcomes: list["FaultResult"], seed: int) -> dict[str, Any]:
     calm, noise = rehearsal.calm, rehearsal.noise.finding if rehearsal.noise else None
     identical = any(outcome.verdict == "bit-identical" for outcome in outcomes) or None
     return {

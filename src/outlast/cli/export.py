@@ -19,15 +19,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--field", help="only this field of the State, such as model")
     args = parser.parse_args(argv)
 
-    from outlast.agent import console
+    from outlast.agent.logs import console
     from outlast.checkpoints import export
-    from outlast.checkpoints.finding import read_latest
+    from outlast.checkpoints.lookup import read_latest
     from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 
     write: Callable[[export.WholeTensors, BinaryIO, str | None], None] = export.write_safetensors
     if args.file.endswith((".pt", ".pth")):
         try:
-            from outlast.worker.torch_file import write_pt as write
+            from outlast.worker.snapshot.torch_file import write_pt as write
         except ImportError as error:
             needed = error.name or "torch"
             raise UsageError(f"a .pt file needs {needed}; a .safetensors file does not") from None

@@ -37,10 +37,10 @@ def main(argv: list[str] | None = None) -> int:
             raise UsageError(f"there is no command {command!r}; there are {', '.join(_COMMANDS)}")
         return int(importlib.import_module(f"outlast.cli.{command}").main(arguments))
     except OutlastError as error:
-        from outlast.agent import voice
+        from outlast.agent.logs import logger
 
-        voice.say(f"error: {str(error).strip() or type(error).__name__}")
-        voice.drain()
+        logger.say(f"error: {str(error).strip() or type(error).__name__}")
+        logger.drain()
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from outlast.errors import UsageError
-from outlast.platforms import paddle_flags, torchrun_flags
 from outlast.platforms.flags import Flag
+from outlast.platforms.launchers import paddle_flags, torchrun_flags
 
 
 class Parser(argparse.ArgumentParser):

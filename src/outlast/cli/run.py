@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from outlast.checkpoints.storage import is_url, open_storage
 from outlast.cli import parsing
-from outlast.core.values import Cadence, Score, Settings, Validation
 from outlast.errors import UsageError
-from outlast.platforms import flags, paddle_flags, resuming, torchrun_flags
+from outlast.platforms import flags, resuming
 from outlast.platforms.flags import Flag
+from outlast.platforms.launchers import paddle_flags, torchrun_flags
+from outlast.protocol.values import Cadence, Score, Settings, Validation
+from outlast.storage.base import is_url, open_storage
 
 if TYPE_CHECKING:
     from outlast.agent.launch import Launch
@@ -140,11 +141,12 @@ def main(argv: list[str]) -> int:
             f"\n{'Paddle' if paddle else 'torchrun'}'s flags:", *parsing.describe(theirs), sep="\n"
         )
         return 0
-    from outlast.agent import node, voice
-    from outlast.worker import tracing
+    from outlast.agent import node
+    from outlast.agent.logs import logger
+    from outlast.drill.hooks import tracing
 
     def warn(text: str) -> None:
-        voice.say(f"WARNING: {text}")
+        logger.say(f"WARNING: {text}")
 
     # A drill's runs are no business of the scheduler's: one must never requeue the allocation.
     scheduled = tracing.VARIABLE not in os.environ
@@ -158,7 +160,8 @@ def prepare(
 
     ``warn`` is told of flags that can have no effect.
     """
-    from outlast.platforms import idle_flags, schedulers
+    from outlast.platforms import idle_flags
+    from outlast.platforms.clusters import detection
     from outlast.platforms.given import Given
 
     paddle = _asks_for_paddle(argv)
@@ -169,7 +172,7 @@ def prepare(
         raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
     build = functools.partial(_launch, command=command, paddle=paddle)
     named = parsing.named([*theirs, *FLAGS], found)
-    launch = schedulers.launch(Given(given, named, command, build)) if scheduled else build(given)
+    launch = detection.launch(Given(given, named, command, build)) if scheduled else build(given)
     if "checkpoint_every" in named:
         settings = msgspec.structs.replace(launch.settings, checkpoint_every_given=True)
         launch = dataclasses.replace(launch, settings=settings)
@@ -208,10 +211,11 @@ def _asks_for_paddle(argv: list[str]) -> bool:
 
 def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Launch":
     from outlast.coordinator import recipes
-    from outlast.coordinator.election import Rendezvous
-    from outlast.platforms import paddle as paddle_contract
-    from outlast.platforms import programs, torchrun
+    from outlast.coordinator.election.leader import RendezvousConfig
+    from outlast.platforms import programs
     from outlast.platforms.given import amend
+    from outlast.platforms.launchers import paddle as paddle_contract
+    from outlast.platforms.launchers import torchrun
 
     settings = Settings(
         min_workers=given["min_workers"],
@@ -233,7 +237,7 @@ def _launch(given: dict[str, Any], command: list[str], *, paddle: bool) -> "Laun
     )
     if paddle and given["bare"]:
         raise UsageError("--bare and --launcher paddle cannot be used together")
-    base = Rendezvous(run_dir=given["run_dir"], reopen=given["reopen"])
+    base = RendezvousConfig(run_dir=given["run_dir"], reopen=given["reopen"])
     launch: Launch = (paddle_contract if paddle else torchrun).launch(
         given, command, settings, base
     )

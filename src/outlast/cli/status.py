@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from outlast.agent import console
+from outlast.agent.logs import console
 from outlast.cli.parsing import Parser
 from outlast.errors import CheckpointError, OutlastError, UsageError, describe
 
@@ -59,27 +59,27 @@ def _default_run() -> str:
 
 
 def _looker(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
-    from outlast.checkpoints.storage import open_storage
-    from outlast.coordinator.liveness import Onlooker
+    from outlast.coordinator.election.observer import RunObserver
     from outlast.history import status
-    from outlast.history.story import Story
+    from outlast.history.run_history import RunHistory
+    from outlast.storage.base import open_storage
 
     storage = open_storage(run_dir)
-    story, onlooker = Story(storage), Onlooker(storage)
+    story, observer = RunHistory(storage), RunObserver(storage)
 
     def look() -> dict[str, Any]:
         first = story.began is None
         try:
-            found = status.describe(story, status.state_of(story, onlooker))
+            found = status.describe(story, status.state_of(story, observer))
         except OSError as error:
             raise CheckpointError(f"cannot read {describe(error)}") from None
         if story.began is None:
             raise UsageError(f"{storage.location} has an event log with no event in it yet")
-        live = found["state"] == "running" and onlooker.journal.leader is not None
+        live = found["state"] == "running" and observer.journal.leader is not None
         if with_stacks and live:
             from outlast.history import stacks
 
-            asked = stacks.ask(onlooker.journal)
+            asked = stacks.ask(observer.journal)
             found["stacks"] = [{"rank": s.rank, "host": s.host, "stack": s.text} for s in asked]
         elif with_stacks and first:
             raise OutlastError(f"--stacks needs a live run, and this one has {found['state']}")

@@ -7,9 +7,9 @@ from typing import Any
 from rich.text import Text
 
 from outlast.cli.text import table, text
-from outlast.core.blame import count, name_ranks
-from outlast.core.metrics import scalars
-from outlast.core.narration import duration, failing, size
+from outlast.core.failures.root_cause import count, name_ranks
+from outlast.core.telemetry.metrics import scalars
+from outlast.core.telemetry.narration import duration, failing, size
 from outlast.history.goodput import PARTS
 
 _SHOWN = 8

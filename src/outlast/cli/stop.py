@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from outlast.cli.parsing import Parser
 
 if TYPE_CHECKING:
-    from outlast.checkpoints.formats.inspection import Progress
-    from outlast.checkpoints.verdict import Verification
+    from outlast.verification.checks.inspection import Progress
+    from outlast.verification.verdict import Verification
 
 _EXIT_CODES = (
     "Exit codes: 0 stopped, and a new checkpoint verifies (or none was expected); 2 bad usage;"
@@ -43,25 +43,25 @@ def main(argv: list[str]) -> int:
     add("--json", action="store_true", help="print the result as one JSON object")
     args = parser.parse_args(argv)
 
-    from outlast.agent import console, voice
+    from outlast.agent.logs import console, logger
     from outlast.cli import verify
     from outlast.stopping import api
 
     def verify_with_bar(examine: Callable[["Progress | None"], "Verification"]) -> "Verification":
         order.say("it has exited; verifying the checkpoint")
-        voice.drain()
+        logger.drain()
         with verify.progress_bar() as progress:
             return examine(progress)
 
     order = dataclasses.replace(
         api.make_order(**vars(args)),
-        say=voice.say,  # A console that is blocked must not keep the job from being stopped.
+        say=logger.say,  # A console that is blocked must not keep the job from being stopped.
         verify=verify_with_bar,
     )
     result = api.carry_out(
         order, run_dir=args.run_dir, pid=args.pid, container=args.container, state=args.state_file
     )
-    voice.drain()
+    logger.drain()
     verdict = result.verification
     if args.json:
         fields = dataclasses.asdict(dataclasses.replace(result, verification=None))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from outlast.agent import console
+from outlast.agent.logs import console
 
 
 def text(words: object, style: str = "") -> Text:

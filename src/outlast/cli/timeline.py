@@ -16,20 +16,20 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-o", "--output", metavar="FILE.html", required=True, help="the page")
     args = parser.parse_args(argv)
 
-    from outlast.agent import console
+    from outlast.agent.logs import console
     from outlast.checkpoints.export import replacing
-    from outlast.checkpoints.storage import open_storage
-    from outlast.coordinator.liveness import Onlooker
-    from outlast.core.narration import size
+    from outlast.coordinator.election.observer import RunObserver
+    from outlast.core.telemetry.narration import size
     from outlast.errors import describe
+    from outlast.history.run_history import RunHistory
     from outlast.history.status import state_of
-    from outlast.history.story import Story
+    from outlast.storage.base import open_storage
     from outlast.timeline.document import render
 
     _check_output(args.output)
-    story = Story(open_storage(args.run_dir))
+    story = RunHistory(open_storage(args.run_dir))
     try:
-        state = state_of(story, Onlooker(story.storage))
+        state = state_of(story, RunObserver(story.storage))
     except OSError as error:
         raise CheckpointError(f"cannot read {describe(error)}") from None
     page = render(story, state)
@@ -43,8 +43,8 @@ def _check_output(path: str) -> None:
     """It may lie in a run's folder, but not among the files of that run or of any other."""
     from outlast.checkpoints.layout import OWN_NAMES
     from outlast.checkpoints.manifest import MANIFEST
-    from outlast.checkpoints.storage import is_url
-    from outlast.core.records import EVENTS
+    from outlast.protocol.records import EVENTS
+    from outlast.storage.base import is_url
 
     if is_url(path):
         raise UsageError(f"-o {path} must be a local file")

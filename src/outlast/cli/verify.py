@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from outlast.agent import console
-from outlast.checkpoints.verdict import Verification
+from outlast.agent.logs import console
 from outlast.cli.parsing import Parser
-from outlast.core.blame import count
-from outlast.core.narration import size
+from outlast.core.failures.root_cause import count
+from outlast.core.telemetry.narration import size
 from outlast.errors import UsageError
+from outlast.verification.verdict import Verification
 
 if TYPE_CHECKING:
-    from outlast.checkpoints.formats.inspection import Progress
+    from outlast.verification.checks.inspection import Progress
 
 
 def main(argv: list[str]) -> int:
@@ -41,8 +41,8 @@ def main(argv: list[str]) -> int:
         if expect.setdefault(key, value) != value:
             raise UsageError(f"--expect gives {key} two values")
 
-    from outlast.checkpoints.expectations import Expectations
-    from outlast.checkpoints.verification import examine
+    from outlast.verification.api import examine
+    from outlast.verification.expectations import Expectations
 
     wanted = Expectations.of(args.step, args.require, expect)
     with progress_bar() as progress:

@@ -8,8 +8,8 @@ import time
 import msgspec
 
 from outlast.checkpoints.journal import Journal
-from outlast.core.records import EVENTS, EVENTS_VERSION, Record
-from outlast.errands import Errands
+from outlast.protocol.records import EVENTS, EVENTS_VERSION, Record
+from outlast.system.executor import SerialExecutor
 
 _BACKLOG_LIMIT = 100_000
 _UPLOAD_EVERY_S = 10.0
@@ -19,7 +19,7 @@ class EventLog:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._storage = journal.storage
-        self._errands = Errands("outlast-events")
+        self._executor = SerialExecutor("outlast-events")
         self._torn = True  # The file may end in a cut line.
         self._text: bytearray | None = None  # An object cannot be appended to, so it is put whole.
         self._uploaded_at = 0.0
@@ -27,14 +27,14 @@ class EventLog:
     def append(self, record: Record) -> None:
         fields = {"v": EVENTS_VERSION, "time": round(time.time(), 4), **msgspec.to_builtins(record)}
         line = msgspec.json.encode(fields) + b"\n"
-        if self._errands.backlog < _BACKLOG_LIMIT:
-            self._errands.run(lambda: self._write(line))
+        if self._executor.backlog < _BACKLOG_LIMIT:
+            self._executor.run(lambda: self._write(line))
 
     async def flush(self, timeout_s: float) -> None:
-        await asyncio.wait([self._errands.run(self._upload)], timeout=timeout_s)
+        await asyncio.wait([self._executor.run(self._upload)], timeout=timeout_s)
 
     async def close(self, timeout_s: float) -> None:
-        await self._errands.finish(timeout_s)
+        await self._executor.finish(timeout_s)
 
     def _write(self, line: bytes) -> None:
         with contextlib.suppress(OSError):

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from outlast.checkpoints import sealed
-from outlast.checkpoints.storage import Storage
+from outlast.checkpoints import checksummed
 from outlast.coordinator.mailbox import REQUESTS, Request, look_every_s, withdraw
-from outlast.errands import Errands
 from outlast.errors import OutlastError
+from outlast.storage.base import Storage
+from outlast.system.executor import SerialExecutor
 
 _LARGEST_BYTES = 2**16
 
@@ -22,15 +22,15 @@ class Inbox:
 
     async def serve(self, ready: Callable[[], bool], obey: Callable[[Request], None]) -> None:
         """Runs until it is cancelled. Requests wait while ``ready`` says no."""
-        errands, waiting = Errands("outlast-mailbox"), []
+        executor, waiting = SerialExecutor("outlast-mailbox"), []
         try:
             while True:
-                waiting += await errands.run(self._collect)
+                waiting += await executor.run(self._collect)
                 while waiting and ready():
                     obey(waiting.pop(0))
                 await asyncio.sleep(look_every_s(self._storage))
         finally:
-            await errands.finish(0)
+            await executor.finish(0)
 
     def _collect(self) -> list[Request]:
         """What is new. Whatever storage fails to give is tried again at the next look."""
@@ -42,7 +42,7 @@ class Inbox:
                     # One that is damaged, or from a later release, is not for us.
                     with contextlib.suppress(OutlastError, FileNotFoundError, IsADirectoryError):
                         if storage.size(path) <= _LARGEST_BYTES:
-                            requests.append(sealed.unseal(storage.read(path), Request, path))
+                            requests.append(checksummed.unseal(storage.read(path), Request, path))
                 elif not self._tidied and name.endswith(".json"):
                     # Only now: later we may have been deposed, and it may be a successor's.
                     withdraw(storage, path)

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import msgspec
 
-from outlast.checkpoints import sealed
-from outlast.checkpoints.storage import Storage
-from outlast.core.values import Value
+from outlast.checkpoints import checksummed
+from outlast.protocol.values import Value
+from outlast.storage.base import Storage
 
 REQUESTS = "requests"
 
@@ -45,12 +45,12 @@ def reply_path(name: str) -> str:
 def post(storage: Storage, launch: str, request: Request) -> str:
     """Blocks. Returns the request's path in the run folder."""
     path = f"{REQUESTS}/{launch}-{secrets.token_hex(8)}.json"
-    storage.create(path, sealed.seal(request))
+    storage.create(path, checksummed.seal(request))
     return path
 
 
 def reply(storage: Storage, name: str, answer: object) -> None:
-    storage.create(reply_path(name), sealed.seal(answer))
+    storage.create(reply_path(name), checksummed.seal(answer))
 
 
 def withdraw(storage: Storage, path: str) -> None:

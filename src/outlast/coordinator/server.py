@@ -9,28 +9,28 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.checkpoints.journal import Fenced, Finished, Gone, Resigned
-from outlast.checkpoints.ledger import Ledger
-from outlast.coordinator import whereabouts
-from outlast.coordinator.election import Election
+from outlast.checkpoints.journal import Fenced, Finished, Resigned, RunFolderGone
+from outlast.checkpoints.store import CheckpointStore
+from outlast.coordinator import folder_watcher
+from outlast.coordinator.acceptor import Acceptor
+from outlast.coordinator.election.leader import Election
 from outlast.coordinator.event_log import EventLog
-from outlast.coordinator.handshake import Welcome
 from outlast.coordinator.inbox import Inbox
-from outlast.coordinator.links import Link, LocalLink, SocketLink
 from outlast.coordinator.mailbox import Request, Stacks, reply
-from outlast.coordinator.network import Listener
-from outlast.coordinator.reception import Reception
-from outlast.coordinator.tenure import Scheduler, Tenure
+from outlast.coordinator.time_limit import Scheduler, TimeLimitWatcher
 from outlast.core import actions as a
-from outlast.core import records
-from outlast.core.context import Ending
-from outlast.core.gathering import Succession
+from outlast.core.context import JobResult
 from outlast.core.job import Job
-from outlast.core.messages import Dismiss, Say
-from outlast.core.narration import narrate
-from outlast.core.values import ExitCode, Settings
-from outlast.errands import Errands
+from outlast.core.membership.rendezvous import Succession
+from outlast.core.telemetry.narration import narrate
 from outlast.errors import UsageError, describe
+from outlast.net.endpoints import Listener
+from outlast.net.handshake import Welcome
+from outlast.net.links import Link, LocalLink, SocketLink
+from outlast.protocol import records
+from outlast.protocol.messages import Dismiss, Say
+from outlast.protocol.values import ExitCode, Settings
+from outlast.system.executor import SerialExecutor
 
 RENEWALS_PER_LEASE = 6
 CLOSING_TIMEOUT_S = 60.0
@@ -57,30 +57,30 @@ class Coordinator:
         self._node = node
         self._say = say
         self._scheduler = scheduler
-        self._tenure: Tenure | None = None
+        self._tenure: TimeLimitWatcher | None = None
         journal = election.journal
         assert journal.leader is not None
         self._welcome = Welcome(journal.storage.location, journal.leader.run_id, journal.term, node)
-        self._ledger = Ledger(journal)
-        self._storage_errands = Errands("outlast-ledger")
-        self._lease_errands = Errands("outlast-lease")
+        self._ledger = CheckpointStore(journal)
+        self._storage_errands = SerialExecutor("outlast-ledger")
+        self._lease_errands = SerialExecutor("outlast-lease")
         self._events = EventLog(journal)
         self._links: dict[str, Link] = {}
         # Lost nodes, which may be alive and watching the lease: until when.
         self._missing: dict[str, float] = {}
         self._dismissed: set[str] = set()
-        self._gone: Gone | None = None
+        self._gone: RunFolderGone | None = None
         self._handled_at = self._loop.time()
-        self._reception: Reception | None = None
+        self._reception: Acceptor | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._renewing = asyncio.create_task(self._keep_lease())
         self._inbox = Inbox(journal.storage, journal.leader.launch)
         self._watches: list[asyncio.Task[None]] = []
-        self._surveyor = None
+        self._watcher = None
         if settings.checkpoint_dir is not None:  # Others need not wait for the formats' import.
-            from outlast.coordinator.surveyor import Surveyor
+            from outlast.coordinator.checkpoint_watcher import CheckpointWatcher
 
-            self._surveyor = Surveyor(settings, self._handle, say)
+            self._watcher = CheckpointWatcher(settings, self._handle, say)
         self._farewell: Dismiss | None = None
         self._closing: asyncio.Task[None] | None = None
         self.closed = asyncio.Event()
@@ -118,16 +118,18 @@ class Coordinator:
         self._admit(self._node, ours)
         serving = self._inbox.serve(lambda: self._job.takes_requests, self._obey)
         self._watches.append(asyncio.create_task(serving))
-        self._watches.append(asyncio.create_task(whereabouts.watch(journal, self._on_gone)))
-        if self._surveyor is not None:
-            self._watches.append(asyncio.create_task(self._surveyor.serve()))
+        self._watches.append(asyncio.create_task(folder_watcher.watch(journal, self._on_gone)))
+        if self._watcher is not None:
+            self._watches.append(asyncio.create_task(self._watcher.serve()))
         for watch in self._watches:  # Raises a bug of theirs in the loop, which ends the node.
             watch.add_done_callback(lambda task: task.cancelled() or task.result())
         if self._scheduler is not None:
-            self._tenure = Tenure(self._scheduler, self._job, self._say, takeover=takeover)
+            self._tenure = TimeLimitWatcher(
+                self._scheduler, self._job, self._say, takeover=takeover
+            )
             self._watches.append(asyncio.create_task(self._tenure.watch(self._handle)))
         if listener is not None:
-            self._reception = Reception(listener, token, settings, welcome, self._admit)
+            self._reception = Acceptor(listener, token, settings, welcome, self._admit)
             self._reception.lend_port(None)
         return theirs
 
@@ -205,7 +207,7 @@ class Coordinator:
         patience_s = 2 * self._settings.node_timeout_s + self._settings.join_timeout_s
         self._missing[node] = self._loop.time() + patience_s
 
-    def _on_gone(self, gone: Gone) -> None:
+    def _on_gone(self, gone: RunFolderGone) -> None:
         """Workers read and report checkpoints by the old path, so a job that has any must end."""
         if self._closing is not None:
             return
@@ -216,7 +218,7 @@ class Coordinator:
         if news:
             self._warn(f"{gone}{': ending the job' * ends}")
         if ends:
-            context.end(Ending(ExitCode.FAILED, str(gone)))
+            context.end(JobResult(ExitCode.FAILED, str(gone)))
             self._handle(a.Tick())
 
     def _admit(self, node: str, link: Link) -> None:
@@ -285,12 +287,13 @@ class Coordinator:
             case a.Stage() | a.Reserve():
                 find = ledger.stage if isinstance(action, a.Stage) else self._reserve
                 self._store(
-                    lambda: a.Staged(action.stamp, find(action.name)),
-                    lambda problem: a.Staged(action.stamp, problem=problem),
+                    lambda: a.StagingReady(action.stamp, find(action.name)),
+                    lambda problem: a.StagingReady(action.stamp, problem=problem),
                 )
             case a.Commit():
                 self._store(
-                    lambda: self._commit(action), lambda problem: a.Committed(action.stamp, problem)
+                    lambda: self._commit(action),
+                    lambda problem: a.CommitFinished(action.stamp, problem),
                 )
             case a.Discard():
                 self._store(lambda: ledger.discard(action.folder))
@@ -303,9 +306,9 @@ class Coordinator:
                 self._store(lambda: reply(storage, action.request, action.stacks))
             case a.MarkFinished():
                 self._store(lambda: self._election.journal.append(Finished()))
-            case a.Survey():
-                assert self._surveyor is not None
-                self._surveyor.ask(action)
+            case a.VerifyScriptCheckpoints():
+                assert self._watcher is not None
+                self._watcher.ask(action)
             case a.Close():
                 self._farewell = action.farewell and self._last_words(action.farewell)
                 self.close(action.code)
@@ -316,21 +319,21 @@ class Coordinator:
         if self._gone is None or not self._job.keeps_checkpoints or not farewell.code:
             return farewell
         latest = self._job.saves.catalog.latest()
-        text = whereabouts.last_words(self._gone, farewell.text, latest.name if latest else None)
+        text = folder_watcher.last_words(self._gone, farewell.text, latest.name if latest else None)
         return msgspec.structs.replace(farewell, text=text)
 
     def _reserve(self, name: str) -> str:
-        whereabouts.require_in_place(self._election.journal)  # The workers are about to write.
+        folder_watcher.require_in_place(self._election.journal)  # The workers are about to write.
         return self._ledger.reserve(name)
 
-    def _commit(self, commit: a.Commit) -> a.Committed:
+    def _commit(self, commit: a.Commit) -> a.CommitFinished:
         try:
             self._ledger.commit(commit.folder, commit.entry, commit.files, commit.rejected)
         except OSError:
             with contextlib.suppress(OSError):
                 self._ledger.discard(commit.folder)
             raise
-        return a.Committed(commit.stamp)
+        return a.CommitFinished(commit.stamp)
 
     def _store(
         self, call: Callable[[], a.Event | None], failed: Callable[[str], a.Event] | None = None
@@ -342,10 +345,10 @@ class Coordinator:
                 self._step_down(str(error))
                 return
             except OSError as error:
-                if isinstance(error, Gone):
+                if isinstance(error, RunFolderGone):
                     self._on_gone(error)
                 event = failed(describe(error)) if failed else None
-                if event is None and not isinstance(error, Gone):
+                if event is None and not isinstance(error, RunFolderGone):
                     self._say(f"WARNING: {describe(error)}")
             if event is not None:
                 self._handle(event)
@@ -357,8 +360,8 @@ class Coordinator:
 
     def _log(self, record: records.Record) -> None:
         self._events.append(record)
-        if isinstance(record, records.StopRequested) and self._surveyor is not None:
-            self._surveyor.note_stop()
+        if isinstance(record, records.StopRequested) and self._watcher is not None:
+            self._watcher.note_stop()
         text = narrate(record, several_nodes=self._settings.max_nodes > 1)
         if text is None:
             return

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from outlast.core.catalog import Entry
-from outlast.core.messages import Command, Dismiss, NodeMessage
-from outlast.core.records import Record
-from outlast.core.values import ExitCode, FileSum, Stack, Stamp
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.messages import AgentCommand, Dismiss, NodeMessage
+from outlast.protocol.records import Record
+from outlast.protocol.values import ExitCode, FileSum, Stack, StateVersion
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,19 +22,19 @@ class NodeLost:
 
 
 @dataclass(frozen=True, slots=True)
-class Staged:
+class StagingReady:
     """Answers ``Stage`` and ``Reserve``."""
 
-    stamp: Stamp
+    stamp: StateVersion
     folder: str = ""
     problem: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Committed:
+class CommitFinished:
     """Answers ``Commit``."""
 
-    stamp: Stamp
+    stamp: StateVersion
     problem: str | None = None
 
 
@@ -71,10 +71,10 @@ class ScriptSaved:
 
 
 @dataclass(frozen=True, slots=True)
-class Surveyed:
-    """Answers ``Survey``."""
+class ScriptCheckpointsVerified:
+    """Answers ``VerifyScriptCheckpoints``."""
 
-    survey: "Survey"
+    survey: "VerifyScriptCheckpoints"
     checkpoint: str | None = None
     passed_over: tuple[str, ...] = ()  # Newer ones, each with its damage.
     problem: str | None = None
@@ -85,21 +85,21 @@ class Surveyed:
 Event = (
     Received
     | NodeLost
-    | Staged
-    | Committed
+    | StagingReady
+    | CommitFinished
     | Tick
     | Slept
     | StopAsked
     | StacksAsked
     | ScriptSaved
-    | Surveyed
+    | ScriptCheckpointsVerified
 )
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
     node: str
-    command: Command
+    command: AgentCommand
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class Log:
 class Stage:
     """Find this attempt at a checkpoint a folder that no other attempt writes to."""
 
-    stamp: Stamp
+    stamp: StateVersion
     name: str
 
 
@@ -119,15 +119,15 @@ class Stage:
 class Reserve:
     """Likewise for a report, whose files go straight to where they will stay."""
 
-    stamp: Stamp
+    stamp: StateVersion
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    stamp: Stamp
+    stamp: StateVersion
     folder: str
-    entry: Entry
+    entry: CatalogEntry
     files: dict[str, FileSum]
     rejected: list[str]
 
@@ -143,12 +143,12 @@ class Discard:
 class Amend:
     """Store a validation's outcome."""
 
-    entry: Entry
+    entry: CatalogEntry
 
 
 @dataclass(frozen=True, slots=True)
 class Delete:
-    entry: Entry
+    entry: CatalogEntry
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +176,7 @@ class Close:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class VerifyScriptCheckpoints:
     """Verify in ``--checkpoint-dir``: what a launch should resume from, or what a stop saved."""
 
     occasion: Literal["launch", "stop"]
@@ -196,5 +196,5 @@ Action = (
     | Reply
     | MarkFinished
     | Close
-    | Survey
+    | VerifyScriptCheckpoints
 )

@@ -3,19 +3,25 @@
 from dataclasses import dataclass
 
 from outlast.core.actions import Action, Log, Send
-from outlast.core.messages import Command, End, Order, Standing, ToWorker
-from outlast.core.records import Record, Warned
-from outlast.core.roster import Node, Roster, Worker
-from outlast.core.values import Death, ExitCode, Settings
+from outlast.core.membership.nodes import Membership, Node, Worker
+from outlast.protocol.messages import (
+    AgentCommand,
+    FailoverState,
+    StopWorker,
+    ToWorker,
+    WorkerCommand,
+)
+from outlast.protocol.records import Record, Warned
+from outlast.protocol.values import ExitCode, ExitStatus, Settings
 
 _BAD = (ExitCode.FAILED, ExitCode.USAGE)
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class JobResult:
     code: ExitCode
     reason: str
-    death: Death | None = None
+    death: ExitStatus | None = None
     join_timeout: bool = False
     rank: int | None = None  # Whose death that was.
 
@@ -29,39 +35,41 @@ class Context:
         self.term = term
         self.own_node = own_node
         self.now = now
-        self.roster = Roster()
+        self.membership = Membership()
         self.generation = -1
         self.announced = False  # This coordinator has begun a generation.
         self._heirs: set[str] = set()
         self.restarts = 0
         self.checkpoint: str | None = None  # What ${checkpoint} stands for in this launch.
-        self.ending: Ending | None = None
+        self.ending: JobResult | None = None
         self.actions: list[Action] = []
         self._warnings: set[str] = set()
         self._timers: dict[str, float] = {}
 
     @property
     def min_workers(self) -> int:
-        return self.settings.min_workers or self.settings.min_nodes * self.roster.workers_per_node
+        return (
+            self.settings.min_workers or self.settings.min_nodes * self.membership.workers_per_node
+        )
 
-    def send(self, node: Node, command: Command) -> None:
+    def send(self, node: Node, command: AgentCommand) -> None:
         self.send_to(node.id, command)
 
-    def send_to(self, name: str, command: Command) -> None:
+    def send_to(self, name: str, command: AgentCommand) -> None:
         self.actions.append(Send(name, command))
 
-    def tell(self, worker: Worker, order: Order) -> None:
+    def tell(self, worker: Worker, order: WorkerCommand) -> None:
         self.send(worker.node, ToWorker(worker.id, order))
 
     def announce_generation(self, working: list[Node]) -> None:
         self._heirs, self.announced = {node.id for node in working} - {self.own_node}, True
-        for node in self.roster.nodes.values():
+        for node in self.membership.nodes.values():
             self.announce_to(node)
 
     def announce_to(self, node: Node) -> None:
         if self.announced:
             heirs = len(self._heirs), node.id in self._heirs
-            self.send(node, Standing(self.generation, self.restarts, *heirs, node.address))
+            self.send(node, FailoverState(self.generation, self.restarts, *heirs, node.address))
 
     def log(self, record: Record) -> None:
         self.actions.append(Log(record))
@@ -74,9 +82,9 @@ class Context:
 
     def dismiss(self, worker: Worker, signal: str | None, grace_s: float) -> None:
         worker.dismissed = True
-        self.send(worker.node, End(worker.id, signal, grace_s))
+        self.send(worker.node, StopWorker(worker.id, signal, grace_s))
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: JobResult) -> None:
         """Decides the job's outcome. The first failure stands, and overrides a good outcome."""
         if self.ending is None or (not self.ending_is_bad and ending.code in _BAD):
             self.ending = ending

@@ -4,31 +4,31 @@ An event first changes the ``Facts``; ``_advance`` then does whatever they call 
 a ``Gang``. Once a worker calls an ``@elastic`` function, a ``Group`` steers them instead.
 """
 
-from outlast.core import records
 from outlast.core.actions import Action, Close, Event
-from outlast.core.blame import count
-from outlast.core.catalog import Catalog
+from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.facts import Facts, Phase
-from outlast.core.group import Group
-from outlast.core.messages import Dismiss
-from outlast.core.values import ExitCode
+from outlast.core.failures.root_cause import count
+from outlast.core.supervision.elastic import Group
+from outlast.protocol import records
+from outlast.protocol.messages import Dismiss
+from outlast.protocol.values import ExitCode
 
 
 class Job(Facts):
     @property
     def takes_requests(self) -> bool:
         """Not before a former coordinator's nodes are back: they hold what a stop must save."""
-        return bool(self.context.roster.nodes) and self._gathering.succession == "none"
+        return bool(self.context.membership.nodes) and self._rendezvous.succession == "none"
 
     @property
     def furthest_step(self) -> int | None:
         """Known only under ``@elastic``: a script that reports has worked since its last report."""
-        inquest = self._inquest
-        return inquest.budget.furthest_step if inquest.declared or inquest.elastic else None
+        failures = self._failures
+        return failures.budget.furthest_step if failures.declared or failures.elastic else None
 
     @property
     def keeps_checkpoints(self) -> bool:
-        return self.furthest_step is not None or self._inquest.reporting
+        return self.furthest_step is not None or self._failures.reporting
 
     @property
     def script_saved_nothing(self) -> bool:
@@ -38,8 +38,8 @@ class Job(Facts):
     @property
     def store_port(self) -> int | None:
         """The port of the coordinator's own node that rank 0 may be serving."""
-        own = self.context.roster.nodes.get(self.context.own_node)
-        gang = self.group is None and self.context.roster.workers
+        own = self.context.membership.nodes.get(self.context.own_node)
+        gang = self.group is None and self.context.membership.workers
         return own.join.store_port if own and gang else None
 
     @property
@@ -63,9 +63,9 @@ class Job(Facts):
 
     def _advance(self) -> bool:
         """Returns whether it changed something that calls for another look."""
-        if contender := self._gathering.successful_contender():
+        if contender := self._rendezvous.successful_contender():
             self._on_join(*contender)
-        before = self.phase, self.context.ending, len(self.context.roster.nodes)
+        before = self.phase, self.context.ending, len(self.context.membership.nodes)
         if self.phase is not Phase.CLOSED:
             self._reports.advance()
             self._validations.advance()
@@ -80,59 +80,59 @@ class Job(Facts):
                 self._finish_clearing()
             case Phase.CLOSED:
                 return False
-        settled = self._gathering.succession == "none"
-        if self.context.ending is None and self.context.roster.draining and settled:
+        settled = self._rendezvous.succession == "none"
+        if self.context.ending is None and self.context.membership.draining and settled:
             self._see_off_drained_nodes()
-        return before != (self.phase, self.context.ending, len(self.context.roster.nodes))
+        return before != (self.phase, self.context.ending, len(self.context.membership.nodes))
 
     def _gather(self) -> None:
-        context, gathering, saves = self.context, self._gathering, self._script_saves
-        if not context.roster.nodes or gathering.awaits_heirs():
+        context, rendezvous, saves = self.context, self._rendezvous, self._script_saves
+        if not context.membership.nodes or rendezvous.awaits_heirs():
             return
-        succession, gathering.succession = gathering.succession, "none"
+        succession, rendezvous.succession = rendezvous.succession, "none"
         self._stop_if_all_drain()
         if self.group is not None:
             self.phase = Phase.RUNNING
         elif succession == "crash" and context.generation >= 0:
-            self._inquest.lost_node = "the coordinator was lost, and its workers were ended"
+            self._failures.lost_node = "the coordinator was lost, and its workers were ended"
             self.phase = Phase.CLEARING
         elif context.ending is not None:
             self.phase = Phase.CLEARING
-        elif gathering.wait_if(gathering.short):
-            if context.ending is not None and self._inquest.declared and gathering.nodes:
+        elif rendezvous.wait_if(rendezvous.short):
+            if context.ending is not None and self._failures.declared and rendezvous.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
-        elif not context.roster.workers and gathering.is_complete() and saves.may_launch():
+        elif not context.membership.workers and rendezvous.is_complete() and saves.may_launch():
             self._launch()
 
     def _launch(self) -> None:
-        self._staffing.launch()
+        self._placement.launch()
         self._gang.begin()
         self.phase = Phase.RUNNING
 
     def _run_group(self, group: Group) -> None:
         context = self.context
         if context.ending is None and not group.own_group:
-            group.starting.update(dict.fromkeys(self._staffing.replenish()))
-        elif context.ending is None and self._staffing.promotable():
+            group.starting.update(dict.fromkeys(self._placement.replenish()))
+        elif context.ending is None and self._placement.promotable():
             group.wants_break = True
         if context.ending is not None or not group.needs_restart:
             group.advance()
         if context.ending is None:
-            self._gathering.wait_if(group.short)
+            self._rendezvous.wait_if(group.short)
         if group.needs_restart and context.ending is None:
             if not group.awaits_culprit():
                 self._restart_group(group)
         elif group.released:
             self.group = None  # The rest of the script runs as a gang.
-            finished = context.ending_is(ExitCode.FINISHED) and context.roster.workers
+            finished = context.ending_is(ExitCode.FINISHED) and context.membership.workers
             self.phase = Phase.RUNNING if finished else Phase.CLEARING
 
     def _restart_group(self, group: Group) -> None:
         context = self.context
         context.cancel("culprit")
-        if not self._inquest.allow_restart(group.failed_at):
+        if not self._failures.allow_restart(group.failed_at):
             return
-        for worker in context.roster.workers.values():
+        for worker in context.membership.workers.values():
             self.saves.on_departure(worker)
             if not worker.dismissed:
                 context.dismiss(worker, None, 0)
@@ -140,12 +140,12 @@ class Job(Facts):
 
     def _finish_clearing(self) -> None:
         context = self.context
-        if context.roster.workers or self.saves.writing or self._reports.busy:
+        if context.membership.workers or self.saves.writing or self._reports.busy:
             return
         self._reports.clear()
         finished = context.ending_is(ExitCode.FINISHED)
-        if self._inquest.open:
-            self._inquest.rule_on_gang()
+        if self._failures.open:
+            self._failures.rule_on_gang()
         if context.ending is None:
             self.phase = Phase.GATHERING
             return
@@ -153,11 +153,11 @@ class Job(Facts):
             return
         ending = context.ending
         reason = ". ".join(filter(None, [ending.reason, self._script_saves.verdict]))
-        saves = self._inquest.elastic or self._inquest.reporting
+        saves = self._failures.elastic or self._failures.reporting
         if saves and not finished and ending.code != ExitCode.USAGE:
-            reached = self._inquest.budget.furthest_step if self._inquest.elastic else 0
+            reached = self._failures.budget.furthest_step if self._failures.elastic else 0
             reason += _resume_hint(self.saves.catalog, reached, own_line="\n" in reason)
-        self._doings.advance(None, gathering=False, closed=True)
+        self._activity.advance(None, rendezvous=False, closed=True)
         context.log(records.RunEnded(ending.code, reason))
         damaged = self.saves.catalog.rejected
         farewell = Dismiss(ending.code, reason, ending.death, ending.rank, damaged, whole_job=True)
@@ -165,7 +165,7 @@ class Job(Facts):
 
     def _see_off_drained_nodes(self) -> None:
         busy = {node for save in self.saves.writing.values() for node in save.nodes}
-        for node in list(self.context.roster.draining.values()):
+        for node in list(self.context.membership.draining.values()):
             hands_over = node.id == self.context.own_node
             if node.workers or node in busy or self._reports.busy or self.phase is Phase.CLOSED:
                 continue
@@ -174,7 +174,9 @@ class Job(Facts):
 
     def _sample(self) -> None:
         if self.phase is not Phase.CLOSED:
-            self._doings.advance(self.group, gathering=self.phase is Phase.GATHERING, closed=False)
+            self._activity.advance(
+                self.group, rendezvous=self.phase is Phase.GATHERING, closed=False
+            )
 
 
 def _resume_hint(catalog: Catalog, reached_step: int, *, own_line: bool) -> str:

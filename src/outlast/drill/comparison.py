@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from outlast.drill.hooks.fingerprints import Fingerprint
 from outlast.drill.points import Point
-from outlast.worker.fingerprints import Fingerprint
 
 OF_MOVEMENT = 0.02
 OF_SIZE = 1e-6

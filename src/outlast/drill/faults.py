@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.checkpoints.manifest import MANIFEST
-from outlast.checkpoints.storage import lies_in
-from outlast.checkpoints.verification import newest_good
-from outlast.core.values import ExitCode
 from outlast.drill.trial import Mishap, Trial
-from outlast.processes import Process
+from outlast.protocol.values import ExitCode
+from outlast.storage.base import lies_in
+from outlast.system.processes import Process
+from outlast.verification.api import newest_good
 
 
 @dataclass(frozen=True)

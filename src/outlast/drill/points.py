@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import xxhash
 
 from outlast.checkpoints.manifest import MANIFEST
-from outlast.checkpoints.verification import verify
+from outlast.drill.hooks.fingerprints import Fingerprint, fingerprint, merged
+from outlast.drill.hooks.tracing import Row
 from outlast.drill.trial import Trial
-from outlast.worker.fingerprints import Fingerprint, fingerprint, merged
-from outlast.worker.tracing import Row
+from outlast.verification.api import verify
 
 _MAX_JSON_BYTES = 2**24
 

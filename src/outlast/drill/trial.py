@@ -11,16 +11,16 @@ from typing import TypeVar
 
 import msgspec
 
-from outlast import processes
-from outlast.checkpoints.inventory import Inventory
-from outlast.checkpoints.storage import open_storage
-from outlast.checkpoints.verification import newest_saved, verify
-from outlast.drill.subject import Subject
+from outlast.drill.command import DrillCommand
+from outlast.drill.hooks import tracing
+from outlast.drill.hooks.tracing import Row, TracePlan
 from outlast.errors import OutlastError
-from outlast.history.story import Story
-from outlast.wire import Frames
-from outlast.worker import tracing
-from outlast.worker.tracing import Plan, Row
+from outlast.history.run_history import RunHistory
+from outlast.protocol.framing import Frames
+from outlast.storage.base import open_storage
+from outlast.system import processes
+from outlast.verification.api import newest_saved, verify
+from outlast.verification.inventory import Inventory
 
 T = TypeVar("T")
 _LOOK_EVERY_S = 0.005
@@ -34,7 +34,7 @@ class Mishap(OutlastError):
 
 
 @dataclass(frozen=True)
-class Save:
+class ScriptCheckpoint:
     """A plain script's checkpoint, as it was first seen whole."""
 
     step: int
@@ -44,7 +44,12 @@ class Save:
 
 class Trial:
     def __init__(
-        self, subject: Subject, folder: str, flags: dict[str, object], plan: Plan, patience_s: float
+        self,
+        subject: DrillCommand,
+        folder: str,
+        flags: dict[str, object],
+        plan: TracePlan,
+        patience_s: float,
     ) -> None:
         """``patience_s`` is for how long the job may make no step."""
         os.mkdir(folder)
@@ -61,9 +66,9 @@ class Trial:
         self._seen: set[object] = set()
         self._moved_at = self._read_at = 0.0
         self._process: subprocess.Popen[bytes] | None = None
-        self.story = Story(open_storage(self.run_dir))
+        self.story = RunHistory(open_storage(self.run_dir))
         self.rows: list[Row] = []
-        self.saves: list[Save] = []
+        self.saves: list[ScriptCheckpoint] = []
         self.launched_at = 0.0
         self.first_save_written_at = 0.0  # If that moves, a plain script has started over.
         self.on_silence: Callable[[float], None] = lambda _: None
@@ -189,7 +194,7 @@ class Trial:
                     self._note_overtaken(folder, newest.step)
                 self._seen.add(key)
                 step = len(self.saves) + 1 if newest.step is None else newest.step
-                self.saves.append(Save(step, newest.path, time.time()))
+                self.saves.append(ScriptCheckpoint(step, newest.path, time.time()))
 
     def _note_overtaken(self, folder: str, newest: int) -> None:
         """Saves that were the newest only between two looks."""
@@ -198,7 +203,7 @@ class Trial:
                 continue
             if verify(saved.path, quick=True).good:
                 self._seen.add((saved, None))
-                self.saves.append(Save(saved.step, saved.path, time.time()))
+                self.saves.append(ScriptCheckpoint(saved.step, saved.path, time.time()))
 
 
 def _written_at(path: str) -> float:

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from typing import Literal
 
-from outlast.core.values import Message, Value
+from outlast.protocol.values import Message, Value
 
 # By path and not by -m: the working folder must not shadow what Outlast itself imports.
 INTERPRETER = [sys.executable, "-u", os.path.join(os.path.dirname(__file__), "__main__.py")]

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from outlast.errors import JoinTimeout, Stop, Unreadable, UsageError
 from outlast.forkserver.protocol import INTERPRETER, Fork, search_path
-from outlast.worker import link, probe, signals
+from outlast.worker import heartbeat, link, signals
 
 
 def start(request: Fork, *, preloaded: bool) -> None:
@@ -32,7 +32,7 @@ def start(request: Fork, *, preloaded: bool) -> None:
     if not preloaded:
         _execute([*INTERPRETER, request.kind, *argv])
     _reseed()
-    probe.hasten_rendezvous()
+    heartbeat.hasten_rendezvous()
     run(request.kind, argv)
 
 
@@ -40,7 +40,7 @@ def run(kind: str, argv: list[str]) -> None:
     """Returns or raises as the script does, so that the interpreter ends in its usual way."""
     agent = link.attach()
     if agent is not None:
-        probe.start(agent)
+        heartbeat.start(agent)
     if os.environ.pop(link.SHIELD_VARIABLE, None) is not None:
         signals.shield_every_loader()
     main = types.ModuleType("__main__")
@@ -62,7 +62,7 @@ def run(kind: str, argv: list[str]) -> None:
     except BaseException as error:
         error.__traceback__ = _script_frames(error.__traceback__)
         if agent is not None and os.getpid() == pid and not _is_success(error):
-            agent.leave(probe.describe(error))
+            agent.leave(heartbeat.describe(error))
         if not isinstance(error, SystemExit):
             _print_when_uncaught(error, told=agent is not None)
         raise

@@ -13,7 +13,6 @@ import signal
 import socket
 from collections import deque
 
-from outlast import processes
 from outlast.forkserver.protocol import (
     Fork,
     Forked,
@@ -25,7 +24,8 @@ from outlast.forkserver.protocol import (
     Started,
 )
 from outlast.forkserver.script import shadowed
-from outlast.wire import Frames, frame
+from outlast.protocol.framing import Frames, frame
+from outlast.system import processes
 
 _STOP_SIGNALS = {
     signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2

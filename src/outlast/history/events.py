@@ -6,9 +6,9 @@ from typing import Any, Union
 
 import msgspec
 
-from outlast.checkpoints.sealed import NewerFormat
-from outlast.checkpoints.storage import Storage
-from outlast.core.records import EVENTS, EVENTS_VERSION, Record
+from outlast.checkpoints.checksummed import NewerFormat
+from outlast.protocol.records import EVENTS, EVENTS_VERSION, Record
+from outlast.storage.base import Storage
 
 _REQUEST_BYTES = 16 * 2**20
 _LOCAL_READ_BYTES = 2**17  # Small enough to reuse its memory: fresh pages cost as much as decoding.

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from outlast.core.records import Sampled
+from outlast.protocol.records import Sampled
 
 Part = Literal[
     "useful", "redone", "startup", "recovery", "checkpoint", "waiting_for_nodes", "shutdown"

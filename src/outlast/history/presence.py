@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from outlast.checkpoints.manifest import MANIFEST
-from outlast.checkpoints.storage import Storage
+from outlast.storage.base import Storage
 
 
 def absent(storage: Storage, names: Collection[str]) -> set[str]:

@@ -3,12 +3,12 @@
 import secrets
 import time
 
-from outlast.checkpoints import sealed
+from outlast.checkpoints import checksummed
 from outlast.checkpoints.journal import Journal
 from outlast.coordinator import mailbox
-from outlast.core.stacks import PATIENCE_S
-from outlast.core.values import Stack
+from outlast.core.telemetry.stacks import PATIENCE_S
 from outlast.errors import OutlastError, describe
+from outlast.protocol.values import Stack
 
 _TIMEOUT_S = PATIENCE_S + 15
 
@@ -24,7 +24,7 @@ def ask(journal: Journal) -> list[Stack]:
             if time.monotonic() > deadline:
                 raise OutlastError(f"--stacks: the coordinator gave no answer in {_TIMEOUT_S:g} s")
             time.sleep(mailbox.look_every_s(storage) / 10)
-        stacks: list[Stack] = sealed.unseal(storage.read(reply), list[Stack], reply)
+        stacks: list[Stack] = checksummed.unseal(storage.read(reply), list[Stack], reply)
         return stacks
     except OSError as error:
         raise OutlastError(f"--stacks must write to the run's folder: {describe(error)}") from None

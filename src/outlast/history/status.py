@@ -4,11 +4,11 @@ import time
 from collections import Counter
 from typing import Any
 
-from outlast.coordinator.liveness import Liveness, Onlooker
-from outlast.core.catalog import score_of
-from outlast.core.metrics import interval_s
-from outlast.core.values import ExitCode
-from outlast.history.story import Incident, Saved, Stay, Story
+from outlast.coordinator.election.observer import Liveness, RunObserver
+from outlast.core.checkpointing.catalog import score_of
+from outlast.core.telemetry.metrics import interval_s
+from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
+from outlast.protocol.values import ExitCode
 
 VERSION = 1
 MAX_FAILURES = 1000
@@ -17,13 +17,13 @@ _LATE_S = 20.0  # Events reach object storage late, and clocks differ.
 _STATES: dict[int, str] = {ExitCode.FINISHED: "finished", ExitCode.STOPPED: "stopped"}
 
 
-def state_of(story: Story, onlooker: Onlooker) -> str:
+def state_of(story: RunHistory, observer: RunObserver) -> str:
     """Refreshes the story. It never waits for a lease to move, so it may go by the log's age."""
-    if not onlooker.journal.length and (start := story.refresh().start) is not None:
-        onlooker.journal.skim(start.term)
-    liveness = onlooker.look()
+    if not observer.journal.length and (start := story.refresh().start) is not None:
+        observer.journal.skim(start.term)
+    liveness = observer.look()
     story.take_stock()
-    resigned = onlooker.journal.resigned
+    resigned = observer.journal.resigned
     if story.end is not None and liveness is not Liveness.LIVE:
         return _STATES.get(story.end.exit_code, "failed")
     if liveness is Liveness.LIVE:
@@ -32,15 +32,15 @@ def state_of(story: Story, onlooker: Onlooker) -> str:
         code = ExitCode.STOPPED if resigned.exit_code is None else resigned.exit_code
         return _STATES.get(code, "failed")
     # Another node may be about to take over.
-    dead = liveness is Liveness.CRASHED or (onlooker.seat_is_vacant and len(story.present) < 2)
+    dead = liveness is Liveness.CRASHED or (observer.seat_is_vacant and len(story.present) < 2)
     return "crashed" if dead or _log_is_overdue(story) else "running"
 
 
-def _log_is_overdue(story: Story) -> bool:
+def _log_is_overdue(story: RunHistory) -> bool:
     return time.time() - story.time > 2 * interval_s(story.time - story.started) + _LATE_S
 
 
-def describe(story: Story, state: str) -> dict[str, Any]:
+def describe(story: RunHistory, state: str) -> dict[str, Any]:
     sample = story.sample if state in ("running", "crashed") else None
     stays = [stay for stay in story.stays if stay.joined >= story.launched]
     by_rank = {rank: stay for stay in story.present.values() for rank in stay.ranks}
@@ -89,7 +89,7 @@ def describe(story: Story, state: str) -> dict[str, Any]:
     }
 
 
-def goodput(story: Story) -> dict[str, Any]:
+def goodput(story: RunHistory) -> dict[str, Any]:
     parts, wall_s = story.goodput.parts, story.goodput.wall_s
     return {
         "ratio": parts["useful"] / wall_s if wall_s else None,
@@ -100,7 +100,7 @@ def goodput(story: Story) -> dict[str, Any]:
     }
 
 
-def failing_saves(story: Story) -> dict[str, Any] | None:
+def failing_saves(story: RunHistory) -> dict[str, Any] | None:
     """The saves that have failed since the latest checkpoint, by the last of them."""
     if not story.failing:
         return None
@@ -121,14 +121,14 @@ def _warnings(incidents: list[Incident]) -> list[dict[str, Any]]:
     return newest[::-1]
 
 
-def _took_part(stay: Stay, story: Story) -> bool:
+def _took_part(stay: NodeSpan, story: RunHistory) -> bool:
     """Whether it is in the job, or was when that ended."""
     return stay.left is None or (
         story.end is not None and stay.left >= story.time and not stay.lost
     )
 
 
-def _node(stay: Stay, story: Story) -> dict[str, Any]:
+def _node(stay: NodeSpan, story: RunHistory) -> dict[str, Any]:
     if _took_part(stay, story):
         state = "working" if stay.ranks else "spare"
     else:
@@ -157,7 +157,7 @@ def _failure(incident: Incident) -> dict[str, Any]:
     }
 
 
-def _checkpoint(saved: Saved, story: Story) -> dict[str, Any]:
+def _checkpoint(saved: CheckpointHistory, story: RunHistory) -> dict[str, Any]:
     score = story.start.score if story.start else None
     return {
         "name": saved.name,

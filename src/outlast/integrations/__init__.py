@@ -8,7 +8,7 @@ from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
-from outlast import requirements as _requirements
+from outlast.system import requirements as _requirements
 
 if TYPE_CHECKING:
     from outlast.integrations.hugging_face import HuggingFaceCallback

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.checkpoints import folders
-from outlast.checkpoints.storage import open_storage
 from outlast.errors import UsageError
-from outlast.worker.probe import heartbeat
+from outlast.storage.base import open_storage
+from outlast.worker.heartbeat import heartbeat
 
 PATIENCE_S = 60.0
 

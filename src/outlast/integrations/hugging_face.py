@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from outlast.core.catalog import Wish
-from outlast.core.values import Cadence
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.integrations import run, settings
-from outlast.integrations.recipes import Recipe, Role, Setting, Settings
+from outlast.integrations.recipes import Role, Setting, Settings, TrainingRecipe
 from outlast.integrations.schedule import Schedule
-from outlast.requirements import require_supported
-from outlast.worker.probe import heartbeat
+from outlast.protocol.entries import RetentionHint
+from outlast.protocol.values import Cadence
+from outlast.system.requirements import require_supported
+from outlast.worker.heartbeat import heartbeat
 
 _STATE = "trainer_state.json"
 _ADVICE = "Without GPUs, pass use_cpu=True to TrainingArguments."
@@ -108,7 +108,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         _load_onto_numbered_cpus()
         self._run = run.Run(args.world_size, _ADVICE, args.output_dir)
         self._run.claim()
-        self._recipe = Recipe(self._run)
+        self._recipe = TrainingRecipe(self._run)
         self._schedule = Schedule(self._run, Cadence(), 0)
         self._saved_step = 0
         self._best: int | None = None
@@ -122,7 +122,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         """The script's own ``checkpoint`` is for a run that has none yet."""
         if entry := self._run.latest():
             checkpoint = self._run.fetch(entry, _STATE)
-            self._saved_step, self._best = entry.step, (entry.wish or Wish()).best
+            self._saved_step, self._best = entry.step, (entry.wish or RetentionHint()).best
             self._recipe.resume(checkpoint, self._run.locate(entry))
             self._at_former_end, stopped_early = _how_it_ended(checkpoint)
             self._finished = stopped_early and not self._trains_on
@@ -206,7 +206,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             state.save_to_json(os.path.join(folder, _STATE))
         self._trainer._finish_current_push()  # It may be reading the folder.
         limit = args.save_total_limit
-        wish = Wish(limit if limit and limit > 0 else None, self._best)
+        wish = RetentionHint(limit if limit and limit > 0 else None, self._best)
         metrics = self._logged[1] if self._logged[0] == step else {}
         self._recipe.write(folder)
         self._run.take(step, metrics, wish, folder, functools.partial(_require_whole, folder))

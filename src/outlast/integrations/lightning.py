@@ -18,16 +18,17 @@ from typing import Any
 
 import torch
 
-from outlast.core.catalog import DEFAULT_KEEP, Wish
-from outlast.core.values import Cadence
+from outlast.core.checkpointing.catalog import DEFAULT_KEEP
 from outlast.errors import UsageError
 from outlast.integrations import checkpoint_io, run, settings
-from outlast.integrations.positions import Position
-from outlast.integrations.recipes import Recipe, Role, Setting, Settings
+from outlast.integrations.positions import LoopPosition
+from outlast.integrations.recipes import Role, Setting, Settings, TrainingRecipe
 from outlast.integrations.schedule import Schedule, crossed
 from outlast.platforms import flags
-from outlast.requirements import require_supported
-from outlast.worker.probe import heartbeat
+from outlast.protocol.entries import RetentionHint
+from outlast.protocol.values import Cadence
+from outlast.system.requirements import require_supported
+from outlast.worker.heartbeat import heartbeat
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _FILE = "checkpoint.ckpt"
@@ -112,13 +113,13 @@ class _Fit:
     def __init__(self, trainer: Any, cadence: Cadence, *, trains_on: bool) -> None:
         self._trainer, self._cadence, self._trains_on = trainer, cadence, trains_on
         self._run = run.Run(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
-        self._position = Position(trainer)
+        self._position = LoopPosition(trainer)
         self._wrapped: list[tuple[object, str]] = []
         self._resume: dict[str, Any] | None = None  # What this rank saved beside Lightning's file.
         self._trusting = False  # The script has passed weights_only=False, or has been warned.
         self._first_step = self._step = self._saved_step = 0
         self._schedule = Schedule(self._run, cadence, 0)
-        self._recipe = Recipe(self._run)
+        self._recipe = TrainingRecipe(self._run)
         self._load_options: dict[str, Any] = {}
         self._before_validation: dict[str, Any] = {}
         self._validation_names: set[str] = set()
@@ -295,7 +296,7 @@ class _Fit:
                 if not self._trusting:
                     self._warn_unless_loadable(own_file, path)
 
-        self._run.save(trainer.global_step, self._metrics(), Wish(DEFAULT_KEEP), write)
+        self._run.save(trainer.global_step, self._metrics(), RetentionHint(DEFAULT_KEEP), write)
         self._saved_step = trainer.global_step
         self._schedule.note_save(self._saved_step)
 

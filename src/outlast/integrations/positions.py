@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from outlast.worker.probe import heartbeat
+from outlast.worker.heartbeat import heartbeat
 
 Streams = dict[str, Any]  # Only of types that torch.load takes with weights_only.
 _WAYS_TO_GENERATORS = ("sampler", "batch_sampler", "dataset", "_sampler")
 
 
-class Position:
+class LoopPosition:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop

@@ -43,7 +43,7 @@ class Setting(NamedTuple):
 Settings = dict[str, Setting]
 
 
-class Recipe:
+class TrainingRecipe:
     """Rank 0's settings count. All ranks make the same calls, and raise the same errors."""
 
     def __init__(self, run: Run) -> None:

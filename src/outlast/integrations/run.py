@@ -13,20 +13,20 @@ import torch.distributed as dist
 import xxhash
 
 from outlast.checkpoints import folders
-from outlast.checkpoints.storage import is_url, open_storage
-from outlast.core.catalog import Entry, Task, Wish
-from outlast.core.messages import Warn
-from outlast.core.metrics import freeze
-from outlast.core.report_messages import Logged
-from outlast.core.values import Cadence, Metrics
+from outlast.core.telemetry.metrics import freeze
 from outlast.errors import CheckpointError, Unreadable, UsageError
+from outlast.protocol.entries import CatalogEntry, RetentionHint, ValidationTask
+from outlast.protocol.messages import Warn
+from outlast.protocol.report_messages import MetricsLogged
+from outlast.protocol.values import Cadence, Metrics
+from outlast.storage.base import is_url, open_storage
 from outlast.train import functions
 from outlast.train.checkpoint import Checkpoint, stored
 from outlast.train.configs import CheckpointUploadMode
-from outlast.train.session import Request, Session
+from outlast.train.session import Request, TrainSession
 from outlast.worker import link
-from outlast.worker.exchange import Exchange
-from outlast.worker.probe import heartbeat
+from outlast.worker.heartbeat import heartbeat
+from outlast.worker.snapshot.peer_transfer import Exchange
 
 T = TypeVar("T")
 _claimed = False
@@ -44,7 +44,7 @@ class Run:
         """``world_size`` is the framework's. What must be local for a while is in ``work_dir``."""
         session = functions.worker_session()
         assert session is not None
-        self._session: Session = session
+        self._session: TrainSession = session
         self.should_stop, self.is_stopping = session.should_stop, session.is_stopping
         context = session.context
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
@@ -96,21 +96,21 @@ class Run:
         """Rank 0's."""
         return _gather(value)[0]
 
-    def latest(self) -> Entry | None:
+    def latest(self) -> CatalogEntry | None:
         """The newest checkpoint that verifies."""
         return next(iter(self._session.ask("latest") or []), None)
 
-    def find(self, step: int) -> Entry | None:
+    def find(self, step: int) -> CatalogEntry | None:
         entries = self._session.ask("committed") or []
         return next((entry for entry in entries[::-1] if entry.step == step), None)
 
-    def locate(self, entry: Entry) -> str:
+    def locate(self, entry: CatalogEntry) -> str:
         return f"{self._location}/{entry.folder}"
 
     def destination(self, step: int) -> str:
         return self._storage.build_checkpoint_path_from_name(f"checkpoint-{step}")
 
-    def fetch(self, entry: Entry, needed: str) -> str:
+    def fetch(self, entry: CatalogEntry, needed: str) -> str:
         """A local folder: the checkpoint itself, or its node's download until ``drop_download``.
 
         A download is checked on the way. So is any local checkpoint that ``latest`` has chosen.
@@ -126,7 +126,7 @@ class Run:
             )
         return folder
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: CatalogEntry) -> None:
         """Raises ``CheckpointError`` on all ranks if what ``fetch`` would not copy is damaged."""
         if not is_url(self._location):
             share = open_storage(self._location), entry.folder, self.rank, self.world_size
@@ -139,10 +139,14 @@ class Run:
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self.rank == 0:
-            self._session.send(Logged(step, _numbers(metrics)))
+            self._session.send(MetricsLogged(step, _numbers(metrics)))
 
     def save(
-        self, step: int, metrics: Mapping[str, Any], wish: Wish, write: Callable[[str], None]
+        self,
+        step: int,
+        metrics: Mapping[str, Any],
+        wish: RetentionHint,
+        write: Callable[[str], None],
     ) -> None:
         """Has all ranks ``write`` into one folder, which is the checkpoint's own where it can be.
 
@@ -160,7 +164,7 @@ class Run:
         self,
         step: int,
         metrics: Mapping[str, Any],
-        wish: Wish,
+        wish: RetentionHint,
         folder: str,
         require: Callable[[set[str]], None] = lambda _: None,
     ) -> None:
@@ -211,7 +215,7 @@ class Run:
         self,
         step: int,
         metrics: Mapping[str, Any],
-        wish: Wish,
+        wish: RetentionHint,
         checkpoint: Checkpoint | None,
         write: Callable[[str], None] | None,
     ) -> None:
@@ -230,7 +234,7 @@ class Run:
             mode=CheckpointUploadMode.SYNC if write else CheckpointUploadMode.ASYNC,
             delete=not write,
             upload_fn=in_place if write else None,
-            task=Task() if self._session.validates else None,
+            task=ValidationTask() if self._session.validates else None,
             step=step,
             wish=wish,
         )

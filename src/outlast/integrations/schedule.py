@@ -2,8 +2,8 @@
 
 import time
 
-from outlast.core.values import Cadence
 from outlast.integrations.run import Run
+from outlast.protocol.values import Cadence
 
 _AGREE_EVERY_S = 1.0
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from outlast.core.values import Cadence
 from outlast.errors import UsageError
+from outlast.protocol.values import Cadence
 
 MAX_WORKERS = 4096
 MAX_NODES = 1_000_000

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlast.agent.launch import Launch
-from outlast.core.addresses import is_loopback
+from outlast.protocol.addresses import is_loopback
 
 
 @dataclass

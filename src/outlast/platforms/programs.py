@@ -5,9 +5,9 @@ import os
 import shutil
 import sys
 
-from outlast.checkpoints.storage import is_url
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program, search_path
+from outlast.storage.base import is_url
 
 
 def script(argv: list[str]) -> Program:
@@ -43,7 +43,7 @@ def validator(given: tuple[str, str], program: Program) -> Program:
     if not top or (home is None and not any(f.find_spec(top, None) for f in sys.meta_path)):
         raise UsageError(f"--validate: there is no module named {name}")
     what = f"{home or os.getcwd()}:{name}:{function}"
-    return Program("module", ["outlast.train.validating", "name", what])
+    return Program("module", ["outlast.train.launch.validating", "name", what])
 
 
 def command(argv: list[str]) -> Program:

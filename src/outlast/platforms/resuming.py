@@ -4,8 +4,8 @@ import itertools
 import os
 import re
 
-from outlast.checkpoints.storage import is_url, open_storage
 from outlast.errors import UsageError
+from outlast.storage.base import is_url, open_storage
 
 PLACEHOLDER = "${checkpoint}"
 _EMPTIED = re.compile(r"[-+\w.]*(resum|checkpoint|ckpt|load)[-\w.]*=", re.IGNORECASE)

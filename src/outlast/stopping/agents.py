@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from outlast import processes
-from outlast.agent.beacon import Sign, read_sign
-from outlast.processes import Process
+from outlast.agent.discovery import DiscoveryRecord, read_sign
 from outlast.stopping.paths import folder_identity
+from outlast.system import processes
+from outlast.system.processes import Process
 
 
 @dataclass(frozen=True)
-class Agent:
+class RunningAgent:
     process: Process
-    sign: Sign
+    sign: DiscoveryRecord
 
     @property
     def run(self) -> object:
@@ -23,12 +23,12 @@ class Agent:
         return folder_identity(self.sign.run_dir, self.process) or self.sign.run_dir
 
 
-def among(candidates: Iterable[Process]) -> list[Agent]:
+def among(candidates: Iterable[Process]) -> list[RunningAgent]:
     signs = ((process, read_sign(process)) for process in candidates)
-    return [Agent(process, sign) for process, sign in signs if sign is not None]
+    return [RunningAgent(process, sign) for process, sign in signs if sign is not None]
 
 
-def of_this_user() -> list[Agent]:
+def of_this_user() -> list[RunningAgent]:
     return among(filter(_is_this_users, processes.every_process()))
 
 

@@ -10,18 +10,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from outlast import processes
-from outlast.checkpoints.storage import open_storage
 from outlast.errors import UsageError, describe
-from outlast.platforms import containers, flags, resuming
-from outlast.platforms.containers import Container
-from outlast.processes import Process
+from outlast.platforms import flags, resuming
+from outlast.platforms.clusters import containers
+from outlast.platforms.clusters.containers import Container
 from outlast.stopping import agents, state_file
-from outlast.stopping.agents import Agent
-from outlast.stopping.foreign import Job
-from outlast.stopping.order import Order, Outcome, StopResult, result
+from outlast.stopping.agents import RunningAgent
+from outlast.stopping.foreign import ForeignJob
+from outlast.stopping.options import StopOptions, StopOutcome, StopResult, result
 from outlast.stopping.own import OwnRun
 from outlast.stopping.paths import Paths, folder_identity
+from outlast.storage.base import open_storage
+from outlast.system import processes
+from outlast.system.processes import Process
 
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _START_TOLERANCE_S = 60.0
@@ -69,7 +70,7 @@ def stop(
     return carry_out(order, run_dir=run_dir, pid=pid, container=container, state=state_file)
 
 
-def make_order(**given: Any) -> Order:
+def make_order(**given: Any) -> StopOptions:
     """From the flags' texts, or from a caller's values."""
 
     def read(key: str, parse: Callable[[str], Any]) -> Any:
@@ -84,7 +85,7 @@ def make_order(**given: Any) -> Order:
             raise UsageError(f"{key} cannot be None")
     if given["no_checkpoint"] and given["checkpoint_dir"] is not None:
         raise UsageError("--no-checkpoint and --checkpoint-dir cannot be used together")
-    return Order(
+    return StopOptions(
         signal=read("signal", _signal_name),
         workers=read("workers", flags.whole(1)),
         match=read("match", _pattern),
@@ -99,7 +100,7 @@ def make_order(**given: Any) -> Order:
 
 
 def carry_out(
-    order: Order,
+    order: StopOptions,
     *,
     run_dir: Location | None,
     pid: int | str | None,
@@ -116,7 +117,7 @@ def carry_out(
             number = flags.read(flags.whole(1, _LARGEST_PID), str(pid), "--pid")
             root = processes.look_up_inner(number)
             if root is None or root.zombie:
-                return result(Outcome.NOT_RUNNING, f"process {number} is not running")
+                return result(StopOutcome.NOT_RUNNING, f"process {number} is not running")
             return _stop_process(root, order, Paths(stack, None), is_container=False)
         if run_dir is None and (container is not None or state is not None):
             return _stop_container(container, state, order, stack)
@@ -127,7 +128,7 @@ def carry_out(
         return _stop_the_only_run(order, Paths(stack, None))
 
 
-def _stop_folder(location: str, order: Order, paths: Paths) -> StopResult:
+def _stop_folder(location: str, order: StopOptions, paths: Paths) -> StopResult:
     if not location or "\0" in location:
         raise UsageError(f"{location!r} is not a run folder")
     folder = open_storage(location).location
@@ -138,20 +139,20 @@ def _stop_folder(location: str, order: Order, paths: Paths) -> StopResult:
     return _stop_run(folder, local, order, paths)
 
 
-def _stop_the_only_run(order: Order, paths: Paths) -> StopResult:
+def _stop_the_only_run(order: StopOptions, paths: Paths) -> StopResult:
     found = agents.of_this_user()
     if not found:
         text = (
             "no run of yours is live on this machine. Name a run's folder, or another launcher's"
             " job with --pid or --container."
         )
-        return result(Outcome.NOT_RUNNING, text)
+        return result(StopOutcome.NOT_RUNNING, text)
     if found[0].sign.run_dir or len(found) > 1:
         return _stop_agents(found, order, paths)
     return _stop_process(found[0].process, order, paths, is_container=False)
 
 
-def _stop_agents(found: list[Agent], order: Order, paths: Paths) -> StopResult:
+def _stop_agents(found: list[RunningAgent], order: StopOptions, paths: Paths) -> StopResult:
     runs = {agent.run: agent for agent in found}
     if len(runs) > 1:
         lines = [
@@ -170,14 +171,16 @@ def _stop_agents(found: list[Agent], order: Order, paths: Paths) -> StopResult:
     return _stop_run(folder, [each.process for each in found], order, paths)
 
 
-def _stop_run(folder: str, local: list[Process], order: Order, paths: Paths) -> StopResult:
+def _stop_run(folder: str, local: list[Process], order: StopOptions, paths: Paths) -> StopResult:
     viewer = local[0] if local else None
     found = OwnRun(folder, local, order).stop(lambda path: paths.reach(path, viewer))
     return paths.as_the_job_names_them(found)
 
 
-def _stop_process(root: Process, order: Order, paths: Paths, *, is_container: bool) -> StopResult:
-    job = Job(root, order, is_container=is_container)
+def _stop_process(
+    root: Process, order: StopOptions, paths: Paths, *, is_container: bool
+) -> StopResult:
+    job = ForeignJob(root, order, is_container=is_container)
     found = job.discover()
     if isinstance(found, StopResult):
         return found
@@ -189,13 +192,15 @@ def _stop_process(root: Process, order: Order, paths: Paths, *, is_container: bo
 
 
 def _stop_container(
-    name: str | None, path: Location | None, order: Order, stack: contextlib.ExitStack
+    name: str | None, path: Location | None, order: StopOptions, stack: contextlib.ExitStack
 ) -> StopResult:
     state = None if path is None else state_file.read(os.fspath(path))
     if path is not None and state is None:
         absent = f"the state file {os.fspath(path)} does not exist"
         if name is None:
-            return result(Outcome.NOT_RUNNING, f"{absent}, so no container is known to be running")
+            return result(
+                StopOutcome.NOT_RUNNING, f"{absent}, so no container is known to be running"
+            )
         order.say(absent)
     if name is None and state is not None and (name := state.container) is None:
         raise UsageError(f"--state-file: {state.path} has no container_name= line")
@@ -204,10 +209,10 @@ def _stop_container(
     root = processes.look_up_inner(container.pid) if container and container.pid else None
     if container is None or container.pid is None:
         how = "is not running" if container else "does not exist"
-        return result(Outcome.NOT_RUNNING, f"the container {name} {how}")
+        return result(StopOutcome.NOT_RUNNING, f"the container {name} {how}")
     if root is None or root.zombie or not _belongs(root, container):
         if (again := containers.inspect(name)) is None or again.pid != container.pid:
-            return result(Outcome.NOT_RUNNING, f"the container {name} has just exited")
+            return result(StopOutcome.NOT_RUNNING, f"the container {name} has just exited")
         raise UsageError(
             f"the container {name} has pid {container.pid}, which is not its process here."
             " Run outlast stop on the engine's own machine, outside any container."

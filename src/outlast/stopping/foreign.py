@@ -4,37 +4,44 @@ import signal
 import time
 from dataclasses import replace
 
-from outlast.core.blame import count
+from outlast.core.failures.root_cause import count
 from outlast.errors import UsageError
-from outlast.processes import Process
 from outlast.stopping import agents, proof
-from outlast.stopping.agents import Agent
-from outlast.stopping.family import Family, identity, name_all
-from outlast.stopping.order import LOOK_EVERY_S, Order, Outcome, StopResult, Vigil, result
+from outlast.stopping.agents import RunningAgent
+from outlast.stopping.options import (
+    LOOK_EVERY_S,
+    StopOptions,
+    StopOutcome,
+    StopResult,
+    StopWait,
+    result,
+)
+from outlast.stopping.process_tree import ProcessTree, identity, name_all
 from outlast.stopping.workers import SETTLED_S, Search, Staff
+from outlast.system.processes import Process
 
 _STEADY_S = 0.5  # A launcher starts its workers within this of each other.
 _LINGER_S = 10.0  # torch's loaders take 5 s to notice that their worker is gone.
 
 
-class Job:
-    def __init__(self, root: Process, order: Order, *, is_container: bool) -> None:
+class ForeignJob:
+    def __init__(self, root: Process, order: StopOptions, *, is_container: bool) -> None:
         self._root = root
         self._order = order
         self._number = signal.Signals[order.signal]
-        self._family = Family([root], whole_namespace=is_container)
+        self._family = ProcessTree([root], whole_namespace=is_container)
         self._signalled: dict[tuple[int, int], int] = {}  # With their pids as the user knows them.
         self._roll: tuple[list[tuple[int, int]], float] = [], 0.0  # The workers, and since when.
 
-    def discover(self) -> Staff | list[Agent] | StopResult:
+    def discover(self) -> Staff | list[RunningAgent] | StopResult:
         """Waits for the workers, or for Outlast's own agents if the job turns out to be ours."""
         order, family = self._order, self._family
-        vigil = Vigil(replace(order, timeout_s=order.discovery_timeout_s, kill_after_s=None))
+        vigil = StopWait(replace(order, timeout_s=order.discovery_timeout_s, kill_after_s=None))
         while True:
             members = family.look()
             if not self._root.is_running():
                 text = "it exited before its workers were ready; nothing was signalled"
-                return result(Outcome.EXITED_EARLY, text)
+                return result(StopOutcome.EXITED_EARLY, text)
             if ours := agents.among(members):
                 if all(agent.sign.run_dir for agent in ours):
                     return ours
@@ -47,16 +54,16 @@ class Job:
                     return staff
             if hopeless or vigil.over:
                 text = f"{state}; nothing was signalled. The processes are:\n{family.tree()}"
-                return result(Outcome.WRONG_WORKERS, text)
+                return result(StopOutcome.WRONG_WORKERS, text)
             vigil.tell(state)
             time.sleep(LOOK_EVERY_S)
 
     def stop(self, staff: Staff, folder: str | None) -> StopResult:
         order = self._order
         script = proof.Proof(folder, order)
-        job = Family(staff.launchers)
+        job = ProcessTree(staff.launchers)
         self._signal(staff)
-        vigil = Vigil(order)
+        vigil = StopWait(order)
         exited = self._wait(staff, job, vigil, script)
         if exited:
             self._linger(vigil, job)
@@ -67,7 +74,7 @@ class Job:
                 f"after {vigil.limit_s:g} s {who}{script.glance(now=True)}."
                 " A save may be under way, so nothing was killed; only --kill-after kills."
             )
-            found = result(Outcome.TIMED_OUT, text)
+            found = result(StopOutcome.TIMED_OUT, text)
         elif order.kill_after_s is not None and self._family.look():
             order.say(f"the time is up: killing {name_all(self._family.members)}")
             survivors = self._family.kill()
@@ -122,7 +129,7 @@ class Job:
                 worker.signal(signal.SIGCONT)
         order.say(f"sent {order.signal} to {count(len(workers), 'worker')}: {name_all(workers)}")
 
-    def _wait(self, staff: Staff, job: Family, vigil: Vigil, script: proof.Proof) -> bool:
+    def _wait(self, staff: Staff, job: ProcessTree, vigil: StopWait, script: proof.Proof) -> bool:
         """Returns whether the launchers and their workers have exited in time."""
         while True:
             self._family.look()
@@ -145,7 +152,7 @@ class Job:
                     self._signal(staff := fresh)
             time.sleep(LOOK_EVERY_S)
 
-    def _linger(self, vigil: Vigil, job: Family) -> None:
+    def _linger(self, vigil: StopWait, job: ProcessTree) -> None:
         """Gives the rest time to follow: all of it, if they are to be killed otherwise."""
         deadline = time.monotonic() + _LINGER_S
         while (left := self._family.look()) and not vigil.over:

@@ -7,29 +7,36 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from outlast.checkpoints.journal import Resigned
-from outlast.checkpoints.storage import open_storage
-from outlast.checkpoints.verification import examine
 from outlast.coordinator import mailbox
-from outlast.coordinator.liveness import Liveness, Onlooker
-from outlast.core.values import ExitCode
+from outlast.coordinator.election.observer import Liveness, RunObserver
 from outlast.errors import UsageError, describe
-from outlast.processes import Process
+from outlast.protocol.values import ExitCode
 from outlast.stopping import proof
-from outlast.stopping.family import Family
-from outlast.stopping.order import LOOK_EVERY_S, Order, Outcome, StopResult, Vigil, result
+from outlast.stopping.options import (
+    LOOK_EVERY_S,
+    StopOptions,
+    StopOutcome,
+    StopResult,
+    StopWait,
+    result,
+)
+from outlast.stopping.process_tree import ProcessTree
+from outlast.storage.base import open_storage
+from outlast.system.processes import Process
+from outlast.verification.api import examine
 
 _EXIT_S = 10.0  # For an agent to go once its run has ended.
 _KILL_S = 30.0  # For a run to end once it has been told to kill its workers.
 
 
 class OwnRun:
-    def __init__(self, folder: str, agents: list[Process], order: Order) -> None:
+    def __init__(self, folder: str, agents: list[Process], order: StopOptions) -> None:
         """``agents`` are those of the run that are on this machine, if any."""
         self._order = order
         self._storage = open_storage(folder)
-        self._onlooker = Onlooker(self._storage)
-        self._journal = self._onlooker.journal
-        self._family = Family(agents, groups=False)
+        self._observer = RunObserver(self._storage)
+        self._journal = self._observer.journal
+        self._family = ProcessTree(agents, groups=False)
         self._launch = ""
         self._requests: list[str] = []
         self._seen_live = False
@@ -39,7 +46,7 @@ class OwnRun:
         """``reach`` turns one of the run's paths into ours."""
         order, journal, where = self._order, self._journal, self._storage.location
         try:
-            liveness = self._onlooker.look()
+            liveness = self._observer.look()
             if journal.leader is None:
                 raise UsageError(f"{where} is not a run folder: no run has started in it")
             if liveness in (Liveness.ENDED, Liveness.CRASHED):
@@ -53,7 +60,7 @@ class OwnRun:
         except OSError as error:
             raise UsageError(f"cannot ask the run to stop: {describe(error)}") from None
         order.say(f"asked the run in {where} to stop")
-        vigil = Vigil(order)
+        vigil = StopWait(order)
         ended = self._wait(vigil, script)
         if not ended and order.kill_after_s is None:
             return self._timed_out(vigil)
@@ -63,7 +70,7 @@ class OwnRun:
         survivors = self._see_off(vigil)
         if not ended and not self._family_was_all():
             text = f"the run did not end even when told to kill its workers{self._problem}"
-            return result(Outcome.SURVIVORS, text)
+            return result(StopOutcome.SURVIVORS, text)
         for request in self._requests:
             mailbox.withdraw(self._storage, request)
         if not self._seen_live and self._launch not in journal.endings:
@@ -82,7 +89,7 @@ class OwnRun:
     def _has_ended(self) -> bool:
         """Whether the launch that we asked is over. Storage may be away for a while."""
         try:
-            liveness = self._onlooker.look()
+            liveness = self._observer.look()
         except OSError as error:
             self._problem = f"; {describe(error)}"
             return False
@@ -95,7 +102,7 @@ class OwnRun:
         leader = self._journal.leader
         return leader is not None and leader.launch != self._launch
 
-    def _wait(self, vigil: Vigil, script: proof.Proof) -> bool:
+    def _wait(self, vigil: StopWait, script: proof.Proof) -> bool:
         journal, pause_s = self._journal, LOOK_EVERY_S if self._storage.renames else 1
         while not self._has_ended():
             if vigil.over:
@@ -113,7 +120,7 @@ class OwnRun:
         self._order.say("the time is up: killing the workers")
         with contextlib.suppress(OSError):
             self._post(kill=True)
-        if self._wait(Vigil(replace(self._order, kill_after_s=_KILL_S)), script):
+        if self._wait(StopWait(replace(self._order, kill_after_s=_KILL_S)), script):
             return True
         self._family.kill()
         return self._has_ended()
@@ -122,7 +129,7 @@ class OwnRun:
         leader = self._journal.leader
         return leader is not None and not leader.job and bool(self._family.roots)
 
-    def _see_off(self, vigil: Vigil) -> list[Process]:
+    def _see_off(self, vigil: StopWait) -> list[Process]:
         """So that the same command can be run at once. Returns the survivors."""
         deadline = time.monotonic() + _EXIT_S
         while self._family.look() and (time.monotonic() < deadline or not vigil.over):
@@ -130,19 +137,19 @@ class OwnRun:
             time.sleep(LOOK_EVERY_S / 2)
         return self._family.members if self._order.kill_after_s is None else self._family.kill()
 
-    def _timed_out(self, vigil: Vigil) -> StopResult:
+    def _timed_out(self, vigil: StopWait) -> StopResult:
         doubt = "A save may be under way" if self._seen_live else "It has shown no sign of life"
         text = (
             f"the run has not ended after {vigil.limit_s:g} s{self._problem}. {doubt}; nothing was"
             " killed, and the request to stop stands."
         )
-        return result(Outcome.TIMED_OUT, text)
+        return result(StopOutcome.TIMED_OUT, text)
 
     def _not_running(self) -> StopResult:
         resigned = self._journal.resigned
         how = (resigned.reason or "it was cut short") if resigned else "its launcher has vanished"
         text = f"the run in {self._storage.location} is not running: {how.splitlines()[0]}"
-        return result(Outcome.NOT_RUNNING, text)
+        return result(StopOutcome.NOT_RUNNING, text)
 
     def _conclude(self, script: proof.Proof, folder: str | None, *, saved: bool) -> StopResult:
         journal = self._journal
@@ -170,13 +177,13 @@ class OwnRun:
         if newest is None:
             if orderly and end.step == 0:
                 text = "stopped before the first step: there was nothing to save"
-                return result(Outcome.STOPPED, text)
-            return result(Outcome.NO_NEW_CHECKPOINT, "it exited, and the run has no checkpoint")
+                return result(StopOutcome.STOPPED, text)
+            return result(StopOutcome.NO_NEW_CHECKPOINT, "it exited, and the run has no checkpoint")
         current = newest.kind == "state" and end.step is not None and end.step <= newest.step
         finished = end.exit_code == ExitCode.FINISHED  # Then it has saved all that it meant to.
         if not (current or finished or (saved and orderly)):
             text = f"it exited with no checkpoint of its last steps; the latest is {newest.name}"
-            return result(Outcome.NO_NEW_CHECKPOINT, text)
+            return result(StopOutcome.NO_NEW_CHECKPOINT, text)
         path = self._storage.locate(newest.folder)
         found = proof.judge(self._order.verify(lambda progress: examine(path, progress=progress)))
         notes = [found.message]

@@ -5,10 +5,10 @@ import os
 import re
 from dataclasses import replace
 
-from outlast.checkpoints.storage import is_url, lies_in
-from outlast.platforms.containers import Container
-from outlast.processes import Process
-from outlast.stopping.order import StopResult
+from outlast.platforms.clusters.containers import Container
+from outlast.stopping.options import StopResult
+from outlast.storage.base import is_url, lies_in
+from outlast.system.processes import Process
 
 
 def folder_identity(location: str, viewer: Process | None = None) -> object:

@@ -5,14 +5,14 @@ import os
 import time
 from dataclasses import replace
 
-from outlast.checkpoints.inventory import Inventory
-from outlast.checkpoints.storage import is_url
-from outlast.checkpoints.verdict import Verification
-from outlast.checkpoints.verification import Saved
 from outlast.errors import CheckpointError, UsageError
-from outlast.processes import Process
-from outlast.stopping.family import name_all
-from outlast.stopping.order import Order, Outcome, StopResult, result
+from outlast.stopping.options import StopOptions, StopOutcome, StopResult, result
+from outlast.stopping.process_tree import name_all
+from outlast.storage.base import is_url
+from outlast.system.processes import Process
+from outlast.verification.api import Saved
+from outlast.verification.inventory import Inventory
+from outlast.verification.verdict import Verification
 
 _GLANCE_EVERY_S = 5.0
 
@@ -20,7 +20,7 @@ _GLANCE_EVERY_S = 5.0
 class Proof:
     """For a script that saves by itself. Made just before the signal."""
 
-    def __init__(self, folder: str | None, order: Order) -> None:
+    def __init__(self, folder: str | None, order: StopOptions) -> None:
         self._order = order
         self._before: Inventory | None = None
         self._glanced_at, self._glance = time.monotonic(), ""
@@ -47,10 +47,10 @@ class Proof:
     def conclude(self) -> StopResult:
         before = self._before
         if self._order.no_checkpoint:
-            return result(Outcome.STOPPED, "stopped; no checkpoint was expected")
+            return result(StopOutcome.STOPPED, "stopped; no checkpoint was expected")
         if before is None:
             text = "stopped, but nothing was proven: no checkpoint folder is known"
-            return result(Outcome.STOPPED, f"{text} (--checkpoint-dir names it)")
+            return result(StopOutcome.STOPPED, f"{text} (--checkpoint-dir names it)")
         after = Inventory.take(before.folder)
         if new := after.new_since(before):
             return judge(self._order.verify(lambda progress: after.verify(new, progress)))
@@ -59,24 +59,24 @@ class Proof:
             text += f"; the newest is still {_name(after.newest)}"
         elif _is_absent(before.folder):
             text += ", which does not exist on this machine"
-        return result(Outcome.NO_NEW_CHECKPOINT, text)
+        return result(StopOutcome.NO_NEW_CHECKPOINT, text)
 
 
 def judge(verdict: Verification) -> StopResult:
     name = _name(Saved(verdict.step, verdict.path))
     if verdict.good:
-        return result(Outcome.STOPPED, f"stopped, and the checkpoint {name} verifies", verdict)
+        return result(StopOutcome.STOPPED, f"stopped, and the checkpoint {name} verifies", verdict)
     text = f"it exited, but the checkpoint {name} is damaged: {verdict.problems[0]}"
-    return result(Outcome.DAMAGED, text, verdict)
+    return result(StopOutcome.DAMAGED, text, verdict)
 
 
-def after_kill(found: StopResult, order: Order) -> StopResult:
+def after_kill(found: StopResult, order: StopOptions) -> StopResult:
     """A job that had to be killed has timed out, unless what was asked for is there."""
     text = f"killed after {order.kill_after_s:g} s"
-    if found.outcome == Outcome.NO_NEW_CHECKPOINT.name.lower():
-        found = result(Outcome.TIMED_OUT, f"{text}; {found.message}")
+    if found.outcome == StopOutcome.NO_NEW_CHECKPOINT.name.lower():
+        found = result(StopOutcome.TIMED_OUT, f"{text}; {found.message}")
     elif found and found.checkpoint is None and not order.no_checkpoint:
-        found = result(Outcome.TIMED_OUT, f"{text}, and no checkpoint was proven")
+        found = result(StopOutcome.TIMED_OUT, f"{text}, and no checkpoint was proven")
     else:
         found = replace(found, message=f"{text}; {found.message}")
     return replace(found, killed=True)
@@ -87,8 +87,8 @@ def with_survivors(found: StopResult, survivors: list[Process], why: str) -> Sto
         return found
     return replace(
         found,
-        exit_code=int(Outcome.SURVIVORS),
-        outcome=Outcome.SURVIVORS.name.lower(),
+        exit_code=int(StopOutcome.SURVIVORS),
+        outcome=StopOutcome.SURVIVORS.name.lower(),
         message=f"{found.message}\n  These processes {why}: {name_all(survivors)}",
         survivors=tuple(process.inner_pid() for process in survivors),
     )

@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from outlast.processes import Process
+from outlast.system.processes import Process
 
 SETTLED_S = 10.0  # By this age a program has started its children, and set its signal handlers.
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from outlast.core.metrics import scalars, storable
-from outlast.core.values import Metrics
-from outlast.history.story import Story
+from outlast.core.telemetry.metrics import scalars, storable
+from outlast.history.run_history import RunHistory
+from outlast.protocol.values import Metrics
 from outlast.timeline.words import shown
 
 MAX_METRICS = 200
@@ -17,7 +17,7 @@ OTHER_POINTS = 60_000  # For the other metrics together.
 Point = tuple[float, int, float]  # Time, step, value.
 
 
-def metrics(story: Story) -> tuple[list[dict[str, Any]], int]:
+def metrics(story: RunHistory) -> tuple[list[dict[str, Any]], int]:
     """The series, the most telling first, and how many more there are."""
     found = _by_name((time, record.step, record.metrics) for time, record in story.curve)
     validated = _by_name((saved.time, saved.step, saved.metrics) for saved in story.saves)
@@ -34,7 +34,7 @@ def metrics(story: Story) -> tuple[list[dict[str, Any]], int]:
     return drawn, len(names) - len(taken)
 
 
-def step_times(story: Story) -> dict[str, Any]:
+def step_times(story: RunHistory) -> dict[str, Any]:
     return _series("step time", story.step_times, MAIN_POINTS, _stops(story), story)
 
 
@@ -69,12 +69,12 @@ def _by_name(records: Iterable[tuple[float, int, Metrics]]) -> dict[str, list[Po
     return found
 
 
-def _stops(story: Story) -> list[float]:
+def _stops(story: RunHistory) -> list[float]:
     return [time for time, activity in story.activities if activity is None]
 
 
 def _series(
-    name: str, points: list[Point], limit: int, stops: list[float], story: Story
+    name: str, points: list[Point], limit: int, stops: list[float], story: RunHistory
 ) -> dict[str, Any]:
     """A line breaks where the run stopped or went back. A step that was made again is undone."""
     pieces, piece, stop = [], 0, 0

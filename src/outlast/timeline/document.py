@@ -6,13 +6,13 @@ import json
 import string
 from importlib import resources
 
-from outlast.history.story import Story
+from outlast.history.run_history import RunHistory
 from outlast.timeline import picture
 
 _SCRIPTS = ("base", "axis", "pointer", "marks", "rows", "curves", "lanes", "summary", "log", "main")
 
 
-def render(story: Story, state: str) -> bytes:
+def render(story: RunHistory, state: str) -> bytes:
     """The policy admits this one script and this one style sheet, and no request or markup."""
     style = _read("style.css")
     script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from outlast.history.story import Stay
+from outlast.history.run_history import NodeSpan
 
 _MAX_UNNOTICED_S = 120.0
 
@@ -12,10 +12,10 @@ _MAX_UNNOTICED_S = 120.0
 class Lane:
     host: str
     number: int  # Among those of its host, from 1.
-    stays: list[Stay] = field(default_factory=list)
+    stays: list[NodeSpan] = field(default_factory=list)
 
 
-def lanes_of(stays: list[Stay]) -> list[Lane]:
+def lanes_of(stays: list[NodeSpan]) -> list[Lane]:
     """A host that comes back keeps its lane. Nodes that share a host at one time each get one."""
     by_host: dict[str, list[Lane]] = {}
     for stay in stays:
@@ -29,11 +29,11 @@ def lanes_of(stays: list[Stay]) -> list[Lane]:
     return [lane for host in sorted(by_host, key=_natural) for lane in by_host[host]]
 
 
-def _has_left(stay: Stay, time: float) -> bool:
+def _has_left(stay: NodeSpan, time: float) -> bool:
     return stay.left is not None and stay.left <= time
 
 
-def _was_dead(stay: Stay, time: float) -> bool:
+def _was_dead(stay: NodeSpan, time: float) -> bool:
     """A node can be back before its silence has been noticed."""
     if not stay.lost or stay.left is None:
         return False

@@ -5,12 +5,12 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from outlast.core.blame import count, name_ranks
-from outlast.core.metrics import scalars
-from outlast.core.narration import duration, failing, size
+from outlast.core.failures.root_cause import count, name_ranks
+from outlast.core.telemetry.metrics import scalars
+from outlast.core.telemetry.narration import duration, failing, size
 from outlast.history import status
 from outlast.history.goodput import PARTS
-from outlast.history.story import Incident, Saved, Stay, Story
+from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
 from outlast.timeline import curves
 from outlast.timeline.lanes import Lane, lanes_of
 from outlast.timeline.words import shown
@@ -28,12 +28,12 @@ MAX_DETAILS = 1_500_000
 _WEIGHTS = {"failure": 3, "warning": 2, "recovery": 1, "notice": 0}
 
 
-def describe(story: Story, state: str) -> dict[str, Any]:
+def describe(story: RunHistory, state: str) -> dict[str, Any]:
     return _Picture(story, state).whole()
 
 
 class _Picture:
-    def __init__(self, story: Story, state: str) -> None:
+    def __init__(self, story: RunHistory, state: str) -> None:
         self._story, self._state = story, state
         self._began = story.began or 0.0
         self._left_out: list[str] = []
@@ -121,7 +121,7 @@ class _Picture:
             for lane in lanes
         ]
 
-    def _stay(self, stay: Stay, *, brief: bool) -> dict[str, Any]:
+    def _stay(self, stay: NodeSpan, *, brief: bool) -> dict[str, Any]:
         roles: list[tuple[float, str]] = []
         for time, ranks in stay.assignments:
             role = shown(name_ranks(ranks), 120) if ranks else ""
@@ -167,7 +167,7 @@ class _Picture:
         return {"incidents": rows[::-1], "details": list(details)}
 
     def _checkpoints(self) -> list[dict[str, Any]]:
-        def worth(pair: tuple[int, Saved]) -> tuple[bool, bool, int]:
+        def worth(pair: tuple[int, CheckpointHistory]) -> tuple[bool, bool, int]:
             number, saved = pair  # The lowest set bit spreads the ordinary ones evenly.
             return bool(_trouble(saved)), self._story.fate(saved) == "kept", number & -number
 
@@ -187,10 +187,10 @@ class _Picture:
         ]
 
 
-def _trouble(saved: Saved) -> str:
+def _trouble(saved: CheckpointHistory) -> str:
     return saved.problem or ("" if saved.finite else "its weights are not finite")
 
 
-def _some_metrics(saved: Saved) -> str:
+def _some_metrics(saved: CheckpointHistory) -> str:
     first = itertools.islice(scalars(saved.metrics).items(), 6)
     return ", ".join(f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in first)

@@ -8,11 +8,27 @@ from typing import Literal
 
 import msgspec
 
-from outlast.core.catalog import Entry
-from outlast.core.messages import Decide, Holding, Propose, Pulse, SaveEvery, Signalled, ToOwnWorker
-from outlast.core.report_messages import Answer, Arrived, Ask, Enrolled, Halt, Passed, Stopping
-from outlast.core.values import Cadence
-from outlast.worker import probe, signals
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.messages import (
+    DecideStep,
+    Heartbeat,
+    ProposeStep,
+    SaveEvery,
+    Signalled,
+    StepHeld,
+    ToOwnWorker,
+)
+from outlast.protocol.report_messages import (
+    BarrierPassed,
+    BarrierReached,
+    CatalogReply,
+    Halt,
+    QueryCatalog,
+    Registered,
+    Stopping,
+)
+from outlast.protocol.values import Cadence
+from outlast.worker import heartbeat, signals
 from outlast.worker.link import AgentLink
 
 
@@ -22,8 +38,8 @@ class Channel:
         self.send = link.send
         self._changed = threading.Condition()
         self._calls = itertools.count()
-        self._passed: Passed | None = None
-        self._answers: dict[int, list[Answer]] = {}
+        self._passed: BarrierPassed | None = None
+        self._answers: dict[int, list[CatalogReply]] = {}
         self._waiting = False
         self._boundaries = 0  # Calls of should_stop.
         self._holding = False
@@ -33,37 +49,37 @@ class Channel:
         link.listen(self._on_message)
         self._for_good = contextlib.ExitStack()
         self._for_good.enter_context(signals.noted())
-        probe.vitals.enrich = self._enrich
-        probe.start(link)
-        self.send(Enrolled())
+        heartbeat.vitals.enrich = self._enrich
+        heartbeat.start(link)
+        self.send(Registered())
 
-    def pass_barrier(self, arrived: Arrived) -> Passed:
+    def pass_barrier(self, arrived: BarrierReached) -> BarrierPassed:
         self.send(arrived)
         with self._changed:
             self._wait(lambda: self._passed is not None)
             passed, self._passed = self._passed, None
         assert passed is not None
-        probe.heartbeat()
+        heartbeat.heartbeat()
         return passed
 
     def ask(
         self,
         what: Literal["latest", "now", "committed", "validated"],
         timeout_s: float | None = None,
-    ) -> list[Entry] | None:
+    ) -> list[CatalogEntry] | None:
         """Returns None at the timeout."""
         call = next(self._calls)
         with self._changed:
             answers = self._answers[call] = []
-            self.send(Ask(call, what))
+            self.send(QueryCatalog(call, what))
             whole = self._wait(lambda: bool(answers) and not answers[-1].more, timeout_s)
             del self._answers[call]
         if not whole:
-            self.send(Ask(call, "nothing"))
+            self.send(QueryCatalog(call, "nothing"))
         return [entry for answer in answers for entry in answer.entries] if whole else None
 
     def should_stop(self) -> bool:
-        probe.heartbeat()
+        heartbeat.heartbeat()
         with self._changed:
             if self._holding:
                 self._wait(lambda: not self._holding)
@@ -81,25 +97,25 @@ class Channel:
         finally:
             self._waiting = False
 
-    def _enrich(self, pulse: Pulse) -> Pulse:
+    def _enrich(self, pulse: Heartbeat) -> Heartbeat:
         while signals.received:
             self.send(Signalled(signals.received.popleft()))
         if self._answers:  # Waiting for a validation, or for a checkpoint's check, is no hang.
-            probe.heartbeat()
+            heartbeat.heartbeat()
         return msgspec.structs.replace(pulse, waiting=pulse.waiting or self._waiting)
 
     def _on_message(self, message: ToOwnWorker) -> None:
         with self._changed:
-            self._told_to_stop |= isinstance(message, Propose | Stopping)
+            self._told_to_stop |= isinstance(message, ProposeStep | Stopping)
             match message:
-                case Passed():
+                case BarrierPassed():
                     self._passed = message
-                case Answer():
+                case CatalogReply():
                     self._answers.get(message.call, []).append(message)
-                case Propose():
+                case ProposeStep():
                     self._holding = True
-                    self.send(Holding(message.proposal, self._boundaries))
-                case Decide():
+                    self.send(StepHeld(message.proposal, self._boundaries))
+                case DecideStep():
                     self._holding, self._stop_at = False, message.step
                 case SaveEvery():
                     self.checkpoint_every = message.cadence

@@ -11,11 +11,11 @@ from typing import Any
 
 from outlast.checkpoints import folders
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
-from outlast.checkpoints.storage import is_url, open_storage
-from outlast.core.catalog import Entry
-from outlast.core.metrics import thaw
+from outlast.core.telemetry.metrics import thaw
 from outlast.errors import CheckpointError, UsageError
-from outlast.worker.probe import heartbeat
+from outlast.protocol.entries import CatalogEntry
+from outlast.storage.base import is_url, open_storage
+from outlast.worker.heartbeat import heartbeat
 
 
 class Checkpoint:
@@ -132,7 +132,7 @@ def _status(reader: CheckpointReader) -> list[tuple[int, ...]] | None:
     return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
 
 
-def reported(run_dir: str, entry: Entry) -> ReportedCheckpoint:
+def reported(run_dir: str, entry: CatalogEntry) -> ReportedCheckpoint:
     return ReportedCheckpoint(
         stored(f"{run_dir}/{entry.folder}"),
         thaw(entry.metrics),

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from outlast.checkpoints.storage import is_url
 from outlast.errors import UsageError
 from outlast.platforms.flags import MAX_WORKERS
+from outlast.storage.base import is_url
 
 _MAX_NAME_BYTES = 240  # A number may be added to it.
 

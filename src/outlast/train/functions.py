@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
-from outlast.core.catalog import Task
-from outlast.core.metrics import freeze
+from outlast.core.telemetry.metrics import freeze
 from outlast.errors import NotInRun, UsageError
+from outlast.protocol.entries import ValidationTask
 from outlast.train import configs
 from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint
 from outlast.train.configs import (
@@ -18,13 +18,13 @@ from outlast.train.configs import (
     ValidationTaskConfig,
 )
 from outlast.train.context import TrainContext
-from outlast.train.session import LocalSession, Request, Session
+from outlast.train.session import LocalSession, Request, TrainSession
 from outlast.worker import link
 
 E = TypeVar("E", bound=Enum)
 
 local_sessions: list[LocalSession] = []  # Of the trainers with num_workers=0; innermost last.
-_session: Session | None = None
+_session: TrainSession | None = None
 _starting = threading.Lock()
 
 
@@ -100,13 +100,13 @@ def should_stop() -> bool:
     return _current().should_stop()
 
 
-def worker_session() -> Session | None:
+def worker_session() -> TrainSession | None:
     """None outside a worker of Outlast's."""
     global _session
     agent = link.attach()
     with _starting:
         if agent is not None and _session is None:
-            _session = Session(agent)
+            _session = TrainSession(agent)
     return _session if agent is not None else None
 
 
@@ -120,7 +120,7 @@ def plain_value(name: str, value: object) -> object:
     raise UsageError(f"{name!r} is a {type(value).__name__}, which cannot be stored. {hint}")
 
 
-def _current() -> Session | LocalSession:
+def _current() -> TrainSession | LocalSession:
     session = local_sessions[-1] if local_sessions else worker_session()
     if session is None:
         raise NotInRun(
@@ -142,9 +142,11 @@ def _member(name: str, value: object, kind: type[E]) -> E:
         raise UsageError(f"{name} must be a {kind.__name__}, and is {value!r}") from None
 
 
-def _task(validation: object) -> Task | None:
+def _task(validation: object) -> ValidationTask | None:
     if isinstance(validation, ValidationTaskConfig):
-        return Task(freeze(validation.fn_kwargs, "fn_kwargs", plain_value), validation.timeout_s)
+        return ValidationTask(
+            freeze(validation.fn_kwargs, "fn_kwargs", plain_value), validation.timeout_s
+        )
     if validation not in (True, False, None):
         raise UsageError(f"validation must be True or a ValidationTaskConfig, not {validation!r}")
-    return Task() if validation else None
+    return ValidationTask() if validation else None

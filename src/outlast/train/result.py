@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.ledger import catalog_of
-from outlast.checkpoints.storage import open_storage
-from outlast.core.catalog import Entry, contenders, has_metric
-from outlast.core.metrics import scalars, thaw
-from outlast.core.values import Score
+from outlast.checkpoints.store import catalog_of
+from outlast.core.checkpointing.catalog import contenders, has_metric
+from outlast.core.telemetry.metrics import scalars, thaw
 from outlast.errors import CheckpointError, OutlastError, Unreadable, UsageError
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.values import Score
+from outlast.storage.base import open_storage
 from outlast.train.checkpoint import Checkpoint, reported, require_intact
 
 
@@ -28,7 +29,7 @@ class Result:
     path: str | None = None
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(default_factory=list)
     return_value: Any = None
-    _kept: list[Entry] = field(default_factory=list, repr=False)
+    _kept: list[CatalogEntry] = field(default_factory=list, repr=False)
 
     @classmethod
     def from_path(cls, path: "str | os.PathLike[str]") -> "Result":
@@ -98,7 +99,7 @@ def read_result(
     _last_intact(location, contenders(entries, score), intact)
     entries = [entry for entry in entries if intact.get(entry.name, True)]
 
-    def pair(entry: Entry) -> tuple[Checkpoint, dict[str, Any]]:
+    def pair(entry: CatalogEntry) -> tuple[Checkpoint, dict[str, Any]]:
         return reported(location, entry).checkpoint, thaw(entry.metrics)
 
     checkpoint, metrics = pair(latest) if latest else (None, None)
@@ -106,7 +107,9 @@ def read_result(
     return Result(metrics, checkpoint, None, location, best, None, entries)
 
 
-def _last_intact(run_dir: str, entries: list[Entry], intact: dict[str, bool]) -> Entry | None:
+def _last_intact(
+    run_dir: str, entries: list[CatalogEntry], intact: dict[str, bool]
+) -> CatalogEntry | None:
     """Warns of each damaged one after it. ``intact`` remembers the verdicts by name."""
     for entry in reversed(entries):
         if entry.name not in intact:

@@ -10,17 +10,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.checkpoints.layout import CHECKPOINTS
-from outlast.checkpoints.storage import is_url
-from outlast.core.catalog import Task, Wish
-from outlast.core.report_messages import Arrived, Delivered, Offer
-from outlast.core.values import Metrics
+from outlast.drill.hooks import tracing
 from outlast.errors import Stop, UsageError
+from outlast.protocol.entries import RetentionHint, ValidationTask
+from outlast.protocol.report_messages import BarrierReached, RankCheckpoint, UploadFinished
+from outlast.protocol.values import Metrics
+from outlast.storage.base import is_url
 from outlast.train.channel import Channel
 from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint, note_intact, reported, stored
 from outlast.train.configs import CheckpointConsistencyMode, CheckpointUploadMode
 from outlast.train.context import TrainContext
 from outlast.train.storage import RunFolder, StorageContext
-from outlast.worker import probe, tracing
+from outlast.worker import heartbeat
 from outlast.worker.link import AgentLink
 
 
@@ -35,12 +36,12 @@ class Request:
     mode: CheckpointUploadMode
     delete: bool
     upload_fn: Callable[[Checkpoint, str], Checkpoint] | None
-    task: Task | None
+    task: ValidationTask | None
     step: int | None = None  # These two come from a framework's callback.
-    wish: Wish | None = None
+    wish: RetentionHint | None = None
 
 
-class Session:
+class TrainSession:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._run = RunFolder(link.run_dir)
@@ -66,7 +67,9 @@ class Session:
         name = request.name or f"checkpoint_{now:%Y-%m-%d_%H-%M-%S.%f}"
         offer = self._offer(request, request.checkpoint, name) if request.checkpoint else None
         metrics = request.metrics if self._rank == 0 else {}
-        arrived = Arrived(name, bool(request.name), offer, metrics, request.step, request.wish)
+        arrived = BarrierReached(
+            name, bool(request.name), offer, metrics, request.step, request.wish
+        )
         with self._one_report:
             passed = self._channel.pass_barrier(arrived)
         step = passed.step
@@ -79,7 +82,7 @@ class Session:
         if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
             self._uploads.put(lambda: self._deliver(request, step, passed.folder))
         elif request.checkpoint is not None:
-            with probe.vitals.saving():
+            with heartbeat.vitals.saving():
                 if request.mode is CheckpointUploadMode.SYNC:
                     self.flush()
                 self._deliver(request, step, passed.folder)
@@ -113,7 +116,7 @@ class Session:
         if os.getpid() == self._pid:
             self._uploads.join()
 
-    def _offer(self, request: Request, checkpoint: Checkpoint, name: str) -> Offer:
+    def _offer(self, request: Request, checkpoint: Checkpoint, name: str) -> RankCheckpoint:
         run = self._run
         if request.task is not None and not self._link.validates:
             raise UsageError(
@@ -121,13 +124,15 @@ class Session:
                 " validation_config, or outlast run a --validate."
             )
         if request.mode is CheckpointUploadMode.NO_UPLOAD:
-            return Offer(run.require_folder(checkpoint, "a NO_UPLOAD checkpoint"), request.task)
+            return RankCheckpoint(
+                run.require_folder(checkpoint, "a NO_UPLOAD checkpoint"), request.task
+            )
         if request.delete:
             run.require_deletable(checkpoint)
         if not (request.upload_fn or is_url(checkpoint.path) or os.path.isdir(checkpoint.path)):
             raise UsageError(f"the checkpoint {checkpoint.path} does not exist, or is no folder")
         folder = run.folder_of(checkpoint)
-        return Offer(folder if folder == f"{CHECKPOINTS}/{name}" else None, request.task)
+        return RankCheckpoint(folder if folder == f"{CHECKPOINTS}/{name}" else None, request.task)
 
     def _deliver(self, request: Request, step: int, folder: str) -> None:
         checkpoint, run = request.checkpoint, self._run
@@ -136,12 +141,12 @@ class Session:
             result = self._upload(request, checkpoint, folder)
             folder = run.require_folder(result, "what checkpoint_upload_fn returns")
         except BaseException as error:
-            self._channel.send(Delivered(step, problem=probe.describe(error).summary))
+            self._channel.send(UploadFinished(step, problem=heartbeat.describe(error).summary))
             raise
         files = run.uploaded.pop(folder, None)
         ours = request.upload_fn is None and request.mode is not CheckpointUploadMode.NO_UPLOAD
         self._note(step, folder, committed=False)
-        self._channel.send(Delivered(step, folder, files if ours else None))
+        self._channel.send(UploadFinished(step, folder, files if ours else None))
         if request.delete:
             run.delete_local(checkpoint, folder)
 
@@ -173,7 +178,7 @@ class Session:
                 upload()
             except BaseException as error:  # The script may never ask, so the worker ends here.
                 self.on_failure(error)
-                self._link.leave(probe.describe(error))
+                self._link.leave(heartbeat.describe(error))
                 traceback.print_exception(error)
                 sys.stderr.flush()
                 os._exit(1)

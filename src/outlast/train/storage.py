@@ -6,12 +6,12 @@ import os
 from outlast.checkpoints import folders
 from outlast.checkpoints.layout import CHECKPOINTS, OWN_NAMES, may_hold_checkpoint
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
-from outlast.checkpoints.storage import is_url, lies_in, open_storage
-from outlast.core.values import FileSum
 from outlast.errors import CheckpointError, UsageError
+from outlast.protocol.values import FileSum
+from outlast.storage.base import is_url, lies_in, open_storage
 from outlast.train.checkpoint import Checkpoint, resolved
 from outlast.train.configs import require_folder_name
-from outlast.worker.probe import heartbeat
+from outlast.worker.heartbeat import heartbeat
 
 
 class RunFolder:

@@ -9,9 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 from outlast.errors import UsageError
-from outlast.train import process_group
 from outlast.train.configs import TorchConfig
 from outlast.train.functions import get_context
+from outlast.train.launch import process_group
 from outlast.train.trainer import TorchTrainer
 
 __all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]

@@ -11,10 +11,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
-from outlast.core.values import ExitCode, Score
 from outlast.errors import CheckpointError, Stop, UsageError
-from outlast.train import engines, functions, parcels, recipe, running
-from outlast.train.agents import Outcome
+from outlast.protocol.values import ExitCode, Score
+from outlast.train import functions
 from outlast.train.configs import (
     CheckpointConfig,
     FailureConfig,
@@ -25,8 +24,10 @@ from outlast.train.configs import (
     require_type,
 )
 from outlast.train.context import LocalTrainContext
-from outlast.train.failures import error_of
-from outlast.train.parcels import Assignment, Work
+from outlast.train.launch import engines, payloads, recipe, running
+from outlast.train.launch.agent_process import AgentResult
+from outlast.train.launch.failures import error_of
+from outlast.train.launch.payloads import Assignment, Work
 from outlast.train.result import Result, TrainingFailedError, read_result
 from outlast.train.session import LocalSession
 
@@ -103,7 +104,7 @@ class DataParallelTrainer:
         elif kept.checkpoint_score_order == "min" and not kept.checkpoint_score_attribute:
             warnings.warn(_NO_SCORE, stacklevel=3)
 
-    def _run(self, run_dir: str, keep: int | None, score: Score | None) -> list[Outcome]:
+    def _run(self, run_dir: str, keep: int | None, score: Score | None) -> list[AgentResult]:
         scaling = self.scaling_config
         if self._engine == "local":
             work = self._work(None)
@@ -115,7 +116,9 @@ class DataParallelTrainer:
         work = self._work(loans.reduce)
         assignment = self._assignment(work, run_dir, keep, score)
         failures = self.run_config.failure_config or FailureConfig()
-        return engine.run(engine.Order(scaling, failures, run_dir, assignment, work, loans))
+        return engine.run(
+            engine.ResourceRequest(scaling, failures, run_dir, assignment, work, loans)
+        )
 
     def _fit_in_this_process(self, name: str) -> Result:
         session = LocalSession(LocalTrainContext(name))
@@ -157,13 +160,13 @@ class DataParallelTrainer:
         named = "torch" in beside or b"torch" in work.training + (work.validation or b"")
         return self._torch_config is not None or (named and "torch" in sys.modules)
 
-    def _work(self, reducer: parcels.Reducer | None) -> Work:
+    def _work(self, reducer: payloads.Reducer | None) -> Work:
         function, validation = self.train_loop_per_worker, self.validation_config
         training = function, self.train_loop_config, self._torch_config
         return Work(
             [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)],
-            parcels.pack("the training function or its config", training, function, reducer),
-            parcels.pack("validation_config", validation, validation.fn, reducer)
+            payloads.pack("the training function or its config", training, function, reducer),
+            payloads.pack("validation_config", validation, validation.fn, reducer)
             if validation
             else None,
             self.scaling_config.num_gpus_per_worker,
@@ -185,7 +188,7 @@ class TorchTrainer(DataParallelTrainer):
         self._torch_config = torch_config or TorchConfig()
 
 
-_TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.torch_private"]
+_TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.comm.torch_private"]
 _ENGINES = ("local", "ray")
 _NOTHING_STORED = (
     "with num_workers=0 nothing is stored: checkpoint_config and validation_config have no effect"

@@ -6,44 +6,44 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeVar
 
-from outlast.core.messages import (
-    Capture,
-    Decide,
-    Differ,
+from outlast.errors import Regroup
+from outlast.protocol.messages import (
+    BufferGranted,
+    BuffersPrepared,
+    DecideStep,
     Digests,
-    Fastest,
-    Form,
+    FastestRate,
+    FieldsDiffer,
     FromOwnWorker,
-    Holding,
+    InitGroup,
     Interrupt,
-    Lent,
-    Offer,
-    Prepared,
-    Propose,
+    ProposeStep,
     Purpose,
+    QueryState,
     Release,
-    Saved,
+    SaveFinished,
+    StageSnapshot,
+    StepHeld,
     StoreCall,
     StoreReply,
     ToOwnWorker,
 )
-from outlast.core.values import Raised, Stamp
-from outlast.errors import Regroup
+from outlast.protocol.values import ExceptionInfo, StateVersion
 
 T = TypeVar("T")
 Operation = Literal["set", "get", "add", "check", "compare_set", "delete", "count"]
 
 
-class Agent(Protocol):
+class AgentConnection(Protocol):
     run_dir: str
 
     def send(self, message: FromOwnWorker) -> None: ...
 
-    def leave(self, error: Raised) -> None: ...
+    def leave(self, error: ExceptionInfo) -> None: ...
 
     def publish_step(self, step: int) -> None: ...
 
-    def publish_digests(self, stamp: Stamp, digests: Digests) -> None: ...
+    def publish_digests(self, stamp: StateVersion, digests: Digests) -> None: ...
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None: ...
 
@@ -51,10 +51,10 @@ class Agent(Protocol):
 class Control:
     def __init__(
         self,
-        agent: Agent,
+        agent: AgentConnection,
         break_group: Callable[[], None],
-        serve: Callable[[Capture | Offer], None],
-        differ: Callable[[Differ], None],
+        serve: Callable[[StageSnapshot | QueryState], None],
+        differ: Callable[[FieldsDiffer], None],
     ) -> None:
         """``serve`` gets a thread of its own for each order. ``differ`` must not block."""
         self.agent = agent
@@ -63,13 +63,13 @@ class Control:
         self._serve = serve
         self._differ = differ
         self._changed = threading.Condition()
-        self._orders: deque[Form | Release] = deque()
+        self._orders: deque[InitGroup | Release] = deque()
         self._answers: dict[object, Any] = {}
         self._calls = itertools.count()
         self._plans: dict[int, set[Purpose]] = {}
         self._holding = False
         self._leave_at: int | None = None
-        self.form: Form | None = None
+        self.form: InitGroup | None = None
         self.step = 0
         self.broken = False  # Set before the group is broken: what ends after it proves nothing.
         self.waiting = False
@@ -80,7 +80,7 @@ class Control:
     def interrupted(self) -> bool:
         return self._leave_at is not None and self.step >= self._leave_at
 
-    def next_order(self) -> Form | Release:
+    def next_order(self) -> InitGroup | Release:
         """Waits for as long as the coordinator does, and every wait of the coordinator ends."""
         with self._changed:
             self._wait(lambda: bool(self._orders))
@@ -101,16 +101,16 @@ class Control:
                 self._plans.setdefault(step, set()).add(purpose)
             return step > self.step
 
-    def forget_saved(self, stamp: Stamp) -> None:
+    def forget_saved(self, stamp: StateVersion) -> None:
         """This state is about to be saved again."""
         with self._changed:
             self._answers.pop(stamp, None)
 
-    def await_saved(self, stamp: Stamp) -> Saved | None:
+    def await_saved(self, stamp: StateVersion) -> SaveFinished | None:
         """Returns None if the group breaks up first."""
         with self._changed:
             self._wait(lambda: stamp in self._answers or self.broken)
-            saved: Saved | None = self._answers.pop(stamp, None)
+            saved: SaveFinished | None = self._answers.pop(stamp, None)
             return saved
 
     def ask(self, question: FromOwnWorker, kind: type[T]) -> T:
@@ -123,7 +123,7 @@ class Control:
 
     def call_store(
         self,
-        form: Form,
+        form: InitGroup,
         operation: Operation,
         keys: list[str],
         values: list[bytes],
@@ -140,7 +140,7 @@ class Control:
         return answer
 
     def await_unless_broken(
-        self, form: Form, done: Callable[[], bool], timeout_s: float | None = None
+        self, form: InitGroup, done: Callable[[], bool], timeout_s: float | None = None
     ) -> None:
         """Whoever makes ``done`` true calls ``wake``."""
         with self._changed:
@@ -150,7 +150,7 @@ class Control:
             if self.form is not form or self.broken:
                 raise Regroup
 
-    def break_group(self, form: Form | None) -> None:
+    def break_group(self, form: InitGroup | None) -> None:
         """Unless that generation is over."""
         with self._changed:
             if self.form is form and not self.broken:
@@ -170,15 +170,17 @@ class Control:
             self.waiting = False
 
     def _on_message(self, message: ToOwnWorker) -> None:
-        if isinstance(message, Capture | Offer):  # It may wait for an answer that we must hear.
+        if isinstance(
+            message, StageSnapshot | QueryState
+        ):  # It may wait for an answer that we must hear.
             threading.Thread(target=self._serve, args=(message,), daemon=True).start()
             return
-        if isinstance(message, Differ):
+        if isinstance(message, FieldsDiffer):
             self._differ(message)
             return
         with self._changed:
             match message:
-                case Form():
+                case InitGroup():
                     self.form, self.step = message, message.step
                     self._leave_at, self.broken, self._holding = None, False, False
                     self._plans.clear()
@@ -188,21 +190,23 @@ class Control:
                     self._orders.append(message)
                 case Interrupt():
                     self._interrupt(message)
-                case Propose():
+                case ProposeStep():
                     self._holding = True
-                    self.send(Holding(message.proposal, self.step))
-                case Decide():
+                    self.send(StepHeld(message.proposal, self.step))
+                case DecideStep():
                     self._holding = False
                     if message.step is not None:
                         self._plans.setdefault(message.step, set()).update(message.purposes)
-                case Saved():
-                    self._answers = {k: v for k, v in self._answers.items() if type(k) is not Stamp}
+                case SaveFinished():
+                    self._answers = {
+                        k: v for k, v in self._answers.items() if type(k) is not StateVersion
+                    }
                     self._answers[message.stamp.state] = message
                 case StoreReply():
                     self._answers[message.call] = message.values
-                case Lent() | Prepared():
+                case BufferGranted() | BuffersPrepared():
                     self._answers[type(message)] = message
-                case Fastest():
+                case FastestRate():
                     self.fastest = message.rate
                     return
             self._changed.notify_all()

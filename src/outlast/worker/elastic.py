@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from outlast.core.messages import Declared
 from outlast.errors import UsageError
-from outlast.worker import link, probe
-from outlast.worker.session import Options, Session
-from outlast.worker.solo import Solo
-from outlast.worker.state import State
+from outlast.protocol.messages import ElasticDeclared
+from outlast.worker import heartbeat, link
+from outlast.worker.local_agent import LocalAgent
+from outlast.worker.session import ElasticSession, Options
+from outlast.worker.state.container import State
 
 R = TypeVar("R")
 _entered = False
@@ -58,8 +58,8 @@ def elastic(
 
     def decorate(function: Callable[..., R]) -> Callable[..., R]:
         if agent := link.attach():
-            probe.start(agent)
-            agent.send(Declared())
+            heartbeat.start(agent)
+            agent.send(ElasticDeclared())
 
         @functools.wraps(function)
         def run(state: State | Callable[[], State], *args: Any, **kwargs: Any) -> R:
@@ -68,7 +68,7 @@ def elastic(
                     "an @elastic function takes an outlast.State, or a function that builds one,"
                     f" and was given a {type(state).__name__}"
                 )
-            session = Session(_agent(), options, state)
+            session = ElasticSession(_agent(), options, state)
             return session.run(lambda state: function(state, *args, **kwargs))
 
         return run
@@ -76,7 +76,7 @@ def elastic(
     return decorate if function is None else decorate(function)
 
 
-def _agent() -> link.AgentLink | Solo:
+def _agent() -> link.AgentLink | LocalAgent:
     global _entered
     agent = link.attach()
     if agent is None and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -90,4 +90,4 @@ def _agent() -> link.AgentLink | Solo:
             " joins. Put the phases into one function, and the phase into the State."
         )
     _entered = agent is not None
-    return agent or Solo()
+    return agent or LocalAgent()

@@ -13,10 +13,17 @@ from collections.abc import Callable
 
 import msgspec
 
-from outlast.core.messages import Attach, Attached, Digests, FromOwnWorker, Left, ToOwnWorker
-from outlast.core.values import Raised, Stamp
 from outlast.errors import UsageError
-from outlast.wire import Frames, frame
+from outlast.protocol.framing import Frames, frame
+from outlast.protocol.messages import (
+    Attach,
+    Attached,
+    Digests,
+    FromOwnWorker,
+    ToOwnWorker,
+    WorkerRaised,
+)
+from outlast.protocol.values import ExceptionInfo, StateVersion
 
 AGENT_VARIABLE = "OUTLAST_AGENT"
 # Set where a scheduler signals all processes at once. It may name a signal for workers to ignore.
@@ -35,12 +42,12 @@ def buffer_file(name: str) -> str:
     return name.partition("#")[0]
 
 
-def read_digests(page: int) -> list[tuple[Stamp, Digests]]:
+def read_digests(page: int) -> list[tuple[StateVersion, Digests]]:
     """What a worker left in its page. A slot may be empty, half written or too small."""
     found = []
     for length, data in _SLOT.iter_unpack(os.pread(page, 2 * _SLOT.size, STEP.size)):
         with contextlib.suppress(msgspec.DecodeError):
-            found.append(msgspec.msgpack.decode(data[:length], type=tuple[Stamp, Digests]))
+            found.append(msgspec.msgpack.decode(data[:length], type=tuple[StateVersion, Digests]))
     return found
 
 
@@ -74,16 +81,16 @@ class AgentLink:
         with self._lock, contextlib.suppress(OSError):  # If the agent is dead, so are we, shortly.
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
-    def leave(self, error: Raised) -> None:
+    def leave(self, error: ExceptionInfo) -> None:
         """Reports the exception that ends this worker, unless one has been."""
         if not self._left:
             self._left = True
-            self.send(Left(error))
+            self.send(WorkerRaised(error))
 
     def publish_step(self, step: int) -> None:
         STEP.pack_into(self._page, 0, step + 1)
 
-    def publish_digests(self, stamp: Stamp, digests: Digests) -> None:
+    def publish_digests(self, stamp: StateVersion, digests: Digests) -> None:
         data = msgspec.msgpack.encode((stamp, digests))
         _SLOT.pack_into(
             self._page, STEP.size + stamp.step % 2 * _SLOT.size, len(data) % 2**16, data

@@ -12,42 +12,35 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from outlast.core.messages import (
-    Capture,
-    Differ,
-    Form,
+from outlast.errors import CheckpointError, JoinTimeout, Regroup, StateError, Stop, UsageError
+from outlast.protocol.messages import (
+    FieldsDiffer,
     FoundDamage,
     FromStorage,
-    Offer,
-    Offered,
-    Parked,
-    Pulse,
+    Heartbeat,
+    InitGroup,
+    QueryState,
+    Quiesced,
     Release,
     Signalled,
+    StageSnapshot,
+    StateOffered,
 )
-from outlast.core.values import ExitCode, Raised
-from outlast.errors import CheckpointError, JoinTimeout, Regroup, StateError, Stop, UsageError
-from outlast.worker import (
-    declarations,
-    fields,
-    gpu,
-    per_rank,
-    probe,
-    signals,
-    steps,
-    torch_private,
-    waits,
-)
-from outlast.worker.capture import Capturer
-from outlast.worker.control import Agent, Control
-from outlast.worker.groups import Groups, end_kept_groups
-from outlast.worker.keeper import Keeper
-from outlast.worker.parallel import Wrappers
-from outlast.worker.restore import Restorer
-from outlast.worker.solo import Solo
-from outlast.worker.state import Holdings, State, default_device, holdings_of
-from outlast.worker.survey import survey
-from outlast.worker.unheld import Unheld
+from outlast.protocol.values import ExceptionInfo, ExitCode
+from outlast.worker import heartbeat, signals, steps
+from outlast.worker.checks import declarations
+from outlast.worker.checks.unheld import Unheld
+from outlast.worker.comm import gpu, torch_private, waits
+from outlast.worker.comm.ddp import Wrappers
+from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
+from outlast.worker.control import AgentConnection, Control
+from outlast.worker.local_agent import LocalAgent
+from outlast.worker.snapshot.restore import Restorer
+from outlast.worker.snapshot.staging import Stager
+from outlast.worker.state import fields, per_rank
+from outlast.worker.state.container import State, StateFields, default_device, holdings_of
+from outlast.worker.state.flattening import survey
+from outlast.worker.state.rollback import RollbackState
 
 R = TypeVar("R")
 Cause = Literal["start", "planned", "interrupted", "raised", "returned"]
@@ -61,21 +54,23 @@ class Options:
     backend: str | None
 
 
-class Session:
-    def __init__(self, agent: Agent, options: Options, given: State | Callable[[], State]) -> None:
+class ElasticSession:
+    def __init__(
+        self, agent: AgentConnection, options: Options, given: State | Callable[[], State]
+    ) -> None:
         if steps.current is not None:
             raise UsageError("an @elastic function cannot be called from another")
         end_kept_groups()
         self._options = options
-        self._solo = isinstance(agent, Solo)
+        self._solo = isinstance(agent, LocalAgent)
         self._build = None if isinstance(given, State) else given
         self._state = given if isinstance(given, State) else None
         self._own_group = dist.is_initialized()
-        self._groups = Groups()
+        self._groups = ProcessGroups()
         self._control = Control(agent, self._groups.interrupt, self._serve, self._on_differ)
-        self._capturer = Capturer(self._control)
-        self._keeper = Keeper(self._capturer.wait, self._before_update)
-        self._wrappers = Wrappers(self._keeper)
+        self._stager = Stager(self._control)
+        self._rollback_state = RollbackState(self._stager.wait, self._before_update)
+        self._wrappers = Wrappers(self._rollback_state)
         self._steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
         self._seed = torch.initial_seed()
         self._pristine = True
@@ -91,12 +86,12 @@ class Session:
         except BaseException as error:
             if not isinstance(error, Stop | JoinTimeout) and not _is_clean_exit(error):
                 self._send_last_pulse()
-                self._control.agent.leave(probe.describe(error))
+                self._control.agent.leave(heartbeat.describe(error))
             self._groups.in_step = _is_clean_exit(error)
             raise
         finally:
-            self._capturer.close()
-            self._keeper.release()
+            self._stager.close()
+            self._rollback_state.release()
             self._wrappers.unhook()
             self._groups.keep_until_exit()
 
@@ -140,25 +135,25 @@ class Session:
                 parked = self._judge(error, order)
 
     @contextlib.contextmanager
-    def _training(self, form: Form) -> Iterator[State]:
+    def _training(self, form: InitGroup) -> Iterator[State]:
         state, entered = self._enter(form)
         work: Any = dist.Work
         wait = work.wait
         work.wait = entered.pace.waiting(wait)
-        steps.current, probe.vitals.on_heartbeat = entered, entered.check_interruption
+        steps.current, heartbeat.vitals.on_heartbeat = entered, entered.check_interruption
         try:
             entered.begin(snapshot=form.snapshot_first)
             with torch_private.loaders_started_in(entered.starting_loader):
                 yield state
         finally:
             entered.active, work.wait = False, wait
-            steps.current = probe.vitals.on_heartbeat = None
+            steps.current = heartbeat.vitals.on_heartbeat = None
             entered.start_deferred_capture()
-            self._capturer.finish()
+            self._stager.finish()
 
-    def _enter(self, form: Form) -> tuple[State, steps.Steps]:
-        control, keeper = self._control, self._keeper
-        self._capturer.finish()
+    def _enter(self, form: InitGroup) -> tuple[State, steps.Steps]:
+        control, rollback_state = self._control, self._rollback_state
+        self._stager.finish()
         self._leave_group()
         if not self._solo:
             _renew_rank_variables(form)
@@ -174,50 +169,50 @@ class Session:
             )
         if not self._own_group:
             self._groups.form(control, form, self._options.backend, device)
-        whole, image = keeper.whole, keeper.image
+        whole, image = rollback_state.whole, rollback_state.image
         reported = (
             (image.metrics, image.recorded) if image and image.step == form.step else ({}, {})
         )
         del image
         if not whole:
-            keeper.spoil()
+            rollback_state.spoil()
         state = self._rebuild(self._build) if self._build is not None else self._state
         assert state is not None
-        holdings = holdings_of(state)
+        state_fields = holdings_of(state)
         if self._build is not None or not self._declared:
-            self._declare(holdings, form)
-        _drop_gradients(holdings)
-        keeper.roll_back(holdings, whole=whole)
+            self._declare(state_fields, form)
+        _drop_gradients(state_fields)
+        rollback_state.roll_back(state_fields, whole=whole)
         with _collector_paused():
-            restorer = Restorer(holdings, form, control, self._before_restore)
+            restorer = Restorer(state_fields, form, control, self._before_restore)
             seed = restorer.restore(self._seed, pristine=self._pristine or self._build is not None)
         entered = steps.Steps(
-            holdings,
+            state_fields,
             form,
-            holdings.device() if self._build else device,
+            state_fields.device() if self._build else device,
             control,
-            keeper,
-            self._capturer,
+            rollback_state,
+            self._stager,
             self._unheld,
             seed=seed,
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
         )
         entered.settle()
-        image = keeper.commit(holdings, form.step, form.rank)
-        image.metrics, image.recorded, keeper.unfinished = *reported, False
-        if reason := per_rank.refusal(holdings, image, resizable=form.resizable):
+        image = rollback_state.commit(state_fields, form.step, form.rank)
+        image.metrics, image.recorded, rollback_state.unfinished = *reported, False
+        if reason := per_rank.refusal(state_fields, image, resizable=form.resizable):
             raise StateError(reason)
-        holdings.step, holdings.steps = form.step, entered
+        state_fields.step, state_fields.steps = form.step, entered
         self._steps, self._seed, self._pristine = entered, seed, False
         control.agent.publish_step(form.step)
         restorer.await_all()
         return state, entered
 
     def _rebuild(self, build: Callable[[], State]) -> State:
-        had_state = self._keeper.image is not None
+        had_state = self._rollback_state.image is not None
         if self._is_divided() and not self._solo:  # It all comes back through a snapshot.
-            self._keeper.release()
+            self._rollback_state.release()
         self._state = None
         if had_state:
             gc.collect()  # Free the old model before the new one is allocated.
@@ -229,17 +224,21 @@ class Session:
         self._state = state
         return state
 
-    def _declare(self, holdings: Holdings, form: Form) -> None:
-        declarations.declare(holdings)
-        declarations.note_image(holdings, survey(holdings, 0, form.rank))
-        self._keeper.watch(holdings)
+    def _declare(self, state_fields: StateFields, form: InitGroup) -> None:
+        declarations.declare(state_fields)
+        declarations.note_image(state_fields, survey(state_fields, 0, form.rank))
+        self._rollback_state.watch(state_fields)
         self._declared = True
 
     def _is_divided(self) -> bool:
         if self._state is None:
             return False
-        holdings, image = holdings_of(self._state), self._keeper.image
-        return bool(holdings.differing) if image is None else per_rank.is_divided(holdings, image)
+        state_fields, image = holdings_of(self._state), self._rollback_state.image
+        return (
+            bool(state_fields.differing)
+            if image is None
+            else per_rank.is_divided(state_fields, image)
+        )
 
     def _leave_group(self) -> None:
         if not self._own_group:
@@ -248,16 +247,16 @@ class Session:
             self._groups.end()
 
     def _recommit(self, entered: steps.Steps, step: int) -> None:
-        self._keeper.commit(entered.holdings, step, entered.form.rank)
-        entered.holdings.step, self._keeper.unfinished = step, False
+        self._rollback_state.commit(entered.state_fields, step, entered.form.rank)
+        entered.state_fields.step, self._rollback_state.unfinished = step, False
 
-    def _judge(self, error: Exception, form: Form) -> Parked:
+    def _judge(self, error: Exception, form: InitGroup) -> Quiesced:
         """Parks for another try, or raises."""
         entered = self._steps if self._steps is not None and self._steps.form is form else None
-        stepped = entered is not None and entered.holdings.step > form.step
-        if stepped and not self._solo and probe.lost_peer(error):
+        stepped = entered is not None and entered.state_fields.step > form.step
+        if stepped and not self._solo and heartbeat.lost_peer(error):
             return self._parked("interrupted")  # The usual way. A traceback takes milliseconds.
-        options, raised = self._options, probe.describe(error)
+        options, raised = self._options, heartbeat.describe(error)
         if (
             type(error) is CheckpointError
             and entered is None
@@ -270,7 +269,7 @@ class Session:
             return self._parked("interrupted", raised)
         if raised.refusal or not isinstance(error, options.retry_on):
             raise error
-        step = entered.holdings.step if entered else form.step
+        step = entered.state_fields.step if entered else form.step
         # Steps that are made again after a fall-back do not break a run of failures.
         if step > self._failed_step:
             self._failures = 0
@@ -281,20 +280,22 @@ class Session:
             limit = f"Exceeded max number of recoverable failures: {options.max_failures}"
             raise RuntimeError(limit) from error
         if entered is not None and kept:
-            self._recommit(entered, step + self._keeper.in_step)
-        if self._solo and not (self._keeper.whole or self._pristine):
+            self._recommit(entered, step + self._rollback_state.in_step)
+        if self._solo and not (self._rollback_state.whole or self._pristine):
             raise error  # It struck between the optimizer's step and the next batch.
         traceback.print_exception(error)
         return self._parked("raised", raised, kept=kept)
 
-    def _parked(self, cause: Cause, error: Raised | None = None, *, kept: bool = False) -> Parked:
+    def _parked(
+        self, cause: Cause, error: ExceptionInfo | None = None, *, kept: bool = False
+    ) -> Quiesced:
         self._send_last_pulse()
-        holds = self._holds(cause, whole=self._keeper.whole)
+        holds = self._holds(cause, whole=self._rollback_state.whole)
         return msgspec.structs.replace(holds, kept=kept, error=error)
 
-    def _holds(self, cause: Cause, *, whole: bool) -> Parked:
-        entered, image = self._steps, self._keeper.image
-        return Parked(
+    def _holds(self, cause: Cause, *, whole: bool) -> Quiesced:
+        entered, image = self._steps, self._rollback_state.image
+        return Quiesced(
             cause,
             stamp=entered.stamp if entered and whole else None,
             pristine=self._pristine or self._build is not None,
@@ -308,11 +309,13 @@ class Session:
 
     def _send_last_pulse(self) -> None:
         if self._steps is not None and not self._solo:
-            last = Pulse(beats=probe.vitals.beats, waiting=True, saving_s=probe.vitals.saving_s)
+            last = Heartbeat(
+                beats=heartbeat.vitals.beats, waiting=True, saving_s=heartbeat.vitals.saving_s
+            )
             self._control.send(self._steps.enrich(last, last=True))
 
     def _before_restore(self) -> None:
-        self._keeper.spoil()
+        self._rollback_state.spoil()
         self._pristine = False
 
     def _before_update(self) -> None:
@@ -320,12 +323,18 @@ class Session:
             steps.current.start_deferred_capture()
             steps.current.settle()
 
-    def _serve(self, order: Capture | Offer) -> None:
-        if isinstance(order, Offer):
+    def _serve(self, order: StageSnapshot | QueryState) -> None:
+        if isinstance(order, QueryState):
             gpu.spare_graph_captures()
-            with self._keeper.lock:
-                self._control.send(Offered(self._holds("planned", whole=self._keeper.intact)))
-                if self._keeper.unfinished and self._keeper.intact and self._steps is not None:
+            with self._rollback_state.lock:
+                self._control.send(
+                    StateOffered(self._holds("planned", whole=self._rollback_state.intact))
+                )
+                if (
+                    self._rollback_state.unfinished
+                    and self._rollback_state.intact
+                    and self._steps is not None
+                ):
                     self._steps.warn(
                         f"saving step {self._steps.stamp.step} while the code after its commit"
                         " still runs. If the job is killed first, no resume runs the rest of it"
@@ -333,14 +342,14 @@ class Session:
         elif self._steps is not None:
             self._steps.on_capture_order(order)
 
-    def _on_differ(self, order: Differ) -> None:
+    def _on_differ(self, order: FieldsDiffer) -> None:
         entered, stamp = self._steps, order.stamp
         if entered is None or entered.form is not self._control.form:
             return
         if (entered.form.term, entered.form.generation) == (stamp.term, stamp.generation):
             entered.on_differ(order.fields)
 
-    def _enrich(self, pulse: Pulse) -> Pulse:
+    def _enrich(self, pulse: Heartbeat) -> Heartbeat:
         while signals.received:
             self._control.send(Signalled(signals.received.popleft()))
         self._groups.break_if_nccl_failed(self._control)
@@ -353,8 +362,8 @@ class Session:
     def _installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._wrappers.tracked())
-            stack.enter_context(self._unheld.watching(self._keeper.on_any_step))
-            stack.enter_context(torch_private.aliases_announced(self._keeper.expose))
+            stack.enter_context(self._unheld.watching(self._rollback_state.on_any_step))
+            stack.enter_context(torch_private.aliases_announced(self._rollback_state.expose))
             if not self._own_group:
                 work: Any = dist.Work
                 stack.callback(setattr, work, "wait", work.wait)
@@ -366,17 +375,17 @@ class Session:
                 )
             if not self._solo:
                 stack.enter_context(signals.noted())
-                probe.vitals.enrich = self._enrich
-                stack.callback(setattr, probe.vitals, "enrich", None)
+                heartbeat.vitals.enrich = self._enrich
+                stack.callback(setattr, heartbeat.vitals, "enrich", None)
             elif "GLOO_SOCKET_IFNAME" not in os.environ:
                 # A job that this process starts later would be held to loopback.
                 stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
             yield
 
 
-def _drop_gradients(holdings: Holdings) -> None:
+def _drop_gradients(state_fields: StateFields) -> None:
     """Those that a later step adds to are in the commit."""
-    for value in holdings.values.values():
+    for value in state_fields.values.values():
         for parameter in fields.parameters(value, fields.kind_of(value)):
             parameter.grad = None
 
@@ -393,7 +402,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _renew_rank_variables(form: Form) -> None:
+def _renew_rank_variables(form: InitGroup) -> None:
     """All but ``LOCAL_RANK``, which names the worker's GPU."""
     variables = {
         "RANK": form.rank,

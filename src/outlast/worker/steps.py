@@ -12,41 +12,35 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from outlast.core.messages import (
-    Capture,
-    Captured,
-    Form,
-    Pulse,
-    Refused,
-    Revised,
+from outlast.drill.hooks import tracing
+from outlast.drill.hooks.fingerprints import fingerprint
+from outlast.errors import Regroup, StateError, UsageError
+from outlast.protocol.messages import (
+    Heartbeat,
+    InitGroup,
+    SnapshotStaged,
+    StageSnapshot,
+    StateRefused,
+    StateRevised,
     Stepped,
     Warn,
 )
-from outlast.core.values import Stamp
-from outlast.errors import Regroup, StateError, UsageError
-from outlast.worker import (
-    declarations,
-    fields,
-    gpu,
-    objects,
-    per_rank,
-    reporting,
-    seeding,
-    torch_private,
-    tracing,
-    trailing,
-)
-from outlast.worker.capture import Capturer, Need
+from outlast.protocol.values import StateVersion
+from outlast.worker.checks import declarations, post_commit
+from outlast.worker.checks.digest_log import DigestLog
+from outlast.worker.checks.unheld import Unheld
+from outlast.worker.comm import gpu, torch_private
 from outlast.worker.control import Control
-from outlast.worker.digest_log import DigestLog
-from outlast.worker.fingerprints import fingerprint
-from outlast.worker.image import Image
-from outlast.worker.keeper import Keeper
-from outlast.worker.pace import Pace
-from outlast.worker.probe import vitals
-from outlast.worker.state import Holdings
-from outlast.worker.survey import survey
-from outlast.worker.unheld import Unheld
+from outlast.worker.data import seeding
+from outlast.worker.heartbeat import vitals
+from outlast.worker.snapshot.staging import Need, Stager
+from outlast.worker.state import fields, objects, per_rank
+from outlast.worker.state.container import StateFields
+from outlast.worker.state.flat_state import FlatState
+from outlast.worker.state.flattening import survey
+from outlast.worker.state.rollback import RollbackState
+from outlast.worker.telemetry.metrics import Reading, Recorded, as_number, freeze
+from outlast.worker.telemetry.step_timer import StepTimer
 
 current: "Steps | None" = None  # While an @elastic function runs.
 
@@ -54,37 +48,37 @@ current: "Steps | None" = None  # While an @elastic function runs.
 class Steps:
     def __init__(
         self,
-        holdings: Holdings,
-        form: Form,
+        state_fields: StateFields,
+        form: InitGroup,
         device: torch.device,
         control: Control,
-        keeper: Keeper,
-        capturer: Capturer,
+        rollback_state: RollbackState,
+        stager: Stager,
         unheld: Unheld,
         *,
         seed: int,
         wait_for_all: bool,
         has_lost_a_peer: Callable[[], bool],
     ) -> None:
-        self.holdings = holdings
+        self.state_fields = state_fields
         self.form = form
         self.device = device
-        self.pace = Pace(device)
+        self.pace = StepTimer(device)
         self.active = False
         self.data_loops = 0
         self.uses_data = False
         self.revised = False  # The commit has been amended since any copy of it was made.
         self.reweighted = False  # The last amendment changed weights.
         self.leaving = False  # All ranks park at this boundary, or the script asked to regroup.
-        self.recorded: reporting.Recorded = {}
+        self.recorded: Recorded = {}
         self._control = control
-        self._keeper = keeper
-        self._capturer = capturer
+        self._rollback_state = rollback_state
+        self._stager = stager
         self._unheld = unheld
         self._loaders = 0  # Those started in this step.
-        self._digests = DigestLog(holdings, form, control.agent)
+        self._digests = DigestLog(state_fields, form, control.agent)
         self._saved_early = False  # This step was saved before the code after its commit ran.
-        self._revision: Capture | None = None  # It waits for that code.
+        self._revision: StageSnapshot | None = None  # It waits for that code.
         self._seed = seed
         self._wait_for_all = wait_for_all
         self._has_lost_a_peer = has_lost_a_peer
@@ -94,13 +88,13 @@ class Steps:
         self._deferred: Need | None = None
         self._given_rate: float | EllipsisType | None = ...
         self._rate: float | None = None
-        self._unreported: deque[tuple[int, reporting.Reading]] = deque()
+        self._unreported: deque[tuple[int, Reading]] = deque()
         self._reporting = threading.Lock()
 
     @property
-    def stamp(self) -> Stamp:
-        image = self._keeper.image
-        return Stamp(self.form.term, self.form.generation, image.step if image else 0)
+    def stamp(self) -> StateVersion:
+        image = self._rollback_state.image
+        return StateVersion(self.form.term, self.form.generation, image.step if image else 0)
 
     @property
     def relative_rate(self) -> float | None:
@@ -125,33 +119,37 @@ class Steps:
         regroup: bool,
     ) -> bool:
         form, control = self.form, self._control
-        trailing.forget()
-        given = {} if metrics is None else reporting.freeze(metrics)
+        post_commit.forget()
+        given = {} if metrics is None else freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
         self.start_deferred_capture()
-        self.settle(surely=not self._keeper.stepped)
+        self.settle(surely=not self._rollback_state.stepped)
         self.pace.end_step()
-        self.holdings.unapplied.clear()
-        for attributes in self.holdings.attributes() if regroup else ():
+        self.state_fields.unapplied.clear()
+        for attributes in self.state_fields.attributes() if regroup else ():
             attributes.wrapped = None  # The script asks for a wrapper of the model as it is now.
-        with self._keeper.lock:  # A reminder must not see the one step counted and not the other.
-            step = self.holdings.step + 1
-            image = self._keeper.commit(self.holdings, step, form.rank, saved=checkpoint)
+        with (
+            self._rollback_state.lock
+        ):  # A reminder must not see the one step counted and not the other.
+            step = self.state_fields.step + 1
+            image = self._rollback_state.commit(
+                self.state_fields, step, form.rank, saved=checkpoint
+            )
             image.metrics, image.recorded, self.recorded = given, self.recorded, {}
-            self.holdings.step = step
-            self._keeper.in_step = self.revised = self._saved_early = False
-            self._keeper.unfinished = False
+            self.state_fields.step = step
+            self._rollback_state.in_step = self.revised = self._saved_early = False
+            self._rollback_state.unfinished = False
             if self.data_loops:
-                self._keeper.await_rest_of_step(self.holdings)
+                self._rollback_state.await_rest_of_step(self.state_fields)
         self._refuse_the_unrestorable(image)
         control.agent.publish_step(step)
         purposes = control.pass_boundary()
-        reading = reporting.Reading(image.recorded, given if form.rank == 0 else {})
+        reading = Reading(image.recorded, given if form.rank == 0 else {})
         self._unreported.append((step, reading))
         if step == form.step + 1:
             control.send(Stepped(form.generation, step))
-            self._capturer.prepare(
-                image, form.world_size, per_rank.own_fields(self.holdings, image)
+            self._stager.prepare(
+                image, form.world_size, per_rank.own_fields(self.state_fields, image)
             )
         self.leaving |= regroup or "park" in purposes
         if self._tracer is not None:
@@ -164,31 +162,33 @@ class Steps:
             self._deferred = "snapshot"
         durable = self._checkpoint() if checkpoint else True
         if not self.data_loops:
-            if (self.leaving or self._deferred) and self._keeper.lacks_gradients:
+            if (self.leaving or self._deferred) and self._rollback_state.lacks_gradients:
                 self.amend()
             self._go_on(more=True)
             if step.bit_count() == 1:
-                trailing.watch(self._keeper, self.holdings)
+                post_commit.watch(self._rollback_state, self.state_fields)
         return durable
 
     def between_steps(self, *, more: bool) -> None:
         """The code after a commit has run. If ``more`` steps follow, here is where to leave."""
-        keeper = self._keeper
-        trailing.forget()
-        if not keeper.in_step:  # That code is not run again, so what it did belongs to the commit.
+        rollback_state = self._rollback_state
+        post_commit.forget()
+        if (
+            not rollback_state.in_step
+        ):  # That code is not run again, so what it did belongs to the commit.
             changed = False
             collectives = torch_private.collectives() != self._settled
             if (
                 self.leaving
                 or self._deferred
-                or keeper.may_have_changed(self.holdings, by_collectives=collectives)
+                or rollback_state.may_have_changed(self.state_fields, by_collectives=collectives)
             ):
                 changed = self.amend()
-                keeper.trust()
+                rollback_state.trust()
             if self._saved_early:
                 self._control.forget_saved(self.stamp)
-            with keeper.lock:
-                keeper.unfinished = False
+            with rollback_state.lock:
+                rollback_state.unfinished = False
                 revision, self._revision = self._revision, None
             if revision is not None:
                 self.on_capture_order(revision)
@@ -198,7 +198,7 @@ class Steps:
         self._go_on(more=more)
 
     def _go_on(self, *, more: bool) -> None:
-        if (image := self._keeper.image) is not None:
+        if (image := self._rollback_state.image) is not None:
             self._digests.add(image)
         self.start_deferred_capture()
         if more and (self.leaving or self._control.interrupted):
@@ -210,30 +210,32 @@ class Steps:
         """Returns whether anything has changed since the commit."""
         self.settle()
         saved = self.leaving or self._deferred is not None or not self.active
-        changed, reweighted = self._keeper.amend(self.holdings, saved=saved)
+        changed, reweighted = self._rollback_state.amend(self.state_fields, saved=saved)
         self.reweighted = reweighted or (self.reweighted and self.revised)
         self.revised |= changed
         return changed
 
     def finish(self) -> None:
         """Takes the state as the function left it, unless it walked out of a step it had begun."""
-        keeper = self._keeper
+        rollback_state = self._rollback_state
         self.settle()
-        if self.uses_data and keeper.in_step and keeper.intact:
+        if self.uses_data and rollback_state.in_step and rollback_state.intact:
             return
-        for attributes in self.holdings.attributes():
+        for attributes in self.state_fields.attributes():
             attributes.held = True  # A reopened run goes on from the end of the loop.
         self.active = False
         try:
-            declarations.check_kinds(self.holdings)
-            declarations.check_structure(self.holdings, survey(self.holdings, 0, 0, keeper.image))
+            declarations.check_kinds(self.state_fields)
+            declarations.check_structure(
+                self.state_fields, survey(self.state_fields, 0, 0, rollback_state.image)
+            )
         except StateError as error:  # The function has merged adapters, say, to export the model.
-            self.holdings.exported = True
+            self.state_fields.exported = True
             why = str(error).partition(". ")[0]
             self.warn(f"the last checkpoint can be read, but not trained on: {why}")
-        if self.amend() and keeper.image is not None:
-            keeper.image.compared = False
-        keeper.unfinished = False
+        if self.amend() and rollback_state.image is not None:
+            rollback_state.image.compared = False
+        rollback_state.unfinished = False
 
     @contextlib.contextmanager
     def starting_loader(self) -> Iterator[None]:
@@ -242,7 +244,7 @@ class Steps:
         self._loaders += 1
         with seeding.host_state_kept():
             seeding.seed_host(
-                self._seed, self.holdings.step, self.form.rank, "loader", self._loaders
+                self._seed, self.state_fields.step, self.form.rank, "loader", self._loaders
             )
             yield
 
@@ -251,11 +253,11 @@ class Steps:
 
     def on_differ(self, names: list[str]) -> None:
         """From another thread."""
-        if (image := self._keeper.image) is None:
+        if (image := self._rollback_state.image) is None:
             return
-        news = per_rank.notice(self.holdings, image, names)
-        if reason := per_rank.refusal(self.holdings, image, resizable=self.form.resizable):
-            self._control.send(Refused(reason))
+        news = per_rank.notice(self.state_fields, image, names)
+        if reason := per_rank.refusal(self.state_fields, image, resizable=self.form.resizable):
+            self._control.send(StateRefused(reason))
         elif news and self.form.rank == 0:
             self.warn(per_rank.news_of(news))
 
@@ -286,32 +288,32 @@ class Steps:
             raise Regroup
         self._settled = entered
 
-    def on_capture_order(self, order: Capture) -> None:
+    def on_capture_order(self, order: StageSnapshot) -> None:
         """From another thread."""
         gpu.spare_graph_captures()
-        with self._keeper.lock:
-            if self._capturer.last == order.stamp:
+        with self._rollback_state.lock:
+            if self._stager.last == order.stamp:
                 return
-            image = self._keeper.image
-            if self.stamp != order.stamp.state or image is None or not self._keeper.intact:
+            image = self._rollback_state.image
+            if self.stamp != order.stamp.state or image is None or not self._rollback_state.intact:
                 if order.stamp.copy or not self._control.plan(order.stamp.step, "checkpoint"):
                     self._decline(order, "had gone on; pass checkpoint=True on every rank")
-            elif order.revision and self._keeper.unfinished:
+            elif order.revision and self._rollback_state.unfinished:
                 self._revision = order
             elif (
-                own := per_rank.own_fields(self.holdings, image)
+                own := per_rank.own_fields(self.state_fields, image)
             ) and order.parts < self.form.world_size:
                 self._decline(order, f"has its own {min(own)}, and another rank's is lost")
             else:
                 self._deferred = None
-                self._saved_early |= self._keeper.unfinished and not order.stamp.copy
-                self._capturer.start(self._keeper, self._seed, order, "must", own)
+                self._saved_early |= self._rollback_state.unfinished and not order.stamp.copy
+                self._stager.start(self._rollback_state, self._seed, order, "must", own)
 
-    def _decline(self, order: Capture, why: str) -> None:
+    def _decline(self, order: StageSnapshot, why: str) -> None:
         problem = f"rank {self.form.rank} {why}"
-        self._control.send(Captured(order.stamp, order.part, order.durable, problem))
+        self._control.send(SnapshotStaged(order.stamp, order.part, order.durable, problem))
 
-    def enrich(self, pulse: Pulse, *, last: bool = False) -> Pulse:
+    def enrich(self, pulse: Heartbeat, *, last: bool = False) -> Heartbeat:
         """From another thread. Only the ``last`` waits for a GPU: silence is taken for a hang."""
         steps, digests = [], []
         # A broken CUDA context is for the training thread to report.
@@ -323,23 +325,23 @@ class Steps:
             digests = self._digests.take(last=last)
         return msgspec.structs.replace(
             pulse,
-            step=self.holdings.step,
+            step=self.state_fields.step,
             generation=self.form.generation,
             rate=self._rate if isinstance(self._given_rate, EllipsisType) else self._given_rate,
             recorded=steps,
             digests=digests,
         )
 
-    def _refuse_the_unrestorable(self, image: Image) -> None:
-        holdings = self.holdings
-        self._unheld.check(holdings, image)
+    def _refuse_the_unrestorable(self, image: FlatState) -> None:
+        state_fields = self.state_fields
+        self._unheld.check(state_fields, image)
         if image.step.bit_count() == 1:
-            for name, declared in holdings.declared.items():
-                objects.rehearse(name, holdings.values[name], declared.blank, declared.settings)
+            for name, declared in state_fields.declared.items():
+                objects.rehearse(name, state_fields.values[name], declared.blank, declared.settings)
 
     def _save_again(self) -> None:
         # A peer that has gone on waits for us on its GPU, where nothing can be read meanwhile.
-        self._control.send(Revised(self.stamp, waits=not self._nccl))
+        self._control.send(StateRevised(self.stamp, waits=not self._nccl))
         if self._nccl:
             return
         with vitals.saving():
@@ -347,17 +349,17 @@ class Steps:
                 raise Regroup
 
     def _begin_step(self) -> None:
-        self._keeper.in_step, self._loaders = True, 0
+        self._rollback_state.in_step, self._loaders = True, 0
         if not self.data_loops:
-            seeding.seed_step(self._seed, self.holdings.step, self.form.rank)
+            seeding.seed_step(self._seed, self.state_fields.step, self.form.rank)
         self.pace.begin_step()
 
     def _trace(self, tracer: tracing.Tracer, step: int) -> None:
         rank, prints = self.form.rank, {}
-        for name, value in self.holdings.values.items():
+        for name, value in self.state_fields.values.items():
             kind = fields.kind_of(value)
             state = fields.read(name, value, kind)
-            if kind == "module" and rank and name not in self.holdings.per_rank:
+            if kind == "module" and rank and name not in self.state_fields.per_rank:
                 # Rank 0's buffers win, so this rank's may well differ after a failure.
                 state = {key: t for key, t in state.items() if isinstance(t, torch.nn.Parameter)}
             prints[name] = fingerprint(state, rank=rank)
@@ -374,14 +376,14 @@ class Steps:
         return saved.problem is None
 
     def _capture(self, need: Need) -> None:
-        form, keeper = self.form, self._keeper
-        with keeper.lock:
-            if self._capturer.last != self.stamp and keeper.image is not None:
-                declarations.check_structure(self.holdings, keeper.image)
+        form, rollback_state = self.form, self._rollback_state
+        with rollback_state.lock:
+            if self._stager.last != self.stamp and rollback_state.image is not None:
+                declarations.check_structure(self.state_fields, rollback_state.image)
                 durable, self.revised = need != "snapshot", False
-                order = Capture(self.stamp, form.rank, form.world_size, durable)
-                own = per_rank.own_fields(self.holdings, keeper.image)
-                self._capturer.start(keeper, self._seed, order, need, own)
+                order = StageSnapshot(self.stamp, form.rank, form.world_size, durable)
+                own = per_rank.own_fields(self.state_fields, rollback_state.image)
+                self._stager.start(rollback_state, self._seed, order, need, own)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:
@@ -389,7 +391,7 @@ def _is_multiple(step: int, every: int | None) -> bool:
 
 
 def _checked_rate(rate: Any) -> float:
-    number = float(reporting.number("rate", rate))
+    number = float(as_number("rate", rate))
     if not 0 <= number < math.inf:
         raise UsageError(f"rate must be a finite number that is not negative, and is {number}")
     return number

@@ -15,19 +15,19 @@ import msgspec
 import ray
 import ray.util.client
 
-from outlast.agent import voice
-from outlast.coordinator.handshake import TOKEN_VARIABLE
-from outlast.coordinator.network import Endpoint
-from outlast.core.messages import Dismiss
-from outlast.core.policy import spent
-from outlast.core.values import ExitCode
+from outlast.agent.logs import logger
+from outlast.core.failures.policy import spent
 from outlast.errors import JoinTimeout, UsageError, describe
-from outlast.train import engines
-from outlast.train.agents import Outcome
+from outlast.net.endpoints import Endpoint
+from outlast.net.handshake import TOKEN_VARIABLE
+from outlast.protocol.messages import Dismiss
+from outlast.protocol.values import ExitCode
 from outlast.train.configs import FailureConfig, ScalingConfig
+from outlast.train.launch import engines
+from outlast.train.launch.agent_process import AgentResult
+from outlast.train.launch.payloads import Assignment, Work
 from outlast.train.on_ray import link, placement
-from outlast.train.on_ray.fleet import Fleet, Gone, Member
-from outlast.train.parcels import Assignment, Work
+from outlast.train.on_ray.actor_pool import ActorPool, LostActor, PoolActor
 
 _LOOK_S = 0.25
 _LOOK_FOR_MORE_S = 2.0  # While the job has its minimum.
@@ -37,7 +37,7 @@ _THREADS = "OMP_NUM_THREADS"
 
 
 @dataclass(frozen=True)
-class Order:
+class ResourceRequest:
     scaling: ScalingConfig
     failures: FailureConfig
     run_dir: str
@@ -48,20 +48,20 @@ class Order:
 
 @dataclass
 class _Round:
-    host: Member
+    host: PoolActor
     flags: list[str]
     restarts: int | None = None  # The most that a member has told of.
-    stopped: set[Member] = field(default_factory=set)
+    stopped: set[PoolActor] = field(default_factory=set)
 
 
-def run(order: Order) -> list[Outcome]:
+def run(order: ResourceRequest) -> list[AgentResult]:
     _connect()
     engine = _Engine(order)
     try:
         with engines.on_sigterm(engine.stop), contextlib.closing(engine.fleet):
             return engine.run()
     finally:
-        voice.drain()
+        logger.drain()
 
 
 def _connect() -> None:
@@ -81,7 +81,7 @@ def _connect() -> None:
 
 
 class _Engine:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: ResourceRequest) -> None:
         self._order = order
         self._least, self._most = order.scaling.min_workers, order.scaling.max_workers
         self._needs = placement.needs_of(order.scaling)
@@ -90,7 +90,7 @@ class _Engine:
         threads = {} if _THREADS in jobs else {_THREADS: str(int(self._needs.get("CPU", 1)) or 1)}
         given = order.assignment.environment
         self._environment = threads | given | {TOKEN_VARIABLE: secrets.token_hex(32)}
-        self.fleet = Fleet(self._needs, order.run_dir, order.work, order.loans.handles, given)
+        self.fleet = ActorPool(self._needs, order.run_dir, order.work, order.loans.handles, given)
         self._round: _Round | None = None
         self._failures = 0  # In the rounds that are over.
         self._has_begun = False
@@ -105,7 +105,7 @@ class _Engine:
     def stop(self) -> None:
         self._stopping = True
 
-    def run(self) -> list[Outcome]:
+    def run(self) -> list[AgentResult]:
         while True:
             ending = self._pass_on_stop() if self._stopping else self._staff()
             if ending is not None:
@@ -119,7 +119,7 @@ class _Engine:
                     return [ending]
             self._note_progress()
 
-    def _pass_on_stop(self) -> Outcome | None:
+    def _pass_on_stop(self) -> AgentResult | None:
         if self._round is None:
             return _ending(ExitCode.STOPPED, "stopped on request")
         for member in {m for m in self.fleet.members if m.assignment} - self._round.stopped:
@@ -127,7 +127,7 @@ class _Engine:
             member.actor.stop.remote()
         return None
 
-    def _staff(self) -> Outcome | None:
+    def _staff(self) -> AgentResult | None:
         fleet, timeout_s = self.fleet, self._order.failures.join_timeout_s
         if self._round is None and fleet.settled:
             if fleet.workers >= self._least:
@@ -170,7 +170,7 @@ class _Engine:
             self._told = True
             _say(f"waiting up to {self._order.failures.join_timeout_s:g} s for {self._lack}")
 
-    def _new_round(self, host: Member) -> _Round:
+    def _new_round(self, host: PoolActor) -> _Round:
         assert host.port is not None
         limit = self._order.failures.max_failures
         flags = {
@@ -184,7 +184,7 @@ class _Engine:
         } | ({"max-restarts": limit - self._failures} if limit >= 0 else {})
         return _Round(host, [f"--{flag}={value}" for flag, value in flags.items()])
 
-    def _assignment(self, round_: _Round, member: Member) -> Assignment:
+    def _assignment(self, round_: _Round, member: PoolActor) -> Assignment:
         """A newcomer must not lead: only those who were there know that a failure is to count."""
         assignment = self._order.assignment
         flags = [
@@ -200,7 +200,7 @@ class _Engine:
             max_workers=self._most,
         )
 
-    def _note_progress(self, *gone: Member) -> None:
+    def _note_progress(self, *gone: PoolActor) -> None:
         told = [m.restarts for m in (*self.fleet.members, *gone) if m.restarts is not None]
         if self._round is not None and told:
             self._round.restarts = max(self._round.restarts or 0, *told)
@@ -211,18 +211,18 @@ class _Engine:
         refused = dismiss.code != ExitCode.STOPPED and not (self._has_begun or self._stopping)
         return _is_final(dismiss) or refused
 
-    def _explained(self, outcome: Outcome) -> Outcome:
+    def _explained(self, outcome: AgentResult) -> AgentResult:
         text = outcome.dismiss.text
         if text.startswith("JoinTimeout") and self._short_since:
             text += f"\n  There was no {self._lack}{self._last_loss}"
         elif self._failures and outcome.dismiss.code == ExitCode.FAILED:
             limit = self._order.failures.max_failures  # The round knows only what was left of it.
             text = text.replace(spent(limit - self._failures), spent(limit))
-        return Outcome(
+        return AgentResult(
             msgspec.structs.replace(outcome.dismiss, text=text), outcome.thrown, outcome.value
         )
 
-    def _on_gone(self, gone: Gone) -> Outcome | None:
+    def _on_gone(self, gone: LostActor) -> AgentResult | None:
         node, round_ = f"the Ray node at {gone.member.room.address}", self._round
         if gone.unfit and not self._has_begun:
             raise UsageError(f"{node} cannot take part: {gone.why}")
@@ -250,13 +250,13 @@ def _is_final(dismiss: Dismiss) -> bool:
     return dismiss.whole_job or dismiss.code == ExitCode.FINISHED
 
 
-def _ending(code: ExitCode, text: str) -> Outcome:
-    return Outcome(Dismiss(code, text), [], b"")
+def _ending(code: ExitCode, text: str) -> AgentResult:
+    return AgentResult(Dismiss(code, text), [], b"")
 
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):
         if sys.stderr is sys.__stderr__:
-            voice.say(text)
+            logger.say(text)
         else:  # A notebook shows only what goes this way.
             print(f"outlast: {text}", file=sys.stderr, flush=True)

@@ -12,7 +12,7 @@ import ray
 from ray.actor import ActorHandle
 
 if TYPE_CHECKING:
-    from outlast.train.parcels import RayAccess
+    from outlast.train.launch.payloads import RayAccess
 
 _joined: list["RayAccess"] = []
 

@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import msgspec
 import ray
 
-from outlast.checkpoints.storage import open_storage
-from outlast.coordinator.network import reserve_port
-from outlast.core.messages import Dismiss
-from outlast.core.values import ExitCode
 from outlast.errors import UsageError, describe
-from outlast.train.agents import AgentProcess, Outcome
-from outlast.train.parcels import Assignment, Began, RayAccess, Work
+from outlast.net.endpoints import reserve_port
+from outlast.protocol.messages import Dismiss
+from outlast.protocol.values import ExitCode
+from outlast.storage.base import open_storage
+from outlast.train.launch.agent_process import AgentProcess, AgentResult
+from outlast.train.launch.payloads import Assignment, Began, RayAccess, Work
 
 _LOOK_S = 0.05
 _STORAGE_LAG_S = 3.0
@@ -29,10 +29,10 @@ _STORAGE_LAG_S = 3.0
 @dataclass(frozen=True)
 class Progress:
     restarts: int | None = None  # When its workers last began; None if they never have.
-    outcome: Outcome | None = None
+    outcome: AgentResult | None = None
 
 
-class Node:
+class NodeActor:
     def __init__(self, name: str, work: Work, handles: list[object]) -> None:
         self._name = name
         self._work = work
@@ -80,7 +80,7 @@ class Node:
     def stop(self) -> None:
         self._stopping = True
 
-    def finish(self, patience_s: float) -> Outcome | None:
+    def finish(self, patience_s: float) -> AgentResult | None:
         """Leaves no process. An agent that has had workers gets time to end by itself."""
         with self._changed:
             if self._progress.restarts is not None:
@@ -127,5 +127,5 @@ class Node:
             self._changed.notify_all()
 
 
-def _failed(text: str) -> Outcome:
-    return Outcome(Dismiss(ExitCode.FAILED, text), [], b"")
+def _failed(text: str) -> AgentResult:
+    return AgentResult(Dismiss(ExitCode.FAILED, text), [], b"")

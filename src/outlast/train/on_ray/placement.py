@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from outlast.core.blame import count
+from outlast.core.failures.root_cause import count
 from outlast.train.configs import ScalingConfig
 
 Resources = dict[str, float]

@@ -1,0 +1,206 @@
+"""Gets this node a link to the coordinator: by finding it, or by becoming it."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from outlast.coordinator.election.leader import Election, LeaderView, Over, RendezvousConfig
+from outlast.coordinator.server import Coordinator
+from outlast.errors import UsageError, describe
+from outlast.net import endpoints, handshake
+from outlast.net.endpoints import Endpoint, Listener, PortTaken
+from outlast.net.links import Link, SocketLink
+from outlast.protocol.addresses import is_loopback
+from outlast.protocol.framing import WireError
+from outlast.protocol.messages import AgentCommand
+from outlast.protocol.values import ExitCode, Settings
+from outlast.system.executor import SerialExecutor
+
+T = TypeVar("T")
+
+# An agent gives up on a silent coordinator before that gives up on it, so that the workers on the
+# cut-off side have stopped by the time the others go on.
+SILENCE_SHARE = 0.8
+_QUIET_S = 2.0  # A wait shorter than this is not worth a line.
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    link: Link
+    address: str  # Ours.
+    via: str = ""
+
+
+class CoordinatorClient:
+    def __init__(
+        self,
+        rendezvous: RendezvousConfig,
+        settings: Settings,
+        node: str,
+        say: Callable[[str], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._rendezvous = rendezvous
+        self._settings = settings
+        self._node = node
+        self._say = say
+        self._token = handshake.find_token() if rendezvous.endpoint else b""
+        self._executor = SerialExecutor("outlast-election")
+        self._last: Endpoint | None = None
+        self._problem = f"{rendezvous.endpoint}: no answer" if rendezvous.endpoint else ""
+        self.address = rendezvous.local_address
+        self.election = Election(rendezvous, settings, node)
+        self.coordinator: Coordinator | None = None
+
+    async def connect(self) -> Connection | Over:
+        if self.coordinator is not None:
+            await self.coordinator.closed.wait()
+            self.coordinator = None
+        election, began, told = self.election, self._loop.time(), False
+        replaced = self._rendezvous.replaced
+        orphaned = election.has_served and not election.can_replace_leader and not replaced
+        limit_s = self._settings.node_timeout_s if orphaned else self._settings.join_timeout_s
+        try:
+            async with asyncio.timeout(limit_s if self._rendezvous.endpoint or replaced else None):
+                while (outcome := await self._try()) is None:
+                    waited_s = self._loop.time() - began
+                    if waited_s > _QUIET_S and not told:
+                        self._say(f"waiting for the coordinator: {self._problem}")
+                        told = True
+                    await asyncio.sleep(
+                        min(0.02 + waited_s / 10, 1, self._settings.node_timeout_s / 8)
+                    )
+                return outcome
+        except TimeoutError:
+            if orphaned:
+                text = (
+                    "the coordinator is gone, and no other node can take over: they share no run"
+                    " folder. Give them a --run-dir on shared storage, or use --rdzv-backend etcd."
+                )
+            else:
+                text = f"JoinTimeout after {limit_s:g} s: found no coordinator: {self._problem}"
+            return Over(ExitCode.FAILED, text)
+
+    async def _try(self) -> Connection | Over | None:
+        rendezvous, election = self._rendezvous, self.election
+        try:
+            view: LeaderView = await self._executor.run(election.look)
+            if view.over is not None:
+                return view.over
+            self._problem = view.waiting_for or self._problem
+            if view.leader is not None:
+                return await self._dial(Endpoint(view.leader.address, view.leader.port))
+            if view.vacant and (connection := await self._stand()):
+                return connection
+        except OSError as error:
+            # A replacement cannot tell a mistake from a hiccup, and exit 2 would end its peers too.
+            if not (election.has_served or rendezvous.etcd or rendezvous.replaced):
+                raise UsageError(f"--run-dir: cannot use {describe(error)}") from None
+            self._problem = describe(error)
+            return None
+        endpoint = self._last or (None if rendezvous.etcd else rendezvous.endpoint)
+        leaderless = election.has_served and election.can_replace_leader
+        return (
+            None
+            if endpoint is None or leaderless or view.waiting_for
+            else await self._dial(endpoint)
+        )
+
+    async def _dial(self, endpoint: Endpoint) -> Connection | None:
+        link = None
+        try:
+            patience_s = min(self._settings.node_timeout_s, 10)
+            async with asyncio.timeout(patience_s / 3 if self.election.has_served else patience_s):
+                _, link = await self._loop.create_connection(
+                    lambda: SocketLink(handshake.COORDINATOR_GREETINGS),
+                    endpoint.host,
+                    endpoint.port,
+                )
+                welcome = await handshake.introduce(link, self._token, self._node, self._settings)
+            link.trust(AgentCommand, self._settings.node_timeout_s * SILENCE_SHARE)
+            await self._executor.run(lambda: self.election.follow(welcome))
+        except BaseException as error:
+            if link is not None:
+                link.abort()
+            if isinstance(error, WireError):
+                raise UsageError(
+                    f"{self._rendezvous.flag}: what listens at {endpoint} is not Outlast"
+                ) from None
+            if not isinstance(error, OSError | UnicodeError):
+                raise
+            self._problem = f"{endpoint}: {_why(error)}"
+            return None
+        self._last = endpoint
+        self.address = self._rendezvous.local_address or link.local_address
+        return Connection(link, self.address, link.remote_address)
+
+    async def _stand(self) -> Connection | None:
+        listener, advertised = None, ""
+        if self._rendezvous.endpoint is not None:
+            opened = await self._executor.run(self._listen)
+            if opened is None:
+                return None
+            listener, advertised = opened
+        try:
+            port = listener.port if listener else 0
+            succession = await self._executor.run(lambda: self.election.stand(advertised, port))
+            if succession is None:
+                return None
+            coordinator = self.coordinator = Coordinator(
+                self.election, self._settings, self._node, self._say, self._rendezvous.scheduler
+            )
+            try:
+                link = await coordinator.open(succession, listener, self._token)
+            except BaseException:
+                coordinator.close(None)
+                raise
+            listener = None
+        finally:
+            if listener is not None:
+                listener.close()
+        return Connection(link, self.address or "127.0.0.1")
+
+    def _listen(self) -> tuple[Listener, str] | None:
+        """Returns None if this node is not to lead now. Blocks."""
+        rendezvous, endpoint = self._rendezvous, self._rendezvous.endpoint
+        assert endpoint is not None
+        first = not self.election.has_served
+        if rendezvous.etcd:
+            self.address = self.address or endpoints.address_towards(endpoint)
+        elif not first or rendezvous.node_rank in (None, 0):
+            own = endpoints.own_address(endpoint.host)
+            # Node 0, or one marked as the host, may be behind a name that it cannot resolve itself.
+            told = rendezvous.is_host or rendezvous.node_rank == 0
+            if (own is not None and rendezvous.is_host is not False) or (told and first):
+                try:
+                    listener = Listener(
+                        own or "" if is_loopback(endpoint.host) else "", endpoint.port
+                    )
+                except PortTaken as taken:
+                    if first and not taken.by_outlast:
+                        raise UsageError(
+                            f"{rendezvous.flag}: port {endpoint.port} is in use"
+                        ) from None
+                except OSError as error:
+                    raise UsageError(f"{rendezvous.flag}: {endpoint}: {error.strerror}") from None
+                else:
+                    self.address = self.address or own or _by_hostname()
+                    literal = own is not None and not is_loopback(own)
+                    return listener, own if own and literal else endpoint.host
+        if self.address is None or (first and not rendezvous.etcd):
+            return None
+        return Listener(self.address if is_loopback(self.address) else "", 0), self.address
+
+
+def _by_hostname() -> str:
+    return endpoints.own_address(socket.gethostname()) or "127.0.0.1"
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer"
+    if isinstance(error, ConnectionRefusedError):
+        return "nothing listens there"
+    return describe(error) if isinstance(error, OSError) else str(error)

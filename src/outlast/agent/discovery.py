@@ -1,0 +1,52 @@
+"""How an agent shows itself to commands on its machine: by a file that only it has open.
+
+The file is in memory and has no path, so it goes with the agent however that ends.
+"""
+
+import contextlib
+import os
+
+import msgspec
+
+from outlast.protocol.values import Value
+from outlast.system.processes import Process
+
+_NAME = "outlast-agent"
+
+
+class DiscoveryRecord(Value):
+    run_dir: str = ""  # As the agent sees it; empty until it has joined its job.
+    sees_folder: bool = True
+
+
+class DiscoveryFile:
+    def __init__(self) -> None:
+        self._fd = os.memfd_create(_NAME)
+
+    def show(self, sign: DiscoveryRecord) -> None:
+        data = msgspec.msgpack.encode([os.fsencode(sign.run_dir), sign.sees_folder])
+        os.pwrite(self._fd, data, 0)
+        os.ftruncate(self._fd, len(data))
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def read_sign(process: Process) -> DiscoveryRecord | None:
+    """None unless the process is an agent that we may look into."""
+    folder = f"/proc/{process.pid}/fd"
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(entry.path) == f"/memfd:{_NAME} (deleted)":
+                    with open(entry.path, "rb") as file:
+                        return _decode(file.read(2**16))
+    return None
+
+
+def _decode(data: bytes) -> DiscoveryRecord:
+    try:
+        run_dir, sees_folder = msgspec.msgpack.decode(data, type=tuple[bytes, bool])
+    except msgspec.MsgspecError:  # Not written yet, or being written.
+        return DiscoveryRecord()
+    return DiscoveryRecord(os.fsdecode(run_dir), sees_folder)

@@ -1,0 +1,1 @@
+"""The console and the workers' log files."""

@@ -1,0 +1,1 @@
+"""Starting, watching and ending this node's worker and validation processes."""

@@ -1,0 +1,221 @@
+"""The workers of this node: starting them, relaying for them, and reporting how they end."""
+
+import asyncio
+import functools
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+
+from outlast.agent.launch import Launch
+from outlast.agent.memory import OomWatch
+from outlast.agent.run_paths import RunPaths
+from outlast.agent.snapshots import SnapshotStore
+from outlast.agent.workers.child import ChildProcess, until
+from outlast.agent.workers.fork_client import ForkServer
+from outlast.errors import describe
+from outlast.net.endpoints import interface_of
+from outlast.net.links import SocketLink
+from outlast.protocol import messages as m
+from outlast.protocol.framing import WireError
+from outlast.protocol.report_messages import Registered
+from outlast.system.processes import Process
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class WorkerManager:
+    def __init__(
+        self,
+        launch: Launch,
+        forks: ForkServer,
+        snapshots: SnapshotStore,
+        *,
+        report: Callable[[m.NodeMessage], None],
+        on_signal: Callable[[str], None],
+        say: Callable[[str], None],
+        run: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        """``run`` starts a task, and sees to it that its failure is not lost."""
+        self._launch = launch
+        self._forks = forks
+        self._snapshots = snapshots
+        self._report = report
+        self._on_signal = on_signal
+        self._say = say
+        self._run = run
+        self._address = f"outlast-{secrets.token_hex(16)}"  # An abstract socket leaves no file.
+        self._server: asyncio.Server | None = None
+        self._changed = asyncio.Event()
+        self._last_outputs: list[ChildProcess] = []
+        self.oom = OomWatch()
+        self.children: dict[str, ChildProcess] = {}
+        self.elastic = False
+        self.reporting = False
+        self.address = "127.0.0.1"
+
+    async def open(self) -> None:
+        self._server = await asyncio.get_running_loop().create_unix_server(
+            lambda: SocketLink(m.Attach, lambda link: self._run(self._greet(link))),
+            f"\0{self._address}",
+        )
+
+    async def close(self, timeout_s: float) -> None:
+        """After every process is gone: lets their last words through."""
+        if self._server is not None:
+            self._server.close()
+        outputs = [c.output for c in [*self._last_outputs, *self.children.values()] if c.output]
+        outputs.append(self._forks.output)
+        await until(lambda: all(output.ended for output in outputs), timeout_s)
+
+    async def settled(self, condition: Callable[[ChildProcess], bool]) -> None:
+        """Returns once no child that meets the condition is left."""
+        while any(map(condition, self.children.values())):
+            self._changed.clear()
+            await self._changed.wait()
+
+    def spawn(self, spawn: m.Spawn, places: RunPaths) -> None:
+        self.places = places
+        self.address = spawn.address
+        self.elastic |= spawn.elastic
+        child = ChildProcess(spawn.worker, self._forks, spawn.local_rank, spawn.rank)
+        self.children[child.id] = child
+        self._run(self._live(child, spawn))
+
+    def tell(self, child: ChildProcess, order: m.WorkerCommand) -> None:
+        if isinstance(order, m.InitGroup):
+            child.member, child.parked, child.rank = True, None, order.rank
+            if child.output is not None:
+                child.output.log_path, child.output.rank = self.places.log(order.rank), order.rank
+            stamp = order.source.stamp if isinstance(order.source, m.FromMemory) else None
+            order = msgspec.structs.replace(
+                order,
+                interface=self._interface(),
+                buffers=self._snapshots.paths(stamp) if stamp else {},
+            )
+        child.released |= isinstance(order, m.Release)
+        child.tell(order)
+
+    async def inspect(self, child: ChildProcess, *, kill: bool) -> None:
+        self._report(m.StackDumped(child.id, await child.stack(), kill))
+        if kill:
+            child.end(None, 0)
+
+    def on_coordinator_lost(self) -> None:
+        """No worker may go on training: the other side of a partition may be about to."""
+        for child in self.children.values():
+            if child.released:
+                continue
+            if not self.elastic:
+                child.end("SIGTERM", self._launch.settings.failure_grace_s)
+            elif child.member:
+                child.tell(m.Interrupt())
+
+    def report_survivors(self, survivors: list[Process]) -> None:
+        for process in survivors:
+            self._say(process.survival_warning())
+
+    async def _live(self, child: ChildProcess, spawn: m.Spawn) -> None:
+        # A dead worker's descendants may hold its GPU or its ports.
+        await self.settled(lambda other: other is not child and other.status.done())
+        if not child.status.done():
+            self._start(child, spawn)
+        death = await child.death(self.oom.claim)
+        self._snapshots.on_exit(child.id)
+        if digests := child.last_digests():  # They tell whether a peer's state can replace its own.
+            self._report(m.FromWorker(child.id, m.DigestsReported(digests)))
+        # Peers must be freed at once. But a worker that we ended is not gone before its tree is.
+        early = not child.ended_by_order or (child.member and self.elastic)
+        if early:
+            self._report(m.Exited(child.id, death))
+        self.report_survivors(await child.sweep())
+        del self.children[child.id]
+        self._last_outputs = [
+            c for c in [*self._last_outputs, child] if c.output and not c.output.ended
+        ]
+        if child.outlived_grace:
+            self._say(f"rank {child.rank} had not exited after its grace time, and was killed")
+        if not early:
+            self._report(m.Exited(child.id, death))
+        self._changed.set()
+
+    def _start(self, child: ChildProcess, spawn: m.Spawn) -> None:
+        launch, places = self._launch, self.places
+        try:
+            plan = launch.launcher.plan(spawn, places.logs)
+        except OSError as error:
+            self._say(f"cannot start rank {spawn.rank}: {describe(error)}")
+            child.status.set_result(1)
+            return
+        several = launch.settings.max_nodes > 1 and spawn.nodes > 1
+        if several and "GLOO_SOCKET_IFNAME" not in os.environ and launch.launcher.ranked:
+            # gloo would go by the host's name, which often stands for loopback.
+            plan.environment["GLOO_SOCKET_IFNAME"] = self._interface()
+        address = self._address if launch.launcher.ranked else None
+        child.start(launch.program, plan, places.log(spawn.rank), address)
+
+    def _interface(self) -> str | None:
+        return interface_of(self.address if self._launch.settings.max_nodes > 1 else "127.0.0.1")
+
+    async def _greet(self, link: SocketLink) -> None:
+        credentials = link.socket.getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        pid, uid, _ = _CREDENTIALS.unpack(credentials)
+        try:
+            async with asyncio.timeout(60 if uid == os.geteuid() else 0):
+                secret = (await link.greeting()).secret.encode()
+        except (OSError, WireError):
+            secret = b""
+        for child in self.children.values():
+            free = child.link is None or child.link.gone.is_set()
+            if (
+                free
+                and not child.status.done()
+                and secrets.compare_digest(child.secret.encode(), secret)
+            ):
+                child.attach(link, pid)
+                link.trust(m.FromOwnWorker, None)
+                validates = self._launch.validator is not None
+                link.send(m.Attached(self.places.run_dir, child.page_path, validates))
+                link.start(functools.partial(self._on_message, child), lambda _: None)
+                return
+        link.abort()
+
+    def _on_message(self, child: ChildProcess, message: m.FromOwnWorker) -> None:
+        match message:
+            case m.Attach():
+                return
+            case m.Signalled():
+                if not child.signalled:  # Otherwise it is our own.
+                    self._on_signal(message.signal)
+                return
+            case m.AcquireBuffer():
+                self._run(self._lend(child, message))
+                return
+            case m.PrepareBuffers():
+                child.tell(
+                    m.BuffersPrepared(self._snapshots.prepare(child.local_rank, message.size_bytes))
+                )
+                return
+            case m.SnapshotStaged():
+                self._snapshots.on_captured(message)
+            case m.Quiesced():
+                self.elastic, child.member, child.parked = True, False, message
+            case Registered():
+                self.reporting = True
+            case m.WorkerRaised():
+                child.note_error(message.error)
+                child.member, child.parked = False, None
+        self._report(m.FromWorker(child.id, message))
+
+    async def _lend(self, child: ChildProcess, borrow: m.AcquireBuffer) -> None:
+        child.tell(
+            await self._snapshots.lend(child.id, child.local_rank, borrow, self.places.spill)
+        )
+        if child.status.done():
+            self._snapshots.on_exit(child.id)

@@ -1,1 +1,0 @@
-"""Checking checkpoints, ours and others', from their bytes alone. Start at ``detection.py``."""

@@ -1,0 +1,201 @@
+"""The leader's changes to a run's checkpoints: stage, commit, delete, and tidy up after a crash.
+
+The journal record is the commit point, and comes before any rename or removal. A crash in between
+leaves work that the next leader completes, and a deposed leader is stopped before it begins.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Container
+
+from outlast.checkpoints import folders, layout
+from outlast.checkpoints.journal import Amended, Committed, Deleted, Journal, Reserved
+from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, STAGING, may_hold_checkpoint
+from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
+from outlast.checkpoints.unlisted import UnlistedCheckpoints, find_strays, require_own_checkpoints
+from outlast.core.checkpointing.catalog import Catalog
+from outlast.errors import CheckpointError
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.values import FileSum
+from outlast.storage.base import open_storage
+
+
+class CheckpointStore:
+    """For the holder of the journal's latest term, from one thread at a time."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._storage = journal.storage
+        self._attempts = itertools.count(1)
+        self._in_use: set[str] = set()  # Reserved in this term, and still being written.
+        self.remarks: list[str] = []  # What ``recover`` found that a user should know.
+
+    def recover(self) -> Catalog:
+        """Completes what earlier leaders committed to, and removes what they only began."""
+        journal, storage = self._journal, self._storage
+        storage.can_rename(STAGING, CHECKPOINTS)  # Fails at a link that leads nowhere.
+        for folder in self._folders():
+            if (layout.term_of_temporary(folder) or journal.term) < journal.term:
+                storage.remove(folder)
+        if journal.last_commit is not None and storage.renames:
+            self._publish(journal.last_commit)
+        for deleted in journal.deleted.values():
+            self._remove(deleted)
+        strays = find_strays(journal)
+        for other in strays.run_dirs:
+            require_own_checkpoints(storage.location, other)
+        self.remarks = strays.remarks(journal)
+        for entry in strays.adopted:
+            journal.append(Committed(entry, entry.folder, rejected=strays.outdated))
+        spared = {*strays.unreadable, *(entry.folder for entry in strays.unused)}
+        for folder in self._folders():
+            if journal.reserved.get(folder) is False and not (journal.damage or folder in spared):
+                storage.remove(folder)
+        for name in storage.names(STAGING):
+            term = name.partition("-")[0]
+            if term.isdigit() and int(term) < journal.term and not journal.damage:
+                storage.remove(f"{STAGING}/{name}")
+        return catalog_of(journal, UnlistedCheckpoints())
+
+    def stage(self, name: str) -> str:
+        """A folder that no other attempt has used, or will."""
+        journal = self._journal
+        journal.require_same_run()
+        if self._storage.can_rename(STAGING, CHECKPOINTS):
+            return f"{STAGING}/{journal.term}-{next(self._attempts)}-{name}"
+        return self._reserve(name, journal.reserved)  # A node that was cut off may still write.
+
+    def reserve(self, name: str) -> str:
+        """An empty folder in ``checkpoints/``, with a number after the name if that is taken.
+
+        An upload to object storage replaces what is there, so no name is used twice there: a node
+        that was cut off may still be writing.
+        """
+        taken = self._in_use if self._storage.renames else self._journal.reserved
+        return self._reserve(name, taken)
+
+    def _reserve(self, name: str, taken: Container[str]) -> str:
+        journal, storage = self._journal, self._storage
+        names = (f"{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
+        free = (each for each in names if not {each, f"../{each}"} & journal.entries.keys())
+        places = (f"{CHECKPOINTS}/{each}" for each in free)
+        folder = next(f for f in places if f not in taken and not storage.names(f))
+        journal.append(Reserved(folder))
+        self._in_use.add(folder)
+        return folder
+
+    def commit(
+        self, staged: str, entry: CatalogEntry, files: dict[str, FileSum], rejected: list[str]
+    ) -> None:
+        """Returns once the checkpoint would survive a power loss."""
+        storage = self._storage
+        self._journal.require_same_run()
+        for name, file in files.items():  # Proves that every node wrote to the folder that we see.
+            if storage.size(f"{staged}/{name}") != file.size:
+                raise OSError(f"{storage.locate(f'{staged}/{name}')} has the wrong size")
+        leader, linked = self._journal.leader, os.path.islink(storage.locate(CHECKPOINTS))
+        run_id, run_dir = leader.run_id if leader else "", storage.locate("") * linked
+        run_dir = run_dir.encode(errors="replace").decode()
+        write_manifest(storage, staged, entry, files, run_id=run_id, run_dir=run_dir)
+        displaces = staged != entry.folder and storage.exists(entry.folder)
+        record = Committed(entry, staged, displaces, rejected)
+        self._journal.append(record)
+        self._in_use.discard(staged)
+        self._publish(record)
+
+    def amend(self, entry: CatalogEntry) -> None:
+        self._journal.append(Amended(entry))
+
+    def discard(self, staged: str) -> None:
+        """Removes an attempt, unless its commit was recorded or its folder is a script's own."""
+        journal, last = self._journal, self._journal.last_commit
+        ours = staged in self._in_use or staged.startswith(f"{STAGING}/")
+        if ours and (last is None or last.staged != staged) and not journal.superseded():
+            journal.require_same_run()
+            self._in_use.discard(staged)
+            self._storage.remove(staged)
+
+    def delete(self, entry: CatalogEntry) -> None:
+        record = Deleted(entry.name, entry.attempt, entry.folder)
+        self._journal.append(record)
+        self._remove(record)
+
+    def _publish(self, record: Committed) -> None:
+        storage, entry = self._storage, record.entry
+        if record.staged == entry.folder or not storage.exists(record.staged):
+            return
+        if self._holds(entry.folder, entry.attempt):  # Power failed before the old name was gone.
+            return
+        if record.displaces and storage.exists(entry.folder):
+            above = ASIDE if storage.can_rename(CHECKPOINTS, ASIDE) else CHECKPOINTS
+            aside = f"{above}/{entry.name}.before-{entry.attempt}"
+            # The committer insists on this name: if a successor has used it, its own move fails.
+            if not record.staged.startswith(f"{STAGING}/{self._journal.term}-") and storage.exists(
+                aside
+            ):
+                aside += f".{self._journal.term}"
+            storage.rename(entry.folder, aside)
+        if storage.can_rename(STAGING, CHECKPOINTS):
+            storage.rename(record.staged, entry.folder)
+            return
+        # checkpoints/ has become a link to another file system since this was staged.
+        source, copy = open_storage(storage.locate(record.staged)), self._temporary(entry.folder)
+        folders.upload(source, dict(source.files("")), storage, copy, lambda: None)
+        storage.rename(copy, entry.folder)
+        storage.remove(record.staged)
+
+    def _remove(self, record: Deleted) -> None:
+        storage = self._storage
+        name = record.folder.rpartition("/")[2]
+        if not may_hold_checkpoint(record.folder):
+            return  # Whatever a record says, nothing else is ours to delete.
+        if not storage.renames:
+            # A removal that was cut short may have taken the manifest already.
+            ours = self._journal.reserved.get(record.folder)
+            bare = not storage.exists(f"{record.folder}/{MANIFEST}")
+            if self._holds(record.folder, record.attempt) or (bare and ours):
+                storage.remove(record.folder)
+            return
+        # Names recur: the folder may be a later attempt's by now, and this one's moved aside.
+        displaced = [f"{ASIDE}/{each}" for each in storage.names(ASIDE) if each.startswith(name)]
+        for folder in [record.folder, *displaced]:
+            if self._holds(folder, record.attempt):
+                doomed = self._temporary(near=folder)
+                storage.rename(folder, doomed)  # So that none is ever half there.
+                storage.remove(doomed)
+
+    def _temporary(self, near: str) -> str:
+        """A name that a folder can be renamed to or from, and that the next leader clears."""
+        term, number = self._journal.term, next(self._attempts)
+        if self._storage.can_rename(near.rpartition("/")[0], STAGING):
+            return f"{STAGING}/{term}-{number}-deleted"
+        return layout.temporary(term, number)
+
+    def _folders(self) -> list[str]:
+        return [f"{CHECKPOINTS}/{name}" for name in self._storage.names(CHECKPOINTS)]
+
+    def _holds(self, folder: str, attempt: str) -> bool:
+        try:
+            return CheckpointReader(self._storage, folder).manifest.attempt == attempt
+        except CheckpointError:
+            return False
+
+
+def catalog_of(journal: Journal, strays: UnlistedCheckpoints | None = None) -> Catalog:
+    """As the next leader will find it."""
+    strays = strays or find_strays(journal)
+    outdated = {*strays.outdated, *(entry.name for entry in strays.adopted)}
+    entries = [entry for entry in journal.entries.values() if entry.name not in outdated]
+    entries += strays.adopted
+    return Catalog(entries, unreadable=not entries and _has_unlisted(journal))
+
+
+def _has_unlisted(journal: Journal) -> bool:
+    places = (f"{CHECKPOINTS}/{name}" for name in journal.storage.names(CHECKPOINTS))
+    return any(
+        name == MANIFEST or re.fullmatch(r"shard-\d+-of-\d+\.safetensors", name)
+        for folder in places
+        if journal.damage or folder not in journal.reserved
+        for name in journal.storage.names(folder)
+    )

@@ -1,0 +1,92 @@
+"""Accepts connections, and passes on only those that prove the token and agree with the job."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+import msgspec
+
+from outlast.net import handshake
+from outlast.net.endpoints import Listener
+from outlast.net.links import SocketLink
+from outlast.protocol.framing import WireError
+from outlast.protocol.messages import NodeMessage
+from outlast.protocol.values import Settings
+
+GREETING_TIMEOUT_S = 10.0
+_SPARE_GREETINGS = 256
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: Listener,
+        token: bytes,
+        settings: Settings,
+        welcome: handshake.Welcome,
+        admit: Callable[[str, SocketLink], None],
+    ) -> None:
+        self._listener = listener
+        self._token = token
+        self._settings = settings
+        self._welcome = welcome
+        self._admit = admit
+        self._strangers: dict[SocketLink, asyncio.Task[None]] = {}
+        self._serving: asyncio.Task[None] | None = None
+
+    def lend_port(self, port: int | None) -> None:
+        """Stops listening while rank 0 needs our port, as torchrun's --master-port; else listens.
+
+        The connections that we have stay. No node can join a gang of fixed size meanwhile anyway.
+        """
+        if port == self._listener.port:
+            self._stop_listening()
+        elif self._serving is None and self._listener.listen():
+            self._serving = asyncio.create_task(self._serve())
+
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(self._listener.socket)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await loop.connect_accepted_socket(
+                    lambda: SocketLink(handshake.AGENT_GREETINGS, self._on_connection), connection
+                )
+            except OSError:  # Out of descriptors, or it has hung up already.
+                await asyncio.sleep(0.05)
+
+    def _stop_listening(self) -> None:
+        if self._serving is not None:
+            self._serving.cancel()
+            asyncio.get_running_loop().remove_reader(self._listener.socket)
+            self._serving = None
+        self._listener.socket.close()
+
+    def close(self) -> None:
+        self._stop_listening()
+        self._listener.close()
+        for link in self._strangers:
+            link.abort()
+
+    def _on_connection(self, link: SocketLink) -> None:
+        if len(self._strangers) >= self._settings.max_nodes + _SPARE_GREETINGS:
+            oldest = next(iter(self._strangers))
+            self._strangers.pop(oldest).cancel()
+            oldest.abort()
+        self._strangers[link] = asyncio.create_task(self._greet(link))
+
+    async def _greet(self, link: SocketLink) -> None:
+        try:
+            async with asyncio.timeout(GREETING_TIMEOUT_S):
+                node = await handshake.examine(link, self._token, self._settings, self._welcome)
+        except (OSError, WireError, msgspec.MsgspecError):
+            link.abort()
+            return
+        finally:
+            self._strangers.pop(link, None)
+        if node is None:
+            link.close()
+        else:
+            link.trust(NodeMessage, self._settings.node_timeout_s)
+            self._admit(node, link)

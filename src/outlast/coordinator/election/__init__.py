@@ -1,0 +1,1 @@
+"""Leader election: who coordinates a run, and how a standby takes over."""

@@ -1,0 +1,146 @@
+"""A job's time with a scheduler: stopping before that runs out, and asking for more."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from outlast.core import actions as a
+from outlast.core.job import Job
+from outlast.protocol.messages import Drain
+from outlast.protocol.values import ExitCode
+from outlast.system.executor import SerialExecutor
+
+ASK_EVERY_S = 60.0  # A limit can be changed while the job runs.
+_LOOK_EVERY_S = 0.5
+
+Cause = Literal["command", "time", "warning", "signal"]
+
+
+@dataclass(frozen=True, slots=True)
+class TimeLimit:
+    left_s: float
+    margin_s: float  # With this much left, the job is to stop.
+
+
+@dataclass(frozen=True, slots=True)
+class StopCause:
+    cause: Cause
+    saves: bool  # The job is known to save at a stop, and to resume.
+    fruitless: bool  # It is known to have made no checkpoint since it was started.
+
+
+class Scheduler(Protocol):
+    """Its methods block."""
+
+    stops_any_script: bool  # The user has asked for a stop before the limit.
+
+    def allowance(self) -> TimeLimit | None:
+        """None if there is no limit to mind. Raises ``OSError`` if it cannot tell."""
+
+    def conclude(self, stop: StopCause) -> str:
+        """Has the job started again, if the stop calls for that. Returns what to say."""
+
+
+class TimeLimitWatcher:
+    """A part of the coordinator, so that one node deals with the scheduler."""
+
+    def __init__(
+        self, scheduler: Scheduler, job: Job, say: Callable[[str], None], *, takeover: bool
+    ) -> None:
+        self._scheduler = scheduler
+        self._job = job
+        self._say = say
+        self._takeover = takeover
+        self._first = job.saves.catalog.latest()
+        self._cause: Cause | None = None
+        self._ends_at, self._margin_s = math.inf, 0.0
+        self._complained = False
+
+    def note(self, event: a.Event) -> None:
+        """Before the job handles it. The first cause of a stop stands, but for a command."""
+        match event:
+            case a.StopAsked(reason=""):
+                self._cause = "command"
+            case a.Received(message=Drain() as drain) if self._job.context.ending is None:
+                self._cause = "warning" if drain.signal == "SIGUSR1" else "signal"
+
+    async def watch(self, handle: Callable[[a.Event], None]) -> None:
+        """Stops the job in time. Runs until it is cancelled."""
+        loop, job = asyncio.get_running_loop(), self._job
+        executor, asked_at, began_in_time = SerialExecutor("outlast-scheduler"), -math.inf, False
+        try:
+            while True:
+                await asyncio.sleep(_LOOK_EVERY_S)
+                if not job.takes_requests or not self._saves:
+                    continue
+                if loop.time() - asked_at >= ASK_EVERY_S or self._due(began_in_time):
+                    await self._ask(executor)  # Also before acting: the limit may have been raised.
+                    asked_at = loop.time()
+                left_s = self._ends_at - loop.time()
+                began_in_time |= self._is_winding_up and left_s > 0
+                if not self._due(began_in_time):
+                    continue
+                if job.context.ending is None:
+                    self._cause = "time"
+                    reason = f"the time limit is {max(left_s, 0):.0f} s away"
+                    handle(a.StopAsked("SIGTERM", "", False, reason))
+                else:  # The scheduler is about to kill us, and nobody would ask for more time.
+                    self._say("the time limit is here: ending the workers, saved or not")
+                    handle(a.StopAsked("SIGTERM", "", True, "the time limit is here"))
+                    return
+        finally:
+            await executor.finish(0)
+
+    async def conclude(self) -> None:
+        """For a job that has stopped, once all that it has saved is durable."""
+        stop = StopCause(self._cause or "signal", self._saves, self._is_fruitless)
+        executor = SerialExecutor("outlast-scheduler")
+        self._say(await executor.run(lambda: self._scheduler.conclude(stop)))
+        await executor.finish(0)
+
+    @property
+    def _saves(self) -> bool:
+        """A script that does not save may still finish in its last minutes, so it is left alone."""
+        settings = self._job.context.settings
+        told = settings.stop_signal or settings.checkpoint_dir or self._scheduler.stops_any_script
+        return bool(told) or self._job.keeps_checkpoints
+
+    @property
+    def _is_fruitless(self) -> bool:
+        """Whether nothing is new in any place where the job is known to save."""
+        job, unchanged = self._job, []
+        if job.keeps_checkpoints:
+            first, latest = self._first, job.saves.catalog.latest()
+            unchanged.append((first and first.name) == (latest and latest.name))
+        if job.context.settings.checkpoint_dir is not None:
+            unchanged.append(job.script_saved_nothing)
+        return bool(unchanged) and all(unchanged) and not self._takeover
+
+    @property
+    def _is_winding_up(self) -> bool:
+        stopped = self._job.context.ending_is(ExitCode.STOPPED)
+        return stopped and self._cause in ("time", "warning")
+
+    def _due(self, began_in_time: bool) -> bool:
+        left_s = self._ends_at - asyncio.get_running_loop().time()
+        if self._job.context.ending is not None:
+            return began_in_time and self._is_winding_up and left_s <= 0
+        step = self._job.furthest_step
+        nothing_to_save = step is not None and step <= (self._first.step if self._first else 0)
+        return self._saves and left_s <= self._margin_s / (2 if nothing_to_save else 1)
+
+    async def _ask(self, executor: SerialExecutor) -> None:
+        try:
+            allowance = await executor.run(self._scheduler.allowance)
+        except OSError as error:  # What it last said stands.
+            if not self._complained:
+                self._say(f"WARNING: cannot learn the job's time limit: {error}")
+            self._complained = True
+            return
+        now = asyncio.get_running_loop().time()
+        if allowance is not None:
+            self._ends_at, self._margin_s = now + allowance.left_s, allowance.margin_s
+        elif not self._is_winding_up:
+            self._ends_at = math.inf

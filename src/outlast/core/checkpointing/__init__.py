@@ -1,0 +1,1 @@
+"""Snapshots in memory and checkpoints in storage: taking, committing, restoring and deleting."""

@@ -1,0 +1,150 @@
+"""Which checkpoints a run has, which one a resume takes, and which may go."""
+
+import math
+from collections.abc import Iterable
+
+from outlast.core.failures.root_cause import count
+from outlast.protocol.entries import (
+    CatalogEntry,
+    RetentionHint,
+)
+from outlast.protocol.values import Metrics, Score
+
+DEFAULT_KEEP = 3
+ALWAYS_KEPT = 2  # So that there is one to fall back to when the latest is damaged.
+_IN_A_TRAINER = ", or a trainer's CheckpointConfig(resume_nonfinite=True)"
+
+
+class Catalog:
+    """Checkpoints in the order of their commits, which after a fall-back is not that of steps."""
+
+    def __init__(self, entries: Iterable[CatalogEntry] = (), *, unreadable: bool = False) -> None:
+        self._entries = {entry.name: entry for entry in entries}
+        self.pending = {e.name: e for e in self.entries if e.status == "pending_validation"}
+        self.pruned: set[str] = set()  # The folders of reports that were deleted in this launch.
+        self.score_noted = False  # The score's metric has been seen, or its absence told.
+        self._rejected: list[str] = []
+        self._had_any = unreadable or bool(self._entries)
+
+    @property
+    def entries(self) -> list[CatalogEntry]:
+        return list(self._entries.values())
+
+    @property
+    def had_any(self) -> bool:
+        """Whether starting from the beginning would throw work away."""
+        return self._had_any
+
+    @property
+    def rejected(self) -> list[str]:
+        """Damaged checkpoints that no commit has written off yet. Until then, a repair counts."""
+        return list(self._rejected)
+
+    def latest(self, *, nonfinite: bool = False) -> CatalogEntry | None:
+        return next((e for e in reversed(self._entries.values()) if e.finite or nonfinite), None)
+
+    def add(self, entry: CatalogEntry) -> CatalogEntry | None:
+        """Returns the entry of that name that it replaces, if any."""
+        replaced = self.remove(entry.name)
+        self.amend(entry)
+        self._rejected.clear()
+        self._had_any = True
+        return replaced
+
+    def amend(self, entry: CatalogEntry) -> None:
+        """The entry of that name keeps its place in the order."""
+        self._entries[entry.name] = entry
+        self.pending.pop(entry.name, None)
+        if entry.status == "pending_validation":
+            self.pending[entry.name] = entry
+
+    def remove(self, name: str) -> CatalogEntry | None:
+        self.pending.pop(name, None)
+        return self._entries.pop(name, None)
+
+    def reject(self, name: str) -> bool:
+        """Stops counting on a damaged checkpoint. Returns whether that is news."""
+        if self.remove(name) is None:
+            return False
+        self._rejected.append(name)
+        return True
+
+    def surplus(self, keep: int | None, score: Score | None) -> list[CatalogEntry]:
+        """All but the best ``keep``, the latest, and those that await validation.
+
+        Non-finite ones take no finite one's place.
+        """
+        last = self.latest(nonfinite=True)
+        wish = (last and last.wish) or RetentionHint()
+        keep = keep or wish.keep
+        if last is None or (last.kind == "files" and keep is None):
+            return []
+        entries = self.entries
+        finite = [entry for entry in entries if entry.finite]
+        kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *self.pending.values()]
+        kept += finite[-ALWAYS_KEPT if last.kind == "state" else -1 :]
+        kept += self._wished()
+        names = {entry.name for entry in kept}
+        return [entry for entry in entries if entry.name not in names]
+
+    def _wished(self) -> list[CatalogEntry]:
+        """A framework's best. If that is not finite, the one that was its best before."""
+        entries = self.entries
+        for best in (entry.wish and entry.wish.best for entry in reversed(entries)):
+            named = [entry for entry in entries if entry.step == best]
+            if (finite := [entry for entry in named if entry.finite]) or best is None:
+                return finite
+        return []
+
+    def refusal(self) -> str:
+        """What to say when there were checkpoints, and ``latest`` finds none."""
+        hint = (
+            f" {count(len(self._entries), 'checkpoint')} with non-finite weights can be taken with"
+            f" --resume-nonfinite{_IN_A_TRAINER if self.entries[-1].kind == 'files' else ''}."
+            if self._entries
+            else ""
+        )
+        return (
+            "this run has checkpoints, but none that is good, and it will not start over silently."
+            f"{hint} Restore one from a backup, or choose another --run-dir."
+        )
+
+
+def ranked(entries: Iterable[CatalogEntry], score: Score | None) -> list[CatalogEntry]:
+    """Worst first. Ties favour the newer."""
+    return sorted(entries, key=lambda entry: _merit(entry, score))
+
+
+def contenders(entries: Iterable[CatalogEntry], score: Score | None) -> list[CatalogEntry]:
+    """Those that may be called best, worst first: finite, and with a score that is a number."""
+    return [e for e in ranked(entries, score) if e.finite and _merit(e, score)[0] == 0]
+
+
+def has_metric(metrics: Metrics, name: str) -> bool:
+    """Whether it is a number, or NaN."""
+    value = score_of(metrics, name)
+    return isinstance(value, int | float) or value in ("nan", "inf", "-inf")
+
+
+def score_of(metrics: Metrics, name: str) -> object:
+    """``a/b`` names a nested metric, unless one has that very name."""
+    value: object = metrics.get(name)
+    if value is None:
+        value = metrics
+        for key in name.split("/"):
+            value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _merit(entry: CatalogEntry, score: Score | None) -> tuple[int, float]:
+    """A missing score ranks below any number, and NaN below that."""
+    if score is None:
+        return 0, 0
+    value = score_of(entry.metrics, score.metric)
+    if value in ("nan", "inf", "-inf"):
+        value = float(str(value))
+    if not isinstance(value, int | float):
+        return -1, 0
+    if math.isnan(value):
+        return -2, 0
+    return 0, value if score.order == "max" else -value

@@ -1,0 +1,1 @@
+"""Detecting hangs and stragglers, finding the rank to blame, and deciding whether to retry."""

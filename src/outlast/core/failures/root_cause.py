@@ -1,0 +1,98 @@
+"""Tells the rank that failed from the ranks that it took down, and puts that into words."""
+
+import re
+from collections.abc import Iterable
+
+from outlast.protocol.values import Failure
+
+# What gloo, NCCL and c10d's store say when the other end has gone or fallen silent.
+_LOST_PEER = re.compile(
+    r"gloo/transport/\S+\]"
+    r"|Gloo connectFullMesh failed"
+    r"|Connection closed by peer"
+    r"|DistNetworkError|DistStoreError"
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+    r"|Watchdog caught collective operation timeout"
+)
+
+
+def lost_peer(text: str) -> bool:
+    """Whether an error's text shows a broken connection to another rank."""
+    return _LOST_PEER.search(text) is not None and "EADDRINUSE" not in text
+
+
+def is_victim(failure: Failure) -> bool:
+    death = failure.death
+    if failure.hang is not None or (death.clean and death.error is None):
+        return False
+    if death.provoked:
+        return True
+    if death.error is not None and death.error.traceback:
+        return death.error.lost_peer
+    return death.signal != "SIGKILL" and lost_peer(death.log_tail)
+
+
+def first_cause(failures: list[Failure]) -> tuple[Failure, list[int]]:
+    """The earliest failure that is nobody else's fault, and the ranks of the victims."""
+    cause = next((failure for failure in failures if not is_victim(failure)), None)
+    cause = cause or next((f for f in failures if not f.death.provoked), failures[0])
+    return cause, sorted(f.rank for f in failures if f is not cause and is_victim(f))
+
+
+def headline(failure: Failure) -> str:
+    """One line: who, why, and at which step."""
+    death = failure.death
+    at = "" if death.step is None else f" at step {death.step}"
+    if failure.hang is not None:
+        what = f"hung{at} ({failure.hang}) and was killed"
+    elif death.error is not None and death.error.traceback:
+        what = f"failed{at} with {first_line(death.error.summary)[:300]}"
+    elif death.signal is not None:
+        killer = "the kernel, out of memory (SIGKILL)" if death.out_of_memory else death.signal
+        what = f"was killed by {killer}{at}"
+    elif death.clean:
+        what = f"exited with code 0{at}, while other ranks still needed it"
+    else:
+        what = f"exited with code {death.exit_code}{at}"
+    return f"rank {failure.rank} on {failure.host} {what}"
+
+
+def explain(failure: Failure, victims: list[int]) -> str:
+    """The headline with its evidence."""
+    death = failure.death
+    lines = [headline(failure)]
+    if death.error is not None and death.error.traceback:
+        lines.append(indent(death.error.traceback))
+    elif death.log_tail:
+        lines += ["  Its last output:", indent(death.log_tail)]
+    if victims:
+        lines.append(f"  Victims, which only lost their peer: {name_ranks(victims)}")
+    if death.log_path:
+        lines.append(f"  Log: {death.log_path}")
+    return "\n".join(lines)
+
+
+def first_line(text: str) -> str:
+    """Of an error's text, which may be empty or begin with a blank line."""
+    return next(iter(text.strip().splitlines()), "(no message)")
+
+
+def indent(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.rstrip().splitlines())
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example ``ranks 0, 2, 4-9``."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    names = [f"{r[0]}-{r[-1]}" if len(r) > 3 else ", ".join(map(str, r)) for r in runs]
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(names)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

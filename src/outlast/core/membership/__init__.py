@@ -1,0 +1,1 @@
+"""Which nodes and workers are in the job, where workers start, and which ranks they get."""

@@ -1,0 +1,105 @@
+"""The nodes and workers of a job, and their ranks."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from outlast.protocol.addresses import is_loopback
+from outlast.protocol.messages import Join
+from outlast.protocol.values import ExceptionInfo
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    id: str
+    join: Join
+    address: str
+    workers: dict[int, "Worker"] = field(default_factory=dict)  # By local rank.
+    vacancies: dict[int, int | None] = field(default_factory=dict)  # Local rank to former rank.
+    drain_signal: str | None = None
+    retired: int = 0  # Workers that a gang has given up on.
+
+    @property
+    def size(self) -> int:
+        return self.join.workers - self.retired
+
+    @property
+    def host(self) -> str:
+        return self.join.host
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    id: str
+    node: Node
+    local_rank: int
+    rank: int
+    spawned_at: float
+    stepped: bool = False  # It has committed a step.
+    dismissed: bool = False  # Its end is planned, so its exit is no failure.
+    hang: str | None = None
+    left_with: ExceptionInfo | None = None
+    left_at: float | None = None
+
+
+class Membership:
+    """Nodes are active (they run workers), spare, or benched for failing too often."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.active: dict[str, Node] = {}
+        self.spares: OrderedDict[str, Node] = OrderedDict()  # Taken from the front.
+        self.draining: dict[str, Node] = {}
+        self.workers: dict[str, Worker] = {}
+        self.workers_per_node = 0  # The least that a node has offered.
+        self._node_ranks: dict[int | None, Node] = {}
+
+    def holder_of(self, node_rank: int | None) -> Node | None:
+        return None if node_rank is None else self._node_ranks.get(node_rank)
+
+    def add_node(self, node: Node, own_node: str) -> None:
+        self.nodes[node.id] = self.spares[node.id] = self._node_ranks[node.join.node_rank] = node
+        own = self.nodes.get(own_node)
+        if own is not None and is_loopback(node.address):
+            node.address = node.address if is_loopback(own.address) else own.address
+        elif own is not None and is_loopback(own.address) and node.join.via:
+            # A peer has shown an address of this host that works.
+            for local in self.nodes.values():
+                local.address = node.join.via if is_loopback(local.address) else local.address
+        self.workers_per_node = min(self.workers_per_node or node.join.workers, node.join.workers)
+
+    def activate(self, node: Node) -> None:
+        self.active[node.id] = self.spares.pop(node.id)
+        node.vacancies = {i: None for i in range(node.join.workers) if i not in node.workers}
+
+    def deactivate(self, node: Node) -> None:
+        self.spares[node.id] = self.active.pop(node.id)
+        node.vacancies.clear()
+
+    def remove_node(self, node: Node) -> None:
+        self._node_ranks.pop(node.join.node_rank, None)
+        for nodes in (self.nodes, self.active, self.spares, self.draining):
+            nodes.pop(node.id, None)
+        for worker in list(node.workers.values()):
+            self.remove_worker(worker)
+
+    def add_worker(self, worker: Worker) -> None:
+        self.workers[worker.id] = worker.node.workers[worker.local_rank] = worker
+
+    def remove_worker(self, worker: Worker) -> None:
+        del self.workers[worker.id], worker.node.workers[worker.local_rank]
+
+
+def assign_ranks(workers: list[Worker]) -> list[Worker]:
+    """Orders a new group so that as many workers as possible keep their rank.
+
+    Of two that claim one rank, the one that has trained keeps it.
+    """
+    ranked: list[Worker | None] = [None] * len(workers)
+    movers = []
+    for worker in sorted(workers, key=lambda worker: (worker.rank, not worker.stepped)):
+        if worker.rank < len(ranked) and ranked[worker.rank] is None:
+            ranked[worker.rank] = worker
+        else:
+            movers.append(worker)
+    rest = iter(movers)
+    return [worker or next(rest) for worker in ranked]

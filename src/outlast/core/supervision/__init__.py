@@ -1,0 +1,1 @@
+"""Running the workers: all restart after a failure, or the survivors form a new generation."""

@@ -1,0 +1,60 @@
+"""Agrees with all ranks on a step at which to save or to park.
+
+Each worker's control thread reports its step and holds the next boundary. The decision is the
+greatest step plus one, which no rank can have passed. Training waits only if a rank reaches its
+boundary within that round trip.
+"""
+
+from collections.abc import Collection
+
+from outlast.core.context import Context
+from outlast.core.membership.nodes import Worker
+from outlast.protocol.messages import DecideStep, ProposeStep, Purpose, StepHeld
+
+EXPIRES_S = 2.0  # A worker that keeps the GIL cannot answer, and must not hold up the others.
+
+
+class StepAgreement:
+    """Serves one generation."""
+
+    def __init__(self, context: Context, members: Collection[Worker]) -> None:
+        self._context = context
+        self._members = members
+        self._wanted: list[Purpose] = []
+        self._proposal = 0
+        self._unanswered: set[Worker] = set()
+        self._furthest = 0
+        self.parking = False
+        context.cancel("proposal")
+
+    def want(self, purpose: Purpose) -> None:
+        if purpose not in self._wanted and not self.parking:
+            self._wanted.append(purpose)
+
+    def on_holding(self, worker: Worker, holding: StepHeld) -> None:
+        if holding.proposal != self._proposal or worker not in self._unanswered:
+            return
+        self._unanswered.remove(worker)
+        self._furthest = max(self._furthest, holding.step)
+        if not self._unanswered:
+            self._decide(self._furthest + 1)
+            self.parking = "park" in self._wanted
+            self._wanted = []
+
+    def advance(self) -> None:
+        context = self._context
+        if not self._wanted:
+            return
+        if not self._unanswered:
+            self._proposal += 1
+            self._unanswered = set(self._members)
+            for worker in self._members:
+                context.tell(worker, ProposeStep(context.generation, self._proposal))
+        if context.due("proposal", EXPIRES_S):
+            self._decide(None)
+            self._unanswered.clear()
+
+    def _decide(self, step: int | None) -> None:
+        self._context.cancel("proposal")
+        for worker in self._members:
+            self._context.tell(worker, DecideStep(self._context.generation, step, self._wanted))

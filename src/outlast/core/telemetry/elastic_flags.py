@@ -1,0 +1,38 @@
+"""The flags that steer an ``@elastic`` function, in a job that has none.
+
+A framework's callback follows ``--checkpoint-every``. For the rest, the user is told.
+"""
+
+from outlast.core.context import Context
+from outlast.core.membership.nodes import Worker
+from outlast.protocol.messages import SaveEvery, WorkerMessage
+from outlast.protocol.report_messages import BarrierReached, Registered
+from outlast.protocol.values import Settings
+
+_DEFAULTS = Settings()
+
+
+def on_report(context: Context, worker: Worker, report: WorkerMessage) -> None:
+    match report:
+        case Registered():
+            _warn_of_recovery_flags(context)
+            if context.settings.checkpoint_every_given:
+                context.tell(worker, SaveEvery(context.settings.checkpoint_every))
+        case BarrierReached(step=None) if (
+            context.settings.checkpoint_every_given
+        ):  # A callback's have a step.
+            context.warn("--checkpoint-every has no effect: this script saves by its own report()")
+
+
+def on_plain_end(context: Context) -> None:
+    """Until it ends, a script may yet come to use Outlast."""
+    _warn_of_recovery_flags(context)
+    if context.settings.checkpoint_every_given:
+        context.warn("--checkpoint-every has no effect without an @elastic function or a callback")
+
+
+def _warn_of_recovery_flags(context: Context) -> None:
+    if context.settings.snapshot_every is not None:
+        context.warn("--snapshot-every has no effect without an @elastic function")
+    if context.settings.regroup_timeout_s != _DEFAULTS.regroup_timeout_s:
+        context.warn("--regroup-timeout has no effect without an @elastic function")

@@ -1,0 +1,40 @@
+"""Collects every worker's Python stack, for ``outlast status --stacks``."""
+
+from outlast.core.actions import Reply
+from outlast.core.context import Context
+from outlast.core.membership.nodes import Worker
+from outlast.protocol.messages import DumpStack
+from outlast.protocol.values import Stack
+
+PATIENCE_S = 5.0
+
+
+class StackCollector:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._askers: list[str] = []
+        self._awaited: set[Worker] = set()
+        self._stacks: list[Stack] = []
+
+    def ask(self, request: str) -> None:
+        if not self._askers:
+            self._awaited = set(self._context.membership.workers.values())
+            for worker in self._awaited:
+                self._context.send(worker.node, DumpStack(worker.id, kill=False))
+        self._askers.append(request)
+
+    def on_inspected(self, worker: Worker, text: str) -> None:
+        if worker in self._awaited:
+            self._awaited.remove(worker)
+            self._stacks.append(Stack(worker.rank, worker.node.host, text))
+
+    def advance(self) -> None:
+        context = self._context
+        if not self._askers or (self._awaited and not context.due("stacks", PATIENCE_S)):
+            return
+        context.cancel("stacks")
+        for worker in list(self._awaited):
+            self.on_inspected(worker, "(no stack: it has exited, or its node did not answer)")
+        stacks, self._stacks = sorted(self._stacks, key=lambda stack: stack.rank), []
+        context.actions += [Reply(request, stacks) for request in self._askers]
+        self._askers = []

@@ -1,0 +1,1 @@
+"""What a drill runs inside the workers."""

@@ -1,0 +1,69 @@
+"""A worker's part in ``outlast drill``: it notes each step, and holds still for the fault."""
+
+import functools
+import os
+import time
+from typing import Literal
+
+import msgspec
+
+from outlast.drill.hooks.fingerprints import Fingerprint
+from outlast.protocol.framing import frame
+from outlast.protocol.values import Value
+from outlast.worker.heartbeat import vitals
+
+VARIABLE = "OUTLAST_DRILL"
+TRACE, RELEASED = "trace", "released"
+
+
+class TracePlan(Value):
+    folder: str
+    last_step: int | None = None
+    gate: tuple[int, int] | None = None  # The step, and the rank that waits after it.
+
+
+class Row(Value):
+    """A rank has ended a step. If it ``holds``, it waits: at the gate, or for ever at the end."""
+
+    kind: Literal["state", "report"]
+    step: int
+    rank: int
+    size: int
+    pid: int
+    time: float
+    holds: Literal["gate", "end", None]
+    fields: dict[str, Fingerprint]
+
+
+class Tracer:
+    def __init__(self, plan: TracePlan) -> None:
+        self._plan = plan
+
+    def ends_at(self, step: int) -> bool:
+        return self._plan.last_step is not None and step >= self._plan.last_step
+
+    def note(
+        self,
+        kind: Literal["state", "report"],
+        step: int,
+        place: tuple[int, int],
+        fields: dict[str, Fingerprint],
+        *,
+        last: bool,
+    ) -> None:
+        """``place`` is the rank and the number of workers."""
+        folder = self._plan.folder
+        gated = self._plan.gate == (step, place[0]) and not os.path.exists(f"{folder}/{RELEASED}")
+        holds: Literal["gate", "end", None] = "end" if last else "gate" if gated else None
+        with open(f"{folder}/{TRACE}", "ab", buffering=0) as file:
+            file.write(frame(Row(kind, step, *place, os.getpid(), time.time(), holds, fields)))
+        while last or (gated and not os.path.exists(f"{folder}/{RELEASED}")):
+            vitals.beats += 1
+            time.sleep(0.002)
+
+
+@functools.cache
+def tracer() -> Tracer | None:
+    """None outside a drill."""
+    plan = os.environ.pop(VARIABLE, None)  # A trainer that this worker starts is not drilled.
+    return Tracer(msgspec.json.decode(plan, type=TracePlan)) if plan else None

@@ -1,0 +1,311 @@
+"""What a run's events add up to: its nodes, incidents, checkpoints, curves and goodput."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from outlast.core.failures import root_cause
+from outlast.core.telemetry.narration import narrate
+from outlast.errors import CheckpointError, UsageError, describe
+from outlast.history import presence
+from outlast.history.events import Events
+from outlast.history.goodput import Goodput
+from outlast.protocol import records as r
+from outlast.storage.base import Storage
+
+IncidentKind = Literal["failure", "recovery", "warning", "notice"]
+
+
+@dataclass(eq=False, slots=True)
+class NodeSpan:
+    """One node's time in the job. A node that starts again has a new id."""
+
+    node: str
+    host: str
+    workers: int
+    joined: float
+    left: float | None = None
+    reason: str = ""
+    lost: bool = False
+    ranks: list[int] = field(default_factory=list)
+    assignments: list[tuple[float, list[int]]] = field(default_factory=list)  # Each, from when.
+
+
+@dataclass(slots=True)
+class Incident:
+    """Its words are made on demand: of a long run's thousands, few are shown."""
+
+    time: float
+    kind: IncidentKind
+    event: str
+    text: str  # In place of the record's narration, unless it is empty.
+    record: r.Record | None = None
+    several_nodes: bool = False
+    stay: NodeSpan | None = None
+    rank: int | None = None
+    step: int | None = None
+    seconds: float | None = None  # A recovery's length; for a failure, that of its recovery.
+
+    @property
+    def headline(self) -> str:
+        return self._words.partition("\n")[0]
+
+    @property
+    def detail(self) -> str:
+        match self.record:
+            case r.WorkerFailed(failure=failure, victims=victims):
+                return root_cause.explain(failure, victims).partition("\n")[2]
+            case r.StepRaised(error=error):
+                return error.traceback
+        return self._words.partition("\n")[2]
+
+    @property
+    def _words(self) -> str:
+        if self.text or self.record is None:
+            return self.text
+        return narrate(self.record, several_nodes=self.several_nodes) or ""
+
+
+class CheckpointHistory(r.CheckpointCommitted, kw_only=True):
+    """A commit, with what has become of it."""
+
+    time: float
+    fate: Literal["kept", "deleted", "replaced", "damaged"] = "kept"
+    problem: str = ""
+
+
+class RunHistory:
+    """``refresh`` reads on from where it stopped. Times never go backwards, whatever clocks did."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.events = Events(storage)
+        self.began: float | None = None
+        self.time = 0.0  # Of the last event.
+        self.start: r.RunStarted | None = None  # The latest, as are the next two.
+        self.end: r.RunEnded | None = None
+        self.sample: r.Sampled | None = None
+        self.started = self.sampled = 0.0  # The times of ``start`` and ``sample``.
+        self.launches = 0
+        self.launched = 0.0  # When the latest began.
+        self.step: int | None = None
+        self.stays: list[NodeSpan] = []
+        self.present: dict[str, NodeSpan] = {}
+        self.incidents: list[Incident] = []
+        self.saves: list[CheckpointHistory] = []
+        self.failing: list[tuple[float, r.CheckpointFailed]] = []  # Since the latest commit.
+        self.missing: set[str] = set()  # Of those that the log calls kept.
+        self.curve: list[tuple[float, r.Progressed]] = []
+        self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
+        self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
+        self.resume_choice: r.ResumeChosen | None = None
+        self.goodput = Goodput()
+        self._kept: dict[str, int] = {}  # By name: the place in ``saves``.
+        self._by_rank: dict[int, NodeSpan] = {}
+        self._by_host: dict[str, NodeSpan] = {}  # The latest.
+        self._between_coordinators: dict[str, NodeSpan] = {}
+        self._unrecovered: list[Incident] = []
+
+    @property
+    def kept(self) -> dict[str, CheckpointHistory]:
+        """With the damaged, in the order of their commits."""
+        return {name: self.saves[at] for name, at in self._kept.items() if name not in self.missing}
+
+    def fate(self, saved: CheckpointHistory) -> str:
+        lost = saved.name in self.missing and saved.fate in ("kept", "damaged")
+        return "missing" if lost else saved.fate
+
+    def take_stock(self) -> "RunHistory":
+        """Refreshes, and finds the checkpoints that are gone though the log does not say so."""
+        before = dict(self.refresh()._kept)
+        absent = presence.absent(self.storage, before)
+        self.refresh()  # A live run may have deleted or replaced one just now.
+        self.missing = {name for name in absent if self._kept.get(name) == before[name]}
+        return self
+
+    def refresh(self) -> "RunHistory":
+        try:
+            for time, record in self.events.read():
+                self.add(time, record)
+        except (FileNotFoundError, NotADirectoryError):
+            where = self.storage.location
+            raise UsageError(f"{where} is not a run folder: it has no events.jsonl") from None
+        except OSError as error:
+            raise CheckpointError(f"cannot read {describe(error)}") from None
+        return self
+
+    def add(self, time: float, record: r.Record) -> None:
+        before = self.time
+        if time > before:
+            self.time = time
+        if self.began is None:
+            self.began = time
+        # These two are nine in ten of all, and a class pattern is several times slower.
+        if isinstance(record, r.Sampled):
+            self._on_sample(record)
+        elif isinstance(record, r.Progressed):
+            self.curve.append((self.time, record))
+        else:
+            self._on_change(record, before)
+
+    def _on_change(self, record: r.Record, before: float) -> None:
+        time = self.time
+        match record:
+            case r.ResumeChosen():
+                self.resume_choice = record
+            case r.RunStarted():
+                self._on_start(record, before)
+            case r.RunEnded():
+                self.end = record
+                self.goodput.end(time)
+                self.activities.append((time, None))
+                self._leave_all(time, "the run ended")
+                self._note("notice", record, record.reason)
+            case r.NodeJoined():
+                self._on_join(record)
+            case r.NodeLeft():
+                stay = self.present.pop(record.node, None)
+                if stay is not None:
+                    stay.left, stay.reason, stay.lost = time, record.reason, record.lost
+                self._note("failure" if record.lost else "notice", record).stay = stay
+            case r.RanksAssigned():
+                for node, ranks in record.nodes.items():
+                    if stay := self.present.get(node):
+                        stay.ranks = ranks
+                        stay.assignments.append((time, ranks))
+                        self._by_rank.update(dict.fromkeys(ranks, stay))
+            case r.CheckpointCommitted() | r.CheckpointValidated() | r.CheckpointDeleted():
+                self._on_checkpoint(record)
+            case _:
+                self._on_incident(record)
+
+    def _on_start(self, start: r.RunStarted, before: float) -> None:
+        if self.start is not None and self.end is None:
+            self.goodput.extend(before)
+            self.activities.append((before, "recovery" if start.takeover else None))
+            handover = bool(self.incidents) and self.incidents[-1].event == "node_left"
+            own = next((s for s in self.present.values() if s.host == self.start.host), None)
+            self._between_coordinators = self.present
+            self._leave_all(before, "its coordinator changed")
+            if not (start.takeover and handover and self.incidents[-1].kind == "notice"):
+                text = f"the coordinator on {self.start.host} vanished"
+                failure = Incident(
+                    before, "failure", "run_vanished", text, stay=own, step=self.step
+                )
+                self._unrecovered.append(failure)
+                self.incidents.append(failure)
+                if own is not None:
+                    own.lost, own.reason = True, "it vanished while it was the coordinator"
+        self.start, self.started, self.end, self.sample = start, self.time, None, None
+        if not start.takeover:
+            self._unrecovered.clear()  # The wait for a new launch is no recovery.
+            self.launches, self.launched = self.launches + 1, self.time
+            self.activities.append((self.time, "startup"))
+        self.goodput.begin(self.time, takeover=start.takeover)
+        self._note("notice", start, "" if start.takeover else f"launched on {start.host}")
+
+    def _on_join(self, joined: r.NodeJoined) -> None:
+        stay = self._between_coordinators.pop(joined.node, None)
+        if stay is None:
+            stay = NodeSpan(joined.node, joined.host, joined.workers, self.time)
+            self.stays.append(stay)
+        stay.left, stay.reason, stay.lost, stay.ranks = None, "", False, []
+        self.present[joined.node] = self._by_host[joined.host] = stay
+
+    def _on_sample(self, sample: r.Sampled) -> None:
+        last, self.sample, self.sampled = self.sample, sample, self.time
+        recovery_s = self.goodput.parts["recovery"]
+        self.goodput.sample(self.time, sample)
+        was_training = last is not None and last.activity == "training"
+        if not self.activities or self.activities[-1][1] != sample.activity:
+            unnoticed_s = self.goodput.parts["recovery"] - recovery_s
+            if was_training and unnoticed_s > 0:  # A hang or a silent node had already stopped it.
+                since = max(self.time - unnoticed_s, self.activities[-1][0])
+                self.activities.append((since, "recovery"))
+            if not self.activities or self.activities[-1][1] != sample.activity:
+                self.activities.append((self.time, sample.activity))
+        elif was_training and not sample.waiting_for:
+            self._unrecovered.clear()  # They stopped nothing: a spare was lost, say.
+        if sample.step is not None and (was_training or sample.activity == "training"):
+            if was_training and sample.step != self.step and self.goodput.step_s:
+                self.step_times.append((self.time, sample.step, self.goodput.step_s))
+            self.step = sample.step
+        if sample.activity == "training" and not was_training:
+            for failure in self._unrecovered:
+                failure.seconds = self.time - failure.time
+            self._unrecovered.clear()
+
+    def _on_checkpoint(
+        self, record: r.CheckpointCommitted | r.CheckpointValidated | r.CheckpointDeleted
+    ) -> None:
+        name = record.name
+        if isinstance(record, r.CheckpointValidated):
+            if name in self._kept:
+                metrics = self.saves[self._kept[name]].metrics | record.metrics
+                self._amend(name, status=record.status, problem=record.problem, metrics=metrics)
+            if record.status != "validated":
+                self._note("warning", record)
+            return
+        self._amend(name, fate="deleted" if isinstance(record, r.CheckpointDeleted) else "replaced")
+        self._kept.pop(name, None)
+        self.missing.discard(name)
+        if isinstance(record, r.CheckpointCommitted):
+            self.failing.clear()
+            fields = (getattr(record, each) for each in r.CheckpointCommitted.__struct_fields__)
+            self._kept[name] = len(self.saves)
+            self.saves.append(CheckpointHistory(*fields, time=self.time))
+
+    def _amend(self, name: str, **changes: object) -> None:
+        if (place := self._kept.get(name)) is not None:
+            self.saves[place] = msgspec.structs.replace(self.saves[place], **changes)
+
+    def _on_incident(self, record: r.Record) -> None:
+        match record:
+            case r.WorkerFailed(failure=failure):
+                incident = self._note("failure", record, rank=failure.rank, host=failure.host)
+                incident.step = self.step if failure.death.step is None else failure.death.step
+            case r.StepRaised():
+                incident = self._note("failure", record, rank=record.rank, host=record.host)
+                incident.step = self.step if record.step is None else record.step
+            case r.Hung() | r.StragglerFound():
+                self._note("warning", record, rank=record.rank, host=record.host)
+            case r.NodeBenched():
+                self._note("warning", record, host=record.host)
+            case r.Recovered():
+                incident = self._note("recovery", record)
+                incident.seconds, incident.step = record.seconds, record.step
+            case r.CheckpointRejected():
+                self._amend(record.name, fate="damaged", problem=record.problem)
+                self._note("warning", record)
+            case r.CheckpointFailed():
+                self.failing.append((self.time, record))
+                self._note("warning", record)
+            case r.JournalDamaged() | r.Warned():
+                self._note("warning", record)
+            case r.GroupFormed(resized=True) | r.StopRequested() | r.Resumed():
+                self._note("notice", record)
+
+    def _note(
+        self,
+        kind: IncidentKind,
+        record: r.Record,
+        text: str = "",
+        rank: int | None = None,
+        host: str | None = None,
+    ) -> Incident:
+        event = str(record.__struct_config__.tag)
+        stay = self._by_rank.get(-1 if rank is None else rank)
+        if host is not None and (stay is None or stay.host != host):  # It had no rank yet.
+            stay = self._by_host.get(host)
+        several = len(self.present) > 1
+        incident = Incident(self.time, kind, event, text, record, several, stay, rank, self.step)
+        self.incidents.append(incident)
+        if kind == "failure":
+            self._unrecovered.append(incident)
+        return incident
+
+    def _leave_all(self, time: float, reason: str) -> None:
+        for stay in self.present.values():
+            stay.left, stay.reason = time, reason
+        self.present, self._by_rank = {}, {}

@@ -1,0 +1,1 @@
+"""Connections between agents and the coordinator: endpoints, links and the token handshake."""

@@ -1,0 +1,1 @@
+"""What Slurm, Kubernetes and container engines imply for a job."""

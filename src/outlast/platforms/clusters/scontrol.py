@@ -1,0 +1,204 @@
+"""Asking Slurm how long a job has left and why it was stopped, and requeueing it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+from dataclasses import dataclass
+from datetime import datetime
+
+from outlast.coordinator.time_limit import StopCause, TimeLimit
+from outlast.platforms import flags
+
+LONGEST_MARGIN_S = 300.0
+_CALL_TIMEOUT_S = 30.0
+_RUNNING = ("RUNNING", "SIGNALING", "RESIZING", "SUSPENDED", "STOPPED")
+_PAUSES_S = (0.5, 1, 2, 4, 8)
+
+
+class Unanswered(Exception):
+    def __init__(self, why: str, *, final: bool = False) -> None:
+        super().__init__(why)
+        self.final = final
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobInfo:
+    """From ``scontrol show job``. A job that Slurm is ending is ``COMPLETING``, whatever for."""
+
+    running: bool
+    batch: bool
+    requeueable: bool
+    restarts: int
+    preempted: bool
+    timed_out: bool
+    limit_s: float | None
+    used_s: float
+
+    @classmethod
+    def parse(cls, text: str, job: str) -> "JobInfo":
+        # The id of a heterogeneous job's leader also shows the other components.
+        records = [_fields(record) for record in re.split(r"(?m)^(?=JobId=)", text) if record]
+        fields = next((fields for fields in records if fields.get("JobId") == job), {})
+        try:
+            state = fields["JobState"]
+            running = state in _RUNNING
+            preempted_at, end = _moment(fields.get("PreemptTime")), _moment(fields.get("EndTime"))
+            # Slurm sets the time anew when it ends a preempted job, so an older one was cancelled
+            # in its grace time.
+            ended_by_it = preempted_at and end and abs((end - preempted_at).total_seconds()) <= 1
+            return cls(
+                running=running,
+                batch=fields["BatchFlag"] != "0",
+                requeueable=fields["Requeue"] != "0",
+                restarts=int(fields["Restarts"]),
+                preempted=bool(preempted_at if running else ended_by_it and state != "CANCELLED"),
+                timed_out=state == "TIMEOUT" or (not running and fields["Reason"] == "TimeLimit"),
+                limit_s=_seconds(fields["TimeLimit"]),
+                used_s=_seconds(fields["RunTime"]) or 0,
+            )
+        except (KeyError, ValueError):
+            raise Unanswered(f"scontrol's answer is not understood: {text[:200]!r}") from None
+
+
+def judge(facts: JobInfo, stop: StopCause, restarts: int) -> tuple[bool, str]:
+    """Whether to requeue a job that has stopped with work left, and why."""
+    if facts.restarts > restarts:
+        return False, "Slurm has requeued it already"
+    if facts.preempted:
+        why = "it was preempted"
+    elif facts.timed_out:
+        why = "it has reached its time limit"
+    elif not facts.running:
+        return False, "it was cancelled"
+    elif stop.cause == "signal":
+        return False, "it was sent a signal, and is neither preempted nor out of time"
+    else:
+        why = "its time limit is near" if stop.cause == "time" else "SIGUSR1 warned of its end"
+    if not facts.batch:
+        return False, f"{why}, but only a batch job can be requeued"
+    if not facts.requeueable:
+        return False, f"{why}, but it was not submitted with --requeue"
+    if not stop.saves and not facts.preempted:
+        advice = "If it does, give --stop-signal or --checkpoint-dir"
+        return False, f"{why}, but its script is not known to save and resume. {advice}"
+    if stop.fruitless and not facts.preempted:
+        return False, f"{why}, but it has made no new checkpoint, and might be requeued for ever"
+    return True, why
+
+
+class SlurmScheduler:
+    def __init__(self, stop_before_s: float | None, *, never_requeues: str) -> None:
+        """``never_requeues`` is the reason, if there is one."""
+        self._stop_before_s = stop_before_s
+        self._never_requeues = never_requeues
+        self._restarts = restarts()
+        self._requeued_for = ""
+        self._id = self._name = os.environ["SLURM_JOB_ID"]
+        array, element = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        # One element has the array's own id, which would mean them all. Any other array may be
+        # that of the job that submitted this one.
+        if array == self._id and element:
+            self._name = f"{array}_{element}"
+        self.stops_any_script = bool(stop_before_s)
+
+    def allowance(self) -> TimeLimit | None:
+        if self._stop_before_s == 0:
+            return None
+        try:
+            facts = self._facts()
+        except Unanswered as error:
+            start, end = (os.environ.get(f"SLURM_JOB_{w}_TIME", "") for w in ("START", "END"))
+            if not (error.final and start.isdecimal() and end.isdecimal()):
+                raise OSError(str(error)) from None
+            limit_s, used_s = float(int(end) - int(start)), time.time() - int(start)
+        else:
+            if facts.limit_s is None or not facts.running:
+                return None
+            limit_s, used_s = facts.limit_s, facts.used_s
+        margin_s = self._stop_before_s or min(LONGEST_MARGIN_S, limit_s / 10)
+        return TimeLimit(limit_s - used_s, margin_s if margin_s < limit_s else limit_s / 2)
+
+    def conclude(self, stop: StopCause) -> str:
+        name = self._name
+        if stop.cause == "command" or self._never_requeues:
+            why = self._never_requeues or "outlast stop ended it"
+            return f"not requeueing Slurm job {name}: {why}"
+        for pause_s in (*_PAUSES_S, None):
+            try:
+                return self._requeue_if_due(stop)
+            except Unanswered as error:
+                problem = error
+                if error.final or pause_s is None:
+                    break
+                time.sleep(pause_s)
+        return f"WARNING: Slurm job {name} is not requeued: {problem}. Try: scontrol requeue {name}"
+
+    def _requeue_if_due(self, stop: StopCause) -> str:
+        """Asks first at each try, because Slurm would requeue even a cancelled job."""
+        facts = self._facts()
+        if not (self._requeued_for and facts.restarts > self._restarts):
+            requeue, why = judge(facts, stop, self._restarts)
+            if not requeue:
+                return f"not requeueing Slurm job {self._name}: {why}"
+            self._requeued_for = why
+            _scontrol("requeue", self._name)
+            if self._facts().running:  # The agent reaps every child, so a status can get lost.
+                raise Unanswered("scontrol requeue had no effect")
+        return f"requeued Slurm job {self._name}: {self._requeued_for}"
+
+    def _facts(self) -> JobInfo:
+        return JobInfo.parse(_scontrol("show", "job", self._name), self._id)
+
+
+def restarts() -> int:
+    return int(flags.variable("SLURM_RESTART_COUNT", flags.whole(0)) or 0)
+
+
+def node_address(node: str) -> str | None:
+    with contextlib.suppress(Unanswered, ValueError):
+        return flags.host(_fields(_scontrol("show", "node", node)).get("NodeAddr", ""))
+    return None
+
+
+def _scontrol(*arguments: str) -> str:
+    """Slurm's signals reach this child too, so a failure may be worth another try."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("SCONTROL_")}
+    try:
+        done = subprocess.run(
+            ["scontrol", *arguments],
+            env=environment | {"SLURM_TIME_FORMAT": "standard", "TZ": "UTC"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_CALL_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unanswered(f"scontrol gave no answer in {_CALL_TIMEOUT_S:g} s") from None
+    except OSError as error:
+        raise Unanswered(f"cannot run scontrol: {error.strerror}", final=True) from None
+    if done.returncode:
+        said = (done.stderr or done.stdout).strip()[-200:] or f"status {done.returncode}"
+        raise Unanswered(f"scontrol {arguments[0]}: {said}")
+    return done.stdout
+
+
+def _fields(text: str) -> dict[str, str]:
+    """The first of each name wins. A job's name is its user's text, and so is left out."""
+    pairs = re.findall(r"(?<!\S)(\w+)=(\S*)", re.sub(r" JobName=.*", "", text))
+    return dict(reversed(pairs))
+
+
+def _moment(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text and text[0].isdigit() else None
+
+
+def _seconds(text: str) -> float | None:
+    """Of ``[DAYS-]HH:MM:SS``. None for a word, such as UNLIMITED."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
+    if match is None:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -1,0 +1,54 @@
+"""The flags of ``paddle.distributed.launch`` for collective jobs. Their variables beat them."""
+
+import dataclasses
+from typing import Any
+
+from outlast.platforms import flags
+from outlast.platforms.flags import Flag
+from outlast.platforms.launchers.torchrun_flags import NO_EFFECT
+
+
+def _master(text: str) -> tuple[bool, str, int | None]:
+    """Whether it is etcd, its host and its port."""
+    scheme, _, rest = text.rpartition("://")
+    if scheme not in ("", "http", "etcd"):
+        raise ValueError("IP:PORT or etcd://IP:PORT")
+    return scheme == "etcd", *flags.endpoint(rest)
+
+
+def _flag(name: str, *details: Any, variable: str = "", **more: Any) -> Flag:
+    flag = Flag(f"--{name}", *details, **more)
+    return dataclasses.replace(flag, variable=variable or f"PADDLE_{name.upper()}")
+
+
+FLAGS = [
+    _flag("master", _master, "where the nodes meet", metavar="[etcd://]IP:PORT"),
+    _flag("nnodes", flags.node_range, "how many nodes", "1", "N|MIN:MAX"),
+    _flag("rank", flags.whole(-1), "this node's rank, or -1 for any", "-1", "N"),
+    _flag(
+        "nproc_per_node", flags.whole(1, flags.MAX_WORKERS), "default: one a device", metavar="N"
+    ),
+    _flag(
+        "devices",
+        flags.listed(lambda text: flags.name(text.strip())),
+        "the devices to use",
+        metavar="0,1,...",
+        aliases=("--gpus", "--xpus", "--npus"),
+    ),
+    _flag("ips", flags.listed(flags.host), "all nodes' addresses, in rank order", metavar="IP,..."),
+    _flag("start_port", flags.whole(1, 65535), "with --ips: the first port", "6070", "PORT"),
+    _flag("host", flags.host, "this node's address", metavar="IP", variable="POD_IP"),
+    _flag("job_id", flags.name, "the job's id", "default", "ID"),
+    _flag("log_dir", flags.name, "where workerlog.N goes", "log", "DIR"),
+    _flag("log_overwrite", flags.switch, "empty the logs at the start", "false", "BOOL"),
+    _flag("run_mode", flags.one_of("collective"), "only collective", metavar="MODE"),
+    _flag("max_restart", flags.whole(0), "restarts, with --elastic_level 1", "3", "N"),
+    _flag("elastic_level", flags.whole(-1, 2), "1 or 2 restarts failed workers", "-1", "N"),
+    _flag("elastic_timeout", flags.seconds, "how long to wait for more nodes", "30", "T"),
+    _flag("log_level", str, NO_EFFECT, metavar="LEVEL"),
+    _flag("sort_ip", flags.switch, NO_EFFECT, metavar="BOOL"),
+    Flag("--legacy", flags.switch, NO_EFFECT, metavar="BOOL"),
+    Flag("--enable_gpu_log", flags.switch, NO_EFFECT, metavar="BOOL"),
+    Flag("--max-restarts", flags.whole(0), "restarts, at any --elastic_level", metavar="N"),
+    Flag("--shutdown-timeout", flags.seconds, "grace in a stop or resize", "15m", "T"),
+]

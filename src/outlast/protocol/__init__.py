@@ -1,0 +1,1 @@
+"""What processes say to each other, and the records of the event log."""

@@ -1,0 +1,49 @@
+"""A checkpoint as the catalog, the journal and the workers know it."""
+
+from typing import Literal
+
+from outlast.protocol.values import Metrics, Value
+
+Kind = Literal["state", "files"]  # A State's shards, or what a script has reported.
+Status = Literal[
+    "committed", "pending_validation", "validated", "validation_failed", "validation_timeout"
+]
+
+
+class ValidationTask(Value):
+    """A validation that was asked for."""
+
+    kwargs: Metrics = {}
+    timeout_s: float | None = None
+
+
+class RetentionHint(Value):
+    """What a framework asks of retention. The latest checkpoint's holds."""
+
+    keep: int | None = None  # Unless the run has a number of its own.
+    best: int | None = None  # The step of a checkpoint that it will load at the end.
+
+
+class CatalogEntry(Value):
+    """A committed checkpoint. ``attempt`` tells it from others that had the same name."""
+
+    name: str
+    step: int
+    attempt: str
+    folder: str
+    metrics: Metrics = {}
+    finite: bool = True
+    kind: Kind = "state"
+    status: Status = "committed"
+    task: ValidationTask | None = None
+    wish: RetentionHint | None = None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def folder_name(folder: str) -> str:
+    """Of a reported checkpoint: its path from ``checkpoints/``, which it may lie beside."""
+    parent, _, name = folder.rpartition("/")
+    return name if parent else f"../{name}"

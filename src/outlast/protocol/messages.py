@@ -1,0 +1,567 @@
+"""What workers, agents and the coordinator say to each other.
+
+A worker talks only to its agent, which relays in ``FromWorker`` and ``ToWorker`` envelopes. The
+same messages serve one machine and many. They are never stored, and all nodes of a job run the
+same release.
+"""
+
+from typing import Literal
+
+from outlast.protocol import report_messages as train
+from outlast.protocol.values import (
+    Cadence,
+    ExceptionInfo,
+    ExitCode,
+    ExitStatus,
+    FileSum,
+    Message,
+    Metrics,
+    StateVersion,
+    Value,
+)
+
+# Checksums of what all ranks should have alike. A key is a field's name, perhaps followed by a
+# slash and a part of that field.
+Digests = dict[str, int]
+
+
+# From a worker to the coordinator.
+
+
+class ElasticDeclared(Message):
+    """The script has decorated a function with ``@elastic``, and is likely to call it."""
+
+
+class Quiesced(Message):
+    """The worker has left its group, and waits for the coordinator's next command.
+
+    ``stamp`` names the whole state that it holds, if any.
+    """
+
+    cause: Literal["start", "planned", "interrupted", "raised", "returned"]
+    stamp: StateVersion | None = None
+    pristine: bool = False  # Its state is still as the script built it.
+    ranks: int = 0  # The size of its last group.
+    divided: bool = False  # It takes all those ranks to make the state whole.
+    own_group: bool = False  # The script made the process group, so it cannot be formed anew.
+    kept: bool = False  # It raised under rollback=False: its state wins.
+    error: ExceptionInfo | None = None
+    private: bool = False  # The state has PerRank fields.
+    revised: bool = False  # The state has changed since any save of this stamp.
+    reweighted: bool = False  # So have its weights, and perhaps on this rank alone.
+
+
+class StateOffered(Message):
+    """Answers ``QueryState``, from a worker that goes on training: what it holds now."""
+
+    holds: Quiesced
+
+
+class DigestsReported(Message):
+    """Digests that cannot wait for a pulse. A dead worker's come from its agent."""
+
+    digests: list[tuple[StateVersion, Digests]]
+
+
+class StateRevised(Message):
+    """The code after a commit has changed a state that was saved at that commit."""
+
+    stamp: StateVersion
+    waits: bool  # For it to be saved again. Otherwise the next step is saved.
+
+
+class StateRefused(Message):
+    """The state has turned out to be one that cannot be restored."""
+
+    reason: str
+
+
+class WorkerRaised(Message):
+    """An exception has carried the worker out of its ``@elastic`` function, or its script."""
+
+    error: ExceptionInfo
+
+
+class Warn(Message):
+    """For the console and the event log. However many ranks send one text, it is said once."""
+
+    text: str
+
+
+class Stepped(Message):
+    """The worker made its first commit of a generation."""
+
+    generation: int
+    step: int
+
+
+class Heartbeat(Message):
+    """A few times a second, from a thread that needs the GIL: its absence is evidence too."""
+
+    step: int = 0
+    beats: int = 0
+    collectives: dict[str, int] = {}  # By process group.
+    waiting: bool = False
+    saving_s: float = 0  # How long it has waited for checkpoints, in all.
+    generation: int = -1
+    rate: float | None = None
+    recorded: list[tuple[int, dict[str, float], Metrics]] = []
+    digests: list[tuple[StateVersion, Digests]] = []
+
+
+class StepHeld(Message):
+    """Answers ``ProposeStep``: the worker will not commit ``step + 1`` before ``DecideStep``."""
+
+    proposal: int
+    step: int
+
+
+class SnapshotStaged(Message):
+    """The worker's part of a state is in its agent's memory, or ``problem`` says why not."""
+
+    stamp: StateVersion
+    part: int
+    durable: bool
+    problem: str | None = None
+    finite: bool = True
+    schema: int = 0  # A hash of the names and sizes of the tensors that the parts share out.
+    cost_s: float = 0
+    metrics: Metrics = {}
+    recorded: dict[str, float] = {}
+    digests: Digests = {}  # Of every byte, where a pulse's are of samples.
+    differing: list[str] = []  # The fields that it saved for itself, after a ``FieldsDiffer``.
+    awaited: bool = False  # The worker stays at this step until ``SaveFinished``.
+
+
+class FoundDamage(Message):
+    checkpoint: str
+    problem: str
+
+
+class RequestRestore(Message):
+    """A worker outside any ``@elastic`` function takes snapshots, and asks where to start."""
+
+
+class StoreCall(Message):
+    """One operation on a generation's rendezvous store."""
+
+    generation: int
+    call: int
+    operation: Literal["set", "get", "add", "check", "compare_set", "delete", "count"]
+    keys: list[str]
+    values: list[bytes] = []
+
+
+WorkerMessage = (
+    ElasticDeclared
+    | Quiesced
+    | WorkerRaised
+    | Stepped
+    | Heartbeat
+    | StepHeld
+    | SnapshotStaged
+    | FoundDamage
+    | StoreCall
+    | StateOffered
+    | DigestsReported
+    | StateRevised
+    | StateRefused
+    | Warn
+    | train.Registered
+    | train.BarrierReached
+    | train.MetricsLogged
+    | train.UploadFinished
+    | train.QueryCatalog
+)
+
+
+# From the coordinator to a worker.
+
+
+class FromPeers(Message):
+    """The first holder's state goes to all; the other holders help to send it."""
+
+    holders: list[int]
+    initial: bool = False
+
+
+class FromMemory(Message):
+    stamp: StateVersion
+    servers: list[int]  # For each part, a rank on the node that holds it.
+
+
+class FromStorage(Message):
+    checkpoint: str
+    folder: str
+
+
+RestoreSource = FromPeers | FromMemory | FromStorage
+
+
+class InitGroup(Message):
+    """Make a generation's process group, take the state from ``source``, and train."""
+
+    term: int
+    generation: int
+    rank: int
+    world_size: int
+    source: RestoreSource
+    step: int
+    run_id: str = ""
+    checkpoint_steps: int | None = None
+    snapshot_steps: int | None = None
+    snapshot_first: bool = False  # Take a snapshot before the first step.
+    resizable: bool = False  # The job may go on with another number of workers.
+    node_rank: int = 0  # Nodes are in the order of their lowest ranks.
+    nodes: int = 1
+    local_size: int = 1
+    # The agent fills these in.
+    interface: str | None = None
+    buffers: dict[int, str] = {}
+
+
+class Interrupt(Message):
+    """Leave the group: at the next boundary, and by breaking it once ``grace_s`` has passed.
+
+    A worker that has not reached ``after_step`` goes on until it has.
+    """
+
+    grace_s: float = 0
+    after_step: int = 0
+
+
+class ProposeStep(Message):
+    generation: int
+    proposal: int
+
+
+Purpose = Literal["snapshot", "checkpoint", "park"]
+
+
+class DecideStep(Message):
+    """Ends a hold. ``step`` is None when the proposal expired."""
+
+    generation: int
+    step: int | None
+    purposes: list[Purpose]
+
+
+class StageSnapshot(Message):
+    """Put part ``part`` of ``parts`` of the state named ``stamp`` into the agent's memory.
+
+    Copy 0 is the one that training workers make by themselves, so for it this is a reminder.
+    """
+
+    stamp: StateVersion
+    part: int
+    parts: int
+    durable: bool
+    undivided: bool = False  # Part 0 takes all the replicated tensors: the ranks' may differ.
+    revision: bool = (
+        False  # It answers ``StateRevised``: wait until the code after the commit has run.
+    )
+
+
+class FieldsDiffer(Message):
+    """In the generation of ``stamp``, these fields are not the same on all ranks."""
+
+    stamp: StateVersion
+    fields: list[str]
+
+
+class QueryState(Message):
+    """Say which state could be saved now, without leaving the group."""
+
+
+class SaveFinished(Message):
+    stamp: StateVersion
+    problem: str | None = None
+
+
+class Release(Message):
+    """Leave the ``@elastic`` function for good."""
+
+    code: ExitCode
+    join_timeout: str | None = None
+
+
+class FastestRate(Message):
+    rate: float
+
+
+class SaveEvery(Message):
+    """For a framework's callback: the job was given ``--checkpoint-every``."""
+
+    cadence: Cadence
+
+
+class StoreReply(Message):
+    call: int
+    values: list[bytes]
+
+
+WorkerCommand = (
+    InitGroup
+    | Interrupt
+    | ProposeStep
+    | DecideStep
+    | StageSnapshot
+    | SaveFinished
+    | Release
+    | FastestRate
+    | StoreReply
+    | FieldsDiffer
+    | QueryState
+    | SaveEvery
+    | train.BarrierPassed
+    | train.CatalogReply
+    | train.Stopping
+)
+
+
+# Between a worker and its own agent.
+
+
+class Attach(Message):
+    secret: str
+
+
+class Attached(Message):
+    run_dir: str
+    page: str  # A file: the worker keeps its step at the start, and appends stack dumps.
+    validates: bool = False
+
+
+class Signalled(Message):
+    """The worker got a stop signal that was perhaps meant for the whole node."""
+
+    signal: str
+
+
+class AcquireBuffer(Message):
+    """Asks for a buffer for one part. ``need`` says how long it is worth waiting for."""
+
+    stamp: StateVersion
+    part: int
+    parts: int
+    size_bytes: int
+    need: Literal["snapshot", "periodic", "must"]
+
+
+class BufferGranted(Message):
+    path: str = ""
+    on_disk: bool = False
+    problem: str | None = None
+
+
+class PrepareBuffers(Message):
+    """Asks for this worker's buffers ahead of time, to fault their pages in."""
+
+    size_bytes: int
+
+
+class BuffersPrepared(Message):
+    paths: list[str]
+
+
+FromOwnWorker = WorkerMessage | Attach | Signalled | AcquireBuffer | PrepareBuffers
+ToOwnWorker = WorkerCommand | Attached | BufferGranted | BuffersPrepared | train.Halt
+
+
+# From an agent to the coordinator.
+
+
+class Survivor(Value):
+    """A worker that has outlived its coordinator, or its agent's connection."""
+
+    worker: str
+    local_rank: int
+    rank: int
+    member: bool
+    parked: Quiesced | None
+
+
+class HeldSnapshot(Value):
+    """The parts of a snapshot that one agent holds."""
+
+    stamp: StateVersion
+    parts: list[int]
+    total: int
+    finite: bool = True
+
+
+class FailoverState(Message):
+    """What an agent must remember for the next coordinator, and where peers can reach it.
+
+    The heirs are the nodes at work, but for the coordinator's own. A successor waits for them.
+    """
+
+    generation: int = -1
+    restarts: int = 0
+    heirs: int = 0
+    is_heir: bool = False
+    address: str = ""
+
+
+class Join(Message):
+    host: str
+    address: str
+    workers: int
+    store_port: int
+    node_rank: int | None = None
+    worker_ports: list[int] = []  # For launchers that give every rank an endpoint.
+    via: str = ""  # The address at which it reached the coordinator.
+    sees_folder: bool = True
+    cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
+    stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
+    declared: bool = False
+    reporting: bool = False
+    probed: bool = True  # Its workers send pulses from their start.
+    # What a node that joins again remembers, so that a new coordinator can carry on.
+    survivors: list[Survivor] = []
+    held: list[HeldSnapshot] = []
+    standing: FailoverState = FailoverState()
+
+
+class FromWorker(Message):
+    worker: str
+    report: WorkerMessage
+
+
+class Exited(Message):
+    worker: str
+    death: ExitStatus
+
+
+class StackDumped(Message):
+    worker: str
+    stack: str
+    killed: bool
+
+
+class SnapshotWritten(Message):
+    """This node's parts of a checkpoint are durable in its staging folder."""
+
+    stamp: StateVersion
+    folder: str
+    files: dict[str, FileSum]
+    problem: str | None = None
+
+
+class Drain(Message):
+    """This node must leave, or with ``whole_job`` all must."""
+
+    signal: str
+    whole_job: bool = False
+    asked_on: str = ""  # The host of an `outlast stop`; empty for a signal.
+    reason: str = ""  # If it was neither.
+
+
+NodeMessage = (
+    Join
+    | FromWorker
+    | Exited
+    | StackDumped
+    | SnapshotWritten
+    | Drain
+    | train.Scanned
+    | train.Validated
+)
+
+
+# From the coordinator to an agent.
+
+
+class Spawn(Message):
+    worker: str
+    local_rank: int
+    rank: int
+    world_size: int
+    node_rank: int
+    nodes: int
+    address: str
+    master_address: str
+    master_port: int
+    restarts: int
+    elastic: bool
+    endpoints: list[str] = []
+    checkpoint: str | None = None  # For ${checkpoint}.
+    local_size: int = 1
+
+
+class StopWorker(Message):
+    """Send the worker ``signal``, if any, and kill its tree once ``grace_s`` has passed."""
+
+    worker: str
+    signal: str | None
+    grace_s: float
+
+
+class DumpStack(Message):
+    """Read the worker's Python stack; with ``kill``, then end it."""
+
+    worker: str
+    kill: bool
+
+
+class ToWorker(Message):
+    worker: str
+    order: WorkerCommand
+
+
+class KeepSnapshot(Message):
+    """This snapshot is whole: older ones may go."""
+
+    stamp: StateVersion
+
+
+class DropSnapshot(Message):
+    stamp: StateVersion
+
+
+class PinSnapshot(Message):
+    """Keep this snapshot until its ``WriteSnapshot`` is done, or ``UnpinSnapshot`` comes."""
+
+    stamp: StateVersion
+
+
+class UnpinSnapshot(Message):
+    stamp: StateVersion
+
+
+class WriteSnapshot(Message):
+    stamp: StateVersion
+    folder: str
+
+
+class Say(Message):
+    text: str
+
+
+class Dismiss(Message):
+    """The node's part in the job is over."""
+
+    code: ExitCode
+    text: str = ""
+    death: ExitStatus | None = None
+    rank: int | None = None  # Whose death that was.
+    damaged: list[str] = []  # Checkpoints that the journal still lists.
+    whole_job: bool = False  # Every node is told the same.
+
+
+AgentCommand = (
+    Spawn
+    | StopWorker
+    | DumpStack
+    | ToWorker
+    | FailoverState
+    | KeepSnapshot
+    | DropSnapshot
+    | PinSnapshot
+    | UnpinSnapshot
+    | WriteSnapshot
+    | Say
+    | Dismiss
+    | train.Scan
+    | train.Validate
+)

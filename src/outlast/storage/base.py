@@ -1,0 +1,110 @@
+"""Where a run's files live. Paths are relative to its root, with forward slashes."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+from outlast.errors import UsageError
+
+# Also what was meant as a URL: s3:/bucket, as pathlib spells it, s3:bucket and s3//bucket.
+_URL = re.compile(r".*://|[a-z][-+.a-z0-9]*:[/\\]|(s3a?|gc?s|az)(:|//)", re.IGNORECASE)
+
+
+class Storage(ABC):
+    """Every method blocks, may be called from any thread, and fails with ``OSError``."""
+
+    location: str
+    renames: bool  # Whether a folder can be renamed atomically.
+
+    def locate(self, path: str) -> str:
+        return f"{self.location}/{path}" if path else self.location
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The names directly inside a folder; none if it is absent."""
+
+    @abstractmethod
+    def files(self, folder: str) -> Iterator[tuple[str, int]]:
+        """The names and sizes of all files below a folder; none if it is absent."""
+
+    @abstractmethod
+    def size(self, path: str) -> int: ...
+
+    @abstractmethod
+    def read(self, path: str) -> bytes: ...
+
+    @abstractmethod
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> None:
+        """Fills the whole buffer, or raises ``EOFError``."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Makes a small file, whole and durable, unless it exists. Of rivals, one gets True."""
+
+    @abstractmethod
+    def overwrite(self, path: str, data: bytes) -> None:
+        """Sets a small file's contents, with no promise against power loss."""
+
+    @abstractmethod
+    def write(self, path: str, data: memoryview) -> None:
+        """Writes a file of any size, durably."""
+
+    def replace(self, path: str, data: bytes) -> None:
+        """Writes a file durably, and so that no reader sees a part of it."""
+        self.write(path, memoryview(data))
+
+    @abstractmethod
+    def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
+        """Streams a file that appears whole. Where storage can tell, False means that it exists."""
+
+    def sync(self, folder: str, names: Iterable[str]) -> None:  # noqa: B027
+        """Makes files durable that ``add`` or a script has written, if they are not yet."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Removes a file or a whole folder, if it is there."""
+
+    def rename(self, source: str, target: str) -> None:
+        """Durably moves a folder to where there is none. Only where ``renames`` is true."""
+        raise OSError(f"{self.location} cannot rename")
+
+    def can_rename(self, source: str, target: str) -> bool:
+        """Whether ``rename`` can move what is in one folder to the other. Neither need exist."""
+        return self.renames
+
+    def hold(self) -> None:  # noqa: B027
+        """From now on ``locate`` follows the root folder if that is moved, where it can."""
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.size(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+
+def is_url(location: str) -> bool:
+    """Also true of a mistyped one, which ``open_storage`` refuses: it must not become a folder."""
+    return _URL.match(location) is not None
+
+
+def lies_in(inner: str, outer: str) -> bool:
+    """By their spelling alone. A folder lies in itself."""
+    return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
+
+
+def open_storage(location: str) -> Storage:
+    if not is_url(location):
+        from outlast.storage.local import LocalStorage
+
+        return LocalStorage(location)
+    if not re.match(r"(s3|gs|az)://[^/]", location):
+        raise UsageError(
+            f"{location}: a URL must begin with s3://, gs:// or az://, and then name a bucket."
+            " For a local folder of that name, put ./ in front."
+        )
+    try:
+        from outlast.storage.cloud import CloudStorage
+    except ImportError:
+        raise UsageError(f"{location} needs Outlast's `cloud` extra (obstore)") from None
+    return CloudStorage(location)

@@ -1,0 +1,1 @@
+"""What all processes need of their machine: threads, process trees and installed packages."""

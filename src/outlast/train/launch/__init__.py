@@ -1,0 +1,1 @@
+"""A trainer's processes: its agent, its workers' entry point, and what passes between them."""

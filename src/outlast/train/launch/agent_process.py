@@ -1,0 +1,108 @@
+"""A trainer's agent on this machine, from its start to what it leaves to say."""
+
+import codecs
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from typing import IO, TextIO
+
+import msgspec
+
+from outlast.protocol.framing import Frames
+from outlast.protocol.messages import Dismiss
+from outlast.protocol.values import ExitCode
+from outlast.system import processes
+from outlast.train.launch.payloads import Assignment, Ended, News, Threw, Work
+
+_ABORT_S = 10.0
+
+
+@dataclass(frozen=True)
+class AgentResult:
+    dismiss: Dismiss
+    thrown: list[Threw]
+    value: bytes  # Rank 0's, pickled, if that ran here.
+
+
+class AgentProcess:
+    """The kernel kills the agent when the thread that made this ends."""
+
+    def __init__(self, assignment: Assignment, work: Work) -> None:
+        self._files = contextlib.ExitStack()
+        contents = msgspec.msgpack.encode(assignment), msgspec.msgpack.encode(work), b"", b""
+        files = [self._memory_file(data) for data in contents]
+        self._news, self._value = files[2:]
+        self._frames: Frames[News] = Frames(News)
+        self._heard: list[News] = []
+        paths = [f"/proc/{processes.own_pid()}/fd/{file.fileno()}" for file in files]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PET_")}
+        # A notebook shows what goes through sys.stdout, and not what goes to the descriptor.
+        streams = (sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__)
+        stdout, stderr = (None if now is real else subprocess.PIPE for now, real in streams)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "outlast.train.launch.host", str(os.getpid()), *paths],
+            env=inherited | assignment.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        pipes = (self._process.stdout, sys.stdout), (self._process.stderr, sys.stderr)
+        self._relays = [
+            threading.Thread(target=_relay, args=pair, daemon=True) for pair in pipes if pair[0]
+        ]
+        for relay in self._relays:
+            relay.start()
+
+    def stop(self, *, whole_job: bool = False) -> None:
+        """Asks this node to leave, or the job to stop, after a checkpoint."""
+        self._process.send_signal(signal.SIGUSR1 if whole_job else signal.SIGTERM)
+
+    def news(self) -> list[News]:
+        """All of it so far."""
+        self._frames.feed(self._news.read())
+        self._heard += iter(self._frames.pop, None)
+        return self._heard
+
+    def wait(self, timeout_s: float | None = None) -> AgentResult | None:
+        try:
+            status = self._process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            return None
+        news = self.news()
+        lost = Dismiss(ExitCode.FAILED, f"the agent's process ended with status {status}")
+        if status == -signal.SIGTERM:
+            lost = Dismiss(ExitCode.STOPPED, "stopped on request, before it had begun")
+        dismiss = next((item.dismiss for item in news if isinstance(item, Ended)), lost)
+        return AgentResult(dismiss, [n for n in news if isinstance(n, Threw)], self._value.read())
+
+    def close(self) -> None:
+        """Kills what still runs, without saving."""
+        try:
+            self._process.send_signal(signal.SIGINT)
+            self._process.wait(_ABORT_S)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            self._process.kill()  # Its fork server ends the rest.
+            self._process.wait()
+        for relay in self._relays:
+            relay.join(_ABORT_S)
+        self._files.close()
+
+    def _memory_file(self, data: bytes) -> IO[bytes]:
+        file = self._files.enter_context(open(os.memfd_create("outlast-parcel"), "r+b"))  # noqa: SIM115
+        file.write(data)
+        file.seek(0)
+        return file
+
+
+def _relay(pipe: IO[bytes], stream: TextIO) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    with pipe:
+        while data := os.read(pipe.fileno(), 2**16):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.write(decoder.decode(data))
+                stream.flush()

@@ -1,0 +1,59 @@
+"""A trainer's agent: ``python -m outlast.train.launch.host PARENT ASSIGNMENT WORK NEWS VALUE``."""
+
+import dataclasses
+import signal
+import sys
+
+import msgspec
+
+from outlast.agent import node
+from outlast.cli import run
+from outlast.coordinator import recipes
+from outlast.errors import OutlastError, UsageError
+from outlast.forkserver.protocol import Program
+from outlast.platforms.given import amend
+from outlast.protocol.messages import Dismiss
+from outlast.protocol.values import ExitCode, Validation
+from outlast.system import processes
+from outlast.train.launch import failures, payloads
+
+
+def main(parent: str, assignment_path: str, work: str, news: str, value: str) -> None:
+    processes.die_with_parent(int(parent))
+    for number in (signal.SIGINT, signal.SIGTERM):  # The trainer must be able to end us.
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's processes block some.
+    with open(assignment_path, "rb") as file:
+        assignment = msgspec.msgpack.decode(file.read(), type=payloads.Assignment)
+    try:
+        launch = run.prepare(
+            [*assignment.flags, "-m", "outlast.train.launch.entry", work, news, value]
+        )
+        settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
+        # The command above is ours and not the user's, and its arguments differ each time.
+        recipe = recipes.describe(
+            assignment.command, launch.rendezvous.recipe.settings, module=True
+        )
+        launch = dataclasses.replace(
+            amend(launch, recipe=msgspec.structs.replace(recipe, is_function=True)),
+            settings=settings,
+            modules=assignment.modules,
+            interrupts_to_kill=1,
+            reword=failures.reworded,
+        )
+        if assignment.validation_retries is not None:
+            validation = Validation(assignment.validation_timeout_s, assignment.validation_retries)
+            launch = dataclasses.replace(
+                launch,
+                settings=msgspec.structs.replace(launch.settings, validation=validation),
+                validator=Program("module", ["outlast.train.launch.validating", "work", work]),
+            )
+        dismiss = node.run(launch)
+    except OutlastError as error:
+        code = ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED
+        dismiss = Dismiss(code, str(error))
+    payloads.post(news, payloads.Ended(dismiss))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

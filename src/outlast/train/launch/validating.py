@@ -1,0 +1,61 @@
+"""One validation: ``python -m outlast.train.launch.validating SOURCE WHAT PATH SLATE``.
+
+The function is a trainer's, from its ``work`` file, or ``--validate``'s, by its ``name``.
+"""
+
+import importlib
+import os
+import pickle
+import sys
+import traceback
+
+import msgspec
+
+from outlast.core.telemetry.metrics import freeze, thaw
+from outlast.protocol.report_messages import Validate, Validated
+from outlast.train.checkpoint import note_intact, require_intact, stored
+from outlast.train.configs import ValidationConfig
+from outlast.train.functions import plain_value
+from outlast.train.launch import payloads
+from outlast.worker import heartbeat
+
+
+def main(source: str, what: str, path: str, slate: str) -> None:
+    del sys.argv[1:]
+    with open(slate, "rb") as file:
+        order = msgspec.json.decode(file.read(), type=Validate)
+    config = None
+    try:
+        config = _from_work(what) if source == "work" else _by_name(what)
+        defaults = config.task_config.fn_kwargs if config.task_config else None
+        require_intact(checkpoint := stored(path))
+        note_intact(checkpoint)
+        metrics = config.fn(checkpoint, **(defaults or {}) | thaw(order.task.kwargs))
+        frozen = freeze(metrics, "the metrics that a validation returns", plain_value)
+        result = Validated(order.call, "validated", frozen)
+    except Exception as error:
+        traceback.print_exception(error)
+        kinds = config.retry_exceptions if config else False
+        retryable = kinds if isinstance(kinds, bool) else isinstance(error, tuple(kinds or ()))
+        summary = heartbeat.describe(error).summary
+        result = Validated(order.call, "validation_failed", {}, summary, retryable)
+    with open(slate, "wb") as file:
+        file.write(msgspec.json.encode(result))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # A thread that the function has left must not hold up the next validation.
+
+
+def _from_work(path: str) -> ValidationConfig:
+    config: ValidationConfig = pickle.loads(payloads.open_work(path).validation or b"")
+    return config
+
+
+def _by_name(what: str) -> ValidationConfig:
+    folder, module, function = what.rsplit(":", 2)
+    sys.path.insert(0, folder)
+    return ValidationConfig(getattr(importlib.import_module(module), function))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

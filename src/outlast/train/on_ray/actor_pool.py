@@ -1,0 +1,214 @@
+"""A trainer's actors: finding room for them, hearing from them, and ending them."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from outlast.core.failures.policy import Blocklist
+from outlast.storage.base import open_storage
+from outlast.train.launch.agent_process import AgentResult
+from outlast.train.launch.payloads import Assignment, Work
+from outlast.train.on_ray import placement
+from outlast.train.on_ray.node import NodeActor, Progress
+from outlast.train.on_ray.placement import Resources, Room
+
+_START_S = 60.0  # Doubled whenever it runs out: a runtime environment can take long to install.
+_FINISH_S = 20.0
+_ASK_AFTER_S = 2.0  # What Ray says is free lags behind.
+
+
+@dataclass(eq=False)
+class PoolActor:
+    room: Room
+    workers: int
+    actor: Any
+    call: Any  # The answer that is awaited, if any.
+    ready_by: float
+    port: int | None = None  # Once it is ready.
+    assignment: Assignment | None = field(default=None, repr=False)  # Once its agent is started.
+    restarts: int | None = None  # Once its workers have begun.
+
+
+@dataclass(frozen=True)
+class LostActor:
+    """A member that is one no more."""
+
+    member: PoolActor
+    why: str
+    outcome: AgentResult | None = None  # Its agent's, if the actor outlived that.
+    unfit: bool = False  # That node cannot take part, and is not tried again.
+
+
+class ActorPool:
+    def __init__(
+        self,
+        needs: Resources,
+        run_dir: str,
+        work: Work,
+        handles: list[object],
+        environment: dict[str, str],
+    ) -> None:
+        self._needs = needs
+        self._storage = open_storage(run_dir)
+        self._arguments = work, handles
+        self._environment = environment
+        self._class: Any = ray.remote(NodeActor)
+        self._bench = Blocklist()
+        self._unfit: set[str] = set()
+        self._start_s = _START_S
+        self._probe: str | None = None
+        self._request: PlacementGroup | None = None
+        self._ask_at: float | None = None
+        self.members: list[PoolActor] = []
+
+    @property
+    def workers(self) -> int:
+        return sum(member.workers for member in self.members)
+
+    @property
+    def settled(self) -> bool:
+        return all(member.port is not None for member in self.members)
+
+    def rooms(self) -> list[Room]:
+        try:
+            nodes, free = ray.nodes(), available_resources_per_node()
+        except RayError:  # The head may be restarting, and the job does not need it.
+            return []
+        now = time.monotonic()
+        busy = self._unfit | {member.room.node for member in self.members if member.port is None}
+        return [
+            Room(name, node["NodeManagerAddress"], free.get(name, {}))
+            for node in nodes
+            if node["Alive"] and (name := node["NodeID"]) not in busy
+            if self._bench.until(name) <= now
+        ]
+
+    def hire(self, room: Room, workers: int) -> None:
+        """Raises ``OSError`` if the run's folder cannot be written."""
+        if self._probe is None:
+            probe = f".probe-{secrets.token_hex(8)}"
+            self._storage.create(probe, b"")
+            self._probe = probe
+        name, claim = f"outlast-{secrets.token_hex(8)}", placement.claim(self._needs, workers)
+        actor = self._class.options(
+            name=name,
+            max_concurrency=8,
+            max_task_retries=-1,  # Of a broken connection only, as the actor never restarts.
+            num_cpus=claim.pop("CPU", 0),
+            num_gpus=claim.pop("GPU", 0),
+            memory=claim.pop("memory", None),
+            resources=claim,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(room.node, soft=False),
+        ).remote(name, *self._arguments)
+        inspect = actor.inspect.options(max_task_retries=0)
+        call = inspect.remote(self._storage.location, self._probe, self._environment)
+        self.members.append(PoolActor(room, workers, actor, call, time.monotonic() + self._start_s))
+
+    def ask_for(self, workers: int) -> None:
+        """An autoscaler acts on what is pending. The request is dropped once it is met."""
+        now, request = time.monotonic(), self._request
+        with contextlib.suppress(RayError):
+            if request is not None and (
+                request.bundle_count != workers
+                or ray.util.placement_group_table(request)["state"] != "PENDING"
+            ):
+                ray.util.remove_placement_group(request)
+                self._request = self._ask_at = None
+            elif not workers or not self._needs:
+                self._ask_at = None
+            elif self._ask_at is None:
+                self._ask_at = now + _ASK_AFTER_S
+            elif request is None and now >= self._ask_at:
+                self._request = ray.util.placement_group([self._needs] * workers)
+
+    def start(self, member: PoolActor, assignment: Assignment) -> None:
+        member.assignment = assignment
+        member.call = member.actor.watch.remote(assignment, member.restarts)
+
+    def listen(self, timeout_s: float) -> Iterator[LostActor]:
+        """Waits for the first news, and brings the members up to date with all there is."""
+        calls = {member.call: member for member in self.members if member.call is not None}
+        answered: list[Any] = []
+        if not calls:
+            time.sleep(timeout_s)
+        elif ray.wait(list(calls), timeout=timeout_s)[0]:
+            answered = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
+        for call, member in calls.items():
+            if member in self.members and (gone := self._hear(member, call in answered)):
+                self._bench.strike(member.room.node, time.monotonic())
+                self._unfit.update([member.room.node] * gone.unfit)
+                self._drop(member)
+                yield gone
+        if self.settled:
+            self._remove_probe()
+
+    def dismiss_all(self, patience_s: float = 0) -> list[AgentResult]:
+        """When it returns, no process is left on any node that answers."""
+        outcomes = []
+        try:
+            calls = [m.actor.finish.remote(patience_s) for m in self.members if m.assignment]
+            # Ray would warn of a call that the kill cuts off.
+            every = calls + [m.call for m in self.members if m.assignment and m.call is not None]
+            limit_s = patience_s + _FINISH_S
+            done = ray.wait(every, num_returns=len(every), timeout=limit_s)[0] if every else []
+            for call in set(calls) & set(done):
+                with contextlib.suppress(RayError):
+                    outcomes.append(ray.get(call))
+        finally:
+            for member in list(self.members):
+                self._drop(member)
+        return [outcome for outcome in outcomes if outcome is not None]
+
+    def close(self) -> None:
+        self._remove_probe()
+        self.ask_for(0)
+        self.dismiss_all()
+
+    def _hear(self, member: PoolActor, answered: bool) -> LostActor | None:
+        if not answered:
+            if member.port is not None or time.monotonic() < member.ready_by:
+                return None
+            self._start_s *= 2
+            return LostActor(member, "Ray did not start its actor in time")
+        call, member.call = member.call, None
+        try:
+            answer: int | str | Progress = ray.get(call)
+        except RayError as error:
+            broken = isinstance(error, RayTaskError | RuntimeEnvSetupError)
+            if member.port is None and (broken or getattr(error, "actor_init_failed", False)):
+                return LostActor(member, f"its actor cannot start: {error}", unfit=True)
+            return LostActor(
+                member, f"its actor has died: {str(error).strip().splitlines()[-1].strip()}"
+            )
+        if isinstance(answer, str):
+            advice = "Give RunConfig a storage_path that the trainer and every node share."
+            return LostActor(member, f"{answer}. {advice}", unfit=True)
+        if isinstance(answer, int):
+            member.port = answer
+            return None
+        member.restarts = answer.restarts
+        if answer.outcome is not None:
+            return LostActor(member, answer.outcome.dismiss.text, answer.outcome)
+        assert member.assignment is not None
+        self.start(member, member.assignment)
+        return None
+
+    def _drop(self, member: PoolActor) -> None:
+        self.members.remove(member)
+        with contextlib.suppress(RayError):
+            ray.kill(member.actor)
+
+    def _remove_probe(self) -> None:
+        if self._probe is not None:
+            with contextlib.suppress(OSError):
+                self._storage.remove(self._probe)
+            self._probe = None

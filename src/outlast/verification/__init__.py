@@ -1,0 +1,1 @@
+"""``outlast.verify``: whether a checkpoint, ours or foreign, is whole. No stored code runs."""

@@ -1,0 +1,1 @@
+"""Readers for untrusted bytes: files, zip archives, pickles and tensors."""

@@ -1,0 +1,147 @@
+"""Digests of the fields that all ranks should have alike, for the coordinator to compare.
+
+A field has one digest of its structure and plain values, and one of its tensors. A module's
+buffers and the plain values of a value field are left out: there, rank 0's win.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+import xxhash
+
+from outlast.protocol.messages import Digests
+from outlast.worker.checks import checksums
+from outlast.worker.comm import gpu, tensors
+from outlast.worker.state.flat_state import GRADIENTS, FlatState
+
+# BatchNorm's buffers, also where an object such as an EMA holds a copy of them.
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
+_SAMPLED_TENSORS = 2  # Of each field in each step, in turn.
+_UNORDERED = {"dict", "counter", "set", "frozenset"}
+_encode = msgspec.msgpack.Encoder().encode
+# In MessagePack: a map of one entry, whose key is one of those tags, or a device or a tensor.
+_NEEDS_CARE = re.compile(
+    rb"\x81.(?:dict|default_dict|counter|set|frozenset|device|tensor)", re.S
+).search
+
+
+class Digest:
+    """Another thread may read it, once it is ``ready``."""
+
+    def __init__(self, plain: Digests, parts: dict[str, list[checksums.Pending]]) -> None:
+        self._plain, self._parts = plain, parts
+        queued = [part for each in parts.values() for part in each if not isinstance(part, bytes)]
+        self._marks = gpu.mark(queued) if queued else {}
+
+    @property
+    def ready(self) -> bool:
+        return gpu.reached(self._marks)
+
+    def at_hand(self) -> Digests:
+        """All that needs no GPU."""
+        return self._plain if self._marks else self._read()
+
+    def read(self) -> Digests:
+        with gpu.beside(self._marks, "metrics"):
+            return self._read()
+
+    def _read(self) -> Digests:
+        joined = {key: b"".join(map(checksums.read, parts)) for key, parts in self._parts.items()}
+        return self._plain | {key: xxhash.xxh3_64_intdigest(data) for key, data in joined.items()}
+
+
+class DigestSampler:
+    """Digests for every step: a few bytes of a few tensors."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._compared: dict[str, tuple[int, list[str]]] = {}
+
+    def digest(self, image: FlatState, differing: set[str]) -> Digest:
+        """A generation's first digest has a sample of every tensor."""
+        first = self._key is None
+        if (key := image.layout_key()) != self._key:
+            self._key, self._compared = key, compared(image)
+        plain, parts = {}, {}
+        for field, (structure, names) in self._compared.items():
+            if field in differing:
+                continue
+            # An optimizer's settings are many, and any difference in them soon shows in weights.
+            has_plain = first or image.shared[field].kind == "object"
+            plain[field] = plain_digest(image, field, structure) if has_plain else structure
+            if not first and len(names) > _SAMPLED_TENSORS:
+                start = image.step * _SAMPLED_TENSORS
+                names = [names[(start + i) % len(names)] for i in range(_SAMPLED_TENSORS)]
+            if names:
+                parts[f"{field}/"] = [checksums.sample(image.tensors[name]) for name in names]
+        return Digest(plain, parts)
+
+
+def whole(image: FlatState, differing: set[str]) -> Digests:
+    """Of every byte. It waits for the GPU."""
+    digests = {}
+    for field, (structure, names) in compared(image).items():
+        if field not in differing:
+            digests[field] = plain_digest(image, field, structure)
+            # A GPU's checksums are of another kind, so ranks on unlike devices use unlike keys.
+            on_gpu = sum(not image.tensors[name].is_cpu for name in names)
+            digests[f"{field}/{on_gpu}"] = tensors_digest(image, names)
+    return digests
+
+
+def tensors_digest(
+    image: FlatState, names: list[str], order: Callable[[Iterable[bytes]], list[bytes]] = list
+) -> int:
+    pending = [checksums.checksum(image.tensors[name]) for name in names]
+    return xxhash.xxh3_64_intdigest(b"".join(order(map(checksums.read, pending))))
+
+
+def compared(image: FlatState) -> dict[str, tuple[int, list[str]]]:
+    """By field: a digest of its tensors' names and shapes, and the tensors to compare."""
+    found: dict[str, list[str]] = {field: [] for field in image.shared if field != GRADIENTS}
+    for name in sorted(image.tensors):
+        field = image.field_of[name]
+        if field not in found or name.endswith(_STATISTICS):
+            continue
+        kind = image.shared[field].kind
+        is_array = kind == "value" and image.tensors[name].numel() > 1
+        if name in image.weights or kind in ("optimizer", "object") or is_array:
+            found[field].append(name)
+    return {
+        field: (_structure(image, names), [name for name in names if name not in image.sharded])
+        for field, names in found.items()
+        if names or image.shared[field].kind != "value"
+    }
+
+
+def plain_digest(image: FlatState, field: str, structure: int) -> int:
+    item = image.shared[field]
+    tree: Any = item.tree if item.kind in ("optimizer", "object") else None
+    if item.kind == "optimizer" and image.bulk and field in image.bulk.trees:
+        tree = [pair for pair in tree["dict"] if pair[0] != "state"]  # ``structure`` stands for it.
+    return xxhash.xxh3_64_intdigest(_canonical(tree), structure)
+
+
+def _structure(image: FlatState, names: list[str]) -> int:
+    facts = [(name, *tensors.outline(image.tensors[name])) for name in names]
+    return xxhash.xxh3_64_intdigest(repr(facts).encode())
+
+
+def _canonical(tree: Any) -> bytes:
+    """Without what differs between equal states: the order of sets and dicts, and a GPU's index."""
+    encoded = _encode(tree)
+    if type(tree) not in (list, dict) or not _NEEDS_CARE(encoded):
+        return encoded
+    if type(tree) is list:
+        return b"".join(map(_canonical, tree))
+    ((tag, body),) = tree.items()
+    if tag == "default_dict":
+        return _canonical({"dict": body[1]})
+    if tag in _UNORDERED:
+        is_flat = not _NEEDS_CARE(_encode(body))
+        return b"".join(sorted(map(_encode if is_flat else _canonical, body)))
+    if tag in ("tensor", "device_tensor"):
+        return _encode(body if tag == "tensor" else body[0])
+    return b"" if tag == "device" else _canonical(body)

@@ -1,0 +1,80 @@
+"""Finds code that changes the state after a commit, in a loop that has no ``Data``.
+
+There a step ends at its commit, and a function that is entered again begins at the top of its
+loop. What stands between the two would be lost at every stop, resize and failure.
+"""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch.amp import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
+
+from outlast.errors import StateError
+from outlast.worker.state import fields
+from outlast.worker.state.container import StateFields
+from outlast.worker.state.rollback import RollbackState
+
+_OURS = os.path.dirname(os.path.dirname(__file__))
+_cancel: list[Callable[[], None]] = []
+
+
+def watch(rollback_state: RollbackState, state_fields: StateFields) -> None:
+    """From inside a commit. A ``StateError`` is then raised in the script's loop."""
+
+    def check() -> None:
+        for name in rollback_state.changed_fields(state_fields):
+            value = state_fields.values[name]
+            # A loader may fetch ahead there, and the function's first lines then do so again.
+            if fields.kind_of(value) != "object" or isinstance(value, LRScheduler | GradScaler):
+                raise StateError(
+                    f"the loop changes State field {name!r} after commit(), and a stop or a failure"
+                    " would lose that. Make commit() the last thing in a step"
+                )
+
+    _at_end_of_iteration(check)
+
+
+def _at_end_of_iteration(call: Callable[[], None]) -> None:
+    """Calls it when the loop around the commit comes round, unless the loop is left first.
+
+    It traces the script's frames until then, which is too slow for every step.
+    """
+    if sys.gettrace() is not None:  # A debugger's, say.
+        return
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    commit_at: dict[FrameType, int] = {}
+    while frame is not None and not frame.f_code.co_filename.startswith(_OURS):
+        commit_at[frame] = frame.f_lasti
+        frame = frame.f_back
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        came_round = event == "line" and frame.f_lasti <= commit_at[frame]
+        if came_round or event == "exception" or (event == "return" and frame is outermost):
+            forget()
+            if came_round:
+                call()
+        return frame.f_trace
+
+    def cancel() -> None:
+        sys.settrace(None)
+        for each in commit_at:
+            each.f_trace = None
+
+    for outermost in commit_at:
+        outermost.f_trace = trace
+    if commit_at:
+        _cancel[:] = [cancel]
+        sys.settrace(lambda *_: None)
+
+
+def forget() -> None:
+    """The next step has begun, in another loop or in none."""
+    while _cancel:
+        _cancel.pop()()

@@ -1,0 +1,114 @@
+"""Refuses what training uses from step to step and no field holds: it would begin anew after a
+failure, or on a survivor run ahead."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
+
+from outlast.errors import StateError
+from outlast.worker.comm import torch_private
+from outlast.worker.state import fields, nested, optimizers
+from outlast.worker.state.container import StateFields
+from outlast.worker.state.flat_state import FlatState
+
+_WATCHED = (LRScheduler, torch.amp.GradScaler, AveragedModel)
+_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
+
+
+class Unheld:
+    """What is made for one step, or for one evaluation, is not refused."""
+
+    def __init__(self) -> None:
+        self._stepping: list[weakref.ref[Any]] = []
+        self._stepped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._watched: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._held: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def watching(self, on_step: Callable[[Any], None]) -> Iterator[None]:
+        def note(optimizer: Any, *_: object) -> None:
+            on_step(optimizer)
+            if optimizer not in self._held:
+                self._stepping.append(weakref.ref(optimizer))
+
+        with register_optimizer_step_pre_hook(note):
+            yield
+
+    def check(self, state_fields: StateFields, image: FlatState) -> None:
+        """At a commit."""
+        stepping, self._stepping = self._stepping, []
+        for optimizer in {each for reference in stepping if (each := reference()) is not None}:
+            if any(optimizer is each for each in _optimizers(state_fields)):
+                self._held.add(optimizer)
+            elif self._stepped.setdefault(optimizer, image.step) != image.step:
+                _check_optimizer(optimizer, image)
+        for thing, before in list(self._watched.items()) if self._watched else ():
+            now = _progress(thing)
+            moved = now != before if isinstance(now, int) else now is not before
+            if moved and not _is_held(thing, state_fields):
+                raise _refusal(thing)
+        if image.step.bit_count() == 1 and image.step.bit_length() % 2:  # Steps 1, 4, 16 and so on.
+            self._search(state_fields, image)
+
+    def _search(self, state_fields: StateFields, image: FlatState) -> None:
+        """These have no hook, and nothing refers to them but the script."""
+        loose = {
+            id(t) for name, t in (image.tensors | image.live).items() if ":parameters." in name
+        }
+        kinds = _with_subclasses([*_WATCHED, *(_NORMS if loose else ())])
+        # A list of all objects would hold other threads' half-built tuples, which breaks those.
+        for thing in [each for each in gc.get_referrers(*kinds) if type(each) in kinds]:
+            if isinstance(thing, _NORMS):
+                if thing.track_running_stats and id(thing.weight) in loose:
+                    raise _refusal(thing)
+            elif _progress(thing) is not None and not _is_held(thing, state_fields):
+                self._watched[thing] = _progress(thing)
+
+
+def _with_subclasses(kinds: list[type]) -> set[type]:
+    return set(kinds).union(*(_with_subclasses(kind.__subclasses__()) for kind in kinds))
+
+
+def _optimizers(state_fields: StateFields) -> Iterator[Any]:
+    for name, declared in state_fields.declared.items():
+        yield from declared.optimizers(state_fields.values[name])
+
+
+def _check_optimizer(optimizer: Any, image: FlatState) -> None:
+    entries = optimizer.state.values()
+    moments = [item for entry in entries for item in entry.values() if torch.is_tensor(item)]
+    if not all(image.name_of(t, False) for t in [*moments, *optimizers.parameters(optimizer)]):
+        raise _refusal(optimizer)
+
+
+def _progress(thing: Any) -> object:
+    """A value that changes when it is used, or None if it is of no kind that is watched."""
+    if isinstance(thing, LRScheduler):
+        return getattr(thing, "last_epoch", None)
+    if isinstance(thing, AveragedModel):
+        return torch_private.version(thing.n_averaged) if hasattr(thing, "n_averaged") else None
+    return torch_private.scaler_updates(thing) if isinstance(thing, torch.amp.GradScaler) else None
+
+
+def _is_held(thing: Any, state_fields: StateFields) -> bool:
+    for value in state_fields.values.values():
+        kind = fields.kind_of(value)
+        if value is thing or (kind == "module" and any(part is thing for part in value.modules())):
+            return True
+        if kind == "object" and any(part is thing for _, part in nested.inside(value)):
+            return True
+    return False
+
+
+def _refusal(thing: Any) -> StateError:
+    return StateError(
+        f"training uses a {type(thing).__name__} that no field of the State holds, so a failure"
+        " would lose its state. Make it a field"
+    )

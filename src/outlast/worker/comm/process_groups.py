@@ -1,0 +1,205 @@
+"""A generation's process groups: making them, breaking them from another thread, ending them."""
+
+import atexit
+import contextlib
+import functools
+import os
+import select
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outlast.errors import Regroup
+from outlast.protocol.messages import InitGroup
+from outlast.worker.comm import torch_private
+from outlast.worker.comm.store import GenerationStore
+from outlast.worker.comm.waits import aside
+from outlast.worker.control import Control
+
+_DROP_S = 1.0
+
+
+class ProcessGroups:
+    def __init__(self) -> None:
+        self._sockets: dict[int, int] = {}  # gloo's, by descriptor: the inode.
+        self._peers: dict[int, int] = {}  # Those of the default group.
+        self._hang_ups = select.poll()
+        self._store: GenerationStore | None = None  # torch holds only its C++ half.
+        self._aborting: threading.Thread | None = None
+        self._watched: InitGroup | None = None
+        self._named_interface = "GLOO_SOCKET_IFNAME" in os.environ
+        self.in_step = True  # False once peers may be left in collectives that never complete.
+        self.nccl = False
+
+    def form(
+        self, control: Control, form: InitGroup, backend: str | None, device: torch.device
+    ) -> None:
+        """Makes the default group. Raises ``Regroup`` if it is interrupted."""
+        if form.interface and not self._named_interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = form.interface
+        self._store = GenerationStore(control, form)
+        backend = backend or _agree_on_backend(self._store, form, device)
+        self.nccl = "nccl" in backend
+        if self.nccl:
+            _tame_nccls_watchdog()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        hook = sys.excepthook
+        try:
+            dist.init_process_group(
+                backend, store=self._store, rank=form.rank, world_size=form.world_size
+            )
+        finally:
+            sys.excepthook = hook  # torch wraps it once more with each group.
+        self._peers = dict(self._sockets)
+        for fd in self._peers:
+            self._hang_ups.register(fd, select.POLLRDHUP)
+        if self.nccl:
+            # Nothing can end NCCL's wait for its peers either, until it has a communicator.
+            aside(control, functools.partial(_connect_nccl, torch.cuda.current_device()))
+            self._watched = form
+
+    def break_if_nccl_failed(self, control: Control) -> None:
+        """From another thread. After a network's error or a timeout its kernels wait for ever."""
+        if (form := self._watched) is not None and torch_private.nccl_has_failed():
+            control.break_group(form)
+
+    def has_lost_a_peer(self) -> bool:
+        """gloo can know it before the coordinator tells us. It closes a socket that has failed."""
+        try:
+            reused = any(os.fstat(fd).st_ino != inode for fd, inode in self._peers.items())
+        except OSError:
+            return True
+        return reused or bool(self._hang_ups.poll(0))
+
+    def make_gloo(self, control: Control, construct: Callable[[], Any]) -> Any:
+        """Connects a gloo backend, and learns its sockets.
+
+        While it connects, gloo waits for peers in a way that nothing can end. So that runs on a
+        thread, which is left to its timeout if a peer dies just then.
+        """
+        before = _pollers()
+        backend = aside(control, construct)
+        for poller in _pollers() - before:  # Each gloo device has an epoll instance of its own.
+            self._sockets.update(_polled(poller))
+        if control.broken:  # Too late for ``interrupt`` to have seen these sockets.
+            raise Regroup
+        return backend
+
+    def interrupt(self) -> None:
+        """Frees every thread that is blocked in a collective. Does not block."""
+        for fd, inode in list(self._sockets.items()):
+            _shut_down(fd, inode)  # gloo's abort() does nothing.
+        if self.nccl and self._aborting is None and dist.is_initialized():
+            # This can hang. The coordinator then replaces the worker, at its deadline.
+            self._aborting = threading.Thread(
+                target=torch_private.abort_all, name="outlast-abort", daemon=True
+            )
+            self._aborting.start()
+
+    def end(self) -> None:
+        """Drops all groups, in whatever condition they are."""
+        self._watched = None
+        self.interrupt()
+        if self._aborting is not None:
+            self._aborting.join()
+        if dist.is_initialized():
+            doomed = torch_private.process_groups()
+            dist.destroy_process_group()
+            # gloo can miss that a socket has closed, and wait out its timeout in one of its
+            # threads. A group's destructor joins those, so it must not run in ours.
+            undertaker = threading.Thread(target=doomed.clear, name="outlast-drop", daemon=True)
+            undertaker.start()
+            undertaker.join(_DROP_S)
+        torch_private.forget_failed_forming()
+        if self._store is not None:
+            torch_private.forget_meshes()
+        self._peers, self._hang_ups = {}, select.poll()
+        self._sockets, self._store, self._aborting = {}, None, None
+
+    def keep_until_exit(self) -> None:
+        """The script may use the group after its function; torch wants it destroyed in the end."""
+        if self._store is not None and dist.is_initialized():
+            _kept.append((self, weakref.ref(dist.group.WORLD), os.getpid()))
+
+
+_kept: list[tuple[ProcessGroups, Any, int]] = []
+
+
+@atexit.register
+def end_kept_groups() -> None:
+    while _kept:
+        groups, default, pid = _kept.pop()
+        if pid != os.getpid() or not dist.is_initialized() or dist.group.WORLD is not default():
+            continue
+        if groups.in_step:
+            dist.destroy_process_group()
+        else:
+            groups.end()
+
+
+def _tame_nccls_watchdog() -> None:
+    """When a peer dies it would end the process, or first sleep a minute for others' dumps."""
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")
+
+
+def _connect_nccl(device: int) -> None:
+    """An empty collective makes the communicator, and queues no kernel that could be left over."""
+    torch.cuda.set_device(device)
+    dist.all_reduce(torch.empty(0, device="cuda"))
+
+
+def _agree_on_backend(store: GenerationStore, form: InitGroup, device: torch.device) -> str:
+    """NCCL, if every rank has a GPU. A node may have fewer of them than workers."""
+    keys = [f"outlast/device/{rank}" for rank in range(form.world_size)]
+    store.set(keys[form.rank], device.type)
+    if device.type != "cuda":
+        return "gloo"
+    store.wait(keys)
+    return "cpu:gloo,cuda:nccl" if {store.get(key) for key in keys} == {b"cuda"} else "gloo"
+
+
+def _pollers() -> set[str]:
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{fd}") == "anon_inode:[eventpoll]":
+                found.add(fd)
+    return found
+
+
+def _polled(poller: str) -> dict[int, int]:
+    found = {}
+    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{poller}") as file:
+        for fd in [int(line.split()[1]) for line in file if line.startswith("tfd:")]:
+            with contextlib.suppress(OSError):
+                found[fd] = os.fstat(fd).st_ino
+    return found
+
+
+def _shut_down(fd: int, inode: int) -> None:
+    try:
+        copy = os.dup(fd)  # gloo may close the number at any moment, and someone else get it.
+    except OSError:
+        return
+    try:
+        if os.fstat(copy).st_ino == inode:
+            sock = socket.socket(fileno=copy)
+            try:
+                if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    sock.shutdown(socket.SHUT_RDWR)
+            finally:
+                sock.detach()
+    except OSError:
+        pass
+    finally:
+        os.close(copy)

@@ -1,0 +1,64 @@
+"""torch's ``Store``, served by the coordinator. Unlike TCPStore's, its waits can be interrupted."""
+
+from datetime import timedelta
+
+from torch.distributed import DistStoreError, Store  # type: ignore[attr-defined]
+
+from outlast.protocol.messages import InitGroup
+from outlast.worker.control import Control, Operation
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class GenerationStore(Store):
+    def __init__(self, control: Control, form: InitGroup) -> None:
+        super().__init__()
+        self._control = control
+        self._form = form
+        self._awaited: dict[str, bytes] = {}  # gloo gets each key right after it has waited for it.
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._awaited.pop(key, None)
+        self._call("set", [key], [value])
+
+    def get(self, key: str) -> bytes:
+        return self._awaited.pop(key) if key in self._awaited else self._call("get", [key], [])[0]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        self._awaited = dict(zip(keys, self._call("get", keys, [], timeout), strict=True))
+
+    def add(self, key: str, value: int) -> int:
+        return int(self._call("add", [key], [str(value)])[0])
+
+    def compare_set(
+        self, key: str, expected_value: str | bytes, desired_value: str | bytes
+    ) -> bytes:
+        return self._call("compare_set", [key], [expected_value, desired_value])[0]
+
+    def check(self, keys: list[str]) -> bool:
+        if self._control.form is not self._form or self._control.broken:
+            return False  # NCCL's monitor polls from a thread of its own, where nothing may raise.
+        return self._call("check", keys, [])[0] == b"1"
+
+    def delete_key(self, key: str) -> bool:
+        return self._call("delete", [key], [])[0] == b"1"
+
+    def num_keys(self) -> int:
+        return int(self._call("count", [], [])[0])
+
+    def clone(self) -> "GenerationStore":
+        return self
+
+    def _call(
+        self,
+        operation: Operation,
+        keys: list[str],
+        values: list[str | bytes],
+        timeout: timedelta | None = None,
+    ) -> list[bytes]:
+        timeout_s = (timeout or _DEFAULT_TIMEOUT).total_seconds()
+        data = [value.encode() if isinstance(value, str) else bytes(value) for value in values]
+        answer = self._control.call_store(self._form, operation, list(keys), data, timeout_s)
+        if answer is None:
+            raise DistStoreError(f"no rank set {keys} within {timeout_s:g} s")
+        return answer

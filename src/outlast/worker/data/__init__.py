@@ -1,0 +1,1 @@
+"""``Data``: which samples a rank gets in each step, and its random seeds."""

@@ -1,0 +1,70 @@
+"""Stands in for the agent under plain ``python``: one worker, and nowhere to save."""
+
+import secrets
+import warnings
+from collections.abc import Callable
+
+from outlast.core.membership.store import RendezvousStore
+from outlast.protocol.messages import (
+    AcquireBuffer,
+    BufferGranted,
+    BuffersPrepared,
+    Digests,
+    FromOwnWorker,
+    FromPeers,
+    InitGroup,
+    PrepareBuffers,
+    Quiesced,
+    Release,
+    SaveFinished,
+    SnapshotStaged,
+    StoreCall,
+    ToOwnWorker,
+    Warn,
+)
+from outlast.protocol.values import ExceptionInfo, ExitCode, StateVersion
+
+
+class LocalAgent:
+    run_dir = ""
+
+    def __init__(self) -> None:
+        self._run_id = secrets.token_hex(8)
+        self._generation = -1
+        self._store = RendezvousStore()
+
+    def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
+        self._tell = handler
+
+    def send(self, message: FromOwnWorker) -> None:
+        match message:
+            case Quiesced(cause="returned"):
+                self._tell(Release(ExitCode.FINISHED))
+            case Quiesced(stamp=stamp):
+                self._generation += 1
+                self._store = RendezvousStore()
+                source, step = FromPeers([0]), stamp.step if stamp else 0
+                self._tell(
+                    InitGroup(0, self._generation, 0, 1, source, step, self._run_id, interface="lo")
+                )
+            case StoreCall():
+                for _, reply in self._store.handle("", message):
+                    self._tell(reply)
+            case Warn():
+                warnings.warn(message.text, stacklevel=1)
+            case AcquireBuffer():
+                self._tell(BufferGranted(problem="there is no run folder"))
+            case PrepareBuffers():
+                self._tell(BuffersPrepared([]))
+            case SnapshotStaged():
+                self._tell(SaveFinished(message.stamp, message.problem))
+                warnings.warn("no checkpoint is saved without `outlast run`", stacklevel=1)
+
+    def leave(self, error: ExceptionInfo) -> None:
+        pass
+
+    def publish_digests(self, stamp: StateVersion, digests: Digests) -> None:
+        pass
+
+    def publish_step(self, step: int) -> None:
+        pass

@@ -1,0 +1,14 @@
+"""Imported by the fork server, so that no worker spends its recovery on these imports."""
+
+import torch.profiler
+import torch.utils.data
+
+from outlast.storage import local
+from outlast.worker import elastic
+from outlast.worker.comm import ddp, torch_private
+from outlast.worker.data import batches
+from outlast.worker.snapshot import loading
+
+__all__ = ["batches", "ddp", "elastic", "loading", "local", "torch"]
+
+torch_private.forget_meshes()  # For what it imports.

@@ -1,0 +1,1 @@
+"""Moving a state: into the agent's memory, and back from peers, memory or storage."""

@@ -1,0 +1,108 @@
+"""Plans how saved pieces become this rank's tensors, however either side is cut."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from outlast.checkpoints.manifest import CheckpointReader
+from outlast.checkpoints.shards import Field, Layout, Piece
+from outlast.checkpoints.tiles import Tiles, overlap
+from outlast.worker.comm import tensors
+from outlast.worker.heartbeat import vitals
+from outlast.worker.state import codec
+
+_BATCH_BYTES = 256 * 2**20
+
+
+@dataclass(eq=False, slots=True)
+class ReadItem:
+    """A stored piece that overlaps a tensor of ours."""
+
+    part: int
+    offset: int
+    piece: Piece
+    target: torch.Tensor  # The overlap, in our tensor.
+    overlap: tuple[slice, ...] | None  # The same in the piece, unless it is all of it.
+    _landing: torch.Tensor | None = None
+
+    def lands_in_place(self, *, on_host: bool) -> bool:
+        target = self.target
+        return self.overlap is None and target.is_contiguous() and (target.is_cpu or not on_host)
+
+    def buffer(self, *, on_host: bool) -> torch.Tensor:
+        """Flat bytes for the piece to arrive in: our tensor itself, where that can be."""
+        if self.lands_in_place(on_host=on_host):
+            return tensors.as_bytes(self.target)
+        self._landing = torch.empty(self.piece.size_bytes, dtype=torch.uint8)
+        return self._landing
+
+    def finish(self) -> None:
+        if self._landing is not None:
+            self.take(self._landing)
+            self._landing = None
+
+    def take(self, data: torch.Tensor) -> None:
+        piece = tensors.typed(data, self.piece)
+        self.target.copy_(piece if self.overlap is None else piece[self.overlap])
+
+
+Placer = Callable[
+    [Piece, str], torch.Tensor
+]  # Gives a tensor for a piece's whole, on a device type.
+
+
+class LoadPlan:
+    """Decodes fields into tensors that are still empty, and lists the pieces that fill them."""
+
+    def __init__(self, layouts: list[Layout], place: Placer, have: dict[str, torch.Tensor]) -> None:
+        self._place = place
+        self._made = dict(have)
+        self._tiles = Tiles(layouts)
+        self.wants: list[ReadItem] = []
+
+    def decode(self, saved: dict[str, Field]) -> dict[str, Any]:
+        return codec.decode_fields(saved, self._get)
+
+    def _get(self, name: str, device: str) -> torch.Tensor:
+        if name not in self._made:
+            stored = self._tiles.of(name)
+            tensor = self._made[name] = self._place(stored[0].piece, device)
+            data = tensors.local(tensor)
+            # A rank that saves a DTensor for itself saves its shard as a whole tensor.
+            is_shard = stored[0].piece.full_shape != tensor.shape
+            ours = tensors.piece_of(name, data if is_shard else tensor)
+            for part, offset, piece in stored:
+                if common := overlap(piece, ours):
+                    theirs, target = common[0], data[common[1]]
+                    cut = None if target.shape == piece.shape else theirs
+                    self.wants.append(ReadItem(part, offset, piece, target, cut))
+        return self._made[name]
+
+
+def new_tensor(piece: Piece, device: str) -> torch.Tensor:
+    usable = device == "cuda" and torch.cuda.is_available()
+    dtype = tensors.DTYPES[piece.dtype]
+    return torch.empty(piece.full_shape, dtype=dtype, device=device if usable else "cpu")
+
+
+def read_from(reader: CheckpointReader, files: list[str], wants: list[ReadItem]) -> None:
+    for batch in _batches(wants):
+        buffers = [tensors.as_memory(want.buffer(on_host=True)) for want in batch]
+        reader.fill((files[w.part], w.offset, b) for w, b in zip(batch, buffers, strict=True))
+        for want in batch:
+            want.finish()
+        vitals.beats += 1
+
+
+def _batches(wants: list[ReadItem]) -> Iterator[list[ReadItem]]:
+    """Bounds the memory of pieces that cannot be read in place, and the time between beats."""
+    batch, size_bytes = [], 0
+    for want in wants:
+        batch.append(want)
+        size_bytes += want.piece.size_bytes // (8 if want.lands_in_place(on_host=True) else 1)
+        if size_bytes >= _BATCH_BYTES:
+            yield batch
+            batch, size_bytes = [], 0
+    yield batch

@@ -1,0 +1,127 @@
+"""Moves bytes between the ranks of a new group."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outlast.errors import Regroup
+from outlast.worker.heartbeat import vitals
+
+_SMALL_BYTES = 256 * 1024  # Smaller pieces travel together.
+_BUNDLE_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    key: Hashable
+    size_bytes: int
+    source: int
+    targets: tuple[int, ...]
+
+
+class Exchange:
+    """All ranks make the same calls in the same order."""
+
+    def __init__(self, aborted: Callable[[], bool] = lambda: False) -> None:
+        self._aborted = aborted
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        on_gpu = "nccl" in dist.get_backend()
+        self._wire = (
+            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        )
+
+    def broadcast(self, data: bytes | None, source: int) -> bytes:
+        """``data`` counts on the source alone."""
+        if self.world_size == 1:
+            return data or b""
+        size = torch.tensor([len(data or b"")], device=self._wire)
+        dist.broadcast(size, source)
+        self._confirm()
+        buffer = _tensor(data or b"", int(size)).to(self._wire)
+        dist.broadcast(buffer, source)
+        self._confirm()
+        return buffer.cpu().numpy().tobytes()
+
+    def gather(self, data: bytes) -> list[bytes]:
+        size = torch.tensor([len(data)], device=self._wire)
+        sizes = [torch.empty_like(size) for _ in range(self.world_size)]
+        dist.all_gather(sizes, size)
+        self._confirm()
+        own = _tensor(data, max(map(int, sizes))).to(self._wire)
+        buffers = [torch.empty_like(own) for _ in sizes]
+        dist.all_gather(buffers, own)
+        self._confirm()
+        return [b[: int(n)].cpu().numpy().tobytes() for b, n in zip(buffers, sizes, strict=True)]
+
+    def barrier(self) -> None:
+        dist.all_reduce(torch.zeros(1, device=self._wire))
+        self._confirm()
+
+    def move(self, moves: list[Move], buffer: Callable[[Any], torch.Tensor]) -> None:
+        """``buffer(key)`` is the bytes to send or receive into. Sources send in parallel."""
+        pending: list[Any] = []
+        for bundle in _bundles([move for move in moves if move.size_bytes and move.targets]):
+            source, targets = bundle[0].source, bundle[0].targets
+            if self.rank != source and self.rank not in targets:
+                continue
+            parts = [buffer(move.key) for move in bundle]
+            direct = len(parts) == 1 and parts[0].device == self._wire
+            if direct:
+                data = parts[0]
+            elif self.rank == source:
+                data = torch.cat([part.to(self._wire) for part in parts])
+            else:
+                data = torch.empty(sum(map(len, parts)), dtype=torch.uint8, device=self._wire)
+            works = self._post(data, source, targets)
+            if direct:
+                pending += works
+                continue
+            self._wait(works)
+            if self.rank != source:
+                for part, received in zip(parts, data.split(list(map(len, parts))), strict=True):
+                    part.copy_(received)
+        self._wait(pending)
+
+    def _post(self, data: torch.Tensor, source: int, targets: tuple[int, ...]) -> list[Any]:
+        if len(targets) == self.world_size - 1 > 1:
+            return [dist.broadcast(data, source, async_op=True)]
+        post, peers = (dist.isend, targets) if self.rank == source else (dist.irecv, (source,))
+        # Outside a batch, NCCL would make a communicator for each pair of ranks.
+        return list(dist.batch_isend_irecv([dist.P2POp(post, data, peer) for peer in peers]))
+
+    def _wait(self, works: list[Any]) -> None:
+        for work in works:
+            work.wait()
+            self._confirm()
+            vitals.beats += 1
+
+    def _confirm(self) -> None:
+        """NCCL's operations are only queued, and end without an error when they are aborted."""
+        if self._wire.type == "cuda":
+            torch.cuda.current_stream(self._wire).synchronize()
+            if self._aborted():
+                raise Regroup
+
+
+def _bundles(moves: list[Move]) -> Iterator[list[Move]]:
+    """The large ones first, so that they are under way while the small ones are packed."""
+    yield from ([move] for move in moves if move.size_bytes >= _SMALL_BYTES)
+    routes: dict[tuple[int, tuple[int, ...]], tuple[list[Move], int]] = {}
+    for move in moves:
+        if move.size_bytes < _SMALL_BYTES:
+            bundle, size_bytes = routes.pop((move.source, move.targets), ([], 0))
+            bundle.append(move)
+            if size_bytes + move.size_bytes >= _BUNDLE_BYTES:
+                yield bundle
+            else:
+                routes[move.source, move.targets] = bundle, size_bytes + move.size_bytes
+    yield from (bundle for bundle, _ in routes.values())
+
+
+def _tensor(data: bytes, size: int) -> torch.Tensor:
+    tensor = torch.zeros(size, dtype=torch.uint8)
+    tensor[: len(data)].numpy()[:] = memoryview(data)
+    return tensor

@@ -1,0 +1,278 @@
+"""Gives this rank the state that its new generation starts from."""
+
+import mmap
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from outlast.checkpoints import shards
+from outlast.checkpoints.checksummed import FORMAT_VERSION
+from outlast.checkpoints.manifest import CheckpointReader
+from outlast.checkpoints.shards import Contents, Field, Layout, Piece
+from outlast.errors import CheckpointError, StateError
+from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, InitGroup, Warn
+from outlast.storage.base import open_storage
+from outlast.worker.checks import recipes
+from outlast.worker.comm import tensors
+from outlast.worker.control import Control
+from outlast.worker.link import buffer_file
+from outlast.worker.snapshot import load_plan
+from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
+from outlast.worker.snapshot.peer_transfer import Exchange, Move
+from outlast.worker.state import fields, per_rank
+from outlast.worker.state.container import StateFields
+from outlast.worker.state.flat_state import GRADIENTS
+from outlast.worker.state.flattening import survey
+from outlast.worker.state.load_state import arrange, assign, check_fields, follow_weights
+
+_LACKS_PARAMETERS = (
+    "{what} lacks the parameters that {name} trains outside any module. Those that are copies of"
+    " the model's weights are made from them again, and any others are as the script built them"
+)
+
+
+class _Offer(msgspec.Struct):
+    contents: Contents
+    pieces: list[Piece]
+    replicated: set[str]
+
+
+class Restorer:
+    """Serves one entry into a group. Every rank of the group runs one at the same time."""
+
+    def __init__(
+        self,
+        state_fields: StateFields,
+        form: InitGroup,
+        control: Control,
+        before_write: Callable[[], None],
+    ) -> None:
+        """``before_write`` is called before the state stops being what it was."""
+        self._state_fields = state_fields
+        self._form = form
+        self._send = control.send
+        self._run_dir = control.agent.run_dir
+        self._before_write = before_write
+        self._exchange = Exchange(lambda: control.broken)
+        self._live = survey(
+            state_fields, form.step, form.rank
+        )  # Also refuses what cannot be saved.
+        self._optimized: dict[str, torch.Tensor] = {}
+
+    def restore(self, seed: int, *, pristine: bool) -> int:
+        """Takes this rank's random seed, and returns the state's."""
+        match source := self._form.source:
+            case FromPeers():
+                if source.initial and self._exchange.world_size > 1:
+                    self._compare_first(pristine=pristine)
+                return self._from_peers(source, seed)
+            case FromMemory():
+                return self._from_memory(source)
+            case FromStorage():
+                return self._from_storage(source)
+
+    def await_all(self) -> None:
+        """No rank begins a step that another's failed restore would have it redo."""
+        self._exchange.barrier()
+
+    def _compare_first(self, *, pristine: bool) -> None:
+        """Before rank 0's state takes the place of what each rank's script has built."""
+        state_fields = self._state_fields
+        if pristine:
+            state_fields.first_look = per_rank.first_look(self._live)
+        gathered = self._exchange.gather(msgspec.msgpack.encode(state_fields.first_look))
+        looks = [
+            msgspec.msgpack.decode(each, type=dict[str, per_rank.FirstLook]) for each in gathered
+        ]
+        state_fields.differing = {}
+        if kept := per_rank.compare_first(state_fields, self._live, looks):
+            self._send(Warn(per_rank.news_of(kept)))
+        self._live = survey(state_fields, self._form.step, self._form.rank)
+
+    def _from_peers(self, source: FromPeers, seed: int) -> int:
+        exchange, live, holders = self._exchange, self._live, source.holders
+        lead, encoded = holders[0], None
+        own = per_rank.own_fields(self._state_fields, live)
+        if exchange.rank == lead:
+            shared = {name: item for name, item in live.shared.items() if name not in own}
+            names = [
+                n for n in live.tensors if live.field_of[n] in shared and n not in live.sharded
+            ]
+            contents = Contents(FORMAT_VERSION, live.step, seed, lead, shared)
+            pieces = [tensors.piece_of(name, live.tensors[name]) for name in names]
+            encoded = msgspec.msgpack.encode(_Offer(contents, pieces, live.replicated))
+        offer = msgspec.msgpack.decode(exchange.broadcast(encoded, lead), type=_Offer)
+        everyone = range(exchange.world_size)
+        lacking = tuple(rank for rank in everyone if rank not in holders)
+        followers = tuple(rank for rank in everyone if rank != lead)
+        sizes = {p.name: p.size_bytes for p in offer.pieces if p.name in offer.replicated}
+        shares = shards.share_out(sizes, len(holders))
+        moves = [
+            Move(p.name, p.size_bytes, holders[shares[p.name]], lacking)
+            if p.name in shares
+            else Move(p.name, p.size_bytes, lead, followers)
+            for p in offer.pieces
+        ]
+
+        def fetch(wants: list[ReadItem]) -> None:
+            wanted = {want.piece.name: want for want in wants}
+            exchange.move(
+                moves,
+                lambda name: (
+                    wanted[name].buffer(on_host=False)
+                    if name in wanted
+                    else tensors.as_bytes(live.tensors[name])
+                ),
+            )
+            for want in wants:
+                want.finish()
+
+        if exchange.rank == lead:
+            fetch([])
+            return seed
+        holder = exchange.rank in holders
+        kept = live.sharded | (offer.replicated if holder else set())
+        have = {name: live.tensors[name].detach() for name in kept & live.tensors.keys()}
+        layout = Layout(offer.contents, [(piece, 0) for piece in offer.pieces], 0)
+        return self._load([layout], fetch, f"the State of rank {lead}", have, keeps_weights=holder)
+
+    def _from_memory(self, source: FromMemory) -> int:
+        exchange, servers = self._exchange, source.servers
+        buffers = {part: _map(path) for part, path in self._form.buffers.items()}
+        layouts = {part: _layout(buffer) for part, buffer in buffers.items()}
+        served = {part: layouts[part] for part, rank in enumerate(servers) if rank == exchange.rank}
+        for encoded in exchange.gather(msgspec.msgpack.encode(served)):
+            layouts |= msgspec.msgpack.decode(encoded, type=dict[int, Layout])
+
+        def stored(part: int, offset: int, size_bytes: int) -> torch.Tensor:
+            return buffers[part][offset : offset + size_bytes]
+
+        def fetch(wants: list[ReadItem]) -> None:
+            remote = {
+                (w.part, w.offset, w.piece.size_bytes): w for w in wants if w.part not in buffers
+            }
+            targets: dict[tuple[int, int, int], list[int]] = {}
+            for rank, encoded in enumerate(exchange.gather(msgspec.msgpack.encode(list(remote)))):
+                for key in msgspec.msgpack.decode(encoded, type=list[tuple[int, int, int]]):
+                    targets.setdefault(key, []).append(rank)
+            moves = [Move(key, key[2], servers[key[0]], tuple(to)) for key, to in targets.items()]
+            exchange.move(
+                moves,
+                lambda key: remote[key].buffer(on_host=False) if key in remote else stored(*key),
+            )
+            for want in wants:
+                if want.part in buffers:
+                    want.take(stored(want.part, want.offset, want.piece.size_bytes))
+                want.finish()
+
+        return self._load([layouts[part] for part in sorted(layouts)], fetch, "the snapshot", {})
+
+    def _from_storage(self, source: FromStorage) -> int:
+        reader = CheckpointReader(open_storage(self._run_dir), source.folder)
+        layouts = reader.layouts()
+        if any(layout.contents.step != self._form.step for layout in layouts.values()):
+            raise CheckpointError(f"{reader.locate('')} does not hold step {self._form.step}")
+
+        def fetch(wants: list[ReadItem]) -> None:
+            load_plan.read_from(reader, list(layouts), wants)
+            self._exchange.barrier()  # If one rank finds damage, all fall back together.
+
+        what = f"the checkpoint {reader.locate('').rstrip('/')}"
+        seed = self._load(list(layouts.values()), fetch, what, {})
+        if self._form.rank == 0 and (changes := recipes.changes(self._state_fields)):
+            self._send(Warn(changes))
+        return seed
+
+    def _load(
+        self,
+        layouts: list[Layout],
+        fetch: Callable[[list[ReadItem]], None],
+        what: str,
+        have: dict[str, torch.Tensor],
+        *,
+        keeps_weights: bool = False,
+    ) -> int:
+        state_fields, form, first = self._state_fields, self._form, layouts[0].contents
+        from_peers = isinstance(form.source, FromPeers)
+        try:
+            own = (
+                {}
+                if from_peers
+                else per_rank.select(state_fields, layouts, form.rank, form.world_size)
+            )
+            saved = first.shared | own
+            live = self._live = arrange(state_fields, saved, self._live)
+            self._optimized = {
+                f"{name}.state.{index}": parameter
+                for name, value in state_fields.values.items()
+                if fields.kind_of(value) == "optimizer"
+                for index, parameter in enumerate(fields.parameters(value, "optimizer"))
+            }
+            plan = LoadPlan(layouts, load_plan.new_tensor if keeps_weights else self._place, have)
+            values = plan.decode(saved)
+            kept = per_rank.own_fields(state_fields, live) if from_peers else {}
+            for name, item in live.shared.items():
+                if name not in saved and name not in kept and item.kind != "value":
+                    raise StateError(f"it has no field {name!r}")
+            check_fields(state_fields, saved, values)
+        except StateError as error:
+            raise StateError(f"{what} does not fit this State: {error}") from None
+        if not keeps_weights:
+            self._before_write()
+        with torch.no_grad():
+            fetch(plan.wants)
+        if not from_peers:
+            self._forget_later_state(saved)
+        share = per_rank.gradient_share(form.rank, form.world_size, len(layouts))
+        assign(state_fields, saved, values, live, share if GRADIENTS not in first.shared else 1)
+        for name in follow_weights(state_fields, saved, live):
+            self._send(Warn(_LACKS_PARAMETERS.format(what=what, name=name)))
+        for name, item in own.items():
+            if item.resize == "keep":
+                state_fields.per_rank.add(name)
+            elif item.resize in ("refuse", "shards", "first") and name not in state_fields.per_rank:
+                state_fields.differing |= {name: item.resize}
+            if item.resize == "first" and form.world_size != len(layouts):
+                self._send(Warn(f"on another number of workers, all have rank 0's {name}"))
+        return first.seed
+
+    def _forget_later_state(self, saved: dict[str, Field]) -> None:
+        """A survivor that goes back must keep nothing that a new process would lack."""
+        state_fields, first = self._state_fields, self._state_fields.first_own
+        assert first is not None
+        state_fields.differing = {}
+        for name in state_fields.values.keys() - saved.keys() - state_fields.declared.keys():
+            del state_fields.values[name]
+        unsaved = {name: item for name, item in first.own.items() if name not in saved}
+        assign(state_fields, unsaved, first.values(unsaved), self._live)
+
+    def _place(self, piece: Piece, device: str) -> torch.Tensor:
+        """The live tensor where it can be filled in place, so that no second copy is needed."""
+        live, dtype = self._live, tensors.DTYPES[piece.dtype]
+        name = per_rank.plain_name(piece.name, live)
+        tensor = live.tensors.get(name)
+        if name.startswith(GRADIENTS):
+            tensor = live.tensors.get(name.removeprefix(f"{GRADIENTS}."))
+        elif tensor is None:  # A newcomer's optimizer has no state yet. It is as its parameter is.
+            tensor = self._optimized.get(name.rpartition(".")[0])
+        if (
+            tensor is None
+            or piece.full_shape != (tensor if name == piece.name else tensors.local(tensor)).shape
+        ):
+            return load_plan.new_tensor(piece, device)
+        if tensor.dtype == dtype and (name in live.weights or name in live.owned):
+            return tensor.detach()
+        if not piece.full_shape:
+            return load_plan.new_tensor(piece, device)
+        return torch.empty_like(tensor.detach(), dtype=dtype)
+
+
+def _map(path: str) -> torch.Tensor:
+    with open(buffer_file(path), "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def _layout(buffer: torch.Tensor) -> Layout:
+    return shards.read_layout(lambda at, n: buffer[at : at + n].numpy().tobytes(), "the snapshot")

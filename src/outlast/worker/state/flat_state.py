@@ -1,0 +1,123 @@
+"""A state at one step, as trees of plain values and a table of named tensors."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from outlast.checkpoints.shards import Field
+from outlast.protocol.values import Metrics
+from outlast.worker.comm import tensors
+from outlast.worker.state import codec
+
+GRADIENTS = "outlast-gradients"  # A field of Outlast's own. No State can have that name.
+
+
+@dataclass(eq=False)
+class FlatState:
+    """Its names are the same on every rank. A save adds the rank to those of a rank's own."""
+
+    step: int
+    rank: int
+    shared: dict[str, Field] = field(default_factory=dict)
+    own: dict[str, Field] = field(default_factory=dict)  # The PerRank fields.
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # Further names of tied tensors.
+    field_of: dict[str, str] = field(default_factory=dict)  # For tensors' names and aliases.
+    names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and being PerRank.
+    live: dict[str, torch.Tensor] = field(default_factory=dict)  # What was copied.
+    glances: dict[str, object] = field(default_factory=dict)  # See ``survey.has_moved``.
+    listings: dict[str, "Listing"] = field(default_factory=dict)
+    # Sets of names.
+    weights: set[str] = field(default_factory=set)
+    owned: set[str] = field(default_factory=set)  # Only an optimizer's step changes these.
+    private: set[str] = field(default_factory=set)  # In PerRank fields.
+    sharded: set[str] = field(default_factory=set)
+    copied: set[str] = field(default_factory=set)  # The image's own; the rest are the live ones.
+    # What the step reported.
+    metrics: Metrics = field(default_factory=dict)
+    recorded: dict[str, Any] = field(default_factory=dict)
+    compared: bool = True  # False if the code after the loop changed it, perhaps on rank 0 alone.
+    bulk: "LayoutCache | None" = None
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return self.shared | self.own
+
+    @property
+    def replicated(self) -> set[str]:
+        """Tensors that any rank can supply. Buffers and plain values are rank 0's to give."""
+        return (self.weights | self.owned) - self.private - self.sharded
+
+    def name_of(self, tensor: torch.Tensor, private: bool) -> str | None:
+        """A live tensor's. A PerRank field may refer to a shared one, and the other way round."""
+        return self.names.get((id(tensor), private)) or self.names.get((id(tensor), not private))
+
+    def layout_key(self) -> object:
+        """Equal for two images that have the same tensors by name. It is cheap to make."""
+        known = len(self.bulk.image.tensors) if self.bulk else 0
+        rest = itertools.islice(reversed(self.tensors.items()), len(self.tensors) - known)
+        return self.bulk, list(self.shared), [(name, tensor.shape) for name, tensor in rest]
+
+    def must_be_finite(self, name: str) -> bool:
+        """Other buffers and values may well hold an infinity, in a mask say."""
+        statistics = name.endswith((".running_mean", ".running_var"))
+        return statistics or name in self.weights or name in self.owned
+
+    def copy(self, names: set[str], spare: "FlatState | None") -> None:
+        """Makes these tensors the image's own, in the memory of an older image where it fits."""
+        with torch.no_grad():
+            for name in names - self.copied:
+                live = self.live[name] = self.tensors[name]
+                old = spare.tensors.get(name) if spare and name in spare.copied else None
+                if old is not None and _interchangeable(old, live):
+                    self.tensors[name] = old.copy_(live)
+                else:
+                    self.tensors[name] = live.detach().clone()
+        self.copied |= names
+
+    def outdated(self, live: "FlatState") -> set[str]:
+        """The tensors that this image has copied, and that are no longer as they were."""
+        kept = self.copied & live.tensors.keys()
+        return self.copied - {n for n in kept if tensors.equal(self.tensors[n], live.tensors[n])}
+
+    def values(self, saved: dict[str, Field]) -> dict[str, Any]:
+        """Fields for a state to take over. They share no memory with the image's own copies."""
+        made: dict[str, torch.Tensor] = {}
+
+        def get(name: str, _device: str) -> torch.Tensor:
+            if name not in made:
+                tensor = self.tensors[name].detach()
+                made[name] = tensor.clone() if name in self.copied else tensor
+            return made[name]
+
+        return codec.decode_fields(saved, get)
+
+
+class Listing(NamedTuple):
+    """A module's state dict and weights. They hold while its ``tables`` have the same entries."""
+
+    module: torch.nn.Module
+    state: Any
+    weights: list[Any]
+    bulk: object
+    tables: list[dict[Any, Any]] | None
+    keys: list[Any]
+    entries: list[Any]
+
+
+@dataclass(eq=False)
+class LayoutCache:
+    """An image of the modules and the optimizers' moments alone. They are nearly all the tensors,
+    and the same ones in every step, so later images begin from it."""
+
+    signature: object  # It has the ids of tensors, which ``image`` keeps alive.
+    image: FlatState
+    trees: dict[str, Any] = field(default_factory=dict)
+
+
+def _interchangeable(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if tensors.is_sharded(one) or tensors.is_sharded(other):
+        return False
+    return one.shape == other.shape and one.dtype == other.dtype and one.device == other.device

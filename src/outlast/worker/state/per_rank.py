@@ -1,0 +1,235 @@
+"""State that differs between ranks: what follows from it, and who gets which part back."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from outlast.checkpoints.shards import Field, Layout, Resize
+from outlast.errors import StateError
+from outlast.worker.checks import digests
+from outlast.worker.comm import torch_private
+from outlast.worker.state import optimizers
+from outlast.worker.state.container import StateFields
+from outlast.worker.state.flat_state import GRADIENTS, FlatState
+
+_FIELD = re.compile(r"[^.:']*")
+_RANK = re.compile(r"^([^.:']*)\.rank\d+")
+_TAGS_OF_TENSORS = ("tensor", "numpy", "device_tensor", "numpy_bytes")
+
+
+def ranked_name(name: str, rank: int) -> str:
+    """``model.weight`` becomes ``model.rank3.weight``."""
+    return _FIELD.sub(rf"\g<0>.rank{rank}", name, count=1)
+
+
+def plain_name(name: str, live: FlatState) -> str:
+    return name if name in live.tensors else _RANK.sub(r"\1", name)
+
+
+def renamed(item: Field, names: dict[str, str], resize: Resize) -> Field:
+    def walk(tree: Any) -> Any:
+        if type(tree) is not dict:
+            return list(map(walk, tree)) if type(tree) is list else tree
+        ((tag, body),) = tree.items()
+        if tag not in _TAGS_OF_TENSORS:
+            return {tag: walk(body)}
+        return {
+            tag: names.get(body, body)
+            if type(body) is str
+            else [names.get(body[0], body[0]), *body[1:]]
+        }
+
+    extra = {part: walk(tree) for part, tree in item.extra.items()}
+    return msgspec.structs.replace(item, tree=walk(item.tree), extra=extra, resize=resize)
+
+
+def own_fields(state_fields: StateFields, image: FlatState) -> dict[str, Resize]:
+    """The fields that each rank saves for itself, and what a resize does with each."""
+    found: dict[str, Resize] = dict.fromkeys(image.own, "keep")
+    found |= {name: how for name, how in state_fields.differing.items() if name in image.shared}
+    found |= {
+        name: "merge"
+        for name in image.shared
+        if torch_private.is_zero(state_fields.values.get(name))
+    }
+    for name in image.sharded:
+        if found.get(image.field_of[name]) not in (None, "merge"):
+            found[image.field_of[name]] = "shards"
+    return found | ({GRADIENTS: "mean"} if GRADIENTS in image.own else {})
+
+
+def is_divided(state_fields: StateFields, image: FlatState) -> bool:
+    """Whether no rank's state can be completed from another's, not even in a resize."""
+    return bool(image.sharded) or any(
+        how != "keep" for how in own_fields(state_fields, image).values()
+    )
+
+
+# Noticing.
+
+
+def notice(state_fields: StateFields, image: FlatState, names: list[str]) -> list[str]:
+    """From now on each rank saves these fields for itself. Returns those that are news."""
+    found = set(names) & image.shared.keys()
+    # A field that refers to another's tensor would otherwise get rank 0's.
+    ties = {
+        (image.field_of[alias], image.field_of[first]) for alias, first in image.aliases.items()
+    }
+    while more := {one for one, other in ties if other in found} - found:
+        found |= more
+    news = sorted(found - state_fields.differing.keys())
+    differing = state_fields.differing | {
+        name: "refuse"
+        if image.shared[name].kind != "value" or _has_weights(image, name)
+        else "first"
+        for name in news
+    }
+    # Replicas that DDP keeps together differ only by rounding, on unlike hardware say.
+    if any(_is_replica(state_fields, state_fields.values.get(name)) for name in differing):
+        differing |= {name: "first" for name in differing if image.shared[name].kind != "object"}
+    state_fields.differing = differing  # type: ignore[assignment]
+    return news
+
+
+def refusal(state_fields: StateFields, image: FlatState, *, resizable: bool) -> str | None:
+    """Why this job could not give each rank its own state back, if it could not."""
+    own = own_fields(state_fields, image)
+    for name, how in own.items():
+        if (
+            how != "first"
+            and name in state_fields.declared
+            and state_fields.declared[name].overwritten
+        ):
+            return (
+                f"State field {name!r} has come to differ between ranks, but all of them began"
+                " with rank 0's values in place of their own. If each rank holds another part,"
+                " such as an expert or a stage, wrap it and its optimizer in outlast.PerRank. If"
+                " they are replicas, seed all ranks alike. Then start in a new run folder"
+            )
+    for name, how in own.items():
+        if resizable and how in ("refuse", "shards"):
+            advice = _advice(how, "Give it a fixed size")
+            return f"{_unfit(name, how)}, and this job may change its size. {advice}"
+    return None
+
+
+def news_of(names: list[str]) -> str:
+    return (
+        f"not all ranks have the same {', '.join(names)}. Each saves its own and gets it back, so a"
+        " worker's death now costs the steps since the last snapshot"
+    )
+
+
+class FirstLook(NamedTuple):
+    """A field as one rank's script built it."""
+
+    identity: int  # If this differs between ranks, they are not replicas.
+    values: int
+
+
+def first_look(image: FlatState) -> dict[str, FirstLook]:
+    found = {}
+    for name, (structure, names) in digests.compared(image).items():
+        item, identity = image.shared[name], structure
+        if item.kind == "optimizer":
+            identity = optimizers.checksum(item.members)
+            names = [each for each in names if each in image.weights]
+        elif item.kind == "object":  # Whole numbers in a tensor are a position, or a generator.
+            whole = [each for each in names if not image.tensors[each].is_floating_point()]
+            exact = digests.tensors_digest(image, whole)
+            identity = digests.plain_digest(image, name, structure ^ exact)
+        # The ranks have yet to agree on the order of an optimizer's parameters.
+        found[name] = FirstLook(identity, digests.tensors_digest(image, names, sorted))
+    return found
+
+
+def compare_first(
+    state_fields: StateFields, image: FlatState, looks: list[dict[str, FirstLook]]
+) -> list[str]:
+    """Decides which fields keep each rank's first value. The others will get rank 0's."""
+    kept = []
+    for name, item in image.shared.items():
+        seen = [look[name] for look in looks if name in look]
+        unlike = len({look.identity for look in seen}) > 1
+        if unlike and item.kind == "module":
+            raise StateError(
+                f"State field {name!r} has other parameters, or lies on another device mesh, from"
+                " rank to rank. If each rank holds another part, such as an expert or a stage,"
+                " wrap it and its optimizer in outlast.PerRank"
+            )
+        is_scheduler = isinstance(state_fields.values[name], torch.optim.lr_scheduler.LRScheduler)
+        if unlike and item.kind != "value" and not is_scheduler:
+            kept.append(name)
+        elif len(set(seen)) > 1 and _has_weights(image, name):
+            state_fields.declared[name].overwritten = True
+    return notice(state_fields, image, kept)
+
+
+def _has_weights(image: FlatState, field: str) -> bool:
+    return any(image.field_of[name] == field for name in image.weights)
+
+
+def _is_replica(state_fields: StateFields, value: Any) -> bool:
+    if not isinstance(value, torch.nn.Module):
+        return False
+    trained = {id(weight) for weight in value.parameters() if weight.requires_grad}
+    return bool(trained) and trained <= state_fields.reduced
+
+
+# Restoring.
+
+
+def select(
+    state_fields: StateFields, layouts: list[Layout], rank: int, size: int
+) -> dict[str, Field]:
+    """This rank's own fields, from the parts of a save."""
+    parts = [layout.contents for layout in layouts]
+    own = dict(next((part.own for part in parts if part.rank == rank), {}))
+    for name, item in parts[0].own.items():
+        if item.resize == "merge":
+            kept = optimizers.held_indices(state_fields.values.get(name))
+            own[name] = merged([part.own[name] for part in parts], kept)
+        elif (
+            size == len(parts)
+            or item.resize in ("keep", "mean")
+            or (name in state_fields.per_rank and item.resize != "shards")
+        ):
+            continue
+        elif item.resize == "first":
+            own[name] = item
+        else:
+            advice = _advice(item.resize, f"Resume on {len(parts)} workers")
+            raise StateError(f"{_unfit(name, item.resize)}, and there are {size} now. {advice}")
+    if size != len(parts):  # DDP averages over the ranks, and that average must stay.
+        own.pop(GRADIENTS, None)
+        for part in parts[rank::size] or parts[:1]:
+            if GRADIENTS in part.own:
+                own[f"{GRADIENTS}{part.rank}"] = part.own[GRADIENTS]
+    return own
+
+
+def gradient_share(rank: int, size: int, saved_size: int) -> float:
+    """What the gradients of ``select`` count for. A rank that is new gets zeros."""
+    return size / saved_size if rank < saved_size else 0
+
+
+def merged(shards: list[Field], kept: set[int] | None = None) -> Field:
+    """One optimizer's state from all its ZeRO shards: all of it, or that of some parameters."""
+    entries = [pair for shard in shards for pair in dict(shard.tree["dict"])["state"]["dict"]]
+    state = {
+        "dict": sorted((e for e in entries if kept is None or e[0] in kept), key=lambda e: e[0])
+    }
+    pairs = [[key, state if key == "state" else tree] for key, tree in shards[0].tree["dict"]]
+    return msgspec.structs.replace(shards[0], tree={"dict": pairs})
+
+
+def _unfit(name: str, how: Resize) -> str:
+    what = "holds each rank's own shards" if how == "shards" else "differs between ranks"
+    return f"State field {name!r} {what}, so it fits only as many workers as it has now"
+
+
+def _advice(how: Resize, first: str) -> str:
+    wrap = ", or wrap the field in outlast.PerRank if a new rank may begin with the script's value"
+    return first + wrap * (how == "refuse")

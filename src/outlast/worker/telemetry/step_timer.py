@@ -1,0 +1,85 @@
+"""A rank's own speed: its steps per second, were it never to wait for another rank."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from outlast.worker.comm import torch_private
+
+_WINDOW_STEPS = 50
+_FLOOR_S = 0.005  # Below this, differences are the scheduler's and not the rank's.
+
+Mark = Any  # A time, or on a GPU an event in its queue.
+
+
+class StepTimer:
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[Mark] = []  # The step's start, then the start and end of each wait.
+        self._ended: deque[list[Mark]] = deque(maxlen=_WINDOW_STEPS)
+        self._own_s: deque[float] = deque(maxlen=_WINDOW_STEPS)
+        self._thread = threading.get_ident()
+        self._warm = False
+
+    def begin_step(self) -> None:
+        self._marks = [self._mark()]
+
+    def end_step(self) -> None:
+        if self._warm and len(self._marks) % 2:  # A first step is slow on a newcomer alone.
+            self._ended.append([*self._marks, self._mark()])
+        self._warm, self._marks = True, []
+
+    def toggle(self) -> None:
+        """A wait begins or ends."""
+        if 0 < len(self._marks) < 10_000:
+            self._marks.append(self._mark())
+
+    def waiting(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread or len(self._marks) % 2 == 0:
+                return call(*args, **kwargs)
+            self.toggle()
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self.toggle()
+
+        return timed
+
+    def watch_ddp(self, wrapper: torch.nn.Module) -> Any:
+        """Times DDP's wait at the end of a backward pass. Returns the hook's handle."""
+
+        def before_wait() -> None:  # Queued before DDP's callback; what it queues comes after.
+            self.toggle()
+            torch_private.after_backward(self.toggle)
+
+        torch_private.around_buffer_sync(wrapper, self.waiting)
+        last = [parameter for parameter in wrapper.parameters() if parameter.requires_grad][-1]
+        return last.register_post_accumulate_grad_hook(
+            lambda _: torch_private.after_backward(before_wait)
+        )
+
+    def rate(self) -> float | None:
+        """From another thread."""
+        while self._ended and (not self._on_gpu or self._ended[0][-1].query()):
+            marks = self._ended.popleft()
+            spans = zip(marks[::2], marks[1::2], strict=True)
+            self._own_s.append(
+                sum(a.elapsed_time(b) / 1000 if self._on_gpu else b - a for a, b in spans)
+            )
+        if not self._own_s:
+            return None
+        return 1 / max(sum(self._own_s) / len(self._own_s), _FLOOR_S)
+
+    def _mark(self) -> Mark:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event

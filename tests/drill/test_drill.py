@@ -1,0 +1,290 @@
+"""``outlast drill``: it passes what resumes rightly, and catches what does not."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+from outlast.drill.comparison import Noise, compare
+from outlast.drill.hooks.fingerprints import fingerprint
+from outlast.drill.points import Point
+from support.runs import OUTLAST, ROOT, wait_until
+
+pytestmark = pytest.mark.timeout(900)
+
+STATE = """
+    import sys, torch, outlast
+    flaw = sys.argv[1]
+    if flaw != "unseeded":
+        torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    rows = torch.arange(12 * 16 * 8.0).view(12, 16, 8).sin()
+    fields = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    fields.pop(flaw, None)
+
+    @outlast.elastic
+    def train(state):
+        stock = torch.nn.parallel.DistributedDataParallel
+        ddp = stock(model, bucket_cap_mb=1e-4) if flaw == "rounding" else outlast.ddp(model)
+        for batch in rows if flaw == "order" else rows[state.step :]:
+            if state.step == len(rows):
+                break
+            ours = batch[state.rank :: state.world_size]
+            optimizer.zero_grad()
+            (ddp(ours) - ours.sum(1, True)).square().mean().backward()
+            optimizer.step()
+            schedule.step()
+            state.commit()
+
+    train(outlast.State(**fields))
+"""
+
+REPORTS = """
+    import sys
+    from outlast import train
+    from support.reporting import loaded, report
+    checkpoint = sys.argv[1] != "no resume" and train.get_checkpoint()
+    state = loaded(checkpoint) if checkpoint else {"step": 0, "x": 1.0, "momentum": 0.0}
+    if sys.argv[1] == "forgets":
+        state["momentum"] = 0.0
+    if sys.argv[1] == "starts over":
+        state = {"step": 0, "x": 1.0, "momentum": 0.0}
+    while state["step"] < 24:
+        state["momentum"] = 0.9 * state["momentum"] + state["x"]
+        state["x"] -= 0.01 * state["momentum"]
+        state["step"] += 1
+        if state["step"] % 3 == 0 or train.should_stop():
+            report({"loss": state["x"]}, state)
+"""
+
+PLAIN = """
+    import argparse, os, time, torch, torch.distributed as dist, gate
+    parser = argparse.ArgumentParser()
+    for flag in ("--out", "--resume", "--flaw"):
+        parser.add_argument(flag, default="saves" if flag == "--out" else None)
+    args = parser.parse_args()
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    velocity, step = torch.zeros(1, 4), 0
+    if args.resume:
+        saved = torch.load(args.resume, weights_only=False)
+        model.load_state_dict(saved["model"])
+        step = saved["step"]
+        velocity = velocity if args.flaw else saved["velocity"]
+    os.makedirs(args.out, exist_ok=True)
+    for step in range(step + 1, 9):
+        gradient = model.weight.detach() * step
+        dist.all_reduce(gradient)
+        velocity = 0.9 * velocity + gradient
+        model.weight.data -= 0.01 * velocity
+        time.sleep(0.3)  # A step's work, in which the drill sees the last save.
+        if dist.get_rank() == 0:
+            saved = {"model": model.state_dict(), "velocity": velocity, "step": step}
+            torch.save(saved | {"args": args, "at": time.time()}, f"{args.out}/step_{step}.pt")
+            gate.hold(step)
+    dist.destroy_process_group()
+"""
+
+
+def start(lab, *arguments, workers=2, **options):
+    (lab.folder / "tmp").mkdir(exist_ok=True)
+    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
+    lab.environment["TMPDIR"] = str(lab.folder / "tmp")
+    return lab.spawn(*OUTLAST, "drill", "--nproc-per-node", workers, *arguments, **options)
+
+
+def drill(lab, *arguments, code=0, **options):
+    with (lab.folder / "drill.json").open("w+") as file:
+        run = start(lab, "--json", *arguments, stdout=file, **options)
+        run.process.wait()
+        run.exits(code)
+        file.seek(0)
+        result = json.load(file)
+    assert not list(lab.folder.glob("tmp/outlast-drill-*"))
+    return result, {each["fault"]: each for each in result["faults"]}, run.output
+
+
+def verdicts(faults):
+    return {name: each["verdict"] for name, each in faults.items()}
+
+
+def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab):
+    example = [ROOT / "examples/gpt.py", "--width", 16, "--context", 16]
+    flags = ["--steps", 24, "--min-workers", 1, "--run-dir", lab.run_dir]
+    result, faults, said = drill(lab, *flags, *example)
+    same = dict.fromkeys(["kill", "freeze", "stop", "crash", "damage"], "bit-identical")
+    assert verdicts(faults) == same | {"shrink": "within tolerance"}
+    assert (result["kind"], result["steps"], result["deterministic"]) == ("state", 24, True)
+    redone = {name: each["steps_redone"] for name, each in faults.items()}
+    assert (redone["kill"], redone["freeze"], redone["stop"], redone["shrink"]) == (1, 1, 0, 1)
+    assert redone["damage"] > 3
+    assert all(each["recovery_s"] > 0 for each in faults.values())
+    assert "; loss 4." in said
+    assert "6 of 6 faults hold" in said
+    assert not lab.run_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("flaw", "fault", "field"),
+    [
+        ("schedule", "kill", "optimizer"),
+        ("optimizer", "stop", "model"),
+        ("order", "crash", "model"),
+    ],
+)
+def test_what_is_left_out_of_the_state_is_caught(lab, flaw, fault, field):
+    result, faults, said = drill(lab, "--faults", fault, lab.script(STATE), flaw, code=1)
+    found = faults[fault]
+    assert (found["verdict"], result["deterministic"]) == ("diverged", True)
+    assert any(name.startswith(field) for name in found["fields"])
+    assert found["at_step"] - found["steps_redone"] < found["first_step"] <= found["at_step"] + 3
+    assert f"DIVERGED at step {found['first_step']}" in said
+    assert "resumes wrongly" in said
+
+
+def test_a_script_that_is_not_deterministic_is_told_from_one_that_resumes_wrongly(lab):
+    result, faults, said = drill(lab, "--faults", "kill", lab.script(STATE), "unseeded")
+    assert (verdicts(faults), result["deterministic"]) == ({"kill": "within tolerance"}, False)
+    assert "not deterministic: two undisturbed runs differ from step 1 on, in model" in said
+
+
+@pytest.mark.long
+def test_rounding_is_within_tolerance(lab):
+    result, faults, _ = drill(lab, "--faults", "kill", lab.script(STATE), "rounding", workers=3)
+    assert (verdicts(faults), result["deterministic"]) == ({"kill": "within tolerance"}, True)
+    assert faults["kill"]["distance"] < 1e-4
+
+
+@pytest.mark.long
+def test_sharded_state_is_compared_across_a_shrink(lab):
+    flags = ["--steps", 10, "--min-workers", 1, "--faults", "shrink"]
+    _, faults, _ = drill(lab, *flags, ROOT / "examples/fsdp.py")
+    assert verdicts(faults) == {"shrink": "within tolerance"}
+    assert "model" in faults["shrink"]["fields"]
+
+
+def test_a_job_that_reports(lab):
+    script = lab.script(REPORTS)
+    result, faults, _ = drill(lab, "--min-workers", 1, script, "right")
+    assert (result["kind"], set(verdicts(faults).values())) == ("report", {"bit-identical"})
+    _, shortened, _ = drill(lab, "--steps", 6, "--faults", "stop,crash", script, "right")
+    assert set(verdicts(shortened).values()) == {"bit-identical"}
+    crash = drill(lab, "--faults", "crash", script, "forgets", code=1)[1]["crash"]
+    assert (crash["verdict"], crash["first_step"]) == ("diverged", crash["at_step"] + 1)
+    assert crash["at_step"] == faults["crash"]["at_step"]  # Whatever other faults are tried.
+    assert "value.json: momentum" in crash["fields"]
+    for flaw in ("no resume", "starts over"):
+        crash = drill(lab, "--faults", "crash", script, flaw, code=1)[1]["crash"]
+        assert "it started over" in crash["reason"]
+
+
+def test_a_plain_script_through_its_checkpoint_folder(lab):
+    real = lab.script("weeks of work", "real/step_900.pt")
+    command = [
+        "--checkpoint-dir",
+        "real",
+        lab.script(PLAIN),
+        "--out=real/",
+        "--resume=${checkpoint}",
+    ]
+    result, faults, _ = drill(lab, "--faults", "kill,damage", *command)
+    assert (result["kind"], set(verdicts(faults).values())) == ("plain", {"bit-identical"})
+    assert faults["damage"]["steps_redone"] >= 1
+    assert (os.listdir(real.parent), real.read_text()) == (["step_900.pt"], "weeks of work")
+
+
+@pytest.mark.long
+def test_a_plain_script_that_knows_its_own_folder_and_forgets_something(lab):
+    command = ["--checkpoint-dir", "saves", lab.script(PLAIN), "--resume=${checkpoint}", "--flaw=1"]
+    kill = drill(lab, "--faults", "kill", *command, code=1)[1]["kill"]
+    assert (kill["verdict"], kill["fields"]) == ("diverged", ["model", "velocity"])
+    assert not (lab.folder / "saves").exists()
+    lab.script("weeks of work", "saves/step_900.pt")
+    assert "which is in use" in start(lab, *command).exits(2).output
+
+
+LINKING = """
+    import json, os, struct, sys, time, gate
+    header = json.dumps({"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    for step in range(1, 9):  # It never loads one.
+        time.sleep(0.3)
+        os.makedirs(folder := f"{sys.argv[1]}/step_{step}", exist_ok=True)
+        if not os.path.lexists(f"{folder}/base.txt"):
+            os.symlink(os.path.abspath("base.txt"), f"{folder}/base.txt")
+        with open(f"{folder}/model.safetensors", "wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header + bytes([step]))
+        gate.hold(step)
+"""
+
+
+def test_a_plain_script_that_starts_over_fails_and_a_linked_file_is_not_damaged(lab):
+    base = lab.script("a base model" * 1000, "base.txt")
+    command = ["--checkpoint-dir", "saves", lab.script(LINKING)]
+    _, faults, _ = drill(lab, "--faults", "damage", *command, "saves", code=1, workers=1)
+    assert faults["damage"]["reason"] == "it started over"
+    assert base.read_text() == "a base model" * 1000
+    lab.script("{}", "saves/config.json")
+    assert "which is in use" in start(lab, *command, "saves/config.json").exits(2).output
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "code", "said"),
+    [
+        (["--faults", "flood"], "", 2, "is not one of kill, freeze"),
+        ([], "print('trained')", 2, "name the folder that it saves in"),
+        ([], "raise KeyError('[red]\\x1b[2J')", 1, "the job fails with no fault"),
+        (["--checkpoint-dir", "."], "", 2, "where you are working"),
+        (
+            ["--faults", "shrink"],
+            REPORTS.replace("sys.argv[1]", "''"),
+            2,
+            "--min-workers allows no",
+        ),
+    ],
+)
+def test_what_cannot_be_drilled_is_named(lab, flags, text, code, said):
+    output = start(lab, *flags, lab.script(text)).exits(code).output
+    assert said in output
+    assert "\x1b" not in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_ending_a_drill_leaves_no_process(lab, number):
+    run = start(lab, lab.script("import kit; kit.note('up'); kit.sleep_for_ever()"))
+    lab.wait_for_notes("up", 2)
+    run.signal(number)
+    run.exits(143 if number == signal.SIGTERM else -9)
+    pids = [note["pid"] for note in lab.notes("up")]
+    wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/cwd") for pid in pids), "workers")
+    assert number == signal.SIGKILL or not list(lab.folder.glob("tmp/outlast-drill-*"))
+
+
+def test_a_sketch_measures_distance_and_a_small_error_that_lasts_is_caught():
+    generator = torch.Generator().manual_seed(0)
+    walk = torch.randn(40, 5000, generator=generator).mul(1e-4).cumsum(0) + 1
+
+    def points(error):
+        prints = ({"w": fingerprint(w + error * (step >= 10))} for step, w in enumerate(walk))
+        return [Point(step, "", each, frozenset(each)) for step, each in enumerate(prints)]
+
+    def judge(size):
+        pairs = list(
+            zip(points(0), points(torch.randn(5000, generator=generator) * size), strict=True)
+        )
+        return compare(pairs, 10, Noise([]))
+
+    assert judge(0).verdict == "bit-identical"
+    assert judge(3e-7).verdict == "within tolerance"
+    assert (judge(3e-5).verdict, judge(3e-5).step) == ("diverged", 10)
+    assert judge(1e-2).distance == pytest.approx(1e-2, rel=0.3)
+
+
+def test_the_drill_itself_imports_no_torch(lab):
+    code = "import sys, outlast.drill.runner; assert 'torch' not in sys.modules"
+    lab.spawn(sys.executable, "-c", code).exits(0)

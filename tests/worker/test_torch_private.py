@@ -1,0 +1,124 @@
+"""Each private torch name that Outlast uses still does what it is used for."""
+
+import gc
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from outlast.worker.comm import torch_private
+from support.runs import ROOT
+
+
+@pytest.fixture
+def group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    made = []
+    with torch_private.gloo_made_by(lambda construct: made.append(construct()) or made[-1]):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    assert len(made) == 1
+    yield
+    dist.destroy_process_group()
+    gc.collect()
+
+
+def test_no_other_module_uses_a_private_torch_name():
+    for path in (ROOT / "src").rglob("*.py"):
+        if path.name != "torch_private.py":
+            code = re.sub(r'"[^"\n]*"', "", path.read_text())
+            assert not re.search(r"\b(torch|dist)(\.\w+)*\._[a-zA-Z]", code), path
+
+
+def test_collectives_are_counted_by_group(group):
+    before = torch_private.collectives()
+    dist.all_reduce(torch.ones(1))
+    assert torch_private.collectives() == {"0": before["0"] + 1}
+    torch_private.abort_all()
+
+
+def test_a_failed_forming_is_forgotten():
+    with pytest.raises(ZeroDivisionError), torch_private.gloo_made_by(lambda _: 1 / 0):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    assert dist.get_pg_count() == 1
+    torch_private.forget_failed_forming()
+    assert dist.get_pg_count() == 0
+
+
+def test_pinned_buckets_never_change_and_come_last_layer_first(group):
+    model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4)))
+    wrapper, buckets = torch_private.PinnedDDP(model, bucket_cap_mb=1), []
+
+    def note(_, bucket):
+        buckets[-1].append([id(parameter) for parameter in bucket.parameters()])
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    wrapper.register_comm_hook(None, note)
+    for _ in range(3):
+        buckets.append([])
+        wrapper(torch.ones(600)).sum().backward()
+    assert buckets[0] == buckets[1] == buckets[2]
+    assert len(buckets[0]) == 4
+    assert id(model[3].weight) in buckets[0][0]
+
+
+def test_a_retired_wrapper_fires_no_more_and_says_so(group):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    wrapper, synced = nn.parallel.DistributedDataParallel(model), []
+    torch_private.around_buffer_sync(wrapper, lambda sync: lambda: synced.append(sync()))
+    loss = wrapper(torch.randn(3, 2)).sum()
+    assert synced
+    torch_private.retire_ddp(wrapper)
+    before = torch_private.collectives()
+    loss.backward()
+    assert torch_private.collectives() == before
+    with pytest.raises(RuntimeError, match="earlier group"):
+        wrapper(torch.randn(3, 2))
+    assert torch_private.unwrap(torch.compile(wrapper, backend="eager")) is model
+
+
+def test_callbacks_run_after_the_backward_pass():
+    x, order = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: torch_private.after_backward(lambda: order.append(x.grad.item())))
+    y.backward()
+    assert order == [2]
+
+
+def test_what_is_read_from_state():
+    model = nn.BatchNorm1d(2)
+    before = torch_private.version(model.weight)
+    model.weight.detach().add_(1)
+    assert torch_private.version(model.weight) > before
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+    assert torch_private.has_step_hooks(optimizer)
+    scaler.scale(model.weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    torch_private.reset_scaler(scaler)
+    scaler.unscale_(optimizer)  # Raises if the first is remembered.
+    plain = type(model.state_dict())()
+    torch_private.carry_module_versions(model.state_dict(), plain)
+    assert vars(plain) == vars(model.state_dict()) != {}
+
+
+def test_a_dtensors_box_and_caches(group):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    tensor = distribute_tensor(torch.ones(3, 2), dist.init_device_mesh("cpu", (1,)), [Shard(0)])
+    assert torch_private.local_box(tensor) == ((3, 2), (0, 0))
+    torch_private.forget_meshes()
+
+
+def test_the_env_rendezvous_makes_its_store_through_the_wrapped_function(monkeypatch):
+    module, calls = sys.modules["torch.distributed.rendezvous"], []
+    monkeypatch.setattr(module, "_create_c10d_store", lambda *args: calls.append(args[:3]))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "1")
+    torch_private.connect_to_store_promptly()
+    next(dist.rendezvous("env://", 0, 2))
+    assert calls == [("127.0.0.1", 1, 0)]
