@@ -94,7 +94,7 @@ PLAIN = """
 
 def start(lab, *arguments, workers=2, **options):
     (lab.folder / "tmp").mkdir(exist_ok=True)
-    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
+    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(os.path.dirname(__file__))
     lab.environment["TMPDIR"] = str(lab.folder / "tmp")
     return lab.spawn(*OUTLAST, "drill", "--nproc-per-node", workers, *arguments, **options)
 

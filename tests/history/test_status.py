@@ -54,7 +54,7 @@ REPORTING = """
 
 
 def start_reporting(lab, *flags, **options):
-    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
+    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(os.path.dirname(__file__))
     lab.script("def judge(checkpoint): return {'accuracy': 0.5}", "judging.py")
     flags = [*flags, "--score", "eval/loss:min", "--validate", "judging:judge"]
     run = lab.start("--nproc-per-node", 2, *flags, lab.script(REPORTING), **options)

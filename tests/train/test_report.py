@@ -412,7 +412,7 @@ SCRIPT = """
 
 
 def script(lab, validate=False, kills=()):
-    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
+    lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(os.path.dirname(__file__))
     return lab.script(SCRIPT.replace("VALIDATE", str(validate)).replace("KILLS", str(kills)))
 
 

@@ -270,7 +270,9 @@ DRIVER = """
 
 
 def start_driver(lab, mode):
-    path = os.pathsep.join([lab.environment["PYTHONPATH"], os.path.dirname(__file__)])
+    path = os.pathsep.join(
+        [lab.environment["PYTHONPATH"], os.path.dirname(os.path.dirname(__file__))]
+    )
     driver = lab.spawn(
         sys.executable,
         lab.script(DRIVER),

@@ -233,7 +233,7 @@ def test_a_flag_that_describes_a_cache_is_not_restored_without_it():
     fill = at(1, lambda s: vars(s.cached).update(length=4, table=torch.ones(4), rate=0.25))
 
     def look(state):
-        saved.append(state._steps._keeper.image.shared["cached"].extra)
+        saved.append(state._steps._rollback_state.image.shared["cached"].extra)
 
     saved = []
     train(state, look, fill)

@@ -152,7 +152,7 @@ def test_a_commit_does_not_copy_what_the_optimizer_owns():
             state.optimizer.step()
             state.commit()
             state.optimizer.zero_grad()
-        image = state._steps._keeper.image
+        image = state._steps._rollback_state.image
         moment = state.optimizer.state[state.model[1].weight]["exp_avg"]
         assert image.tensors["optimizer.state.1.exp_avg"] is moment
         return image.copied

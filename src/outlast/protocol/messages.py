@@ -162,6 +162,7 @@ WorkerMessage = (
     | SnapshotStaged
     | FoundDamage
     | StoreCall
+    | RequestRestore
     | StateOffered
     | DigestsReported
     | StateRevised
@@ -218,6 +219,22 @@ class InitGroup(Message):
     # The agent fills these in.
     interface: str | None = None
     buffers: dict[int, str] = {}
+
+
+class Restore(Message):
+    """Answers ``RequestRestore``. All ranks of one launch get the same ``source``.
+
+    With no ``source``, no snapshot is newer than the checkpoint that the script resumes from.
+    From now on the worker may stage part ``rank`` of ``world_size`` of any step, under the version
+    ``StateVersion(term, generation, step)``, and sends ``SnapshotStaged`` for it.
+    """
+
+    term: int
+    generation: int
+    rank: int
+    world_size: int
+    source: FromMemory | None
+    buffers: dict[int, str] = {}  # The agent fills this in, as for ``InitGroup``.
 
 
 class Interrupt(Message):
@@ -310,6 +327,7 @@ WorkerCommand = (
     | Release
     | FastestRate
     | StoreReply
+    | Restore
     | FieldsDiffer
     | QueryState
     | SaveEvery
