@@ -91,11 +91,10 @@ class WorkerManager:
             child.member, child.parked, child.rank = True, None, order.rank
             if child.output is not None:
                 child.output.log_path, child.output.rank = self.places.log(order.rank), order.rank
-            stamp = order.source.stamp if isinstance(order.source, m.FromMemory) else None
+            order = msgspec.structs.replace(order, interface=self._interface())
+        if isinstance(order, m.InitGroup | m.Restore) and isinstance(order.source, m.FromMemory):
             order = msgspec.structs.replace(
-                order,
-                interface=self._interface(),
-                buffers=self._snapshots.paths(stamp) if stamp else {},
+                order, buffers=self._snapshots.paths(order.source.stamp)
             )
         child.released |= isinstance(order, m.Release)
         child.tell(order)
