@@ -2,7 +2,7 @@
 
 import pytest
 
-from outlast.core.actions import Received, Send, Stage, Tick
+from outlast.core.actions import NodeLost, Received, Send, Stage, Tick
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
 from outlast.protocol import messages as m
@@ -15,7 +15,7 @@ CHECKPOINT = CatalogEntry("step-00000002", 2, "attempt", "checkpoints/step-00000
 class Pair:
     """Two nodes with a worker each, which train and have a snapshot of their first state."""
 
-    def __init__(self, *entries):
+    def __init__(self, *entries, snapshot=True):
         settings = Settings(min_nodes=2, max_nodes=2)
         self.job = Job(
             settings, Catalog(entries), run_id="", term=1, own_node="a", succession="none", now=0
@@ -26,7 +26,8 @@ class Pair:
         for node in "ab":
             self.report(node, m.Quiesced("start", pristine=True))
         self.first = max((entry.step for entry in entries), default=0)
-        self.capture(self.first)
+        if snapshot:
+            self.capture(self.first)
 
     def send(self, node, message):
         self.actions += self.job.handle(Received(node, message), self.now)
@@ -36,7 +37,8 @@ class Pair:
         self.actions += self.job.handle(Tick(), self.now)
 
     def worker(self, node):
-        return self.job.context.membership.nodes[node].workers[0].id
+        sent = [a.command for a in self.actions if isinstance(a, Send) and a.node == node]
+        return [command.worker for command in sent if isinstance(command, m.Spawn)][-1]
 
     def report(self, node, report):
         self.send(node, m.FromWorker(self.worker(node), report))
@@ -52,9 +54,13 @@ class Pair:
         sent = [getattr(a.command, "order", None) for a in self.actions if isinstance(a, Send)]
         return [order for order in sent if isinstance(order, kind)]
 
-    def kill_b(self, step, **holds):
+    def kill_b(self, step, *, node_too=False, **holds):
         """Returns where the next generation's state comes from, and its step."""
-        self.send("b", m.Exited(self.worker("b"), ExitStatus(signal="SIGKILL")))
+        if node_too:
+            self.actions += self.job.handle(NodeLost("b", "silent"), self.now)
+            self.send("b", m.Join("b", "192.0.2.2", 1, 1, 1))
+        else:
+            self.send("b", m.Exited(self.worker("b"), ExitStatus(signal="SIGKILL")))
         self.report("a", m.Quiesced("interrupted", stamp(step), ranks=2, **holds))
         self.report("b", m.Quiesced("start", pristine=True))
         form = self.orders(m.InitGroup)[-1]
@@ -103,8 +109,7 @@ def test_a_periodic_save_that_differs_is_made_again_at_the_next_step():
 @pytest.mark.parametrize("entries", [[CHECKPOINT], []])
 def test_a_ranks_own_value_that_left_with_its_node_takes_all_back_to_a_whole_state(entries):
     pair = Pair(*entries)
-    pair.job.saves.on_node_gone(pair.job.context.membership.nodes["b"])
-    assert pair.kill_b(5, private=True) == ((m.FromStorage, 2) if entries else None)
+    assert pair.kill_b(5, node_too=True, private=True) == ((m.FromStorage, 2) if entries else None)
     restarted = any(isinstance(getattr(a, "command", None), m.StopWorker) for a in pair.actions)
     assert restarted == (not entries)
 
@@ -118,8 +123,7 @@ def test_a_snapshot_that_is_not_finite_takes_no_finite_ones_place():
 
 
 def test_a_finite_checkpoint_beats_a_later_snapshot_that_is_not():
-    pair = Pair(CHECKPOINT)
-    pair.job.saves.snapshot = None
+    pair = Pair(CHECKPOINT, snapshot=False)
     pair.capture(6, finite=False)
     assert pair.kill_b(7, divided=True) == (m.FromStorage, 2)
 

@@ -52,7 +52,6 @@ def test_a_survivor_that_comes_late_and_never_parks_gets_only_the_regroup_timeou
             name, "192.0.2.1", 1, 1, survivors=[survivor], standing=FailoverState(0, 0, 1, True)
         )
         job.handle(Received(name, join), 1)
-    assert len(job.group.training) == 1
     kill = Send("b", DumpStack("1.2", kill=True))
     assert kill not in job.handle(Tick(), 5.9)
     assert kill in job.handle(Tick(), 6)

@@ -4,6 +4,7 @@ from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
 from outlast.protocol import messages as m
+from outlast.protocol import records
 from outlast.protocol.values import ExitCode, FileSum
 from simulator.workers import Worker
 
@@ -43,6 +44,9 @@ class Leader:
         self.agent, self.open, self.links = agent, True, {}
         self.dialled = []  # Also those that it has yet to admit.
         self.lease_ends_at = float("inf")
+        # What the core knows, as its events and actions show.
+        self.joined = {}  # By node: its workers that nobody has told to stop.
+        self.draining, self.has_group, self.reason = set(), False, ""
         self._timer, self._storage_busy_until = None, 0.0
         world.term += 1
         self.term = world.term
@@ -83,7 +87,9 @@ class Leader:
             self.step_down()
         if not self.open:
             return
-        for action in self.job.handle(event, world.now):
+        actions = self.job.handle(event, world.now)
+        self._observe(event, actions)
+        for action in actions:
             if isinstance(action, a.Send):
                 if link := self.links.get(action.node):
                     link.send(link.agent.obey, link, action.command, up=False)
@@ -96,6 +102,32 @@ class Leader:
         if deadline is not None and (self._timer is None or deadline < self._timer):
             self._timer = deadline
             world.after(deadline - world.now + 1e-9, self.agent.act, self._tick, deadline)
+
+    def _observe(self, event, actions):
+        survivors = []
+        match event:
+            case a.Received(message=m.Join(survivors=survivors)):
+                pass
+            case a.Received(node, m.Exited(worker)) if node in self.joined:
+                self.joined[node].discard(worker)
+            case a.Received(node, m.Drain()):
+                self.draining.add(node)
+        for action in actions:
+            match action:
+                case a.Log(records.NodeJoined(node)):
+                    self.joined[node] = {survivor.worker for survivor in survivors}
+                case a.Log(records.NodeLeft(node)):
+                    del self.joined[node]
+                case a.Log(records.WorkersLaunched() | records.GroupFormed() as record):
+                    self.has_group = isinstance(record, records.GroupFormed)
+                case a.Log(records.RunEnded(reason=reason)):
+                    self.reason = reason
+                case a.Send(node, m.Spawn(worker)):
+                    self.joined[node].add(worker)
+                case a.Send(node, m.StopWorker(worker)):
+                    self.joined[node].discard(worker)
+        working = {node for node, workers in self.joined.items() if workers} - self.draining
+        self.world.require(len(working) <= self.world.settings.max_nodes, "at most MAX nodes work")
 
     def _tick(self, deadline):
         if self._timer == deadline:
@@ -128,7 +160,7 @@ class Leader:
                 world.finished = True
             case a.Close():
                 left = [w for link in self.links.values() for w in link.agent.workers.values()]
-                served = [w for w in left if w.agent.id in self.job.context.membership.nodes]
+                served = [w for w in left if w.agent.id in self.joined]
                 world.require(action.code is None or not served, "no worker is left at the end")
                 world.handed_over, world.exit_code = True, action.code
                 self.step_down()

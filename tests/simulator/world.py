@@ -81,7 +81,6 @@ class World:
         while self._queue and self.exit_code is None:
             self.now, _, call, arguments = heapq.heappop(self._queue)
             call(*arguments)
-            self._check()
             self.require(self.now < GIVE_UP_AT_S, "every wait ends")
         self._check_end()
 
@@ -120,22 +119,14 @@ class World:
                 chance.choice(workers).fail()
             case "hang":
                 worker = chance.choice(workers)
-                worker.hung = self.leader.job.group is not None and not worker.ending
-
-    def _check(self):
-        """After every event. The other promises are checked where they could be broken."""
-        leader = self.leader
-        if leader is not None and leader.open:
-            membership = leader.job.context.membership
-            working = len(membership.active.keys() - membership.draining.keys())
-            self.require(working <= self.settings.max_nodes, "no more than MAX nodes work")
+                worker.hung = self.leader.has_group and not worker.ending
 
     def _check_end(self):
         latest = max((entry.step for entry, _ in self.checkpoints.values()), default=0)
         if self.finished:
             self.require(latest == self.steps, "a finished run has its last step saved")
         elif self.exit_code == ExitCode.FAILED:
-            reason = self.leader.job.context.ending.reason
+            reason = self.leader.reason
             unsaved = "the disk is full" in reason or (self.faults["stop"] or self.faults["drain"])
             self.require(unsaved and "checkpoint failed" in reason, "once healed, the run finishes")
         elif self.exit_code == ExitCode.STOPPED:
