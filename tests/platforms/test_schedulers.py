@@ -7,10 +7,10 @@ import time
 import pytest
 
 from outlast.agent.logs import logger
-from outlast.cli import run
 from outlast.coordinator.time_limit import StopCause
 from outlast.errors import UsageError
 from outlast.platforms.clusters import hostlist, scontrol, slurm
+from outlast.platforms.launch_builder import build_launch
 from support.runs import SCRIPTS, wait_until
 
 COUNTER = SCRIPTS / "counter.py"
@@ -52,7 +52,7 @@ def prepare(lab, monkeypatch):
 
     def prepare(variables, flags="", arguments=""):
         monkeypatch.setattr(os, "environ", lab.environment | variables)
-        return run.prepare([*flags.split(), str(COUNTER), *arguments.split()], scheduled=True)
+        return build_launch([*flags.split(), str(COUNTER), *arguments.split()], scheduled=True)
 
     return prepare
 

@@ -221,7 +221,8 @@ def test_a_state_file_with_a_very_long_gap_is_read_at_once(tmp_path):
         (b"container_name=a\ncheckpoint_dir=$HOME/b\n", "needs a shell"),
         (b'container_name="a\n', "quotes"),
         (b"checkpoint_dir=/b\n", "no container_name= line"),
-        (b"\0\1", "not a small text file"),
+        (b"\x7fELF\2\1\1\0", "not a small text file"),
+        (b"\0\1\2", "not a small text file"),
     ],
 )
 def test_a_state_file_that_is_unclear_is_refused(tmp_path, docker, contents, complaint):

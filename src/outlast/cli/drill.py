@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from outlast.cli import parsing, run
 from outlast.core.failures.root_cause import count
 from outlast.errors import UsageError
-from outlast.platforms import flags
+from outlast.platforms import command_line, flags, run_flags
 from outlast.platforms.flags import Flag
 from outlast.platforms.launchers import torchrun_flags
 
@@ -39,15 +38,15 @@ _DROPPED = (
 
 
 def main(argv: list[str]) -> int:
-    tables = [torchrun_flags.FLAGS, run.FLAGS, FLAGS]
-    found, command = parsing.scan(argv, tables)
+    tables = [torchrun_flags.FLAGS, run_flags.FLAGS, FLAGS]
+    found, command = command_line.scan(argv, tables)
     if any(flag.name == "--help" for flag, _ in found):
         print("usage: outlast drill [flags] [run flags] SCRIPT [args]\n")
         print("Runs a job undisturbed and under faults, in scratch folders, and compares.")
         print("Exit codes: 0 all hold, 1 one does not, 2 bad usage.\n")
-        print(*parsing.describe(FLAGS), sep="\n")
+        print(*command_line.describe(FLAGS), sep="\n")
         return 0
-    given = parsing.values([f for table in tables for f in table], found, variables_win=False)
+    given = command_line.values([f for table in tables for f in table], found, variables_win=False)
     if not command:
         raise UsageError("no script is named: outlast drill [flags] [run flags] SCRIPT [args]")
     subject = _subject(given, found, command)
@@ -88,6 +87,7 @@ def _subject(
     given: dict[str, Any], found: list[tuple[Flag, str]], command: list[str]
 ) -> "DrillCommand":
     from outlast.drill.command import DrillCommand
+    from outlast.platforms.launch_builder import build_launch
 
     if given["launcher"] != "torchrun":
         raise UsageError("a drill takes torchrun's flags, and no --launcher")
@@ -96,7 +96,7 @@ def _subject(
     }
     kept |= {"--standalone": None, "--log-dir": os.devnull}
     words = [name if text is None else f"{name}={text}" for name, text in kept.items()]
-    launch = run.prepare([*words, "--", *command])
+    launch = build_launch([*words, "--", *command])
     least, most = given["nnodes"]
     shrinks = launch.workers > 1 and (
         least < most or (given["min_workers"] or sys.maxsize) < launch.workers * most

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.checkpoints.manifest import MANIFEST
-from outlast.drill.trial import Mishap, Trial
+from outlast.drill.trial import Mishap, Trial, files_in
 from outlast.protocol.values import ExitCode
 from outlast.storage.base import lies_in
 from outlast.system.processes import Process
@@ -54,8 +54,8 @@ def _damage(trial: Trial, _: Process, chance: random.Random) -> None:
     trial.kill()
     trial.release()
     path, _passed_over = newest_good(trial.run_dir if trial.rows else trial.checkpoint_dir or "")
-    files = [os.path.join(at, name) for at, _, names in os.walk(path or "") for name in names]
-    files = [file for file in files or [path or ""] if _is_the_drills_own(file, trial.folder)]
+    files = (files_in(path) or [path]) if path else []
+    files = [file for file in files if _is_the_drills_own(file, trial.folder)]
     if not files:
         raise Mishap("it had no checkpoint with a file of its own to damage")
     with open(max(files, key=os.path.getsize), "r+b") as file:

@@ -1,6 +1,7 @@
 """What a run is compared by: a State at each step, or else what is in its checkpoints."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import xxhash
 from outlast.checkpoints.manifest import MANIFEST
 from outlast.drill.hooks.fingerprints import Fingerprint, fingerprint, merged
 from outlast.drill.hooks.tracing import Row
-from outlast.drill.trial import Trial
+from outlast.drill.trial import Trial, files_in
 from outlast.verification.api import verify
 
 _MAX_JSON_BYTES = 2**24
@@ -64,8 +65,7 @@ def _steps(rows: list[Row]) -> list[Point]:
 
 def _checkpoint(step: int, path: str, shards: tuple[str, ...]) -> Point:
     if os.path.isdir(path):
-        names = (os.path.join(at, name) for at, _, files in os.walk(path) for name in files)
-        files = {os.path.relpath(file, path): file for file in names}
+        files = {os.path.relpath(file, path): file for file in files_in(path)}
         files.pop(MANIFEST, None)
     else:  # The step is in these files' names, and must not be in the fields'.
         beside = {os.path.join(os.path.dirname(path), shard) for shard in shards} | {path}
@@ -96,8 +96,5 @@ def _contents(path: str) -> Iterator[tuple[str, object]]:
                 value = json.load(file)
                 yield from value.items() if isinstance(value, dict) else [("", value)]
                 return
-        digest = xxhash.xxh3_64()
         file.seek(0)
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-        yield "", digest.digest()
+        yield "", hashlib.file_digest(file, xxhash.xxh3_64).digest()

@@ -206,6 +206,10 @@ class Trial:
                 self.saves.append(ScriptCheckpoint(saved.step, saved.path, time.time()))
 
 
+def files_in(path: str) -> list[str]:
+    """The files anywhere below a folder. For a path that is a file, there are none."""
+    return [os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names]
+
+
 def _written_at(path: str) -> float:
-    files = (os.path.join(at, name) for at, _, names in os.walk(path) for name in names)
-    return max(map(os.path.getmtime, [*files] or [path]))
+    return max(map(os.path.getmtime, files_in(path) or [path]))

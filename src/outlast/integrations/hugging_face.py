@@ -245,8 +245,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
 def _settings_of(trainer: Trainer) -> Settings:
     found = settings.of_configurations(trainer.model) | settings.of_parameters(trainer.model)
-    for role, names in _ARGUMENTS.items():
-        found |= settings.of_attributes(trainer.args, names, role)
+    found |= settings.of_attributes(trainer.args, _ARGUMENTS)
     if trainer.optimizer is not None:  # The script's own, which the arguments do not describe.
         return found | settings.of_optimizers([trainer.optimizer], [])
     optimizer = settings.plain(trainer.args.optim).removesuffix("_fused")

@@ -79,8 +79,8 @@ class LightningCallback(_Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and run.is_there() and not trainer.fast_dev_run:
-            homes = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
-            package = "lightning" if "lightning" in homes else "pytorch_lightning"
+            unified = settings.is_from_package(trainer, "lightning")
+            package = "lightning" if unified else "pytorch_lightning"
             require_supported("LightningCallback", "torch", package)
             self._fit = _Fit(trainer, self._cadence, trains_on=self._trains_on)
 
@@ -320,6 +320,4 @@ def _settings_of(trainer: Any) -> Settings:
     found |= settings.of_hyperparameters("hparams", model.hparams)
     if trainer.datamodule is not None:
         found |= settings.of_hyperparameters("datamodule.hparams", trainer.datamodule.hparams)
-    for role, names in _TRAINER_SETTINGS.items():
-        found |= settings.of_attributes(trainer, names, role)
-    return found
+    return found | settings.of_attributes(trainer, _TRAINER_SETTINGS)

@@ -84,17 +84,20 @@ class Run:
     @property
     def checkpoint_every(self) -> Cadence | None:
         """The flag, if it was given. Known after ``latest``."""
-        return self._session._channel.checkpoint_every
+        return self._session.checkpoint_every
 
     def warn(self, text: str) -> None:
         self._session.send(Warn(text))
 
     def gather(self, value: T) -> list[T]:
-        return _gather(value)
+        """All-gathers a value that JSON can hold."""
+        if not dist.is_initialized():
+            return [value]
+        return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
 
     def agree(self, value: T) -> T:
         """Rank 0's."""
-        return _gather(value)[0]
+        return self.gather(value)[0]
 
     def latest(self) -> CatalogEntry | None:
         """The newest checkpoint that verifies."""
@@ -118,7 +121,7 @@ class Run:
         folder = path = self.locate(entry)
         if is_url(path):
             folder = f"{self._scratch}/download/{entry.name}"
-            _read_together(lambda: self._leads_node and stored(path).to_directory(folder))
+            self._read_together(lambda: self._leads_node and stored(path).to_directory(folder))
         if not os.path.exists(f"{folder}/{needed}"):
             raise UsageError(
                 f"{path} has no {needed}, so this callback did not save it and cannot resume from"
@@ -130,11 +133,11 @@ class Run:
         """Raises ``CheckpointError`` on all ranks if what ``fetch`` would not copy is damaged."""
         if not is_url(self._location):
             share = open_storage(self._location), entry.folder, self.rank, self.world_size
-            _read_together(lambda: folders.check(*share, heartbeat))
+            self._read_together(lambda: folders.check(*share, heartbeat))
 
     def drop_download(self) -> None:
         if is_url(self._location):
-            _gather(None)
+            self._barrier()
             self._remove(f"{self._scratch}/download")
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -155,7 +158,7 @@ class Run:
         if not is_url(self._location):
             self._report(step, metrics, wish, Checkpoint(self._scratch), write)
             return
-        folder = f"{_gather(self._scratch)[0]}/saving"  # Sharded saves insist on rank 0's path.
+        folder = f"{self.gather(self._scratch)[0]}/saving"  # Sharded saves insist on rank 0's path.
         os.makedirs(folder, exist_ok=True)
         write(folder)
         self.take(step, metrics, wish, folder)
@@ -174,13 +177,13 @@ class Run:
         ``require`` first gets the names of all the nodes' files, and may refuse them.
         """
         self._session.flush()  # So that slow uploads do not pile up on the disk.
-        _gather(None)
+        self._barrier()
         parcel = f"{self._scratch}/upload-{step}"
         names = self._share_of(folder, require)
         _move(names, folder, parcel)
-        _gather(None)
+        self._barrier()
         self._remove(folder)
-        _gather(None)
+        self._barrier()
         if names and not is_url(self._location) and _can_rename(parcel, self._location):
 
             def move(target: str) -> None:
@@ -195,13 +198,13 @@ class Run:
         """Waits until all checkpoints are committed."""
         self._session.flush()
         self._session.ask("committed")
-        _gather(None)
+        self._barrier()
         self._remove(self._scratch)
 
     def _share_of(self, folder: str, require: Callable[[set[str]], None]) -> list[str]:
         """The files that this rank delivers. Of several nodes' it is the newest that counts."""
         names = folders.listing(open_storage(folder), "") if self._leads_node else {}
-        seen = _gather({name: os.path.getmtime(f"{folder}/{name}") for name in names})
+        seen = self.gather({name: os.path.getmtime(f"{folder}/{name}") for name in names})
         require({name for times in seen for name in times})
 
         def owner(name: str) -> int:
@@ -240,27 +243,22 @@ class Run:
         )
         self._session.report(request)
 
+    def _barrier(self) -> None:
+        self.gather(None)  # Unlike dist.barrier, this needs no device to be named.
+
+    def _read_together(self, read: Callable[[], object]) -> None:
+        """Each rank reads its share. If one raises ``CheckpointError``, all of them do."""
+        own = None
+        try:
+            read()
+        except CheckpointError as error:
+            own = isinstance(error, Unreadable), str(error)
+        for unreadable, problem in filter(None, self.gather(own)):
+            raise (Unreadable if unreadable else CheckpointError)(problem)
+
     def _remove(self, folder: str) -> None:
         if self._leads_node:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _gather(value: T) -> list[T]:
-    """Of plain values. Also the barrier here, since it needs no device to be named."""
-    if not dist.is_initialized():
-        return [value]
-    return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
-
-
-def _read_together(read: Callable[[], object]) -> None:
-    """Each rank reads its share, and all raise what any has found."""
-    own = None
-    try:
-        read()
-    except CheckpointError as error:
-        own = isinstance(error, Unreadable), str(error)
-    for unreadable, problem in filter(None, _gather(own)):
-        raise (Unreadable if unreadable else CheckpointError)(problem)
 
 
 def _move(names: list[str], source: str, target: str) -> None:

@@ -6,12 +6,13 @@ import os
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from outlast.errors import UsageError
 from outlast.protocol.values import Cadence
 
+NO_EFFECT = "accepted; it has no effect"
 MAX_WORKERS = 4096
 MAX_NODES = 1_000_000
 _UNITS_S = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -39,6 +40,16 @@ class Flag:
 
     def read(self, text: str, source: str) -> Any:
         return read(self.parse or switch, text, source)
+
+
+def with_variables(prefix: str, table: list[Flag], without: tuple[str, ...]) -> list[Flag]:
+    """Lets each flag also be set by an environment variable: the prefix, and its name."""
+    return [
+        flag
+        if flag.variable or flag.name in without
+        else replace(flag, variable=prefix + flag.key.upper())
+        for flag in table
+    ]
 
 
 def read(parse: Callable[[str], Any], text: str, source: str) -> Any:

@@ -1,6 +1,6 @@
 """``--state-file``: ``KEY=VALUE`` lines that a start script leaves, read and never run."""
 
-import codecs
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -38,9 +38,11 @@ def read(path: str) -> StateFile | None:
         return None
     except OSError as error:
         raise UsageError(f"--state-file: {describe(error)}") from None
-    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = contents.decode("utf-16", "replace") if wide else os.fsdecode(contents)
-    if len(contents) > _LARGEST_BYTES or "\0" in text:
+    try:
+        text = contents.decode(json.detect_encoding(contents), "surrogateescape")
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text or len(contents) > _LARGEST_BYTES:
         raise UsageError(f"--state-file: {path} is not a small text file")
     values: dict[str, str] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):

@@ -14,7 +14,7 @@ from outlast.drill.hooks import tracing
 from outlast.errors import Stop, UsageError
 from outlast.protocol.entries import RetentionHint, ValidationTask
 from outlast.protocol.report_messages import BarrierReached, RankCheckpoint, UploadFinished
-from outlast.protocol.values import Metrics
+from outlast.protocol.values import Cadence, Metrics
 from outlast.storage.base import is_url
 from outlast.train.channel import Channel
 from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint, note_intact, reported, stored
@@ -61,6 +61,11 @@ class TrainSession:
         threading.Thread(target=self._upload_for_ever, name="outlast-upload", daemon=True).start()
         # Unlike atexit's, these run while thread pools still take work.
         threading._register_atexit(self.flush)  # type: ignore[attr-defined]
+
+    @property
+    def checkpoint_every(self) -> Cadence | None:
+        """``--checkpoint-every``, if it was given. It is known once ``ask`` has been answered."""
+        return self._channel.checkpoint_every
 
     def report(self, request: Request) -> None:
         now = datetime.datetime.now()

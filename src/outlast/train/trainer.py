@@ -110,9 +110,10 @@ class DataParallelTrainer:
             work = self._work(None)
             return engines.run_here(scaling, self._assignment(work, run_dir, keep, score), work)
         engines.require_ray()
-        from outlast.train.on_ray import engine, link
+        from outlast.train.launch import ray_access
+        from outlast.train.on_ray import engine
 
-        loans = link.Loans()
+        loans = ray_access.Loans()
         work = self._work(loans.reduce)
         assignment = self._assignment(work, run_dir, keep, score)
         failures = self.run_config.failure_config or FailureConfig()

@@ -9,7 +9,7 @@ from outlast.agent.launch import Launch
 from outlast.errors import UsageError
 from outlast.platforms import flags
 from outlast.platforms.flags import variable
-from outlast.platforms.given import Given, amend
+from outlast.platforms.request import LaunchRequest, with_rendezvous
 
 PORT = 29400
 _INDEX = "JOB_COMPLETION_INDEX"
@@ -23,7 +23,7 @@ def is_here() -> bool:
     return bool(os.environ.get("KUBERNETES_SERVICE_HOST") or os.environ.get(_INDEX))
 
 
-def launch(given: Given) -> Launch:
+def launch(given: LaunchRequest) -> Launch:
     index = variable(_INDEX, flags.whole(0))
     least, most = given.values["nnodes"]
     if index is None or most == 1 or given.alone:
@@ -40,7 +40,7 @@ def launch(given: Given) -> Launch:
         else:
             launch = given.launch_at(_head(index), PORT, is_head=index == 0)
     # Only a controller starts pods with an index, or several that are to meet.
-    launch = amend(launch, replaced=index is not None or launch.settings.max_nodes > 1)
+    launch = with_rendezvous(launch, replaced=index is not None or launch.settings.max_nodes > 1)
     if launch.rendezvous.run_dir is None:
         return dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
     return launch

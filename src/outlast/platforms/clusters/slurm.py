@@ -21,7 +21,7 @@ from outlast.errors import CheckpointError, UsageError
 from outlast.platforms import devices, flags
 from outlast.platforms.clusters import hostlist, scontrol
 from outlast.platforms.flags import variable
-from outlast.platforms.given import Given, amend
+from outlast.platforms.request import LaunchRequest, with_rendezvous
 from outlast.protocol.values import ExitCode
 from outlast.storage.local import LocalStorage
 from outlast.worker.link import SHIELD_VARIABLE
@@ -50,7 +50,7 @@ def is_here() -> bool:
     return bool(os.environ.get("SLURM_JOB_ID"))
 
 
-def launch(given: Given) -> Launch:
+def launch(given: LaunchRequest) -> Launch:
     job: int = variable("SLURM_JOB_ID", flags.whole(0, 2**64))
     step = _find_step()
     if step is not None:
@@ -64,7 +64,7 @@ def launch(given: Given) -> Launch:
         folder = _run_dir(job, task, given.command, step)
         if not launch.rendezvous.reopen:
             _refuse_second_run(folder, step, writes=one_of_many or not (step and step.node))
-        launch = amend(launch, default_run_dir=folder)
+        launch = with_rendezvous(launch, default_run_dir=folder)
     elif launch.rendezvous.run_dir is None:
         launch = dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
     nodes = variable("SLURM_JOB_NUM_NODES", flags.whole(1)) or 1
@@ -73,7 +73,7 @@ def launch(given: Given) -> Launch:
         never = "its tasks are separate runs" if one_of_many else ""
         never = "this run was started interactively" if _is_typed() else never
         scheduler = scontrol.SlurmScheduler(given.values["stop_before"], never_requeues=never)
-        launch = amend(launch, scheduler=scheduler)
+        launch = with_rendezvous(launch, scheduler=scheduler)
     # Slurm signals every process of a step, not only the one that it started.
     other_signal = settings.stop_signal not in (None, "SIGUSR1")
     launch.launcher.environment[SHIELD_VARIABLE] = "SIGUSR1" if other_signal else ""
@@ -83,7 +83,7 @@ def launch(given: Given) -> Launch:
     )
 
 
-def _refuse_crowding(step: SlurmStep, given: Given) -> None:
+def _refuse_crowding(step: SlurmStep, given: LaunchRequest) -> None:
     """Unless the flags show that several tasks on a node are meant."""
     nodes = len(step.hosts)
     separate = given.alone and (given.values.get("standalone") or "nnodes" not in given.named)
@@ -96,7 +96,7 @@ def _refuse_crowding(step: SlurmStep, given: Given) -> None:
         )
 
 
-def _imply_workers(step: SlurmStep, given: Given) -> None:
+def _imply_workers(step: SlurmStep, given: LaunchRequest) -> None:
     """One for each GPU, unless other tasks share the node or the line was written for torchrun."""
     if given.names_head or given.values["bare"] or step.tasks > len(step.hosts):
         return
@@ -104,7 +104,7 @@ def _imply_workers(step: SlurmStep, given: Given) -> None:
         given.imply("nproc_per_node", len(devices.gpus()) or gpus)
 
 
-def _launch_on(step: SlurmStep, job: int, given: Given) -> Launch:
+def _launch_on(step: SlurmStep, job: int, given: LaunchRequest) -> Launch:
     nodes = len(step.hosts)
     given.imply("nnodes", (nodes, nodes))
     least, most = given.values["nnodes"]
@@ -123,7 +123,7 @@ def _launch_on(step: SlurmStep, job: int, given: Given) -> Launch:
         given.imply("rdzv_backend", "c10d")  # Spares have no rank.
     head, port = step.hosts[0], _PORTS[(job + 1009 * step.number) % len(_PORTS)]
     launch = given.launch_at(_address(head), port, is_head=step.node == 0)
-    return amend(launch, job=f"slurm-{job}.{step.number}@{head}")
+    return with_rendezvous(launch, job=f"slurm-{job}.{step.number}@{head}")
 
 
 def _find_step() -> SlurmStep | None:

@@ -19,9 +19,7 @@ from outlast.protocol.values import ExitStatus, Settings
 _LONGEST_VARIABLE = 48_000  # Paddle reads a longer list of endpoints from the backup file.
 
 
-def launch(
-    given: dict[str, Any], argv: list[str], settings: Settings, base: RendezvousConfig
-) -> Launch:
+def launch(given: dict[str, Any], argv: list[str], settings: Settings) -> Launch:
     selected = _selected_devices(given["devices"])
     workers = given["nproc_per_node"] or len(selected) or 1
     if 1 < workers > len(selected) > 0:
@@ -71,8 +69,8 @@ def launch(
             etcd=etcd and several,
             node_rank=node_rank if several else None,
             local_address=address,
-            run_dir=base.run_dir,
-            reopen=base.reopen,
+            run_dir=given["run_dir"],
+            reopen=given["reopen"],
         ),
         workers=workers,
         preload=False,

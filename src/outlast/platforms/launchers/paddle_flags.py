@@ -1,11 +1,7 @@
 """The flags of ``paddle.distributed.launch`` for collective jobs. Their variables beat them."""
 
-import dataclasses
-from typing import Any
-
 from outlast.platforms import flags
-from outlast.platforms.flags import Flag
-from outlast.platforms.launchers.torchrun_flags import NO_EFFECT
+from outlast.platforms.flags import NO_EFFECT, Flag
 
 
 def _master(text: str) -> tuple[bool, str, int | None]:
@@ -16,39 +12,42 @@ def _master(text: str) -> tuple[bool, str, int | None]:
     return scheme == "etcd", *flags.endpoint(rest)
 
 
-def _flag(name: str, *details: Any, variable: str = "", **more: Any) -> Flag:
-    flag = Flag(f"--{name}", *details, **more)
-    return dataclasses.replace(flag, variable=variable or f"PADDLE_{name.upper()}")
-
-
-FLAGS = [
-    _flag("master", _master, "where the nodes meet", metavar="[etcd://]IP:PORT"),
-    _flag("nnodes", flags.node_range, "how many nodes", "1", "N|MIN:MAX"),
-    _flag("rank", flags.whole(-1), "this node's rank, or -1 for any", "-1", "N"),
-    _flag(
-        "nproc_per_node", flags.whole(1, flags.MAX_WORKERS), "default: one a device", metavar="N"
+_FLAGS = [
+    Flag("--master", _master, "where the nodes meet", metavar="[etcd://]IP:PORT"),
+    Flag("--nnodes", flags.node_range, "how many nodes", "1", "N|MIN:MAX"),
+    Flag("--rank", flags.whole(-1), "this node's rank, or -1 for any", "-1", "N"),
+    Flag(
+        "--nproc_per_node", flags.whole(1, flags.MAX_WORKERS), "default: one a device", metavar="N"
     ),
-    _flag(
-        "devices",
+    Flag(
+        "--devices",
         flags.listed(lambda text: flags.name(text.strip())),
         "the devices to use",
         metavar="0,1,...",
         aliases=("--gpus", "--xpus", "--npus"),
     ),
-    _flag("ips", flags.listed(flags.host), "all nodes' addresses, in rank order", metavar="IP,..."),
-    _flag("start_port", flags.whole(1, 65535), "with --ips: the first port", "6070", "PORT"),
-    _flag("host", flags.host, "this node's address", metavar="IP", variable="POD_IP"),
-    _flag("job_id", flags.name, "the job's id", "default", "ID"),
-    _flag("log_dir", flags.name, "where workerlog.N goes", "log", "DIR"),
-    _flag("log_overwrite", flags.switch, "empty the logs at the start", "false", "BOOL"),
-    _flag("run_mode", flags.one_of("collective"), "only collective", metavar="MODE"),
-    _flag("max_restart", flags.whole(0), "restarts, with --elastic_level 1", "3", "N"),
-    _flag("elastic_level", flags.whole(-1, 2), "1 or 2 restarts failed workers", "-1", "N"),
-    _flag("elastic_timeout", flags.seconds, "how long to wait for more nodes", "30", "T"),
-    _flag("log_level", str, NO_EFFECT, metavar="LEVEL"),
-    _flag("sort_ip", flags.switch, NO_EFFECT, metavar="BOOL"),
+    Flag(
+        "--ips", flags.listed(flags.host), "all nodes' addresses, in rank order", metavar="IP,..."
+    ),
+    Flag("--start_port", flags.whole(1, 65535), "with --ips: the first port", "6070", "PORT"),
+    Flag("--host", flags.host, "this node's address", metavar="IP", variable="POD_IP"),
+    Flag("--job_id", flags.name, "the job's id", "default", "ID"),
+    Flag("--log_dir", flags.name, "where workerlog.N goes", "log", "DIR"),
+    Flag("--log_overwrite", flags.switch, "empty the logs at the start", "false", "BOOL"),
+    Flag("--run_mode", flags.one_of("collective"), "only collective", metavar="MODE"),
+    Flag("--max_restart", flags.whole(0), "restarts, with --elastic_level 1", "3", "N"),
+    Flag("--elastic_level", flags.whole(-1, 2), "1 or 2 restarts failed workers", "-1", "N"),
+    Flag("--elastic_timeout", flags.seconds, "how long to wait for more nodes", "30", "T"),
+    Flag("--log_level", str, NO_EFFECT, metavar="LEVEL"),
+    Flag("--sort_ip", flags.switch, NO_EFFECT, metavar="BOOL"),
     Flag("--legacy", flags.switch, NO_EFFECT, metavar="BOOL"),
     Flag("--enable_gpu_log", flags.switch, NO_EFFECT, metavar="BOOL"),
     Flag("--max-restarts", flags.whole(0), "restarts, at any --elastic_level", metavar="N"),
     Flag("--shutdown-timeout", flags.seconds, "grace in a stop or resize", "15m", "T"),
 ]
+
+FLAGS = flags.with_variables(
+    "PADDLE_",
+    _FLAGS,
+    without=("--legacy", "--enable_gpu_log", "--max-restarts", "--shutdown-timeout"),
+)

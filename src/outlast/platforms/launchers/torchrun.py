@@ -29,9 +29,7 @@ _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 
 
-def launch(
-    given: dict[str, Any], argv: list[str], settings: Settings, base: RendezvousConfig
-) -> Launch:
+def launch(given: dict[str, Any], argv: list[str], settings: Settings) -> Launch:
     """``settings`` and ``base`` hold what Outlast's own flags said."""
     workers = _count_workers(given["nproc_per_node"])
     min_nodes, max_nodes = (1, 1) if given["standalone"] else given["nnodes"]
@@ -59,8 +57,8 @@ def launch(
         node_rank=given["node_rank"] if static and several else None,
         is_host=_option(options, flags.switch, "is_host"),
         local_address=given["local_addr"],
-        run_dir=base.run_dir,
-        reopen=base.reopen,
+        run_dir=given["run_dir"],
+        reopen=given["reopen"],
     )
     changes = {
         "rdzv_id": "none" if standalone else given["rdzv_id"],

@@ -1,12 +1,9 @@
 """torchrun's flags. Each has a ``PET_`` variable for its default, as it does there."""
 
-import dataclasses
 import re
 
 from outlast.platforms import flags
-from outlast.platforms.flags import Flag
-
-NO_EFFECT = "accepted; it has no effect"
+from outlast.platforms.flags import NO_EFFECT, Flag
 
 
 def _workers(text: str) -> int | str:
@@ -111,9 +108,6 @@ _FLAGS = [
     Flag("--virtual-local-rank", None, "each worker sees one GPU, and LOCAL_RANK=0"),
 ]
 
-FLAGS = [
-    flag
-    if flag.name in ("--logs-specs", "--numa-binding", "--print-completion")
-    else dataclasses.replace(flag, variable=f"PET_{flag.key.upper()}")
-    for flag in _FLAGS
-]
+FLAGS = flags.with_variables(
+    "PET_", _FLAGS, without=("--logs-specs", "--numa-binding", "--print-completion")
+)

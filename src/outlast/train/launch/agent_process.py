@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, TextIO
 
 import msgspec
@@ -24,8 +24,8 @@ _ABORT_S = 10.0
 @dataclass(frozen=True)
 class AgentResult:
     dismiss: Dismiss
-    thrown: list[Threw]
-    value: bytes  # Rank 0's, pickled, if that ran here.
+    thrown: list[Threw] = field(default_factory=list)
+    value: bytes = b""  # Rank 0's return value, pickled, if rank 0 ran on this node.
 
 
 class AgentProcess:

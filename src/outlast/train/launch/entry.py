@@ -31,7 +31,7 @@ def main(work_path: str, news: str, value_path: str) -> None:
         payloads.post(news, payloads.Began(int(restarts)))
     del sys.argv[1:]  # A function that parses its command line finds it empty.
     try:
-        work = payloads.open_work(work_path)
+        work = running.open_work(work_path)
         function, config, torch_config = pickle.loads(work.training)
         with running.process_group(torch_config, work.gpus_per_worker, session.context):
             value = running.call(function, config)

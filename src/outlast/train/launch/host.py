@@ -7,11 +7,11 @@ import sys
 import msgspec
 
 from outlast.agent import node
-from outlast.cli import run
 from outlast.coordinator import recipes
 from outlast.errors import OutlastError, UsageError
 from outlast.forkserver.protocol import Program
-from outlast.platforms.given import amend
+from outlast.platforms.launch_builder import build_launch
+from outlast.platforms.request import with_rendezvous
 from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExitCode, Validation
 from outlast.system import processes
@@ -26,7 +26,7 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
     with open(assignment_path, "rb") as file:
         assignment = msgspec.msgpack.decode(file.read(), type=payloads.Assignment)
     try:
-        launch = run.prepare(
+        launch = build_launch(
             [*assignment.flags, "-m", "outlast.train.launch.entry", work, news, value]
         )
         settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
@@ -35,7 +35,7 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
             assignment.command, launch.rendezvous.recipe.settings, module=True
         )
         launch = dataclasses.replace(
-            amend(launch, recipe=msgspec.structs.replace(recipe, is_function=True)),
+            with_rendezvous(launch, recipe=msgspec.structs.replace(recipe, is_function=True)),
             settings=settings,
             modules=assignment.modules,
             interrupts_to_kill=1,

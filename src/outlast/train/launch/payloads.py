@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import msgspec
 
 from outlast.errors import UsageError
 from outlast.protocol.framing import frame
@@ -79,17 +78,6 @@ Reducer = Callable[[object], Any]  # As pickle's reducer_override, with None for
 def post(path: str, news: News) -> None:
     with open(path, "ab", buffering=0) as file:  # One write, so that no two interleave.
         file.write(frame(news))
-
-
-def open_work(path: str) -> Work:
-    with open(path, "rb") as file:
-        work = msgspec.msgpack.decode(file.read(), type=Work)
-    sys.path[:] = dict.fromkeys([*work.search_path, *sys.path])
-    if work.ray is not None:
-        from outlast.train.on_ray import link
-
-        link.join(work.ray)
-    return work
 
 
 def pack(what: str, value: object, function: Callable[..., Any], reducer: Reducer | None) -> bytes:

@@ -2,13 +2,29 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import msgspec
 
 from outlast.errors import UsageError
 from outlast.system.requirements import require_installed
 from outlast.train.configs import TorchConfig
 from outlast.train.context import TrainContext
+from outlast.train.launch.payloads import Work
+
+
+def open_work(path: str) -> Work:
+    """Reads the trainer's payload, and prepares this process to unpickle the functions in it."""
+    with open(path, "rb") as file:
+        work = msgspec.msgpack.decode(file.read(), type=Work)
+    sys.path[:] = dict.fromkeys([*work.search_path, *sys.path])
+    if work.ray is not None:
+        from outlast.train.launch import ray_access
+
+        ray_access.join(work.ray)
+    return work
 
 
 def takes_config(function: object) -> bool:

@@ -16,7 +16,7 @@ from outlast.protocol.report_messages import Validate, Validated
 from outlast.train.checkpoint import note_intact, require_intact, stored
 from outlast.train.configs import ValidationConfig
 from outlast.train.functions import plain_value
-from outlast.train.launch import payloads
+from outlast.train.launch import running
 from outlast.worker import heartbeat
 
 
@@ -47,7 +47,7 @@ def main(source: str, what: str, path: str, slate: str) -> None:
 
 
 def _from_work(path: str) -> ValidationConfig:
-    config: ValidationConfig = pickle.loads(payloads.open_work(path).validation or b"")
+    config: ValidationConfig = pickle.loads(running.open_work(path).validation or b"")
     return config
 
 

@@ -9,7 +9,7 @@ import contextlib
 import secrets
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import ray
@@ -23,10 +23,10 @@ from outlast.net.handshake import TOKEN_VARIABLE
 from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.train.configs import FailureConfig, ScalingConfig
-from outlast.train.launch import engines
+from outlast.train.launch import engines, ray_access
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.payloads import Assignment, Work
-from outlast.train.on_ray import link, placement
+from outlast.train.on_ray import placement
 from outlast.train.on_ray.actor_pool import ActorPool, LostActor, PoolActor
 
 _LOOK_S = 0.25
@@ -43,7 +43,7 @@ class ResourceRequest:
     run_dir: str
     assignment: Assignment
     work: Work
-    loans: link.Loans
+    loans: ray_access.Loans
 
 
 @dataclass
@@ -121,7 +121,7 @@ class _Engine:
 
     def _pass_on_stop(self) -> AgentResult | None:
         if self._round is None:
-            return _ending(ExitCode.STOPPED, "stopped on request")
+            return AgentResult(Dismiss(ExitCode.STOPPED, "stopped on request"))
         for member in {m for m in self.fleet.members if m.assignment} - self._round.stopped:
             self._round.stopped.add(member)
             member.actor.stop.remote()
@@ -136,7 +136,7 @@ class _Engine:
                 text = f"JoinTimeout after {timeout_s:g} s: found no {self._lack}{self._last_loss}"
                 if not self._has_begun:
                     raise JoinTimeout(text)
-                return _ending(ExitCode.FAILED, text)
+                return AgentResult(Dismiss(ExitCode.FAILED, text))
         for member in fleet.members:
             if self._round is not None and member.port and member.assignment is None:
                 fleet.start(member, self._assignment(self._round, member))
@@ -195,7 +195,7 @@ class _Engine:
         return msgspec.structs.replace(
             assignment,
             flags=[*assignment.flags, *round_.flags, *flags],
-            modules=[*assignment.modules, link.__name__],
+            modules=[*assignment.modules, ray_access.__name__],
             environment=self._environment,
             max_workers=self._most,
         )
@@ -218,9 +218,7 @@ class _Engine:
         elif self._failures and outcome.dismiss.code == ExitCode.FAILED:
             limit = self._order.failures.max_failures  # The round knows only what was left of it.
             text = text.replace(spent(limit - self._failures), spent(limit))
-        return AgentResult(
-            msgspec.structs.replace(outcome.dismiss, text=text), outcome.thrown, outcome.value
-        )
+        return replace(outcome, dismiss=msgspec.structs.replace(outcome.dismiss, text=text))
 
     def _on_gone(self, gone: LostActor) -> AgentResult | None:
         node, round_ = f"the Ray node at {gone.member.room.address}", self._round
@@ -242,16 +240,12 @@ class _Engine:
             self._idle_since = time.monotonic()
         limit = self._order.failures.max_failures
         if 0 <= limit < self._failures and not self._stopping:
-            return _ending(ExitCode.FAILED, f"{loss}\n  No restart: {spent(limit)}.")
+            return AgentResult(Dismiss(ExitCode.FAILED, f"{loss}\n  No restart: {spent(limit)}."))
         return None
 
 
 def _is_final(dismiss: Dismiss) -> bool:
     return dismiss.whole_job or dismiss.code == ExitCode.FINISHED
-
-
-def _ending(code: ExitCode, text: str) -> AgentResult:
-    return AgentResult(Dismiss(code, text), [], b"")
 
 
 def _say(text: str) -> None:

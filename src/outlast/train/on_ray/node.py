@@ -105,7 +105,7 @@ class NodeActor:
 
     def _keep(self, assignment: Assignment, work: Work) -> None:
         """The agent dies with this thread, and so with the actor."""
-        outcome = None
+        outcome, problem = None, "the agent was ended"
         try:
             with contextlib.closing(AgentProcess(assignment, work)) as agent:
                 while outcome is None and not self._aborting:
@@ -116,16 +116,12 @@ class NodeActor:
                     began = [news.restarts for news in agent.news() if isinstance(news, Began)]
                     self._publish(Progress(max(began, default=None)))
         except OSError as error:
-            outcome = _failed(f"cannot start an agent: {describe(error)}")
+            outcome, problem = None, f"cannot start an agent: {describe(error)}"
         finally:
-            outcome = outcome or _failed("the agent was ended")
+            outcome = outcome or AgentResult(Dismiss(ExitCode.FAILED, problem))
             self._publish(dataclasses.replace(self._progress, outcome=outcome))
 
     def _publish(self, progress: Progress) -> None:
         with self._changed:
             self._progress = progress
             self._changed.notify_all()
-
-
-def _failed(text: str) -> AgentResult:
-    return AgentResult(Dismiss(ExitCode.FAILED, text), [], b"")

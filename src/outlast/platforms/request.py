@@ -10,7 +10,7 @@ from outlast.protocol.addresses import is_loopback
 
 
 @dataclass
-class Given:
+class LaunchRequest:
     values: dict[str, Any]
     named: set[str]  # On the command line or in a variable. Nothing overrides these.
     command: list[str]
@@ -57,9 +57,11 @@ class Given:
             self.imply("rdzv_endpoint", (head, port))
         launch = self.launch()
         told = launch.rendezvous.is_host
-        return amend(launch, is_host=is_head if told is None else told, lends_port=port_named)
+        return with_rendezvous(
+            launch, is_host=is_head if told is None else told, lends_port=port_named
+        )
 
 
-def amend(launch: Launch, **rendezvous: Any) -> Launch:
+def with_rendezvous(launch: Launch, **rendezvous: Any) -> Launch:
     changed = dataclasses.replace(launch.rendezvous, **rendezvous)
     return dataclasses.replace(launch, rendezvous=changed)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from outlast.agent.launch import Launch
-from outlast.platforms.flags import Flag
-from outlast.platforms.launchers.torchrun_flags import NO_EFFECT
+from outlast.platforms.flags import NO_EFFECT, Flag
 
 _RENDEZVOUS_KEYS = {"last_call_timeout", "join_timeout", "timeout", "is_host"}
 _ETCD_KEYS = {

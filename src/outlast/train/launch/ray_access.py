@@ -6,15 +6,14 @@ The fork server imports this, so nothing here connects before ``join``.
 import functools
 import logging
 import signal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.actor import ActorHandle
 
-if TYPE_CHECKING:
-    from outlast.train.launch.payloads import RayAccess
+from outlast.train.launch.payloads import RayAccess
 
-_joined: list["RayAccess"] = []
+_joined: list[RayAccess] = []
 
 
 class Loans:
@@ -34,7 +33,7 @@ class Loans:
         return _borrow, (len(self.handles) - 1,)
 
 
-def join(access: "RayAccess") -> None:
+def join(access: RayAccess) -> None:
     ours = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(

@@ -1,0 +1,109 @@
+"""Turns the flags of ``outlast run`` into a ``Launch``, for the command and for the trainers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from outlast.agent.launch import Launch
+from outlast.coordinator import recipes
+from outlast.errors import UsageError
+from outlast.platforms import command_line, programs, resuming, run_flags, unused_flags
+from outlast.platforms.clusters import kubernetes, slurm
+from outlast.platforms.launchers import paddle, torchrun
+from outlast.platforms.request import LaunchRequest, with_rendezvous
+from outlast.protocol.values import Cadence, Score, Settings, Validation
+
+_LAUNCHERS = {"torchrun": torchrun.launch, "paddle": paddle.launch}
+# A run records these, and warns if a later launch changes one. Its size may change freely.
+_REMEMBERED = (
+    "checkpoint_every", "snapshot_every", "keep", "score", "validate", "validate_timeout",
+    "resume_nonfinite", "hang_timeout", "hang_report", "join_timeout", "node_timeout",
+    "regroup_timeout", "failure_grace", "shutdown_timeout", "stop_signal", "stop_before",
+)  # fmt: skip
+
+
+def build_launch(
+    argv: list[str], *, scheduled: bool = False, warn: Callable[[str], None] = lambda _: None
+) -> Launch:
+    """With ``scheduled``, Slurm or Kubernetes fills in the flags that are left out.
+
+    ``warn`` is called with a message about each flag that can have no effect.
+    """
+    launcher = run_flags.launcher_name(argv)
+    tables = [command_line.LAUNCHER_FLAGS[launcher], run_flags.FLAGS]
+    flags = [flag for table in tables for flag in table]
+    found, command = command_line.scan(argv, tables)
+    values = command_line.values(flags, found, variables_win=launcher == "paddle")
+    if not command:
+        raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
+    explicit = command_line.explicit_keys(flags, found)
+    build = functools.partial(_build, launcher, command, explicit)
+    request = LaunchRequest(values, explicit, command, build)
+    if scheduled and slurm.is_here():  # Slurm comes first, because its nodes may be pods.
+        launch = slurm.launch(request)
+    elif scheduled and kubernetes.is_here():
+        launch = kubernetes.launch(request)
+    else:
+        launch = request.launch()
+    for line in unused_flags.find(flags, values, explicit, launch):
+        warn(line)
+    return launch
+
+
+def _build(launcher: str, command: list[str], explicit: set[str], values: dict[str, Any]) -> Launch:
+    settings = Settings(
+        min_workers=values["min_workers"],
+        checkpoint_every=values["checkpoint_every"],
+        checkpoint_every_given="checkpoint_every" in explicit,
+        snapshot_every=values["snapshot_every"],
+        keep=values["keep"],
+        score=values["score"],
+        validation=Validation(values["validate_timeout"]) if values["validate"] else None,
+        resume_nonfinite=values["resume_nonfinite"],
+        hang_timeout_s=values["hang_timeout"],
+        hang_report_s=values["hang_report"],
+        join_timeout_s=values["join_timeout"] or Settings().join_timeout_s,
+        node_timeout_s=values["node_timeout"],
+        regroup_timeout_s=values["regroup_timeout"],
+        failure_grace_s=values["failure_grace"],
+        stop_signal=values["stop_signal"],
+        checkpoint_dir=values["checkpoint_dir"],
+        passes_checkpoint=resuming.is_asked_for(command, values["checkpoint_dir"]),
+    )
+    if launcher != "torchrun" and values["bare"]:
+        raise UsageError(f"--bare and --launcher {launcher} cannot be used together")
+    launch = _LAUNCHERS[launcher](values, command, settings)
+    if launch.settings.max_nodes == 1 and (settings.min_workers or 0) > launch.workers:
+        raise UsageError(
+            f"--min-workers is {settings.min_workers}, and the job has {launch.workers}"
+        )
+    remembered = {
+        f"--{key.replace('_', '-')}": _canonical_text(values[key])
+        for key in _REMEMBERED
+        if values[key] is not None and values[key] is not False
+    }
+    recipe = recipes.describe(command, remembered, module=bool(values.get("module")))
+    launch = dataclasses.replace(
+        with_rendezvous(launch, recipe=recipe), metrics_at=values["metrics_port"]
+    )
+    if values["validate"] is None:
+        return launch
+    validator = programs.validator(values["validate"], launch.program)
+    return dataclasses.replace(launch, validator=validator)
+
+
+def _canonical_text(value: object) -> str:
+    """A flag's value as text, so that ``5m`` and ``300`` compare equal."""
+    match value:
+        case True:
+            return "given"
+        case Cadence():
+            return _canonical_text(value.steps or float(value.seconds or 0))
+        case Score():
+            return f"{value.metric}:{value.order}"
+        case float():
+            return f"{value:g}s"
+        case tuple():
+            return ":".join(value)
+    return str(value)

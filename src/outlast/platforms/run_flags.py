@@ -1,0 +1,130 @@
+"""Outlast's own flags for ``outlast run``. Those of torchrun and Paddle are in ``launchers/``."""
+
+import contextlib
+import os
+
+from outlast.errors import UsageError
+from outlast.platforms import command_line, flags, resuming
+from outlast.platforms.command_line import LAUNCHER_FLAGS
+from outlast.platforms.flags import Flag
+from outlast.protocol.values import Score
+from outlast.storage.base import is_url, open_storage
+
+
+def _score(text: str) -> Score:
+    metric, _, order = text.rpartition(":")
+    if not metric or order not in ("min", "max"):
+        raise ValueError("METRIC:min or METRIC:max")
+    return Score(metric, "min" if order == "min" else "max")
+
+
+def _function(text: str) -> tuple[str, str]:
+    module, _, function = text.rpartition(":")
+    if not module or not function.isidentifier():
+        raise ValueError("MODULE:FUNCTION")
+    return module, function
+
+
+def _address(text: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        host, port = flags.endpoint(f"127.0.0.1:{text}" if text.isdecimal() else text)
+        if port is not None:
+            return host, port
+    raise ValueError("PORT or HOST:PORT, with a port up to 65535")
+
+
+def _location(text: str) -> str:
+    if not text:
+        raise ValueError("a path or a URL")
+    if is_url(text):
+        open_storage(text)  # It refuses a mistyped one.
+        return text
+    # A shell leaves the ~ of --run-dir=~/run alone.
+    return text if os.path.exists(text) else os.path.expanduser(text)
+
+
+_time = flags.positive_seconds
+FLAGS = [
+    Flag("--help", None, "show this; with --launcher paddle, Paddle's flags", aliases=("-h",)),
+    Flag(
+        "--run-dir",
+        _location,
+        "checkpoints, events and logs; the same command resumes it (default: a new folder under"
+        " ./outlast-runs)",
+        metavar="PATH_OR_URL",
+    ),
+    Flag("--reopen", None, "train on in a run that has finished"),
+    Flag(
+        "--min-workers",
+        flags.whole(1),
+        "go on with this few (default: minimum nodes x workers per node)",
+        metavar="N",
+    ),
+    Flag("--checkpoint-every", flags.cadence, "also at a stop and at the end", "5m", "STEPS|T"),
+    Flag(
+        "--snapshot-every", flags.cadence, "to memory (default: at a cost of 1%)", metavar="STEPS|T"
+    ),
+    Flag(
+        "--keep",
+        flags.whole(1),
+        "the best N, and the latest (default: 3; all, for report())",
+        metavar="N",
+    ),
+    Flag("--score", _score, "what makes one best (default: being newer)", metavar="METRIC:min|max"),
+    Flag("--validate", _function, "validates checkpoints meanwhile", metavar="MODULE:FUNCTION"),
+    Flag("--validate-timeout", _time, "a validation that takes longer is killed", metavar="T"),
+    Flag("--resume-nonfinite", None, "resume also from a checkpoint with NaN or infinite weights"),
+    Flag(
+        "--hang-timeout",
+        _time,
+        "after no progress for this long, kill the culprit (default: 10m under @elastic)",
+        metavar="T",
+    ),
+    Flag("--hang-report", _time, "without that, when to name a plain script's culprit", "60s", "T"),
+    Flag("--join-timeout", _time, "waiting for the minimum (default: 10m)", metavar="T"),
+    Flag("--node-timeout", _time, "a node that is silent this long is lost", "15s", "T"),
+    Flag("--regroup-timeout", _time, "a survivor that takes longer is replaced", "60s", "T"),
+    Flag("--failure-grace", flags.seconds, "for the siblings of a failed worker", "30s", "T"),
+    Flag(
+        "--checkpoint-dir",
+        resuming.folder,
+        "where a plain script saves; '${checkpoint}' in its arguments becomes the newest one there"
+        " that verifies",
+        metavar="DIR",
+    ),
+    Flag(
+        "--stop-signal",
+        flags.signal_name,
+        "what makes a plain script save (default: the signal received)",
+        metavar="NAME",
+    ),
+    Flag(
+        "--metrics-port", _address, "for Prometheus; on loopback by default", metavar="[HOST:]PORT"
+    ),
+    Flag(
+        "--stop-before",
+        flags.seconds,
+        "under Slurm, save and requeue this long before the time limit; 0 for never (default: a"
+        " tenth of the limit, at most 5m, for a job that is known to save)",
+        metavar="T",
+    ),
+    Flag("--launcher", flags.one_of(*LAUNCHER_FLAGS), "or paddle", "torchrun", "NAME"),
+    Flag("--bare", None, "supervise one command that is its own launcher; set no rank variables"),
+    Flag("--no-preload", None, "start each worker as a fresh interpreter"),
+]
+
+
+def launcher_name(argv: list[str]) -> str:
+    """Finds ``--launcher``, which decides what other flags there are.
+
+    Many scripts have a ``--launcher`` of their own, so only one before the script's name counts.
+    """
+    for end, word in enumerate(argv, 1):
+        name = word.rpartition("=")[2]
+        if name in LAUNCHER_FLAGS and name != "torchrun":
+            with contextlib.suppress(UsageError):
+                tables = [LAUNCHER_FLAGS[name], LAUNCHER_FLAGS["torchrun"], FLAGS]
+                found, rest = command_line.scan(argv[:end], tables)
+                if not rest and found[-1][0].name == "--launcher":
+                    return name
+    return "torchrun"
