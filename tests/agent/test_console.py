@@ -47,7 +47,7 @@ def pipe():
 
 
 @pytest.fixture
-def outlet_to(pipe):
+def writer_to(pipe):
     """Makes outlets whose threads are done before the pipe's descriptor can be used again."""
     made = []
     yield (
@@ -56,7 +56,7 @@ def outlet_to(pipe):
         )
     )
     pipe[0].close()
-    wait_until(lambda: all(outlet.idle for outlet in made), "the outlets")
+    wait_until(lambda: all(console_writer.idle for console_writer in made), "the outlets")
 
 
 @pytest.fixture
@@ -95,33 +95,33 @@ def logged(lab):
 
 def test_a_reader_that_comes_back_gets_the_start_the_end_our_lines_and_the_size_of_the_gap(pipe):
     reader, writer = pipe
-    outlet = NonBlockingWriter(
+    console_writer = NonBlockingWriter(
         writer.fileno(), lambda missed: b"missed %d\n" % missed, backlog_bytes=2**20
     )
-    outlet.post(b"first\n")
+    console_writer.post(b"first\n")
     assert reader.read(6) == b"first\n"
     for number in range(5000):
-        outlet.post(b"%-999d\n" % number)
+        console_writer.post(b"%-999d\n" % number)
         if number % 1000 == 0:
-            outlet.post(b"ours %d\n" % number, own=True)
-    outlet.post(b"last\n")
+            console_writer.post(b"ours %d\n" % number, own=True)
+    console_writer.post(b"last\n")
     text = read_until(reader, b"last\n")
     got, missed = numbers(text), sum(map(int, re.findall(rb"missed (\d+)", text)))
     assert got == sorted(got)
     assert got[-900:] == list(range(4100, 5000))
-    assert missed == (5000 - len(got)) * LINE == outlet.missed_bytes > 0
+    assert missed == (5000 - len(got)) * LINE == console_writer.missed_bytes > 0
     assert re.findall(rb"ours (\d+)", text) == [b"0", b"1000", b"2000", b"3000", b"4000"]
     assert os.get_blocking(writer.fileno())
 
 
 def test_the_exit_waits_while_a_reader_takes_single_bytes_and_not_once_it_stops(
-    pipe, outlet_to, monkeypatch
+    pipe, writer_to, monkeypatch
 ):
     reader, writer = pipe
-    outlet = outlet_to(writer.fileno(), bytes)
-    outlet.post(bytes(2**21))
+    console_writer = writer_to(writer.fileno(), bytes)
+    console_writer.post(bytes(2**21))
     capacity = functools.partial(fcntl.fcntl, writer, fcntl.F_GETPIPE_SZ)
-    wait_until(lambda: outlet.progress == (capacity(), capacity()), "a full pipe")
+    wait_until(lambda: console_writer.progress == (capacity(), capacity()), "a full pipe")
     seconds = []
 
     def pass_a_second(_):
@@ -129,36 +129,36 @@ def test_the_exit_waits_while_a_reader_takes_single_bytes_and_not_once_it_stops(
 
     clock = types.SimpleNamespace(sleep=pass_a_second, monotonic=lambda: len(seconds))
     monkeypatch.setattr(logger, "time", clock)
-    logger.await_reader(outlet, lambda: False)
-    assert len(seconds) == 100 + logger.PATIENCE_S
+    logger.await_reader(console_writer, lambda: False)
+    assert len(seconds) == 100 + logger.STALL_TIMEOUT_S
 
 
 def test_a_flood_gives_way_to_a_reader_that_keeps_up_and_only_once_to_one_that_does_not(
-    tmp_path, pipe, outlet_to, monkeypatch
+    tmp_path, pipe, writer_to, monkeypatch
 ):
     def flood(fd):
-        outlet = outlet_to(fd, bytes, backlog_bytes=2**18)
+        console_writer = writer_to(fd, bytes, backlog_bytes=2**18)
         for _ in range(2000):
-            outlet.give_way()
-            outlet.post(bytes(5000))
-        return outlet
+            console_writer.throttle()
+            console_writer.post(bytes(5000))
+        return console_writer
 
     assert flood(pipe[1].fileno()).missed_bytes > 0  # With a turn for each post, 15 minutes.
-    monkeypatch.setattr("outlast.agent.logs.writer._TURN_S", 100)
+    monkeypatch.setattr("outlast.agent.logs.writer._THROTTLE_S", 100)
     with open(tmp_path / "console", "wb") as file:
-        outlet = flood(file.fileno())
-        wait_until(lambda: outlet.idle, "written")
+        console_writer = flood(file.fileno())
+        wait_until(lambda: console_writer.idle, "written")
     assert (tmp_path / "console").stat().st_size == 2000 * 5000
 
 
 def test_what_a_full_disk_refuses_is_told_when_it_has_room_again(tmp_path):
     with open("/dev/full", "wb") as console, open(tmp_path / "roomy", "wb") as roomy:
-        outlet = NonBlockingWriter(console.fileno(), lambda missed: b"missed %d\n" % missed)
+        console_writer = NonBlockingWriter(console.fileno(), lambda missed: b"missed %d\n" % missed)
         for data in (b"one\n", b"two\n", b"three\n"):
             if data == b"three\n":
                 os.dup2(roomy.fileno(), console.fileno())
-            outlet.post(data)
-            wait_until(lambda: outlet.idle, "written")
+            console_writer.post(data)
+            wait_until(lambda: console_writer.idle, "written")
     assert (tmp_path / "roomy").read_bytes() == b"missed 8\nthree\n"
 
 

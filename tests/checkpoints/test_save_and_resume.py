@@ -196,7 +196,7 @@ SLOW_STORAGE = """
         import kit
         from outlast.agent import snapshots
         from outlast.storage.local import LocalStorage
-        snapshots._PATIENCE_S = 5  # So that a rank that is merely late skips no save.
+        snapshots._BUFFER_WAIT_S = 5  # So that a rank that is merely late skips no save.
         write = LocalStorage.write
 
         def slow_write(self, path, data):

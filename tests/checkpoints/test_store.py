@@ -34,8 +34,8 @@ def take_over(root, node="n", run_id="run"):
     journal = Journal(LocalStorage(str(root)))
     journal.refresh()
     journal.append(Leader(run_id=run_id, node=node, host="h", pid=1, machine="", job="", lease_s=1))
-    ledger = CheckpointStore(journal)
-    return ledger, ledger.recover()
+    store = CheckpointStore(journal)
+    return store, store.recover()
 
 
 def shard(step, fill):
@@ -44,16 +44,16 @@ def shard(step, fill):
     return head + bytes([fill]) * 100
 
 
-def save(root, ledger, step, fill, rejected=()):
+def save(root, store, step, fill, rejected=()):
     name = checkpoint_name(step)
-    staged, storage = ledger.stage(name), LocalStorage(str(root))
+    staged, storage = store.stage(name), LocalStorage(str(root))
     files = {
         file: write_shard(storage, f"{staged}/{file}", memoryview(shard(step, fill)))
         for file in (shards.file_name(part, 2) for part in range(2))
     }
     folder = staged if staged.startswith("checkpoints/") else f"checkpoints/{name}"
     entry = CatalogEntry(name, step, f"attempt-{fill}", folder)
-    ledger.commit(staged, entry, files, list(rejected))
+    store.commit(staged, entry, files, list(rejected))
     return entry
 
 
@@ -74,11 +74,11 @@ def test_power_lost_at_any_operation_leaves_the_old_checkpoint_or_the_new(
     tmp_path, monkeypatch, replayed
 ):
     start = tmp_path / "start"
-    ledger, _ = take_over(start)
-    oldest = save(start, ledger, 5, 1)
-    save(start, ledger, 10, 2)
+    store, _ = take_over(start)
+    oldest = save(start, store, 5, 1)
+    save(start, store, 10, 2)
     if replayed:
-        save(start, ledger, 20, 3)
+        save(start, store, 20, 3)
         (start / "checkpoints/step-00000020/outlast.json").write_text("damaged")
     outcomes = set()
     for crash_at in itertools.count():
@@ -88,10 +88,10 @@ def test_power_lost_at_any_operation_leaves_the_old_checkpoint_or_the_new(
             patch.setattr(local, "os", disk)
             patch.setattr(local, "shutil", disk)
             try:
-                ledger, _ = take_over(root)
-                save(root, ledger, 20, 4, rejected=["step-00000020"] * replayed)
+                store, _ = take_over(root)
+                save(root, store, 20, 4, rejected=["step-00000020"] * replayed)
                 committed = True
-                ledger.delete(oldest)
+                store.delete(oldest)
             except PowerLoss:
                 crashed = True
         for loses in ("nothing", "data", "everything"):
@@ -126,9 +126,9 @@ class TwoDisks(Disk):
 @pytest.mark.parametrize("past", ["nothing", "a commit that was never renamed", "lost records"])
 def test_power_lost_with_checkpoints_on_another_file_system(tmp_path, monkeypatch, past):
     start = tmp_path / "start"
-    ledger, _ = take_over(start)
-    oldest = save(start, ledger, 5, 1)
-    save(start, ledger, 10, 2)
+    store, _ = take_over(start)
+    oldest = save(start, store, 5, 1)
+    save(start, store, 10, 2)
     if past == "a commit that was never renamed":
         (start / "checkpoints/step-00000010").rename(start / "staging/1-2-step-00000010")
     elif past == "lost records":
@@ -142,10 +142,10 @@ def test_power_lost_with_checkpoints_on_another_file_system(tmp_path, monkeypatc
             patch.setattr(local, "os", disk)
             patch.setattr(local, "shutil", disk)
             try:
-                ledger, _ = take_over(root)
-                save(root, ledger, 20, 4)
+                store, _ = take_over(root)
+                save(root, store, 20, 4)
                 committed = True
-                ledger.delete(oldest)
+                store.delete(oldest)
             except PowerLoss:
                 crashed = True
         assert all(path.stat().st_size for path in root.rglob("outlast.json"))  # Never half there.
@@ -198,9 +198,9 @@ def test_a_leader_whose_folder_another_run_has_taken_changes_nothing_in_it(tmp_p
 
 def run_of_three(root):
     """Steps 2, 3 and 4 are left. The journal has a leader, four commits and a deletion."""
-    ledger, _ = take_over(root)
-    entries = [save(root, ledger, step, step) for step in (1, 2, 3, 4)]
-    ledger.delete(entries[0])
+    store, _ = take_over(root)
+    entries = [save(root, store, step, step) for step in (1, 2, 3, 4)]
+    store.delete(entries[0])
     return sorted(root.glob("journal/*"))
 
 
@@ -214,35 +214,35 @@ def test_checkpoints_whose_records_are_lost_still_count(tmp_path, kept, harm):
     if kept > 1:
         assert "has no record of checkpoints/step-0" in str(said[-1].message)
     for _ in range(2):
-        ledger, catalog = take_over(tmp_path)
+        store, catalog = take_over(tmp_path)
         assert [entry.step for entry in catalog.entries] == [2, 3, 4]
-    assert not ledger.remarks
+    assert not store.remarks
 
 
 def test_a_report_whose_commit_record_is_lost_is_not_taken_for_debris(tmp_path):
-    ledger, _ = take_over(tmp_path)
+    store, _ = take_over(tmp_path)
     for step, name in enumerate(["b", "a"], 1):
-        folder = ledger.reserve(name)
-        ledger.commit(folder, CatalogEntry(name, step, str(step), folder, kind="files"), {}, [])
+        folder = store.reserve(name)
+        store.commit(folder, CatalogEntry(name, step, str(step), folder, kind="files"), {}, [])
     max(tmp_path.glob("journal/*")).unlink()
     assert [entry.name for entry in take_over(tmp_path)[1].entries] == ["b", "a"]
 
 
 def test_a_checkpoint_that_is_not_the_runs_newest_is_named_and_left_alone(tmp_path):
     root = tmp_path / "run"
-    ledger, _ = take_over(root)
-    old, damaged = save(root, ledger, 1, 1), save(root, ledger, 9, 9)
-    save(root, ledger, 2, 2, rejected=[damaged.name])
+    store, _ = take_over(root)
+    old, damaged = save(root, store, 1, 1), save(root, store, 9, 9)
+    save(root, store, 2, 2, rejected=[damaged.name])
     shutil.copytree(root / old.folder, tmp_path / "backup")
     shutil.copytree(root / damaged.folder, root / "checkpoints/mine")
-    ledger.delete(old)
+    store.delete(old)
     journal = Journal(LocalStorage(str(root)))
     journal.refresh()
     journal.append(Resigned(75))
     shutil.copytree(tmp_path / "backup", root / old.folder)
-    ledger, catalog = take_over(root)
+    store, catalog = take_over(root)
     assert [entry.step for entry in catalog.entries] == [2]
-    (remark,) = ledger.remarks
+    (remark,) = store.remarks
     assert f"{old.folder}, checkpoints/mine, {damaged.folder}" in remark
     assert "copy it into the checkpoints/ of an empty run folder" in remark
     assert len(os.listdir(root / "checkpoints")) == 4
@@ -287,10 +287,10 @@ def test_a_deposed_leader_can_neither_commit_nor_delete(tmp_path):
 
 
 def test_tidying_up_removes_only_its_own_debris(tmp_path):
-    ledger, _ = take_over(tmp_path)
-    save(tmp_path, ledger, 1, 1)
+    store, _ = take_over(tmp_path)
+    save(tmp_path, store, 1, 1)
     foreign = ["checkpoints/mine/a", "checkpoints/step-00000009/a", "staging/notes/a", "a"]
-    for path in [*foreign, f"{ledger.stage('step-00000002')}/a"]:
+    for path in [*foreign, f"{store.stage('step-00000002')}/a"]:
         (tmp_path / path).parent.mkdir(exist_ok=True)
         (tmp_path / path).touch()
     take_over(tmp_path)

@@ -10,7 +10,7 @@ import outlast
 from outlast import train
 from outlast.checkpoints.journal import Committed, Finished, Resigned
 from outlast.cli import main, run
-from outlast.coordinator.election.leader import Election
+from outlast.coordinator.election.takeover import Election
 from outlast.errors import UsageError
 from outlast.protocol.entries import CatalogEntry
 from support.runs import ROOT
@@ -30,15 +30,15 @@ def launch(line, *, commits="", ends=75):
     words = shlex.split(line)
     asked = run.prepare(["--run-dir", "run"] * ("--run-dir" not in words) + words)
     election = Election(asked.rendezvous, asked.settings, "node")
-    if over := election.look().over:
+    if over := election.observe().node_exit:
         return over.code, over.text
-    assert election.stand("", 0) == "none"
+    assert election.campaign("", 0) == "none"
     if commits:
         election.journal.append(Committed(CatalogEntry("a", 1, "1", "a", kind=commits), "a"))
     if commits == "state" and ends == 0:
         election.journal.append(Finished())
     election.resign(Resigned(ends, keeps_checkpoints=True))
-    return None, "\n".join(election.remarks)
+    return None, "\n".join(election.resume_warnings)
 
 
 FIRST = "train.py data/a --lr 0.1 --steps=10 --out run/final opt.decay=1"

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import outlast
 from outlast.checkpoints import checksummed
-from outlast.checkpoints.boxes import tiling_fault
+from outlast.checkpoints.tiles import tiling_fault
 from outlast.verification.readers import pickles, trees
 from outlast.verification.readers.files import Damage
 from support import foreign

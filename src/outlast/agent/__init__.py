@@ -1,1 +1,1 @@
-"""One node: its workers, their output and snapshots. Never imports torch. Start at ``node``."""
+"""The agent of one node: its workers, their output and their snapshots. It never imports torch."""

@@ -1,4 +1,4 @@
-"""Gets this node a link to the coordinator: by finding it, or by becoming it."""
+"""Connects this node to the coordinator, or makes it the coordinator if it wins the election."""
 
 import asyncio
 import socket
@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from outlast.coordinator.election.leader import Election, LeaderView, Over, RendezvousConfig
+from outlast.coordinator.election.leader import RendezvousConfig
+from outlast.coordinator.election.takeover import Election, LeaderView, NodeExit
 from outlast.coordinator.server import Coordinator
 from outlast.errors import UsageError, describe
 from outlast.net import endpoints, handshake
@@ -29,7 +30,7 @@ _QUIET_S = 2.0  # A wait shorter than this is not worth a line.
 @dataclass(frozen=True, slots=True)
 class Connection:
     link: Link
-    address: str  # Ours.
+    address: str  # This node's own address.
     via: str = ""
 
 
@@ -54,17 +55,18 @@ class CoordinatorClient:
         self.election = Election(rendezvous, settings, node)
         self.coordinator: Coordinator | None = None
 
-    async def connect(self) -> Connection | Over:
+    async def connect(self) -> Connection | NodeExit:
+        """Retries until there is a coordinator, or until this node should exit."""
         if self.coordinator is not None:
             await self.coordinator.closed.wait()
             self.coordinator = None
         election, began, told = self.election, self._loop.time(), False
         replaced = self._rendezvous.replaced
-        orphaned = election.has_served and not election.can_replace_leader and not replaced
+        orphaned = election.has_joined and not election.can_replace_leader and not replaced
         limit_s = self._settings.node_timeout_s if orphaned else self._settings.join_timeout_s
         try:
             async with asyncio.timeout(limit_s if self._rendezvous.endpoint or replaced else None):
-                while (outcome := await self._try()) is None:
+                while (outcome := await self._try_once()) is None:
                     waited_s = self._loop.time() - began
                     if waited_s > _QUIET_S and not told:
                         self._say(f"waiting for the coordinator: {self._problem}")
@@ -81,38 +83,39 @@ class CoordinatorClient:
                 )
             else:
                 text = f"JoinTimeout after {limit_s:g} s: found no coordinator: {self._problem}"
-            return Over(ExitCode.FAILED, text)
+            return NodeExit(ExitCode.FAILED, text)
 
-    async def _try(self) -> Connection | Over | None:
+    async def _try_once(self) -> Connection | NodeExit | None:
         rendezvous, election = self._rendezvous, self.election
         try:
-            view: LeaderView = await self._executor.run(election.look)
-            if view.over is not None:
-                return view.over
+            view: LeaderView = await self._executor.run(election.observe)
+            if view.node_exit is not None:
+                return view.node_exit
             self._problem = view.waiting_for or self._problem
             if view.leader is not None:
-                return await self._dial(Endpoint(view.leader.address, view.leader.port))
-            if view.vacant and (connection := await self._stand()):
+                return await self._connect_to(Endpoint(view.leader.address, view.leader.port))
+            if view.vacant and (connection := await self._campaign()):
                 return connection
         except OSError as error:
-            # A replacement cannot tell a mistake from a hiccup, and exit 2 would end its peers too.
-            if not (election.has_served or rendezvous.etcd or rendezvous.replaced):
+            # A replacement node retries instead. It cannot tell a wrong path from a brief outage,
+            # and exit code 2 would make its scheduler end the other nodes too.
+            if not (election.has_joined or rendezvous.etcd or rendezvous.replaced):
                 raise UsageError(f"--run-dir: cannot use {describe(error)}") from None
             self._problem = describe(error)
             return None
         endpoint = self._last or (None if rendezvous.etcd else rendezvous.endpoint)
-        leaderless = election.has_served and election.can_replace_leader
+        leaderless = election.has_joined and election.can_replace_leader
         return (
             None
             if endpoint is None or leaderless or view.waiting_for
-            else await self._dial(endpoint)
+            else await self._connect_to(endpoint)
         )
 
-    async def _dial(self, endpoint: Endpoint) -> Connection | None:
+    async def _connect_to(self, endpoint: Endpoint) -> Connection | None:
         link = None
         try:
-            patience_s = min(self._settings.node_timeout_s, 10)
-            async with asyncio.timeout(patience_s / 3 if self.election.has_served else patience_s):
+            timeout_s = min(self._settings.node_timeout_s, 10)
+            async with asyncio.timeout(timeout_s / 3 if self.election.has_joined else timeout_s):
                 _, link = await self._loop.create_connection(
                     lambda: SocketLink(handshake.COORDINATOR_GREETINGS),
                     endpoint.host,
@@ -136,7 +139,7 @@ class CoordinatorClient:
         self.address = self._rendezvous.local_address or link.local_address
         return Connection(link, self.address, link.remote_address)
 
-    async def _stand(self) -> Connection | None:
+    async def _campaign(self) -> Connection | None:
         listener, advertised = None, ""
         if self._rendezvous.endpoint is not None:
             opened = await self._executor.run(self._listen)
@@ -145,7 +148,7 @@ class CoordinatorClient:
             listener, advertised = opened
         try:
             port = listener.port if listener else 0
-            succession = await self._executor.run(lambda: self.election.stand(advertised, port))
+            succession = await self._executor.run(lambda: self.election.campaign(advertised, port))
             if succession is None:
                 return None
             coordinator = self.coordinator = Coordinator(
@@ -163,10 +166,10 @@ class CoordinatorClient:
         return Connection(link, self.address or "127.0.0.1")
 
     def _listen(self) -> tuple[Listener, str] | None:
-        """Returns None if this node is not to lead now. Blocks."""
+        """Opens the coordinator's port, or returns None if this node must not lead now. Blocks."""
         rendezvous, endpoint = self._rendezvous, self._rendezvous.endpoint
         assert endpoint is not None
-        first = not self.election.has_served
+        first = not self.election.has_joined
         if rendezvous.etcd:
             self.address = self.address or endpoints.address_towards(endpoint)
         elif not first or rendezvous.node_rank in (None, 0):

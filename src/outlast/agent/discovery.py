@@ -1,6 +1,6 @@
-"""How an agent shows itself to commands on its machine: by a file that only it has open.
+"""How commands such as ``outlast stop`` find the agents on their machine.
 
-The file is in memory and has no path, so it goes with the agent however that ends.
+Each agent holds a memfd with a known name. It has no path, so it vanishes however the agent ends.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ class DiscoveryFile:
     def __init__(self) -> None:
         self._fd = os.memfd_create(_NAME)
 
-    def show(self, sign: DiscoveryRecord) -> None:
-        data = msgspec.msgpack.encode([os.fsencode(sign.run_dir), sign.sees_folder])
+    def write(self, record: DiscoveryRecord) -> None:
+        data = msgspec.msgpack.encode([os.fsencode(record.run_dir), record.sees_folder])
         os.pwrite(self._fd, data, 0)
         os.ftruncate(self._fd, len(data))
 
@@ -33,7 +33,7 @@ class DiscoveryFile:
 
 
 def read_sign(process: Process) -> DiscoveryRecord | None:
-    """None unless the process is an agent that we may look into."""
+    """Returns None unless the process is an agent whose open files we may read."""
     folder = f"/proc/{process.pid}/fd"
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:

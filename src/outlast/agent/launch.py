@@ -1,5 +1,6 @@
 """What an agent is asked to do: the command line, parsed."""
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -37,7 +38,7 @@ class Launcher(Protocol):
     ranked: bool  # False if the command is its own launcher.
 
     def plan(self, spawn: Spawn, scratch: str) -> WorkerPlan:
-        """``scratch`` is a local folder that belongs to the run."""
+        """Says how to start one worker. ``scratch`` is a local folder that belongs to the run."""
 
     def record_failure(self, death: ExitStatus) -> None: ...
 
@@ -54,10 +55,14 @@ class Launch:
     validator: Program | None = None
     metrics_at: tuple[str, int] | None = None
     interrupts_to_kill: int = 2
-    reword: Callable[[str], str] = str  # For each of the agent's own lines.
+    reword: Callable[[str], str] = str  # Rewrites each line that the agent prints.
     indispensable: bool = False  # If this node leaves, the whole job stops.
     cannot_save: str = ""  # Why a job that saves checkpoints must be refused.
     stop_signals: tuple[str, ...] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     store_port: int = 0  # The port that rank 0 of a plain script is to serve; 0 for any.
     store_port_flag: str = "--master-port"
     worker_ports: tuple[int, ...] = ()  # Likewise, one for each worker, if the launcher needs them.
+
+    @property
+    def handled_signals(self) -> set[signal.Signals]:
+        return {signal.Signals[name] for name in (*self.stop_signals, "SIGUSR1")}

@@ -50,8 +50,8 @@ def available_bytes() -> int:
     return max(min(room), 0)
 
 
-class OomWatch:
-    """A SIGKILL is put down to memory only if the kernel's count of such kills rose just then."""
+class OomDetector:
+    """Blames a SIGKILL on memory only if the kernel's count of OOM kills has just risen."""
 
     def __init__(self) -> None:
         files = (
@@ -63,11 +63,11 @@ class OomWatch:
         self.sample()
 
     def sample(self) -> None:
-        """Once a second."""
+        """Call this once a second."""
         self._counts.append(_field(self._path, "oom_kill") or 0)
 
     def claim(self) -> bool:
-        """Whether there is a recent kill that no other death accounts for."""
+        """Whether there is a recent OOM kill that no earlier call has accounted for."""
         floor = max(self._counts[0], self._claimed)
         found = (_field(self._path, "oom_kill") or 0) > floor
         self._claimed = floor + found

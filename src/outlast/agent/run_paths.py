@@ -16,7 +16,7 @@ class RunPaths:
         self.run_dir = self.storage.location
         self._node = node
         local = self.run_dir
-        if not self.storage.renames:
+        if not self.storage.is_local:
             name = self.run_dir.rpartition("/")[2]
             local = f"{default_root()}/{name}-{node}"
         self.logs = f"{local}/logs"
@@ -26,7 +26,7 @@ class RunPaths:
         return f"{self.logs}/rank-{rank}.log"
 
     def upload_logs(self) -> None:
-        if self.storage.renames or not os.path.isdir(self.logs):
+        if self.storage.is_local or not os.path.isdir(self.logs):
             return
         for name in os.listdir(self.logs):
             with (

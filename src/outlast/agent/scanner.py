@@ -1,4 +1,4 @@
-"""This node's share in reading a reported checkpoint."""
+"""This node's share of verifying a checkpoint that a script has reported."""
 
 from outlast.checkpoints import folders
 from outlast.errors import CheckpointError, Unreadable, UsageError, describe
@@ -6,17 +6,17 @@ from outlast.protocol.report_messages import Scan, Scanned
 from outlast.storage.base import Storage
 
 
-def scan(order: Scan, storage: Storage) -> Scanned:
-    """Blocks."""
-    share = storage, order.folder, order.part, order.parts
+def scan(command: Scan, storage: Storage) -> Scanned:
+    """Blocks while it reads the files."""
+    share = storage, command.folder, command.part, command.parts
     try:
-        if order.check:
+        if command.check:
             folders.check(*share)
-            return Scanned(order.call)
-        return Scanned(order.call, folders.scan(*share, set(order.known)))
+            return Scanned(command.call)
+        return Scanned(command.call, folders.scan(*share, set(command.known)))
     except (Unreadable, UsageError) as error:
-        return Scanned(order.call, problem=str(error))
+        return Scanned(command.call, problem=str(error))
     except CheckpointError as error:
-        return Scanned(order.call, damage=str(error))
+        return Scanned(command.call, damage=str(error))
     except OSError as error:
-        return Scanned(order.call, problem=describe(error))
+        return Scanned(command.call, problem=describe(error))

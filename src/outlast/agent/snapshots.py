@@ -1,7 +1,8 @@
 """The node's snapshot buffers, and writing them to storage.
 
-They are memfds that the agent holds: they outlive any worker, need no room in /dev/shm, and vanish
-with the agent. The node holds at most two states, the newest whole one and the next.
+The buffers are memfds that the agent holds: they outlive any worker, need no room in /dev/shm, and
+vanish with the agent. The node holds at most two snapshots: the newest complete one and the next.
+The coordinator must keep or drop each staged snapshot, or no further one finds room.
 """
 
 import asyncio
@@ -32,7 +33,7 @@ from outlast.system import processes
 from outlast.system.executor import SerialExecutor
 
 # How long training may wait for a buffer before the save is skipped.
-_PATIENCE_S = 1.0
+_BUFFER_WAIT_S = 1.0
 _MEMORY_SHARE = 0.9
 _SLACK_BYTES = 2**16  # Headers vary in length.
 _serials = itertools.count()
@@ -43,7 +44,8 @@ class Buffer:
         self.fd = fd
         self.on_disk = on_disk
         self.in_use = False
-        # Workers keep mappings by this name, and descriptor numbers recur.
+        # Workers cache their mappings by this path. Descriptor numbers are reused, so the serial
+        # number keeps a new buffer from being taken for a closed one.
         self.path = f"/proc/{processes.own_pid()}/fd/{fd}#{next(_serials)}"
         self._mapping: mmap.mmap | None = None
 
@@ -64,9 +66,11 @@ class Buffer:
 
 
 @dataclass(eq=False)
-class _State:
+class _Snapshot:
     total: int
-    lent: dict[int, tuple[str, Buffer]] = field(default_factory=dict)  # By part, with the worker.
+    granted: dict[int, tuple[str, Buffer]] = field(
+        default_factory=dict
+    )  # By part, with the worker.
     filled: dict[int, Buffer] = field(default_factory=dict)
     finite: bool = True
     dropped: bool = False
@@ -77,7 +81,7 @@ class _State:
 class SnapshotStore:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
-        self._states: dict[StateVersion, _State] = {}
+        self._snapshots: dict[StateVersion, _Snapshot] = {}
         self._buffers: dict[int, list[Buffer]] = {}  # By local rank, whose worker has them mapped.
         self._kept: StateVersion | None = None
         self._freed = asyncio.Event()
@@ -85,21 +89,21 @@ class SnapshotStore:
         self._warned = False
         self._writer = SerialExecutor("outlast-writer")
 
-    async def lend(
-        self, worker: str, local_rank: int, borrow: AcquireBuffer, spill: str
+    async def acquire(
+        self, worker: str, local_rank: int, request: AcquireBuffer, spill: str
     ) -> BufferGranted:
-        """``spill`` is a folder for when memory is short."""
-        patience_s = 0 if self._congested else _PATIENCE_S
+        """Grants a buffer for one part. If memory is short, it is a file in ``spill``."""
+        timeout_s = 0 if self._congested else _BUFFER_WAIT_S
         try:
-            async with asyncio.timeout(None if borrow.need == "must" else patience_s):
-                while borrow.stamp not in self._states and len(self._states) >= 2:
+            async with asyncio.timeout(None if request.need == "must" else timeout_s):
+                while request.stamp not in self._snapshots and len(self._snapshots) >= 2:
                     self._freed.clear()
                     await self._freed.wait()
         except TimeoutError:
             self._congested = True  # Until a buffer is freed, no other save waits.
             return BufferGranted(problem="skipped, because storage is still busy with earlier ones")
-        buffer = self._in_memory(local_rank, borrow.size_bytes)
-        if buffer is None and borrow.need == "snapshot":
+        buffer = self._in_memory(local_rank, request.size_bytes)
+        if buffer is None and request.need == "snapshot":
             return BufferGranted(problem="there is too little memory")
         if buffer is None:
             try:
@@ -109,12 +113,13 @@ class SnapshotStore:
             except OSError as error:
                 return BufferGranted(problem=describe(error))
         buffer.in_use = True
-        state = self._states.setdefault(borrow.stamp, _State(borrow.parts))
-        state.lent[borrow.part] = worker, buffer
-        state.dropped = False
+        snapshot = self._snapshots.setdefault(request.stamp, _Snapshot(request.parts))
+        snapshot.granted[request.part] = worker, buffer
+        snapshot.dropped = False
         return BufferGranted(buffer.path, buffer.on_disk)
 
     def prepare(self, local_rank: int, size_bytes: int) -> list[str]:
+        """Allocates a worker's two buffers early, so that it can fault their pages in."""
         buffers = self._buffers.setdefault(local_rank, [])
         for buffer in buffers:
             self._grow(buffer, size_bytes)
@@ -123,82 +128,84 @@ class SnapshotStore:
         ready = [buffer for buffer in buffers if os.fstat(buffer.fd).st_size >= size_bytes]
         return [buffer.path for buffer in sorted(ready, key=lambda buffer: buffer.in_use)]
 
-    def on_captured(self, captured: SnapshotStaged) -> None:
-        state = self._states.get(captured.stamp)
-        if state is not None and captured.part in state.lent:
-            _, buffer = state.lent.pop(captured.part)
-            if captured.problem is None:
-                state.filled[captured.part] = buffer
-                state.finite &= captured.finite
+    def on_staged(self, staged: SnapshotStaged) -> None:
+        snapshot = self._snapshots.get(staged.stamp)
+        if snapshot is not None and staged.part in snapshot.granted:
+            _, buffer = snapshot.granted.pop(staged.part)
+            if staged.problem is None:
+                snapshot.filled[staged.part] = buffer
+                snapshot.finite &= staged.finite
             else:
                 _free(buffer)
             self._collect()
 
     def on_exit(self, worker: str) -> None:
-        for state in self._states.values():
-            for part in [part for part, (borrower, _) in state.lent.items() if borrower == worker]:
-                _free(state.lent.pop(part)[1])
+        """Frees the buffers that a worker was still filling. What it has staged stays."""
+        for snapshot in self._snapshots.values():
+            for part in [part for part, (owner, _) in snapshot.granted.items() if owner == worker]:
+                _free(snapshot.granted.pop(part)[1])
         self._collect()
 
-    def keep(self, stamp: StateVersion, staffed: set[int]) -> None:
-        for other, state in self._states.items():
-            state.dropped |= other != stamp and (other < stamp or other == self._kept)
-        self._kept = stamp
+    def keep(self, version: StateVersion, local_ranks: set[int]) -> None:
+        """Makes this the snapshot to restore from, and frees the older ones."""
+        for other, snapshot in self._snapshots.items():
+            snapshot.dropped |= other != version and (other < version or other == self._kept)
+        self._kept = version
         self._collect()
-        for local_rank in self._buffers.keys() - staffed:  # The job has shrunk.
+        for local_rank in self._buffers.keys() - local_ranks:  # The job has shrunk.
             for buffer in [buffer for buffer in self._buffers[local_rank] if not buffer.in_use]:
                 self._buffers[local_rank].remove(buffer)
                 buffer.close()
 
-    def drop(self, stamp: StateVersion) -> None:
-        if stamp in self._states and stamp != self._kept:
-            self._states[stamp].dropped = True
+    def drop(self, version: StateVersion) -> None:
+        if version in self._snapshots and version != self._kept:
+            self._snapshots[version].dropped = True
             self._collect()
 
-    def pin(self, stamp: StateVersion, *, pinned: bool) -> None:
-        if stamp in self._states:
-            self._states[stamp].pinned = pinned
+    def pin(self, version: StateVersion, *, pinned: bool) -> None:
+        if version in self._snapshots:
+            self._snapshots[version].pinned = pinned
             self._collect()
 
     def forget_pending(self) -> None:
-        """The coordinator that would have decided on these is gone."""
-        for stamp, state in self._states.items():
-            state.pinned, state.dropped = False, stamp != self._kept
+        """Drops all but the kept snapshot: the coordinator that knew of the others is gone."""
+        for version, snapshot in self._snapshots.items():
+            snapshot.pinned, snapshot.dropped = False, version != self._kept
         self._collect()
 
     def held(self) -> list[HeldSnapshot]:
-        state = self._states.get(self._kept) if self._kept else None
-        if state is None or self._kept is None:
+        snapshot = self._snapshots.get(self._kept) if self._kept else None
+        if snapshot is None or self._kept is None:
             return []
-        return [HeldSnapshot(self._kept, list(state.filled), state.total, state.finite)]
+        return [HeldSnapshot(self._kept, list(snapshot.filled), snapshot.total, snapshot.finite)]
 
-    def paths(self, stamp: StateVersion) -> dict[int, str]:
-        """By part."""
-        state = self._states.get(stamp)
-        return {part: buffer.path for part, buffer in state.filled.items()} if state else {}
+    def paths(self, version: StateVersion) -> dict[int, str]:
+        """The paths of a snapshot's buffers on this node, by part."""
+        snapshot = self._snapshots.get(version)
+        return {part: buffer.path for part, buffer in snapshot.filled.items()} if snapshot else {}
 
-    async def write(self, order: WriteSnapshot, storage: Storage) -> SnapshotWritten:
-        state = self._states.get(order.stamp)
-        if state is None:
-            return SnapshotWritten(order.stamp, order.folder, {}, "its snapshot is gone")
-        buffers = {shards.file_name(part, state.total): b for part, b in state.filled.items()}
+    async def write(self, command: WriteSnapshot, storage: Storage) -> SnapshotWritten:
+        snapshot = self._snapshots.get(command.stamp)
+        if snapshot is None:
+            return SnapshotWritten(command.stamp, command.folder, {}, "its snapshot is gone")
+        buffers = {shards.file_name(part, snapshot.total): b for part, b in snapshot.filled.items()}
 
         def write_one(name: str) -> FileSum:
-            return write_shard(storage, f"{order.folder}/{name}", buffers[name].view())
+            return write_shard(storage, f"{command.folder}/{name}", buffers[name].view())
 
         def write_all() -> dict[str, FileSum]:
             with ThreadPoolExecutor(4) as pool:
                 return dict(zip(buffers, pool.map(write_one, buffers), strict=True))
 
-        state.writes += 1
+        snapshot.writes += 1
         try:
-            return SnapshotWritten(order.stamp, order.folder, await self._writer.run(write_all))
+            return SnapshotWritten(command.stamp, command.folder, await self._writer.run(write_all))
         except (OSError, CheckpointError) as error:
             problem = describe(error) if isinstance(error, OSError) else str(error)
-            return SnapshotWritten(order.stamp, order.folder, {}, problem)
+            return SnapshotWritten(command.stamp, command.folder, {}, problem)
         finally:
-            state.writes -= 1
-            state.pinned = False
+            snapshot.writes -= 1
+            snapshot.pinned = False
             self._collect()
 
     def _in_memory(self, local_rank: int, size_bytes: int) -> Buffer | None:
@@ -235,12 +242,13 @@ class SnapshotStore:
         return False
 
     def _collect(self) -> None:
-        for stamp, state in list(self._states.items()):
-            if state.dropped and not state.pinned and not state.writes:
-                while state.filled:
-                    _free(state.filled.popitem()[1])
-            if not state.filled and not state.lent:
-                del self._states[stamp]
+        """Frees the snapshots that are dropped, once they are neither pinned nor being written."""
+        for version, snapshot in list(self._snapshots.items()):
+            if snapshot.dropped and not snapshot.pinned and not snapshot.writes:
+                while snapshot.filled:
+                    _free(snapshot.filled.popitem()[1])
+            if not snapshot.filled and not snapshot.granted:
+                del self._snapshots[version]
                 self._congested = False
                 self._freed.set()
 

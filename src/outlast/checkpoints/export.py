@@ -59,10 +59,10 @@ class WholeTensors:
             row_bytes = tile.piece.size_bytes // tile.piece.shape[0]
             source = self._read(tile, rows.start * row_bytes, (rows.stop - rows.start) * row_bytes)
             run = tile.piece.shape[-1] * item
-            places = itertools.product(*(range(cut.start, cut.stop) for cut in box[:-1]))
-            for number, place in enumerate(places):
+            indices = itertools.product(*(range(cut.start, cut.stop) for cut in box[:-1]))
+            for number, index in enumerate(indices):
                 at = sum(
-                    i * stride for i, stride in zip((*place, box[-1].start), strides, strict=True)
+                    i * stride for i, stride in zip((*index, box[-1].start), strides, strict=True)
                 )
                 data[at : at + run] = source[number * run : (number + 1) * run]
         return data

@@ -26,7 +26,7 @@ class RunFolderGone(OSError):
     """The run's folder has been deleted, or its path leads to another run's."""
 
 
-class Recipe(Value, kw_only=True):
+class LaunchCommand(Value, kw_only=True):
     """What a launch was asked to run."""
 
     program: str = ""  # As it was typed.
@@ -39,11 +39,11 @@ class Recipe(Value, kw_only=True):
     run_dir: str = ""
 
 
-class _Record(Value, tag_field="record", tag=str.lower, omit_defaults=False):
+class _Record(Value, tag_field="record", omit_defaults=False):
     pass
 
 
-class Leader(_Record, kw_only=True):
+class Leader(_Record, tag="leader", kw_only=True):
     """A coordinator took the run. The number of this record is its term."""
 
     run_id: str
@@ -57,10 +57,10 @@ class Leader(_Record, kw_only=True):
     lease_s: float
     launch: str = ""  # Passed on in a takeover, and new when the job is started again.
     checkpoint_dir: str | None = None
-    recipe: Recipe | None = None  # Only the first leader of a launch has it.
+    recipe: LaunchCommand | None = None  # Only the first leader of a launch has it.
 
 
-class Resigned(_Record):
+class Resigned(_Record, tag="resigned"):
     """The leader let go: the job ended, or with no exit code, another node is to go on."""
 
     exit_code: int | None
@@ -69,32 +69,32 @@ class Resigned(_Record):
     keeps_checkpoints: bool = False  # The script saves through Outlast, not by itself.
 
 
-class Reserved(_Record):
+class Reserved(_Record, tag="reserved"):
     """A report, or any attempt on storage that cannot rename, writes straight into this folder."""
 
     folder: str
 
 
-class Committed(_Record):
+class Committed(_Record, tag="committed"):
     entry: CatalogEntry
     staged: str
     displaces: bool = False  # A folder of that name was there, and goes aside.
     rejected: list[str] = []  # Damaged checkpoints, now written off.
 
 
-class Amended(_Record):
+class Amended(_Record, tag="amended"):
     """A validation has ended: this is what the checkpoint's entry is now."""
 
     entry: CatalogEntry
 
 
-class Deleted(_Record):
+class Deleted(_Record, tag="deleted"):
     name: str
     attempt: str
     folder: str
 
 
-class Finished(_Record):
+class Finished(_Record, tag="finished"):
     """The ``@elastic`` function ran to its end."""
 
 
@@ -115,16 +115,16 @@ class Journal:
         self.endings: dict[str, Resigned] = {}  # By launch.
         self.finished_at = 0  # The number of the record, unless a commit followed it.
         self.has_finished = False  # Likewise, and also of a script that reports checkpoints.
-        self.recipe: Recipe | None = None  # The latest launch's.
-        self.first_recipe: Recipe | None = None  # Of the first launch that committed.
-        self.finishers: list[Recipe] = []  # Of the launches that finished the run.
+        self.recipe: LaunchCommand | None = None  # The latest launch's.
+        self.first_recipe: LaunchCommand | None = None  # Of the first launch that committed.
+        self.finishing_commands: list[LaunchCommand] = []  # Of the launches that finished the run.
         self.entries: dict[str, CatalogEntry] = {}
         self.last_commit: Committed | None = None
         self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
         self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
         self.damage: list[str] = []
-        self._committer: Recipe | None = None  # Of the last commit.
+        self._committer: LaunchCommand | None = None  # Of the last commit.
         self._marks: dict[str, tuple[int, bytes]] = {}  # The leader's record, and the last.
         self._doubtful: JournalRecord | None = None
 
@@ -146,7 +146,7 @@ class Journal:
     def _read(self, slots: list[int]) -> None:
         paths = [_path(slot) for slot in slots]
         with ThreadPoolExecutor(16) as pool:
-            read = map if self.storage.renames else pool.map
+            read = map if self.storage.is_local else pool.map
             for slot, path, data in zip(slots, paths, read(self.storage.read, paths), strict=True):
                 self._take(slot, data, self.storage.locate(path))
 
@@ -272,8 +272,8 @@ class Journal:
 
     def _note_finish(self) -> None:
         self.has_finished = True
-        if self.recipe is not None and self.recipe not in self.finishers[-1:]:
-            self.finishers.append(self.recipe)
+        if self.recipe is not None and self.recipe not in self.finishing_commands[-1:]:
+            self.finishing_commands.append(self.recipe)
 
 
 def _path(slot: int) -> str:

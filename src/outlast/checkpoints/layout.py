@@ -4,12 +4,17 @@ import re
 
 from outlast.checkpoints.journal import JOURNAL
 from outlast.protocol.records import EVENTS
+from outlast.storage.base import Storage
 
 CHECKPOINTS = "checkpoints"
 STAGING = "staging"
 ASIDE = "aside"
 # All that Outlast itself puts into a run's folder.
 OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, EVENTS, "leases", "logs", "requests"}
+
+
+def checkpoint_folders(storage: Storage) -> list[str]:
+    return [f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)]
 
 
 def may_hold_checkpoint(folder: str) -> bool:

@@ -8,7 +8,7 @@ from outlast.checkpoints.journal import Journal
 from outlast.checkpoints.layout import CHECKPOINTS
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.store import catalog_of
-from outlast.checkpoints.unlisted import find_strays
+from outlast.checkpoints.unlisted import find_unlisted
 from outlast.errors import CheckpointError, Unreadable
 from outlast.storage.base import open_storage
 
@@ -30,10 +30,10 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
             storage = open_storage(location.removesuffix(f"/{CHECKPOINTS}"))
         journal = Journal(storage)
         journal.refresh()
-        strays = find_strays(journal)
-        catalog = catalog_of(journal, strays)
+        unlisted = find_unlisted(journal)
+        catalog = catalog_of(journal, unlisted)
         if journal.superseded():  # A live run has committed them meanwhile: nothing to remark.
-            strays.adopted.clear()
+            unlisted.adopted.clear()
     except OSError as error:
         raise CheckpointError(f"{location} cannot be read: {error.strerror or error}") from None
     problems = list(journal.damage)
@@ -50,10 +50,10 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
             problems.append(str(error))
             catalog.reject(entry.name)
             continue
-        for problem in [*problems, *strays.remarks(journal, after_step=entry.step)]:
+        for problem in [*problems, *unlisted.remarks(journal, after_step=entry.step)]:
             warnings.warn(f"{problem}; using {entry.name}", stacklevel=3)
         return result
-    problems += strays.remarks(journal)
+    problems += unlisted.remarks(journal)
     if problems or catalog.had_any:
         raise CheckpointError(f"{location} has no good checkpoint: {'; '.join(problems)}")
     if not names:

@@ -160,7 +160,7 @@ class CheckpointReader:
                 pending.clear()
 
         cores = max(len(os.sched_getaffinity(0)), 2)
-        readers = min(_READERS, cores) if self._storage.renames else _READERS
+        readers = min(_READERS, cores) if self._storage.is_local else _READERS
         with ThreadPoolExecutor(readers) as pool:
             for reader in [pool.submit(read_on) for _ in range(min(readers, len(runs)))]:
                 reader.result()
@@ -202,6 +202,14 @@ class CheckpointReader:
             raise CheckpointError(f"{self.locate(name)} is cut short") from None
         except OSError as error:
             raise Unreadable(f"{self.locate(name)} cannot be read: {error.strerror}") from None
+
+
+def holds_attempt(storage: Storage, folder: str, attempt: str) -> bool:
+    """Whether the folder's manifest is readable, and was written by that attempt to save."""
+    try:
+        return CheckpointReader(storage, folder).manifest.attempt == attempt
+    except CheckpointError:
+        return False
 
 
 class _Segment(msgspec.Struct, gc=False):

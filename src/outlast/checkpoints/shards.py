@@ -81,13 +81,13 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Stored(msgspec.Struct, gc=False):
+class HeaderEntry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-class _Origin(msgspec.Struct, gc=False):
+class ChunkOrigin(msgspec.Struct, gc=False):
     saved_offsets: tuple[int, ...]
 
 
@@ -99,7 +99,7 @@ def lay_out(contents: Contents, pieces: list[Piece]) -> tuple[bytes, Layout]:
     """Returns the file's first bytes, and where the pieces go."""
     cut = {piece.name: piece.full_shape for piece in pieces if piece.shape != piece.full_shape}
     contents = msgspec.structs.replace(contents, full_shapes=cut)
-    origins = {piece.name: _Origin(piece.origin) for piece in pieces}
+    origins = {piece.name: ChunkOrigin(piece.origin) for piece in pieces}
     metadata = {
         "format": "pt",
         "outlast": msgspec.json.encode(contents).decode(),
@@ -121,7 +121,7 @@ def header(pieces: list[Piece], metadata: dict[str, str]) -> tuple[bytes, list[t
     # safetensors allows no gaps, so only this order aligns every piece to its item size.
     for piece in sorted(pieces, key=lambda piece: -ITEM_BYTES[piece.dtype]):
         placed.append((piece, end))
-        entries[piece.name] = _Stored(
+        entries[piece.name] = HeaderEntry(
             piece.dtype, piece.shape, (end, end := end + piece.size_bytes)
         )
     text = msgspec.json.encode(entries)
@@ -142,8 +142,8 @@ def read_layout(read: Callable[[int, int], bytes], path: str) -> Layout:
         if version > FORMAT_VERSION:
             raise NewerFormat.of(path, version, FORMAT_VERSION)
         contents = msgspec.json.decode(metadata["outlast"], type=Contents)
-        origins = msgspec.json.decode(metadata["DCP_SHARDING_INFO"], type=dict[str, _Origin])
-        decoder = msgspec.json.Decoder(_Stored)
+        origins = msgspec.json.decode(metadata["DCP_SHARDING_INFO"], type=dict[str, ChunkOrigin])
+        decoder = msgspec.json.Decoder(HeaderEntry)
         stored = sorted(
             ((name, decoder.decode(raw)) for name, raw in header.items()),
             key=lambda item: item[1].data_offsets,

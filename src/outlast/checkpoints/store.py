@@ -9,13 +9,12 @@ import os
 import re
 from collections.abc import Container
 
-from outlast.checkpoints import folders, layout
+from outlast.checkpoints import deletion, folders, layout
 from outlast.checkpoints.journal import Amended, Committed, Deleted, Journal, Reserved
-from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, STAGING, may_hold_checkpoint
-from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, write_manifest
-from outlast.checkpoints.unlisted import UnlistedCheckpoints, find_strays, require_own_checkpoints
+from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, STAGING
+from outlast.checkpoints.manifest import MANIFEST, holds_attempt, write_manifest
+from outlast.checkpoints.unlisted import UnlistedCheckpoints, find_unlisted, require_own_checkpoints
 from outlast.core.checkpointing.catalog import Catalog
-from outlast.errors import CheckpointError
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import FileSum
 from outlast.storage.base import open_storage
@@ -35,27 +34,19 @@ class CheckpointStore:
         """Completes what earlier leaders committed to, and removes what they only began."""
         journal, storage = self._journal, self._storage
         storage.can_rename(STAGING, CHECKPOINTS)  # Fails at a link that leads nowhere.
-        for folder in self._folders():
-            if (layout.term_of_temporary(folder) or journal.term) < journal.term:
-                storage.remove(folder)
+        deletion.remove_temporaries(journal)
         if journal.last_commit is not None and storage.renames:
             self._publish(journal.last_commit)
         for deleted in journal.deleted.values():
-            self._remove(deleted)
-        strays = find_strays(journal)
-        for other in strays.run_dirs:
+            deletion.remove_checkpoint(journal, deleted, self._temporary)
+        unlisted = find_unlisted(journal)
+        for other in unlisted.run_dirs:
             require_own_checkpoints(storage.location, other)
-        self.remarks = strays.remarks(journal)
-        for entry in strays.adopted:
-            journal.append(Committed(entry, entry.folder, rejected=strays.outdated))
-        spared = {*strays.unreadable, *(entry.folder for entry in strays.unused)}
-        for folder in self._folders():
-            if journal.reserved.get(folder) is False and not (journal.damage or folder in spared):
-                storage.remove(folder)
-        for name in storage.names(STAGING):
-            term = name.partition("-")[0]
-            if term.isdigit() and int(term) < journal.term and not journal.damage:
-                storage.remove(f"{STAGING}/{name}")
+        self.remarks = unlisted.remarks(journal)
+        for entry in unlisted.adopted:
+            journal.append(Committed(entry, entry.folder, rejected=unlisted.outdated))
+        spared = {*unlisted.unreadable, *(entry.folder for entry in unlisted.unused)}
+        deletion.remove_uncommitted(journal, spared)
         return catalog_of(journal, UnlistedCheckpoints())
 
     def stage(self, name: str) -> str:
@@ -79,8 +70,8 @@ class CheckpointStore:
         journal, storage = self._journal, self._storage
         names = (f"{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
         free = (each for each in names if not {each, f"../{each}"} & journal.entries.keys())
-        places = (f"{CHECKPOINTS}/{each}" for each in free)
-        folder = next(f for f in places if f not in taken and not storage.names(f))
+        candidates = (f"{CHECKPOINTS}/{each}" for each in free)
+        folder = next(f for f in candidates if f not in taken and not storage.names(f))
         journal.append(Reserved(folder))
         self._in_use.add(folder)
         return folder
@@ -119,13 +110,15 @@ class CheckpointStore:
     def delete(self, entry: CatalogEntry) -> None:
         record = Deleted(entry.name, entry.attempt, entry.folder)
         self._journal.append(record)
-        self._remove(record)
+        deletion.remove_checkpoint(self._journal, record, self._temporary)
 
     def _publish(self, record: Committed) -> None:
         storage, entry = self._storage, record.entry
         if record.staged == entry.folder or not storage.exists(record.staged):
             return
-        if self._holds(entry.folder, entry.attempt):  # Power failed before the old name was gone.
+        if holds_attempt(
+            storage, entry.folder, entry.attempt
+        ):  # Power failed before the old name was gone.
             return
         if record.displaces and storage.exists(entry.folder):
             above = ASIDE if storage.can_rename(CHECKPOINTS, ASIDE) else CHECKPOINTS
@@ -145,26 +138,6 @@ class CheckpointStore:
         storage.rename(copy, entry.folder)
         storage.remove(record.staged)
 
-    def _remove(self, record: Deleted) -> None:
-        storage = self._storage
-        name = record.folder.rpartition("/")[2]
-        if not may_hold_checkpoint(record.folder):
-            return  # Whatever a record says, nothing else is ours to delete.
-        if not storage.renames:
-            # A removal that was cut short may have taken the manifest already.
-            ours = self._journal.reserved.get(record.folder)
-            bare = not storage.exists(f"{record.folder}/{MANIFEST}")
-            if self._holds(record.folder, record.attempt) or (bare and ours):
-                storage.remove(record.folder)
-            return
-        # Names recur: the folder may be a later attempt's by now, and this one's moved aside.
-        displaced = [f"{ASIDE}/{each}" for each in storage.names(ASIDE) if each.startswith(name)]
-        for folder in [record.folder, *displaced]:
-            if self._holds(folder, record.attempt):
-                doomed = self._temporary(near=folder)
-                storage.rename(folder, doomed)  # So that none is ever half there.
-                storage.remove(doomed)
-
     def _temporary(self, near: str) -> str:
         """A name that a folder can be renamed to or from, and that the next leader clears."""
         term, number = self._journal.term, next(self._attempts)
@@ -172,30 +145,20 @@ class CheckpointStore:
             return f"{STAGING}/{term}-{number}-deleted"
         return layout.temporary(term, number)
 
-    def _folders(self) -> list[str]:
-        return [f"{CHECKPOINTS}/{name}" for name in self._storage.names(CHECKPOINTS)]
 
-    def _holds(self, folder: str, attempt: str) -> bool:
-        try:
-            return CheckpointReader(self._storage, folder).manifest.attempt == attempt
-        except CheckpointError:
-            return False
-
-
-def catalog_of(journal: Journal, strays: UnlistedCheckpoints | None = None) -> Catalog:
+def catalog_of(journal: Journal, unlisted: UnlistedCheckpoints | None = None) -> Catalog:
     """As the next leader will find it."""
-    strays = strays or find_strays(journal)
-    outdated = {*strays.outdated, *(entry.name for entry in strays.adopted)}
+    unlisted = unlisted or find_unlisted(journal)
+    outdated = {*unlisted.outdated, *(entry.name for entry in unlisted.adopted)}
     entries = [entry for entry in journal.entries.values() if entry.name not in outdated]
-    entries += strays.adopted
+    entries += unlisted.adopted
     return Catalog(entries, unreadable=not entries and _has_unlisted(journal))
 
 
 def _has_unlisted(journal: Journal) -> bool:
-    places = (f"{CHECKPOINTS}/{name}" for name in journal.storage.names(CHECKPOINTS))
     return any(
         name == MANIFEST or re.fullmatch(r"shard-\d+-of-\d+\.safetensors", name)
-        for folder in places
+        for folder in layout.checkpoint_folders(journal.storage)
         if journal.damage or folder not in journal.reserved
         for name in journal.storage.names(folder)
     )

@@ -9,7 +9,12 @@ import os
 from dataclasses import dataclass, field
 
 from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.layout import CHECKPOINTS, may_hold_checkpoint, term_of_temporary
+from outlast.checkpoints.layout import (
+    CHECKPOINTS,
+    checkpoint_folders,
+    may_hold_checkpoint,
+    term_of_temporary,
+)
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, Manifest
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.protocol.entries import CatalogEntry, folder_name
@@ -42,11 +47,11 @@ class UnlistedCheckpoints:
         return remarks
 
 
-def find_strays(journal: Journal) -> UnlistedCheckpoints:
+def find_unlisted(journal: Journal) -> UnlistedCheckpoints:
     """Reads only the manifests of folders that are not listed, so as a rule none."""
-    storage, strays = journal.storage, UnlistedCheckpoints()
+    storage, unlisted = journal.storage, UnlistedCheckpoints()
     listed = {entry.folder for entry in journal.entries.values()}
-    inside = [f"{CHECKPOINTS}/{name}" for name in storage.names(CHECKPOINTS)]
+    inside = checkpoint_folders(storage)
     found: list[tuple[CatalogEntry, Manifest, bool]] = []
     for folder in sorted({*inside, *storage.names("")} - listed):
         if not may_hold_checkpoint(folder) or term_of_temporary(folder) is not None:
@@ -55,7 +60,7 @@ def find_strays(journal: Journal) -> UnlistedCheckpoints:
             manifest = CheckpointReader(storage, folder).manifest
         except CheckpointError as error:
             if isinstance(error, Unreadable) and folder in inside:
-                strays.unreadable[folder] = str(error)
+                unlisted.unreadable[folder] = str(error)
             continue
         # A State's step that is saved again may have a number after its name.
         name = folder_name(folder)
@@ -64,7 +69,7 @@ def find_strays(journal: Journal) -> UnlistedCheckpoints:
         if (own_name or folder in inside) and not (doomed and doomed.attempt == manifest.attempt):
             found.append((manifest.entry(folder), manifest, own_name))
     if not found:
-        return strays
+        return unlisted
     there = {
         name: entry
         for name, entry in journal.entries.items()
@@ -76,19 +81,19 @@ def find_strays(journal: Journal) -> UnlistedCheckpoints:
     for entry in list(there.values())[-1:]:  # Of the run that this one was started from, perhaps.
         with contextlib.suppress(CheckpointError):
             lineage.add(CheckpointReader(storage, journal.folder_of(entry)).manifest.run_id)
-    strays.run_dirs = {manifest.run_dir for _, manifest, _ in found if manifest.run_dir}
+    unlisted.run_dirs = {manifest.run_dir for _, manifest, _ in found if manifest.run_dir}
     for entry, manifest, own_name in sorted(found, key=lambda each: each[0].step):
         ours = own_name and (manifest.run_id in lineage or not journal.run_id)
         fit = (ours or seeding) and (entry.folder, entry.attempt) not in journal.written_off
         new = entry.step > newest and entry.name not in there
-        (strays.adopted if fit and new else strays.unused).append(entry)
-    if strays.adopted:
-        strays.outdated = [
+        (unlisted.adopted if fit and new else unlisted.unused).append(entry)
+    if unlisted.adopted:
+        unlisted.outdated = [
             name
             for name, entry in journal.entries.items()
             if not storage.names(journal.folder_of(entry))
         ]
-    return strays
+    return unlisted
 
 
 def require_own_checkpoints(run_dir: str, other: str) -> None:

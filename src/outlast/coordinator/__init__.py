@@ -1,1 +1,4 @@
-"""The shell around the core: connections, the election, the event log. Active in one agent."""
+"""The I/O around the core: the election, connections, storage calls and the event log.
+
+Only the agent that has won the election runs it. Start at ``server``.
+"""

@@ -13,8 +13,8 @@ from outlast.protocol.framing import WireError
 from outlast.protocol.messages import NodeMessage
 from outlast.protocol.values import Settings
 
-GREETING_TIMEOUT_S = 10.0
-_SPARE_GREETINGS = 256
+HANDSHAKE_TIMEOUT_S = 10.0
+_EXTRA_HANDSHAKES = 256
 
 
 class Acceptor:
@@ -31,13 +31,14 @@ class Acceptor:
         self._settings = settings
         self._welcome = welcome
         self._admit = admit
-        self._strangers: dict[SocketLink, asyncio.Task[None]] = {}
+        self._unauthenticated: dict[SocketLink, asyncio.Task[None]] = {}
         self._serving: asyncio.Task[None] | None = None
 
-    def lend_port(self, port: int | None) -> None:
-        """Stops listening while rank 0 needs our port, as torchrun's --master-port; else listens.
+    def yield_port(self, port: int | None) -> None:
+        """Stops listening while ``port`` is ours, and otherwise listens.
 
-        The connections that we have stay. No node can join a gang of fixed size meanwhile anyway.
+        As under torchrun, rank 0 serves its store on --master-port, which is also our port.
+        Existing connections stay, and no node can join a job of fixed size meanwhile anyway.
         """
         if port == self._listener.port:
             self._stop_listening()
@@ -66,25 +67,25 @@ class Acceptor:
     def close(self) -> None:
         self._stop_listening()
         self._listener.close()
-        for link in self._strangers:
+        for link in self._unauthenticated:
             link.abort()
 
     def _on_connection(self, link: SocketLink) -> None:
-        if len(self._strangers) >= self._settings.max_nodes + _SPARE_GREETINGS:
-            oldest = next(iter(self._strangers))
-            self._strangers.pop(oldest).cancel()
+        if len(self._unauthenticated) >= self._settings.max_nodes + _EXTRA_HANDSHAKES:
+            oldest = next(iter(self._unauthenticated))
+            self._unauthenticated.pop(oldest).cancel()
             oldest.abort()
-        self._strangers[link] = asyncio.create_task(self._greet(link))
+        self._unauthenticated[link] = asyncio.create_task(self._authenticate(link))
 
-    async def _greet(self, link: SocketLink) -> None:
+    async def _authenticate(self, link: SocketLink) -> None:
         try:
-            async with asyncio.timeout(GREETING_TIMEOUT_S):
-                node = await handshake.examine(link, self._token, self._settings, self._welcome)
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                node = await handshake.accept(link, self._token, self._settings, self._welcome)
         except (OSError, WireError, msgspec.MsgspecError):
             link.abort()
             return
         finally:
-            self._strangers.pop(link, None)
+            self._unauthenticated.pop(link, None)
         if node is None:
             link.close()
         else:

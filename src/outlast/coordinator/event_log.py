@@ -38,7 +38,7 @@ class EventLog:
 
     def _write(self, line: bytes) -> None:
         with contextlib.suppress(OSError):
-            if self._storage.renames:
+            if self._storage.is_local:
                 self._append_to_file(line)
                 return
             if self._text is None:

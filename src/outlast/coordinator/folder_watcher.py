@@ -20,24 +20,24 @@ def require_in_place(journal: Journal) -> None:
         raise Moved(f"the run folder {storage.location} has been moved to {now}")
 
 
-async def watch(journal: Journal, tell: Callable[[RunFolderGone], None]) -> None:
-    """Tells at each look for as long as the folder is gone. Runs until it is cancelled."""
-    executor = SerialExecutor("outlast-whereabouts")
+async def watch(journal: Journal, on_gone: Callable[[RunFolderGone], None]) -> None:
+    """Calls ``on_gone`` at each poll while the folder is gone. Runs until it is cancelled."""
+    executor = SerialExecutor("outlast-folder")
     try:
         while True:
             await asyncio.sleep(look_every_s(journal.storage))
             try:
                 await executor.run(lambda: require_in_place(journal))
             except RunFolderGone as gone:
-                tell(gone)
+                on_gone(gone)
             except OSError:
                 pass  # Storage may be away for a while.
     finally:
         await executor.finish(0)
 
 
-def last_words(gone: RunFolderGone, reason: str, latest: str | None) -> str:
-    """For the core's own ``reason``, which would promise a resume from the old path."""
+def exit_text(gone: RunFolderGone, reason: str, latest: str | None) -> str:
+    """Corrects the core's ``reason`` for the exit, which promises a resume from the old path."""
     text = str(gone)
     if not isinstance(gone, Moved):
         text += ", so the job has ended and saved nothing more"

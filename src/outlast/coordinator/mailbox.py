@@ -17,11 +17,11 @@ from outlast.storage.base import Storage
 REQUESTS = "requests"
 
 
-class _Request(Value, tag_field="request", tag=str.lower, omit_defaults=False):
+class _Request(Value, tag_field="request", omit_defaults=False):
     pass
 
 
-class Stop(_Request):
+class Stop(_Request, tag="stop"):
     """Stop the whole job. With ``kill``, the workers' grace is over."""
 
     signal: str  # For a plain script that has no --stop-signal.
@@ -29,7 +29,7 @@ class Stop(_Request):
     kill: bool = False
 
 
-class Stacks(_Request):
+class Stacks(_Request, tag="stacks"):
     """Write every worker's stack to ``reply_path(name)``. Whoever asks removes that."""
 
     name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
@@ -59,4 +59,4 @@ def withdraw(storage: Storage, path: str) -> None:
 
 
 def look_every_s(storage: Storage) -> float:
-    return 0.5 if storage.renames else 2.0  # Object stores charge for each listing.
+    return 0.5 if storage.is_local else 2.0  # Object stores charge for each listing.

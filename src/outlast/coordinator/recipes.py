@@ -1,4 +1,4 @@
-"""What a launch was asked to run, beside what the run in its folder was launched with before."""
+"""Records a launch's command, and compares it with earlier launches in the same run folder."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import msgspec
 import xxhash
 
-from outlast.checkpoints.journal import Journal, Recipe
+from outlast.checkpoints.journal import Journal, LaunchCommand
 
 _HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)(_|$)")
@@ -29,8 +29,8 @@ _POSITIONAL = ""
 _LARGEST_SCRIPT_BYTES = 16 * 2**20
 
 
-def describe(command: list[str], settings: dict[str, str], *, module: bool) -> Recipe:
-    """Secrets are left out. So a new token does not make another command."""
+def describe(command: list[str], settings: dict[str, str], *, module: bool) -> LaunchCommand:
+    """Masks secrets, so they are never stored and a new token does not count as a change."""
     program, path, digest = command[0], "", ""
     with contextlib.suppress(OSError):
         if not module and os.path.exists(program):
@@ -46,7 +46,7 @@ def describe(command: list[str], settings: dict[str, str], *, module: bool) -> R
         values = arguments.setdefault(_storable(name), [])
         if value is not None:
             values.append(_HIDDEN if _SECRET_ARGUMENT.search(name) else _storable(_masked(value)))
-    return Recipe(
+    return LaunchCommand(
         program=_storable(program),
         path=_storable(path),
         digest=digest,
@@ -56,7 +56,7 @@ def describe(command: list[str], settings: dict[str, str], *, module: bool) -> R
     )
 
 
-def placed(recipe: Recipe, run_dir: str) -> Recipe:
+def with_run_dir(recipe: LaunchCommand, run_dir: str) -> LaunchCommand:
     return msgspec.structs.replace(recipe, run_dir=_storable(run_dir))
 
 
@@ -84,13 +84,15 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def refusal(journal: Journal, ours: Recipe, *, by_arguments: bool = True) -> str | None:
+def refusal(journal: Journal, ours: LaunchCommand, *, by_arguments: bool = True) -> str | None:
     """Why this command may not run in a folder whose run has finished."""
-    if not journal.has_finished or not journal.finishers or ours.is_function:
+    if not journal.has_finished or not journal.finishing_commands or ours.is_function:
         return None
-    if not by_arguments and any(_is_same_program(theirs, ours) for theirs in journal.finishers):
+    if not by_arguments and any(
+        _is_same_program(theirs, ours) for theirs in journal.finishing_commands
+    ):
         return None
-    differences = [_command_differences(theirs, ours) for theirs in journal.finishers]
+    differences = [_command_differences(theirs, ours) for theirs in journal.finishing_commands]
     if not all(differences):
         return None
     return (
@@ -99,18 +101,18 @@ def refusal(journal: Journal, ours: Recipe, *, by_arguments: bool = True) -> str
     )
 
 
-def finished(journal: Journal, ours: Recipe) -> str:
+def finished_message(journal: Journal, ours: LaunchCommand) -> str:
     """What to say in place of running an ``@elastic`` script again."""
     text = f"the run in {ours.run_dir} has finished; --reopen trains on"
-    if not journal.finishers:
+    if not journal.finishing_commands:
         return f"{text}. It recorded no command, so this one may be another; it was not run"
-    if _was_edited(journal.finishers[-1], ours):
+    if _was_edited(journal.finishing_commands[-1], ours):
         return f"{text}. {ours.program} has changed since, and was not run"
     return text
 
 
-def remarks(journal: Journal, ours: Recipe) -> list[str]:
-    """What differs from the launch that made the run's first checkpoint, and which holds."""
+def resume_warnings(journal: Journal, ours: LaunchCommand) -> list[str]:
+    """Says how this launch differs from the one that made the run's first checkpoint."""
     first = journal.first_recipe
     if first is None:
         return []
@@ -122,18 +124,18 @@ def remarks(journal: Journal, ours: Recipe) -> list[str]:
         for flag in first.settings | ours.settings
         if first.settings.get(flag) != ours.settings.get(flag)
     ]
-    said = []
+    warnings = []
     if command:
-        said.append(
+        warnings.append(
             f"the command is not the one that the run began with: {'; '.join(command)}. The new"
             " one runs, but whatever the checkpoint holds comes from the checkpoint"
         )
     if settings:
-        said.append(f"since the run began, {'; '.join(settings)}. The new settings hold")
-    return said
+        warnings.append(f"since the run began, {'; '.join(settings)}. The new settings hold")
+    return warnings
 
 
-def _command_differences(theirs: Recipe, ours: Recipe) -> list[str]:
+def _command_differences(theirs: LaunchCommand, ours: LaunchCommand) -> list[str]:
     if not _is_same_program(theirs, ours):
         what = "function" if ours.is_function else "script"
         return [
@@ -149,7 +151,7 @@ def _command_differences(theirs: Recipe, ours: Recipe) -> list[str]:
     return differences
 
 
-def _is_same_program(theirs: Recipe, ours: Recipe) -> bool:
+def _is_same_program(theirs: LaunchCommand, ours: LaunchCommand) -> bool:
     """A script may have been edited, moved or copied."""
     if not (theirs.path and ours.path):
         return os.path.basename(theirs.program) == os.path.basename(ours.program)
@@ -159,21 +161,23 @@ def _is_same_program(theirs: Recipe, ours: Recipe) -> bool:
     return same_name and not os.path.exists(theirs.path)
 
 
-def _was_edited(theirs: Recipe, ours: Recipe) -> bool:
+def _was_edited(theirs: LaunchCommand, ours: LaunchCommand) -> bool:
     return theirs.digest != ours.digest and _is_same_program(theirs, ours)
 
 
 def _are_same_values(
-    theirs: Recipe, before: list[str] | None, ours: Recipe, after: list[str] | None
+    theirs: LaunchCommand, before: list[str] | None, ours: LaunchCommand, after: list[str] | None
 ) -> bool:
     if before is None or after is None or len(before) != len(after):
         return False
     pairs = zip(before, after, strict=True)
-    return all(_meanings(theirs, one) & _meanings(ours, other) for one, other in pairs)
+    return all(
+        _interpretations(theirs, one) & _interpretations(ours, other) for one, other in pairs
+    )
 
 
-def _meanings(recipe: Recipe, value: str) -> set[tuple[str, str]]:
-    """A path is spelled anew from another working directory, or when the run has been moved."""
+def _interpretations(recipe: LaunchCommand, value: str) -> set[tuple[str, str]]:
+    """What a value may stand for. A path changes with the working folder, or if the run moves."""
     path = os.path.normpath(os.path.join(recipe.directory, value))
     meanings = {("text", value), ("path", path)}
     for anchor, folder in (("run", recipe.run_dir), ("script", os.path.dirname(recipe.path))):

@@ -13,10 +13,11 @@ from outlast.checkpoints.journal import Fenced, Finished, Resigned, RunFolderGon
 from outlast.checkpoints.store import CheckpointStore
 from outlast.coordinator import folder_watcher
 from outlast.coordinator.acceptor import Acceptor
-from outlast.coordinator.election.leader import Election
+from outlast.coordinator.election.renewal import LeaseRenewer
+from outlast.coordinator.election.takeover import Election
 from outlast.coordinator.event_log import EventLog
-from outlast.coordinator.inbox import Inbox
 from outlast.coordinator.mailbox import Request, Stacks, reply
+from outlast.coordinator.mailbox_watcher import MailboxWatcher
 from outlast.coordinator.time_limit import Scheduler, TimeLimitWatcher
 from outlast.core import actions as a
 from outlast.core.context import JobResult
@@ -32,16 +33,15 @@ from outlast.protocol.messages import Dismiss, Say
 from outlast.protocol.values import ExitCode, Settings
 from outlast.system.executor import SerialExecutor
 
-RENEWALS_PER_LEASE = 6
 CLOSING_TIMEOUT_S = 60.0
 TICK_S = 0.5
 ASLEEP_AFTER_S = 2.0  # With no event for this long, in spite of the ticks, we were suspended.
-_EVENTS_PATIENCE_S = 5.0
-_NARRATE_TO_NODES = 32  # In a larger job only the coordinator's console tells the story.
+_EVENTS_FLUSH_S = 5.0
+_NARRATE_TO_NODES = 32  # In a larger job, only the coordinator's console prints events.
 
 
 class Coordinator:
-    """Made by the node that has just won the election."""
+    """The node that has just won the election creates one for its term."""
 
     def __init__(
         self,
@@ -57,31 +57,28 @@ class Coordinator:
         self._node = node
         self._say = say
         self._scheduler = scheduler
-        self._tenure: TimeLimitWatcher | None = None
+        self._time_limit: TimeLimitWatcher | None = None
         journal = election.journal
         assert journal.leader is not None
         self._welcome = Welcome(journal.storage.location, journal.leader.run_id, journal.term, node)
-        self._ledger = CheckpointStore(journal)
-        self._storage_errands = SerialExecutor("outlast-ledger")
-        self._lease_errands = SerialExecutor("outlast-lease")
+        self._store = CheckpointStore(journal)
+        self._storage_executor = SerialExecutor("outlast-store")
         self._events = EventLog(journal)
         self._links: dict[str, Link] = {}
-        # Lost nodes, which may be alive and watching the lease: until when.
-        self._missing: dict[str, float] = {}
         self._dismissed: set[str] = set()
         self._gone: RunFolderGone | None = None
         self._handled_at = self._loop.time()
-        self._reception: Acceptor | None = None
+        self._acceptor: Acceptor | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._renewing = asyncio.create_task(self._keep_lease())
-        self._inbox = Inbox(journal.storage, journal.leader.launch)
-        self._watches: list[asyncio.Task[None]] = []
-        self._watcher = None
-        if settings.checkpoint_dir is not None:  # Others need not wait for the formats' import.
+        self._renewer = LeaseRenewer(election, settings, self._step_down)
+        self._inbox = MailboxWatcher(journal.storage, journal.leader.launch)
+        self._watcher_tasks: list[asyncio.Task[None]] = []
+        self._checkpoint_watcher = None
+        if settings.checkpoint_dir is not None:  # Imported late: the formats are slow to load.
             from outlast.coordinator.checkpoint_watcher import CheckpointWatcher
 
-            self._watcher = CheckpointWatcher(settings, self._handle, say)
-        self._farewell: Dismiss | None = None
+            self._checkpoint_watcher = CheckpointWatcher(settings, self._handle, say)
+        self._dismissal: Dismiss | None = None
         self._closing: asyncio.Task[None] | None = None
         self.closed = asyncio.Event()
 
@@ -89,7 +86,7 @@ class Coordinator:
         """Recovers the catalog and begins to serve. Returns the link of its own node."""
         welcome, settings, journal = self._welcome, self._settings, self._election.journal
         try:
-            catalog = await self._storage_errands.run(self._ledger.recover)
+            catalog = await self._storage_executor.run(self._store.recover)
         except OSError as error:
             if self._election.waits_for_storage:
                 raise
@@ -106,31 +103,34 @@ class Coordinator:
         host, takeover = socket.gethostname(), succession != "none"
         if succession == "crash":
             former = [node for term, node in journal.leaders.items() if term != journal.term]
-            self._miss(former[-1] if former else "the former leader")
+            self._renewer.on_node_lost(former[-1] if former else "the former leader")
         run = welcome.run_id, welcome.term, host, welcome.run_dir
         self._log(records.RunStarted(*run, takeover, settings.score))
         for problem in journal.damage:
             self._log(records.JournalDamaged(problem))
-        for remark in [*self._ledger.remarks, *self._election.remarks]:
+        for remark in [*self._store.remarks, *self._election.resume_warnings]:
             self._warn(remark)
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()
         self._admit(self._node, ours)
-        serving = self._inbox.serve(lambda: self._job.takes_requests, self._obey)
-        self._watches.append(asyncio.create_task(serving))
-        self._watches.append(asyncio.create_task(folder_watcher.watch(journal, self._on_gone)))
-        if self._watcher is not None:
-            self._watches.append(asyncio.create_task(self._watcher.serve()))
-        for watch in self._watches:  # Raises a bug of theirs in the loop, which ends the node.
+        serving = self._inbox.serve(lambda: self._job.takes_requests, self._on_request)
+        self._watcher_tasks.append(asyncio.create_task(serving))
+        self._watcher_tasks.append(
+            asyncio.create_task(folder_watcher.watch(journal, self._on_gone))
+        )
+        if self._checkpoint_watcher is not None:
+            self._watcher_tasks.append(asyncio.create_task(self._checkpoint_watcher.serve()))
+        # A watcher's exception must reach the loop, which ends the node.
+        for watch in self._watcher_tasks:
             watch.add_done_callback(lambda task: task.cancelled() or task.result())
         if self._scheduler is not None:
-            self._tenure = TimeLimitWatcher(
+            self._time_limit = TimeLimitWatcher(
                 self._scheduler, self._job, self._say, takeover=takeover
             )
-            self._watches.append(asyncio.create_task(self._tenure.watch(self._handle)))
+            self._watcher_tasks.append(asyncio.create_task(self._time_limit.watch(self._handle)))
         if listener is not None:
-            self._reception = Acceptor(listener, token, settings, welcome, self._admit)
-            self._reception.lend_port(None)
+            self._acceptor = Acceptor(listener, token, settings, welcome, self._admit)
+            self._acceptor.yield_port(None)
         return theirs
 
     @property
@@ -143,34 +143,37 @@ class Coordinator:
             self._closing = asyncio.create_task(self._close(code, resign))
             if self._timer is not None:
                 self._timer.cancel()
-            if self._reception is not None:
-                self._reception.close()
-            for watch in self._watches:
+            if self._acceptor is not None:
+                self._acceptor.close()
+            for watch in self._watcher_tasks:
                 watch.cancel()
 
     async def _close(self, code: ExitCode | None, resign: bool) -> None:
-        if resign:  # Before the links close, so that the others find the seat empty.
+        if resign:  # Resign before the links close, so that the others find the lease free.
             resigned = Resigned(code)
-            if self._farewell is not None:
-                job, text = self._job, self._farewell.text
+            if self._dismissal is not None:
+                job, text = self._job, self._dismissal.text
                 resigned = Resigned(code, text, job.furthest_step, job.keeps_checkpoints)
-            await self._events.flush(_EVENTS_PATIENCE_S)  # Who sees the end can read its story.
-            self._storage_errands.run(lambda: self._election.resign(resigned))
-            if not await self._storage_errands.finish(CLOSING_TIMEOUT_S):
+            # Flush the events before recording the exit: `outlast stop` and `status` read them as
+            # soon as they see that record.
+            await self._events.flush(_EVENTS_FLUSH_S)
+            self._storage_executor.run(lambda: self._election.resign(resigned))
+            if not await self._storage_executor.finish(CLOSING_TIMEOUT_S):
                 self._say(
                     f"gave up waiting for {self._welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
                 )
-            elif self._tenure is not None and code is ExitCode.STOPPED:
-                # Before the farewell: a scheduler may kill all nodes once the first has exited.
-                await self._tenure.conclude()
-        self._renewing.cancel()
+            elif self._time_limit is not None and code is ExitCode.STOPPED:
+                # Requeue before dismissing the nodes: a scheduler may kill all of them once the
+                # first has exited.
+                await self._time_limit.conclude()
+        self._renewer.stop()
         for link in self._links.values():
-            if self._farewell is not None:
-                link.send(self._farewell)
+            if self._dismissal is not None:
+                link.send(self._dismissal)
             link.close()
         await self._events.close(CLOSING_TIMEOUT_S if resign else 0)
-        await self._storage_errands.finish(0 if resign else CLOSING_TIMEOUT_S)
-        await self._lease_errands.finish(0)
+        await self._storage_executor.finish(0 if resign else CLOSING_TIMEOUT_S)
+        await self._renewer.close()
         for link in self._links.values():
             if isinstance(link, SocketLink) and resign:
                 await link.gone.wait()
@@ -180,32 +183,6 @@ class Coordinator:
         if self._closing is None:
             self._say(f"this node is no longer the coordinator: {why}")
             self.close(None, resign=False)
-
-    async def _keep_lease(self) -> None:
-        interval_s = self._settings.node_timeout_s / RENEWALS_PER_LEASE
-        while True:
-            await asyncio.sleep(interval_s)
-            if self._closing is not None and self._election.journal.resigned:
-                return
-            renewal = self._lease_errands.run(self._election.renew)
-            while not (await asyncio.wait([renewal], timeout=interval_s))[0]:
-                self._check_lease()
-            if not renewal.result():
-                self._step_down("another has taken over")
-            self._check_lease()
-
-    def _check_lease(self, *, slept: bool = False) -> None:
-        """While every node is with us, none will take over: storage may be away for a while."""
-        if self._election.leading():
-            return
-        now = self._loop.time()
-        if slept or any(now < until for until in self._missing.values()):
-            self._step_down(f"it could not renew its lease in {self._welcome.run_dir} in time")
-
-    def _miss(self, node: str) -> None:
-        """A node that is cut off notices that, looks for a leader, and in the end gives up."""
-        patience_s = 2 * self._settings.node_timeout_s + self._settings.join_timeout_s
-        self._missing[node] = self._loop.time() + patience_s
 
     def _on_gone(self, gone: RunFolderGone) -> None:
         """Workers read and report checkpoints by the old path, so a job that has any must end."""
@@ -229,7 +206,7 @@ class Coordinator:
             self._links[node].close()
             self._on_lost(node, "it connected anew")
         self._links[node] = link
-        self._missing.pop(node, None)
+        self._renewer.on_node_connected(node)
         self._dismissed.discard(node)
         link.start(
             lambda message: self._handle(a.Received(node, message)),
@@ -240,31 +217,32 @@ class Coordinator:
         if self._closing is None:
             del self._links[node]
             if node not in self._dismissed:
-                self._miss(node)
+                self._renewer.on_node_lost(node)
             self._handle(a.NodeLost(node, reason))
 
     def _handle(self, event: a.Event) -> None:
         now = self._loop.time()
         idle_s, self._handled_at = now - self._handled_at, now
-        self._check_lease(slept=idle_s > ASLEEP_AFTER_S)  # Before anything else.
+        self._renewer.check(slept=idle_s > ASLEEP_AFTER_S)  # Never act on a lease that has run out.
         if self._closing is not None:
             return
-        if self._tenure is not None:
-            self._tenure.note(event)
+        if self._time_limit is not None:
+            self._time_limit.on_event(event)
         actions = self._job.handle(a.Slept(idle_s), now) if idle_s > ASLEEP_AFTER_S else []
         actions += self._job.handle(event, now)
-        if self._reception is not None:
-            self._reception.lend_port(self._job.store_port)
-        # What frees the workers goes out before what is only said.
-        for action in sorted(actions, key=_urgency):
-            self._perform(action)
+        if self._acceptor is not None:
+            self._acceptor.yield_port(self._job.store_port)
+        # Commands go out first, because workers wait for them. Logging comes next, and dismissals
+        # last, so that every node still prints the log lines.
+        for action in sorted(actions, key=_priority):
+            self._execute(action)
         deadline = min(self._job.deadline or math.inf, now + TICK_S)
         if self._timer is None or deadline < self._timer.when():
             if self._timer is not None:
                 self._timer.cancel()
             self._timer = self._loop.call_at(deadline, self._on_timer)
 
-    def _obey(self, request: Request) -> None:
+    def _on_request(self, request: Request) -> None:
         if isinstance(request, Stacks):
             self._handle(a.StacksAsked(request.name))
         else:
@@ -274,8 +252,8 @@ class Coordinator:
         self._timer = None
         self._handle(a.Tick())
 
-    def _perform(self, action: a.Action) -> None:
-        ledger = self._ledger
+    def _execute(self, action: a.Action) -> None:
+        store = self._store
         match action:
             case a.Send():
                 if link := self._links.get(action.node):
@@ -285,59 +263,62 @@ class Coordinator:
             case a.Log():
                 self._log(action.record)
             case a.Stage() | a.Reserve():
-                find = ledger.stage if isinstance(action, a.Stage) else self._reserve
-                self._store(
+                find = store.stage if isinstance(action, a.Stage) else self._reserve
+                self._run_in_store(
                     lambda: a.StagingReady(action.stamp, find(action.name)),
                     lambda problem: a.StagingReady(action.stamp, problem=problem),
                 )
             case a.Commit():
-                self._store(
+                self._run_in_store(
                     lambda: self._commit(action),
                     lambda problem: a.CommitFinished(action.stamp, problem),
                 )
             case a.Discard():
-                self._store(lambda: ledger.discard(action.folder))
+                self._run_in_store(lambda: store.discard(action.folder))
             case a.Amend():
-                self._store(lambda: ledger.amend(action.entry))
+                self._run_in_store(lambda: store.amend(action.entry))
             case a.Delete():
-                self._store(lambda: ledger.delete(action.entry))
+                self._run_in_store(lambda: store.delete(action.entry))
             case a.Reply():
                 storage = self._election.journal.storage
-                self._store(lambda: reply(storage, action.request, action.stacks))
+                self._run_in_store(lambda: reply(storage, action.request, action.stacks))
             case a.MarkFinished():
-                self._store(lambda: self._election.journal.append(Finished()))
+                self._run_in_store(lambda: self._election.journal.append(Finished()))
             case a.VerifyScriptCheckpoints():
-                assert self._watcher is not None
-                self._watcher.ask(action)
+                assert self._checkpoint_watcher is not None
+                self._checkpoint_watcher.ask(action)
             case a.Close():
-                self._farewell = action.farewell and self._last_words(action.farewell)
+                self._dismissal = action.farewell and self._correct_dismissal(action.farewell)
                 self.close(action.code)
             case _:
                 assert_never(action)
 
-    def _last_words(self, farewell: Dismiss) -> Dismiss:
+    def _correct_dismissal(self, farewell: Dismiss) -> Dismiss:
+        """If the run folder is gone, the final message must not promise a resume from it."""
         if self._gone is None or not self._job.keeps_checkpoints or not farewell.code:
             return farewell
         latest = self._job.saves.catalog.latest()
-        text = folder_watcher.last_words(self._gone, farewell.text, latest.name if latest else None)
+        text = folder_watcher.exit_text(self._gone, farewell.text, latest.name if latest else None)
         return msgspec.structs.replace(farewell, text=text)
 
     def _reserve(self, name: str) -> str:
         folder_watcher.require_in_place(self._election.journal)  # The workers are about to write.
-        return self._ledger.reserve(name)
+        return self._store.reserve(name)
 
     def _commit(self, commit: a.Commit) -> a.CommitFinished:
         try:
-            self._ledger.commit(commit.folder, commit.entry, commit.files, commit.rejected)
+            self._store.commit(commit.folder, commit.entry, commit.files, commit.rejected)
         except OSError:
             with contextlib.suppress(OSError):
-                self._ledger.discard(commit.folder)
+                self._store.discard(commit.folder)
             raise
         return a.CommitFinished(commit.stamp)
 
-    def _store(
+    def _run_in_store(
         self, call: Callable[[], a.Event | None], failed: Callable[[str], a.Event] | None = None
     ) -> None:
+        """Runs a storage call in order with the others, and feeds its event to the core."""
+
         def done(future: "asyncio.Future[a.Event | None]") -> None:
             try:
                 event = future.result()
@@ -353,27 +334,28 @@ class Coordinator:
             if event is not None:
                 self._handle(event)
 
-        self._storage_errands.run(call).add_done_callback(done)
+        self._storage_executor.run(call).add_done_callback(done)
 
     def _warn(self, text: str) -> None:
         self._log(records.Warned(text.encode(errors="backslashreplace").decode()))
 
     def _log(self, record: records.Record) -> None:
         self._events.append(record)
-        if isinstance(record, records.StopRequested) and self._watcher is not None:
-            self._watcher.note_stop()
+        if isinstance(record, records.StopRequested) and self._checkpoint_watcher is not None:
+            self._checkpoint_watcher.note_stop()
         text = narrate(record, several_nodes=self._settings.max_nodes > 1)
         if text is None:
             return
         self._say(text)
-        one_console = self._settings.max_workers is not None  # A trainer's shows every node.
+        # A trainer's console shows every node.
+        one_console = self._settings.max_workers is not None
         if len(self._links) <= _NARRATE_TO_NODES and not one_console:
             for node, link in self._links.items():
                 if node != self._node:
                     link.send(Say(text))
 
 
-def _urgency(action: a.Action) -> int:
+def _priority(action: a.Action) -> int:
     if isinstance(action, a.Log):
         return 1
     last = isinstance(action, a.Close) or (

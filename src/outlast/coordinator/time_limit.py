@@ -1,4 +1,4 @@
-"""A job's time with a scheduler: stopping before that runs out, and asking for more."""
+"""A scheduler's time limit: stopping the job before it, and having the job requeued."""
 
 import asyncio
 import math
@@ -32,19 +32,19 @@ class StopCause:
 
 
 class Scheduler(Protocol):
-    """Its methods block."""
+    """The batch scheduler that runs the job. Its methods block."""
 
     stops_any_script: bool  # The user has asked for a stop before the limit.
 
     def allowance(self) -> TimeLimit | None:
-        """None if there is no limit to mind. Raises ``OSError`` if it cannot tell."""
+        """Returns None if there is no limit. Raises ``OSError`` if it cannot tell."""
 
     def conclude(self, stop: StopCause) -> str:
-        """Has the job started again, if the stop calls for that. Returns what to say."""
+        """Requeues the job, if the stop calls for that. Returns a line for the console."""
 
 
 class TimeLimitWatcher:
-    """A part of the coordinator, so that one node deals with the scheduler."""
+    """Runs in the coordinator, so that only one node talks to the scheduler."""
 
     def __init__(
         self, scheduler: Scheduler, job: Job, say: Callable[[str], None], *, takeover: bool
@@ -56,10 +56,13 @@ class TimeLimitWatcher:
         self._first = job.saves.catalog.latest()
         self._cause: Cause | None = None
         self._ends_at, self._margin_s = math.inf, 0.0
-        self._complained = False
+        self._warned = False
 
-    def note(self, event: a.Event) -> None:
-        """Before the job handles it. The first cause of a stop stands, but for a command."""
+    def on_event(self, event: a.Event) -> None:
+        """Call before the job handles the event.
+
+        Only ``outlast stop`` overrides an earlier cause.
+        """
         match event:
             case a.StopAsked(reason=""):
                 self._cause = "command"
@@ -76,17 +79,18 @@ class TimeLimitWatcher:
                 if not job.takes_requests or not self._saves:
                     continue
                 if loop.time() - asked_at >= ASK_EVERY_S or self._due(began_in_time):
-                    await self._ask(executor)  # Also before acting: the limit may have been raised.
+                    # Always ask before stopping: the limit may have been raised.
+                    await self._refresh_limit(executor)
                     asked_at = loop.time()
                 left_s = self._ends_at - loop.time()
-                began_in_time |= self._is_winding_up and left_s > 0
+                began_in_time |= self._is_stopping_for_limit and left_s > 0
                 if not self._due(began_in_time):
                     continue
                 if job.context.ending is None:
                     self._cause = "time"
                     reason = f"the time limit is {max(left_s, 0):.0f} s away"
                     handle(a.StopAsked("SIGTERM", "", False, reason))
-                else:  # The scheduler is about to kill us, and nobody would ask for more time.
+                else:  # End the stop now. If the scheduler kills us first, nobody requeues the job.
                     self._say("the time limit is here: ending the workers, saved or not")
                     handle(a.StopAsked("SIGTERM", "", True, "the time limit is here"))
                     return
@@ -94,7 +98,7 @@ class TimeLimitWatcher:
             await executor.finish(0)
 
     async def conclude(self) -> None:
-        """For a job that has stopped, once all that it has saved is durable."""
+        """Requeues a stopped job, if need be. Call it once all its saves are durable."""
         stop = StopCause(self._cause or "signal", self._saves, self._is_fruitless)
         executor = SerialExecutor("outlast-scheduler")
         self._say(await executor.run(lambda: self._scheduler.conclude(stop)))
@@ -119,28 +123,28 @@ class TimeLimitWatcher:
         return bool(unchanged) and all(unchanged) and not self._takeover
 
     @property
-    def _is_winding_up(self) -> bool:
+    def _is_stopping_for_limit(self) -> bool:
         stopped = self._job.context.ending_is(ExitCode.STOPPED)
         return stopped and self._cause in ("time", "warning")
 
     def _due(self, began_in_time: bool) -> bool:
         left_s = self._ends_at - asyncio.get_running_loop().time()
         if self._job.context.ending is not None:
-            return began_in_time and self._is_winding_up and left_s <= 0
+            return began_in_time and self._is_stopping_for_limit and left_s <= 0
         step = self._job.furthest_step
         nothing_to_save = step is not None and step <= (self._first.step if self._first else 0)
         return self._saves and left_s <= self._margin_s / (2 if nothing_to_save else 1)
 
-    async def _ask(self, executor: SerialExecutor) -> None:
+    async def _refresh_limit(self, executor: SerialExecutor) -> None:
         try:
             allowance = await executor.run(self._scheduler.allowance)
-        except OSError as error:  # What it last said stands.
-            if not self._complained:
+        except OSError as error:  # Keep the last known limit.
+            if not self._warned:
                 self._say(f"WARNING: cannot learn the job's time limit: {error}")
-            self._complained = True
+            self._warned = True
             return
         now = asyncio.get_running_loop().time()
         if allowance is not None:
             self._ends_at, self._margin_s = now + allowance.left_s, allowance.margin_s
-        elif not self._is_winding_up:
+        elif not self._is_stopping_for_limit:
             self._ends_at = math.inf

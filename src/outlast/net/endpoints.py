@@ -87,7 +87,7 @@ class Listener:
             stack.pop_all()
 
     def listen(self) -> bool:
-        """Again, if ``socket`` has been closed. Returns False while another has the port."""
+        """Listens again if ``socket`` was closed. Returns False while another has the port."""
         try:
             if self.socket.fileno() < 0:
                 self.socket = _bound(self._host, self.port)

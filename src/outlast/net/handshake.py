@@ -91,13 +91,13 @@ def _proof(token: bytes, role: bytes, challenge: bytes, answer: bytes) -> bytes:
 
 async def introduce(link: SocketLink, token: bytes, node: str, settings: Settings) -> Welcome:
     """The agent's side. Raises ``UsageError`` when trying again would not help."""
-    challenge = await link.greeting()
+    challenge = await link.receive_handshake()
     if not isinstance(challenge, Challenge):
         raise ConnectionError("it did not greet us as a coordinator does")
     nonce = secrets.token_bytes(32)
     proof = _proof(token, b"agent", challenge.nonce, nonce)
     link.send(Hello(nonce, proof, node, __version__, msgspec.Raw(msgspec.msgpack.encode(settings))))
-    answer = await link.greeting()
+    answer = await link.receive_handshake()
     if isinstance(answer, Refusal):
         raise UsageError(f"the coordinator refused this node: {answer.reason}")
     expected = _proof(token, b"coordinator", challenge.nonce, nonce)
@@ -106,13 +106,13 @@ async def introduce(link: SocketLink, token: bytes, node: str, settings: Setting
     return answer
 
 
-async def examine(
+async def accept(
     link: SocketLink, token: bytes, settings: Settings, welcome: Welcome
 ) -> str | None:
     """The coordinator's side. Returns the node's id if it is admitted."""
     nonce = secrets.token_bytes(32)
     link.send(Challenge(nonce))
-    hello: Hello = await link.greeting()
+    hello: Hello = await link.receive_handshake()
     if not hmac.compare_digest(hello.proof, _proof(token, b"agent", nonce, hello.nonce)):
         reason: str | None = _MISMATCH
     elif hello.release != __version__:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast
 from outlast.protocol.framing import Frames, WireError, frame
 from outlast.protocol.values import Message
 
-GREETING_LIMIT_BYTES = 16 * 1024  # All that a stranger can make us hold.
+HANDSHAKE_LIMIT_BYTES = 16 * 1024  # The largest message from a peer that is not trusted yet.
 _BACKLOG_LIMIT_BYTES = 256 * 2**20
 _PINGS_PER_TIMEOUT = 5
 
@@ -71,29 +71,31 @@ class LocalLink:
 
 
 class SocketLink(asyncio.Protocol):
-    """Greetings are awaited one by one; after ``start``, messages go to a callback."""
+    """Handshake messages are awaited one by one. After ``start``, messages go to a callback."""
 
-    def __init__(self, greetings: Any, on_made: Callable[["SocketLink"], None] | None = None):
+    def __init__(
+        self, handshake_types: Any, on_connected: Callable[["SocketLink"], None] | None = None
+    ):
         self._loop = asyncio.get_running_loop()
-        self._frames: Frames[Any] = Frames(greetings, GREETING_LIMIT_BYTES)
-        self._on_made = on_made
+        self._frames: Frames[Any] = Frames(handshake_types, HANDSHAKE_LIMIT_BYTES)
+        self._on_connected = on_connected
         self._handlers: tuple[Callable[[Any], None], Callable[[str], None]] | None = None
         self._arrival = asyncio.Event()
         self._outbox: list[bytes] = []
         self._heard_at = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
-        self._early_bytes = 0
+        self._handshake_bytes = 0
         self._closing = False
         self._reason = "its connection closed"
         self.gone = asyncio.Event()
 
     @property
     def local_address(self) -> str:
-        return _plain(self._transport.get_extra_info("sockname")[0])
+        return _unmapped(self._transport.get_extra_info("sockname")[0])
 
     @property
     def remote_address(self) -> str:
-        return _plain((self._transport.get_extra_info("peername") or [""])[0])
+        return _unmapped((self._transport.get_extra_info("peername") or [""])[0])
 
     @property
     def socket(self) -> Any:
@@ -104,7 +106,7 @@ class SocketLink(asyncio.Protocol):
             return True
         return fcntl.ioctl(self.socket.fileno(), termios.FIONREAD, bytes(4)) == bytes(4)
 
-    async def greeting(self) -> Any:
+    async def receive_handshake(self) -> Any:
         while (message := self._frames.pop()) is None:
             if self.gone.is_set():
                 raise ConnectionResetError(self._reason)
@@ -113,9 +115,9 @@ class SocketLink(asyncio.Protocol):
         return message
 
     def trust(self, kind: Any, timeout_s: float | None) -> None:
-        """The other end has proved itself. It is lost once it is silent for ``timeout_s``."""
+        """Accepts messages of ``kind`` from now on. Silence for ``timeout_s`` ends the link."""
         self._frames.expect(kind | Ping)
-        self._early_bytes = -1
+        self._handshake_bytes = -1
         if timeout_s is not None:
             self._watch(timeout_s)
 
@@ -131,7 +133,8 @@ class SocketLink(asyncio.Protocol):
         self._outbox.append(frame(message))
 
     def close(self) -> None:
-        # A close with unread input resets the connection, and can destroy our last words.
+        # Only shut down our side. Closing a socket with unread input sends a reset, which can
+        # destroy our last messages before the peer has read them.
         self._flush()
         self._handlers = None
         if not self._closing and not self._transport.is_closing():
@@ -148,14 +151,14 @@ class SocketLink(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        if self._on_made is not None:
-            self._on_made(self)
+        if self._on_connected is not None:
+            self._on_connected(self)
 
     def data_received(self, data: bytes) -> None:
         self._heard_at = self._loop.time()
-        if self._early_bytes >= 0:
-            self._early_bytes += len(data)
-            if self._early_bytes > 4 * GREETING_LIMIT_BYTES:
+        if self._handshake_bytes >= 0:
+            self._handshake_bytes += len(data)
+            if self._handshake_bytes > 4 * HANDSHAKE_LIMIT_BYTES:
                 self.abort("it sent too much before it had proved itself")
                 return
         if not self._closing:
@@ -198,5 +201,5 @@ class SocketLink(asyncio.Protocol):
             self._timer = self._loop.call_later(wait_s, self._watch, timeout_s)
 
 
-def _plain(address: str) -> str:
+def _unmapped(address: str) -> str:
     return address.removeprefix("::ffff:")

@@ -14,6 +14,7 @@ class Storage(ABC):
     """Every method blocks, may be called from any thread, and fails with ``OSError``."""
 
     location: str
+    is_local: bool  # Whether ``locate`` gives a path that this machine can open.
     renames: bool  # Whether a folder can be renamed atomically.
 
     def locate(self, path: str) -> str:

@@ -18,6 +18,7 @@ _PARALLEL_PARTS = 8
 
 
 class CloudStorage(Storage):
+    is_local = False
     renames = False
 
     def __init__(self, url: str) -> None:

@@ -18,6 +18,7 @@ _DIRECT_FROM_BYTES = 2**20
 
 
 class LocalStorage(Storage):
+    is_local = True
     renames = True
 
     def __init__(self, root: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from outlast.checkpoints.manifest import MANIFEST
 from outlast.core.failures.root_cause import count
 from outlast.errors import Unreadable, UsageError
-from outlast.verification import detection, surroundings
+from outlast.verification import detection, other_files
 from outlast.verification.checks import leftovers, naming
 from outlast.verification.checks.inspection import Inspection, Progress, Workers
 from outlast.verification.expectations import Expectations
@@ -100,7 +100,7 @@ def examine(
         )
     if not holds_series:
         rest = Inspection(place, quick=quick)
-        surroundings.check(rest, series, {each.path for each in verdicts or [result]})
+        other_files.check(rest, series, {each.path for each in verdicts or [result]})
         rest.read_deferred(progress)
         problems += rest.problems
         result = _with_unchecked(result, rest)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from outlast.checkpoints.journal import JOURNAL, Journal
 from outlast.checkpoints.layout import CHECKPOINTS
 from outlast.checkpoints.store import catalog_of
-from outlast.checkpoints.unlisted import find_strays
+from outlast.checkpoints.unlisted import find_unlisted
 from outlast.verification import detection
 from outlast.verification.checks import naming
 from outlast.verification.checks.inspection import Inspection
@@ -109,8 +109,8 @@ def _run(place: Place) -> Series | None:
     try:
         with reading((place / JOURNAL).location):
             journal.refresh()
-            strays = find_strays(journal)
-            catalog = catalog_of(journal, strays)
+            unlisted = find_unlisted(journal)
+            catalog = catalog_of(journal, unlisted)
             placed = [(entry, journal.folder_of(entry)) for entry in catalog.entries]
     except Damage as damage:
         problem = Problem(file=(place / JOURNAL).location, message=f"has a record that {damage}")
@@ -118,7 +118,7 @@ def _run(place: Place) -> Series | None:
     if not journal.length:
         return None
     series = Series([], checks=["the run's journal is whole"], is_run=True, index=JOURNAL)
-    series.warnings += strays.remarks(journal)
+    series.warnings += unlisted.remarks(journal)
     for text in journal.damage:
         file, _, message = text.rpartition(".json ")
         series.problems.append(Problem(file=f"{file}.json", message=clip(message)))
@@ -165,8 +165,8 @@ def _without_bystanders(numbered: list[Candidate]) -> list[Candidate]:
         return numbered
     real = {
         pattern
-        for pattern, places in families.items()
-        if any(not each.is_folder or detection.holds_tensors(each) for each in places[:3])
+        for pattern, paths in families.items()
+        if any(not each.is_folder or detection.holds_tensors(each) for each in paths[:3])
     }
     return [each for each in numbered if naming.pattern(each.place.name) in real] or numbered
 

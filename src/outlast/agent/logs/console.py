@@ -1,4 +1,4 @@
-"""Writing to the standard streams, for a command that may wait. A job uses ``voice``."""
+"""Blocking writes to the standard streams. A job must not block, and uses ``logger``."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def write_all(fd: int, view: memoryview) -> None:
 
 
 def plain(text: str) -> str:
-    """Error texts and host names come from outside, and must not steer the terminal."""
+    """Escapes control characters, so that text from outside cannot control the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 

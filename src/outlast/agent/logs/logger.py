@@ -1,7 +1,7 @@
-"""This process's console, for a job that must not wait for it: workers' output and our own lines.
+"""The console of a job, which never blocks: the workers' output, and Outlast's own lines.
 
-Standard output and error share an outlet if they lead to one place, which
-keeps their order. Otherwise one that is blocked does not hold up the other.
+Standard output and error share a writer if they lead to the same file, which keeps their order.
+Otherwise each has its own, so that one that is blocked does not hold up the other.
 """
 
 import io
@@ -14,8 +14,8 @@ from outlast.agent.logs import console
 from outlast.agent.logs.writer import NonBlockingWriter
 from outlast.core.telemetry.narration import size
 
-PATIENCE_S = 5.0  # At the exit, for a reader that takes nothing.
-_LAST_WORDS_S = 1.0
+STALL_TIMEOUT_S = 5.0  # How long the exit waits for a reader that reads nothing.
+_FINAL_WRITE_S = 1.0
 
 
 class _Console:
@@ -49,22 +49,22 @@ def _console() -> _Console:
     return _consoles[pid]
 
 
-def point_to(logs: str) -> None:
-    """Names the folder that has what the console misses."""
+def set_log_folder(logs: str) -> None:
+    """Names the folder that warnings about dropped output point to."""
     _console().logs = logs
 
 
-def pass_on(fd: int, data: bytes) -> None:
-    """Others' output, for standard output (1) or error (2)."""
+def forward(fd: int, data: bytes) -> None:
+    """Queues a worker's or a library's output for standard output (1) or error (2)."""
     ours = _console()
     if fd == 1:
         ours.output_in_line = not data.endswith(b"\n")
     (ours.output if fd == 1 else ours.errors).post(data)
 
 
-def give_way(fd: int) -> None:
-    """For a thread that may carry a flood of output. See ``NonBlockingWriter.give_way``."""
-    (_console().output if fd == 1 else _console().errors).give_way()
+def throttle(fd: int) -> None:
+    """For a thread that may carry a flood of output. See ``NonBlockingWriter.throttle``."""
+    (_console().output if fd == 1 else _console().errors).throttle()
 
 
 def say(text: str) -> None:
@@ -80,7 +80,7 @@ class Errors(io.TextIOBase):
 
     def write(self, text: str) -> int:
         if text:
-            pass_on(2, text.encode(errors="backslashreplace"))
+            forward(2, text.encode(errors="backslashreplace"))
         return len(text)
 
 
@@ -93,25 +93,25 @@ def drain(cut_short: Callable[[float], bool] = lambda _: False) -> None:
     ours, began = _consoles.get(os.getpid()), time.monotonic()
     if ours is None:
         return
-    for outlet in dict.fromkeys([ours.output, ours.errors]):
-        if outlet in ours.given_up and not outlet.idle:
+    for writer in dict.fromkeys([ours.output, ours.errors]):
+        if writer in ours.given_up and not writer.idle:
             continue
-        await_reader(outlet, lambda: cut_short(time.monotonic() - began))
-        if not outlet.idle:
-            ours.given_up.add(outlet)
-            outlet.cut()
-            deadline = time.monotonic() + _LAST_WORDS_S
-            while not outlet.idle and time.monotonic() < deadline:
+        await_reader(writer, lambda: cut_short(time.monotonic() - began))
+        if not writer.idle:
+            ours.given_up.add(writer)
+            writer.cut()
+            deadline = time.monotonic() + _FINAL_WRITE_S
+            while not writer.idle and time.monotonic() < deadline:
                 time.sleep(0.002)
-        if outlet is not ours.errors and (outlet.missed_bytes or not outlet.idle):
-            missed_bytes, outlet.missed_bytes = outlet.missed_bytes + outlet.unwritten_bytes, 0
+        if writer is not ours.errors and (writer.missed_bytes or not writer.idle):
+            missed_bytes, writer.missed_bytes = writer.missed_bytes + writer.unwritten_bytes, 0
             ours.errors.post(ours.notice(missed_bytes, "standard output"), own=True)
 
 
-def await_reader(outlet: NonBlockingWriter, cut_short: Callable[[], bool]) -> None:
+def await_reader(writer: NonBlockingWriter, cut_short: Callable[[], bool]) -> None:
     """Returns when all is written, or the reader has taken nothing for ``PATIENCE_S``."""
-    progress, moved_at = outlet.progress, time.monotonic()
-    while not outlet.idle and not cut_short() and time.monotonic() < moved_at + PATIENCE_S:
+    progress, moved_at = writer.progress, time.monotonic()
+    while not writer.idle and not cut_short() and time.monotonic() < moved_at + STALL_TIMEOUT_S:
         time.sleep(0.002)
-        if (now := outlet.progress) != progress:
+        if (now := writer.progress) != progress:
             progress, moved_at = now, time.monotonic()

@@ -16,7 +16,7 @@ from outlast.agent.logs import logger
 _CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**13
 _TAIL_LINES = 15
-_LINE_PATIENCE_MS = 20  # print() writes the text and its newline apart; a prompt has no newline.
+_LINE_WAIT_MS = 20  # print() writes the text and its newline apart; a prompt has no newline.
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -98,7 +98,7 @@ class _Pump(threading.Thread):
         while True:
             if not held:
                 self._busy = False
-            ready = _readable(self._fd, _LINE_PATIENCE_MS if held else None)
+            ready = _readable(self._fd, _LINE_WAIT_MS if held else None)
             self._busy = True
             chunk = self._read() if ready else b""
             held_since = held_since if held else time.monotonic()
@@ -114,7 +114,7 @@ class _Pump(threading.Thread):
             if data:
                 self._output.remember(data)
                 log.write(data)
-                self._pass_on(data, *files)
+                self._forward(data, *files)
             if ready and not chunk:
                 break
         for file in filter(None, (log, *files)):
@@ -124,10 +124,10 @@ class _Pump(threading.Thread):
     def _read(self) -> bytes:
         try:
             return os.read(self._fd, _CHUNK_BYTES)
-        except OSError:  # A terminal's way to say that all writers have gone.
+        except OSError:  # A pty raises EIO once all its writers have closed it.
             return b""
 
-    def _pass_on(self, data: bytes, file: AppendFile | None, filtered: AppendFile | None) -> None:
+    def _forward(self, data: bytes, file: AppendFile | None, filtered: AppendFile | None) -> None:
         route = self._route
         if file is not None:
             file.write(data)
@@ -141,8 +141,8 @@ class _Pump(threading.Thread):
             lines = data.splitlines(keepends=True)
             filtered.write(b"".join(line for line in lines if any(n in line for n in needles)))
         if route.console:
-            logger.give_way(self._console_fd)
-            logger.pass_on(self._console_fd, data)
+            logger.throttle(self._console_fd)
+            logger.forward(self._console_fd, data)
 
 
 def _readable(fd: int, timeout_ms: int | None) -> bool:

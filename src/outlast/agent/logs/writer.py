@@ -18,7 +18,7 @@ from outlast.agent.logs import console
 BACKLOG_BYTES = 32 * 2**20
 _ITEM_BYTES = 128  # What Python spends on each item of the backlog, besides its data.
 _OWN_LINES = 1000
-_TURN_S = 0.5
+_THROTTLE_S = 0.5
 _BATCH_BYTES = 2**16  # A reader that is behind is told so at most once in this much.
 _PAGE_BYTES = 2**12
 _FILE_BYTES = 2**22
@@ -40,12 +40,12 @@ class NonBlockingWriter:
         self._mode = os.fstat(fd).st_mode
         self._changed = threading.Condition()
         self._backlog: deque[tuple[bytes, bool]] = deque()  # With whether it is our own line.
-        self._spared: deque[bytes] = deque()  # Our own lines from among what was dropped.
+        self._kept: deque[bytes] = deque()  # Our own lines from among what was dropped.
         self._held_bytes = 0
-        self._gap_bytes = 0  # Dropped, and not yet told.
+        self._gap_bytes = 0  # Dropped, and not yet reported.
         self._taken_bytes = self._written_bytes = 0
         self._rest = memoryview(b"")  # Of the batch that is being written.
-        self._behind = False  # The reader has had its turn, and did not catch up.
+        self._behind = False  # We waited for the reader once, and it did not catch up.
         self.missed_bytes = 0
         self.in_line = False  # What was written last does not end its line.
         threading.Thread(target=self._serve, name="outlast-console", daemon=True).start()
@@ -79,46 +79,47 @@ class NonBlockingWriter:
             else:
                 self._backlog[-1] = last + data, False
             self._held_bytes += len(data)
-            self._shed(self._backlog_bytes)
+            self._drop_oldest(self._backlog_bytes)
             self._changed.notify_all()
 
-    def give_way(self) -> None:
-        """Before a ``post``: lets the writing thread catch up with a flood from several others.
+    def throttle(self) -> None:
+        """Call before ``post``: waits briefly for the writing thread if the backlog is half full.
 
-        They would outrun it, and a file or a fast reader would miss output. A reader that fails to
-        take its share in ``_TURN_S`` gets no further turn until it has caught up.
+        Several producers can outrun that thread, and even a file or a fast reader would then miss
+        output. If the reader makes too little progress in ``_THROTTLE_S``, nobody waits for it
+        again until it has caught up.
         """
         with self._changed:
             half_bytes = self._backlog_bytes // 2
             self._behind &= self._held_bytes > half_bytes // 2
             if not self._behind and self._held_bytes > half_bytes:
                 goal_bytes = self._taken_bytes + half_bytes // 8
-                if not self._changed.wait_for(lambda: self._taken_bytes >= goal_bytes, _TURN_S):
+                if not self._changed.wait_for(lambda: self._taken_bytes >= goal_bytes, _THROTTLE_S):
                     self._behind = True
 
     def cut(self) -> None:
         """Keeps only the end of the backlog. A pipe then holds that for a reader who comes back."""
         with self._changed:
             room_bytes = self._widen(2 * _PIPE_BYTES) - self._unread_bytes() - len(self._rest)
-            self._shed(max(room_bytes - 2 * _BATCH_BYTES, 2 * _BATCH_BYTES))
+            self._drop_oldest(max(room_bytes - 2 * _BATCH_BYTES, 2 * _BATCH_BYTES))
 
     def _has_work(self) -> bool:
-        return bool(self._backlog or self._spared)
+        return bool(self._backlog or self._kept)
 
     def _pop(self) -> tuple[bytes, bool]:
         data, own = self._backlog.popleft()
         self._held_bytes -= len(data) + _ITEM_BYTES
         return data, own
 
-    def _shed(self, limit_bytes: int) -> None:
+    def _drop_oldest(self, limit_bytes: int) -> None:
         while self._held_bytes > limit_bytes and len(self._backlog) > 1:
             data, own = self._pop()
             if own:
-                self._spared.append(data)
-                data = self._spared.popleft() if len(self._spared) > _OWN_LINES else b""
-            self._miss(len(data))
+                self._kept.append(data)
+                data = self._kept.popleft() if len(self._kept) > _OWN_LINES else b""
+            self._count_dropped(len(data))
 
-    def _miss(self, size_bytes: int) -> None:
+    def _count_dropped(self, size_bytes: int) -> None:
         self._gap_bytes += size_bytes
         self.missed_bytes += size_bytes
 
@@ -145,7 +146,7 @@ class NonBlockingWriter:
                 notice_bytes = len(self._notice(gap_bytes)) if gap_bytes else 0
                 with self._changed:
                     self._gap_bytes += gap_bytes  # Its notice is taken to be lost too.
-                    self._miss(max(len(self._rest) - notice_bytes, 0))
+                    self._count_dropped(max(len(self._rest) - notice_bytes, 0))
             self._rest = memoryview(b"")
 
     def _take(self, size_bytes: int) -> bytes:
@@ -159,8 +160,8 @@ class NonBlockingWriter:
         if self._gap_bytes:
             add(self._notice(self._gap_bytes), True)
             self._gap_bytes = 0
-        while self._spared:
-            add(self._spared.popleft(), True)
+        while self._kept:
+            add(self._kept.popleft(), True)
         while self._backlog and len(batch) < size_bytes:
             add(*self._pop())
         return bytes(batch)

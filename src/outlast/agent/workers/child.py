@@ -28,7 +28,8 @@ from outlast.worker.link import (
     read_digests,
 )
 
-# For what a worker leaves behind when it ends by itself: a replacement is waiting, or the exit.
+# How long a worker's descendants get after it exits by itself. After a crash a replacement is
+# waiting for them, so that time is short.
 CRASH_GRACE_S = 1.0
 EXIT_GRACE_S = 5.0
 _DRAIN_S = 1.0  # Spent in full only if the log's storage stalls, or a descendant floods it.
@@ -75,7 +76,7 @@ class ChildProcess:
         return Survivor(self.id, self.local_rank, self.rank, self.member, self.parked)
 
     @property
-    def ended_by_order(self) -> bool:
+    def stop_requested(self) -> bool:
         return self._kill_timer is not None
 
     @property
@@ -83,7 +84,7 @@ class ChildProcess:
         return bool(self._signalled)
 
     @property
-    def outlived_grace(self) -> bool:
+    def killed_after_grace(self) -> bool:
         killed = signal.SIGKILL in self._signalled and self.status.result() == -signal.SIGKILL
         return killed and self._grace_s > 0
 
@@ -102,7 +103,7 @@ class ChildProcess:
     def attach(self, link: SocketLink, pid: int) -> None:
         self.link, self._attached_pid = link, pid
 
-    def tell(self, message: ToOwnWorker) -> None:
+    def send(self, message: ToOwnWorker) -> None:
         if self.link is not None:
             self.link.send(message)
 
@@ -113,19 +114,22 @@ class ChildProcess:
             self._provoked = bool(self._signalled)
 
     def end(self, name: str | None, grace_s: float) -> None:
-        """A later call can bring the deadline forward, but never put it off."""
+        """Sends the signal ``name``, if any, and SIGKILL once ``grace_s`` has passed.
+
+        A later call can bring the deadline forward, but never put it off.
+        """
         self.dying = True
         if self.output is None and not self.status.done():  # It was never started.
             self._provoked = True
             self.status.set_result(-signal.SIGTERM)
         if name is not None and not self.status.done():
-            # A shell would keep the signal to itself, so what it runs is the worker too.
+            # A shell does not forward signals, so also signal the programs that it runs.
             self._wrapped = self._forks.behind_shells(self.pid) if self._is_command else []
             self._signal(signal.Signals[name])
             for process in self._wrapped:
                 process.signal(signal.Signals[name])
             self._forks.send(Signal(self.id, signal.SIGCONT))
-            self.tell(Halt(name))
+            self.send(Halt(name))
         deadline = self._loop.time() + grace_s
         if self._kill_timer is None or deadline < self._kill_timer.when():
             if self._kill_timer is not None:
@@ -133,8 +137,8 @@ class ChildProcess:
             self._grace_s = grace_s
             self._kill_timer = self._loop.call_at(deadline, self._signal, signal.SIGKILL)
 
-    async def death(self, out_of_memory: Callable[[], bool]) -> ExitStatus:
-        """Waits for the process to end. Its descendants may live on until ``sweep``."""
+    async def wait_for_exit(self, out_of_memory: Callable[[], bool]) -> ExitStatus:
+        """Waits for the process to exit. Its descendants may live on until ``kill_descendants``."""
         status = await self.status
         self.dying = True
         output = self.output
@@ -161,10 +165,10 @@ class ChildProcess:
     def last_digests(self) -> list[tuple[StateVersion, Digests]]:
         return read_digests(self._page)
 
-    async def sweep(self) -> list[processes.Process]:
+    async def kill_descendants(self) -> list[processes.Process]:
         """Ends its descendants, and returns those that survive."""
         own_deadline = self._loop.time() + (CRASH_GRACE_S if self.status.result() else EXIT_GRACE_S)
-        planned = self.ended_by_order and self._error is None
+        planned = self.stop_requested and self._error is None
 
         def deadline() -> float:
             given = self._kill_timer.when() if self._kill_timer else own_deadline
@@ -173,7 +177,7 @@ class ChildProcess:
         try:
             while self._loop.time() < deadline() and any(p.is_running() for p in self._wrapped):
                 await asyncio.sleep(0.02)
-            return await self._forks.sweep(self.tag, deadline)
+            return await self._forks.kill_descendants(self.tag, deadline)
         finally:
             if self._kill_timer is not None:
                 self._kill_timer.cancel()
@@ -200,7 +204,9 @@ class ChildProcess:
             before, text = text, os.pread(self._page, 2**17, PAGE_BYTES).decode(errors="replace")
             if text and text == before:
                 break
-        if stopped:  # As we found it. The second signal ends its pause once it is continued.
+        # Stop it again. Its handler is paused, and the second signal ends that pause whenever the
+        # process is continued.
+        if stopped:
             self._signal_attached(process, signal.SIGSTOP)
             self._signal_attached(process, DUMP_SIGNAL)
         frames = [match.groups() for match in map(_FRAME.match, text.splitlines()) if match]
@@ -248,7 +254,7 @@ class ChildProcess:
 
 
 async def until(condition: Callable[[], bool], timeout_s: float) -> bool:
-    """For conditions that other threads make true, and that are mostly true already."""
+    """Polls a condition that another thread makes true, and that is usually true already."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout_s
     while not condition() and loop.time() < deadline:

@@ -1,4 +1,4 @@
-"""The agent's end of its fork server, and clearing what a worker leaves behind."""
+"""The agent's connection to its fork server, and killing what a worker leaves behind."""
 
 import asyncio
 import contextlib
@@ -23,9 +23,9 @@ _TAGS = 2**32
 
 class ForkServer:
     def __init__(self, environment: dict[str, str], label: list[str]) -> None:
-        """Starts it at once, so that it imports torch while the job gathers."""
+        """Starts the server at once, so that it imports torch during the rendezvous."""
         self._loop = asyncio.get_running_loop()
-        processes.adopt_orphans()  # If it dies, its descendants come to us.
+        processes.adopt_orphans()  # If the server dies, its descendants become ours.
         self._channel, theirs = socket.socketpair()
         self.output = Output(os.devnull, Route(), Route())  # Imports may print warnings.
         stdout, stderr = self.output.descriptors
@@ -44,7 +44,8 @@ class ForkServer:
         self._proc_pid: int | None = None
         self._first_tag = (secrets.randbits(24) + 1) * _TAGS
         self._tags_given = 0
-        self._spared: dict[int, int | None] = {}  # The tags still in use, with their worker's pid.
+        # The tags that are in use, each with its worker's pid.
+        self._live_tags: dict[int, int | None] = {}
         self._sessions: deque[int] = deque(maxlen=1024)
         self.alive = True
         self._listeners: dict[str, Callable[[Forked | Reaped], None]] = {}
@@ -53,12 +54,12 @@ class ForkServer:
 
     def new_tag(self) -> int:
         self._tags_given += 1
-        self._spared[self._first_tag + self._tags_given] = None
+        self._live_tags[self._first_tag + self._tags_given] = None
         return self._first_tag + self._tags_given
 
     def note_pid(self, tag: int, pid: int) -> None:
         if processes.own_pid() == os.getpid():  # Otherwise /proc has other numbers.
-            self._spared[tag] = pid
+            self._live_tags[tag] = pid
             self._sessions.append(pid)
 
     def fork(
@@ -68,17 +69,22 @@ class ForkServer:
         self.send(request, descriptors)
 
     def send(self, request: Request, descriptors: list[int] | None = None) -> None:
-        """Takes the descriptors over."""
+        """Queues a request. The descriptors are closed once they are sent."""
         self._outbox.append((frame(request), descriptors or []))
         self._flush()
 
-    async def sweep(self, tag: int, deadline: Callable[[], float]) -> list[Process]:
-        """Ends what a dead worker left: TERM, until the deadline, then KILL. Returns survivors."""
+    async def kill_descendants(self, tag: int, deadline: Callable[[], float]) -> list[Process]:
+        """Ends a dead worker's descendants: SIGTERM, and SIGKILL at the deadline.
+
+        Returns those that survive even that.
+        """
         warned: set[tuple[int, int]] = set()
         pause_s, killing_since = 0.0005, None
         try:
             while self.alive and self._proc_pid is not None:
-                walk = Walk(self._proc_pid, lambda process: self._is_anothers(process, tag))
+                walk = Walk(
+                    self._proc_pid, lambda process: self._belongs_to_another_worker(process, tag)
+                )
                 if not walk.found and walk.settled:
                     break
                 now = self._loop.time()
@@ -97,7 +103,7 @@ class ForkServer:
                 pause_s = min(pause_s * 2 or 0.0001, 0.05 if killing_since is None else 0.001)
             return []
         finally:
-            self._spared.pop(tag, None)
+            self._live_tags.pop(tag, None)
 
     def find(self, pid: int) -> Process | None:
         """The descendant that has this pid in our namespace."""
@@ -105,7 +111,7 @@ class ForkServer:
         return next((process for process in found if process.inner_pid() == pid), None)
 
     def behind_shells(self, pid: int | None) -> list[Process]:
-        """If that worker is a shell: the topmost processes below it that are none."""
+        """If the worker is a shell, returns the topmost processes below it that are not shells."""
         worker = self.find(pid) if pid else None
         if worker is None or not worker.is_shell():
             return []
@@ -118,14 +124,15 @@ class ForkServer:
         return found
 
     def close(self) -> list[Process]:
-        """Kills it and all that is below it. Returns the survivors."""
+        """Kills the server and all its descendants. Returns the survivors."""
         survivors = []
         if self.alive and self._proc_pid is not None:
             survivors = processes.kill_below(self._proc_pid, lambda _: False, lambda: None)
         self._disconnect()
         self._process.kill()
         self._process.wait()
-        # Its descendants are our children now, but we may have others that are not ours to end.
+        # The server's descendants are our children now. Spare any other child, such as one that we
+        # inherited from a shell that ran `exec outlast`.
         orphans = processes.kill_below(
             processes.own_pid(),
             lambda p: not self._is_ours(p),
@@ -143,11 +150,11 @@ class ForkServer:
                 else:
                     os.waitpid(child.si_pid, 0)
 
-    def _is_anothers(self, process: Process, own_tag: int) -> bool:
+    def _belongs_to_another_worker(self, process: Process, own_tag: int) -> bool:
         tag = process.tag()
-        if tag is not None and tag in self._spared:
+        if tag is not None and tag in self._live_tags:
             return tag != own_tag
-        others = (pid for other, pid in self._spared.items() if other != own_tag)
+        others = (pid for other, pid in self._live_tags.items() if other != own_tag)
         return process.session in others
 
     def _is_ours(self, process: Process) -> bool:

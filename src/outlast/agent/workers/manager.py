@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from outlast.agent.launch import Launch
-from outlast.agent.memory import OomWatch
+from outlast.agent.memory import OomDetector
 from outlast.agent.run_paths import RunPaths
 from outlast.agent.snapshots import SnapshotStore
 from outlast.agent.workers.child import ChildProcess, until
@@ -40,7 +40,7 @@ class WorkerManager:
         say: Callable[[str], None],
         run: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
-        """``run`` starts a task, and sees to it that its failure is not lost."""
+        """``run`` starts a task, and ends the agent if that task fails."""
         self._launch = launch
         self._forks = forks
         self._snapshots = snapshots
@@ -52,7 +52,7 @@ class WorkerManager:
         self._server: asyncio.Server | None = None
         self._changed = asyncio.Event()
         self._last_outputs: list[ChildProcess] = []
-        self.oom = OomWatch()
+        self.oom = OomDetector()
         self.children: dict[str, ChildProcess] = {}
         self.elastic = False
         self.reporting = False
@@ -60,92 +60,98 @@ class WorkerManager:
 
     async def open(self) -> None:
         self._server = await asyncio.get_running_loop().create_unix_server(
-            lambda: SocketLink(m.Attach, lambda link: self._run(self._greet(link))),
+            lambda: SocketLink(m.Attach, lambda link: self._run(self._authenticate(link))),
             f"\0{self._address}",
         )
 
     async def close(self, timeout_s: float) -> None:
-        """After every process is gone: lets their last words through."""
+        """Waits for the remaining output. Call it once every process has exited."""
         if self._server is not None:
             self._server.close()
         outputs = [c.output for c in [*self._last_outputs, *self.children.values()] if c.output]
         outputs.append(self._forks.output)
         await until(lambda: all(output.ended for output in outputs), timeout_s)
 
-    async def settled(self, condition: Callable[[ChildProcess], bool]) -> None:
+    async def wait_until_gone(self, condition: Callable[[ChildProcess], bool]) -> None:
         """Returns once no child that meets the condition is left."""
         while any(map(condition, self.children.values())):
             self._changed.clear()
             await self._changed.wait()
 
-    def spawn(self, spawn: m.Spawn, places: RunPaths) -> None:
-        self.places = places
+    def spawn(self, spawn: m.Spawn, paths: RunPaths) -> None:
+        self.paths = paths
         self.address = spawn.address
         self.elastic |= spawn.elastic
         child = ChildProcess(spawn.worker, self._forks, spawn.local_rank, spawn.rank)
         self.children[child.id] = child
-        self._run(self._live(child, spawn))
+        self._run(self._supervise(child, spawn))
 
-    def tell(self, child: ChildProcess, order: m.WorkerCommand) -> None:
-        if isinstance(order, m.InitGroup):
-            child.member, child.parked, child.rank = True, None, order.rank
+    def send(self, child: ChildProcess, command: m.WorkerCommand) -> None:
+        if isinstance(command, m.InitGroup):
+            child.member, child.parked, child.rank = True, None, command.rank
             if child.output is not None:
-                child.output.log_path, child.output.rank = self.places.log(order.rank), order.rank
-            order = msgspec.structs.replace(order, interface=self._interface())
-        if isinstance(order, m.InitGroup | m.Restore) and isinstance(order.source, m.FromMemory):
-            order = msgspec.structs.replace(
-                order, buffers=self._snapshots.paths(order.source.stamp)
+                child.output.log_path, child.output.rank = (
+                    self.paths.log(command.rank),
+                    command.rank,
+                )
+            command = msgspec.structs.replace(command, interface=self._interface())
+        if isinstance(command, m.InitGroup | m.Restore) and isinstance(
+            command.source, m.FromMemory
+        ):
+            command = msgspec.structs.replace(
+                command, buffers=self._snapshots.paths(command.source.stamp)
             )
-        child.released |= isinstance(order, m.Release)
-        child.tell(order)
+        child.released |= isinstance(command, m.Release)
+        child.send(command)
 
-    async def inspect(self, child: ChildProcess, *, kill: bool) -> None:
+    async def dump_stack(self, child: ChildProcess, *, kill: bool) -> None:
         self._report(m.StackDumped(child.id, await child.stack(), kill))
         if kill:
             child.end(None, 0)
 
     def on_coordinator_lost(self) -> None:
-        """No worker may go on training: the other side of a partition may be about to."""
+        """Stops training. If this is a partition, the other side may be about to train on."""
         for child in self.children.values():
             if child.released:
                 continue
             if not self.elastic:
                 child.end("SIGTERM", self._launch.settings.failure_grace_s)
             elif child.member:
-                child.tell(m.Interrupt())
+                child.send(m.Interrupt())
 
     def report_survivors(self, survivors: list[Process]) -> None:
         for process in survivors:
             self._say(process.survival_warning())
 
-    async def _live(self, child: ChildProcess, spawn: m.Spawn) -> None:
-        # A dead worker's descendants may hold its GPU or its ports.
-        await self.settled(lambda other: other is not child and other.status.done())
+    async def _supervise(self, child: ChildProcess, spawn: m.Spawn) -> None:
+        # Wait until dead workers' descendants are gone: they may hold a GPU or a port.
+        await self.wait_until_gone(lambda other: other is not child and other.status.done())
         if not child.status.done():
             self._start(child, spawn)
-        death = await child.death(self.oom.claim)
+        exit_status = await child.wait_for_exit(self.oom.claim)
         self._snapshots.on_exit(child.id)
         if digests := child.last_digests():  # They tell whether a peer's state can replace its own.
             self._report(m.FromWorker(child.id, m.DigestsReported(digests)))
-        # Peers must be freed at once. But a worker that we ended is not gone before its tree is.
-        early = not child.ended_by_order or (child.member and self.elastic)
+        # Report a crash at once, because its peers are blocked until the coordinator hears of it.
+        # Report a worker that we stopped only once its process tree is gone.
+        early = not child.stop_requested or (child.member and self.elastic)
         if early:
-            self._report(m.Exited(child.id, death))
-        self.report_survivors(await child.sweep())
+            self._report(m.Exited(child.id, exit_status))
+        self.report_survivors(await child.kill_descendants())
         del self.children[child.id]
         self._last_outputs = [
             c for c in [*self._last_outputs, child] if c.output and not c.output.ended
         ]
-        if child.outlived_grace:
+        if child.killed_after_grace:
             self._say(f"rank {child.rank} had not exited after its grace time, and was killed")
         if not early:
-            self._report(m.Exited(child.id, death))
+            self._report(m.Exited(child.id, exit_status))
         self._changed.set()
 
     def _start(self, child: ChildProcess, spawn: m.Spawn) -> None:
-        launch, places = self._launch, self.places
+        launch, paths = self._launch, self.paths
         try:
-            plan = launch.launcher.plan(spawn, places.logs)
+            plan = launch.launcher.plan(spawn, paths.logs)
         except OSError as error:
             self._say(f"cannot start rank {spawn.rank}: {describe(error)}")
             child.status.set_result(1)
@@ -155,19 +161,19 @@ class WorkerManager:
             # gloo would go by the host's name, which often stands for loopback.
             plan.environment["GLOO_SOCKET_IFNAME"] = self._interface()
         address = self._address if launch.launcher.ranked else None
-        child.start(launch.program, plan, places.log(spawn.rank), address)
+        child.start(launch.program, plan, paths.log(spawn.rank), address)
 
     def _interface(self) -> str | None:
         return interface_of(self.address if self._launch.settings.max_nodes > 1 else "127.0.0.1")
 
-    async def _greet(self, link: SocketLink) -> None:
+    async def _authenticate(self, link: SocketLink) -> None:
         credentials = link.socket.getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         )
         pid, uid, _ = _CREDENTIALS.unpack(credentials)
         try:
             async with asyncio.timeout(60 if uid == os.geteuid() else 0):
-                secret = (await link.greeting()).secret.encode()
+                secret = (await link.receive_handshake()).secret.encode()
         except (OSError, WireError):
             secret = b""
         for child in self.children.values():
@@ -180,7 +186,7 @@ class WorkerManager:
                 child.attach(link, pid)
                 link.trust(m.FromOwnWorker, None)
                 validates = self._launch.validator is not None
-                link.send(m.Attached(self.places.run_dir, child.page_path, validates))
+                link.send(m.Attached(self.paths.run_dir, child.page_path, validates))
                 link.start(functools.partial(self._on_message, child), lambda _: None)
                 return
         link.abort()
@@ -190,19 +196,19 @@ class WorkerManager:
             case m.Attach():
                 return
             case m.Signalled():
-                if not child.signalled:  # Otherwise it is our own.
+                if not child.signalled:  # Otherwise we sent the signal ourselves.
                     self._on_signal(message.signal)
                 return
             case m.AcquireBuffer():
-                self._run(self._lend(child, message))
+                self._run(self._grant_buffer(child, message))
                 return
             case m.PrepareBuffers():
-                child.tell(
+                child.send(
                     m.BuffersPrepared(self._snapshots.prepare(child.local_rank, message.size_bytes))
                 )
                 return
             case m.SnapshotStaged():
-                self._snapshots.on_captured(message)
+                self._snapshots.on_staged(message)
             case m.Quiesced():
                 self.elastic, child.member, child.parked = True, False, message
             case Registered():
@@ -212,9 +218,9 @@ class WorkerManager:
                 child.member, child.parked = False, None
         self._report(m.FromWorker(child.id, message))
 
-    async def _lend(self, child: ChildProcess, borrow: m.AcquireBuffer) -> None:
-        child.tell(
-            await self._snapshots.lend(child.id, child.local_rank, borrow, self.places.spill)
+    async def _grant_buffer(self, child: ChildProcess, request: m.AcquireBuffer) -> None:
+        child.send(
+            await self._snapshots.acquire(child.id, child.local_rank, request, self.paths.spill)
         )
         if child.status.done():
             self._snapshots.on_exit(child.id)

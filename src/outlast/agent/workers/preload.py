@@ -45,7 +45,7 @@ class PreloadPlan:
 def look_at(program: Program, search_path: str) -> PreloadPlan:
     if program.kind == "command":
         return PreloadPlan([], elastic=False)
-    scan = _Scan(search_path)
+    scan = _ImportScanner(search_path)
     target = program.argv[0]
     if program.kind == "module":
         scan.module(target)
@@ -57,7 +57,7 @@ def look_at(program: Program, search_path: str) -> PreloadPlan:
     modules = []
     if scan.safe and (scan.imports_torch or elastic):
         modules = ["torch", "numpy.random"]
-        needs_compiler = scan.foreign or _NEEDS_COMPILER.search(text)
+        needs_compiler = scan.imports_unread_code or _NEEDS_COMPILER.search(text)
         if needs_compiler and not _COMPILER_SETTING.search(text):
             modules.append("torch._dynamo")  # The first optimizer imports it, as slowly as torch.
         modules.append(
@@ -65,20 +65,20 @@ def look_at(program: Program, search_path: str) -> PreloadPlan:
         )
         modules += ["outlast.train"] * bool(re.search(r"outlast(\.| import )(train|integr)", text))
         # Only its top: what lies below imports packages that may touch a GPU. Lightning reads RANK.
-        modules += ["transformers"] * (scan.transformers and not scan.doubted)
+        modules += ["transformers"] * (scan.transformers and not scan.has_unknown_code)
     return PreloadPlan(modules, elastic is not None)
 
 
-class _Scan:
+class _ImportScanner:
     def __init__(self, search_path: str) -> None:
         self._search_path = search_path
         self._seen: set[str] = set()
         self.texts: list[str] = []
         self.safe = True
         self.imports_torch = False
-        self.foreign = False  # It imports code that we have not read.
+        self.imports_unread_code = False  # It imports code that we have not read.
         self.transformers = False
-        self.doubted = False  # Before torch is imported, or after.
+        self.has_unknown_code = False  # Before torch is imported, or after.
         self._past_torch = False
 
     def file(self, path: str, package: str) -> None:
@@ -95,29 +95,31 @@ class _Scan:
                 source = file.read()
                 tree = ast.parse(source)
         except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-            self._doubt()
+            self._mark_unknown()
             return
         self.texts.append(source.decode(errors="replace"))
         for statement in tree.body:
             if _may_configure(statement):
-                self._doubt()
+                self._mark_unknown()
             for node in ast.walk(statement):
                 if isinstance(node, ast.Import | ast.ImportFrom):
-                    self._follow(node, package, surely=node is statement)
+                    self._follow(node, package, unconditional=node is statement)
 
-    def module(self, name: str, *, surely: bool = True) -> None:
+    def module(self, name: str, *, unconditional: bool = True) -> None:
         top = name.partition(".")[0]
         if top in _IMPORT_TORCH:
             self.imports_torch = True
-            self.foreign |= top != "torch"
+            self.imports_unread_code |= top != "torch"
             self.transformers |= top == "transformers"
-            self._past_torch |= surely and top != "transformers"  # That one imports torch lazily.
+            self._past_torch |= (
+                unconditional and top != "transformers"
+            )  # That one imports torch lazily.
             return
         finder = importlib.machinery.PathFinder
         paths = [self._search_path, *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
         if top == "outlast" or finder.find_spec(top, paths) is None:
             if top not in _HARMLESS:
-                self._doubt()
+                self._mark_unknown()
             return
         past_torch, parts = self._past_torch, name.split(".")
         for depth in range(1, len(parts) + 1):
@@ -127,20 +129,22 @@ class _Scan:
             paths = list(spec.submodule_search_locations or [])
             if spec.origin is not None:
                 self.file(spec.origin, ".".join(parts[: depth if paths else depth - 1]))
-        if not surely:
+        if not unconditional:
             self._past_torch = past_torch
 
-    def _follow(self, node: ast.Import | ast.ImportFrom, package: str, *, surely: bool) -> None:
+    def _follow(
+        self, node: ast.Import | ast.ImportFrom, package: str, *, unconditional: bool
+    ) -> None:
         names = [alias.name for alias in node.names]
         if isinstance(node, ast.ImportFrom):
             parents = package.split(".")[: len(package.split(".")) + 1 - node.level]
             base = ".".join(filter(None, [*(parents if node.level else []), node.module]))
             names = [f"{base}.{name}" for name in names]
         for name in names:
-            self.module(name, surely=surely)
+            self.module(name, unconditional=unconditional)
 
-    def _doubt(self) -> None:
-        self.foreign = self.doubted = True
+    def _mark_unknown(self) -> None:
+        self.imports_unread_code = self.has_unknown_code = True
         self.safe &= self._past_torch
 
 

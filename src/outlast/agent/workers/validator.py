@@ -17,50 +17,55 @@ from outlast.system import processes
 
 
 class Validator:
-    """The program gets the checkpoint's path, and a file with the task, to put its result in."""
+    """The program gets a checkpoint's path, and a file whose task it replaces with the result."""
 
     def __init__(self, program: Program, forks: ForkServer, say: Callable[[str], None]) -> None:
         self._program = program
         self._forks = forks
         self._say = say
         self._child: ChildProcess | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def cancel(self) -> None:
         if self._child is not None:
             self._child.end(None, 0)
 
-    async def run(self, order: Validate, places: RunPaths) -> Validated:
+    async def run(self, command: Validate, paths: RunPaths) -> Validated:
         self.cancel()
-        async with self._turn:
-            slate = os.memfd_create("outlast-validation")
+        async with self._lock:
+            task_fd = os.memfd_create("outlast-validation")
             try:
-                os.write(slate, msgspec.json.encode(order))
-                return await self._run(order, places, slate)
+                os.write(task_fd, msgspec.json.encode(command))
+                return await self._run(command, paths, task_fd)
             finally:
-                os.close(slate)
+                os.close(task_fd)
 
-    async def _run(self, order: Validate, places: RunPaths, slate: int) -> Validated:
+    async def _run(self, command: Validate, paths: RunPaths, task_fd: int) -> Validated:
         child = self._child = ChildProcess(f"validation-{os.urandom(4).hex()}", self._forks)
-        paths = places.storage.locate(order.folder), f"/proc/{processes.own_pid()}/fd/{slate}"
-        plan = WorkerPlan(argv=[*self._program.argv, *paths])
-        child.start(self._program, plan, f"{places.logs}/validation.log", None)
-        in_time, _ = await asyncio.wait([child.status], timeout=order.task.timeout_s)
+        arguments = (
+            paths.storage.locate(command.folder),
+            f"/proc/{processes.own_pid()}/fd/{task_fd}",
+        )
+        plan = WorkerPlan(argv=[*self._program.argv, *arguments])
+        child.start(self._program, plan, f"{paths.logs}/validation.log", None)
+        in_time, _ = await asyncio.wait([child.status], timeout=command.task.timeout_s)
         child.end(None, 0)
-        death = await child.death(lambda: False)
-        for process in await child.sweep():
+        exit_status = await child.wait_for_exit(lambda: False)
+        for process in await child.kill_descendants():
             self._say(process.survival_warning())
         self._child = None
         try:
-            return msgspec.json.decode(os.pread(slate, 2**22, 0), type=Validated)
+            return msgspec.json.decode(os.pread(task_fd, 2**22, 0), type=Validated)
         except msgspec.MsgspecError:
             if not in_time:
-                problem = f"it took longer than {order.task.timeout_s:g} s"
-                return Validated(order.call, "validation_timeout", problem=problem)
-            return Validated(order.call, "validation_failed", problem=_cause(death), retryable=True)
+                problem = f"it took longer than {command.task.timeout_s:g} s"
+                return Validated(command.call, "validation_timeout", problem=problem)
+            return Validated(
+                command.call, "validation_failed", problem=_cause(exit_status), retryable=True
+            )
 
 
-def _cause(death: ExitStatus) -> str:
-    if death.signal is not None:
-        return f"its process was killed by {death.signal}"
-    return f"its process exited with code {death.exit_code}, and gave no result"
+def _cause(exit_status: ExitStatus) -> str:
+    if exit_status.signal is not None:
+        return f"its process was killed by {exit_status.signal}"
+    return f"its process exited with code {exit_status.exit_code}, and gave no result"

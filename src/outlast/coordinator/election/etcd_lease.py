@@ -1,4 +1,4 @@
-"""The leader's seat in etcd: one key, bound to a lease."""
+"""The leader's lease in etcd: one key, which etcd deletes when the renewals stop."""
 
 import contextlib
 import math
@@ -34,9 +34,9 @@ class EtcdLease:
             timeout=max(lease_s / 3, 1),
             api_path="/v3/",
         )
-        self._client.session.trust_env = False  # A web proxy is no way into the cluster.
+        self._client.session.trust_env = False  # Never reach etcd through the user's web proxy.
 
-    def look(self) -> Leader | None:
+    def observe(self) -> Leader | None:
         with self._errors():
             values = self._client.get(self._key)
         try:
@@ -44,7 +44,7 @@ class EtcdLease:
         except msgspec.MsgspecError:
             raise UsageError(f"etcd's key {self._key} is not Outlast's") from None
 
-    def take(self, leader: Leader) -> bool:
+    def acquire(self, leader: Leader) -> bool:
         with self._errors():
             self._lease = self._client.lease(self._ttl_s)
             if self._client.create(self._key, msgspec.json.encode(leader), lease=self._lease):

@@ -1,8 +1,8 @@
-"""The leader's seat in a run folder: a journal record, and a lease that its holder keeps renewing.
+"""The leader's lease in a run folder: a journal record, and a file that it keeps rewriting.
 
-No clocks are compared. The holder rewrites its lease file; a rival may take the seat once it has
-itself watched that file stand still for a whole lease. The holder stops acting a little sooner. On
-the holder's own machine a file lock tells at once whether it is alive.
+A standby takes over when it has seen no renewal for one lease period, by its own clock, so clocks
+are never compared. The leader stops acting a little sooner than that. On the leader's own machine,
+a file lock tells at once whether it is alive.
 """
 
 import contextlib
@@ -17,10 +17,10 @@ from outlast.storage.base import Storage
 LEASES = "leases"
 
 
-class Holder(Enum):
-    NONE = auto()
-    ALIVE = auto()
-    UNKNOWN = auto()  # Its lease has neither moved nor run out since we began to watch.
+class LeaseState(Enum):
+    FREE = auto()
+    HELD = auto()
+    UNKNOWN = auto()  # We have seen no renewal yet, and have not watched for a whole lease period.
 
 
 def clock() -> float:
@@ -45,49 +45,49 @@ class Lease:
         self._renewals = 0
         self._watched: tuple[int, bytes | None] | None = None  # The term, and its lease's contents.
         self._watched_since = 0.0
-        self._moved = False
+        self._seen_renewal = False
 
-    def look(self) -> Holder:
+    def observe(self) -> LeaseState:
         journal = self.journal
         journal.refresh()
         leader = journal.leader
         if leader is None or journal.resigned is not None or leader.node == self._node:
-            return Holder.NONE
+            return LeaseState.FREE
         locked = self.is_locked(leader)
         if locked is False:
-            return Holder.NONE
+            return LeaseState.FREE
         seen = journal.term, self._read_lease(leader)
         if seen != self._watched:
-            self._moved = self._watched is not None and self._watched[0] == journal.term
+            self._seen_renewal = self._watched is not None and self._watched[0] == journal.term
             self._watched, self._watched_since = seen, clock()
         if clock() - self._watched_since >= leader.lease_s:
-            return Holder.NONE
-        return Holder.ALIVE if locked or self._moved else Holder.UNKNOWN
+            return LeaseState.FREE
+        return LeaseState.HELD if locked or self._seen_renewal else LeaseState.UNKNOWN
 
-    def take(self, leader: Leader) -> bool:
-        """Claims the seat as ``look`` last saw it. False means that a rival was quicker."""
-        former = self.journal.leader if self.journal.resigned is None else None
+    def acquire(self, leader: Leader) -> bool:
+        """Claims the lease as ``observe`` last saw it. Returns False if a rival was quicker."""
+        previous = self.journal.leader if self.journal.resigned is None else None
         watched = self._watched if self._watched and self._watched[0] == self.journal.term else None
         self._write_lease()
         self._hold_lock()
         try:
             self.journal.append(leader)
         except Fenced:
-            self._let_go()
+            self._release()
             return False
         self.storage.hold()
-        if former is not None and former.node != self._node:
-            if watched is not None and self.is_locked(former) is not False:
-                self._outwait(former, watched[1])
-            self.storage.remove(f"{LEASES}/{former.node}")
+        if previous is not None and previous.node != self._node:
+            if watched is not None and self.is_locked(previous) is not False:
+                self._wait_out(previous, watched[1])
+            self.storage.remove(f"{LEASES}/{previous.node}")
         return True
 
     def renew(self) -> bool:
-        """Returns False if the seat has been taken."""
+        """Returns False if another node has taken over."""
         self.journal.require_same_run()
         self._write_lease()
         if self.journal.deposed():
-            self._let_go()
+            self._release()
             return False
         if self._lock is not None:
             self._hold_lock()
@@ -97,13 +97,17 @@ class Lease:
         try:
             self.journal.append(resigned)
         finally:
-            self._let_go()
+            self._release()
 
-    def _outwait(self, former: Leader, lease: bytes | None) -> None:
-        """A renewal between our last look and our claim lets the former leader act on."""
-        if self._read_lease(former) != lease:
+    def _wait_out(self, previous: Leader, lease: bytes | None) -> None:
+        """Waits one more lease period if the previous leader has renewed after all.
+
+        It may renew between our last observation and our journal record. That renewal succeeds,
+        since our record is not there yet, so it acts as the leader until the renewal runs out.
+        """
+        if self._read_lease(previous) != lease:
             for _ in range(5):
-                time.sleep(former.lease_s / 5)
+                time.sleep(previous.lease_s / 5)
                 self._write_lease()
 
     def _write_lease(self) -> None:
@@ -117,10 +121,10 @@ class Lease:
             return None
 
     def _hold_lock(self) -> None:
-        """On the file that is there now: whoever takes the seat removes its former holder's."""
+        """Locks our lease file. A rival may have removed the one that we locked before."""
         if self._lock is not None and os.fstat(self._lock).st_nlink == 0:
             self._drop_lock()
-        if self.storage.renames and self._lock is None:
+        if self.storage.is_local and self._lock is None:
             self._lock = os.open(self.storage.locate(f"{LEASES}/{self._node}"), os.O_RDWR)
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -132,13 +136,13 @@ class Lease:
         if lock is not None:
             os.close(lock)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._drop_lock()
         self.storage.remove(f"{LEASES}/{self._node}")
 
     def is_locked(self, leader: Leader) -> bool | None:
         """Whether the leader's process lives, where a lock can tell."""
-        if not self.storage.renames or not leader.machine or leader.machine != machine_id():
+        if not self.storage.is_local or not leader.machine or leader.machine != machine_id():
             return None
         try:
             with open(self.storage.locate(f"{LEASES}/{leader.node}"), "rb") as file:

@@ -3,7 +3,7 @@
 import time
 from enum import Enum, auto
 
-from outlast.coordinator.election.lease import Holder, Lease, clock
+from outlast.coordinator.election.lease import Lease, LeaseState, clock
 from outlast.coordinator.mailbox import look_every_s
 from outlast.storage.base import Storage
 
@@ -11,17 +11,17 @@ from outlast.storage.base import Storage
 class Liveness(Enum):
     NO_RUN = auto()  # Nothing has ever run in the folder.
     LIVE = auto()
-    ENDED = auto()  # Its coordinator let go: see ``journal.resigned``.
+    ENDED = auto()  # Its coordinator resigned: see ``journal.resigned``.
     CRASHED = auto()  # Its coordinator vanished, and none took over.
-    UNKNOWN = auto()  # Only watching for longer can tell: a lease must move, or run out.
+    UNKNOWN = auto()  # Not known until the lease is renewed, or runs out.
 
 
 class RunObserver:
     """Follows a run, and writes nothing. Every method blocks, and may raise ``OSError``."""
 
     def __init__(self, storage: Storage) -> None:
-        self._seat = Lease(storage, node="")
-        self.journal = self._seat.journal
+        self._lease = Lease(storage, node="")
+        self.journal = self._lease.journal
         self._vacant: tuple[int, float] | None = None  # The term that ended, and when we saw that.
 
     @property
@@ -31,19 +31,21 @@ class RunObserver:
 
     def look(self) -> Liveness:
         journal = self.journal
-        holder = self._seat.look()
+        holder = self._lease.observe()
         leader, length = journal.leader, journal.length
         if leader is None:
             return Liveness.NO_RUN
         if journal.resigned is not None and journal.resigned.exit_code is not None:
             return Liveness.ENDED
         # A leader that is suspended renews no lease, and yet may go on.
-        if holder is Holder.ALIVE or (not journal.resigned and self._seat.is_locked(leader)):
+        if holder is LeaseState.HELD or (not journal.resigned and self._lease.is_locked(leader)):
             self._vacant = None
             return Liveness.LIVE
-        if holder is Holder.UNKNOWN:
+        if holder is LeaseState.UNKNOWN:
             return Liveness.UNKNOWN
-        journal.refresh()  # It resigns before it drops its lease, so it may just have done both.
+        # The leader appends its resignation and then removes its lease file. If it did both after
+        # we read the journal, the missing file would look like a crash, so read it again.
+        journal.refresh()
         if journal.length != length:
             return self.look()
         if self._vacant is None or self._vacant[0] != journal.term:
@@ -54,10 +56,10 @@ class RunObserver:
         return Liveness.CRASHED if journal.resigned is None else Liveness.ENDED
 
     def judge(self) -> Liveness:
-        """Never ``UNKNOWN``. At once on the machine of a live or a one-node run.
+        """Polls until the answer is known.
 
-        Elsewhere a live run shows within a sixth of its ``--node-timeout``, and a crash within
-        three times that timeout.
+        That is at once on the machine of a live or a one-node run. Elsewhere a live run shows
+        within a sixth of its ``--node-timeout``, and a crash within three times that timeout.
         """
         while (liveness := self.look()) is Liveness.UNKNOWN:
             time.sleep(look_every_s(self.journal.storage) / 2)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from outlast.checkpoints.boxes import Box, tiling_fault
+from outlast.checkpoints.tiles import Box, tiling_fault
 from outlast.core.failures.root_cause import count
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.formats.torch_save import NO_CRCS
@@ -133,11 +133,11 @@ def _read_metadata(
     records = trees.opened(root["storage_data"])
     if type(records) is not dict or not records:
         raise Damage("has no storage records")
-    places = {}
+    paths = {}
     for index, info in records.items():
         key = _field(index, "fqn", str)
         origin = None if index["offset"] is None else trees.dimensions(index["offset"])
-        places[key, origin] = info
+        paths[key, origin] = info
     entries, budget = {}, source.size  # Shared lists could describe more chunks than it has bytes.
     for key, description in described.items():
         if type(key) is not str or type(description) is not InertObject:
@@ -151,7 +151,7 @@ def _read_metadata(
             boxes = [(_shape(chunk, "offsets"), _shape(chunk, "sizes")) for chunk in chunks]
             entry, wanted = _Entry(_shape(description, "size"), boxes, []), list(boxes)
         for origin, shape in wanted:
-            if (info := places.get((key, origin))) is not None:
+            if (info := paths.get((key, origin))) is not None:
                 # An empty chunk may share its origin, and so its record, with a full one.
                 if shape is None or 0 not in shape or len(wanted) == 1:
                     entry.items.append(_item(info, key, shape, folder))

@@ -11,8 +11,8 @@ from typing import Any
 import xxhash
 
 from outlast.checkpoints import shards
-from outlast.checkpoints.boxes import tiling_fault
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, Manifest
+from outlast.checkpoints.tiles import tiling_fault
 from outlast.errors import CheckpointError, Unreadable
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.readers import trees

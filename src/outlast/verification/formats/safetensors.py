@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from outlast.checkpoints.boxes import Box, tiling_fault
-from outlast.checkpoints.shards import ITEM_BYTES, MAX_HEADER_BYTES
+from outlast.checkpoints.shards import ITEM_BYTES, MAX_HEADER_BYTES, ChunkOrigin, HeaderEntry
+from outlast.checkpoints.tiles import Box, tiling_fault
 from outlast.core.failures.root_cause import count
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.readers import trees
@@ -26,16 +26,6 @@ class SafetensorsHeader(NamedTuple):
     tensors: dict[str, trees.Tensor]
     origins: dict[str, tuple[int, ...]]  # Of chunks, where DCP wrote the file.
     extents: dict[str, tuple[int, int]]
-
-
-class _Stored(msgspec.Struct):
-    dtype: str
-    shape: list[int]
-    data_offsets: tuple[int, int]
-
-
-class _Origin(msgspec.Struct):
-    saved_offsets: list[int]
 
 
 def looks_like(head: bytes) -> bool:
@@ -62,13 +52,13 @@ def _read_header(inspection: Inspection, name: str, source: Source) -> Safetenso
             raise ValueError("it does not begin with {")
         header = json.loads(text.decode(), object_pairs_hook=_without_duplicates)
         metadata = msgspec.convert(header.pop("__metadata__", None) or {}, dict[str, str])
-        stored = msgspec.convert(header, dict[str, _Stored])
+        stored = msgspec.convert(header, dict[str, HeaderEntry])
         sharding = metadata.get("DCP_SHARDING_INFO", "{}")
-        origins = msgspec.json.decode(sharding, type=dict[str, _Origin])
+        origins = msgspec.json.decode(sharding, type=dict[str, ChunkOrigin])
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise Damage(f"has a damaged safetensors header: {clip(str(error))}") from None
 
-    def tensor(item: _Stored) -> trees.Tensor:
+    def tensor(item: HeaderEntry) -> trees.Tensor:
         start = body + item.data_offsets[0]
         return trees.Tensor(
             item.dtype, trees.dimensions(item.shape), lambda n: source.read(start, n)

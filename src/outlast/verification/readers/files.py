@@ -87,7 +87,7 @@ class Place:
         self.storage, self.path = storage, path
         self.location = os.path.join(storage.location, path).rstrip("/") or "/"
         self.name = self.location.rpartition("/")[2]
-        self.local = isinstance(storage, LocalStorage)
+        self.local = storage.is_local
         self._names: list[str] | None = None
 
     @classmethod

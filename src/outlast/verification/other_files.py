@@ -13,8 +13,8 @@ def check(inspection: Inspection, series: Series, judged: set[str]) -> None:
     inspection.opened.add(series.index)
     others = set()
     for each in series.candidates:
-        places = [each.place, *(each.place.parent / name for name in each.companions)]
-        names = {place.location.removeprefix(prefix) for place in places}
+        paths = [each.place, *(each.place.parent / name for name in each.companions)]
+        names = {place.location.removeprefix(prefix) for place in paths}
         if each.place.location in judged:
             inspection.opened |= names
         elif not _may_be_a_rank(each, series):

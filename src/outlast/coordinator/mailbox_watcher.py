@@ -1,4 +1,4 @@
-"""The coordinator's end of the ``mailbox``."""
+"""Polls the ``mailbox`` for the requests of ``outlast stop`` and ``outlast status``."""
 
 import asyncio
 import contextlib
@@ -13,27 +13,27 @@ from outlast.system.executor import SerialExecutor
 _LARGEST_BYTES = 2**16
 
 
-class Inbox:
+class MailboxWatcher:
     def __init__(self, storage: Storage, launch: str) -> None:
         self._storage = storage
         self._launch = launch
         self._seen: set[str] = set()
-        self._tidied = False
+        self._removed_stale = False
 
-    async def serve(self, ready: Callable[[], bool], obey: Callable[[Request], None]) -> None:
+    async def serve(self, ready: Callable[[], bool], on_request: Callable[[Request], None]) -> None:
         """Runs until it is cancelled. Requests wait while ``ready`` says no."""
         executor, waiting = SerialExecutor("outlast-mailbox"), []
         try:
             while True:
                 waiting += await executor.run(self._collect)
                 while waiting and ready():
-                    obey(waiting.pop(0))
+                    on_request(waiting.pop(0))
                 await asyncio.sleep(look_every_s(self._storage))
         finally:
             await executor.finish(0)
 
     def _collect(self) -> list[Request]:
-        """What is new. Whatever storage fails to give is tried again at the next look."""
+        """Returns the new requests. A file that storage fails to give is tried at the next poll."""
         storage, requests = self._storage, []
         with contextlib.suppress(OSError):
             for name in sorted(set(storage.names(REQUESTS)) - self._seen):
@@ -43,9 +43,10 @@ class Inbox:
                     with contextlib.suppress(OutlastError, FileNotFoundError, IsADirectoryError):
                         if storage.size(path) <= _LARGEST_BYTES:
                             requests.append(checksummed.unseal(storage.read(path), Request, path))
-                elif not self._tidied and name.endswith(".json"):
-                    # Only now: later we may have been deposed, and it may be a successor's.
+                elif not self._removed_stale and name.endswith(".json"):
+                    # Remove other launches' requests only at the first poll. Later we may have been
+                    # deposed without knowing it, and the request may be for our successor.
                     withdraw(storage, path)
                 self._seen.add(name)
-        self._tidied = True
+        self._removed_stale = True
         return requests

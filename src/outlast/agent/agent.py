@@ -1,0 +1,383 @@
+"""The agent: it joins the job, carries out the coordinator's commands, and handles signals."""
+
+import asyncio
+import contextlib
+import math
+import resource
+import secrets
+import signal
+import socket
+from collections.abc import Awaitable, Coroutine
+from typing import Any, assert_never
+
+from outlast.agent import scanner
+from outlast.agent.coordinator_client import Connection, CoordinatorClient
+from outlast.agent.discovery import DiscoveryFile, DiscoveryRecord
+from outlast.agent.launch import Launch
+from outlast.agent.logs import logger
+from outlast.agent.run_paths import RunPaths
+from outlast.agent.snapshots import SnapshotStore
+from outlast.agent.workers import preload
+from outlast.agent.workers.fork_client import ForkServer
+from outlast.agent.workers.manager import WorkerManager
+from outlast.agent.workers.validator import Validator
+from outlast.coordinator.election.takeover import NodeExit
+from outlast.errors import UsageError, describe
+from outlast.forkserver.protocol import Preload, search_path
+from outlast.net.endpoints import Endpoint
+from outlast.net.links import Link
+from outlast.protocol import messages as m
+from outlast.protocol.report_messages import Scan, Validate
+from outlast.protocol.values import ExitCode
+from outlast.system.executor import SerialExecutor
+
+FLUSH_S = 30.0  # The longest that the exit waits for logs to be written.
+_STOP_CONSOLE_S = 30.0  # The longest that a stopped job waits for a slow console.
+
+
+class Agent:
+    def __init__(self, launch: Launch, ports: list[int]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._launch = launch
+        self._ports = ports
+        self._id = secrets.token_hex(6)
+        self._client = CoordinatorClient(launch.rendezvous, launch.settings, self._id, self._say)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
+        self._link: Link | None = None
+        self._paths: RunPaths | None = None
+        self._failover_state = m.FailoverState()
+        self._drain: m.Drain | None = None
+        self._interrupts = 0
+        self._signals = 0
+        self._killed = asyncio.Event()
+        self._handle_signals()  # Before any child process exists.
+        # Also before any child exists. `outlast stop` looks for this file, and without it would
+        # take us for another launcher and signal our children as its workers.
+        self._discovery = DiscoveryFile()
+        program = launch.program
+        self._forks = ForkServer(launch.launcher.environment, program.argv)
+        self._forks.on_death = self._on_fork_server_death
+        self._snapshots = SnapshotStore(self._say)
+        self._manager = WorkerManager(
+            launch,
+            self._forks,
+            self._snapshots,
+            report=self._report,
+            on_signal=self._request_stop,
+            say=self._say,
+            run=self._start_task,
+        )
+        path = search_path(program.kind, program.argv[0])
+        self._preload_plan = (
+            preload.look_at(program, path)
+            if launch.modules is None
+            else preload.PreloadPlan(launch.modules, elastic=False)
+        )
+        self._validator = (
+            Validator(launch.validator, self._forks, self._say) if launch.validator else None
+        )
+        self._scans = SerialExecutor("outlast-scan")
+        if launch.preload and self._preload_plan.modules:
+            self._forks.send(Preload(self._preload_plan.modules, path))
+        if launch.settings.hang_timeout_s and not launch.launcher.ranked:
+            self._say("WARNING: --hang-timeout has no effect with --bare")
+        elif launch.settings.hang_timeout_s and program.kind == "command":
+            self._say("WARNING: --hang-timeout sees inside a program only once it uses @elastic")
+        _allow_many_connections()
+
+    async def run(self) -> m.Dismiss:
+        try:
+            await self._manager.open()
+            if self._launch.metrics_at is not None:
+                self._export_metrics(*self._launch.metrics_at)
+            self._start_task(self._stay_connected())
+            self._start_task(self._watch_memory())
+            outcome = await self._outcome
+            await self._shut_down(outcome)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            self._manager.report_survivors(self._forks.close())
+            await self._manager.close(FLUSH_S)
+            if self._client.coordinator is not None:  # With no other node, nobody takes over.
+                self._client.coordinator.close(None)
+                await self._client.coordinator.closed.wait()
+            if self._paths is not None:
+                await asyncio.wait(
+                    [SerialExecutor("upload").run(self._paths.upload_logs)], timeout=FLUSH_S
+                )
+            if (
+                self._outcome.done()
+                and not self._outcome.exception()
+                and self._outcome.result().text
+            ):
+                self._say(self._outcome.result().text)
+            await self._drain_console()
+            self._discovery.close()
+        if outcome.death is not None:
+            self._launch.launcher.record_failure(outcome.death)
+        return outcome
+
+    def _say(self, text: str) -> None:
+        logger.say(self._launch.reword(text))
+
+    async def _drain_console(self) -> None:
+        """Waits for a slow console to catch up, unless a signal asks this process to exit."""
+        outcome, signals = self._outcome, self._signals
+        limit_s = math.inf
+        if self._interrupts >= self._launch.interrupts_to_kill:
+            limit_s = 0
+        elif outcome.done() and not outcome.exception():
+            limit_s = _STOP_CONSOLE_S if outcome.result().code == ExitCode.STOPPED else limit_s
+        await SerialExecutor("outlast-drain").run(
+            lambda: logger.drain(lambda waited_s: waited_s >= limit_s or self._signals > signals)
+        )
+
+    async def _shut_down(self, outcome: m.Dismiss) -> None:
+        """Gives the remaining workers their grace. A coordinator here serves the other nodes on."""
+
+        async def wait_for_workers() -> None:
+            for child in self._manager.children.values():
+                if not child.dying:
+                    child.end("SIGTERM", self._launch.settings.failure_grace_s)
+            await self._manager.wait_until_gone(lambda _: True)
+            coordinator = self._client.coordinator
+            if coordinator is not None and not coordinator.closing and self._drain is None:
+                self._say("this node has no workers left, and stays as the job's coordinator")
+                await coordinator.closed.wait()
+
+        waits = [asyncio.create_task(wait_for_workers()), asyncio.create_task(self._killed.wait())]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+
+    def _fail(self, error: BaseException) -> None:
+        self._killed.set()
+        if not self._outcome.done():
+            self._outcome.set_exception(error)
+
+    def _finish(self, outcome: m.Dismiss) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    async def _watch_memory(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._manager.oom.sample()
+
+    def _export_metrics(self, host: str, port: int) -> None:
+        """Starts the metrics server, whose threads end with the process."""
+        try:
+            from outlast.agent.exporter import Exporter
+
+            port = Exporter(host, port, lambda: self._paths.storage if self._paths else None).port
+        except ImportError:
+            raise UsageError("--metrics-port needs Outlast's `metrics` extra") from None
+        except OSError as error:
+            raise UsageError(f"--metrics-port: {Endpoint(host, port)}: {describe(error)}") from None
+        self._say(f"metrics: http://{Endpoint(host, port)}/metrics")
+
+    # Signals.
+
+    def _handle_signals(self) -> None:
+        for number in self._launch.handled_signals:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                self._loop.add_signal_handler(number, self._on_signal, number.name)
+        self._loop.add_signal_handler(signal.SIGCHLD, lambda: self._forks.reap_orphans())
+        # A broken invariant in a callback ends the node. asyncio would log it and go on.
+        self._loop.set_exception_handler(self._on_loop_error)
+
+    def _on_loop_error(self, _loop: object, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if error is not None and not isinstance(error, OSError):
+            self._fail(error)
+
+    def _on_signal(self, name: str) -> None:
+        self._signals += 1
+        self._interrupts += name == "SIGINT"
+        if self._interrupts >= self._launch.interrupts_to_kill:
+            self._killed.set()
+            which = "a second" if self._interrupts > 1 else "an"
+            self._finish(
+                m.Dismiss(ExitCode.STOPPED, f"killed by {which} interrupt, without saving")
+            )
+            return
+        if self._interrupts == 1 and name == "SIGINT" and self._manager.children:
+            self._say("a second Ctrl-C kills")
+        self._request_stop(name)
+
+    def _request_stop(self, name: str) -> None:
+        whole_job = name == "SIGUSR1" or self._launch.indispensable
+        if self._drain is None or whole_job > self._drain.whole_job:
+            self._drain = m.Drain(name, whole_job)
+            self._report(self._drain)
+        if self._outcome.done() and self._client.coordinator is not None:
+            self._client.coordinator.close(None)
+        elif self._link is None:
+            self._leave_unless_reconnected()
+
+    def _leave_unless_reconnected(self) -> None:
+        if self._drain is None:
+            return
+        settings, text = self._launch.settings, f"stopped on request ({self._drain.signal})"
+        if not self._manager.children:
+            self._finish(m.Dismiss(ExitCode.STOPPED, text))
+            return
+        wait_s = min(settings.shutdown_timeout_s, 3 * settings.node_timeout_s)
+        self._say(f"{self._drain.signal} received: waiting up to {wait_s:g} s for a coordinator")
+
+        def give_up() -> None:
+            if self._link is None:
+                self._killed.set()
+                self._finish(m.Dismiss(ExitCode.STOPPED, f"{text}, cut off and with no checkpoint"))
+
+        self._loop.call_later(wait_s, give_up)
+
+    def _on_fork_server_death(self) -> None:
+        self._killed.set()
+        text = "the fork server has died, so all workers of this node are being killed"
+        self._finish(m.Dismiss(ExitCode.FAILED, text))
+
+    # The coordinator.
+
+    async def _stay_connected(self) -> None:
+        manager = self._manager
+        while True:
+            connection = await self._client.connect()
+            if isinstance(connection, NodeExit):
+                self._finish(m.Dismiss(connection.code, connection.text))
+                return
+            # Workers that are exiting must not be listed in the Join: the new coordinator would
+            # count their ranks as taken, and their exits as failures.
+            await manager.wait_until_gone(lambda child: child.dying)
+            lost: asyncio.Future[str] = self._loop.create_future()
+            self._join(connection)
+            connection.link.start(self._on_command, lost.set_result)
+            reason = await asyncio.shield(lost)
+            self._link = None
+            if self._outcome.done():
+                return
+            self._say(f"lost the coordinator: {reason}")
+            self._snapshots.forget_pending()
+            manager.on_coordinator_lost()
+            if self._validator is not None:
+                self._validator.cancel()
+            await manager.wait_until_gone(lambda child: child.released)
+            self._leave_unless_reconnected()
+
+    def _join(self, connection: Connection) -> None:
+        launch, election = self._launch, self._client.election
+        if self._paths is None or self._paths.storage is not election.journal.storage:
+            self._paths = RunPaths(election.journal.storage, self._id)
+            logger.set_log_folder(self._paths.logs)
+        self._discovery.write(DiscoveryRecord(self._paths.run_dir, election.sees_folder))
+        self._link = connection.link
+        self._report(
+            m.Join(
+                host=socket.gethostname(),
+                address=connection.address,
+                workers=launch.workers,
+                store_port=self._store_port(),
+                node_rank=launch.rendezvous.node_rank,
+                worker_ports=self._ports[1:],
+                via=connection.via,
+                sees_folder=election.sees_folder,
+                cannot_save=launch.cannot_save,
+                stands_by=launch.rendezvous.replaced,
+                declared=self._preload_plan.elastic or self._manager.elastic,
+                reporting=self._manager.reporting,
+                probed=launch.program.kind != "command" and launch.launcher.ranked,
+                survivors=[child.survivor for child in self._manager.children.values()],
+                held=self._snapshots.held(),
+                standing=self._failover_state,
+            )
+        )
+        if self._drain is not None:
+            self._report(self._drain)
+
+    def _store_port(self) -> int:
+        """Rank 0 of a plain script gets the very port that the user named, as under torchrun."""
+        rendezvous = self._launch.rendezvous
+        named = rendezvous.node_rank == 0 and not rendezvous.etcd and not self._launch.worker_ports
+        if (
+            rendezvous.endpoint
+            and rendezvous.lends_port
+            and named
+            and not self._preload_plan.elastic
+        ):
+            return rendezvous.endpoint.port
+        return self._ports[0]
+
+    def _report(self, message: m.NodeMessage) -> None:
+        if self._link is not None:
+            self._link.send(message)
+        elif isinstance(message, m.FromWorker) and isinstance(message.report, m.SnapshotStaged):
+            self._snapshots.drop(message.report.stamp)
+
+    def _on_command(self, command: m.AgentCommand) -> None:
+        manager, snapshots, paths = self._manager, self._snapshots, self._paths
+        assert paths is not None
+        match command:
+            case m.Spawn():
+                manager.spawn(command, paths)
+            case m.StopWorker() | m.DumpStack() | m.ToWorker():
+                self._command_child(command)
+            case m.FailoverState():
+                self._failover_state = command
+                manager.address = self._client.address = command.address
+            case m.KeepSnapshot():
+                snapshots.keep(command.stamp, {c.local_rank for c in manager.children.values()})
+            case m.DropSnapshot():
+                snapshots.drop(command.stamp)
+            case m.PinSnapshot() | m.UnpinSnapshot():
+                snapshots.pin(command.stamp, pinned=isinstance(command, m.PinSnapshot))
+            case m.WriteSnapshot():
+                self._reply_with(snapshots.write(command, paths.storage))
+            case Scan():
+                self._reply_with(self._scans.run(lambda: scanner.scan(command, paths.storage)))
+            case Validate():
+                assert self._validator is not None
+                self._reply_with(self._validator.run(command, paths))
+            case m.Say():
+                self._say(command.text)
+            case m.Dismiss():
+                self._finish(command)
+            case _:
+                assert_never(command)
+
+    def _command_child(self, command: m.StopWorker | m.DumpStack | m.ToWorker) -> None:
+        child = self._manager.children.get(command.worker)
+        if child is None or child.status.done():
+            return
+        if isinstance(command, m.StopWorker):
+            child.end(command.signal, command.grace_s)
+        elif isinstance(command, m.DumpStack):
+            self._start_task(self._manager.dump_stack(child, kill=command.kill))
+        else:
+            self._manager.send(child, command.order)
+
+    def _reply_with(self, work: Awaitable[m.NodeMessage]) -> None:
+        async def answer(link: Link | None) -> None:
+            message = await work
+            if link is self._link:  # A later coordinator did not send this command.
+                self._report(message)
+
+        self._start_task(answer(self._link))
+
+
+def _allow_many_connections() -> None:
+    """Raises our file limit. Call it after starting the fork server: workers keep the user's."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
