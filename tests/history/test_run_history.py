@@ -10,8 +10,8 @@ from outlast.protocol import records as r
 from support.logs import EPOCH, Log
 
 
-def failures(story):
-    return [incident for incident in story.incidents if incident.kind == "failure"]
+def failures(history):
+    return [incident for incident in history.incidents if incident.kind == "failure"]
 
 
 def test_the_loss_of_a_spare_is_not_charged_with_a_later_recovery(tmp_path):
@@ -22,15 +22,15 @@ def test_the_loss_of_a_spare_is_not_charged_with_a_later_recovery(tmp_path):
 
 def test_a_worker_that_fails_before_it_has_a_rank_is_placed_by_its_host(tmp_path):
     log = Log(tmp_path).launch("a", "b").add(r.NodeJoined("new", "c", 1)).fail(1, "c").fail(7, "c")
-    assert [failure.stay.host for failure in failures(log.story())] == ["c", "c"]
+    assert [failure.span.host for failure in failures(log.story())] == ["c", "c"]
 
 
 def test_a_coordinator_that_vanishes_is_a_lost_node(tmp_path):
     log = Log(tmp_path).launch("a", "b").train(3)
     log.add(r.RunStarted("id", 2, "b", "run", takeover=True), r.NodeJoined("1", "b", 1), after=20)
-    story = log.story()
-    assert [(stay.host, stay.lost) for stay in story.stays] == [("a", True), ("b", False)]
-    assert [(failure.stay.host, failure.step) for failure in failures(story)] == [("a", 3)]
+    history = log.story()
+    assert [(span.host, span.lost) for span in history.spans] == [("a", True), ("b", False)]
+    assert [(failure.span.host, failure.step) for failure in failures(history)] == [("a", 3)]
 
 
 def test_activities_tell_a_takeover_from_a_new_launch(tmp_path):
@@ -45,20 +45,20 @@ def test_activities_tell_a_takeover_from_a_new_launch(tmp_path):
 def test_a_hang_counts_as_recovery_from_where_the_steps_stopped(tmp_path):
     log = Log(tmp_path).launch("a").train(5)
     log.add(r.Sampled("recovery", 5, 60, 0, "", {}), after=60).sample("training", after=3)
-    story = log.story()
-    spells = [(time - EPOCH, activity) for time, activity in story.activities]
+    history = log.story()
+    spells = [(time - EPOCH, activity) for time, activity in history.activities]
     assert spells[2:] == [(8, "recovery"), (70, "training")]
-    assert story.goodput.parts["recovery"] == 70 - 8
+    assert history.goodput.parts["recovery"] == 70 - 8
 
 
 @pytest.mark.parametrize("rest", ['"event":"waiting","reason":""', '"event":"new","time":"noon"'])
 def test_a_log_of_a_newer_format_is_refused_each_time(tmp_path, rest):
-    story = Log(tmp_path).launch("a").story()
+    history = Log(tmp_path).launch("a").story()
     with (tmp_path / "events.jsonl").open("a") as file:
         file.write(f'{{"v":2,"time":1,{rest}}}\n')
     for _ in range(2):
         with pytest.raises(UsageError, match=r"events\.jsonl has format version 2.*Upgrade"):
-            story.refresh()
+            history.refresh()
 
 
 def test_status_imports_no_event_loop(tmp_path):

@@ -18,13 +18,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from outlast.agent.exporter import Exporter
 from outlast.cli import status_view
-from outlast.history import presence
+from outlast.history import missing_checkpoints
 from outlast.history.goodput import Goodput
 from outlast.history.status import describe
 from outlast.protocol import records as r
 from outlast.protocol.records import Activity, Sampled
 from outlast.storage.local import LocalStorage
-from outlast.timeline import picture
+from outlast.timeline import page_data
 from support.bucket import Bucket
 from support.logs import Log
 from support.runs import OUTLAST, ROOT, free_port, wait_until
@@ -358,8 +358,8 @@ def test_a_run_whose_saves_all_fail_does_not_look_healthy(lab):
     assert "1 no longer in the run folder: step-00000004" in shown(lab)
 
 
-def screen(story, state):
-    return [line.plain for line in status_view.lines(describe(story, state))]
+def screen(history, state):
+    return [line.plain for line in status_view.lines(describe(history, state))]
 
 
 def test_the_metrics_and_the_timeline_know_of_failed_saves_and_missing_checkpoints(tmp_path):
@@ -376,7 +376,7 @@ def test_the_metrics_and_the_timeline_know_of_failed_saves_and_missing_checkpoin
 
     names = "checkpoint_step", "checkpoints_usable", "checkpoints_missing", "failing_saves"
     assert gauges(*names) == [1, 1, 1, 1]
-    drawn = picture.describe(log.story().take_stock(), "running")
+    drawn = page_data.describe(log.story().take_stock(), "running")
     assert [each["fate"] for each in drawn["checkpoints"]] == ["kept", "damaged", "missing"]
     assert drawn["alarms"] == [
         "Saving fails: the last save failed at step 4: no room",
@@ -397,34 +397,34 @@ def test_checkpoints_are_found_wherever_they_may_lie(tmp_path, renames):
     storage = LocalStorage(str(tmp_path))
     storage.renames = renames
     names = ["../beside", "epoch.2", "step-00000007", "epoch", "../gone", "beside"]
-    assert presence.absent(storage, names) == {"epoch", "../gone", "beside"}
+    assert missing_checkpoints.find(storage, names) == {"epoch", "../gone", "beside"}
 
 
 def test_a_warning_that_is_given_once_is_not_crowded_out(tmp_path):
     log = Log(tmp_path).launch("a").add(r.Warned("the rate differs"), r.Warned("so does\nmore"))
-    story = log.add(*[r.StragglerFound(0, "a", 0.5)] * 500).end().story()
-    lines = screen(story, "finished")
+    history = log.add(*[r.StragglerFound(0, "a", 0.5)] * 500).end().story()
+    lines = screen(history, "finished")
     section = lines[lines.index("502 warnings") + 2 :][:4]
     assert [line[19:] for line in section[:2]] == ["the rate differs", "so does"]
     assert section[2] == "    more"
     assert "straggler" in section[3]
-    drawn = picture.describe(story, "finished")
+    drawn = page_data.describe(history, "finished")
     assert drawn["alarms"] == ["WARNING: the rate differs", "WARNING: so does"]
     assert "WARNING: the rate differs" in [each["text"] for each in drawn["incidents"]]
 
 
 def test_a_live_run_that_cannot_even_write_its_log_says_so(tmp_path, monkeypatch):
-    story = Log(tmp_path).launch("a").train(3).story()
+    history = Log(tmp_path).launch("a").train(3).story()
     for silent_s, told in ((1, False), (100, True)):
-        monkeypatch.setattr("time.time", lambda now=story.time + silent_s: now)
-        assert ("it has logged nothing" in screen(story, "running")[1]) == told
+        monkeypatch.setattr("time.time", lambda now=history.time + silent_s: now)
+        assert ("it has logged nothing" in screen(history, "running")[1]) == told
 
 
 def sampled(activity, step, stalled_s=0, saving_s=0):
     return Sampled(activity, step, stalled_s, saving_s, "", {}, stepped=True)
 
 
-def test_goodput_of_a_known_story():
+def test_goodput_of_a_known_history():
     goodput = Goodput()
     goodput.begin(0, takeover=False)
     for time, sample in [

@@ -215,7 +215,10 @@ def test_the_run_folder_follows_the_job_and_the_command_only(prepare, capfd):
     ],
 )
 def test_when_to_requeue(fields, stop, requeue):
-    assert scontrol.judge(scontrol.JobInfo.parse(record(**fields), "41"), stop, 0)[0] is requeue
+    assert (
+        scontrol.decide_requeue(scontrol.JobInfo.parse(record(**fields), "41"), stop, 0)[0]
+        is requeue
+    )
 
 
 def test_workers_that_do_not_save_by_the_limit_do_not_cost_the_requeue(lab, in_job):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from outlast.cli.main import main
 from outlast.protocol import records as r
-from outlast.timeline import curves, picture
+from outlast.timeline import curves, page_data
 from outlast.timeline.lanes import lanes_of
 from support.logs import Log
 
@@ -21,7 +21,7 @@ def log(tmp_path):
 
 
 def drawn(log):
-    return picture.describe(log.story(), "finished")
+    return page_data.describe(log.story(), "finished")
 
 
 def test_the_page_replaces_an_older_one_and_leaves_nothing_else(log, tmp_path, capfd):
@@ -79,7 +79,7 @@ def test_a_host_keeps_its_lane_and_nodes_that_share_one_get_their_own(log):
     log.add(r.NodeLeft("0", "n10", "drained", lost=False)).add(r.NodeJoined("back", "n10", 1))
     log.add(r.NodeJoined("early", "n2", 1)).add(r.NodeLeft("1", "n2", "silent", True), after=10)
     log.add(r.NodeLeft("3", "twin", "silent", lost=True)).add(r.NodeJoined("again", "twin", 1))
-    nodes = [[stay.node for stay in lane.stays] for lane in lanes_of(log.story().stays)]
+    nodes = [[span.node for span in lane.spans] for lane in lanes_of(log.story().spans)]
     assert nodes == [["1", "early"], ["0", "back"], ["2"], ["3", "again"]]
     data = drawn(log)
     assert [lane["name"] for lane in data["lanes"]] == ["n2", "n10", "twin #1", "twin #2"]
@@ -103,25 +103,25 @@ def test_every_number_is_a_metric_and_the_loss_comes_first(log):
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=400), st.integers(7, 100))
-def test_thinning_keeps_the_ends_the_extremes_and_what_is_not_finite(values, limit):
+def test_downsampling_keeps_the_ends_the_extremes_and_what_is_not_finite(values, limit):
     def features(some):
         finite = [value for value in some if math.isfinite(value)] or [0]
         return min(finite), max(finite), {str(v) for v in some if not math.isfinite(v)}
 
-    places = curves.thin(values, limit)
+    places = curves.downsample(values, limit)
     assert len(places) <= limit
     assert (places[0], places[-1]) == (0, len(values) - 1)
     assert features([values[place] for place in places]) == features(values)
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_one_spike(log):
-    story = log.launch("a").story()
+    history = log.launch("a").story()
     ordinary, spike = {"loss": 2.0}, {"loss": 9.0}
-    story.curve = [
-        (story.time + step, r.Progressed(step, spike if step == 65_432 else ordinary))
+    history.curve = [
+        (history.time + step, r.Progressed(step, spike if step == 65_432 else ordinary))
         for step in range(100_000)
     ]
-    ((series,), _) = curves.metrics(story)
+    ((series,), _) = curves.metrics(history)
     assert len(series["values"]) <= curves.MAIN_POINTS
     assert series["steps"][series["values"].index(9)] == 65_432
 

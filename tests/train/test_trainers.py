@@ -55,7 +55,7 @@ def test_the_result_has_the_latest_the_best_and_rank_zeros_value(notebook, capsy
 
 def test_a_return_value_that_went_with_its_ray_node_is_not_missed_silently(notebook, monkeypatch):
     shutil.copytree(ROOT / "tests/fixtures/reports-v1", notebook.run_dir)
-    survivor = AgentResult(Dismiss(ExitCode.FINISHED, ""), [], b"")
+    survivor = AgentResult(Dismiss(ExitCode.FINISHED, ""))
     monkeypatch.setattr(train.DataParallelTrainer, "_run", lambda *_: [survivor])
     with pytest.warns(UserWarning, match="rank 0's node was lost"):
         assert fit(notebook, len, engine="ray").checkpoint

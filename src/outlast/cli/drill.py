@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 _FAULTS = ("kill", "freeze", "stop", "crash", "damage", "shrink")
 FLAGS = [
-    Flag("--faults", flags.listed(flags.one_of(*_FAULTS)), ", ".join(_FAULTS), metavar="NAME,..."),
-    Flag("--steps", flags.whole(1), "end each run after this step or report", metavar="N"),
-    Flag("--seed", flags.whole(0), "chooses the steps and ranks to strike", "0", "N"),
+    Flag("--faults", flags.list_of(flags.one_of(*_FAULTS)), ", ".join(_FAULTS), metavar="NAME,..."),
+    Flag("--steps", flags.integer(1), "end each run after this step or report", metavar="N"),
+    Flag("--seed", flags.integer(0), "chooses the step and the rank of each fault", "0", "N"),
     Flag("--scratch", flags.name, "work in here, and keep the runs to look at", metavar="DIR"),
     Flag("--json", None, "print the results as one JSON object"),
 ]
-# What belongs to the real run, or to its other nodes.
+# These flags belong to the user's real run or to its other nodes, so a drill drops them.
 _DROPPED = (
     "--run-dir", "--reopen", "--log-dir", "--metrics-port", "--validate", "--keep", "--score",
     "--nnodes", "--node-rank", "--rdzv-", "--master-", "--local-addr", "--min-workers",
@@ -46,50 +46,53 @@ def main(argv: list[str]) -> int:
         print("Exit codes: 0 all hold, 1 one does not, 2 bad usage.\n")
         print(*command_line.describe(FLAGS), sep="\n")
         return 0
-    given = command_line.values([f for table in tables for f in table], found, variables_win=False)
+    values = command_line.values([f for table in tables for f in table], found, variables_win=False)
     if not command:
         raise UsageError("no script is named: outlast drill [flags] [run flags] SCRIPT [args]")
-    subject = _subject(given, found, command)
+    job = _drill_command(values, found, command)
 
     from outlast.drill.runner import DrillRunner
     from outlast.system import processes
 
     processes.adopt_orphans()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # To tidy up.
-    say = _sayer(2 if given["json"] else 1)
+    # Exit through ``finally``.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    say = _printer(2 if values["json"] else 1)
     with contextlib.ExitStack() as stack:
-        scratch = _scratch(stack, given["scratch"])
-        say(f"Running {command[0]} undisturbed, on {count(subject.workers, 'worker')}", "dim")
-        options = {"steps": given["steps"], "seed": given["seed"], "keep": bool(given["scratch"])}
-        rehearsal = DrillRunner(
-            subject, scratch, say=lambda words: _sayer(2)(words, "dim"), **options
-        )
-        for name in given["faults"] or ():
-            if reason := rehearsal.why_not(name):
+        scratch = _scratch(stack, values["scratch"])
+        say(f"Running {command[0]} undisturbed, on {count(job.workers, 'worker')}", "dim")
+        options = {
+            "steps": values["steps"],
+            "seed": values["seed"],
+            "keep": bool(values["scratch"]),
+        }
+        runner = DrillRunner(job, scratch, say=lambda words: _printer(2)(words, "dim"), **options)
+        for name in values["faults"] or ():
+            if reason := runner.skip_reason(name):
                 raise UsageError(f"--faults {name}: {reason}")
-        say(_calm_line(rehearsal), "")
+        say(_baseline_line(runner), "")
         say(f"\n{'fault':8}{'strikes':24}{'recovery':>9}{'redone':>8}  verdict", "bold")
-        outcomes = []
-        for name in dict.fromkeys(given["faults"] or _FAULTS):
-            outcomes.append(outcome := rehearsal.try_fault(name))
+        results = []
+        for name in dict.fromkeys(values["faults"] or _FAULTS):
+            results.append(result := runner.try_fault(name))
             say(
-                _row(outcome),
-                "dim" if outcome.verdict == "skipped" else "" if outcome.holds else "red",
+                _row(result),
+                "dim" if result.verdict == "skipped" else "" if result.holds else "red",
             )
-    say("\n" + _conclusion(rehearsal, outcomes, scratch if given["scratch"] else None), "")
-    if given["json"]:
-        document = _as_json(rehearsal, outcomes, given["seed"])
+    say("\n" + _conclusion(runner, results, scratch if values["scratch"] else None), "")
+    if values["json"]:
+        document = _as_json(runner, results, values["seed"])
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-    return 0 if all(outcome.holds for outcome in outcomes) else 1
+    return 0 if all(result.holds for result in results) else 1
 
 
-def _subject(
-    given: dict[str, Any], found: list[tuple[Flag, str]], command: list[str]
+def _drill_command(
+    values: dict[str, Any], found: list[tuple[Flag, str]], command: list[str]
 ) -> "DrillCommand":
     from outlast.drill.command import DrillCommand
     from outlast.platforms.launch_builder import build_launch
 
-    if given["launcher"] != "torchrun":
+    if values["launcher"] != "torchrun":
         raise UsageError("a drill takes torchrun's flags, and no --launcher")
     kept = {
         f.name: text if f.parse else None for f, text in found if not f.name.startswith(_DROPPED)
@@ -97,14 +100,16 @@ def _subject(
     kept |= {"--standalone": None, "--log-dir": os.devnull}
     words = [name if text is None else f"{name}={text}" for name, text in kept.items()]
     launch = build_launch([*words, "--", *command])
-    least, most = given["nnodes"]
-    shrinks = launch.workers > 1 and (
-        least < most or (given["min_workers"] or sys.maxsize) < launch.workers * most
+    min_nodes, max_nodes = values["nnodes"]
+    can_shrink = launch.workers > 1 and (
+        min_nodes < max_nodes or (values["min_workers"] or sys.maxsize) < launch.workers * max_nodes
     )
-    probed = launch.program.kind != "command" and launch.launcher.ranked
-    subject = DrillCommand(kept, command, launch.workers, shrinks, probed, given["checkpoint_dir"])
-    subject.check()
-    return subject
+    detects_hangs = launch.program.kind != "command" and launch.launcher.ranked
+    job = DrillCommand(
+        kept, command, launch.workers, can_shrink, detects_hangs, values["checkpoint_dir"]
+    )
+    job.check()
+    return job
 
 
 def _scratch(stack: contextlib.ExitStack, parent: str | None) -> str:
@@ -116,68 +121,71 @@ def _scratch(stack: contextlib.ExitStack, parent: str | None) -> str:
     return tempfile.mkdtemp(prefix="drill-", dir=os.path.abspath(parent))
 
 
-def _sayer(fd: int) -> Callable[[str, str], None]:
+def _printer(fd: int) -> Callable[[str, str], None]:
     from outlast.cli import text
 
     return lambda words, style: text.show((text.text(w, style) for w in words.split("\n")), fd)
 
 
-def _calm_line(rehearsal: "DrillRunner") -> str:
-    calm = rehearsal.calm
-    what = "reports" if calm.kind == "report" else "steps"
-    line = f"{calm.steps[-1]} {what} of {calm.step_s:.3g} s, after {calm.start_s:.1f} s to start"
-    return line + (f"; loss {calm.losses[0]:.3g} -> {calm.losses[-1]:.3g}" if calm.losses else "")
+def _baseline_line(runner: "DrillRunner") -> str:
+    baseline = runner.baseline
+    what = "reports" if baseline.kind == "report" else "steps"
+    line = f"{baseline.steps[-1]} {what} of {baseline.step_s:.3g} s"
+    line += f", after {baseline.start_s:.1f} s to start"
+    return line + (
+        f"; loss {baseline.losses[0]:.3g} -> {baseline.losses[-1]:.3g}" if baseline.losses else ""
+    )
 
 
-def _row(outcome: "FaultResult") -> str:
-    where = "" if outcome.at_step is None else f"after step {outcome.at_step}"
-    where = where if outcome.rank is None else f"rank {outcome.rank} {where}"
-    recovery = "" if outcome.recovery_s is None else f"{outcome.recovery_s:.2f} s"
-    redone = "" if outcome.steps_redone is None else outcome.steps_redone
-    verdict = outcome.verdict if outcome.holds else outcome.verdict.upper()
-    if outcome.reason is not None:
-        verdict += f": {outcome.reason}"
-    elif outcome.verdict == "diverged":
-        verdict += f" at step {outcome.first_step}: {_listed(outcome.fields)}"
-    elif outcome.distance:
-        verdict += f" (off by up to {outcome.distance:.1e})"
-    return f"{outcome.fault:8}{where:24}{recovery:>9}{redone:>8}  {verdict}"
+def _row(result: "FaultResult") -> str:
+    where = "" if result.at_step is None else f"after step {result.at_step}"
+    where = where if result.rank is None else f"rank {result.rank} {where}"
+    recovery = "" if result.recovery_s is None else f"{result.recovery_s:.2f} s"
+    redone = "" if result.steps_redone is None else result.steps_redone
+    verdict = result.verdict if result.holds else result.verdict.upper()
+    if result.reason is not None:
+        verdict += f": {result.reason}"
+    elif result.verdict == "diverged":
+        verdict += f" at step {result.first_step}: {_first_few(result.fields)}"
+    elif result.distance:
+        verdict += f" (off by up to {result.distance:.1e})"
+    return f"{result.fault:8}{where:24}{recovery:>9}{redone:>8}  {verdict}"
 
 
-def _conclusion(rehearsal: "DrillRunner", outcomes: list["FaultResult"], kept: str | None) -> str:
-    lines, noise = [], rehearsal.noise.finding if rehearsal.noise else None
+def _conclusion(runner: "DrillRunner", results: list["FaultResult"], kept: str | None) -> str:
+    lines, noise = [], runner.noise.comparison if runner.noise else None
     if noise is not None and noise.step is not None:
         lines.append(
             f"The script is not deterministic: two undisturbed runs differ from step {noise.step}"
-            f" on, in {_listed(noise.fields)}, by up to {noise.distance:.1e}. A wrong resume shows"
-            " only if it is larger; seed the script for a sharper drill."
+            f" on, in {_first_few(noise.fields)}, by up to {noise.distance:.1e}. A wrong resume"
+            " shows only if it is larger; seed the script for a sharper drill."
         )
-    broken = [outcome for outcome in outcomes if not outcome.holds]
-    if any(outcome.verdict == "diverged" for outcome in broken):
-        place = "the State" if rehearsal.calm.kind == "state" else "what it saves and loads"
+    broken = [result for result in results if not result.holds]
+    if any(result.verdict == "diverged" for result in broken):
+        place = "the State" if runner.baseline.kind == "state" else "what it saves and loads"
         lines.append(
             f"The script resumes wrongly. Something that a step depends on is not in {place}: look"
             " at the optimizer, the schedule, the position in the data, and random generators."
         )
-    tried = sum(outcome.verdict != "skipped" for outcome in outcomes)
+    tried = sum(result.verdict != "skipped" for result in results)
     lines.append(f"{tried - len(broken)} of {tried} faults hold.")
     return "\n".join(lines + [f"The runs are in {kept}"] * bool(kept))
 
 
-def _as_json(rehearsal: "DrillRunner", outcomes: list["FaultResult"], seed: int) -> dict[str, Any]:
-    calm, noise = rehearsal.calm, rehearsal.noise.finding if rehearsal.noise else None
-    identical = any(outcome.verdict == "bit-identical" for outcome in outcomes) or None
+def _as_json(runner: "DrillRunner", results: list["FaultResult"], seed: int) -> dict[str, Any]:
+    baseline, noise = runner.baseline, runner.noise.comparison if runner.noise else None
+    identical = any(result.verdict == "bit-identical" for result in results) or None
     return {
         "version": 1,
-        "holds": all(outcome.holds for outcome in outcomes),
-        "kind": calm.kind,
+        "holds": all(result.holds for result in results),
+        "kind": baseline.kind,
         "seed": seed,
-        "steps": calm.steps[-1],
-        "step_s": calm.step_s,
+        "steps": baseline.steps[-1],
+        "step_s": baseline.step_s,
         "deterministic": identical if noise is None else noise.step is None,
-        "faults": [dataclasses.asdict(outcome) for outcome in outcomes],
+        "faults": [dataclasses.asdict(result) for result in results],
     }
 
 
-def _listed(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -21,7 +21,8 @@ _COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
-    if command == "run" and os.getpid() == 1:  # For PID 1, a signal with no handler is dropped.
+    # As PID 1 of a container, a process ignores every signal that it has no handler for.
+    if command == "run" and os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(75))
     _fill_standard_streams()
     if command == "--version":
@@ -47,7 +48,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fill_standard_streams() -> None:
-    """If one is closed, a socket would get its number, and workers' output with it."""
+    """Opens /dev/null for each standard stream that is closed.
+
+    Otherwise a socket could get that descriptor, and workers' output would be written into it.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

@@ -1,4 +1,4 @@
-"""``outlast status`` for people, from what ``--json`` gives."""
+"""Formats the data of ``outlast status --json`` as lines for a terminal."""
 
 import time
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from outlast.core.telemetry.metrics import scalars
 from outlast.core.telemetry.narration import duration, failing, size
 from outlast.history.goodput import PARTS
 
-_SHOWN = 8
-_BAR = 30
-_STATES = {"running": "green", "finished": "green", "stopped": "yellow"}
+_MAX_ROWS = 8
+_BAR_WIDTH = 30
+_STATE_COLOURS = {"running": "green", "finished": "green", "stopped": "yellow"}
 _ACTIVITIES = {
     "startup": "starting",
     "recovery": "recovering",
@@ -40,7 +40,7 @@ def _summary(status: dict[str, Any]) -> Iterator[Text]:
         "crashed": f": its last sign of life was {age} ago, while {activity}",
     }.get(state, f" {age} ago")
     unsaved = status["failing_saves"]
-    colour = "red" if unsaved or status["log_overdue"] else _STATES.get(state, "red")
+    colour = "red" if unsaved or status["log_overdue"] else _STATE_COLOURS.get(state, "red")
     title = text(f"{status['run_dir']}: ", "bold") + text(state, f"bold {colour}") + text(tail)
     yield title + text("; saving fails" if unsaved else "", "bold red")
     if unsaved:
@@ -72,8 +72,8 @@ def _nodes(status: dict[str, Any]) -> Iterator[Text]:
         return
     yield text(f"{count(status['workers'], 'worker')} on {count(len(working), 'node')}", "bold")
     working.sort(key=lambda node: min(node["ranks"]))
-    rows = [[text(n["host"]), text(name_ranks(n["ranks"]))] for n in working[:_SHOWN]]
-    for node in others[-_SHOWN:]:
+    rows = [[text(n["host"]), text(name_ranks(n["ranks"]))] for n in working[:_MAX_ROWS]]
+    for node in others[-_MAX_ROWS:]:
         why = f"{node['state']}: {node['reason']}" if node["reason"] else node["state"]
         rows.append([text(node["host"]), text(why, "red" if node["state"] == "lost" else "dim")])
     yield from table(rows)
@@ -84,7 +84,7 @@ def _nodes(status: dict[str, Any]) -> Iterator[Text]:
 
 
 def _failures(status: dict[str, Any]) -> Iterator[Text]:
-    shown = status["failures"][-_SHOWN:]
+    shown = status["failures"][-_MAX_ROWS:]
     if not shown:
         return
     yield text(count(status["failure_count"], "failure"), "bold")
@@ -100,12 +100,12 @@ def _failures(status: dict[str, Any]) -> Iterator[Text]:
 
 
 def _warnings(status: dict[str, Any]) -> Iterator[Text]:
-    """The latest of each kind. What a run says only once is a kind of its own."""
+    """The latest warning of each kind. Each distinct ``warned`` text counts as a kind."""
     latest = {
         (each["event"], each["text"] if each["event"] == "warned" else ""): each
         for each in status["warnings"]
     }
-    shown = sorted(latest.values(), key=lambda each: each["time"])[-2 * _SHOWN :]
+    shown = sorted(latest.values(), key=lambda each: each["time"])[-2 * _MAX_ROWS :]
     if not shown:
         return
     yield text(count(status["warning_count"], "warning"), "bold")
@@ -113,7 +113,7 @@ def _warnings(status: dict[str, Any]) -> Iterator[Text]:
     for each in shown:
         yield text(f"  {_clock(each['time'])}  ", "dim") + text(each["text"], "yellow")
         if each["event"] == "warned":
-            yield from (text(f"    {line}") for line in each["detail"].splitlines()[:_SHOWN])
+            yield from (text(f"    {line}") for line in each["detail"].splitlines()[:_MAX_ROWS])
 
 
 def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
@@ -122,11 +122,11 @@ def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
         return
     yield text(count(len(kept), "checkpoint"), "bold" if kept else "bold red")
     if missing:
-        names = ", ".join(missing[-_SHOWN:]) + ", ..." * (len(missing) > _SHOWN)
+        names = ", ".join(missing[-_MAX_ROWS:]) + ", ..." * (len(missing) > _MAX_ROWS)
         yield text(f"  {len(missing):,} no longer in the run folder: {names}", "red")
-    yield from _more(len(kept) - _SHOWN)
+    yield from _more(len(kept) - _MAX_ROWS)
     rows = []
-    for each in kept[-_SHOWN:]:
+    for each in kept[-_MAX_ROWS:]:
         note = "damaged" if each["damaged"] else each["status"].lower().replace("_", " ")
         note += "" if each["finite"] else ", not finite"
         bad = each["problem"] or not each["finite"]
@@ -148,7 +148,9 @@ def _goodput(status: dict[str, Any]) -> Iterator[Text]:
     rows = []
     for part, name in PARTS.items():
         seconds = goodput["parts_s"][part]
-        bar = text("#" * round(_BAR * seconds / wall_s), "green" if part == "useful" else "yellow")
+        bar = text(
+            "#" * round(_BAR_WIDTH * seconds / wall_s), "green" if part == "useful" else "yellow"
+        )
         rows.append([text(name), text(duration(seconds)), text(f"{seconds / wall_s:.1%}"), bar])
     yield from table(rows, right=[1, 2])
     if goodput["not_running_s"] >= 1:
@@ -156,10 +158,10 @@ def _goodput(status: dict[str, Any]) -> Iterator[Text]:
 
 
 def _stacks(status: dict[str, Any]) -> Iterator[Text]:
-    alike: dict[str, list[dict[str, Any]]] = {}
+    ranks_by_stack: dict[str, list[dict[str, Any]]] = {}
     for stack in status.get("stacks") or []:
-        alike.setdefault(stack["stack"], []).append(stack)
-    for stack, ranks in alike.items():
+        ranks_by_stack.setdefault(stack["stack"], []).append(stack)
+    for stack, ranks in ranks_by_stack.items():
         hosts = {each["host"] for each in ranks}
         where = f" on {hosts.pop()}" if len(hosts) == 1 else ""
         yield text(name_ranks(each["rank"] for each in ranks) + where, "bold")

@@ -48,18 +48,18 @@ def main(argv: list[str]) -> int:
     from outlast.stopping import api
 
     def verify_with_bar(examine: Callable[["Progress | None"], "Verification"]) -> "Verification":
-        order.say("it has exited; verifying the checkpoint")
+        options.say("it has exited; verifying the checkpoint")
         logger.drain()
         with verify.progress_bar() as progress:
             return examine(progress)
 
-    order = dataclasses.replace(
-        api.make_order(**vars(args)),
-        say=logger.say,  # A console that is blocked must not keep the job from being stopped.
+    options = dataclasses.replace(
+        api.parse_options(**vars(args)),
+        say=logger.say,  # This never blocks, so a stuck console cannot delay the stop.
         verify=verify_with_bar,
     )
-    result = api.carry_out(
-        order, run_dir=args.run_dir, pid=args.pid, container=args.container, state=args.state_file
+    result = api.stop_job(
+        options, run_dir=args.run_dir, pid=args.pid, container=args.container, state=args.state_file
     )
     logger.drain()
     verdict = result.verification

@@ -1,4 +1,4 @@
-"""Lines for people: coloured on a terminal, and plain anywhere else."""
+"""Text output: coloured on a terminal, and plain anywhere else."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,12 +10,12 @@ from outlast.agent.logs import console
 
 
 def text(words: object, style: str = "") -> Text:
-    """What comes from a run stays text, on one line."""
+    """Escapes control characters and line breaks, because the words may come from a run."""
     return Text(console.plain(str(words)).replace("\n", "\\n"), style=style)
 
 
 def terminal(fd: int = 1) -> Console:
-    """rich would keep bold and dim under ``NO_COLOR``, and colour a pipe under ``FORCE_COLOR``."""
+    """By default, rich keeps bold under ``NO_COLOR`` and colours a pipe under ``FORCE_COLOR``."""
     coloured = os.isatty(fd) and not os.environ.get("NO_COLOR")
     return Console(color_system="auto" if coloured else None, force_terminal=os.isatty(fd))
 
@@ -28,7 +28,7 @@ def show(lines: Iterable[Text], fd: int = 1) -> None:
 
 
 def table(rows: Sequence[Sequence[Text]], right: Iterable[int] = ()) -> Iterator[Text]:
-    """Indented, with the columns aligned. Those in ``right`` are numbers."""
+    """Yields indented lines with aligned columns. The columns in ``right`` are right-aligned."""
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
         line = Text()

@@ -27,12 +27,12 @@ def main(argv: list[str]) -> int:
     from outlast.timeline.document import render
 
     _check_output(args.output)
-    story = RunHistory(open_storage(args.run_dir))
+    history = RunHistory(open_storage(args.run_dir))
     try:
-        state = state_of(story, RunObserver(story.storage))
+        state = state_of(history, RunObserver(history.storage))
     except OSError as error:
         raise CheckpointError(f"cannot read {describe(error)}") from None
-    page = render(story, state)
+    page = render(history, state)
     with replacing(args.output) as file:
         file.write(page)
     console.write(1, console.line(f"wrote {args.output} ({size(len(page))})"))
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
 
 
 def _check_output(path: str) -> None:
-    """It may lie in a run's folder, but not among the files of that run or of any other."""
+    """The page may be in a run's folder, but not inside a checkpoint or a run's own subfolder."""
     from outlast.checkpoints.layout import OWN_NAMES
     from outlast.checkpoints.manifest import MANIFEST
     from outlast.protocol.records import EVENTS

@@ -70,19 +70,21 @@ def describe(result: Verification) -> Iterator[str]:
         yield from (f"NOT A CHECKPOINT: {problem}" for problem in result.problems)
         return
     verdicts = result.checkpoints or (result,)
-    told = {problem for each in verdicts for problem in each.problems}
+    shown_problems = {problem for each in verdicts for problem in each.problems}
     for each in verdicts:
         yield f"{'GOOD' if each.good else 'BAD'}: {each.path} ({_summary(each)})"
         yield from (f"  problem: {problem}" for problem in each.problems)
-    yield from (f"BAD: {problem}" for problem in result.problems if problem not in told)
+    yield from (f"BAD: {problem}" for problem in result.problems if problem not in shown_problems)
     yield from (f"  warning: {text}" for text in result.warnings)
     if result.good:
         yield from (f"  checked: {text}" for text in result.checks)
     yield from (f"  not checked: {text}" for text in result.not_checked)
-    beside = not any(problem.file.startswith(result.path) for problem in result.problems)
+    problems_are_elsewhere = not any(
+        problem.file.startswith(result.path) for problem in result.problems
+    )
     if not result.good and result.newest_good is None:
         yield "no good checkpoint was found to go back to"
-    elif not result.good and (beside or result.newest_good != result.path):
+    elif not result.good and (problems_are_elsewhere or result.newest_good != result.path):
         yield f"the newest good checkpoint is {result.newest_good}"
 
 

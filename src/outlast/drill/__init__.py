@@ -1,1 +1,1 @@
-"""``outlast drill``: a job undisturbed and under faults, compared. Start at ``rehearsal``."""
+"""``outlast drill``: compares runs with injected faults to a baseline. Start at ``runner``."""

@@ -1,4 +1,4 @@
-"""The user's command, and how it is turned to a scratch folder."""
+"""The user's command, and how it is redirected to save into a scratch folder."""
 
 import os
 from dataclasses import dataclass
@@ -9,20 +9,21 @@ from outlast.storage.base import is_url, lies_in
 
 @dataclass(frozen=True)
 class DrillCommand:
-    flags: dict[str, str | None]  # Of outlast run, by name. A switch has None.
+    flags: dict[str, str | None]  # Those of ``outlast run``. A switch has None.
     command: list[str]
     workers: int
-    shrinks: bool
-    probed: bool  # A hang in it can be seen.
+    can_shrink: bool
+    detects_hangs: bool  # It is Python and has ranks, so heartbeats show a hang.
     checkpoint_dir: str | None
 
     def check(self) -> None:
+        """Raises ``UsageError`` if a drill could touch the user's real checkpoints."""
         folder = self.checkpoint_dir
         if folder is None:
             return
         if not is_url(folder) and lies_in(os.getcwd(), os.path.realpath(folder)):
             raise UsageError(f"the script would save into the real {folder}, where you are working")
-        if self._is_named(folder):
+        if self._is_an_argument(folder):
             return
         how = "Pass that folder to the script as an argument, and the drill will replace it."
         if is_url(folder) or not lies_in(folder, os.getcwd()):
@@ -30,30 +31,31 @@ class DrillCommand:
         if os.path.isdir(folder) and os.listdir(folder):
             raise UsageError(f"the script might save into {folder}, which is in use. {how}")
 
-    def staged(self, scratch: str) -> tuple[list[str], str | None, str]:
-        """The command, its checkpoint folder and its working folder, for one run."""
+    def redirect_to(self, scratch: str) -> tuple[list[str], str | None, str]:
+        """Returns the command, the checkpoint folder and the working folder for one trial."""
         folder, here = self.checkpoint_dir, os.getcwd()
         if folder is None:
             return self.command, None, here
-        if self._is_named(folder):
+        if self._is_an_argument(folder):
             target = f"{scratch}/checkpoints"
-            return self._redirected(folder, target), target, here
-        # The script knows the folder by itself, so it gets a likeness of the working folder.
-        real, likeness = here, f"{scratch}/work"
+            return self._replace_folder(folder, target), target, here
+        # No argument names the folder, so the script has its relative path built in. Run it in a
+        # mirror of the working folder, where everything but that path links to the real thing.
+        real, mirror = here, f"{scratch}/work"
         for name in os.path.relpath(folder, here).split("/"):
-            os.makedirs(likeness, exist_ok=True)
+            os.makedirs(mirror, exist_ok=True)
             for other in set(os.listdir(real) if os.path.isdir(real) else []) - {name}:
-                os.symlink(f"{real}/{other}", f"{likeness}/{other}")
-            real, likeness = f"{real}/{name}", f"{likeness}/{name}"
+                os.symlink(f"{real}/{other}", f"{mirror}/{other}")
+            real, mirror = f"{real}/{name}", f"{mirror}/{name}"
         if os.path.isdir(folder):
-            os.mkdir(likeness)
-        return self._redirected(folder, likeness), likeness, f"{scratch}/work"
+            os.mkdir(mirror)
+        return self._replace_folder(folder, mirror), mirror, f"{scratch}/work"
 
-    def _is_named(self, folder: str) -> bool:
-        """A file in it, such as a config, says nothing about where the script saves."""
-        return any(argument.endswith("\0") for argument in self._redirected(folder, "\0"))
+    def _is_an_argument(self, folder: str) -> bool:
+        """Whether an argument is that very folder. One that is a file in it does not count."""
+        return any(argument.endswith("\0") for argument in self._replace_folder(folder, "\0"))
 
-    def _redirected(self, folder: str, target: str) -> list[str]:
+    def _replace_folder(self, folder: str, target: str) -> list[str]:
         def redirect(argument: str) -> str:
             key, equals, value = argument.partition("=")
             prefix, value = (key + equals, value) if equals else ("", argument)

@@ -1,4 +1,4 @@
-"""Whether a disturbed run came out as the undisturbed one did. ``docs/drill.md`` has the rules."""
+"""Compares a run that had a fault with the baseline. ``docs/drill.md`` has the rules."""
 
 import itertools
 import math
@@ -8,28 +8,31 @@ from typing import Literal
 from outlast.drill.hooks.fingerprints import Fingerprint
 from outlast.drill.points import Point
 
-OF_MOVEMENT = 0.02
-OF_SIZE = 1e-6
-OF_NUMBER = 1e-3
-TIMES_NOISE = 4
-WINDOW = 20  # Rounding errors grow without bound, and a wrong resume shows at once.
+# Tensors may differ by the largest of these three.
+UPDATE_TOLERANCE = 0.02  # Of the baseline's change since before the fault.
+NORM_TOLERANCE = 1e-6  # Of their norm.
+NOISE_FACTOR = 4  # Times the distance between two runs with no fault.
+NUMBER_TOLERANCE = 1e-3  # Relative, for plain numbers.
+# Tensors are compared for only this many steps. Rounding errors grow without bound, whereas a wrong
+# resume shows at once.
+WINDOW_STEPS = 20
 
 Pair = tuple[Point, Point]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Comparison:
     verdict: Literal["bit-identical", "within tolerance", "diverged"]
     step: int | None = None  # The first that differs, or that diverges.
     fields: list[str] = field(default_factory=list)
-    distance: float | None = None  # The largest, over the size of its field.
+    distance: float | None = None  # The largest, relative to its field's norm.
 
 
 class Noise:
-    """How two undisturbed runs differ."""
+    """How two runs with no fault differ, because the script is not deterministic."""
 
     def __init__(self, pairs: list[Pair]) -> None:
-        self.finding = _first_difference(pairs)
+        self.comparison = _first_difference(pairs)
         self.inexact: set[str] = set()
         self.numbers: set[tuple[str, int]] = set()
         self._distances: dict[str, list[tuple[int, float]]] = {}
@@ -39,65 +42,83 @@ class Noise:
                 if a.exact != b.exact or len(a.numbers) != len(b.numbers):
                     self.inexact.add(name)
                 both = enumerate(zip(a.numbers, b.numbers, strict=False))
-                erratic = (i for i, (x, y) in both if not _close(x, y, OF_NUMBER / TIMES_NOISE))
+                erratic = (
+                    i for i, (x, y) in both if not _close(x, y, NUMBER_TOLERANCE / NOISE_FACTOR)
+                )
                 self.numbers.update((name, index) for index in erratic)
                 self._distances.setdefault(name, []).append((one.step, _distance(a, b)))
 
     def distance(self, name: str, step: int) -> float:
-        """The largest until well after that step."""
+        """A field's largest distance, from the start until well after ``step``."""
         known = self._distances.get(name, [])
-        return max((distance for at, distance in known if at <= 2 * step + WINDOW), default=0.0)
+        return max(
+            (distance for at, distance in known if at <= 2 * step + WINDOW_STEPS), default=0.0
+        )
 
 
-def pair(reference: list[Point], run: list[Point], *, whole: bool) -> list[Pair]:
-    """A stop may add a checkpoint, and so shift the later ones' numbers."""
+def pair(reference: list[Point], run: list[Point], *, complete: bool) -> list[Pair]:
+    """Matches the points of two runs. ``complete`` says that both ran to their end.
+
+    Checkpoints are matched by content or by name first, because a stop may add one and so shift the
+    numbers of the later ones.
+    """
     by_step = {point.step: point for point in run}
     if not reference or not reference[0].name:
         return [(point, by_step[point.step]) for point in reference if point.step in by_step]
-    alike = {point.identity: point for point in run}
+    by_digests = {point.digests: point for point in run}
     by_name = {point.name: point for point in run}
     shifted = len(run) != len(reference) and not any(p.name in by_name for p in reference)
     pairs = []
     for point in reference:
-        other = alike.get(point.identity) or by_name.get(point.name)
-        if point is reference[-1] and whole:
+        other = by_digests.get(point.digests) or by_name.get(point.name)
+        if point is reference[-1] and complete:
             other = run[-1] if run else None
-        elif other is None and not (shifted and whole):
+        elif other is None and not (shifted and complete):
             other = by_step.get(point.step)
         pairs += [(point, other)] if other else []
     return pairs
 
 
-def compare(pairs: list[Pair], since: int, noise: Noise) -> Finding:
-    """``since`` is the first step that the fault can have touched."""
+def compare(pairs: list[Pair], since: int, noise: Noise) -> Comparison:
+    """``since`` is the first step that the fault can have affected."""
     first = _first_difference(pairs)
     if first.step is None:
         return first
     onset = next((i for i, (p, _) in enumerate(pairs) if p.step >= max(first.step, since)), 0)
     before = pairs[onset - 1][0].fields if onset else {}
-    for index, (ours, theirs) in itertools.islice(enumerate(pairs), onset, None):
+    for index, (baseline, faulted) in itertools.islice(enumerate(pairs), onset, None):
         beyond = [
             name
-            for name in _differing(ours, theirs)
-            if not _plain_parts_agree(name, ours.fields[name], theirs.fields[name], noise)
-            or (index < onset + WINDOW and not _near(name, ours, theirs, before.get(name), noise))
+            for name in _differing(baseline, faulted)
+            if not _plain_parts_agree(name, baseline.fields[name], faulted.fields[name], noise)
+            or (
+                index < onset + WINDOW_STEPS
+                and not _tensors_agree(name, baseline, faulted, before.get(name), noise)
+            )
         ]
         if beyond:
-            return Finding("diverged", ours.step, _named(beyond), _largest(ours, theirs, beyond))
+            return Comparison(
+                "diverged",
+                baseline.step,
+                _without_repeats(beyond),
+                _relative_distance(baseline, faulted, beyond),
+            )
     return first
 
 
-def _first_difference(pairs: list[Pair]) -> Finding:
-    for ours, theirs in pairs:
-        if names := _differing(ours, theirs):
-            distance = max(_largest(a, b, _differing(a, b)) for a, b in pairs)
-            return Finding("within tolerance", ours.step, _named(names), distance)
-    return Finding("bit-identical")
+def _first_difference(pairs: list[Pair]) -> Comparison:
+    for baseline, faulted in pairs:
+        if names := _differing(baseline, faulted):
+            distance = max(_relative_distance(a, b, _differing(a, b)) for a, b in pairs)
+            return Comparison("within tolerance", baseline.step, _without_repeats(names), distance)
+    return Comparison("bit-identical")
 
 
-def _differing(ours: Point, theirs: Point) -> list[str]:
-    common = (name for name in ours.fields if name in ours.deciding and name in theirs.fields)
-    return [name for name in common if ours.fields[name].digest != theirs.fields[name].digest]
+def _differing(baseline: Point, faulted: Point) -> list[str]:
+    common = (
+        name for name in baseline.fields if name in baseline.compared and name in faulted.fields
+    )
+    return [name for name in common if baseline.fields[name].digest != faulted.fields[name].digest]
 
 
 def _plain_parts_agree(name: str, a: Fingerprint, b: Fingerprint, noise: Noise) -> bool:
@@ -106,20 +127,22 @@ def _plain_parts_agree(name: str, a: Fingerprint, b: Fingerprint, noise: Noise) 
     if a.exact != b.exact or len(a.numbers) != len(b.numbers):
         return False
     return all(
-        (name, index) in noise.numbers or _close(x, y, OF_NUMBER)
+        (name, index) in noise.numbers or _close(x, y, NUMBER_TOLERANCE)
         for index, (x, y) in enumerate(zip(a.numbers, b.numbers, strict=True))
     )
 
 
-def _close(x: float, y: float, share: float) -> bool:
-    return repr(x) == repr(y) or math.isclose(x, y, rel_tol=share)
+def _close(x: float, y: float, tolerance: float) -> bool:
+    return repr(x) == repr(y) or math.isclose(x, y, rel_tol=tolerance)
 
 
-def _near(name: str, ours: Point, theirs: Point, before: Fingerprint | None, noise: Noise) -> bool:
-    a, b = ours.fields[name], theirs.fields[name]
+def _tensors_agree(
+    name: str, baseline: Point, faulted: Point, before: Fingerprint | None, noise: Noise
+) -> bool:
+    a, b = baseline.fields[name], faulted.fields[name]
     movement = _distance(a, before) if before else 0.0
-    rounding = max(OF_MOVEMENT * movement, OF_SIZE * math.sqrt(a.squares))
-    return _distance(a, b) <= max(rounding, TIMES_NOISE * noise.distance(name, ours.step))
+    rounding = max(UPDATE_TOLERANCE * movement, NORM_TOLERANCE * math.sqrt(a.squares))
+    return _distance(a, b) <= max(rounding, NOISE_FACTOR * noise.distance(name, baseline.step))
 
 
 def _distance(a: Fingerprint, b: Fingerprint) -> float:
@@ -127,16 +150,16 @@ def _distance(a: Fingerprint, b: Fingerprint) -> float:
     return math.hypot(*(x - y for x, y in itertools.zip_longest(a.sketch, b.sketch, fillvalue=0.0)))
 
 
-def _largest(ours: Point, theirs: Point, names: list[str]) -> float:
-    shares = [0.0]
-    for a, b in ((ours.fields[name], theirs.fields[name]) for name in names):
-        shares.append(_distance(a, b) / (math.sqrt(a.squares) or 1))
+def _relative_distance(baseline: Point, faulted: Point, names: list[str]) -> float:
+    distances = [0.0]
+    for a, b in ((baseline.fields[name], faulted.fields[name]) for name in names):
+        distances.append(_distance(a, b) / (math.sqrt(a.squares) or 1))
         if not a.sketch:
             numbers = zip(a.numbers, b.numbers, strict=False)
-            shares += [abs(x - y) / max(abs(x), abs(y)) for x, y in numbers if x != y]
-    return max(share for share in shares if math.isfinite(share))
+            distances += [abs(x - y) / max(abs(x), abs(y)) for x, y in numbers if x != y]
+    return max(filter(math.isfinite, distances))
 
 
-def _named(names: list[str]) -> list[str]:
-    """Where rank 0 differs, the other ranks are no news."""
+def _without_repeats(names: list[str]) -> list[str]:
+    """Leaves out the other ranks' copies of a field that already differs on rank 0."""
     return [n for n in names if " on rank " not in n or n.rpartition(" on rank ")[0] not in names]

@@ -1,4 +1,4 @@
-"""The faults: how each strikes a run that is waiting for it."""
+"""The faults that a drill injects, each into a trial that is paused at a gate."""
 
 import os
 import random
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.checkpoints.manifest import MANIFEST
-from outlast.drill.trial import Mishap, Trial, files_in
+from outlast.drill.trial import Trial, TrialError, files_in
 from outlast.protocol.values import ExitCode
 from outlast.storage.base import lies_in
 from outlast.system.processes import Process
@@ -17,10 +17,10 @@ from outlast.verification.api import newest_good
 
 @dataclass(frozen=True)
 class Fault:
-    strike: Callable[[Trial, Process, random.Random], None]
-    checkpoints: int = 1  # That a job should have by then.
-    interrupts: bool = True  # It costs the step that is under way.
-    shows_as: str = "worker_failed"  # The event that proves that it fired.
+    inject: Callable[[Trial, Process, random.Random], None]
+    checkpoints: int = 1  # How many the job must have before the fault.
+    interrupts: bool = True  # Whether the step in progress is lost.
+    event: str = "worker_failed"  # The event that proves that it fired.
 
 
 def _kill(trial: Trial, victim: Process, _: random.Random) -> None:
@@ -36,7 +36,7 @@ def _freeze(trial: Trial, victim: Process, _: random.Random) -> None:
 def _stop(trial: Trial, *_: object) -> None:
     trial.signal(signal.SIGTERM)
     trial.wait_for(
-        lambda: any(i.event == "stop_requested" for i in trial.story.incidents), "a stop"
+        lambda: any(i.event == "stop_requested" for i in trial.history.incidents), "a stop"
     )
     trial.release()
     trial.wait_for(lambda: trial.exit_code == ExitCode.STOPPED, "it had stopped with 75")
@@ -49,17 +49,17 @@ def _crash(trial: Trial, *_: object) -> None:
     trial.launch()
 
 
-def _damage(trial: Trial, _: Process, chance: random.Random) -> None:
-    """Outlast's checksums must catch one bit. Other formats may have none, so those are cut."""
+def _damage(trial: Trial, _: Process, rng: random.Random) -> None:
+    """Flips one bit of the newest checkpoint. A plain script's has no checksum, so it is cut."""
     trial.kill()
     trial.release()
     path, _passed_over = newest_good(trial.run_dir if trial.rows else trial.checkpoint_dir or "")
     files = (files_in(path) or [path]) if path else []
-    files = [file for file in files if _is_the_drills_own(file, trial.folder)]
+    files = [file for file in files if _is_scratch_file(file, trial.folder)]
     if not files:
-        raise Mishap("it had no checkpoint with a file of its own to damage")
+        raise TrialError("it had no checkpoint with a file of its own to damage")
     with open(max(files, key=os.path.getsize), "r+b") as file:
-        at = chance.randrange(os.path.getsize(file.name))
+        at = rng.randrange(os.path.getsize(file.name))
         if trial.rows:
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
         else:
@@ -67,8 +67,8 @@ def _damage(trial: Trial, _: Process, chance: random.Random) -> None:
     trial.launch()
 
 
-def _is_the_drills_own(path: str, scratch: str) -> bool:
-    """A checkpoint may link to a real file, such as a base model."""
+def _is_scratch_file(path: str, scratch: str) -> bool:
+    """A checkpoint may link to a real file, such as a base model, which must not be touched."""
     inside = lies_in(os.path.realpath(path), os.path.realpath(scratch))
     if not inside or not os.path.isfile(path) or os.path.basename(path) == MANIFEST:
         return False
@@ -77,35 +77,38 @@ def _is_the_drills_own(path: str, scratch: str) -> bool:
 
 FAULTS = {
     "kill": Fault(_kill),
-    "freeze": Fault(_freeze, shows_as="hung"),
-    "stop": Fault(_stop, interrupts=False, shows_as="stop_requested"),
-    "crash": Fault(_crash, shows_as="run_vanished"),
-    "damage": Fault(_damage, checkpoints=2, shows_as="run_vanished"),
+    "freeze": Fault(_freeze, event="hung"),
+    "stop": Fault(_stop, interrupts=False, event="stop_requested"),
+    "crash": Fault(_crash, event="run_vanished"),
+    "damage": Fault(_damage, checkpoints=2, event="run_vanished"),
     "shrink": Fault(_kill),  # With no restart allowed.
 }
 
 
-def spring(
-    fault: Fault, trial: Trial, gate: tuple[int, int], saves: int, chance: random.Random
+def inject_at_gate(
+    fault: Fault, trial: Trial, gate: tuple[int, int], saves: int, rng: random.Random
 ) -> float:
-    """Waits for the gate and for so many checkpoints, and strikes. Returns the time of that."""
+    """Injects the fault once the gate is reached and ``saves`` checkpoints exist.
+
+    Returns the time of the injection.
+    """
     step, rank = gate
 
     def at_gate() -> bool:
         if trial.rows:
-            there = [row for row in trial.rows[-4096:] if row.step == step]
-            gated = any(row.holds == "gate" for row in there)
-            # A rank that is still in that step would have to redo it.
-            whole = gated and len({row.rank for row in there}) >= there[-1].size
-            return whole and len(trial.story.saves) >= saves
+            rows = [row for row in trial.rows[-4096:] if row.step == step]
+            gated = any(row.holds == "gate" for row in rows)
+            # Wait for every rank to finish the step. One that is still in it would have to redo it.
+            all_arrived = gated and len({row.rank for row in rows}) >= rows[-1].size
+            return all_arrived and len(trial.history.saves) >= saves
         return len(trial.saves) >= saves and any(save.step >= step for save in trial.saves)
 
-    trial.wait_for(at_gate, "the fault could strike")
+    trial.wait_for(at_gate, "the fault could be injected")
     workers = trial.workers()
     pids = [row.pid for row in trial.rows if row.holds == "gate"]
     victims = [worker for worker in workers if worker.inner_pid() in pids] or workers[rank:]
     if not victims:
-        raise Mishap("it was over before the fault could strike; give it more steps")
-    struck_at = time.time()
-    fault.strike(trial, victims[0], chance)
-    return struck_at
+        raise TrialError("it was over before the fault could be injected; give it more steps")
+    injected_at = time.time()
+    fault.inject(trial, victims[0], rng)
+    return injected_at

@@ -1,4 +1,4 @@
-"""What a run is compared by: a State at each step, or else what is in its checkpoints."""
+"""The points at which runs are compared: the State after each step, or else the checkpoints."""
 
 import contextlib
 import hashlib
@@ -23,11 +23,11 @@ class Point:
     step: int
     name: str
     fields: dict[str, Fingerprint]
-    deciding: frozenset[str]  # The others hold times, paths and logs, which may differ.
+    compared: frozenset[str]  # The other fields hold times, paths and logs, which may differ.
 
     @property
-    def identity(self) -> object:
-        return tuple(sorted((name, self.fields[name].digest) for name in self.deciding))
+    def digests(self) -> object:
+        return tuple(sorted((name, self.fields[name].digest) for name in self.compared))
 
 
 def points_of(trial: Trial) -> list[Point]:
@@ -43,15 +43,15 @@ def points_of(trial: Trial) -> list[Point]:
 
 
 def _steps(rows: list[Row]) -> list[Point]:
-    """Each as it was made last."""
-    made: dict[int, dict[int, Row]] = {}
+    """One point for each step. Of a step that was redone, the last attempt counts."""
+    rows_by_step: dict[int, dict[int, Row]] = {}
     for row in rows:
-        ranks = made.setdefault(row.step, {})
+        ranks = rows_by_step.setdefault(row.step, {})
         if row.rank in ranks or any(other.size != row.size for other in ranks.values()):
             ranks.clear()
         ranks[row.rank] = row
     points = []
-    for step, ranks in sorted(made.items()):
+    for step, ranks in sorted(rows_by_step.items()):
         fields = {}
         for rank, row in sorted(ranks.items()):
             for name, part in row.fields.items():
@@ -67,7 +67,7 @@ def _checkpoint(step: int, path: str, shards: tuple[str, ...]) -> Point:
     if os.path.isdir(path):
         files = {os.path.relpath(file, path): file for file in files_in(path)}
         files.pop(MANIFEST, None)
-    else:  # The step is in these files' names, and must not be in the fields'.
+    else:  # Number these files. Their names hold the step, which may differ between two runs.
         beside = {os.path.join(os.path.dirname(path), shard) for shard in shards} | {path}
         names = (file for file in sorted(beside) if os.path.isfile(file))
         files = {f"file {n}" if len(beside) > 1 else "": file for n, file in enumerate(names, 1)}

@@ -13,7 +13,7 @@ _ARCHIVE_END = re.compile(rb"(?<=PK\x05\x06.{18})(?=PK\x03\x04)", re.DOTALL)
 
 
 def contents(path: str) -> dict[str, object] | None:
-    """By top-level key, where the file holds several things. None if it cannot be read safely."""
+    """Returns the contents by top-level key, or None if the file cannot be read safely."""
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if path.endswith(".safetensors"):
@@ -30,7 +30,7 @@ def contents(path: str) -> dict[str, object] | None:
 
 
 def _load(file: Any) -> Any:
-    def stand_in(name: str) -> tuple[type, str]:
+    def inert_class(name: str) -> tuple[type, str]:
         def ignore(*_: object) -> None:
             pass
 
@@ -38,5 +38,5 @@ def _load(file: Any) -> Any:
 
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     file.seek(0)
-    with torch.serialization.safe_globals([*map(stand_in, unknown)]):
+    with torch.serialization.safe_globals([*map(inert_class, unknown)]):
         return torch.load(file, map_location="cpu", weights_only=True)

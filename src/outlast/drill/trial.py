@@ -1,4 +1,4 @@
-"""One run of the job in a scratch folder, through as many launches as its fault takes."""
+"""One run of the job in a scratch folder. A fault may make it take several launches."""
 
 import contextlib
 import os
@@ -23,19 +23,19 @@ from outlast.verification.api import newest_saved, verify
 from outlast.verification.inventory import Inventory
 
 T = TypeVar("T")
-_LOOK_EVERY_S = 0.005
+_POLL_S = 0.005
 _READ_EVENTS_EVERY_S = 0.05
-_TELL_EVERY_S = 30.0
+_REPORT_EVERY_S = 30.0
 _TAIL_LINES = 25
 
 
-class Mishap(OutlastError):
+class TrialError(OutlastError):
     """The job did not do what the drill waited for."""
 
 
 @dataclass(frozen=True)
 class ScriptCheckpoint:
-    """A plain script's checkpoint, as it was first seen whole."""
+    """A plain script's checkpoint, with the time at which it was first seen complete."""
 
     step: int
     path: str
@@ -45,33 +45,33 @@ class ScriptCheckpoint:
 class Trial:
     def __init__(
         self,
-        subject: DrillCommand,
+        job: DrillCommand,
         folder: str,
         flags: dict[str, object],
         plan: TracePlan,
-        patience_s: float,
+        stall_timeout_s: float,
     ) -> None:
-        """``patience_s`` is for how long the job may make no step."""
+        """The trial fails if the job makes no step for ``stall_timeout_s``."""
         os.mkdir(folder)
         self.folder, self.run_dir = folder, f"{folder}/run"
-        command, self.checkpoint_dir, self._cwd = subject.staged(folder)
-        given = {**subject.flags, **flags, "--run-dir": self.run_dir}
-        given |= {"--checkpoint-dir": self.checkpoint_dir} if self.checkpoint_dir else {}
-        words = [name if value is None else f"{name}={value}" for name, value in given.items()]
+        command, self.checkpoint_dir, self._cwd = job.redirect_to(folder)
+        run_flags = {**job.flags, **flags, "--run-dir": self.run_dir}
+        run_flags |= {"--checkpoint-dir": self.checkpoint_dir} if self.checkpoint_dir else {}
+        words = [name if value is None else f"{name}={value}" for name, value in run_flags.items()]
         self._argv = [sys.executable, "-P", "-m", "outlast", "run", *words, "--", *command]
-        self._real_dir = subject.checkpoint_dir if self._cwd != os.getcwd() else None
-        self._plan, self._patience_s = plan, patience_s
+        self._real_dir = job.checkpoint_dir if self._cwd != os.getcwd() else None
+        self._plan, self._stall_timeout_s = plan, stall_timeout_s
         self._frames: Frames[Row] = Frames(Row)
         self._offset = 0
         self._seen: set[object] = set()
-        self._moved_at = self._read_at = 0.0
+        self._progressed_at = self._read_at = 0.0
         self._process: subprocess.Popen[bytes] | None = None
-        self.story = RunHistory(open_storage(self.run_dir))
+        self.history = RunHistory(open_storage(self.run_dir))
         self.rows: list[Row] = []
         self.saves: list[ScriptCheckpoint] = []
         self.launched_at = 0.0
-        self.first_save_written_at = 0.0  # If that moves, a plain script has started over.
-        self.on_silence: Callable[[float], None] = lambda _: None
+        self.first_save_written_at = 0.0  # If it changes, a plain script has started over.
+        self.on_long_wait: Callable[[float], None] = lambda _: None
 
     @property
     def pid(self) -> int:
@@ -83,7 +83,7 @@ class Trial:
         return self._process.poll() if self._process else None
 
     def launch(self) -> None:
-        parent, self.launched_at, self._moved_at = os.getpid(), time.time(), time.monotonic()
+        parent, self.launched_at, self._progressed_at = os.getpid(), time.time(), time.monotonic()
         inherited = {k: v for k, v in os.environ.items() if k != "TORCHELASTIC_ERROR_FILE"}
         with open(f"{self.folder}/console.log", "ab") as log:
             self._process = subprocess.Popen(
@@ -109,39 +109,40 @@ class Trial:
         return sorted((p for p in below if p.parent in servers), key=lambda p: (p.started, p.pid))
 
     def kill(self) -> None:
-        """Every process, at once, and for good."""
+        """Kills every process of the job, and waits until all are gone."""
         if self._process is not None:
             self._process.kill()
             self._process.wait()
         processes.kill_descendants()
 
     def release(self) -> None:
+        """Lets the workers past the gate."""
         open(f"{self.folder}/{tracing.RELEASED}", "w").close()
 
     def wait_for(self, condition: Callable[[], T | None], what: str) -> T:
-        told_at = time.monotonic()
+        reported_at = time.monotonic()
         while True:
-            if time.monotonic() - told_at > _TELL_EVERY_S:
-                told_at = time.monotonic()
-                self.on_silence(told_at - self._moved_at)
+            if time.monotonic() - reported_at > _REPORT_EVERY_S:
+                reported_at = time.monotonic()
+                self.on_long_wait(reported_at - self._progressed_at)
             code = self.exit_code
-            self._look(at_exit=code is not None)
+            self._poll(at_exit=code is not None)
             if value := condition():
                 return value
             if code is not None:
-                raise Mishap(f"it exited with {code} before {what}{self.last_words()}")
-            if time.monotonic() - self._moved_at > self._patience_s:
-                stuck = f"it made no step for {self._patience_s:.0f} s before {what}"
-                raise Mishap(stuck + self.last_words())
-            time.sleep(_LOOK_EVERY_S)
+                raise TrialError(f"it exited with {code} before {what}{self.log_tail()}")
+            if time.monotonic() - self._progressed_at > self._stall_timeout_s:
+                stuck = f"it made no step for {self._stall_timeout_s:.0f} s before {what}"
+                raise TrialError(stuck + self.log_tail())
+            time.sleep(_POLL_S)
 
     def finish(self) -> None:
         """Lets it run to its end, or to the plan's last step."""
         self.wait_for(lambda: self.exit_code == 0 or self._at_last_step(), "its end")
         self.kill()
-        self._look(at_exit=True)
+        self._poll(at_exit=True)
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         with open(f"{self.folder}/console.log", "rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 2**14, 0))
             lines = log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
@@ -153,10 +154,10 @@ class Trial:
             return last is not None and any(save.step >= last for save in self.saves)
         row = self.rows[-1]
         holding = {each.rank for each in self.rows[-row.size :] if each.holds == "end"}
-        committed = row.kind == "state" or any(s.step == row.step for s in self.story.saves[-1:])
+        committed = row.kind == "state" or any(s.step == row.step for s in self.history.saves[-1:])
         return len(holding) == row.size and committed
 
-    def _look(self, *, at_exit: bool) -> None:
+    def _poll(self, *, at_exit: bool) -> None:
         before, now = len(self.rows) + len(self.saves), time.monotonic()
         trace = f"{self.folder}/{tracing.TRACE}"
         with contextlib.suppress(FileNotFoundError), open(trace, "rb") as file:
@@ -167,18 +168,18 @@ class Trial:
         if at_exit or now - self._read_at > _READ_EVENTS_EVERY_S:
             self._read_at = now
             with contextlib.suppress(OutlastError):  # The log is not there yet.
-                self.story.refresh()
+                self.history.refresh()
         if self.checkpoint_dir is not None and not self.rows:
-            self._look_for_saves(self.checkpoint_dir)
+            self._poll_checkpoints(self.checkpoint_dir)
         if self._real_dir and os.path.isdir(self._real_dir) and os.listdir(self._real_dir):
             raise OutlastError(
                 f"the script has saved into the real {self._real_dir}. Remove that, and pass the"
                 " folder to the script as an argument, which the drill can replace."
             )
         if len(self.rows) + len(self.saves) > before:
-            self._moved_at = now
+            self._progressed_at = now
 
-    def _look_for_saves(self, folder: str) -> None:
+    def _poll_checkpoints(self, folder: str) -> None:
         with contextlib.suppress(OSError, OutlastError):  # The script deletes and renames.
             newest = newest_saved(folder)
             if newest is None:
@@ -191,13 +192,13 @@ class Trial:
             key = newest, written if newest.step is None else None
             if key not in self._seen and verify(newest.path, quick=True).good:
                 if newest.step is not None:
-                    self._note_overtaken(folder, newest.step)
+                    self._record_missed(folder, newest.step)
                 self._seen.add(key)
                 step = len(self.saves) + 1 if newest.step is None else newest.step
                 self.saves.append(ScriptCheckpoint(step, newest.path, time.time()))
 
-    def _note_overtaken(self, folder: str, newest: int) -> None:
-        """Saves that were the newest only between two looks."""
+    def _record_missed(self, folder: str, newest: int) -> None:
+        """Records the checkpoints that were written and superseded between two polls."""
         for saved in reversed(Inventory.take(folder).saved):
             if saved.step is None or saved.step >= newest or (saved, None) in self._seen:
                 continue

@@ -1,1 +1,1 @@
-"""Reading a run's event log: what happened, and where the time went. Start at ``story``."""
+"""Reads a run's event log: what happened, and where the time went. Start at ``run_history``."""

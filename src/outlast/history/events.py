@@ -1,4 +1,4 @@
-"""Reads ``events.jsonl``, and again what has been added to it."""
+"""Reads ``events.jsonl`` incrementally."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from outlast.protocol.records import EVENTS, EVENTS_VERSION, Record
 from outlast.storage.base import Storage
 
 _REQUEST_BYTES = 16 * 2**20
-_LOCAL_READ_BYTES = 2**17  # Small enough to reuse its memory: fresh pages cost as much as decoding.
+# A small buffer is reused by the allocator. Fresh pages would cost as much time as decoding.
+_LOCAL_READ_BYTES = 2**17
 MAX_LINE_BYTES = 16 * 2**20
 _LATEST_TIME = 2e11  # Beyond the year 8000, a time is damage.
 
@@ -21,7 +22,7 @@ class _Version(msgspec.Struct):
 
 
 def _as_line(kind: type[Record]) -> type[msgspec.Struct]:
-    """The record with what its line adds, so that one pass decodes both."""
+    """Adds a line's time and version to a record's type, so that one pass decodes all of it."""
     fields: list[Any] = [("time", float), ("v", int, EVENTS_VERSION)]
     return msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)
 
@@ -32,13 +33,13 @@ _versions = msgspec.json.Decoder(_Version)
 _UNREADABLE = msgspec.MsgspecError, UnicodeError, RecursionError
 
 
-class Events:
-    """A line that is cut or damaged, or of a kind that this release does not know, is skipped."""
+class EventReader:
+    """Skips a line that is cut, damaged, or of a kind that this release does not know."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._offset = 0
-        self._rest = b""  # A line whose end has not been written yet.
+        self._partial_line = b""  # A line whose end has not been written yet.
         self._version = EVENTS_VERSION
         self.skipped = 0
 
@@ -47,18 +48,18 @@ class Events:
 
         Raises ``FileNotFoundError`` with no log, and ``NewerFormat`` from its first such line on.
         """
-        self._require(self._version)
+        self._check_version(self._version)
         size = self._storage.size(EVENTS)
-        most = _LOCAL_READ_BYTES if self._storage.renames else _REQUEST_BYTES
+        chunk_bytes = _LOCAL_READ_BYTES if self._storage.renames else _REQUEST_BYTES
         while self._offset < size:
-            chunk = bytearray(min(size - self._offset, most))
+            chunk = bytearray(min(size - self._offset, chunk_bytes))
             try:
                 self._storage.read_into(EVENTS, self._offset, memoryview(chunk))
             except EOFError:
                 return
             self._offset += len(chunk)
-            *lines, rest = (self._rest + chunk).split(b"\n")
-            self._rest = rest if len(rest) <= MAX_LINE_BYTES else b"?"
+            *lines, rest = (self._partial_line + chunk).split(b"\n")
+            self._partial_line = rest if len(rest) <= MAX_LINE_BYTES else b"?"
             for line in lines:
                 try:
                     record = _lines.decode(line)
@@ -66,16 +67,16 @@ class Events:
                     self._skip(line)
                     continue
                 if record.v > EVENTS_VERSION:
-                    self._require(record.v)
+                    self._check_version(record.v)
                 if 0 <= record.time < _LATEST_TIME:
                     yield record.time, record
 
     def _skip(self, line: bytes) -> None:
         with contextlib.suppress(*_UNREADABLE):
-            self._require(_versions.decode(line).v)
+            self._check_version(_versions.decode(line).v)
         self.skipped += bool(line.strip())
 
-    def _require(self, version: int) -> None:
+    def _check_version(self, version: int) -> None:
         if version > EVENTS_VERSION:
             self._version = version
             raise NewerFormat.of(self._storage.locate(EVENTS), version, EVENTS_VERSION)

@@ -1,4 +1,4 @@
-"""What a run's events add up to: its nodes, incidents, checkpoints, curves and goodput."""
+"""Folds a run's events into its nodes, incidents, checkpoints, metrics and goodput."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,8 +8,8 @@ import msgspec
 from outlast.core.failures import root_cause
 from outlast.core.telemetry.narration import narrate
 from outlast.errors import CheckpointError, UsageError, describe
-from outlast.history import presence
-from outlast.history.events import Events
+from outlast.history import missing_checkpoints
+from outlast.history.events import EventReader
 from outlast.history.goodput import Goodput
 from outlast.protocol import records as r
 from outlast.storage.base import Storage
@@ -29,27 +29,27 @@ class NodeSpan:
     reason: str = ""
     lost: bool = False
     ranks: list[int] = field(default_factory=list)
-    assignments: list[tuple[float, list[int]]] = field(default_factory=list)  # Each, from when.
+    assignments: list[tuple[float, list[int]]] = field(default_factory=list)  # With their times.
 
 
 @dataclass(slots=True)
 class Incident:
-    """Its words are made on demand: of a long run's thousands, few are shown."""
+    """A failure, recovery, warning or notice. Its text is made lazily, as few are ever shown."""
 
     time: float
     kind: IncidentKind
     event: str
-    text: str  # In place of the record's narration, unless it is empty.
+    text: str  # If it is empty, the record's narration is used.
     record: r.Record | None = None
     several_nodes: bool = False
-    stay: NodeSpan | None = None
+    span: NodeSpan | None = None
     rank: int | None = None
     step: int | None = None
     seconds: float | None = None  # A recovery's length; for a failure, that of its recovery.
 
     @property
     def headline(self) -> str:
-        return self._words.partition("\n")[0]
+        return self._full_text.partition("\n")[0]
 
     @property
     def detail(self) -> str:
@@ -58,17 +58,17 @@ class Incident:
                 return root_cause.explain(failure, victims).partition("\n")[2]
             case r.StepRaised(error=error):
                 return error.traceback
-        return self._words.partition("\n")[2]
+        return self._full_text.partition("\n")[2]
 
     @property
-    def _words(self) -> str:
+    def _full_text(self) -> str:
         if self.text or self.record is None:
             return self.text
         return narrate(self.record, several_nodes=self.several_nodes) or ""
 
 
 class CheckpointHistory(r.CheckpointCommitted, kw_only=True):
-    """A commit, with what has become of it."""
+    """A committed checkpoint, and what has happened to it since."""
 
     time: float
     fate: Literal["kept", "deleted", "replaced", "damaged"] = "kept"
@@ -76,11 +76,11 @@ class CheckpointHistory(r.CheckpointCommitted, kw_only=True):
 
 
 class RunHistory:
-    """``refresh`` reads on from where it stopped. Times never go backwards, whatever clocks did."""
+    """``refresh`` reads only the new events. Times never go backwards, even if a clock did."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.events = Events(storage)
+        self.events = EventReader(storage)
         self.began: float | None = None
         self.time = 0.0  # Of the last event.
         self.start: r.RunStarted | None = None  # The latest, as are the next two.
@@ -90,26 +90,26 @@ class RunHistory:
         self.launches = 0
         self.launched = 0.0  # When the latest began.
         self.step: int | None = None
-        self.stays: list[NodeSpan] = []
+        self.spans: list[NodeSpan] = []
         self.present: dict[str, NodeSpan] = {}
         self.incidents: list[Incident] = []
         self.saves: list[CheckpointHistory] = []
         self.failing: list[tuple[float, r.CheckpointFailed]] = []  # Since the latest commit.
-        self.missing: set[str] = set()  # Of those that the log calls kept.
+        self.missing: set[str] = set()  # Kept according to the log, but not in the folder.
         self.curve: list[tuple[float, r.Progressed]] = []
         self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
         self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
         self.resume_choice: r.ResumeChosen | None = None
         self.goodput = Goodput()
-        self._kept: dict[str, int] = {}  # By name: the place in ``saves``.
+        self._kept: dict[str, int] = {}  # From a name to its index in ``saves``.
         self._by_rank: dict[int, NodeSpan] = {}
-        self._by_host: dict[str, NodeSpan] = {}  # The latest.
-        self._between_coordinators: dict[str, NodeSpan] = {}
+        self._by_host: dict[str, NodeSpan] = {}  # Each host's latest span.
+        self._before_takeover: dict[str, NodeSpan] = {}
         self._unrecovered: list[Incident] = []
 
     @property
     def kept(self) -> dict[str, CheckpointHistory]:
-        """With the damaged, in the order of their commits."""
+        """The checkpoints still in the folder, damaged ones too, in the order of their commits."""
         return {name: self.saves[at] for name, at in self._kept.items() if name not in self.missing}
 
     def fate(self, saved: CheckpointHistory) -> str:
@@ -119,7 +119,7 @@ class RunHistory:
     def take_stock(self) -> "RunHistory":
         """Refreshes, and finds the checkpoints that are gone though the log does not say so."""
         before = dict(self.refresh()._kept)
-        absent = presence.absent(self.storage, before)
+        absent = missing_checkpoints.find(self.storage, before)
         self.refresh()  # A live run may have deleted or replaced one just now.
         self.missing = {name for name in absent if self._kept.get(name) == before[name]}
         return self
@@ -141,7 +141,8 @@ class RunHistory:
             self.time = time
         if self.began is None:
             self.began = time
-        # These two are nine in ten of all, and a class pattern is several times slower.
+        # Nine in ten records are one of these two, and ``isinstance`` is several times faster than
+        # a class pattern.
         if isinstance(record, r.Sampled):
             self._on_sample(record)
         elif isinstance(record, r.Progressed):
@@ -161,20 +162,20 @@ class RunHistory:
                 self.goodput.end(time)
                 self.activities.append((time, None))
                 self._leave_all(time, "the run ended")
-                self._note("notice", record, record.reason)
+                self._add_incident("notice", record, record.reason)
             case r.NodeJoined():
                 self._on_join(record)
             case r.NodeLeft():
-                stay = self.present.pop(record.node, None)
-                if stay is not None:
-                    stay.left, stay.reason, stay.lost = time, record.reason, record.lost
-                self._note("failure" if record.lost else "notice", record).stay = stay
+                span = self.present.pop(record.node, None)
+                if span is not None:
+                    span.left, span.reason, span.lost = time, record.reason, record.lost
+                self._add_incident("failure" if record.lost else "notice", record).span = span
             case r.RanksAssigned():
                 for node, ranks in record.nodes.items():
-                    if stay := self.present.get(node):
-                        stay.ranks = ranks
-                        stay.assignments.append((time, ranks))
-                        self._by_rank.update(dict.fromkeys(ranks, stay))
+                    if span := self.present.get(node):
+                        span.ranks = ranks
+                        span.assignments.append((time, ranks))
+                        self._by_rank.update(dict.fromkeys(ranks, span))
             case r.CheckpointCommitted() | r.CheckpointValidated() | r.CheckpointDeleted():
                 self._on_checkpoint(record)
             case _:
@@ -185,33 +186,38 @@ class RunHistory:
             self.goodput.extend(before)
             self.activities.append((before, "recovery" if start.takeover else None))
             handover = bool(self.incidents) and self.incidents[-1].event == "node_left"
-            own = next((s for s in self.present.values() if s.host == self.start.host), None)
-            self._between_coordinators = self.present
+            leader_span = next(
+                (s for s in self.present.values() if s.host == self.start.host), None
+            )
+            self._before_takeover = self.present
             self._leave_all(before, "its coordinator changed")
             if not (start.takeover and handover and self.incidents[-1].kind == "notice"):
                 text = f"the coordinator on {self.start.host} vanished"
                 failure = Incident(
-                    before, "failure", "run_vanished", text, stay=own, step=self.step
+                    before, "failure", "run_vanished", text, span=leader_span, step=self.step
                 )
                 self._unrecovered.append(failure)
                 self.incidents.append(failure)
-                if own is not None:
-                    own.lost, own.reason = True, "it vanished while it was the coordinator"
+                if leader_span is not None:
+                    leader_span.lost, leader_span.reason = (
+                        True,
+                        "it vanished while it was the coordinator",
+                    )
         self.start, self.started, self.end, self.sample = start, self.time, None, None
         if not start.takeover:
             self._unrecovered.clear()  # The wait for a new launch is no recovery.
             self.launches, self.launched = self.launches + 1, self.time
             self.activities.append((self.time, "startup"))
         self.goodput.begin(self.time, takeover=start.takeover)
-        self._note("notice", start, "" if start.takeover else f"launched on {start.host}")
+        self._add_incident("notice", start, "" if start.takeover else f"launched on {start.host}")
 
     def _on_join(self, joined: r.NodeJoined) -> None:
-        stay = self._between_coordinators.pop(joined.node, None)
-        if stay is None:
-            stay = NodeSpan(joined.node, joined.host, joined.workers, self.time)
-            self.stays.append(stay)
-        stay.left, stay.reason, stay.lost, stay.ranks = None, "", False, []
-        self.present[joined.node] = self._by_host[joined.host] = stay
+        span = self._before_takeover.pop(joined.node, None)
+        if span is None:
+            span = NodeSpan(joined.node, joined.host, joined.workers, self.time)
+            self.spans.append(span)
+        span.left, span.reason, span.lost, span.ranks = None, "", False, []
+        self.present[joined.node] = self._by_host[joined.host] = span
 
     def _on_sample(self, sample: r.Sampled) -> None:
         last, self.sample, self.sampled = self.sample, sample, self.time
@@ -220,13 +226,15 @@ class RunHistory:
         was_training = last is not None and last.activity == "training"
         if not self.activities or self.activities[-1][1] != sample.activity:
             unnoticed_s = self.goodput.parts["recovery"] - recovery_s
-            if was_training and unnoticed_s > 0:  # A hang or a silent node had already stopped it.
+            # Training had stopped earlier, because of a hang or a silent node.
+            if was_training and unnoticed_s > 0:
                 since = max(self.time - unnoticed_s, self.activities[-1][0])
                 self.activities.append((since, "recovery"))
             if not self.activities or self.activities[-1][1] != sample.activity:
                 self.activities.append((self.time, sample.activity))
         elif was_training and not sample.waiting_for:
-            self._unrecovered.clear()  # They stopped nothing: a spare was lost, say.
+            # Training went on through them: a spare was lost, for example.
+            self._unrecovered.clear()
         if sample.step is not None and (was_training or sample.activity == "training"):
             if was_training and sample.step != self.step and self.goodput.step_s:
                 self.step_times.append((self.time, sample.step, self.goodput.step_s))
@@ -243,11 +251,15 @@ class RunHistory:
         if isinstance(record, r.CheckpointValidated):
             if name in self._kept:
                 metrics = self.saves[self._kept[name]].metrics | record.metrics
-                self._amend(name, status=record.status, problem=record.problem, metrics=metrics)
+                self._update_checkpoint(
+                    name, status=record.status, problem=record.problem, metrics=metrics
+                )
             if record.status != "validated":
-                self._note("warning", record)
+                self._add_incident("warning", record)
             return
-        self._amend(name, fate="deleted" if isinstance(record, r.CheckpointDeleted) else "replaced")
+        self._update_checkpoint(
+            name, fate="deleted" if isinstance(record, r.CheckpointDeleted) else "replaced"
+        )
         self._kept.pop(name, None)
         self.missing.discard(name)
         if isinstance(record, r.CheckpointCommitted):
@@ -256,37 +268,39 @@ class RunHistory:
             self._kept[name] = len(self.saves)
             self.saves.append(CheckpointHistory(*fields, time=self.time))
 
-    def _amend(self, name: str, **changes: object) -> None:
-        if (place := self._kept.get(name)) is not None:
-            self.saves[place] = msgspec.structs.replace(self.saves[place], **changes)
+    def _update_checkpoint(self, name: str, **changes: object) -> None:
+        if (index := self._kept.get(name)) is not None:
+            self.saves[index] = msgspec.structs.replace(self.saves[index], **changes)
 
     def _on_incident(self, record: r.Record) -> None:
         match record:
             case r.WorkerFailed(failure=failure):
-                incident = self._note("failure", record, rank=failure.rank, host=failure.host)
+                incident = self._add_incident(
+                    "failure", record, rank=failure.rank, host=failure.host
+                )
                 incident.step = self.step if failure.death.step is None else failure.death.step
             case r.StepRaised():
-                incident = self._note("failure", record, rank=record.rank, host=record.host)
+                incident = self._add_incident("failure", record, rank=record.rank, host=record.host)
                 incident.step = self.step if record.step is None else record.step
             case r.Hung() | r.StragglerFound():
-                self._note("warning", record, rank=record.rank, host=record.host)
+                self._add_incident("warning", record, rank=record.rank, host=record.host)
             case r.NodeBenched():
-                self._note("warning", record, host=record.host)
+                self._add_incident("warning", record, host=record.host)
             case r.Recovered():
-                incident = self._note("recovery", record)
+                incident = self._add_incident("recovery", record)
                 incident.seconds, incident.step = record.seconds, record.step
             case r.CheckpointRejected():
-                self._amend(record.name, fate="damaged", problem=record.problem)
-                self._note("warning", record)
+                self._update_checkpoint(record.name, fate="damaged", problem=record.problem)
+                self._add_incident("warning", record)
             case r.CheckpointFailed():
                 self.failing.append((self.time, record))
-                self._note("warning", record)
+                self._add_incident("warning", record)
             case r.JournalDamaged() | r.Warned():
-                self._note("warning", record)
+                self._add_incident("warning", record)
             case r.GroupFormed(resized=True) | r.StopRequested() | r.Resumed():
-                self._note("notice", record)
+                self._add_incident("notice", record)
 
-    def _note(
+    def _add_incident(
         self,
         kind: IncidentKind,
         record: r.Record,
@@ -295,17 +309,17 @@ class RunHistory:
         host: str | None = None,
     ) -> Incident:
         event = str(record.__struct_config__.tag)
-        stay = self._by_rank.get(-1 if rank is None else rank)
-        if host is not None and (stay is None or stay.host != host):  # It had no rank yet.
-            stay = self._by_host.get(host)
+        span = self._by_rank.get(-1 if rank is None else rank)
+        if host is not None and (span is None or span.host != host):  # It had no rank yet.
+            span = self._by_host.get(host)
         several = len(self.present) > 1
-        incident = Incident(self.time, kind, event, text, record, several, stay, rank, self.step)
+        incident = Incident(self.time, kind, event, text, record, several, span, rank, self.step)
         self.incidents.append(incident)
         if kind == "failure":
             self._unrecovered.append(incident)
         return incident
 
     def _leave_all(self, time: float, reason: str) -> None:
-        for stay in self.present.values():
-            stay.left, stay.reason = time, reason
+        for span in self.present.values():
+            span.left, span.reason = time, reason
         self.present, self._by_rank = {}, {}

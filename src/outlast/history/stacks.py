@@ -17,9 +17,9 @@ def ask(journal: Journal) -> list[Stack]:
     assert journal.leader is not None
     storage, name = journal.storage, secrets.token_hex(8)
     reply, deadline = mailbox.reply_path(name), time.monotonic() + _TIMEOUT_S
-    made = [reply]
+    to_remove = [reply]
     try:
-        made.append(mailbox.post(storage, journal.leader.launch, mailbox.Stacks(name)))
+        to_remove.append(mailbox.post(storage, journal.leader.launch, mailbox.Stacks(name)))
         while not storage.exists(reply):
             if time.monotonic() > deadline:
                 raise OutlastError(f"--stacks: the coordinator gave no answer in {_TIMEOUT_S:g} s")
@@ -29,5 +29,5 @@ def ask(journal: Journal) -> list[Stack]:
     except OSError as error:
         raise OutlastError(f"--stacks must write to the run's folder: {describe(error)}") from None
     finally:
-        for path in made:
+        for path in to_remove:
             mailbox.withdraw(storage, path)

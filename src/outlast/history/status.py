@@ -1,4 +1,4 @@
-"""A run's status as plain data, as ``docs/status.md`` has it. Keys are only ever added."""
+"""A run's status as plain data. ``docs/status.md`` lists the keys, and none is ever removed."""
 
 import time
 from collections import Counter
@@ -12,63 +12,67 @@ from outlast.protocol.values import ExitCode
 
 VERSION = 1
 MAX_FAILURES = 1000
-MAX_WARNINGS = 100  # Of each kind, so that one that recurs hides no other.
+MAX_WARNINGS = 100  # For each kind, so that a frequent one does not hide the others.
 _LATE_S = 20.0  # Events reach object storage late, and clocks differ.
 _STATES: dict[int, str] = {ExitCode.FINISHED: "finished", ExitCode.STOPPED: "stopped"}
 
 
-def state_of(story: RunHistory, observer: RunObserver) -> str:
-    """Refreshes the story. It never waits for a lease to move, so it may go by the log's age."""
-    if not observer.journal.length and (start := story.refresh().start) is not None:
+def state_of(history: RunHistory, observer: RunObserver) -> str:
+    """Refreshes the history, and returns running, finished, stopped, failed or crashed.
+
+    It does not wait a lease period to see whether the lease is renewed. If it cannot tell at once,
+    it goes by the age of the last event.
+    """
+    if not observer.journal.length and (start := history.refresh().start) is not None:
         observer.journal.skim(start.term)
     liveness = observer.look()
-    story.take_stock()
+    history.take_stock()
     resigned = observer.journal.resigned
-    if story.end is not None and liveness is not Liveness.LIVE:
-        return _STATES.get(story.end.exit_code, "failed")
+    if history.end is not None and liveness is not Liveness.LIVE:
+        return _STATES.get(history.end.exit_code, "failed")
     if liveness is Liveness.LIVE:
         return "running"
     if resigned is not None:
         code = ExitCode.STOPPED if resigned.exit_code is None else resigned.exit_code
         return _STATES.get(code, "failed")
-    # Another node may be about to take over.
-    dead = liveness is Liveness.CRASHED or (observer.seat_is_vacant and len(story.present) < 2)
-    return "crashed" if dead or _log_is_overdue(story) else "running"
+    # With several nodes, a vacant lease is no crash: a standby may be about to take over.
+    dead = liveness is Liveness.CRASHED or (observer.seat_is_vacant and len(history.present) < 2)
+    return "crashed" if dead or _log_is_overdue(history) else "running"
 
 
-def _log_is_overdue(story: RunHistory) -> bool:
-    return time.time() - story.time > 2 * interval_s(story.time - story.started) + _LATE_S
+def _log_is_overdue(history: RunHistory) -> bool:
+    return time.time() - history.time > 2 * interval_s(history.time - history.started) + _LATE_S
 
 
-def describe(story: RunHistory, state: str) -> dict[str, Any]:
-    sample = story.sample if state in ("running", "crashed") else None
-    stays = [stay for stay in story.stays if stay.joined >= story.launched]
-    by_rank = {rank: stay for stay in story.present.values() for rank in stay.ranks}
-    failures = [incident for incident in story.incidents if incident.kind == "failure"]
-    warnings = [incident for incident in story.incidents if incident.kind == "warning"]
-    last = story.curve[-1][1] if story.curve else None
-    step, step_s = story.step, story.goodput.pace_s
+def describe(history: RunHistory, state: str) -> dict[str, Any]:
+    sample = history.sample if state in ("running", "crashed") else None
+    spans = [span for span in history.spans if span.joined >= history.launched]
+    by_rank = {rank: span for span in history.present.values() for rank in span.ranks}
+    failures = [incident for incident in history.incidents if incident.kind == "failure"]
+    warnings = [incident for incident in history.incidents if incident.kind == "warning"]
+    last = history.curve[-1][1] if history.curve else None
+    step, step_s = history.step, history.goodput.pace_s
     if sample is not None and sample.activity == "training" and last and step is not None:
-        step = max(step, last.step) if story.curve[-1][0] >= story.sampled else step
+        step = max(step, last.step) if history.curve[-1][0] >= history.sampled else step
     return {
         "version": VERSION,
-        "run_dir": story.storage.location.encode(errors="backslashreplace").decode(),
-        "run_id": story.start.run_id if story.start else None,
+        "run_dir": history.storage.location.encode(errors="backslashreplace").decode(),
+        "run_id": history.start.run_id if history.start else None,
         "state": state,
-        "exit_code": story.end.exit_code if story.end and state != "running" else None,
-        "reason": story.end.reason if story.end and state != "running" else None,
-        "began": story.began,
-        "as_of": story.time,
-        "log_overdue": state == "running" and _log_is_overdue(story),
-        "launches": story.launches,
+        "exit_code": history.end.exit_code if history.end and state != "running" else None,
+        "reason": history.end.reason if history.end and state != "running" else None,
+        "began": history.began,
+        "as_of": history.time,
+        "log_overdue": state == "running" and _log_is_overdue(history),
+        "launches": history.launches,
         "activity": sample.activity if sample else None,
         "waiting_for": (sample.waiting_for or None) if sample else None,
         "step": step,
         "steps_per_s": 1 / step_s if step_s else None,
         "stalled_s": sample.stalled_s if sample else None,
         "metrics": last.metrics if last else {},
-        "workers": sum(len(stay.ranks) for stay in stays if _took_part(stay, story)),
-        "nodes": [_node(stay, story) for stay in stays],
+        "workers": sum(len(span.ranks) for span in spans if _took_part(span, history)),
+        "nodes": [_node(span, history) for span in spans],
         "stragglers": [
             {
                 "rank": rank,
@@ -81,31 +85,31 @@ def describe(story: RunHistory, state: str) -> dict[str, Any]:
         "failures": [_failure(failure) for failure in failures[-MAX_FAILURES:]],
         "warning_count": len(warnings),
         "warnings": _warnings(warnings),
-        "failing_saves": failing_saves(story),
-        "missing_checkpoints": sorted(story.missing),
-        "score": story.start.score.metric if story.start and story.start.score else None,
-        "checkpoints": [_checkpoint(saved, story) for saved in story.kept.values()],
-        "goodput": goodput(story),
+        "failing_saves": failing_saves(history),
+        "missing_checkpoints": sorted(history.missing),
+        "score": history.start.score.metric if history.start and history.start.score else None,
+        "checkpoints": [_checkpoint(saved, history) for saved in history.kept.values()],
+        "goodput": goodput(history),
     }
 
 
-def goodput(story: RunHistory) -> dict[str, Any]:
-    parts, wall_s = story.goodput.parts, story.goodput.wall_s
+def goodput(history: RunHistory) -> dict[str, Any]:
+    parts, wall_s = history.goodput.parts, history.goodput.wall_s
     return {
         "ratio": parts["useful"] / wall_s if wall_s else None,
         "wall_s": wall_s,
         "parts_s": dict(parts),
-        "not_running_s": max(story.time - (story.began or story.time) - wall_s, 0.0),
-        "steps_redone": story.goodput.steps_redone,
+        "not_running_s": max(history.time - (history.began or history.time) - wall_s, 0.0),
+        "steps_redone": history.goodput.steps_redone,
     }
 
 
-def failing_saves(story: RunHistory) -> dict[str, Any] | None:
-    """The saves that have failed since the latest checkpoint, by the last of them."""
-    if not story.failing:
+def failing_saves(history: RunHistory) -> dict[str, Any] | None:
+    """How many saves have failed since the latest checkpoint, and why the last one did."""
+    if not history.failing:
         return None
-    at, last = story.failing[-1]
-    return {"count": len(story.failing), "time": at, "step": last.step, "problem": last.problem}
+    at, last = history.failing[-1]
+    return {"count": len(history.failing), "time": at, "step": last.step, "problem": last.problem}
 
 
 def _warnings(incidents: list[Incident]) -> list[dict[str, Any]]:
@@ -121,26 +125,26 @@ def _warnings(incidents: list[Incident]) -> list[dict[str, Any]]:
     return newest[::-1]
 
 
-def _took_part(stay: NodeSpan, story: RunHistory) -> bool:
-    """Whether it is in the job, or was when that ended."""
-    return stay.left is None or (
-        story.end is not None and stay.left >= story.time and not stay.lost
+def _took_part(span: NodeSpan, history: RunHistory) -> bool:
+    """Whether the node is in the job, or was when the job ended."""
+    return span.left is None or (
+        history.end is not None and span.left >= history.time and not span.lost
     )
 
 
-def _node(stay: NodeSpan, story: RunHistory) -> dict[str, Any]:
-    if _took_part(stay, story):
-        state = "working" if stay.ranks else "spare"
+def _node(span: NodeSpan, history: RunHistory) -> dict[str, Any]:
+    if _took_part(span, history):
+        state = "working" if span.ranks else "spare"
     else:
-        state = "lost" if stay.lost else "left"
+        state = "lost" if span.lost else "left"
     return {
-        "node": stay.node,
-        "host": stay.host,
+        "node": span.node,
+        "host": span.host,
         "state": state,
-        "ranks": stay.ranks if state == "working" else [],
-        "joined": stay.joined,
-        "left": stay.left,
-        "reason": stay.reason or None,
+        "ranks": span.ranks if state == "working" else [],
+        "joined": span.joined,
+        "left": span.left,
+        "reason": span.reason or None,
     }
 
 
@@ -149,7 +153,7 @@ def _failure(incident: Incident) -> dict[str, Any]:
         "time": incident.time,
         "event": incident.event,
         "rank": incident.rank,
-        "host": incident.stay.host if incident.stay else None,
+        "host": incident.span.host if incident.span else None,
         "step": incident.step,
         "cause": incident.headline,
         "detail": incident.detail,
@@ -157,8 +161,8 @@ def _failure(incident: Incident) -> dict[str, Any]:
     }
 
 
-def _checkpoint(saved: CheckpointHistory, story: RunHistory) -> dict[str, Any]:
-    score = story.start.score if story.start else None
+def _checkpoint(saved: CheckpointHistory, history: RunHistory) -> dict[str, Any]:
+    score = history.start.score if history.start else None
     return {
         "name": saved.name,
         "step": saved.step,

@@ -15,15 +15,16 @@ from outlast.worker.heartbeat import heartbeat
 PATIENCE_S = 60.0
 
 
-def wait_until_whole(strategy: Any, path: str, load: Callable[[], object]) -> None:
-    """On rank 0, after a save. ``load`` reads ``path`` as a resume would."""
+def wait_until_written(strategy: Any, path: str, load: Callable[[], object]) -> None:
+    """Call it on rank 0 after a save. ``load`` reads ``path`` as a resume would."""
     _finish_queued_saves(io := strategy._checkpoint_io)
     saves_by_itself = not strategy.save_checkpoint.__qualname__.startswith("Strategy.")
-    if saves_by_itself and os.path.isdir(path):  # In shards, which only all ranks together load.
+    # It is sharded, so one rank cannot load it alone.
+    if saves_by_itself and os.path.isdir(path):
         return
     writer = type(strategy if io is None else io).__name__
     seen, since, tried, problem = None, time.monotonic(), False, "it does not exist"
-    while not is_whole_archive(path):
+    while not is_complete_archive(path):
         if (sizes := _sizes(os.path.dirname(path))) != seen:
             seen, since, tried = sizes, time.monotonic(), False
             heartbeat()
@@ -43,7 +44,7 @@ def wait_until_whole(strategy: Any, path: str, load: Callable[[], object]) -> No
 
 
 def _finish_queued_saves(io: Any) -> None:
-    """``AsyncCheckpointIO`` has one thread, and would raise a save's error only at the next."""
+    """Waits for an ``AsyncCheckpointIO``, and raises its error now instead of at the next save."""
     while io is not None:
         if any(kind.__name__ == "AsyncCheckpointIO" for kind in type(io).__mro__):
             if io._executor is not None:
@@ -53,8 +54,8 @@ def _finish_queued_saves(io: Any) -> None:
         io = getattr(io, "checkpoint_io", None)
 
 
-def is_whole_archive(path: str) -> bool:
-    """``torch.save`` writes the directory of its archive last."""
+def is_complete_archive(path: str) -> bool:
+    """Whether ``torch.save`` has finished: it writes the zip file's directory last."""
     with (
         contextlib.suppress(OSError, ValueError, zipfile.BadZipFile),
         zipfile.ZipFile(path) as file,

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.integrations import run, settings
-from outlast.integrations.recipes import Role, Setting, Settings, TrainingRecipe
+from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
 from outlast.integrations.schedule import Schedule
 from outlast.protocol.entries import RetentionHint
 from outlast.protocol.values import Cadence
@@ -45,7 +45,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     Pass it in ``Trainer(callbacks=[...])``. For ``trainer.add_callback``, give it the ``trainer``.
     A training that the script has ended early stays ended, unless ``resume_after_early_stop``.
-    Outside a run of Outlast's it does nothing.
+    Outside an Outlast run it does nothing.
     """
 
     def __init__(
@@ -53,24 +53,27 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         if trainer is not None and not isinstance(trainer, Trainer):
             raise UsageError(f"trainer must be a Trainer, and is a {type(trainer).__name__}")
-        self._trains_on = resume_after_early_stop
+        self._resume_after_early_stop = resume_after_early_stop
         self._training: _Training | None = None
         if trainer is not None:
-            self._adopt(trainer)
+            self._attach(trainer)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """No hook is given the Trainer, and none comes early enough in ``train`` to resume."""
+        """Finds the Trainer on the stack, to wrap its ``train``.
+
+        No hook is given the Trainer, and none is called early enough in ``train`` to resume.
+        """
         for frame, _line in traceback.walk_stack(sys._getframe()):
             if isinstance(trainer := frame.f_locals.get("self"), Trainer):
-                self._adopt(trainer)
+                self._attach(trainer)
                 return
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._training is not None:
-            self._training.go_last()
+            self._training.move_to_end()
         elif run.is_there():
             raise UsageError(
-                "HuggingFaceCallback has not met its Trainer, and so could not resume. Pass it in"
+                "HuggingFaceCallback has no access to its Trainer, so it cannot resume. Pass it in"
                 " Trainer(callbacks=[...]), or use"
                 " trainer.add_callback(HuggingFaceCallback(trainer))."
             )
@@ -80,7 +83,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     on_substep_end = on_prediction_step
 
-    def _adopt(self, trainer: Trainer) -> None:
+    def _attach(self, trainer: Trainer) -> None:
         if not run.is_there():
             return
         require_supported("HuggingFaceCallback", "torch", "transformers", "accelerate")
@@ -88,7 +91,9 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
         @functools.wraps(train)
         def train_in_run(resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-            self._training = _Training(trainer, trains_on=self._trains_on)
+            self._training = _Training(
+                trainer, resume_after_early_stop=self._resume_after_early_stop
+            )
             return self._training.train(
                 lambda checkpoint: train(checkpoint, *rest, **options), resume_from_checkpoint
             )
@@ -97,35 +102,35 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
 
 class _Training(TrainerCallback):  # type: ignore[misc]
-    """One call of ``train``. It is the last callback, so that all others have had their say."""
+    """One call of ``train``. It runs as the last callback, so it sees what the others decided."""
 
-    def __init__(self, trainer: Trainer, *, trains_on: bool) -> None:
+    def __init__(self, trainer: Trainer, *, resume_after_early_stop: bool) -> None:
         self._trainer, args = trainer, trainer.args
-        self._trains_on = trains_on
+        self._resume_after_early_stop = resume_after_early_stop
         if args.save_only_model:
             raise UsageError("a run cannot resume without the optimizer: unset save_only_model")
-        _retire_jit_checkpoints(trainer)
-        _load_onto_numbered_cpus()
+        _disable_jit_checkpoints(trainer)
+        _allow_loading_to_numbered_cpus()
         self._run = run.Run(args.world_size, _ADVICE, args.output_dir)
         self._run.claim()
         self._recipe = TrainingRecipe(self._run)
         self._schedule = Schedule(self._run, Cadence(), 0)
         self._saved_step = 0
-        self._best: int | None = None
+        self._best_step: int | None = None
         self._logged: tuple[int, dict[str, Any]] = 0, {}
         self._stepped = False
-        self._finished = False  # Already, when the checkpoint that it resumes from was saved.
-        self._at_former_end = False  # That was the last step of the launch that saved it.
+        self._finished = False  # The checkpoint that it resumes from was of a finished training.
+        self._was_at_last_step = False  # That checkpoint was of its own launch's last step.
         self._save_at_epoch_end = False
 
     def train(self, train: Callable[[Any], Any], checkpoint: Any) -> Any:
-        """The script's own ``checkpoint`` is for a run that has none yet."""
+        """The script's own ``checkpoint`` is used only if the run has none yet."""
         if entry := self._run.latest():
             checkpoint = self._run.fetch(entry, _STATE)
-            self._saved_step, self._best = entry.step, (entry.wish or RetentionHint()).best
+            self._saved_step, self._best_step = entry.step, (entry.wish or RetentionHint()).best
             self._recipe.resume(checkpoint, self._run.locate(entry))
-            self._at_former_end, stopped_early = _how_it_ended(checkpoint)
-            self._finished = stopped_early and not self._trains_on
+            self._was_at_last_step, stopped_early = _how_it_ended(checkpoint)
+            self._finished = stopped_early and not self._resume_after_early_stop
         trainer = self._trainer
         self._recipe.add(
             _settings_of(trainer) | settings.of_data(self._run, [trainer.train_dataset])
@@ -141,7 +146,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         self._run.close()
         return result
 
-    def go_last(self) -> None:
+    def move_to_end(self) -> None:
         handler = self._trainer.callback_handler  # A new list: the old one is being iterated.
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is self)
 
@@ -155,28 +160,30 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         self._schedule = Schedule(self._run, self._run.checkpoint_every or Cadence(), step)
         stopped_early = self._finished
         self._finished |= step >= state.max_steps > 0
-        # More data alone would add steps to a number of epochs.
-        was_finished = self._at_former_end and not self._recipe.length_changed
-        self._recipe.settle(
+        # With a length in epochs, more data raises max_steps. That does not count as a request to
+        # train on.
+        was_finished = self._was_at_last_step and not self._recipe.length_changed
+        self._recipe.check_changes(
             finished=self._finished or was_finished, overshot=step > state.max_steps
         )
         if stopped_early:
             self._run.pass_over(step)
-        self._point_at_best(state)
-        if self._finished:  # The Trainer would take one more step before it looked.
+        self._set_best_path(state)
+        if self._finished:  # The Trainer would make one more step before it checked the flag.
             control.should_training_stop = True
             self._trainer.get_batch_samples = lambda *_: ([], None)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._stepped:
             self._stepped = True
-            self._run.drop_download()  # Only the first step reads the random state.
+            # The Trainer reads the random state from it as late as the first step.
+            self._run.drop_download()
             self._run.log(state.global_step, {})
         control.should_save |= self._run.should_stop() or self._schedule.is_due(state.global_step)
         if self._run.is_stopping() and state.global_step < state.max_steps:
             control.should_training_stop = False  # All ranks leave at the agreed step instead.
         if state.epoch.is_integer() or control.should_training_stop or control.should_epoch_stop:
-            # A resume would skip what the end of the epoch brings, such as an evaluation.
+            # Save at the epoch's end instead. A resume from here would skip it, and its evaluation.
             self._save_at_epoch_end, control.should_save = control.should_save, False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -197,38 +204,42 @@ class _Training(TrainerCallback):  # type: ignore[misc]
         step = self._saved_step = state.global_step
         folder = os.path.join(args.output_dir, f"checkpoint-{step}")
         if state.best_global_step == step:
-            self._best = step
-        if in_run := self._best is not None:  # The run's folder may move, so none is stored.
+            self._best_step = step
+        if in_run := self._best_step is not None:  # The run's folder may move, so none is stored.
             state.best_model_checkpoint = None
-        if stopping := self._run.is_stopping():  # The script may be ending only because of that.
+        # The script may have set this flag only because of the stop signal. A resume must not take
+        # it for an early stop.
+        if stopping := self._run.is_stopping():
             _control(state.stateful_callbacks)["should_training_stop"] = False
         if args.should_save and (in_run or stopping) and os.path.isdir(folder):
             state.save_to_json(os.path.join(folder, _STATE))
         self._trainer._finish_current_push()  # It may be reading the folder.
         limit = args.save_total_limit
-        wish = RetentionHint(limit if limit and limit > 0 else None, self._best)
+        retention = RetentionHint(limit if limit and limit > 0 else None, self._best_step)
         metrics = self._logged[1] if self._logged[0] == step else {}
         self._recipe.write(folder)
-        self._run.take(step, metrics, wish, folder, functools.partial(_require_whole, folder))
+        self._run.upload(
+            step, metrics, retention, folder, functools.partial(_require_complete, folder)
+        )
         self._schedule.note_save(step)
-        self._point_at_best(state)
+        self._set_best_path(state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         vars(self._trainer).pop("get_batch_samples", None)
-        if self._best is not None:
-            entry = self._run.find(self._best)
+        if self._best_step is not None:
+            entry = self._run.find(self._best_step)
             state.best_model_checkpoint = entry and self._run.locate(entry)
 
-    def _point_at_best(self, state: Any) -> None:
-        """The Trainer loads the best only if it has a path. Its upload may still be under way."""
-        if self._best is not None:
-            state.best_model_checkpoint = self._run.destination(self._best)
+    def _set_best_path(self, state: Any) -> None:
+        """Sets the best's path, without which the Trainer skips it. It may still be uploading."""
+        if self._best_step is not None:
+            state.best_model_checkpoint = self._run.destination(self._best_step)
 
     def _load_best(self, load: Callable[[], None]) -> None:
-        """Without a best of the run's, it is one that the script's own checkpoint has named."""
-        if self._best is not None:
+        """Loads the run's best checkpoint, or else the one that the script's own names."""
+        if self._best_step is not None:
             try:
-                if (entry := self._run.find(self._best)) is None:
+                if (entry := self._run.find(self._best_step)) is None:
                     raise CheckpointError("the run does not have it any more")
                 self._run.check(entry)
                 self._trainer.state.best_model_checkpoint = self._run.fetch(entry, _STATE)
@@ -236,23 +247,23 @@ class _Training(TrainerCallback):  # type: ignore[misc]
                 raise
             except CheckpointError as error:
                 raise UsageError(
-                    f"load_best_model_at_end cannot load the best checkpoint, of step {self._best}:"
-                    f" {error}. Restore it and launch again, or unset load_best_model_at_end to end"
-                    " with the last weights."
+                    "load_best_model_at_end cannot load the best checkpoint, of step"
+                    f" {self._best_step}: {error}. Restore it and launch again, or unset"
+                    " load_best_model_at_end to end with the last weights."
                 ) from None
         load()
 
 
-def _settings_of(trainer: Trainer) -> Settings:
+def _settings_of(trainer: Trainer) -> SettingsByName:
     found = settings.of_configurations(trainer.model) | settings.of_parameters(trainer.model)
     found |= settings.of_attributes(trainer.args, _ARGUMENTS)
     if trainer.optimizer is not None:  # The script's own, which the arguments do not describe.
         return found | settings.of_optimizers([trainer.optimizer], [])
     optimizer = settings.plain(trainer.args.optim).removesuffix("_fused")
-    return found | {"optim": Setting(optimizer, Role.MEANING)}
+    return found | {"optim": Setting(optimizer, Role.STRUCTURAL)}
 
 
-def _require_whole(folder: str, names: set[str]) -> None:
+def _require_complete(folder: str, names: set[str]) -> None:
     if _STATE not in names or all(map(_NO_WEIGHTS.fullmatch, names)):
         lacking = "weights" if _STATE in names else _STATE
         raise UsageError(
@@ -274,8 +285,8 @@ def _control(stateful_callbacks: dict[str, Any]) -> Any:
     return stateful_callbacks.get("TrainerControl", {}).get("args", {})
 
 
-def _retire_jit_checkpoints(trainer: Trainer) -> None:
-    """``enable_jit_checkpoint`` has each rank save and leave at a moment of its own."""
+def _disable_jit_checkpoints(trainer: Trainer) -> None:
+    """Turns off ``enable_jit_checkpoint``, under which ranks save and exit at different steps."""
     for callback in list(trainer.callback_handler.callbacks):
         if manager := getattr(callback, "jit_manager", None):
             trainer.remove_callback(callback)
@@ -283,7 +294,7 @@ def _retire_jit_checkpoints(trainer: Trainer) -> None:
 
 
 @functools.cache
-def _load_onto_numbered_cpus() -> None:
+def _allow_loading_to_numbered_cpus() -> None:
     """On several CPU workers, transformers 4 loads the optimizer to ``cpu:0``, unknown to torch."""
     torch.serialization.register_package(
         11, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None

@@ -22,7 +22,7 @@ from outlast.core.checkpointing.catalog import DEFAULT_KEEP
 from outlast.errors import UsageError
 from outlast.integrations import checkpoint_io, run, settings
 from outlast.integrations.positions import LoopPosition
-from outlast.integrations.recipes import Role, Setting, Settings, TrainingRecipe
+from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
 from outlast.integrations.schedule import Schedule, crossed
 from outlast.platforms import flags
 from outlast.protocol.entries import RetentionHint
@@ -56,13 +56,13 @@ _Callback: Any = importlib.import_module(_package()).Callback
 
 
 class LightningCallback(_Callback):  # type: ignore[misc]
-    """Makes ``trainer.fit()`` resume the run, at the very batch, and save its checkpoints there.
+    """Makes ``trainer.fit()`` resume the run at the exact batch, and save its checkpoints there.
 
     It saves every ``checkpoint_every`` (a number of steps, or a time such as ``"10m"``), after each
-    validation, at a stop and at the end. The flag ``--checkpoint-every`` overrules the first.
+    validation, at a stop and at the end. The flag ``--checkpoint-every`` overrides the first.
 
-    A training that the script has ended early stays ended,
-    unless ``resume_after_early_stop``. Outside a run of Outlast's it does nothing.
+    A training that the script has ended early stays ended, unless ``resume_after_early_stop``.
+    Outside an Outlast run it does nothing.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class LightningCallback(_Callback):  # type: ignore[misc]
             self._cadence = flags.cadence(str(checkpoint_every))
         except ValueError as error:
             raise UsageError(f"checkpoint_every is {error}, not {checkpoint_every!r}") from None
-        self._trains_on = resume_after_early_stop
+        self._resume_after_early_stop = resume_after_early_stop
         self._fit: _Fit | None = None
         # The script may have imported the other package since. In 2.5, each takes only its own.
         LightningCallback.__bases__ = tuple(sys.modules[name].Callback for name in _imported())
@@ -82,7 +82,9 @@ class LightningCallback(_Callback):  # type: ignore[misc]
             unified = settings.is_from_package(trainer, "lightning")
             package = "lightning" if unified else "pytorch_lightning"
             require_supported("LightningCallback", "torch", package)
-            self._fit = _Fit(trainer, self._cadence, trains_on=self._trains_on)
+            self._fit = _Fit(
+                trainer, self._cadence, resume_after_early_stop=self._resume_after_early_stop
+            )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
@@ -110,13 +112,19 @@ class LightningCallback(_Callback):  # type: ignore[misc]
 class _Fit:
     """One call of ``fit``."""
 
-    def __init__(self, trainer: Any, cadence: Cadence, *, trains_on: bool) -> None:
-        self._trainer, self._cadence, self._trains_on = trainer, cadence, trains_on
+    def __init__(self, trainer: Any, cadence: Cadence, *, resume_after_early_stop: bool) -> None:
+        self._trainer, self._cadence, self._resume_after_early_stop = (
+            trainer,
+            cadence,
+            resume_after_early_stop,
+        )
         self._run = run.Run(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
         self._position = LoopPosition(trainer)
         self._wrapped: list[tuple[object, str]] = []
         self._resume: dict[str, Any] | None = None  # What this rank saved beside Lightning's file.
-        self._trusting = False  # The script has passed weights_only=False, or has been warned.
+        self._skip_load_check = (
+            False  # The script has passed weights_only=False, or has been warned.
+        )
         self._first_step = self._step = self._saved_step = 0
         self._schedule = Schedule(self._run, cadence, 0)
         self._recipe = TrainingRecipe(self._run)
@@ -124,12 +132,13 @@ class _Fit:
         self._before_validation: dict[str, Any] = {}
         self._validation_names: set[str] = set()
         self._validated_step: int | None = None
-        # Lightning's handlers start a collective in the middle of whatever a rank is doing.
+        # Lightning's signal handlers start a collective wherever a rank happens to be, and can
+        # deadlock.
         trainer._signal_connector.register_signal_handlers = lambda: None
         self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
-        self._wrap(trainer.strategy, "setup", self._note_optimizers)
+        self._wrap(trainer.strategy, "setup", self._record_optimizers)
         self._wrap(trainer.fit_loop, "run", self._before_training)
-        self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._position.note_opening)
+        self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._position.on_open)
 
     def begin(self) -> None:
         self._run.claim()
@@ -137,11 +146,12 @@ class _Fit:
         self._first_step = self._step = self._saved_step = trainer.global_step
         self._schedule = Schedule(self._run, self._choose_cadence(), trainer.global_step)
         self._wrap(loop, "on_advance_start", self._before_epoch)
-        self._wrap(loop.epoch_loop, "on_run_start", self._position.note_reopening)
+        self._wrap(loop.epoch_loop, "on_run_start", self._position.on_reopen)
         self._wrap(loop.epoch_loop, "advance", self._before_batch)
         self._wrap(loop.epoch_loop, "on_advance_end", self._after_batch)
         self._wrap(loop, "on_run_end", self._after_training)
-        if self._resume is not None:  # It is resumable now.
+        # That warning is untrue here: the position in the epoch is restored.
+        if self._resume is not None:
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
 
     def end(self) -> None:
@@ -161,11 +171,12 @@ class _Fit:
             before, now = self._before_validation, self._trainer.callback_metrics
             self._validation_names |= {name for name in now if now[name] is not before.get(name)}
             self._validated_step = self._trainer.global_step
-            if self._validated_step == self._step > 0:  # Amid accumulation: no checkpoint gets it.
+            # It ran between two accumulated batches, so no checkpoint will carry its metrics.
+            if self._validated_step == self._step > 0:
                 self._run.log(self._step, self._metrics())
 
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
-        """The wrapper gets the method first, and then its arguments."""
+        """Replaces a method until ``end``. The wrapper gets the original, then the arguments."""
         if (method := getattr(owner, name, None)) is None:
             raise UsageError(
                 f"this release of Lightning has no {type(owner).__name__}.{name}, which"
@@ -175,23 +186,29 @@ class _Fit:
         self._wrapped.append((owner, name))
 
     def _load(self, load: Callable[..., None], path: Any = None, **options: Any) -> None:
-        """The script's own ``ckpt_path`` is for a run that has no checkpoint yet."""
+        """The script's own ``ckpt_path`` is used only if the run has no checkpoint yet."""
         del self._trainer._checkpoint_connector.resume_start
         self._load_options = options
-        careful = "weights_only" in inspect.signature(load).parameters  # 2.5 loads anything.
-        self._trusting = options.get("weights_only") is False or not careful
+        has_weights_only = (
+            "weights_only" in inspect.signature(load).parameters
+        )  # 2.5 loads anything.
+        self._skip_load_check = options.get("weights_only") is False or not has_weights_only
         if entry := self._run.latest():
             folder = self._run.fetch(entry, _FILE)
-            path, own = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
-            own = own if os.path.exists(own) else f"{folder}/rank-0.pt"
-            self._resume = resume = torch.load(own, "cpu", weights_only=not self._trusting)
-            self._trainer.should_stop = resume["stopped_early"] and not self._trains_on
+            path, rank_file = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
+            rank_file = rank_file if os.path.exists(rank_file) else f"{folder}/rank-0.pt"
+            self._resume = resume = torch.load(
+                rank_file, "cpu", weights_only=not self._skip_load_check
+            )
+            self._trainer.should_stop = (
+                resume["stopped_early"] and not self._resume_after_early_stop
+            )
             self._recipe.resume(folder, self._run.locate(entry))
         self._recipe.add(_settings_of(self._trainer))
         load(path, **options)
 
-    def _note_optimizers(self, make: Callable[[Any], None], trainer: Any) -> None:
-        """Right away: a finetuning callback soon gives them the checkpoint's groups."""
+    def _record_optimizers(self, make: Callable[[Any], None], trainer: Any) -> None:
+        """Records them as they are made, before a finetuning callback changes their groups."""
         make(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._recipe.add(settings.of_optimizers(trainer.optimizers, schedulers))
@@ -205,7 +222,7 @@ class _Fit:
             datasets = [getattr(loader, "dataset", None) for loader in loaders]
             batch = {"batch_size": Setting(sizes if sizes[1:] else sizes[0], Role.APPLIED)}
             self._recipe.add(batch | settings.of_data(self._run, datasets))
-        self._recipe.settle(
+        self._recipe.check_changes(
             finished=self._run.agree(self._resume is not None and loop.done),
             overshot=0 <= trainer.max_steps < trainer.global_step
             or 0 <= trainer.max_epochs < trainer.current_epoch,
@@ -232,16 +249,19 @@ class _Fit:
             self._restore()
         else:
             self._between_batches(mid_epoch=True)
-        self._position.note_fetch()
+        self._position.on_fetch()
         advance(fetcher)
 
     def _after_batch(self, validate: Callable[[Any], None], fetcher: Any) -> None:
-        self._leave_stopping_to_the_run()
+        self._defer_to_agreed_stop()
         validate(fetcher)
-        self._leave_stopping_to_the_run()
+        self._defer_to_agreed_stop()
 
-    def _leave_stopping_to_the_run(self) -> None:
-        """At the script's flag, Lightning would count the rest of the epoch as done."""
+    def _defer_to_agreed_stop(self) -> None:
+        """Clears a ``should_stop`` that the script's own signal handler has set.
+
+        Lightning would take it for an early stop, and count the rest of the epoch as done.
+        """
         if self._run.is_stopping():
             self._trainer.should_stop = False
 
@@ -269,7 +289,7 @@ class _Fit:
             self._run.log(step, self._metrics())
 
     def _metrics(self) -> dict[str, Any]:
-        """Without an earlier step's validation, by which a score would rank the wrong weights."""
+        """Leaves out an earlier step's validation metrics, which describe other weights."""
         fresh = self._validated_step == self._trainer.global_step
         metrics = self._trainer.callback_metrics.items()
         return {k: value for k, value in metrics if fresh or k not in self._validation_names}
@@ -277,33 +297,33 @@ class _Fit:
     def _save(self, *, mid_epoch: bool) -> None:
         trainer = self._trainer
         final = trainer.should_stop and not self._run.is_stopping()
-        own = {
+        rank_state = {
             "mid_epoch": mid_epoch,
             "stopped_early": bool(trainer.strategy.reduce_boolean_decision(final, all=True)),
-            "position": self._position.capture(),
+            "position": self._position.state_dict(),
         }
 
         def write(folder: str) -> None:
-            path, own_file = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
-            torch.save(own, own_file)
+            path, rank_file = f"{folder}/{_FILE}", f"{folder}/rank-{self._run.rank}.pt"
+            torch.save(rank_state, rank_file)
             self._recipe.write(folder)
             trainer.save_checkpoint(path, weights_only=False)
             if self._run.rank == 0:
                 load = functools.partial(
                     trainer.strategy.load_checkpoint, path, **self._load_options
                 )
-                checkpoint_io.wait_until_whole(trainer.strategy, path, load)
-                if not self._trusting:
-                    self._warn_unless_loadable(own_file, path)
+                checkpoint_io.wait_until_written(trainer.strategy, path, load)
+                if not self._skip_load_check:
+                    self._warn_unless_loadable(rank_file, path)
 
         self._run.save(trainer.global_step, self._metrics(), RetentionHint(DEFAULT_KEEP), write)
         self._saved_step = trainer.global_step
         self._schedule.note_save(self._saved_step)
 
     def _warn_unless_loadable(self, *paths: str) -> None:
-        """Now, and not at a restart days later."""
-        self._trusting = True
-        for path in filter(checkpoint_io.is_whole_archive, paths):
+        """Warns at the first save if a resume would fail, instead of at a restart days later."""
+        self._skip_load_check = True
+        for path in filter(checkpoint_io.is_complete_archive, paths):
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
                 warnings.warn(
                     f"this run will not be able to resume: its checkpoints hold {', '.join(unsafe)}"
@@ -312,7 +332,7 @@ class _Fit:
                 )
 
 
-def _settings_of(trainer: Any) -> Settings:
+def _settings_of(trainer: Any) -> SettingsByName:
     model = trainer.lightning_module
     found = settings.of_configurations(model)
     if not trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are sharded by now.

@@ -1,7 +1,7 @@
-"""Where one rank of a Lightning ``fit`` is in its data and its random streams.
+"""One rank's position in its data, and its RNG states, in a Lightning ``fit``.
 
-A loader draws its order when it is opened or at its first batch. The random states of those two
-moments give the same order again, and the batches that were trained on are then passed over.
+A loader draws its order when it is opened, or at its first batch. A resume sets the RNG states of
+those two moments to get the same order, and then skips the batches that were already trained on.
 """
 
 import collections
@@ -17,41 +17,42 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from outlast.worker.heartbeat import heartbeat
 
-Streams = dict[str, Any]  # Only of types that torch.load takes with weights_only.
-_WAYS_TO_GENERATORS = ("sampler", "batch_sampler", "dataset", "_sampler")
+RngStates = dict[str, Any]  # Only of types that torch.load takes with weights_only.
+_GENERATOR_OWNERS = ("sampler", "batch_sampler", "dataset", "_sampler")
 
 
 class LoopPosition:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop
-        self._at_opening: Streams = {}
-        self._at_first_batch: Streams = {}
+        self._at_opening: RngStates = {}
+        self._at_first_batch: RngStates = {}
         self._first_opening = True
-        # The batches that counted as done by then: some, after the script's own ``ckpt_path``.
+        # How many batches counted as done at the first fetch. It is above 0 after a resume from the
+        # script's own ``ckpt_path``.
         self._began_at: int | None = None
 
-    def note_opening(self, load_states: Callable[[], None]) -> None:
+    def on_open(self, load_states: Callable[[], None]) -> None:
         """Lightning opens new loaders right after this."""
         load_states()
-        self._at_opening, self._first_opening, self._began_at = self._streams(), True, None
+        self._at_opening, self._first_opening, self._began_at = self._rng_states(), True, None
 
-    def note_reopening(self, start: Callable[[Any], None], fetcher: Any) -> None:
+    def on_reopen(self, start: Callable[[Any], None], fetcher: Any) -> None:
         """Lightning opens them again at the start of each epoch but the first of a ``fit``."""
-        streams, before = self._streams(), self._loop._combined_loader._iterator
+        rng_states, before = self._rng_states(), self._loop._combined_loader._iterator
         start(fetcher)
         if self._loop._combined_loader._iterator is not before:
-            self._at_opening, self._first_opening, self._began_at = streams, False, None
+            self._at_opening, self._first_opening, self._began_at = rng_states, False, None
 
-    def note_fetch(self) -> None:
+    def on_fetch(self) -> None:
         if self._began_at in (None, self._batches.completed):  # It may validate first instead.
-            self._at_first_batch, self._began_at = self._streams(), self._batches.completed
+            self._at_first_batch, self._began_at = self._rng_states(), self._batches.completed
 
-    def capture(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         position = {
             "world_size": self._trainer.world_size,
             "reloaded_in": self._loop._last_train_dl_reload_epoch,
-            "now": self._streams(),
+            "now": self._rng_states(),
             "at_opening": self._at_opening,
             "at_first_batch": self._at_first_batch,
             "first_opening": self._first_opening,
@@ -66,7 +67,8 @@ class LoopPosition:
     def restore(self, position: dict[str, Any], *, mid_epoch: bool) -> None:
         """After this the loops go on as if they had never been interrupted."""
         for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
-            loop.on_iteration_done()  # Else they guess at what is left to do, and skip schedulers.
+            # Otherwise they guess what is left to do, and skip schedulers.
+            loop.on_iteration_done()
         self._loop._last_train_dl_reload_epoch = position["reloaded_in"]
         for loader, state in zip(self._loaders, position.get("states", []), strict=False):
             loader.load_state_dict(state)
@@ -84,8 +86,8 @@ class LoopPosition:
             fetcher = self._loop._data_fetcher
             fetcher.fetched = self._batches.completed + len(getattr(fetcher, "batches", []))
         if self._trainer.global_rank < position["world_size"]:
-            self._set_streams(position["now"])
-        else:  # A newcomer has read rank 0's file, and must not draw what that draws.
+            self._set_rng_states(position["now"])
+        else:  # A new rank has read rank 0's file, and must not draw the same numbers.
             torch.manual_seed(int(torch.randint(2**62, ())) + self._trainer.global_rank)
 
     @property
@@ -97,7 +99,7 @@ class LoopPosition:
         return list(self._loop._combined_loader.flattened)
 
     def _rescale(self, world_size: int) -> None:
-        """On another number of workers: to the last whole step that skips no sample."""
+        """After a resize, moves back to the last whole step at which no sample is skipped."""
         if world_size != self._trainer.world_size:
             done = self._batches.completed * world_size // self._trainer.world_size
             done = min(done, self._trainer.num_training_batches - 1)
@@ -114,22 +116,22 @@ class LoopPosition:
         fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
         if self._first_opening:
             combined.reset()  # Persistent loader processes draw a seed only when they start.
-        self._set_streams(self._at_opening)
+        self._set_rng_states(self._at_opening)
         loader, *others = self._loaders
         plain = type(loader) is DataLoader and not isinstance(loader.dataset, IterableDataset)
         if plain and not others and loader.batch_sampler is not None:
             with _skipping(loader, count) as rest:
                 iter(fetcher)
-                self._set_streams(self._at_first_batch)
+                self._set_rng_states(self._at_first_batch)
                 rest.skip()
             return
         iter(fetcher)
-        self._set_streams(self._at_first_batch)
+        self._set_rng_states(self._at_first_batch)
         for _ in range(count):
             next(getattr(fetcher, "iterator_wrapper", fetcher), None)
             heartbeat()
 
-    def _streams(self) -> Streams:
+    def _rng_states(self) -> RngStates:
         kind, keys, *rest = np.random.get_state()
         device = self._trainer.strategy.root_device
         return {
@@ -140,30 +142,30 @@ class LoopPosition:
             "generators": [generator.get_state() for generator in _generators(self._loaders)],
         }
 
-    def _set_streams(self, streams: Streams) -> None:
+    def _set_rng_states(self, rng_states: RngStates) -> None:
         device = self._trainer.strategy.root_device
-        random.setstate(streams["python"])
-        np.random.set_state(streams["numpy"])
-        torch.set_rng_state(streams["torch"])
-        if device.type == "cuda" and streams["cuda"] is not None:
-            torch.cuda.set_rng_state(streams["cuda"], device)
+        random.setstate(rng_states["python"])
+        np.random.set_state(rng_states["numpy"])
+        torch.set_rng_state(rng_states["torch"])
+        if device.type == "cuda" and rng_states["cuda"] is not None:
+            torch.cuda.set_rng_state(rng_states["cuda"], device)
         for generator, state in zip(
-            _generators(self._loaders), streams["generators"], strict=False
+            _generators(self._loaders), rng_states["generators"], strict=False
         ):
             generator.set_state(state)
 
 
 def _generators(owners: list[Any], depth: int = 5) -> Iterator[torch.Generator]:
-    """Those of loaders and their samplers, which Lightning may have wrapped."""
+    """The generators of loaders and their samplers, which Lightning may have wrapped."""
     for owner in owners if depth else []:
         fields = getattr(owner, "__dict__", {})
         if isinstance(fields.get("generator"), torch.Generator):
             yield fields["generator"]
-        yield from _generators([fields.get(name) for name in _WAYS_TO_GENERATORS], depth - 1)
+        yield from _generators([fields.get(name) for name in _GENERATOR_OWNERS], depth - 1)
 
 
-class _Rest:
-    """A batch sampler whose first pass begins some batches in. Nothing is loaded for those."""
+class _SkippingSampler:
+    """A batch sampler whose first pass skips some batches, without loading their data."""
 
     def __init__(self, sampler: Any, count: int) -> None:
         self._sampler, self._count = sampler, count
@@ -185,10 +187,12 @@ class _Rest:
 
 
 @contextlib.contextmanager
-def _skipping(loader: Any, count: int) -> Iterator[_Rest]:
-    """For what opens the loader in this block."""
+def _skipping(loader: Any, count: int) -> Iterator[_SkippingSampler]:
+    """An iterator of the loader that is opened inside this block skips ``count`` batches."""
     sampler = loader.batch_sampler
-    vars(loader)["batch_sampler"] = rest = _Rest(sampler, count)  # A loader forbids assigning it.
+    vars(loader)["batch_sampler"] = rest = _SkippingSampler(
+        sampler, count
+    )  # A loader forbids assigning it.
     if loader._iterator is not None:  # Its persistent processes are running.
         loader._iterator._index_sampler = rest
     try:

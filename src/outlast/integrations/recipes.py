@@ -1,4 +1,4 @@
-"""The settings that a training began with, and what a resume does about those that have changed.
+"""Records the settings that a training began with, and checks them on a resume.
 
 Each checkpoint has them in a file of its own. A setting that only one side has is not compared, so
 that a framework's next release may add some.
@@ -15,20 +15,20 @@ from outlast.errors import UsageError
 from outlast.integrations.run import Run
 
 FILE = "recipe.json"
-_NAMED = 8
+_MAX_LISTED = 8
 # What a script derives from the number of workers.
 _SCALES_WITH_WORKERS = re.compile(r"batch|accumul|devices|gpus|nodes|world_size|scheduler")
 
 
 class Role(Enum):
-    MEANING = auto()  # The saved state is right only under this value.
+    STRUCTURAL = auto()  # The saved state is valid only with this value, so a change is refused.
     RESTORED = auto()  # Loading a checkpoint overwrites the script's value.
     APPLIED = auto()  # The script's value counts.
     HYPERPARAMETER = auto()  # Likewise, unless it only went into something that is restored.
-    LENGTH = auto()  # Changing it is the usual way to train on, and needs no word.
+    LENGTH = auto()  # Raising it is the usual way to train on, so there is no warning.
 
 
-_WINNERS = {
+_CONSEQUENCES = {
     Role.RESTORED: "The checkpoint's values are used, and not the script's",
     Role.APPLIED: "The script's values are used from here on",
     Role.HYPERPARAMETER: "The script's values are used, but not by a restored optimizer",
@@ -40,7 +40,7 @@ class Setting(NamedTuple):
     role: Role
 
 
-Settings = dict[str, Setting]
+SettingsByName = dict[str, Setting]
 
 
 class TrainingRecipe:
@@ -48,7 +48,7 @@ class TrainingRecipe:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._now: Settings = {}
+        self._current: SettingsByName = {}
         self._began: dict[str, Any] = {}
         self._last: dict[str, Any] = {}  # The script's, in the launch that saved the checkpoint.
         self._resized = False
@@ -63,11 +63,11 @@ class TrainingRecipe:
             self._began, self._last = recorded["began"], recorded["last"]
             self._resized = recorded["workers"] != self._run.world_size
 
-    def add(self, settings: Settings) -> None:
-        """Refuses those under which the checkpoint would mean something else."""
-        self._now |= settings
+    def add(self, settings: SettingsByName) -> None:
+        """Adds settings, and refuses a change that would make the checkpoint invalid."""
+        self._current |= settings
         self._refuse(
-            self._changed(self._began, [Role.MEANING]),
+            self._changed(self._began, [Role.STRUCTURAL]),
             f"{self._checkpoint} was saved for another model or optimizer than this script's",
             "Change that back to resume, or choose another --run-dir.",
         )
@@ -76,10 +76,13 @@ class TrainingRecipe:
     def length_changed(self) -> bool:
         return self._run.agree(bool(self._changed(self._last, [Role.LENGTH])))
 
-    def settle(self, *, finished: bool, overshot: bool) -> None:
-        """Once all are added. A run has ``overshot`` if it is past the end that the script sets."""
+    def check_changes(self, *, finished: bool, overshot: bool) -> None:
+        """Warns of changed settings, or refuses them if nothing is left to train.
+
+        Call it after the last ``add``. A run has ``overshot`` if it is past the script's last step.
+        """
         if finished:
-            roles = [*_WINNERS, *[Role.LENGTH] * overshot]
+            roles = [*_CONSEQUENCES, *[Role.LENGTH] * overshot]
             changed = {
                 name: before
                 for name, before in self._changed(self._last, roles).items()
@@ -92,13 +95,13 @@ class TrainingRecipe:
                 f"They are in {self._checkpoint}. To train anew, choose another --run-dir.",
             )
             return
-        for role, winner in _WINNERS.items():
+        for role, consequence in _CONSEQUENCES.items():
             if changed := self._changed(self._began, [role]):
-                self._run.warn(f"since this run began, {self._list(changed)}. {winner}.")
+                self._run.warn(f"since this run began, {self._list(changed)}. {consequence}.")
 
     def write(self, folder: str) -> None:
         if self._run.rank == 0:
-            now = {name: setting.value for name, setting in self._now.items()}
+            now = {name: setting.value for name, setting in self._current.items()}
             recorded = {"workers": self._run.world_size, "began": now | self._began, "last": now}
             os.makedirs(folder, exist_ok=True)
             with open(f"{folder}/{FILE}", "w") as file:
@@ -107,7 +110,7 @@ class TrainingRecipe:
     def _changed(self, before: dict[str, Any], roles: Iterable[Role]) -> dict[str, Any]:
         return {
             name: before[name]
-            for name, (value, role) in self._now.items()
+            for name, (value, role) in self._current.items()
             if role in roles and before.get(name, value) != value
         }
 
@@ -117,13 +120,13 @@ class TrainingRecipe:
 
     def _list(self, changed: dict[str, Any]) -> str:
         parts = [
-            f"{name} has changed from {_shown(before)} to {_shown(self._now[name].value)}"
+            f"{name} has changed from {_brief(before)} to {_brief(self._current[name].value)}"
             for name, before in changed.items()
         ]
-        more = [f"and {len(parts) - _NAMED} more"] if len(parts) > _NAMED else []
-        return "; ".join(parts[:_NAMED] + more)
+        more = [f"and {len(parts) - _MAX_LISTED} more"] if len(parts) > _MAX_LISTED else []
+        return "; ".join(parts[:_MAX_LISTED] + more)
 
 
-def _shown(value: Any) -> str:
+def _brief(value: Any) -> str:
     text = json.dumps(value)
     return text if len(text) <= 80 else f"{text[:77]}..."

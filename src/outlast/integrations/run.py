@@ -1,4 +1,4 @@
-"""The run, as a framework's callback sees it: steps, and folders that come from it and go to it."""
+"""A framework callback's access to the run: fetching, saving and reporting checkpoints."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from outlast.storage.base import is_url, open_storage
 from outlast.train import functions
 from outlast.train.checkpoint import Checkpoint, stored
 from outlast.train.configs import CheckpointUploadMode
-from outlast.train.session import Request, TrainSession
+from outlast.train.session import ReportRequest, TrainSession
 from outlast.worker import link
 from outlast.worker.heartbeat import heartbeat
 from outlast.worker.snapshot.peer_transfer import Exchange
@@ -33,15 +33,15 @@ _claimed = False
 
 
 def is_there() -> bool:
-    """False under plain ``python``, torchrun and ``num_workers=0``, where a callback is idle."""
+    """Whether there is a run. False under plain ``python``, torchrun and ``num_workers=0``."""
     return not functions.local_sessions and link.attach() is not None
 
 
 class Run:
-    """Every rank makes the same calls in the same order, but for ``log``."""
+    """Every rank must make the same calls in the same order, except for ``log``."""
 
     def __init__(self, world_size: int, advice: str, work_dir: str) -> None:
-        """``world_size`` is the framework's. What must be local for a while is in ``work_dir``."""
+        """``world_size`` is the framework's. Downloads and uploads are staged in ``work_dir``."""
         session = functions.worker_session()
         assert session is not None
         self._session: TrainSession = session
@@ -60,19 +60,19 @@ class Run:
             )
         self._storage = context.get_storage()
         self._location = self._storage.experiment_fs_path
-        self._leads_node = context.get_local_rank() == 0
+        self._is_local_leader = context.get_local_rank() == 0
         tag = xxhash.xxh3_64_hexdigest(self._location.encode())[:8]
         work_dir = os.path.abspath("." if is_url(work_dir) else work_dir)
         self._scratch = f"{work_dir}/.outlast-{tag}-{context.get_node_rank()}"
-        self._remove(self._scratch)  # An earlier launch's.
+        self._remove(self._scratch)  # Left by an earlier launch.
 
     def claim(self) -> None:
-        """Training begins."""
+        """Marks this process as having trained, so that a second training is refused."""
         global _claimed
         _claimed = True
 
     def pass_over(self, step: int) -> None:
-        """Says why nothing is trained."""
+        """Tells the user that nothing is trained, because the script ended the run early."""
         if self.rank == 0:
             print(
                 f"outlast: not training: the script ended this run early, at step {step}. To train"
@@ -96,7 +96,7 @@ class Run:
         return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
 
     def agree(self, value: T) -> T:
-        """Rank 0's."""
+        """Returns rank 0's value on every rank."""
         return self.gather(value)[0]
 
     def latest(self) -> CatalogEntry | None:
@@ -121,7 +121,7 @@ class Run:
         folder = path = self.locate(entry)
         if is_url(path):
             folder = f"{self._scratch}/download/{entry.name}"
-            self._read_together(lambda: self._leads_node and stored(path).to_directory(folder))
+            self._read_together(lambda: self._is_local_leader and stored(path).to_directory(folder))
         if not os.path.exists(f"{folder}/{needed}"):
             raise UsageError(
                 f"{path} has no {needed}, so this callback did not save it and cannot resume from"
@@ -130,7 +130,7 @@ class Run:
         return folder
 
     def check(self, entry: CatalogEntry) -> None:
-        """Raises ``CheckpointError`` on all ranks if what ``fetch`` would not copy is damaged."""
+        """Verifies a local checkpoint, on all ranks together. ``fetch`` verifies remote ones."""
         if not is_url(self._location):
             share = open_storage(self._location), entry.folder, self.rank, self.world_size
             self._read_together(lambda: folders.check(*share, heartbeat))
@@ -148,26 +148,26 @@ class Run:
         self,
         step: int,
         metrics: Mapping[str, Any],
-        wish: RetentionHint,
+        retention: RetentionHint,
         write: Callable[[str], None],
     ) -> None:
-        """Has all ranks ``write`` into one folder, which is the checkpoint's own where it can be.
+        """Has all ranks ``write`` into one folder: in a local run, the checkpoint's final one.
 
-        Like ``take``, it raises ``Stop`` after that if the job is stopping.
+        Like ``upload``, it then raises ``Stop`` if the job is stopping.
         """
         if not is_url(self._location):
-            self._report(step, metrics, wish, Checkpoint(self._scratch), write)
+            self._report(step, metrics, retention, Checkpoint(self._scratch), write)
             return
         folder = f"{self.gather(self._scratch)[0]}/saving"  # Sharded saves insist on rank 0's path.
         os.makedirs(folder, exist_ok=True)
         write(folder)
-        self.take(step, metrics, wish, folder)
+        self.upload(step, metrics, retention, folder)
 
-    def take(
+    def upload(
         self,
         step: int,
         metrics: Mapping[str, Any],
-        wish: RetentionHint,
+        retention: RetentionHint,
         folder: str,
         require: Callable[[set[str]], None] = lambda _: None,
     ) -> None:
@@ -178,21 +178,21 @@ class Run:
         """
         self._session.flush()  # So that slow uploads do not pile up on the disk.
         self._barrier()
-        parcel = f"{self._scratch}/upload-{step}"
-        names = self._share_of(folder, require)
-        _move(names, folder, parcel)
+        staging = f"{self._scratch}/upload-{step}"
+        names = self._files_to_upload(folder, require)
+        _move(names, folder, staging)
         self._barrier()
         self._remove(folder)
         self._barrier()
-        if names and not is_url(self._location) and _can_rename(parcel, self._location):
+        if names and not is_url(self._location) and _can_rename(staging, self._location):
 
             def move(target: str) -> None:
-                _move(names, parcel, target)
-                self._remove(parcel)
+                _move(names, staging, target)
+                self._remove(staging)
 
-            self._report(step, metrics, wish, Checkpoint(parcel), move)
+            self._report(step, metrics, retention, Checkpoint(staging), move)
         else:
-            self._report(step, metrics, wish, Checkpoint(parcel) if names else None, None)
+            self._report(step, metrics, retention, Checkpoint(staging) if names else None, None)
 
     def close(self) -> None:
         """Waits until all checkpoints are committed."""
@@ -201,9 +201,9 @@ class Run:
         self._barrier()
         self._remove(self._scratch)
 
-    def _share_of(self, folder: str, require: Callable[[set[str]], None]) -> list[str]:
-        """The files that this rank delivers. Of several nodes' it is the newest that counts."""
-        names = folders.listing(open_storage(folder), "") if self._leads_node else {}
+    def _files_to_upload(self, folder: str, require: Callable[[set[str]], None]) -> list[str]:
+        """The files that this rank uploads. If several nodes have a file, the newest is used."""
+        names = folders.listing(open_storage(folder), "") if self._is_local_leader else {}
         seen = self.gather({name: os.path.getmtime(f"{folder}/{name}") for name in names})
         require({name for times in seen for name in times})
 
@@ -218,7 +218,7 @@ class Run:
         self,
         step: int,
         metrics: Mapping[str, Any],
-        wish: RetentionHint,
+        retention: RetentionHint,
         checkpoint: Checkpoint | None,
         write: Callable[[str], None] | None,
     ) -> None:
@@ -229,7 +229,7 @@ class Run:
             write(folder)
             return Checkpoint(folder)
 
-        request = Request(
+        request = ReportRequest(
             given_metrics={},
             metrics=_numbers(metrics),
             checkpoint=checkpoint,
@@ -239,7 +239,7 @@ class Run:
             upload_fn=in_place if write else None,
             task=ValidationTask() if self._session.validates else None,
             step=step,
-            wish=wish,
+            retention=retention,
         )
         self._session.report(request)
 
@@ -257,7 +257,7 @@ class Run:
             raise (Unreadable if unreadable else CheckpointError)(problem)
 
     def _remove(self, folder: str) -> None:
-        if self._leads_node:
+        if self._is_local_leader:
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -272,7 +272,7 @@ def _can_rename(folder: str, run_dir: str) -> bool:
 
 
 def _numbers(metrics: Mapping[str, Any]) -> Metrics:
-    """A framework's log may hold anything, and nothing in it is a reason to fail."""
+    """Keeps only the numbers. A framework's log may hold anything, and must not fail the run."""
     numbers = {}
     for name, value in metrics.items():
         if isinstance(value, torch.Tensor) and value.numel() == 1:

@@ -1,1 +1,1 @@
-"""What surrounds a job: other launchers' contracts, schedulers, containers and devices."""
+"""Turns flags and the environment into a ``Launch``. Start at ``launch_builder``."""

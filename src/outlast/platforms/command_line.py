@@ -18,7 +18,7 @@ LAUNCHER_FLAGS = {"torchrun": torchrun_flags.FLAGS, "paddle": paddle_flags.FLAGS
 
 
 def scan(argv: list[str], tables: list[list[Flag]]) -> tuple[list[tuple[Flag, str]], list[str]]:
-    """The flags with their texts, and the command. An earlier table's spelling wins."""
+    """Returns the flags with their texts, and the command. Earlier tables win a clash of names."""
     found: list[tuple[Flag, str]] = []
     rest = list(argv)
     while rest and rest[0].startswith("-") and rest[0] != "-":
@@ -75,7 +75,7 @@ def values(
 
 
 def explicit_keys(flags: list[Flag], found: list[tuple[Flag, str]]) -> set[str]:
-    """The keys of the flags to which the user gave a value, here or in a variable."""
+    """The keys of the flags that the user has set, on the command line or in a variable."""
     in_variables = {flag.key for flag in flags if os.environ.get(flag.variable or "")}
     return (in_variables - {flag.key for flag, _ in found}) | {f.key for f, text in found if text}
 

@@ -7,7 +7,7 @@ import os
 
 
 def visible_gpus() -> list[str] | None:
-    """What ``CUDA_VISIBLE_DEVICES`` or its AMD twins list, taken at their word."""
+    """The GPUs that ``CUDA_VISIBLE_DEVICES`` or its AMD equivalents list. They are not checked."""
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         if variable in os.environ:
             entries = (entry.strip() for entry in os.environ[variable].split(","))
@@ -19,7 +19,7 @@ def gpus() -> list[str]:
     visible = visible_gpus()
     if visible is not None:
         return visible
-    # A device cgroup leaves the files of other jobs' GPUs in sight, but they do not open.
+    # Under a device cgroup, other jobs' GPUs have files here too, but they cannot be opened.
     found = sum(map(_opens, glob.glob("/dev/nvidia[0-9]*")))
     if not found and os.path.exists("/dev/kfd"):
         found = _render_nodes("0x1002")

@@ -1,4 +1,7 @@
-"""Flags as tables, and the kinds of value that they take. A parser raises ``ValueError``."""
+"""The ``Flag`` type, and parsers for flags' values.
+
+A parser raises ``ValueError`` with what it expected, as words that complete "... is not".
+"""
 
 import contextlib
 import math
@@ -63,7 +66,7 @@ def read(parse: Callable[[str], Any], text: str, source: str) -> Any:
 
 
 def variable(name: str, parse: Callable[[str], Any]) -> Any:
-    """None if it is unset or empty."""
+    """Parses an environment variable. Returns None if it is unset or empty."""
     text = os.environ.get(name)
     return read(parse, text, name) if text else None
 
@@ -76,11 +79,14 @@ def switch(text: str) -> bool:
     return int(text) != 0
 
 
-def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
+def integer(minimum: int, maximum: int = 10**9) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"[-+]?[0-9]{1,18}", text.strip()) or not least <= int(text) <= most:
+        if (
+            not re.fullmatch(r"[-+]?[0-9]{1,18}", text.strip())
+            or not minimum <= int(text) <= maximum
+        ):
             raise ValueError(
-                f"a whole number from {least} " + ("up" if most == 10**9 else f"to {most}")
+                f"a whole number from {minimum} " + ("up" if maximum == 10**9 else f"to {maximum}")
             )
         return int(text)
 
@@ -118,7 +124,7 @@ def positive_seconds(text: str) -> float:
 def cadence(text: str) -> Cadence:
     with contextlib.suppress(ValueError):
         if text[-1:].isdigit():
-            return Cadence(steps=whole(1)(text))
+            return Cadence(steps=integer(1)(text))
         return Cadence(seconds=positive_seconds(text))
     raise ValueError("a number of steps such as 100, or a time such as 10m")
 
@@ -154,5 +160,5 @@ def endpoint(text: str) -> tuple[str, int | None]:
         raise ValueError("HOST or HOST:PORT, with a port up to 65535") from None
 
 
-def listed(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+def list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [parse(item) for item in text.split(",")] if text.strip() else []

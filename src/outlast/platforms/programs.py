@@ -1,4 +1,4 @@
-"""Checks, before anything starts, that what the user names is there."""
+"""Checks that the scripts, modules and folders that the user names exist, before any launch."""
 
 import importlib.machinery
 import os
@@ -30,9 +30,9 @@ def module(argv: list[str]) -> Program:
     return Program("module", argv)
 
 
-def validator(given: tuple[str, str], program: Program) -> Program:
+def validator(target: tuple[str, str], program: Program) -> Program:
     """Its module is looked for beside the script, then here, then where Python looks."""
-    name, function = given
+    name, function = target
     if name.endswith(".py"):
         folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
         folders = [folder]

@@ -23,7 +23,7 @@ def folder(text: str) -> str:
 
 
 def is_asked_for(argv: list[str], checkpoint_dir: str | None) -> bool:
-    """Refuses the uses that would start a run over without a word."""
+    """Whether the arguments use the placeholder. Refuses uses that would silently not resume."""
     uses = [argument for argument in argv[1:] if PLACEHOLDER in argument]
     if uses and checkpoint_dir is None:
         raise UsageError(f"{uses[0]} needs --checkpoint-dir, the folder that the script saves in")
@@ -44,7 +44,7 @@ def is_asked_for(argv: list[str], checkpoint_dir: str | None) -> bool:
 
 
 def fill(argv: list[str], checkpoint: str | None) -> list[str]:
-    """With no checkpoint the argument is dropped, and so is a flag whose value it is."""
+    """Replaces the placeholder. With no checkpoint, drops that argument and its flag."""
     filled = argv[:1]
     for argument in argv[1:]:
         if checkpoint is not None or PLACEHOLDER not in argument:

@@ -56,7 +56,7 @@ FLAGS = [
     Flag("--reopen", None, "train on in a run that has finished"),
     Flag(
         "--min-workers",
-        flags.whole(1),
+        flags.integer(1),
         "go on with this few (default: minimum nodes x workers per node)",
         metavar="N",
     ),
@@ -66,7 +66,7 @@ FLAGS = [
     ),
     Flag(
         "--keep",
-        flags.whole(1),
+        flags.integer(1),
         "the best N, and the latest (default: 3; all, for report())",
         metavar="N",
     ),

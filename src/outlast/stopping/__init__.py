@@ -1,1 +1,1 @@
-"""Stopping a job, ours or another launcher's, and proving its checkpoint. Start at ``api.py``."""
+"""Stops a job, ours or another launcher's, and verifies its checkpoint. Start at ``api``."""

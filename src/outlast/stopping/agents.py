@@ -13,19 +13,19 @@ from outlast.system.processes import Process
 @dataclass(frozen=True)
 class RunningAgent:
     process: Process
-    sign: DiscoveryRecord
+    record: DiscoveryRecord
 
     @property
     def run(self) -> object:
-        """Equal for the agents of one run, whatever each calls its folder."""
-        if not self.sign.run_dir:
+        """Identifies the run: it is equal for its agents, even if their paths to it differ."""
+        if not self.record.run_dir:
             return self.process.pid
-        return folder_identity(self.sign.run_dir, self.process) or self.sign.run_dir
+        return folder_identity(self.record.run_dir, self.process) or self.record.run_dir
 
 
 def among(candidates: Iterable[Process]) -> list[RunningAgent]:
-    signs = ((process, read_sign(process)) for process in candidates)
-    return [RunningAgent(process, sign) for process, sign in signs if sign is not None]
+    records = ((process, read_sign(process)) for process in candidates)
+    return [RunningAgent(process, record) for process, record in records if record is not None]
 
 
 def of_this_user() -> list[RunningAgent]:

@@ -18,8 +18,8 @@ from outlast.stopping import agents, state_file
 from outlast.stopping.agents import RunningAgent
 from outlast.stopping.foreign import ForeignJob
 from outlast.stopping.options import StopOptions, StopOutcome, StopResult, result
-from outlast.stopping.own import OwnRun
-from outlast.stopping.paths import Paths, folder_identity
+from outlast.stopping.outlast_run import OutlastRun
+from outlast.stopping.paths import PathResolver, folder_identity
 from outlast.storage.base import open_storage
 from outlast.system import processes
 from outlast.system.processes import Process
@@ -56,7 +56,7 @@ def stop(
 
     How the stop went is in the result. ``UsageError`` means that the job was left alone.
     """
-    order = make_order(
+    options = parse_options(
         signal=signal,
         workers=workers,
         match=match,
@@ -66,12 +66,12 @@ def stop(
         no_checkpoint=no_checkpoint,
         kill_after=kill_after,
     )
-    order = order if progress is None else replace(order, say=progress)
-    return carry_out(order, run_dir=run_dir, pid=pid, container=container, state=state_file)
+    options = options if progress is None else replace(options, say=progress)
+    return stop_job(options, run_dir=run_dir, pid=pid, container=container, state=state_file)
 
 
-def make_order(**given: Any) -> StopOptions:
-    """From the flags' texts, or from a caller's values."""
+def parse_options(**given: Any) -> StopOptions:
+    """Takes the flags' texts or a Python caller's values, and raises ``UsageError`` if bad."""
 
     def read(key: str, parse: Callable[[str], Any]) -> Any:
         value = given[key]
@@ -87,7 +87,7 @@ def make_order(**given: Any) -> StopOptions:
         raise UsageError("--no-checkpoint and --checkpoint-dir cannot be used together")
     return StopOptions(
         signal=read("signal", _signal_name),
-        workers=read("workers", flags.whole(1)),
+        workers=read("workers", flags.integer(1)),
         match=read("match", _pattern),
         discovery_timeout_s=read("discovery_timeout", flags.seconds),
         timeout_s=read("timeout", flags.seconds),
@@ -99,8 +99,8 @@ def make_order(**given: Any) -> StopOptions:
     )
 
 
-def carry_out(
-    order: StopOptions,
+def stop_job(
+    options: StopOptions,
     *,
     run_dir: Location | None,
     pid: int | str | None,
@@ -111,24 +111,24 @@ def carry_out(
     if len(named := [name for name, value in targets.items() if value is not None]) > 1:
         raise UsageError(f"{' and '.join(named)} cannot be used together")
     if state is not None and (run_dir is not None or pid is not None):
-        order.say(f"{os.fspath(state)} is not used: it is about a container, and none is named")
+        options.say(f"{os.fspath(state)} is not used: it is about a container, and none is named")
     with contextlib.ExitStack() as stack:
         if pid is not None:
-            number = flags.read(flags.whole(1, _LARGEST_PID), str(pid), "--pid")
+            number = flags.read(flags.integer(1, _LARGEST_PID), str(pid), "--pid")
             root = processes.look_up_inner(number)
             if root is None or root.zombie:
                 return result(StopOutcome.NOT_RUNNING, f"process {number} is not running")
-            return _stop_process(root, order, Paths(stack, None), is_container=False)
+            return _stop_process(root, options, PathResolver(stack, None), is_container=False)
         if run_dir is None and (container is not None or state is not None):
-            return _stop_container(container, state, order, stack)
-        if order.workers is not None or order.match is not None:
+            return _stop_container(container, state, options, stack)
+        if options.workers is not None or options.match is not None:
             raise UsageError("--workers and --match go with --pid or --container")
         if run_dir is not None:
-            return _stop_folder(os.fspath(run_dir), order, Paths(stack, None))
-        return _stop_the_only_run(order, Paths(stack, None))
+            return _stop_folder(os.fspath(run_dir), options, PathResolver(stack, None))
+        return _stop_only_run(options, PathResolver(stack, None))
 
 
-def _stop_folder(location: str, order: StopOptions, paths: Paths) -> StopResult:
+def _stop_folder(location: str, options: StopOptions, paths: PathResolver) -> StopResult:
     if not location or "\0" in location:
         raise UsageError(f"{location!r} is not a run folder")
     folder = open_storage(location).location
@@ -136,10 +136,10 @@ def _stop_folder(location: str, order: StopOptions, paths: Paths) -> StopResult:
         hint = f"; for a process, write --pid {location}" if location.isdigit() else ""
         raise UsageError(f"the run folder {folder} does not exist{hint}")
     local = [agent.process for agent in agents.of_this_user() if agent.run == run]
-    return _stop_run(folder, local, order, paths)
+    return _stop_run(folder, local, options, paths)
 
 
-def _stop_the_only_run(order: StopOptions, paths: Paths) -> StopResult:
+def _stop_only_run(options: StopOptions, paths: PathResolver) -> StopResult:
     found = agents.of_this_user()
     if not found:
         text = (
@@ -147,52 +147,58 @@ def _stop_the_only_run(order: StopOptions, paths: Paths) -> StopResult:
             " job with --pid or --container."
         )
         return result(StopOutcome.NOT_RUNNING, text)
-    if found[0].sign.run_dir or len(found) > 1:
-        return _stop_agents(found, order, paths)
-    return _stop_process(found[0].process, order, paths, is_container=False)
+    if found[0].record.run_dir or len(found) > 1:
+        return _stop_agents(found, options, paths)
+    return _stop_process(found[0].process, options, paths, is_container=False)
 
 
-def _stop_agents(found: list[RunningAgent], order: StopOptions, paths: Paths) -> StopResult:
+def _stop_agents(
+    found: list[RunningAgent], options: StopOptions, paths: PathResolver
+) -> StopResult:
     runs = {agent.run: agent for agent in found}
     if len(runs) > 1:
         lines = [
-            f"  {agent.sign.run_dir or '(still starting)'} (pid {agent.process.inner_pid()})"
+            f"  {agent.record.run_dir or '(still starting)'} (pid {agent.process.inner_pid()})"
             for agent in runs.values()
         ]
         text = f"{len(runs)} runs are live; name the folder of one, or its --pid:"
         raise UsageError("\n".join([text, *lines]))
-    agent = next((agent for agent in found if agent.sign.sees_folder), None)
+    agent = next((agent for agent in found if agent.record.sees_folder), None)
     if agent is None:
         raise UsageError(
-            f"this node does not see its job's run folder, {found[0].sign.run_dir}."
+            f"this node does not see its job's run folder, {found[0].record.run_dir}."
             " Run outlast stop on the coordinator's machine."
         )
-    folder = paths.reach(agent.sign.run_dir, agent.process)
-    return _stop_run(folder, [each.process for each in found], order, paths)
+    folder = paths.resolve(agent.record.run_dir, agent.process)
+    return _stop_run(folder, [each.process for each in found], options, paths)
 
 
-def _stop_run(folder: str, local: list[Process], order: StopOptions, paths: Paths) -> StopResult:
+def _stop_run(
+    folder: str, local: list[Process], options: StopOptions, paths: PathResolver
+) -> StopResult:
     viewer = local[0] if local else None
-    found = OwnRun(folder, local, order).stop(lambda path: paths.reach(path, viewer))
-    return paths.as_the_job_names_them(found)
+    found = OutlastRun(folder, local, options).stop(lambda path: paths.resolve(path, viewer))
+    return paths.to_job_paths(found)
 
 
 def _stop_process(
-    root: Process, order: StopOptions, paths: Paths, *, is_container: bool
+    root: Process, options: StopOptions, paths: PathResolver, *, is_container: bool
 ) -> StopResult:
-    job = ForeignJob(root, order, is_container=is_container)
+    job = ForeignJob(root, options, is_container=is_container)
     found = job.discover()
     if isinstance(found, StopResult):
         return found
-    if order.checkpoint_dir is not None:
-        order = replace(order, checkpoint_dir=paths.given(order.checkpoint_dir, root))
+    if options.checkpoint_dir is not None:
+        options = replace(
+            options, checkpoint_dir=paths.resolve_argument(options.checkpoint_dir, root)
+        )
     if isinstance(found, list):
-        return _stop_agents(found, order, paths)
-    return paths.as_the_job_names_them(job.stop(found, order.checkpoint_dir))
+        return _stop_agents(found, options, paths)
+    return paths.to_job_paths(job.stop(found, options.checkpoint_dir))
 
 
 def _stop_container(
-    name: str | None, path: Location | None, order: StopOptions, stack: contextlib.ExitStack
+    name: str | None, path: Location | None, options: StopOptions, stack: contextlib.ExitStack
 ) -> StopResult:
     state = None if path is None else state_file.read(os.fspath(path))
     if path is not None and state is None:
@@ -201,7 +207,7 @@ def _stop_container(
             return result(
                 StopOutcome.NOT_RUNNING, f"{absent}, so no container is known to be running"
             )
-        order.say(absent)
+        options.say(absent)
     if name is None and state is not None and (name := state.container) is None:
         raise UsageError(f"--state-file: {state.path} has no container_name= line")
     assert name is not None
@@ -210,31 +216,31 @@ def _stop_container(
     if container is None or container.pid is None:
         how = "is not running" if container else "does not exist"
         return result(StopOutcome.NOT_RUNNING, f"the container {name} {how}")
-    if root is None or root.zombie or not _belongs(root, container):
+    if root is None or root.zombie or not _is_in_container(root, container):
         if (again := containers.inspect(name)) is None or again.pid != container.pid:
             return result(StopOutcome.NOT_RUNNING, f"the container {name} has just exited")
         raise UsageError(
             f"the container {name} has pid {container.pid}, which is not its process here."
             " Run outlast stop on the engine's own machine, outside any container."
         )
-    if state and state.container != name and not container.is_called(state.container or ""):
-        order.say(f"{state.path} is not used: it is about {state.container or 'no container'}")
+    if state and state.container != name and not container.has_name(state.container or ""):
+        options.say(f"{state.path} is not used: it is about {state.container or 'no container'}")
         state = None
-    if state and state.checkpoint_dir and order.checkpoint_dir is None:
+    if state and state.checkpoint_dir and options.checkpoint_dir is None:
         source = f"--state-file: {state.path}: checkpoint_dir"
-        order = replace(order, checkpoint_dir=flags.read(_folder, state.checkpoint_dir, source))
-    found = _stop_process(root, order, Paths(stack, container), is_container=True)
+        options = replace(options, checkpoint_dir=flags.read(_folder, state.checkpoint_dir, source))
+    found = _stop_process(root, options, PathResolver(stack, container), is_container=True)
     if found and state is not None:
         try:
             if not state.remove():
-                order.say(f"{state.path} has been written anew, and stays")
+                options.say(f"{state.path} has been written anew, and stays")
         except OSError as error:
-            order.say(f"WARNING: the state file stays: {describe(error)}")
+            options.say(f"WARNING: the state file stays: {describe(error)}")
     return found
 
 
-def _belongs(process: Process, container: Container) -> bool:
-    """An engine in a virtual machine, or on another host, gives a pid that is a stranger's here."""
+def _is_in_container(process: Process, container: Container) -> bool:
+    """Whether the pid is the container's. That from a VM or a remote engine means nothing here."""
     if container.started_at is None or (container.id and container.id in process.control_groups()):
         return True
     return abs(time.time() - process.age_s() - container.started_at) < _START_TOLERANCE_S
@@ -256,6 +262,6 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _folder(text: str) -> str:
-    """A relative path stays so, since it may be a container's."""
+    """Keeps a relative path relative, because it may be meant inside a container."""
     resuming.folder(text)
     return os.path.expanduser(text)

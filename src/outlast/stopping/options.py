@@ -1,4 +1,4 @@
-"""What a stop is asked to do, and how it can end."""
+"""The options of a stop, its result, and its timer."""
 
 import re
 import time
@@ -9,8 +9,8 @@ from enum import IntEnum
 from outlast.verification.checks.inspection import Progress
 from outlast.verification.verdict import Verification
 
-LOOK_EVERY_S = 0.1
-_TELL_EVERY_S = 10.0
+POLL_S = 0.1
+_REPORT_EVERY_S = 10.0
 
 
 class StopOutcome(IntEnum):
@@ -74,26 +74,26 @@ class StopOptions:
     verify: Callable[[Callable[[Progress | None], Verification]], Verification]  # Shows progress.
 
 
-class StopWait:
-    """The wait from the signal on. ``--kill-after`` takes the place of ``--timeout``."""
+class WaitTimer:
+    """Times a wait, and reports on it. ``--kill-after`` takes the place of ``--timeout``."""
 
-    def __init__(self, order: StopOptions) -> None:
-        self._say = order.say
-        self._began = self._told_at = time.monotonic()
-        self._told = ""
-        self.limit_s = order.timeout_s if order.kill_after_s is None else order.kill_after_s
+    def __init__(self, options: StopOptions) -> None:
+        self._say = options.say
+        self._began = self._reported_at = time.monotonic()
+        self._reported = ""
+        self.limit_s = options.timeout_s if options.kill_after_s is None else options.kill_after_s
 
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._began
 
     @property
-    def over(self) -> bool:
+    def expired(self) -> bool:
         return self.elapsed_s >= self.limit_s
 
-    def tell(self, state: str) -> None:
-        """Says how things stand: soon after they change, and now and then if they do not."""
+    def report(self, state: str) -> None:
+        """Reports the state: within a second of a change, and now and then if it stays the same."""
         now = time.monotonic()
-        if now - self._told_at >= (_TELL_EVERY_S if state == self._told else 1):
-            self._told, self._told_at = state, now
+        if now - self._reported_at >= (_REPORT_EVERY_S if state == self._reported else 1):
+            self._reported, self._reported_at = state, now
             self._say(f"waiting ({self.elapsed_s:.0f} s of {self.limit_s:g}): {state}")

@@ -1,4 +1,4 @@
-"""The way to the folders that a job names, which may be in a container."""
+"""Resolves the folders that a job names, which may be inside a container."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from outlast.system.processes import Process
 
 
 def folder_identity(location: str, viewer: Process | None = None) -> object:
-    """None if there is no such folder."""
+    """The device and inode of a folder as ``viewer`` sees it, or None if there is none."""
     if is_url(location):
         return location
     with contextlib.suppress(OSError):
@@ -21,46 +21,50 @@ def folder_identity(location: str, viewer: Process | None = None) -> object:
     return None
 
 
-class Paths:
+class PathResolver:
     """Turns the paths of a process that may be in a container into ours."""
 
     def __init__(self, stack: contextlib.ExitStack, container: Container | None) -> None:
         self._stack = stack
         self._container = container
-        self._held: dict[str, str] = {}  # Our way to a folder, and the job's name for it.
+        self._opened: dict[str, str] = {}  # From our path for a folder to the job's.
 
-    def reach(self, location: str, viewer: Process | None) -> str:
+    def resolve(self, location: str, viewer: Process | None) -> str:
         if is_url(location):
             return location
         mapped = self._container.host_path(location) if self._container else None
         if mapped is not None or viewer is None or not os.path.isabs(location):
             return mapped or location
-        theirs = location  # It may not exist yet.
-        while theirs != "/" and folder_identity(theirs, viewer) is None:
-            theirs = os.path.dirname(theirs)
-        if folder_identity(theirs, viewer) == folder_identity(theirs):
+        existing = location  # It may not exist yet.
+        while existing != "/" and folder_identity(existing, viewer) is None:
+            existing = os.path.dirname(existing)
+        if folder_identity(existing, viewer) == folder_identity(existing):
             return location
-        try:  # The way through /proc closes when the process exits; an open folder does not.
-            held = os.open(f"/proc/{viewer.pid}/root{theirs}", os.O_RDONLY | os.O_DIRECTORY)
+        # /proc/PID/root vanishes when the process exits, which is before we verify. An open
+        # descriptor keeps the folder reachable.
+        try:
+            fd = os.open(f"/proc/{viewer.pid}/root{existing}", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             return location
-        self._stack.callback(os.close, held)
-        self._held[f"/proc/self/fd/{held}"] = theirs
-        return os.path.normpath(f"/proc/self/fd/{held}/{os.path.relpath(location, theirs)}")
+        self._stack.callback(os.close, fd)
+        self._opened[f"/proc/self/fd/{fd}"] = existing
+        return os.path.normpath(f"/proc/self/fd/{fd}/{os.path.relpath(location, existing)}")
 
-    def as_the_job_names_them(self, found: StopResult) -> StopResult:
-        """The ways through our own descriptors mean nothing to anyone else."""
+    def to_job_paths(self, found: StopResult) -> StopResult:
+        """Replaces paths through our own descriptors, which nobody else can use."""
 
         def rename(text: str) -> str:
-            return re.sub(r"/proc/self/fd/\d+", lambda way: self._held.get(way[0], way[0]), text)
+            return re.sub(
+                r"/proc/self/fd/\d+", lambda match: self._opened.get(match[0], match[0]), text
+            )
 
         message, checkpoint = rename(found.message), found.checkpoint and rename(found.checkpoint)
         if checkpoint != found.checkpoint:
             message += "\n  That path is the job's own, and may go with its container."
         return replace(found, message=message, checkpoint=checkpoint)
 
-    def given(self, location: str, viewer: Process | None) -> str:
-        """A user who stops a container may name a folder as it does, or as its host does."""
+    def resolve_argument(self, location: str, viewer: Process | None) -> str:
+        """Resolves ``--checkpoint-dir``, which may be the container's path or the host's."""
         if self._container is None or is_url(location):
             return location
         inner = os.path.normpath(os.path.join(self._container.working_dir, location))
@@ -71,7 +75,7 @@ class Paths:
             for source in map(os.path.normpath, self._container.mounts.values())
         )
         if mapped is None:
-            return own if shared or os.path.exists(own) else self.reach(inner, viewer)
+            return own if shared or os.path.exists(own) else self.resolve(inner, viewer)
         return own if shared and _levels_missing(own) < _levels_missing(mapped) else mapped
 
 

@@ -1,4 +1,4 @@
-"""All the processes of a job that we did not start, followed as they come and go."""
+"""Tracks the processes of a job that we did not start."""
 
 import contextlib
 import os
@@ -17,8 +17,8 @@ _COMMAND_WIDTH = 120
 class ProcessTree:
     """Some processes, their descendants, and the members of the groups and sessions they lead.
 
-    Whoever has been seen once stays known, so a process that loses its parent is not lost. The
-    caller, and what it descends from, never belong.
+    A process stays a member once it has been seen, even if its parent exits. The caller and its
+    ancestors are never members.
     """
 
     def __init__(
@@ -28,35 +28,37 @@ class ProcessTree:
         self.roots = list(roots)
         self._groups = groups
         self._known = {identity(root) for root in self.roots}
-        self._led: dict[int, int] = {}  # Groups and sessions, with their leader's start.
-        self._shared = {
+        self._led_groups: dict[int, int] = {}  # Groups and sessions, with their leader's start.
+        self._shared_groups = {
             root.group: root for root in self.roots if groups and root.group != root.pid
         }
         inits = [root for root in self.roots if whole_namespace and root.is_init()]
         self._namespaces = {_namespace(root) for root in inits} - {None, _namespace(None)}
         self.members: list[Process] = []
-        self.look()
+        self.refresh()
 
-    def look(self) -> list[Process]:
-        """The living members, oldest first."""
+    def refresh(self) -> list[Process]:
+        """Reads the process table, and returns the living members, oldest first."""
         table = {process.pid: process for process in processes.every_process()}
-        us = table[processes.own_pid()]
-        self._forget_emptied(table, us)
+        caller = table[processes.own_pid()]
+        self._forget_emptied(table, caller)
         children: dict[int, list[Process]] = {}
         for process in table.values():
             children.setdefault(process.parent, []).append(process)
         found: dict[int, Process] = {}
-        while pending := [p for p in table.values() if p.pid not in found and self._has(p, table)]:
+        while pending := [
+            p for p in table.values() if p.pid not in found and self._is_member(p, table)
+        ]:
             while pending:
                 process = pending.pop()
                 found[process.pid] = process
                 self._known.add(identity(process))
-                if self._groups and process.pid == process.group != us.group:
-                    self._led[process.pid] = process.started
-                if process.pid != us.pid:
+                if self._groups and process.pid == process.group != caller.group:
+                    self._led_groups[process.pid] = process.started
+                if process.pid != caller.pid:
                     pending += [c for c in children.get(process.pid, []) if c.pid not in found]
         self._known = {identity(process) for process in found.values()}
-        spared = _lineage(us, table)
+        spared = _self_and_ancestors(caller, table)
         living = [p for p in found.values() if p.pid not in spared and not p.zombie]
         self.members = sorted(living, key=lambda process: (process.started, process.pid))
         return self.members
@@ -64,15 +66,16 @@ class ProcessTree:
     def kill(self) -> list[Process]:
         """Returns the survivors."""
         deadline = time.monotonic() + KILL_CHECK_S
-        # Frozen first: a child that is forked and orphaned between two looks would be missed.
+        # Stop them all before killing any. Otherwise a process could fork between our scan and its
+        # death, and its orphan would no longer be found below it.
         frozen: set[tuple[int, int]] = set()
         while time.monotonic() < deadline - KILL_CHECK_S / 2 and (
-            loose := [p for p in self.look() if identity(p) not in frozen]
+            running := [p for p in self.refresh() if identity(p) not in frozen]
         ):
-            for process in loose:
+            for process in running:
                 process.signal(signal.SIGSTOP)
                 frozen.add(identity(process))
-        while self.look():
+        while self.refresh():
             for process in self.members:
                 process.signal(signal.SIGKILL)
             if time.monotonic() > deadline:
@@ -80,8 +83,8 @@ class ProcessTree:
             time.sleep(0.02)
         return self.members
 
-    def tree(self) -> str:
-        """As of the last look."""
+    def describe(self) -> str:
+        """The members as indented lines, as of the last ``refresh``."""
         pids = {process.pid for process in self.members}
         pending = [(p, 1) for p in reversed(self.members) if p.parent not in pids]
         lines: list[str] = []
@@ -94,28 +97,36 @@ class ProcessTree:
             lines.append(f"  and {len(pids) - len(lines)} more")
         return "\n".join(lines)
 
-    def _has(self, process: Process, table: dict[int, Process]) -> bool:
-        if identity(process) in self._known or {process.group, process.session} & self._led.keys():
+    def _is_member(self, process: Process, table: dict[int, Process]) -> bool:
+        if (
+            identity(process) in self._known
+            or {process.group, process.session} & self._led_groups.keys()
+        ):
             return True
-        if root := self._shared.get(process.group):
-            # The group is also that of whoever started the job, and of that one's other children.
+        if root := self._shared_groups.get(process.group):
+            # The root shares this group with whoever started it, and with that process's other
+            # children. Only the orphans that are younger than the root count as the job's.
             parent = table.get(process.parent)
             orphan = parent is None or parent.group != process.group
             if orphan and process.pid != process.group and process.started >= root.started:
                 return True
         return bool(self._namespaces) and _namespace(process) in self._namespaces
 
-    def _forget_emptied(self, table: dict[int, Process], us: Process) -> None:
-        """The kernel keeps a group's number from being used again only while it has members."""
-        used = {n for p in table.values() for n in (p.group, p.session)} - {0, us.group, us.session}
-        self._led = {
+    def _forget_emptied(self, table: dict[int, Process], caller: Process) -> None:
+        """Forgets groups with no members, because the kernel may then reuse their numbers."""
+        used = {n for p in table.values() for n in (p.group, p.session)} - {
+            0,
+            caller.group,
+            caller.session,
+        }
+        self._led_groups = {
             pid: started
-            for pid, started in self._led.items()
+            for pid, started in self._led_groups.items()
             if pid in used and (pid not in table or table[pid].started == started)
         }
-        self._shared = {
+        self._shared_groups = {
             pid: root
-            for pid, root in self._shared.items()
+            for pid, root in self._shared_groups.items()
             if pid in used and (pid not in table or table[pid].started <= root.started)
         }
 
@@ -124,12 +135,12 @@ def identity(process: Process) -> tuple[int, int]:
     return process.pid, process.started
 
 
-def name_all(found: list[Process]) -> str:
+def describe_all(found: list[Process]) -> str:
     names = ", ".join(f"{process.pid} ({process.name})" for process in found[:16])
     return names + (f" and {len(found) - 16} more" if len(found) > 16 else "")
 
 
-def _lineage(process: Process | None, table: dict[int, Process]) -> set[int]:
+def _self_and_ancestors(process: Process | None, table: dict[int, Process]) -> set[int]:
     pids = set()
     while process is not None and process.pid not in pids:
         pids.add(process.pid)

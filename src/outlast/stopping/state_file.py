@@ -1,4 +1,4 @@
-"""``--state-file``: ``KEY=VALUE`` lines that a start script leaves, read and never run."""
+"""``--state-file``: the ``KEY=VALUE`` lines that a start script leaves. Nothing is executed."""
 
 import json
 import os

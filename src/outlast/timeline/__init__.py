@@ -1,1 +1,1 @@
-"""``outlast timeline``: a run's story as one HTML file. Start at ``document``."""
+"""``outlast timeline``: a run's history as one HTML file. Start at ``document``."""

@@ -8,40 +8,41 @@ from typing import Any
 from outlast.core.telemetry.metrics import scalars, storable
 from outlast.history.run_history import RunHistory
 from outlast.protocol.values import Metrics
-from outlast.timeline.words import shown
+from outlast.timeline.text import sanitize
 
 MAX_METRICS = 200
 MAIN_POINTS = 24_000  # For the first metric, and for step times. A week's log has fewer.
 OTHER_POINTS = 60_000  # For the other metrics together.
 
-Point = tuple[float, int, float]  # Time, step, value.
+_Sample = tuple[float, int, float]  # Time, step, value.
 
 
-def metrics(story: RunHistory) -> tuple[list[dict[str, Any]], int]:
-    """The series, the most telling first, and how many more there are."""
-    found = _by_name((time, record.step, record.metrics) for time, record in story.curve)
-    validated = _by_name((saved.time, saved.step, saved.metrics) for saved in story.saves)
+def metrics(history: RunHistory) -> tuple[list[dict[str, Any]], int]:
+    """Returns the series, with the loss and the score first, and how many were left out."""
+    found = _by_name((time, record.step, record.metrics) for time, record in history.curve)
+    validated = _by_name((saved.time, saved.step, saved.metrics) for saved in history.saves)
     found |= {name: points for name, points in validated.items() if name not in found}
-    score = story.start.score.metric if story.start and story.start.score else None
+    score = history.start.score.metric if history.start and history.start.score else None
     names = sorted(found, key=lambda name: (name != "loss", "loss" not in name, name != score))
-    taken, stops = names[:MAX_METRICS], _stops(story)
+    taken, stops = names[:MAX_METRICS], _stops(history)
     share = min(OTHER_POINTS // max(len(taken) - 1, 1), MAIN_POINTS)
     limits = [share if index else MAIN_POINTS for index in range(len(taken))]
     drawn = [
-        _series(name, found[name], limit, stops, story)
+        _series(name, found[name], limit, stops, history)
         for name, limit in zip(taken, limits, strict=True)
     ]
     return drawn, len(names) - len(taken)
 
 
-def step_times(story: RunHistory) -> dict[str, Any]:
-    return _series("step time", story.step_times, MAIN_POINTS, _stops(story), story)
+def step_times(history: RunHistory) -> dict[str, Any]:
+    return _series("step time", history.step_times, MAIN_POINTS, _stops(history), history)
 
 
-def thin(values: Sequence[float], limit: int) -> list[int]:
-    """The places of at most ``limit`` values: the ends, and each stretch's extremes.
+def downsample(values: Sequence[float], limit: int) -> list[int]:
+    """The indices of at most ``limit`` values, chosen so that no spike is lost.
 
-    Those are its least and its greatest finite value, and the first of each kind of the others.
+    It keeps the first and the last value. Of each bucket, it keeps the minimum, the maximum, and
+    the first NaN, inf and -inf.
     """
     if len(values) <= limit:
         return list(range(len(values)))
@@ -49,18 +50,20 @@ def thin(values: Sequence[float], limit: int) -> list[int]:
     size = math.ceil(len(values) / ((limit - 2) // kinds))
     kept = {0, len(values) - 1}
     for start in range(0, len(values), size):
-        stretch = range(start, min(start + size, len(values)))
-        finite = [at for at in stretch if math.isfinite(values[at])]
+        bucket = range(start, min(start + size, len(values)))
+        finite = [at for at in bucket if math.isfinite(values[at])]
         if finite:
             kept |= {min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)}
-        if len(finite) < len(stretch):
-            odd = {str(values[at]): at for at in stretch[::-1] if not math.isfinite(values[at])}
-            kept.update(odd.values())
+        if len(finite) < len(bucket):
+            nonfinite = {
+                str(values[at]): at for at in bucket[::-1] if not math.isfinite(values[at])
+            }
+            kept.update(nonfinite.values())
     return sorted(kept)
 
 
-def _by_name(records: Iterable[tuple[float, int, Metrics]]) -> dict[str, list[Point]]:
-    found: dict[str, list[Point]] = {}
+def _by_name(records: Iterable[tuple[float, int, Metrics]]) -> dict[str, list[_Sample]]:
+    found: dict[str, list[_Sample]] = {}
     for time, step, given in records:
         with contextlib.suppress(OverflowError, RecursionError):  # Only a damaged log has those.
             for name, value in scalars(given).items():
@@ -69,14 +72,14 @@ def _by_name(records: Iterable[tuple[float, int, Metrics]]) -> dict[str, list[Po
     return found
 
 
-def _stops(story: RunHistory) -> list[float]:
-    return [time for time, activity in story.activities if activity is None]
+def _stops(history: RunHistory) -> list[float]:
+    return [time for time, activity in history.activities if activity is None]
 
 
 def _series(
-    name: str, points: list[Point], limit: int, stops: list[float], story: RunHistory
+    name: str, points: list[_Sample], limit: int, stops: list[float], history: RunHistory
 ) -> dict[str, Any]:
-    """A line breaks where the run stopped or went back. A step that was made again is undone."""
+    """A line breaks where the run stopped or rolled back. ``undone`` lists the steps it redid."""
     pieces, piece, stop = [], 0, 0
     for index, (time, step, _) in enumerate(points):
         piece += index > 0 and step < points[index - 1][1]
@@ -90,9 +93,9 @@ def _series(
         least = min(least, points[index][1])
         if index and pieces[index] != pieces[index - 1]:
             redone_from = least
-    kept, began = thin([value for _, _, value in points], limit), story.began or 0
+    kept, began = downsample([value for _, _, value in points], limit), history.began or 0
     return {
-        "name": shown(name),
+        "name": sanitize(name),
         "times": [round(points[at][0] - began, 3) for at in kept],
         "steps": [points[at][1] for at in kept],
         "values": [storable(float(f"{points[at][2]:.6g}")) for at in kept],

@@ -1,4 +1,4 @@
-"""Puts the picture's data and the files in ``page/`` together."""
+"""Combines the page's data and the files in ``page/`` into one HTML file."""
 
 import base64
 import hashlib
@@ -7,13 +7,13 @@ import string
 from importlib import resources
 
 from outlast.history.run_history import RunHistory
-from outlast.timeline import picture
+from outlast.timeline import page_data
 
 _SCRIPTS = ("base", "axis", "pointer", "marks", "rows", "curves", "lanes", "summary", "log", "main")
 
 
-def render(story: RunHistory, state: str) -> bytes:
-    """The policy admits this one script and this one style sheet, and no request or markup."""
+def render(history: RunHistory, state: str) -> bytes:
+    """The content security policy allows this one script and style sheet, and no requests."""
     style = _read("style.css")
     script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])
     policy = (
@@ -21,7 +21,7 @@ def render(story: RunHistory, state: str) -> bytes:
         " base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
     # With no "<" in it, nothing in the data can end its element or begin a comment.
-    data = json.dumps(picture.describe(story, state), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(page_data.describe(history, state), separators=(",", ":"), allow_nan=False)
     parts = {"policy": policy, "style": style, "script": script}
     page = string.Template(_read("page.html"))
     return page.substitute(parts, data=data.replace("<", "\\u003c")).encode()

@@ -1,4 +1,4 @@
-"""Puts the stays of nodes into lanes."""
+"""Assigns each node's time in the job to a lane of the timeline."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,32 +12,32 @@ _MAX_UNNOTICED_S = 120.0
 class Lane:
     host: str
     number: int  # Among those of its host, from 1.
-    stays: list[NodeSpan] = field(default_factory=list)
+    spans: list[NodeSpan] = field(default_factory=list)
 
 
-def lanes_of(stays: list[NodeSpan]) -> list[Lane]:
+def lanes_of(spans: list[NodeSpan]) -> list[Lane]:
     """A host that comes back keeps its lane. Nodes that share a host at one time each get one."""
     by_host: dict[str, list[Lane]] = {}
-    for stay in stays:
-        lanes = by_host.setdefault(stay.host, [])
-        free = (lane for lane in lanes if _has_left(lane.stays[-1], stay.joined))
-        restarted = (lane for lane in lanes if _was_dead(lane.stays[-1], stay.joined))
+    for span in spans:
+        lanes = by_host.setdefault(span.host, [])
+        free = (lane for lane in lanes if _has_left(lane.spans[-1], span.joined))
+        restarted = (lane for lane in lanes if _was_dead(lane.spans[-1], span.joined))
         lane = next(free, None) or next(restarted, None)
         if lane is None:
-            lanes.append(lane := Lane(stay.host, len(lanes) + 1))
-        lane.stays.append(stay)
+            lanes.append(lane := Lane(span.host, len(lanes) + 1))
+        lane.spans.append(span)
     return [lane for host in sorted(by_host, key=_natural) for lane in by_host[host]]
 
 
-def _has_left(stay: NodeSpan, time: float) -> bool:
-    return stay.left is not None and stay.left <= time
+def _has_left(span: NodeSpan, time: float) -> bool:
+    return span.left is not None and span.left <= time
 
 
-def _was_dead(stay: NodeSpan, time: float) -> bool:
-    """A node can be back before its silence has been noticed."""
-    if not stay.lost or stay.left is None:
+def _was_dead(span: NodeSpan, time: float) -> bool:
+    """Whether a node was already dead at ``time``: its host may rejoin before that is noticed."""
+    if not span.lost or span.left is None:
         return False
-    return stay.left - time < min(_MAX_UNNOTICED_S, (time - stay.joined) / 4)
+    return span.left - time < min(_MAX_UNNOTICED_S, (time - span.joined) / 4)
 
 
 def _natural(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A folder of a script's own files, here or in object storage."""
+"""``Checkpoint``: a folder of a script's own files, local or in object storage."""
 
 import contextlib
 import errno
@@ -19,10 +19,13 @@ from outlast.worker.heartbeat import heartbeat
 
 
 class Checkpoint:
-    # What Outlast knows of one that it has handed out.
-    _committed = False  # So a missing manifest is damage.
-    _awaits_step: int | None = None  # Until that commit, a manifest is an earlier one's, or torn.
-    _intact_as: list[tuple[int, ...]] | None = None  # Its files' status when they were checked.
+    # These are set only on the checkpoints that Outlast hands out.
+    _committed = False  # If so, a missing manifest is damage.
+    # Set while the commit of this step is pending. A manifest in the folder may then be
+    # half-written, or left from an earlier checkpoint, and is ignored.
+    _awaits_step: int | None = None
+    # The files' ``stat`` when they were last verified.
+    _verified_stats: list[tuple[int, ...]] | None = None
 
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -63,7 +66,7 @@ class Checkpoint:
         return folder
 
     def _reader(self) -> CheckpointReader | None:
-        """None if it has no manifest yet, and so nothing to be checked by."""
+        """None if there is no manifest yet, and so nothing to verify against."""
         storage = open_storage(self.path)
         if self._awaits_step is None:
             listed = self._committed or storage.exists(MANIFEST)
@@ -78,7 +81,7 @@ class Checkpoint:
             return
         if is_url(self.path):  # Its bytes are checked when they are downloaded.
             folders.check_sizes(reader)
-        elif self._intact_as is None or self._intact_as != _status(reader):
+        elif self._verified_stats is None or self._verified_stats != _file_stats(reader):
             folders.check(open_storage(self.path), "", tick=heartbeat)
 
     def __eq__(self, other: object) -> bool:
@@ -107,7 +110,7 @@ class ReportedCheckpoint:
 
 
 def stored(path: str, *, awaits_step: int | None = None) -> Checkpoint:
-    """One of the run's own: committed, or uploaded for the commit of a step."""
+    """A checkpoint in the run's folder: committed, or uploaded and awaiting its step's commit."""
     checkpoint = Checkpoint(path)
     checkpoint._committed, checkpoint._awaits_step = awaits_step is None, awaits_step
     return checkpoint
@@ -119,12 +122,12 @@ def require_intact(checkpoint: Checkpoint) -> None:
 
 
 def note_intact(checkpoint: Checkpoint) -> None:
-    """Its bytes have just been checked, so that each rank need not read all of them again."""
+    """Records that it has just been verified, so that the ranks need not each read it again."""
     if not is_url(checkpoint.path) and (reader := checkpoint._reader()):
-        checkpoint._intact_as = _status(reader)
+        checkpoint._verified_stats = _file_stats(reader)
 
 
-def _status(reader: CheckpointReader) -> list[tuple[int, ...]] | None:
+def _file_stats(reader: CheckpointReader) -> list[tuple[int, ...]] | None:
     try:
         found = [os.stat(reader.locate(name)) for name in (MANIFEST, *reader.manifest.files)]
     except OSError:
@@ -141,7 +144,7 @@ def reported(run_dir: str, entry: CatalogEntry) -> ReportedCheckpoint:
 
 
 def resolved(location: str) -> str:
-    """One spelling for each place: without links, ``..`` or a last slash."""
+    """The canonical form of a location: without links, ``..`` or a trailing slash."""
     if not is_url(location):
         return os.path.realpath(location)
     scheme, _, rest = location.partition("://")

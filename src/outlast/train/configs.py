@@ -1,4 +1,4 @@
-"""The options of ``report`` and of the trainers. Each is checked as it is made."""
+"""The options of ``report`` and of the trainers. Each is validated when it is created."""
 
 import math
 import os
@@ -36,10 +36,10 @@ class ScalingConfig:
     def __post_init__(self) -> None:
         given = self.num_workers
         if isinstance(given, tuple | list) and len(given) == 2:
-            _whole("num_workers' minimum", given[0], 1)
-            _whole("num_workers' maximum", given[1], given[0], MAX_WORKERS)
+            _require_int("num_workers' minimum", given[0], 1)
+            _require_int("num_workers' maximum", given[1], given[0], MAX_WORKERS)
         else:
-            _whole("num_workers", given, 0, MAX_WORKERS)
+            _require_int("num_workers", given, 0, MAX_WORKERS)
         if self.use_gpu not in (True, False):
             raise UsageError(f"use_gpu must be True or False, and is {self.use_gpu!r}")
         resources = _mapping("resources_per_worker", self.resources_per_worker)
@@ -73,7 +73,7 @@ class CheckpointConfig:
 
     def __post_init__(self) -> None:
         if self.num_to_keep is not None:
-            _whole("num_to_keep", self.num_to_keep, 1)
+            _require_int("num_to_keep", self.num_to_keep, 1)
         if not isinstance(self.checkpoint_score_attribute, str | None):
             raise UsageError("checkpoint_score_attribute must be the name of a metric")
         require_type("resume_nonfinite", self.resume_nonfinite, bool)
@@ -95,9 +95,9 @@ class FailureConfig:
     join_timeout_s: float = field(default=600, kw_only=True)
 
     def __post_init__(self) -> None:
-        _whole("max_failures", self.max_failures, -1)
+        _require_int("max_failures", self.max_failures, -1)
         require_time("hang_timeout_s", self.hang_timeout_s)
-        _require_limit("join_timeout_s", self.join_timeout_s)
+        _require_timeout("join_timeout_s", self.join_timeout_s)
 
 
 @dataclass
@@ -135,7 +135,7 @@ class TorchConfig:
     timeout_s: float = field(default=1800, kw_only=True)
 
     def __post_init__(self) -> None:
-        _require_limit("timeout_s", self.timeout_s)
+        _require_timeout("timeout_s", self.timeout_s)
 
 
 @dataclass
@@ -171,7 +171,7 @@ class ValidationConfig:
             self.max_retries = remote.get("max_retries", 3)
         if self.retry_exceptions is None:
             self.retry_exceptions = remote.get("retry_exceptions", False)
-        _whole("max_retries", self.max_retries, -1)
+        _require_int("max_retries", self.max_retries, -1)
         kinds = self.retry_exceptions
         listed = isinstance(kinds, list | tuple) and all(
             isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds
@@ -205,16 +205,16 @@ def require_folder_name(what: str, name: object) -> None:
         raise UsageError(f"{what} is longer than {_MAX_NAME_BYTES} bytes")
 
 
-def _require_limit(name: str, value: object) -> None:
+def _require_timeout(name: str, value: object) -> None:
     if value is None:
         raise UsageError(f"{name} must be a number of seconds: every wait ends")
     require_time(name, value)
 
 
-def _whole(name: str, value: object, least: int, most: int = 10**9) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
-        limit = "up" if most == 10**9 else f"to {most}"
-        raise UsageError(f"{name} must be a whole number from {least} {limit}, and is {value!r}")
+def _require_int(name: str, value: object, minimum: int, maximum: int = 10**9) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not minimum <= value <= maximum:
+        limit = "up" if maximum == 10**9 else f"to {maximum}"
+        raise UsageError(f"{name} must be a whole number from {minimum} {limit}, and is {value!r}")
 
 
 def _mapping(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any]:

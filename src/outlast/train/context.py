@@ -1,4 +1,4 @@
-"""Where a worker stands in its job."""
+"""``TrainContext``: a worker's rank, the job's size, and the run's storage."""
 
 import os
 
@@ -15,37 +15,37 @@ class TrainContext:
         return self._name
 
     def get_world_size(self) -> int:
-        return self._number("WORLD_SIZE", 1)
+        return self._from_env("WORLD_SIZE", 1)
 
     def get_world_rank(self) -> int:
-        return self._number("RANK", 0)
+        return self._from_env("RANK", 0)
 
     def get_local_world_size(self) -> int:
-        return self._number("LOCAL_WORLD_SIZE", 1)
+        return self._from_env("LOCAL_WORLD_SIZE", 1)
 
     def get_local_rank(self) -> int:
-        return self._number("LOCAL_RANK", 0)
+        return self._from_env("LOCAL_RANK", 0)
 
     def get_node_rank(self) -> int:
-        return self._number("GROUP_RANK", 0)
+        return self._from_env("GROUP_RANK", 0)
 
     def get_storage(self) -> StorageContext:
         if self._storage is None:
             raise NotInRun("with num_workers=0 there is no run folder, and so no storage")
         return self._storage
 
-    def _number(self, variable: str, alone: int) -> int:
-        return int(os.environ.get(variable) or os.environ.get(_PADDLE.get(variable, "")) or alone)
+    def _from_env(self, variable: str, default: int) -> int:
+        return int(os.environ.get(variable) or os.environ.get(_PADDLE.get(variable, "")) or default)
 
 
 class LocalTrainContext(TrainContext):
-    """That of a trainer with ``num_workers=0``: one worker, in the calling process."""
+    """The context with ``num_workers=0``: one worker, in the calling process."""
 
     def __init__(self, experiment_name: str) -> None:
         super().__init__(experiment_name, None)
 
-    def _number(self, variable: str, alone: int) -> int:
-        return alone
+    def _from_env(self, variable: str, default: int) -> int:
+        return default
 
 
 _PADDLE = {

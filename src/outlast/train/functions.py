@@ -18,14 +18,14 @@ from outlast.train.configs import (
     ValidationTaskConfig,
 )
 from outlast.train.context import TrainContext
-from outlast.train.session import LocalSession, Request, TrainSession
+from outlast.train.session import LocalSession, ReportRequest, TrainSession
 from outlast.worker import link
 
 E = TypeVar("E", bound=Enum)
 
 local_sessions: list[LocalSession] = []  # Of the trainers with num_workers=0; innermost last.
 _session: TrainSession | None = None
-_starting = threading.Lock()
+_session_lock = threading.Lock()
 
 
 def report(
@@ -50,10 +50,10 @@ def report(
         raise UsageError(f"checkpoint_upload_fn must be a function, not {checkpoint_upload_fn!r}")
     if validation and checkpoint is None:
         raise UsageError("Validation requires a checkpoint to be provided.")
-    mode = _member("checkpoint_upload_mode", checkpoint_upload_mode, CheckpointUploadMode)
+    mode = _as_enum("checkpoint_upload_mode", checkpoint_upload_mode, CheckpointUploadMode)
     delete = delete_local_checkpoint_after_upload
     delete = mode is CheckpointUploadMode.ASYNC if delete is None else delete
-    request = Request(
+    request = ReportRequest(
         metrics=freeze(metrics, "metrics", plain_value),
         given_metrics=dict(metrics),
         checkpoint=checkpoint and Checkpoint(_absolute(checkpoint.path)),
@@ -61,7 +61,7 @@ def report(
         mode=mode,
         delete=delete and mode is not CheckpointUploadMode.NO_UPLOAD,
         upload_fn=checkpoint_upload_fn,
-        task=_task(validation),
+        task=_validation_task(validation),
     )
     _current().report(request)
 
@@ -82,12 +82,12 @@ def get_all_reported_checkpoints(
     """
     if timeout_s != 0:
         configs.require_time("timeout_s", timeout_s)
-    mode = _member("consistency_mode", consistency_mode, CheckpointConsistencyMode)
+    mode = _as_enum("consistency_mode", consistency_mode, CheckpointConsistencyMode)
     return _current().get_all(mode, timeout_s)
 
 
 def get_context() -> TrainContext:
-    """Also in a process that a worker has forked, such as a data loader's."""
+    """This worker's context. It also works in a forked process, such as a data loader's."""
     return (_session if _session and not local_sessions else _current()).context
 
 
@@ -101,16 +101,17 @@ def should_stop() -> bool:
 
 
 def worker_session() -> TrainSession | None:
-    """None outside a worker of Outlast's."""
+    """This process's session, started on first use. None outside an Outlast worker."""
     global _session
     agent = link.attach()
-    with _starting:
+    with _session_lock:
         if agent is not None and _session is None:
             _session = TrainSession(agent)
     return _session if agent is not None else None
 
 
 def plain_value(name: str, value: object) -> object:
+    """Converts a path among the metrics to text, and refuses any other unknown type."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value).encode(errors="backslashreplace").decode()
     torch = sys.modules.get("torch")
@@ -135,14 +136,14 @@ def _absolute(path: str) -> str:
     return path if "://" in path else os.path.join(os.getcwd(), path)
 
 
-def _member(name: str, value: object, kind: type[E]) -> E:
+def _as_enum(name: str, value: object, kind: type[E]) -> E:
     try:
         return kind(value)
     except ValueError:
         raise UsageError(f"{name} must be a {kind.__name__}, and is {value!r}") from None
 
 
-def _task(validation: object) -> ValidationTask | None:
+def _validation_task(validation: object) -> ValidationTask | None:
     if isinstance(validation, ValidationTaskConfig):
         return ValidationTask(
             freeze(validation.fn_kwargs, "fn_kwargs", plain_value), validation.timeout_s

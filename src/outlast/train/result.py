@@ -62,7 +62,7 @@ class Result:
 
 
 class TrainingFailedError(OutlastError, RuntimeError):
-    """``result`` has the checkpoints that stand."""
+    """``result`` has the checkpoints that were committed before the failure."""
 
     result: Result | None = None
 
@@ -86,7 +86,7 @@ def read_result(
     *,
     nonfinite: bool = False,
 ) -> Result:
-    """The latest and the best are checked now. Any other is checked when it is read."""
+    """Verifies the latest and the best checkpoint now. The others are verified when read."""
     journal = Journal(open_storage(run_dir))
     journal.refresh()
     if not journal.length:
@@ -110,7 +110,10 @@ def read_result(
 def _last_intact(
     run_dir: str, entries: list[CatalogEntry], intact: dict[str, bool]
 ) -> CatalogEntry | None:
-    """Warns of each damaged one after it. ``intact`` remembers the verdicts by name."""
+    """The last entry that verifies, with a warning for each damaged one after it.
+
+    ``intact`` caches the verdicts by name.
+    """
     for entry in reversed(entries):
         if entry.name not in intact:
             try:

@@ -1,4 +1,4 @@
-"""The reports of one worker: the barrier, the upload, and what it knows of the catalog."""
+"""A worker's side of ``report``: the barrier, the upload, and the latest checkpoint it knows."""
 
 import datetime
 import os
@@ -26,7 +26,7 @@ from outlast.worker.link import AgentLink
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ReportRequest:
     """The arguments of one ``report``, checked as far as they can be without the run."""
 
     given_metrics: dict[str, object]
@@ -38,7 +38,7 @@ class Request:
     upload_fn: Callable[[Checkpoint, str], Checkpoint] | None
     task: ValidationTask | None
     step: int | None = None  # These two come from a framework's callback.
-    wish: RetentionHint | None = None
+    retention: RetentionHint | None = None
 
 
 class TrainSession:
@@ -52,14 +52,14 @@ class TrainSession:
         self.context = TrainContext(self._storage.experiment_dir_name, self._storage)
         self.on_failure: Callable[[BaseException], None] = lambda _: None
         self._rank = self.context.get_world_rank()
-        self._one_report = threading.Lock()
+        self._report_lock = threading.Lock()
         self._latest: tuple[int, Checkpoint] | None = None
         self._newest_step = 0  # Of a report with a checkpoint, from any rank.
         self._latest_lock = threading.Lock()
         self._uploads: queue.Queue[Callable[[], None]] = queue.Queue()
         self._pid = os.getpid()
-        threading.Thread(target=self._upload_for_ever, name="outlast-upload", daemon=True).start()
-        # Unlike atexit's, these run while thread pools still take work.
+        threading.Thread(target=self._upload_loop, name="outlast-upload", daemon=True).start()
+        # Unlike atexit's hooks, this runs while thread pools still accept work, which uploads need.
         threading._register_atexit(self.flush)  # type: ignore[attr-defined]
 
     @property
@@ -67,15 +67,17 @@ class TrainSession:
         """``--checkpoint-every``, if it was given. It is known once ``ask`` has been answered."""
         return self._channel.checkpoint_every
 
-    def report(self, request: Request) -> None:
+    def report(self, request: ReportRequest) -> None:
         now = datetime.datetime.now()
         name = request.name or f"checkpoint_{now:%Y-%m-%d_%H-%M-%S.%f}"
-        offer = self._offer(request, request.checkpoint, name) if request.checkpoint else None
+        own = (
+            self._rank_checkpoint(request, request.checkpoint, name) if request.checkpoint else None
+        )
         metrics = request.metrics if self._rank == 0 else {}
         arrived = BarrierReached(
-            name, bool(request.name), offer, metrics, request.step, request.wish
+            name, bool(request.name), own, metrics, request.step, request.retention
         )
-        with self._one_report:
+        with self._report_lock:
             passed = self._channel.pass_barrier(arrived)
         step = passed.step
         if step is None:
@@ -83,18 +85,18 @@ class TrainSession:
         if passed.folder:
             self._newest_step = step
         if passed.latest is not None:
-            self._note(*passed.latest)
+            self._update_latest(*passed.latest)
         if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
-            self._uploads.put(lambda: self._deliver(request, step, passed.folder))
+            self._uploads.put(lambda: self._upload_and_confirm(request, step, passed.folder))
         elif request.checkpoint is not None:
             with heartbeat.vitals.saving():
                 if request.mode is CheckpointUploadMode.SYNC:
                     self.flush()
-                self._deliver(request, step, passed.folder)
+                self._upload_and_confirm(request, step, passed.folder)
         if (tracer := tracing.tracer()) is not None:
-            place = self._rank, self.context.get_world_size()
+            rank_and_size = self._rank, self.context.get_world_size()
             last = tracer.ends_at(step) and bool(passed.folder)
-            tracer.note("report", step, place, {}, last=last)
+            tracer.note("report", step, rank_and_size, {}, last=last)
         if passed.last:
             self.flush()
             raise Stop
@@ -102,9 +104,9 @@ class TrainSession:
     def get_checkpoint(self) -> Checkpoint | None:
         if self._latest is None or self._latest[0] < self._newest_step:
             for entry in self._channel.ask("latest") or []:
-                self._note(entry.step, entry.folder)
+                self._update_latest(entry.step, entry.folder)
             if self._latest is not None and not self._newest_step:
-                note_intact(self._latest[1])  # The nodes have read it for this answer.
+                note_intact(self._latest[1])  # The agents verified it to give this answer.
         return self._latest[1] if self._latest else None
 
     def get_all(
@@ -121,7 +123,9 @@ class TrainSession:
         if os.getpid() == self._pid:
             self._uploads.join()
 
-    def _offer(self, request: Request, checkpoint: Checkpoint, name: str) -> RankCheckpoint:
+    def _rank_checkpoint(
+        self, request: ReportRequest, checkpoint: Checkpoint, name: str
+    ) -> RankCheckpoint:
         run = self._run
         if request.task is not None and not self._link.validates:
             raise UsageError(
@@ -139,7 +143,7 @@ class TrainSession:
         folder = run.folder_of(checkpoint)
         return RankCheckpoint(folder if folder == f"{CHECKPOINTS}/{name}" else None, request.task)
 
-    def _deliver(self, request: Request, step: int, folder: str) -> None:
+    def _upload_and_confirm(self, request: ReportRequest, step: int, folder: str) -> None:
         checkpoint, run = request.checkpoint, self._run
         assert checkpoint is not None
         try:
@@ -149,17 +153,20 @@ class TrainSession:
             self._channel.send(UploadFinished(step, problem=heartbeat.describe(error).summary))
             raise
         files = run.uploaded.pop(folder, None)
-        ours = request.upload_fn is None and request.mode is not CheckpointUploadMode.NO_UPLOAD
-        self._note(step, folder, committed=False)
-        self._channel.send(UploadFinished(step, folder, files if ours else None))
+        has_checksums = (
+            request.upload_fn is None and request.mode is not CheckpointUploadMode.NO_UPLOAD
+        )
+        self._update_latest(step, folder, committed=False)
+        self._channel.send(UploadFinished(step, folder, files if has_checksums else None))
         if request.delete:
             run.delete_local(checkpoint, folder)
 
-    def _upload(self, request: Request, checkpoint: Checkpoint, folder: str) -> Checkpoint:
+    def _upload(self, request: ReportRequest, checkpoint: Checkpoint, folder: str) -> Checkpoint:
         name = folder.rpartition("/")[2]
         if request.mode is CheckpointUploadMode.NO_UPLOAD:
             return checkpoint
-        if request.upload_fn is None and name == folder:  # Another rank's, beside checkpoints/.
+        # Another rank chose a folder outside checkpoints/.
+        if request.upload_fn is None and name == folder:
             self._run.upload(checkpoint, folder)
             return Checkpoint(self._run.storage.locate(folder))
         result = (request.upload_fn or self._storage.persist_current_checkpoint)(checkpoint, name)
@@ -169,19 +176,20 @@ class TrainSession:
             )
         return result
 
-    def _note(self, step: int, folder: str, *, committed: bool = True) -> None:
+    def _update_latest(self, step: int, folder: str, *, committed: bool = True) -> None:
         with self._latest_lock:
             known = -1 if self._latest is None else self._latest[0]
             if step > known or (step == known and committed):
                 path = self._run.storage.locate(folder)
                 self._latest = step, stored(path, awaits_step=None if committed else step)
 
-    def _upload_for_ever(self) -> None:
+    def _upload_loop(self) -> None:
         while True:
             upload = self._uploads.get()
             try:
                 upload()
-            except BaseException as error:  # The script may never ask, so the worker ends here.
+            # The script may never wait for this upload, so fail the worker from here.
+            except BaseException as error:
                 self.on_failure(error)
                 self._link.leave(heartbeat.describe(error))
                 traceback.print_exception(error)
@@ -195,9 +203,9 @@ class LocalSession:
 
     def __init__(self, context: TrainContext) -> None:
         self.context = context
-        self.last: Request | None = None
+        self.last: ReportRequest | None = None
 
-    def report(self, request: Request) -> None:
+    def report(self, request: ReportRequest) -> None:
         self.last = request
 
     def get_checkpoint(self) -> Checkpoint | None:

@@ -1,4 +1,4 @@
-"""The run's folder, as a worker that reports sees it."""
+"""Uploads a reporting worker's checkpoints into the run's folder."""
 
 import errno
 import os
@@ -18,11 +18,12 @@ class RunFolder:
     def __init__(self, location: str) -> None:
         self.storage = open_storage(location)
         self.location = self.storage.location
-        self.uploaded: dict[str, dict[str, FileSum]] = {}  # By folder, until that is delivered.
+        # By folder, until the coordinator is told.
+        self.uploaded: dict[str, dict[str, FileSum]] = {}
         self._resolved = resolved(self.location)
 
     def folder_of(self, checkpoint: Checkpoint) -> str | None:
-        """Its path in the run, if a checkpoint may be there."""
+        """Its path relative to the run's folder, or None if no checkpoint may be stored there."""
         parent, _, name = resolved(checkpoint.path).rpartition("/")
         for folder in (name, f"{CHECKPOINTS}/{name}"):  # checkpoints/ may be a link to elsewhere.
             at = resolved(self.storage.locate(folder.rpartition("/")[0]))
@@ -48,7 +49,10 @@ class RunFolder:
             )
 
     def delete_local(self, checkpoint: Checkpoint, delivered: str) -> None:
-        """Spares what is, or lies in, a checkpoint of any run. Of a link, only the link goes."""
+        """Deletes an uploaded folder, unless it is in a checkpoint of any run.
+
+        Of a symbolic link, only the link is deleted.
+        """
         path = above = resolved(checkpoint.path)
         if any(lies_in(path, resolved(self.storage.locate(f))) for f in (CHECKPOINTS, delivered)):
             return
@@ -70,7 +74,8 @@ class RunFolder:
                 raise UsageError(
                     f"{source.locate(MANIFEST)}: that name is taken by a checkpoint's manifest"
                 ) from None
-            if self.folder_of(checkpoint):  # New checksums must not vouch for damaged bytes.
+            # Verify first, or damaged bytes would get valid checksums.
+            if self.folder_of(checkpoint):
                 folders.check(source, "", tick=heartbeat)
         sizes, path = folders.listing(source, ""), resolved(checkpoint.path)
         if not (bool(sizes) if is_url(path) else os.path.isdir(path)):

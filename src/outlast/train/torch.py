@@ -61,9 +61,9 @@ def prepare_data_loader(
     A loader that shuffled still does; call ``loader.sampler.set_epoch`` in each epoch.
     """
     loader, context = data_loader, get_context()
-    divided = isinstance(loader.sampler, data.DistributedSampler)
+    is_distributed = isinstance(loader.sampler, data.DistributedSampler)
     iterable = isinstance(loader.dataset, data.IterableDataset)
-    if add_dist_sampler and context.get_world_size() > 1 and not divided and not iterable:
+    if add_dist_sampler and context.get_world_size() > 1 and not is_distributed and not iterable:
         plain = type(loader.sampler) in (data.SequentialSampler, data.RandomSampler)
         if not plain or (loader.batch_sampler is not None and loader.batch_size is None):
             raise UsageError(
@@ -80,7 +80,9 @@ def prepare_data_loader(
         loader = data.DataLoader(loader.dataset, sampler=sampler, **options)
     device = get_device()
     return (
-        _Moved(loader, device, auto_transfer) if move_to_device and device.type != "cpu" else loader
+        _DeviceLoader(loader, device, auto_transfer)
+        if move_to_device and device.type != "cpu"
+        else loader
     )
 
 
@@ -90,9 +92,11 @@ _LOADER_OPTIONS = (
 )  # fmt: skip
 
 
-class _Moved:
-    def __init__(self, loader: data.DataLoader[Any], device: torch.device, early: bool) -> None:
-        self._loader, self._device, self._early = loader, device, early
+class _DeviceLoader:
+    def __init__(
+        self, loader: data.DataLoader[Any], device: torch.device, non_blocking: bool
+    ) -> None:
+        self._loader, self._device, self._non_blocking = loader, device, non_blocking
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -105,7 +109,7 @@ class _Moved:
 
     def _move(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.to(self._device, non_blocking=self._early)
+            return item.to(self._device, non_blocking=self._non_blocking)
         if isinstance(item, dict):
             return {key: self._move(value) for key, value in item.items()}
         if isinstance(item, list | tuple):

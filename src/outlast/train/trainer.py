@@ -1,4 +1,4 @@
-"""Running a function on several workers, from Python."""
+"""The trainers, which run a function on several workers."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ from outlast.train.context import LocalTrainContext
 from outlast.train.launch import engines, payloads, recipe, running
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.failures import error_of
-from outlast.train.launch.payloads import Assignment, Work
+from outlast.train.launch.payloads import AgentSpec, FunctionPayload
 from outlast.train.result import Result, TrainingFailedError, read_result
 from outlast.train.session import LocalSession
 
@@ -67,59 +67,65 @@ class DataParallelTrainer:
         ``WorkerGroupError``, and a stop on request ``outlast.Stop``.
         """
         name = self.run_config.name or self._default_name
-        kept = self.run_config.checkpoint_config or CheckpointConfig()
-        self._warn_of_idle_settings(kept)
+        checkpoint_config = self.run_config.checkpoint_config or CheckpointConfig()
+        self._warn_of_unused_settings(checkpoint_config)
         if self.scaling_config.max_workers == 0:
             return self._fit_in_this_process(name)
         root = os.fspath(self.run_config.storage_path or os.path.abspath("outlast-runs"))
         run_dir = f"{root.rstrip('/')}/{name}"
-        metric = kept.checkpoint_score_attribute
-        score = Score(metric, kept.checkpoint_score_order) if metric else None
-        outcomes = self._run(run_dir, kept.num_to_keep, score)
-        dismiss = outcomes[-1].dismiss
+        metric = checkpoint_config.checkpoint_score_attribute
+        score = Score(metric, checkpoint_config.checkpoint_score_order) if metric else None
+        results = self._run(run_dir, checkpoint_config.num_to_keep, score)
+        dismiss = results[-1].dismiss
         if dismiss.code == ExitCode.STOPPED:
             raise Stop
-        damaged = {name for outcome in outcomes for name in outcome.dismiss.damaged}
+        damaged = {name for result in results for name in result.dismiss.damaged}
         read = functools.partial(
-            read_result, run_dir, kept.num_to_keep, score, damaged, nonfinite=kept.resume_nonfinite
+            read_result,
+            run_dir,
+            checkpoint_config.num_to_keep,
+            score,
+            damaged,
+            nonfinite=checkpoint_config.resume_nonfinite,
         )
         if dismiss.code == ExitCode.FINISHED:
             result = read()
-            value = next((outcome.value for outcome in outcomes[::-1] if outcome.value), None)
+            value = next((result.value for result in results[::-1] if result.value), None)
             if value is None and self._engine == "ray":
                 warnings.warn(_NO_VALUE, stacklevel=2)
             result.return_value = pickle.loads(value) if value else None
             return result
-        error = error_of(outcomes)
+        error = error_of(results)
         if isinstance(error, TrainingFailedError):
             with contextlib.suppress(OSError, CheckpointError):
                 error.result = read()
                 error.result.error = error
         raise error
 
-    def _warn_of_idle_settings(self, kept: CheckpointConfig) -> None:
+    def _warn_of_unused_settings(self, checkpoint_config: CheckpointConfig) -> None:
         if self.scaling_config.max_workers == 0:
-            if kept != CheckpointConfig() or self.validation_config is not None:
+            if checkpoint_config != CheckpointConfig() or self.validation_config is not None:
                 warnings.warn(_NOTHING_STORED, stacklevel=3)
-        elif kept.checkpoint_score_order == "min" and not kept.checkpoint_score_attribute:
+        elif (
+            checkpoint_config.checkpoint_score_order == "min"
+            and not checkpoint_config.checkpoint_score_attribute
+        ):
             warnings.warn(_NO_SCORE, stacklevel=3)
 
     def _run(self, run_dir: str, keep: int | None, score: Score | None) -> list[AgentResult]:
         scaling = self.scaling_config
         if self._engine == "local":
-            work = self._work(None)
-            return engines.run_here(scaling, self._assignment(work, run_dir, keep, score), work)
+            work = self._pack_work(None)
+            return engines.run_locally(scaling, self._agent_spec(work, run_dir, keep, score), work)
         engines.require_ray()
         from outlast.train.launch import ray_access
         from outlast.train.on_ray import engine
 
-        loans = ray_access.Loans()
-        work = self._work(loans.reduce)
-        assignment = self._assignment(work, run_dir, keep, score)
+        ray_handles = ray_access.RayHandles()
+        work = self._pack_work(ray_handles.reduce)
+        spec = self._agent_spec(work, run_dir, keep, score)
         failures = self.run_config.failure_config or FailureConfig()
-        return engine.run(
-            engine.ResourceRequest(scaling, failures, run_dir, assignment, work, loans)
-        )
+        return engine.run(engine.RayJob(scaling, failures, run_dir, spec, work, ray_handles))
 
     def _fit_in_this_process(self, name: str) -> Result:
         session = LocalSession(LocalTrainContext(name))
@@ -133,9 +139,9 @@ class DataParallelTrainer:
         metrics = session.last.given_metrics if session.last else None
         return Result(metrics, session.get_checkpoint(), return_value=value)
 
-    def _assignment(
-        self, work: Work, run_dir: str, keep: int | None, score: Score | None
-    ) -> Assignment:
+    def _agent_spec(
+        self, work: FunctionPayload, run_dir: str, keep: int | None, score: Score | None
+    ) -> AgentSpec:
         failures = self.run_config.failure_config or FailureConfig()
         flags = {
             "run-dir": run_dir,
@@ -144,10 +150,11 @@ class DataParallelTrainer:
             "keep": keep,
             "score": score and f"{score.metric}:{score.order}",
         }
-        validation, kept = self.validation_config, self.run_config.checkpoint_config
-        return Assignment(
+        validation, checkpoint_config = self.validation_config, self.run_config.checkpoint_config
+        return AgentSpec(
             [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
-            + ["--resume-nonfinite"] * bool(kept and kept.resume_nonfinite),
+            + ["--resume-nonfinite"]
+            * bool(checkpoint_config and checkpoint_config.resume_nonfinite),
             [*_TORCH * self._uses_torch(work), "outlast.train"],
             (self.run_config.worker_runtime_env or {}).get("env_vars") or {},
             validation.task_config.timeout_s if validation and validation.task_config else None,
@@ -155,16 +162,16 @@ class DataParallelTrainer:
             command=recipe.as_command(self.train_loop_per_worker, self.train_loop_config),
         )
 
-    def _uses_torch(self, work: Work) -> bool:
-        """A guess, and safe if wrong: this process has imported torch with the same variables."""
-        beside = getattr(self.train_loop_per_worker, "__globals__", {})
-        named = "torch" in beside or b"torch" in work.training + (work.validation or b"")
+    def _uses_torch(self, work: FunctionPayload) -> bool:
+        """Guesses whether to preload torch. A wrong yes is safe: this process imported it too."""
+        fn_globals = getattr(self.train_loop_per_worker, "__globals__", {})
+        named = "torch" in fn_globals or b"torch" in work.training + (work.validation or b"")
         return self._torch_config is not None or (named and "torch" in sys.modules)
 
-    def _work(self, reducer: payloads.Reducer | None) -> Work:
+    def _pack_work(self, reducer: payloads.Reducer | None) -> FunctionPayload:
         function, validation = self.train_loop_per_worker, self.validation_config
         training = function, self.train_loop_config, self._torch_config
-        return Work(
+        return FunctionPayload(
             [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)],
             payloads.pack("the training function or its config", training, function, reducer),
             payloads.pack("validation_config", validation, validation.fn, reducer)

@@ -16,35 +16,35 @@ from outlast.errors import UsageError
 _ENGINES = ("docker", "podman")
 _NAME = re.compile(r"/?[A-Za-z0-9][A-Za-z0-9_.-]{0,254}")
 _ABSENT = re.compile(r"no such (container|object)|no container with", re.IGNORECASE)
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 
 
-class _Part(msgspec.Struct, rename="pascal"):
+class _InspectJson(msgspec.Struct, rename="pascal"):
     pass
 
 
-class _State(_Part):
+class _ContainerState(_InspectJson):
     pid: int = 0
     running: bool = True
     paused: bool = False
     started_at: str = ""
 
 
-class _Mount(_Part):
+class _Mount(_InspectJson):
     source: str = ""
     destination: str = ""
 
 
-class _Config(_Part):
+class _ContainerConfig(_InspectJson):
     working_dir: str | None = None
 
 
-class _Inspection(_Part):
-    state: _State
+class _Inspection(_InspectJson):
+    state: _ContainerState
     id: str = ""
     name: str = ""
     mounts: list[_Mount] | None = None
-    config: _Config | None = None
+    config: _ContainerConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Container:
     working_dir: str
     mounts: dict[str, str]  # From the path inside to the host's, which is empty for a tmpfs.
 
-    def is_called(self, name: str) -> bool:
-        """As the engines do, it takes the start of an id; but none shorter than they print."""
+    def has_name(self, name: str) -> bool:
+        """Accepts the name, or at least the 12 characters of the id that the engines print."""
         name = name.removeprefix("/")
         return name == self.name or (len(name) >= 12 and self.id.startswith(name))
 
@@ -81,7 +81,7 @@ def inspect(name: str) -> Container | None:
     known, problems = None, []
     for engine in engines:
         try:
-            known = _ask(engine, name.removeprefix("/")) or known
+            known = _inspect_with(engine, name.removeprefix("/")) or known
         except UsageError as error:
             problems.append(str(error))
         if known is not None and known.pid is not None:
@@ -91,22 +91,22 @@ def inspect(name: str) -> Container | None:
     return known
 
 
-def _ask(engine: str, name: str) -> Container | None:
+def _inspect_with(engine: str, name: str) -> Container | None:
     command = [engine, "inspect", "--type", "container", name]
     what = f"`{engine} inspect`"
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S
         )
     except subprocess.TimeoutExpired:
-        raise UsageError(f"{what} gave no answer in {_PATIENCE_S} s") from None
+        raise UsageError(f"{what} gave no answer in {_TIMEOUT_S} s") from None
     except OSError as error:
         raise UsageError(f"{what} cannot be run: {error.strerror}") from None
     if done.returncode != 0:
-        complaint = " ".join(done.stderr.decode(errors="replace").split())[:500]
-        if _ABSENT.search(complaint):
+        stderr = " ".join(done.stderr.decode(errors="replace").split())[:500]
+        if _ABSENT.search(stderr):
             return None
-        raise UsageError(f"{what} failed: {complaint or f'exit code {done.returncode}'}")
+        raise UsageError(f"{what} failed: {stderr or f'exit code {done.returncode}'}")
     try:
         found = msgspec.json.decode(done.stdout, type=list[_Inspection])
     except (msgspec.MsgspecError, UnicodeError) as error:

@@ -12,7 +12,7 @@ _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
 def expand(text: str) -> list[str]:
-    """The names in Slurm's order. Raises ``ValueError``, also before it would fill the memory."""
+    """The names in Slurm's order. Raises ``ValueError`` for a malformed or huge list."""
     items = _ITEM.findall(text)
     if not items or ",".join(items) != text:
         raise ValueError("a list of hosts such as gpu[08-10,15],login")
@@ -35,7 +35,7 @@ def expand(text: str) -> list[str]:
 
 
 def _ranges(text: str) -> list[tuple[range, int]]:
-    """Each with the width to which its numbers are padded: that of its first."""
+    """Each range comes with the width that its numbers are padded to: that of its first number."""
     ranges = []
     for part in text.split(","):
         match = _RANGE.fullmatch(part)

@@ -1,4 +1,4 @@
-"""What a pod's surroundings imply. Kubeflow's operators set torchrun's own ``PET_`` variables."""
+"""Fills in flags from a pod's environment. Kubeflow sets torchrun's own ``PET_`` variables."""
 
 import contextlib
 import dataclasses
@@ -23,23 +23,27 @@ def is_here() -> bool:
     return bool(os.environ.get("KUBERNETES_SERVICE_HOST") or os.environ.get(_INDEX))
 
 
-def launch(given: LaunchRequest) -> Launch:
-    index = variable(_INDEX, flags.whole(0))
-    least, most = given.values["nnodes"]
-    if index is None or most == 1 or given.alone:
-        launch = given.launch()
+def launch(request: LaunchRequest) -> Launch:
+    index = variable(_INDEX, flags.integer(0))
+    min_nodes, max_nodes = request.values["nnodes"]
+    if index is None or max_nodes == 1 or request.is_single_node:
+        launch = request.launch()
     else:
-        if least == most and index >= most and not given.named & {"node_rank", "rank"}:
+        if (
+            min_nodes == max_nodes
+            and index >= max_nodes
+            and not request.explicit & {"node_rank", "rank"}
+        ):
             raise UsageError(
-                f"{_INDEX} is {index}, and --nnodes is {most}: make --nnodes and the Job's"
+                f"{_INDEX} is {index}, and --nnodes is {max_nodes}: make --nnodes and the Job's"
                 " completions equal"
             )
-        given.imply_rank(index)
-        if given.names_head:
-            launch = given.launch()
+        request.set_default_rank(index)
+        if request.has_endpoint:
+            launch = request.launch()
         else:
-            launch = given.launch_at(_head(index), PORT, is_head=index == 0)
-    # Only a controller starts pods with an index, or several that are to meet.
+            launch = request.launch_at(_head(index), PORT, is_head=index == 0)
+    # A pod that has an index, or peers, belongs to a controller, which will replace it.
     launch = with_rendezvous(launch, replaced=index is not None or launch.settings.max_nodes > 1)
     if launch.rendezvous.run_dir is None:
         return dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
@@ -64,7 +68,7 @@ def _head(index: int) -> str:
 
 
 def _full_name() -> str:
-    """The kubelet writes it into the pod's own hosts file, so this does not wait for DNS."""
+    """The pod's full host name. The kubelet puts it in /etc/hosts, so this needs no DNS."""
     name = socket.gethostname()
     if "." not in name:
         with contextlib.suppress(OSError, UnicodeError):

@@ -1,4 +1,4 @@
-"""Asking Slurm how long a job has left and why it was stopped, and requeueing it."""
+"""Asks Slurm how long a job has left and why it was stopped, and requeues it."""
 
 import contextlib
 import os
@@ -14,10 +14,12 @@ from outlast.platforms import flags
 LONGEST_MARGIN_S = 300.0
 _CALL_TIMEOUT_S = 30.0
 _RUNNING = ("RUNNING", "SIGNALING", "RESIZING", "SUSPENDED", "STOPPED")
-_PAUSES_S = (0.5, 1, 2, 4, 8)
+_RETRY_DELAYS_S = (0.5, 1, 2, 4, 8)
 
 
-class Unanswered(Exception):
+class ScontrolError(Exception):
+    """scontrol gave no usable answer. With ``final``, trying again cannot help."""
+
     def __init__(self, why: str, *, final: bool = False) -> None:
         super().__init__(why)
         self.final = final
@@ -44,9 +46,12 @@ class JobInfo:
         try:
             state = fields["JobState"]
             running = state in _RUNNING
-            preempted_at, end = _moment(fields.get("PreemptTime")), _moment(fields.get("EndTime"))
-            # Slurm sets the time anew when it ends a preempted job, so an older one was cancelled
-            # in its grace time.
+            preempted_at, end = (
+                _timestamp(fields.get("PreemptTime")),
+                _timestamp(fields.get("EndTime")),
+            )
+            # When Slurm ends a preempted job, it sets PreemptTime to the end time. If PreemptTime
+            # is earlier, a user cancelled the job during its grace time.
             ended_by_it = preempted_at and end and abs((end - preempted_at).total_seconds()) <= 1
             return cls(
                 running=running,
@@ -59,46 +64,47 @@ class JobInfo:
                 used_s=_seconds(fields["RunTime"]) or 0,
             )
         except (KeyError, ValueError):
-            raise Unanswered(f"scontrol's answer is not understood: {text[:200]!r}") from None
+            raise ScontrolError(f"scontrol's answer is not understood: {text[:200]!r}") from None
 
 
-def judge(facts: JobInfo, stop: StopCause, restarts: int) -> tuple[bool, str]:
+def decide_requeue(info: JobInfo, stop: StopCause, restarts: int) -> tuple[bool, str]:
     """Whether to requeue a job that has stopped with work left, and why."""
-    if facts.restarts > restarts:
+    if info.restarts > restarts:
         return False, "Slurm has requeued it already"
-    if facts.preempted:
+    if info.preempted:
         why = "it was preempted"
-    elif facts.timed_out:
+    elif info.timed_out:
         why = "it has reached its time limit"
-    elif not facts.running:
+    elif not info.running:
         return False, "it was cancelled"
     elif stop.cause == "signal":
         return False, "it was sent a signal, and is neither preempted nor out of time"
     else:
         why = "its time limit is near" if stop.cause == "time" else "SIGUSR1 warned of its end"
-    if not facts.batch:
+    if not info.batch:
         return False, f"{why}, but only a batch job can be requeued"
-    if not facts.requeueable:
+    if not info.requeueable:
         return False, f"{why}, but it was not submitted with --requeue"
-    if not stop.saves and not facts.preempted:
+    if not stop.saves and not info.preempted:
         advice = "If it does, give --stop-signal or --checkpoint-dir"
         return False, f"{why}, but its script is not known to save and resume. {advice}"
-    if stop.fruitless and not facts.preempted:
+    if stop.fruitless and not info.preempted:
         return False, f"{why}, but it has made no new checkpoint, and might be requeued for ever"
     return True, why
 
 
 class SlurmScheduler:
     def __init__(self, stop_before_s: float | None, *, never_requeues: str) -> None:
-        """``never_requeues`` is the reason, if there is one."""
+        """``never_requeues`` is the reason why this job must not be requeued, or ""."""
         self._stop_before_s = stop_before_s
         self._never_requeues = never_requeues
         self._restarts = restarts()
         self._requeued_for = ""
         self._id = self._name = os.environ["SLURM_JOB_ID"]
         array, element = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-        # One element has the array's own id, which would mean them all. Any other array may be
-        # that of the job that submitted this one.
+        # One element of an array has the array's own id, and scontrol would take that id to mean
+        # all elements. If the array's id is another, the variables may have been inherited from the
+        # job that submitted this one, so they are ignored.
         if array == self._id and element:
             self._name = f"{array}_{element}"
         self.stops_any_script = bool(stop_before_s)
@@ -107,16 +113,16 @@ class SlurmScheduler:
         if self._stop_before_s == 0:
             return None
         try:
-            facts = self._facts()
-        except Unanswered as error:
+            info = self._job_info()
+        except ScontrolError as error:
             start, end = (os.environ.get(f"SLURM_JOB_{w}_TIME", "") for w in ("START", "END"))
             if not (error.final and start.isdecimal() and end.isdecimal()):
                 raise OSError(str(error)) from None
             limit_s, used_s = float(int(end) - int(start)), time.time() - int(start)
         else:
-            if facts.limit_s is None or not facts.running:
+            if info.limit_s is None or not info.running:
                 return None
-            limit_s, used_s = facts.limit_s, facts.used_s
+            limit_s, used_s = info.limit_s, info.used_s
         margin_s = self._stop_before_s or min(LONGEST_MARGIN_S, limit_s / 10)
         return TimeLimit(limit_s - used_s, margin_s if margin_s < limit_s else limit_s / 2)
 
@@ -125,45 +131,46 @@ class SlurmScheduler:
         if stop.cause == "command" or self._never_requeues:
             why = self._never_requeues or "outlast stop ended it"
             return f"not requeueing Slurm job {name}: {why}"
-        for pause_s in (*_PAUSES_S, None):
+        for delay_s in (*_RETRY_DELAYS_S, None):
             try:
                 return self._requeue_if_due(stop)
-            except Unanswered as error:
+            except ScontrolError as error:
                 problem = error
-                if error.final or pause_s is None:
+                if error.final or delay_s is None:
                     break
-                time.sleep(pause_s)
+                time.sleep(delay_s)
         return f"WARNING: Slurm job {name} is not requeued: {problem}. Try: scontrol requeue {name}"
 
     def _requeue_if_due(self, stop: StopCause) -> str:
-        """Asks first at each try, because Slurm would requeue even a cancelled job."""
-        facts = self._facts()
-        if not (self._requeued_for and facts.restarts > self._restarts):
-            requeue, why = judge(facts, stop, self._restarts)
+        """Reads the job's state before each try, because Slurm requeues even a cancelled job."""
+        info = self._job_info()
+        if not (self._requeued_for and info.restarts > self._restarts):
+            requeue, why = decide_requeue(info, stop, self._restarts)
             if not requeue:
                 return f"not requeueing Slurm job {self._name}: {why}"
             self._requeued_for = why
             _scontrol("requeue", self._name)
-            if self._facts().running:  # The agent reaps every child, so a status can get lost.
-                raise Unanswered("scontrol requeue had no effect")
+            # Check the effect. The agent reaps all children, so scontrol's exit status can be lost.
+            if self._job_info().running:
+                raise ScontrolError("scontrol requeue had no effect")
         return f"requeued Slurm job {self._name}: {self._requeued_for}"
 
-    def _facts(self) -> JobInfo:
+    def _job_info(self) -> JobInfo:
         return JobInfo.parse(_scontrol("show", "job", self._name), self._id)
 
 
 def restarts() -> int:
-    return int(flags.variable("SLURM_RESTART_COUNT", flags.whole(0)) or 0)
+    return int(flags.variable("SLURM_RESTART_COUNT", flags.integer(0)) or 0)
 
 
 def node_address(node: str) -> str | None:
-    with contextlib.suppress(Unanswered, ValueError):
+    with contextlib.suppress(ScontrolError, ValueError):
         return flags.host(_fields(_scontrol("show", "node", node)).get("NodeAddr", ""))
     return None
 
 
 def _scontrol(*arguments: str) -> str:
-    """Slurm's signals reach this child too, so a failure may be worth another try."""
+    """Slurm's signals to the job also reach this child, so a failure may be worth a retry."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("SCONTROL_")}
     try:
         done = subprocess.run(
@@ -176,22 +183,22 @@ def _scontrol(*arguments: str) -> str:
             timeout=_CALL_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        raise Unanswered(f"scontrol gave no answer in {_CALL_TIMEOUT_S:g} s") from None
+        raise ScontrolError(f"scontrol gave no answer in {_CALL_TIMEOUT_S:g} s") from None
     except OSError as error:
-        raise Unanswered(f"cannot run scontrol: {error.strerror}", final=True) from None
+        raise ScontrolError(f"cannot run scontrol: {error.strerror}", final=True) from None
     if done.returncode:
-        said = (done.stderr or done.stdout).strip()[-200:] or f"status {done.returncode}"
-        raise Unanswered(f"scontrol {arguments[0]}: {said}")
+        output = (done.stderr or done.stdout).strip()[-200:] or f"status {done.returncode}"
+        raise ScontrolError(f"scontrol {arguments[0]}: {output}")
     return done.stdout
 
 
 def _fields(text: str) -> dict[str, str]:
-    """The first of each name wins. A job's name is its user's text, and so is left out."""
+    """Parses ``KEY=VALUE`` pairs. The first wins. The job's name is free text, and is skipped."""
     pairs = re.findall(r"(?<!\S)(\w+)=(\S*)", re.sub(r" JobName=.*", "", text))
     return dict(reversed(pairs))
 
 
-def _moment(text: str | None) -> datetime | None:
+def _timestamp(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text and text[0].isdigit() else None
 
 

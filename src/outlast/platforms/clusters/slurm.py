@@ -1,4 +1,4 @@
-"""What a Slurm allocation implies: the nodes, where they meet, and the run folder."""
+"""Fills in flags from a Slurm allocation: the nodes, the rendezvous, and the run folder."""
 
 import contextlib
 import dataclasses
@@ -50,44 +50,51 @@ def is_here() -> bool:
     return bool(os.environ.get("SLURM_JOB_ID"))
 
 
-def launch(given: LaunchRequest) -> Launch:
-    job: int = variable("SLURM_JOB_ID", flags.whole(0, 2**64))
+def launch(request: LaunchRequest) -> Launch:
+    job: int = variable("SLURM_JOB_ID", flags.integer(0, 2**64))
     step = _find_step()
     if step is not None:
-        _refuse_crowding(step, given)
-        _imply_workers(step, given)
-    launch = given.launch() if step is None or given.alone else _launch_on(step, job, given)
+        _refuse_several_tasks_per_node(step, request)
+        _set_default_workers(step, request)
+    launch = (
+        request.launch()
+        if step is None or request.is_single_node
+        else _launch_on(step, job, request)
+    )
     settings = launch.settings
-    one_of_many = step is not None and step.tasks > 1 and settings.max_nodes == 1
+    separate_runs = step is not None and step.tasks > 1 and settings.max_nodes == 1
     if launch.rendezvous.run_dir is None and may_use_default_root():
-        task = step.task if step and one_of_many else None
-        folder = _run_dir(job, task, given.command, step)
+        task = step.task if step and separate_runs else None
+        folder = _run_dir(job, task, request.command, step)
         if not launch.rendezvous.reopen:
-            _refuse_second_run(folder, step, writes=one_of_many or not (step and step.node))
+            _refuse_second_run(folder, step, writes=separate_runs or not (step and step.node))
         launch = with_rendezvous(launch, default_run_dir=folder)
     elif launch.rendezvous.run_dir is None:
         launch = dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
-    nodes = variable("SLURM_JOB_NUM_NODES", flags.whole(1)) or 1
-    # A requeue ends the whole allocation, and only that. So it must hold this job, and no other.
+    nodes = variable("SLURM_JOB_NUM_NODES", flags.integer(1)) or 1
+    # A requeue restarts the whole allocation and nothing outside it. So requeue only if the
+    # allocation holds all of this job, and no other job.
     if settings.max_nodes <= max(nodes, step.tasks if step else 1):
-        never = "its tasks are separate runs" if one_of_many else ""
-        never = "this run was started interactively" if _is_typed() else never
-        scheduler = scontrol.SlurmScheduler(given.values["stop_before"], never_requeues=never)
+        never = "its tasks are separate runs" if separate_runs else ""
+        never = "this run was started interactively" if _is_interactive() else never
+        scheduler = scontrol.SlurmScheduler(request.values["stop_before"], never_requeues=never)
         launch = with_rendezvous(launch, scheduler=scheduler)
     # Slurm signals every process of a step, not only the one that it started.
     other_signal = settings.stop_signal not in (None, "SIGUSR1")
     launch.launcher.environment[SHIELD_VARIABLE] = "SIGUSR1" if other_signal else ""
-    # srun starts no task twice, so the others would wait in vain for one that leaves.
+    # srun never restarts a task, so if one leaves, the others would wait for it in vain.
     return dataclasses.replace(
         launch, indispensable=step is not None and 1 < step.tasks == settings.min_nodes
     )
 
 
-def _refuse_crowding(step: SlurmStep, given: LaunchRequest) -> None:
-    """Unless the flags show that several tasks on a node are meant."""
+def _refuse_several_tasks_per_node(step: SlurmStep, request: LaunchRequest) -> None:
+    """Refuses several tasks on one node, unless the flags show that this is intended."""
     nodes = len(step.hosts)
-    separate = given.alone and (given.values.get("standalone") or "nnodes" not in given.named)
-    counted = given.names_head and given.values["nnodes"][1] >= step.tasks
+    separate = request.is_single_node and (
+        request.values.get("standalone") or "nnodes" not in request.explicit
+    )
+    counted = request.has_endpoint and request.values["nnodes"][1] >= step.tasks
     if step.tasks > nodes and not (separate or counted):
         raise UsageError(
             f"srun has started {step.tasks} tasks on {count(nodes, 'node')}, and outlast run needs"
@@ -96,33 +103,33 @@ def _refuse_crowding(step: SlurmStep, given: LaunchRequest) -> None:
         )
 
 
-def _imply_workers(step: SlurmStep, given: LaunchRequest) -> None:
-    """One for each GPU, unless other tasks share the node or the line was written for torchrun."""
-    if given.names_head or given.values["bare"] or step.tasks > len(step.hosts):
+def _set_default_workers(step: SlurmStep, request: LaunchRequest) -> None:
+    """One worker for each GPU, unless tasks share the node or the flags are torchrun's."""
+    if request.has_endpoint or request.values["bare"] or step.tasks > len(step.hosts):
         return
-    if gpus := variable("SLURM_GPUS_ON_NODE", flags.whole(0, flags.MAX_WORKERS)):
-        given.imply("nproc_per_node", len(devices.gpus()) or gpus)
+    if gpus := variable("SLURM_GPUS_ON_NODE", flags.integer(0, flags.MAX_WORKERS)):
+        request.set_default("nproc_per_node", len(devices.gpus()) or gpus)
 
 
-def _launch_on(step: SlurmStep, job: int, given: LaunchRequest) -> Launch:
+def _launch_on(step: SlurmStep, job: int, request: LaunchRequest) -> Launch:
     nodes = len(step.hosts)
-    given.imply("nnodes", (nodes, nodes))
-    least, most = given.values["nnodes"]
-    if least == most == step.tasks:
-        given.imply_rank(step.task if step.tasks > nodes else step.node)
-    if given.names_head:
-        return given.launch()
-    if least > nodes:
+    request.set_default("nnodes", (nodes, nodes))
+    min_nodes, max_nodes = request.values["nnodes"]
+    if min_nodes == max_nodes == step.tasks:
+        request.set_default_rank(step.task if step.tasks > nodes else step.node)
+    if request.has_endpoint:
+        return request.launch()
+    if min_nodes > nodes:
         raise UsageError(
-            f"--nnodes asks for {least} nodes, and srun has started {nodes}. Leave it out, or name"
-            " with --rdzv-endpoint where the others will come."
+            f"--nnodes asks for {min_nodes} nodes, and srun has started {nodes}. Leave it out,"
+            " or name with --rdzv-endpoint where the others will come."
         )
-    if most == 1:
-        return given.launch()
-    if most < nodes:
-        given.imply("rdzv_backend", "c10d")  # Spares have no rank.
+    if max_nodes == 1:
+        return request.launch()
+    if max_nodes < nodes:
+        request.set_default("rdzv_backend", "c10d")  # Spares have no rank.
     head, port = step.hosts[0], _PORTS[(job + 1009 * step.number) % len(_PORTS)]
-    launch = given.launch_at(_address(head), port, is_head=step.node == 0)
+    launch = request.launch_at(_address(head), port, is_head=step.node == 0)
     return with_rendezvous(launch, job=f"slurm-{job}.{step.number}@{head}")
 
 
@@ -135,20 +142,23 @@ def _find_step() -> SlurmStep | None:
     if hosts is None:
         return None
     hosts = list(dict.fromkeys(hosts))
-    node = variable("SLURM_NODEID", flags.whole(0, len(hosts) - 1)) or 0
-    tasks = variable("SLURM_STEP_NUM_TASKS", flags.whole(1)) or len(hosts)
-    return SlurmStep(number, hosts, node, tasks, variable("SLURM_PROCID", flags.whole(0)) or 0)
+    node = variable("SLURM_NODEID", flags.integer(0, len(hosts) - 1)) or 0
+    tasks = variable("SLURM_STEP_NUM_TASKS", flags.integer(1)) or len(hosts)
+    return SlurmStep(number, hosts, node, tasks, variable("SLURM_PROCID", flags.integer(0)) or 0)
 
 
 def _is_in_shell() -> bool:
-    """That of ``srun --pty``, or a batch script with the variables of a step that submitted it."""
-    task = variable("SLURM_TASK_PID", flags.whole(1))
+    """Whether the step variables were only inherited, and this process is no task of ``srun``.
+
+    That is so in the shell of ``srun --pty``, and in a batch script that a step has submitted.
+    """
+    task = variable("SLURM_TASK_PID", flags.integer(1))
     name = _step_name()
     return (_has_terminal() and task != os.getpid()) or bool(name and not name.isdigit())
 
 
-def _is_typed() -> bool:
-    """Whether somebody has entered the job to start this run, which a requeue would not repeat."""
+def _is_interactive() -> bool:
+    """Whether the run was started by hand inside the job. A requeue would not start it again."""
     name = _step_name()
     if name and not name.isdigit():  # A batch script may have the variables of such a shell.
         return name != "batch"
@@ -160,12 +170,15 @@ def _has_terminal() -> bool:
 
 
 def _step_number() -> int | None:
-    number = variable("SLURM_STEP_ID", flags.whole(-(2**31), 2**32 - 1))
+    number = variable("SLURM_STEP_ID", flags.integer(-(2**31), 2**32 - 1))
     return None if number is None else int(number) % 2**32
 
 
 def _step_name() -> str | None:
-    """A number or a word, from the ``slurmstepd`` above this process. No job inherits that."""
+    """The step's number or name, from the title of the ``slurmstepd`` above this process.
+
+    Unlike a variable, that cannot be inherited from another job.
+    """
     with contextlib.suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
             if title := re.match(r"slurmstepd: \[[^.]+\.(\w+)", " ".join(ancestor.cmdline())):
@@ -183,7 +196,7 @@ def _address(node: str) -> str:
 
 
 def _run_dir(job: int, task: int | None, command: list[str], step: SlurmStep | None) -> str:
-    """Flags are no part of the name: they hold hosts and ports, which a requeue changes."""
+    """Names the folder by the job and the script. Flags may hold hosts, which a requeue changes."""
     words = [os.environ.get("SLURM_CLUSTER_NAME", ""), *command]
     digest = hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:8]
     script = re.sub(r"[^\w.-]", "_", os.path.basename(command[0]).removesuffix(".py"), flags=re.A)
@@ -200,15 +213,17 @@ def _run_dir(job: int, task: int | None, command: list[str], step: SlurmStep | N
 
 
 def _refuse_second_run(folder: str, step: SlurmStep | None, *, writes: bool) -> None:
-    """A requeued batch script passes over a finished run once. Meeting it again means another run.
+    """Refuses to run the same script twice in one job, without a ``--run-dir``.
 
-    That would differ in flags or variables, and be taken for done. So each start of the job notes
-    which of its steps was here last. Every node reads the note, and the first one ``writes`` it.
+    The two runs may differ only in flags or variables. They would share the default folder, and the
+    second would find it finished and train nothing. But after a requeue, the batch script rightly
+    comes to a finished run once more. So a file for each start of the job records which step last
+    used the folder. Every node reads it, and the one with ``writes`` updates it.
     """
-    note = Path(folder, "logs", f"slurm-start-{scontrol.restarts()}")
-    ours = f"step {step.number}" if step else f"process {os.getpid()} {os.urandom(4).hex()}"
+    marker = Path(folder, "logs", f"slurm-start-{scontrol.restarts()}")
+    this_step = f"step {step.number}" if step else f"process {os.getpid()} {os.urandom(4).hex()}"
     with contextlib.suppress(OSError, CheckpointError):  # The launch will meet these itself.
-        if note.exists() and note.read_text() not in ("", ours):
+        if marker.exists() and marker.read_text() not in ("", this_step):
             journal = Journal(LocalStorage(folder))
             journal.refresh()
             end = journal.resigned
@@ -218,5 +233,5 @@ def _refuse_second_run(folder: str, step: SlurmStep | None, *, writes: bool) -> 
                     " Give each run a --run-dir of its own, or train on there with --reopen."
                 )
         if writes:
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(ours)
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.write_text(this_step)

@@ -19,49 +19,49 @@ from outlast.protocol.values import ExitStatus, Settings
 _LONGEST_VARIABLE = 48_000  # Paddle reads a longer list of endpoints from the backup file.
 
 
-def launch(given: dict[str, Any], argv: list[str], settings: Settings) -> Launch:
-    selected = _selected_devices(given["devices"])
-    workers = given["nproc_per_node"] or len(selected) or 1
+def launch(values: dict[str, Any], argv: list[str], settings: Settings) -> Launch:
+    selected = _selected_devices(values["devices"])
+    workers = values["nproc_per_node"] or len(selected) or 1
     if 1 < workers > len(selected) > 0:
         raise UsageError(f"--nproc_per_node is {workers}, and there are {len(selected)} devices")
-    min_nodes, max_nodes = given["nnodes"]
-    node_rank = given["rank"] if given["rank"] >= 0 else None
+    min_nodes, max_nodes = values["nnodes"]
+    node_rank = values["rank"] if values["rank"] >= 0 else None
     endpoint, etcd, flag = None, False, "--master"
     first_port = os.environ.get("FLAGS_START_PORT") or os.environ.get("PADDLE_PORT") or ""
     start_port = int(first_port) if first_port.isdecimal() else None
-    address = given["host"]
-    if given["master"] is not None:
-        etcd, host, port = given["master"]
+    address = values["host"]
+    if values["master"] is not None:
+        etcd, host, port = values["master"]
         if port is None and not etcd:
             raise UsageError("--master needs a port")
         endpoint = endpoints.Endpoint(host, port or 2379)
-    elif ips := given["ips"]:
+    elif ips := values["ips"]:
         own = [ip for ip in ips if (ip == address if address else endpoints.own_address(ip))]
         if not own:
             raise UsageError(f"--ips lists no address of this machine{' (--host)' * bool(address)}")
         address, node_rank, min_nodes, max_nodes = own[0], ips.index(own[0]), len(ips), len(ips)
-        start_port, flag = given["start_port"], "--start_port"
-        endpoint = endpoints.Endpoint(ips[0], given["start_port"] - 1)
+        start_port, flag = values["start_port"], "--start_port"
+        endpoint = endpoints.Endpoint(ips[0], values["start_port"] - 1)
     if max_nodes > 1 and endpoint is None:
         raise UsageError("--nnodes above 1 needs --master or --ips")
     if start_port is not None and start_port + workers > 65536:
         raise UsageError(f"--start_port {start_port} leaves no room for {workers} ports")
-    restarts = given["max_restarts"]
-    if restarts is None and given["elastic_level"] >= 1:
-        restarts = given["max_restart"]
+    restarts = values["max_restarts"]
+    if restarts is None and values["elastic_level"] >= 1:
+        restarts = values["max_restart"]
     program = programs.script(argv) if argv[0].endswith((".py", ".pyz")) else programs.command(argv)
     several = max_nodes > 1
     return Launch(
         program=program,
-        launcher=Paddle(given, argv, workers, selected),
+        launcher=Paddle(values, argv, workers, selected),
         settings=msgspec.structs.replace(
             settings,
-            rdzv_id=given["job_id"],
+            rdzv_id=values["job_id"],
             min_nodes=min_nodes,
             max_nodes=max_nodes,
             max_restarts=restarts,
-            last_call_s=given["elastic_timeout"],
-            shutdown_timeout_s=given["shutdown_timeout"],
+            last_call_s=values["elastic_timeout"],
+            shutdown_timeout_s=values["shutdown_timeout"],
         ),
         rendezvous=RendezvousConfig(
             endpoint=endpoint if several else None,
@@ -69,8 +69,8 @@ def launch(given: dict[str, Any], argv: list[str], settings: Settings) -> Launch
             etcd=etcd and several,
             node_rank=node_rank if several else None,
             local_address=address,
-            run_dir=given["run_dir"],
-            reopen=given["reopen"],
+            run_dir=values["run_dir"],
+            reopen=values["reopen"],
         ),
         workers=workers,
         preload=False,
@@ -95,22 +95,22 @@ class Paddle:
     ranked = True
 
     def __init__(
-        self, given: dict[str, Any], argv: list[str], workers: int, selected: list[str]
+        self, values: dict[str, Any], argv: list[str], workers: int, selected: list[str]
     ) -> None:
         self._argv = argv
         self._workers = workers
         self._selected = selected
         self._pod = secrets.token_hex(3)
-        self._log_dir = os.path.abspath(given["log_dir"])
+        self._log_dir = os.path.abspath(values["log_dir"])
         self.environment: dict[str, str] = {}
         programs.make_folder(self._log_dir, "--log_dir")
-        for index in range(workers if given["log_overwrite"] else 0):
+        for index in range(workers if values["log_overwrite"] else 0):
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(f"{self._log_dir}/workerlog.{index}", 0)
 
     def plan(self, spawn: Spawn, scratch: str) -> WorkerPlan:
         local_rank, backup = spawn.local_rank, f"{self._log_dir}/backup_env.{spawn.rank}.json"
-        values = {
+        own_variables = {
             "PADDLE_MASTER": f"{spawn.master_address}:{spawn.master_port}",
             "PADDLE_GLOBAL_SIZE": spawn.world_size,
             "PADDLE_LOCAL_SIZE": self._workers,
@@ -129,16 +129,18 @@ class Paddle:
         }
         if self._selected:
             ours = self._selected if self._workers == 1 else [self._selected[local_rank]]
-            values[_device_variable()] = ",".join(ours)
+            own_variables[_device_variable()] = ",".join(ours)
         else:
-            values["PADDLE_DISTRI_BACKEND"] = "gloo"
-        variables: dict[str, str | None] = {name: str(value) for name, value in values.items()}
+            own_variables["PADDLE_DISTRI_BACKEND"] = "gloo"
+        variables: dict[str, str | None] = {
+            name: str(value) for name, value in own_variables.items()
+        }
         # Only Paddle's own variables: the rest of the environment may hold secrets.
         with open(backup, "w") as file:
             json.dump(variables, file, indent=2)
         with open(f"{self._log_dir}/envlog.{local_rank}", "w") as file:
             file.writelines(f"{name}={value}\n" for name, value in variables.items())
-        if len(str(values["PADDLE_TRAINER_ENDPOINTS"])) >= _LONGEST_VARIABLE:
+        if len(str(own_variables["PADDLE_TRAINER_ENDPOINTS"])) >= _LONGEST_VARIABLE:
             variables["PADDLE_TRAINER_ENDPOINTS"] = None
         for proxy in ("http_proxy", "https_proxy"):
             if proxy in os.environ:
@@ -147,7 +149,7 @@ class Paddle:
         argv = resuming.fill(self._argv, spawn.checkpoint)
         return WorkerPlan(argv=argv, environment=variables, stdout=route, stderr=route)
 
-    def record_failure(self, death: ExitStatus) -> None:
+    def record_failure(self, status: ExitStatus) -> None:
         """Paddle's launcher has no error file."""
 
 

@@ -10,7 +10,7 @@ def _workers(text: str) -> int | str:
     if text in ("auto", "cpu", "gpu", "xpu"):
         return text
     try:
-        return flags.whole(1, flags.MAX_WORKERS)(text)
+        return flags.integer(1, flags.MAX_WORKERS)(text)
     except ValueError as error:
         raise ValueError(f"auto, cpu, gpu, xpu or {error}") from None
 
@@ -58,7 +58,7 @@ _FLAGS = [
     Flag("--standalone", None, "one node, on free ports"),
     Flag(
         "--max-restarts",
-        flags.whole(0),
+        flags.integer(0),
         "replacements after failures (default: 0; under @elastic, any while the job progresses)",
         metavar="N",
     ),
@@ -78,14 +78,16 @@ _FLAGS = [
         "that prefix, with ${role_name}, ${local_rank}, ${rank} and ${hostname}",
         metavar="TEXT",
     ),
-    Flag("--local-ranks-filter", flags.listed(flags.whole(0)), "ranks on the console", "", "R,..."),
     Flag(
-        "--duplicate-stdout-filters", flags.listed(str), "copy tee'd lines with these", "", "TEXT"
+        "--local-ranks-filter", flags.list_of(flags.integer(0)), "ranks on the console", "", "R,..."
     ),
-    Flag("--duplicate-stderr-filters", flags.listed(str), "likewise for stderr", "", "TEXT"),
-    Flag("--node-rank", flags.whole(0), "this node's rank (static only)", "0", "N"),
+    Flag(
+        "--duplicate-stdout-filters", flags.list_of(str), "copy tee'd lines with these", "", "TEXT"
+    ),
+    Flag("--duplicate-stderr-filters", flags.list_of(str), "likewise for stderr", "", "TEXT"),
+    Flag("--node-rank", flags.integer(0), "this node's rank (static only)", "0", "N"),
     Flag("--master-addr", flags.host, "node 0's address (static only)", "127.0.0.1", "HOST"),
-    Flag("--master-port", flags.whole(0, 65535), "its port (default: 29500)", metavar="PORT"),
+    Flag("--master-port", flags.integer(0, 65535), "its port (default: 29500)", metavar="PORT"),
     Flag("--local-addr", flags.host, "the address at which peers reach this node", metavar="HOST"),
     Flag("--logs-specs", str, NO_EFFECT, metavar="NAME"),
     Flag("--print-completion", str, NO_EFFECT, metavar="SHELL"),
@@ -97,7 +99,7 @@ _FLAGS = [
     ),
     Flag(
         "--signals-to-handle",
-        flags.listed(flags.signal_name),
+        flags.list_of(flags.signal_name),
         "the signals that stop this node",
         "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "SIG,...",

@@ -1,5 +1,5 @@
-// The time axis that all rows share. A place on it is a time, less what was folded out of the gaps
-// between launches before that.
+// The time axis that all rows share. Long gaps between launches are drawn shortened, so a position
+// on the axis is a time minus what was cut from the gaps before it.
 
 const MIN_SPAN = 0.02;
 const TICK_STEPS = [
@@ -19,7 +19,7 @@ const gaps = (() => {
   });
 })();
 
-function placeOf(time) {
+function positionOf(time) {
   const gap = gaps[search(gaps, (each) => each.start > time) - 1];
   if (!gap) return time;
   if (time >= gap.end) return gap.to + time - gap.end;
@@ -34,7 +34,7 @@ function timeOf(place) {
 }
 
 const view = {
-  whole: Math.max(placeOf(run.length), MIN_SPAN),
+  fullSpan: Math.max(positionOf(run.length), MIN_SPAN),
   from: 0,
   span: 0,
   width: 0, // In pixels.
@@ -43,35 +43,36 @@ const view = {
   ticks: [],
   listeners: [],
 
-  x: (time) => Math.round(((placeOf(time) - view.from) / view.span) * view.width * 10) / 10,
+  x: (time) => Math.round(((positionOf(time) - view.from) / view.span) * view.width * 10) / 10,
   inside: (time) => clamp(view.x(time), 0, view.width),
-  placeAt: (x) => view.from + (x / view.width) * view.span,
-  timeAt: (x) => timeOf(view.placeAt(x)),
+  positionAt: (x) => view.from + (x / view.width) * view.span,
+  timeAt: (x) => timeOf(view.positionAt(x)),
 
   show(from, span) {
-    view.span = clamp(span, MIN_SPAN, view.whole);
-    view.from = clamp(from + Math.min(span - view.span, 0) / 2, 0, view.whole - view.span);
+    view.span = clamp(span, MIN_SPAN, view.fullSpan);
+    view.from = clamp(from + Math.min(span - view.span, 0) / 2, 0, view.fullSpan - view.span);
     [view.start, view.end] = [timeOf(view.from) - 1e-6, timeOf(view.from + view.span) + 1e-6];
     view.ticks = ticks();
     for (const listener of view.listeners) listener();
   },
 
   zoom(factor, around = view.from + view.span / 2) {
-    const span = clamp(view.span * factor, MIN_SPAN, view.whole);
+    const span = clamp(view.span * factor, MIN_SPAN, view.fullSpan);
     view.show(around - ((around - view.from) * span) / view.span, span);
   },
 
   /** With as much room on either side as `margin` times its length. */
   frame(start, end, margin = 1.5) {
-    const [from, length] = [placeOf(start), placeOf(end) - placeOf(start)];
+    const [from, length] = [positionOf(start), positionOf(end) - positionOf(start)];
     view.show(from - margin * length, (1 + 2 * margin) * length);
   },
 
   reveal(time) {
-    if (time < view.start || time > view.end) view.show(placeOf(time) - view.span / 2, view.span);
+    if (time >= view.start && time <= view.end) return;
+    view.show(positionOf(time) - view.span / 2, view.span);
   },
 
-  /** The places in a list by time at which the visible ones begin and end. */
+  /** The range of indices that are visible, in a list sorted by time. */
   range: (items) => [
     search(items, (item) => item.time >= view.start),
     search(items, (item) => item.time > view.end),

@@ -1,4 +1,4 @@
-// The run's data, elements, and quantities in words. Text only ever becomes a text node.
+// The run's data, and helpers for elements and formatting. Text is never parsed as markup.
 
 const run = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
@@ -29,7 +29,7 @@ function caption(x, y, words, anchor = "start", kind = "") {
   return svg("text", { x, y, "text-anchor": anchor, class: kind }, words);
 }
 
-/** The first place in a list at which `reached` holds, given that it holds from there on. */
+/** Binary search: the first index from which on `reached` is true. */
 function search(list, reached) {
   let [low, high] = [0, list.length];
   while (low < high) {
@@ -40,16 +40,16 @@ function search(list, reached) {
   return low;
 }
 
-const two = (number) => String(Math.floor(number)).padStart(2, "0");
-const whole = (number) => number.toLocaleString("en-US");
-const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const twoDigits = (number) => String(Math.floor(number)).padStart(2, "0");
+const withCommas = (number) => number.toLocaleString("en-US");
+const count = (number, noun) => `${withCommas(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 function duration(seconds) {
   if (seconds > 0 && seconds < 0.1) return `${+(seconds * 1000).toPrecision(2)} ms`;
   if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
   const [minutes, hours] = [Math.floor(seconds / 60), Math.floor(seconds / 3600)];
-  if (minutes < 60) return `${minutes} m ${two(seconds % 60)} s`;
-  if (hours < 48) return `${hours} h ${two(minutes % 60)} m`;
+  if (minutes < 60) return `${minutes} m ${twoDigits(seconds % 60)} s`;
+  if (hours < 48) return `${hours} h ${twoDigits(minutes % 60)} m`;
   return `${Math.floor(hours / 24)} d ${hours % 24} h`;
 }
 
@@ -72,11 +72,11 @@ const day = (time) => DAYS.format(dateOf(time));
 /** To the minute, the second or a part of that, as `precision` in seconds asks. */
 function clock(time, precision = 1) {
   const date = dateOf(time);
-  const minute = `${two(date.getHours())}:${two(date.getMinutes())}`;
+  const minute = `${twoDigits(date.getHours())}:${twoDigits(date.getMinutes())}`;
   if (precision >= 60) return minute;
   const decimals = clamp(Math.ceil(-Math.log10(precision) - 1e-9), 0, 3);
   const fraction = (date.getMilliseconds() / 1000).toFixed(3).slice(1, decimals + 2);
-  return `${minute}:${two(date.getSeconds())}${decimals ? fraction : ""}`;
+  return `${minute}:${twoDigits(date.getSeconds())}${decimals ? fraction : ""}`;
 }
 
 const moment = (time, precision = 1) => `${day(time)} ${clock(time, precision)}`;

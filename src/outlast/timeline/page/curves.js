@@ -18,7 +18,7 @@ function pointsOf(series, format) {
   }));
 }
 
-/** The range to draw for these values. Their halves keep the largest floats from overflowing. */
+/** The range to draw for these values. They are halved, so that large ones do not overflow. */
 function rangeOf(values, trim) {
   const sorted = Float64Array.from(values, (value) => value / 2).sort();
   const cut = trim && sorted.length >= 20 ? Math.ceil(sorted.length / 100) : 0;
@@ -79,10 +79,10 @@ class CurveRow extends Row {
     const [from, to] = view.range(this.items);
     const points = this.items.slice(Math.max(from - 1, 0), to + 1);
     const inView = this.items.slice(from, to);
-    const odd = inView.filter((point) => !Number.isFinite(point.value));
+    const nonFinite = inView.filter((point) => !Number.isFinite(point.value));
     const log = this.panel.querySelector(".log").checked;
     this.scaled = log ? Math.log10 : (value) => value;
-    this.top = odd.length ? 22 : 8;
+    this.top = nonFinite.length ? 22 : 8;
     const values = points.map((point) => this.scaled(point.value)).filter(Number.isFinite);
     const trim = this.panel.querySelector(".trim").checked;
     [this.low, this.high] = values.length ? rangeOf(values, trim) : [0, 1];
@@ -94,11 +94,12 @@ class CurveRow extends Row {
       this.panel.querySelector(".hint"),
       inView.some((point) => point.undone) && key(path("undone", "M1,7h13"), "made again later"),
       beyond.length && key(path("beyond", "M7,3l4,7h-8z"), "off the scale"),
-      odd.length && key(mark("failure", 7, 7), "not finite"),
+      nonFinite.length && key(mark("failure", 7, 7), "not finite"),
     );
     const inside = svg("svg", { width: view.width, height: this.height }, this.lines(points));
     const levels = values.length ? this.levels(log) : [];
-    return [backdrop.shapes(this.height), levels, inside, this.arrows(beyond), this.oddities(odd)];
+    const marks = [this.arrows(beyond), this.nonFiniteMarks(nonFinite)];
+    return [backdrop.shapes(this.height), levels, inside, ...marks];
   }
 
   levels(log) {
@@ -158,7 +159,7 @@ class CurveRow extends Row {
   }
 
   /** A cross for what is not finite, named where there is room, and a line where they run on. */
-  oddities(points) {
+  nonFiniteMarks(points) {
     const [shapes, columns] = [[], new Set()];
     let [free, named] = [-Infinity, null];
     for (const { time, value } of points) {
@@ -174,7 +175,7 @@ class CurveRow extends Row {
 }
 
 function curveRows() {
-  const lack = (panel, words) => {
+  const showEmpty = (panel, words) => {
     for (const control of panel.querySelectorAll("label, select")) control.hidden = true;
     panel.querySelector("h2").after(html("span", {}, words));
   };
@@ -185,11 +186,15 @@ function curveRows() {
     menu.addEventListener("change", () => row.choose(run.metrics[menu.selectedIndex]));
     row.choose(run.metrics[0]);
     rows.push(row);
-  } else lack(byId("metric"), "None was recorded. They come from step.record, commit or report.");
+  } else {
+    showEmpty(byId("metric"), "None was recorded. They come from step.record, commit or report.");
+  }
   if (run.step_times.times.length) {
     const seconds = (s) => (s && s < 1 ? `${number(s * 1000, 4)} ms` : `${number(s, 4)} s`);
     rows.push(new CurveRow(byId("step-time"), 96, seconds));
     rows.at(-1).choose(run.step_times);
-  } else lack(byId("step-time"), "No steps were timed. Outlast does not see a plain script's.");
+  } else {
+    showEmpty(byId("step-time"), "No steps were timed. Outlast does not see a plain script's.");
+  }
   return rows;
 }

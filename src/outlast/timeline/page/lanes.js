@@ -9,44 +9,44 @@ for (const incident of incidents) {
   nodes[incident.lane].incidents.push(incident);
   nodes[incident.lane].failures += incident.kind === "failure";
 }
-const ranked = nodes.some((node) => node.stays.some((stay) => stay.roles.length));
+const ranked = nodes.some((node) => node.spans.some((span) => span.roles.length));
 
-/** A node's stays, cut where its ranks changed. With no role, it is starting or a spare. */
-function shiftsOf(node) {
-  return node.stays.flatMap((stay) => {
-    const roles = [[stay.joined, ranked ? "" : "in the job"], ...stay.roles];
-    const shifts = roles.map(([start, role], place) => {
-      const end = roles[place + 1]?.[0] ?? stay.left ?? run.length;
+/** A node's spans, cut where its ranks changed. With no role, it is starting or a spare. */
+function segmentsOf(node) {
+  return node.spans.flatMap((span) => {
+    const roles = [[span.joined, ranked ? "" : "in the job"], ...span.roles];
+    const segments = roles.map(([start, role], place) => {
+      const end = roles[place + 1]?.[0] ?? span.left ?? run.length;
       const facts = () => [
-        `joined ${moment(stay.joined)}`,
-        stay.left != null && `${stay.lost ? "lost" : "left"} ${moment(stay.left)}: ${stay.reason}`,
+        `joined ${moment(span.joined)}`,
+        span.left != null && `${span.lost ? "lost" : "left"} ${moment(span.left)}: ${span.reason}`,
       ];
       const describe = () => note(null, `${node.name}: ${role || "waiting, or a spare"}`, facts());
       return { time: start, end, role, wide: true, note: describe };
     });
-    return shifts.filter((shift) => shift.end > shift.time || shift === shifts.at(-1));
+    return segments.filter((segment) => segment.end > segment.time || segment === segments.at(-1));
   });
 }
 
 class LaneRow extends Row {
   constructor(node) {
-    const shifts = shiftsOf(node);
-    const tally = node.failures && html("b", { class: "bad" }, `× ${whole(node.failures)}`);
+    const segments = segmentsOf(node);
+    const tally = node.failures && html("b", { class: "bad" }, `× ${withCommas(node.failures)}`);
     const label = [html("bdi", { title: node.name }, node.name), tally];
-    const items = [...shifts, ...node.incidents].sort((a, b) => a.time - b.time);
+    const items = [...segments, ...node.incidents].sort((a, b) => a.time - b.time);
     super(`${node.name}, ${count(node.failures, "failure")}`, label, LANE_HEIGHT, items);
-    Object.assign(this, { node, shifts });
+    Object.assign(this, { node, segments });
   }
 
   at(x) {
     const [marks, time] = [super.at(x).filter((item) => item.kind), view.timeAt(x)];
-    const under = this.shifts.filter((shift) => shift.time <= time && time <= shift.end);
+    const under = this.segments.filter((segment) => segment.time <= time && time <= segment.end);
     return marks.length ? marks : under.slice(-1);
   }
 
   shapes() {
     let [working, idle] = ["", ""];
-    for (const { time, end, role } of this.shifts) {
+    for (const { time, end, role } of this.segments) {
       if (end < view.start || time > view.end) continue;
       const [left, right] = [view.inside(time), view.inside(end)];
       if (role) working += box(left, 6, Math.max(right - left, 1), LANE_HEIGHT - 12);
@@ -89,9 +89,9 @@ class NodeMap extends Row {
     const often = Math.max(3, (5 * this.items.length) / nodes.length);
     const dots = (some, size) =>
       some.map((each) => box(view.x(each.time) - 1, this.y(each) - 1, size, size)).join("");
-    const chronic = failures.filter((each) => nodes[each.lane].failures >= often);
-    const others = path(chronic.length ? "failure faint" : "failure", dots(failures, 2));
-    return [...behind, others, path("failure", dots(chronic, 2.5))];
+    const repeated = failures.filter((each) => nodes[each.lane].failures >= often);
+    const others = path(repeated.length ? "failure faint" : "failure", dots(failures, 2));
+    return [...behind, others, path("failure", dots(repeated, 2.5))];
   }
 }
 
@@ -125,9 +125,9 @@ const lanes = {
     const byTrouble = (a, b) => b.failures - a.failures || b.incidents.length - a.incidents.length;
     if (byId("node-order").value === "trouble") lanes.listed.sort(byTrouble);
     const failed = lanes.listed.filter((node) => node.failures).length;
-    const of = wanted ? `${whole(lanes.listed.length)} of ` : "";
+    const of = wanted ? `${withCommas(lanes.listed.length)} of ` : "";
     byId("node-count").textContent =
-      `${of}${count(nodes.length, "node")}, ${failed ? whole(failed) : "none"} with failures`;
+      `${of}${count(nodes.length, "node")}, ${failed ? withCommas(failed) : "none"} with failures`;
     byId("lane-stack").style.height = `${lanes.listed.length * LANE_HEIGHT}px`;
     byId("lanes").scrollTop = 0;
     lanes.rows.clear();
@@ -135,7 +135,7 @@ const lanes = {
     lanes.arrange();
   },
 
-  /** Makes the rows that have come into view, and drops the others. None that stays is moved. */
+  /** Makes the rows that have come into view, and drops the others. Existing rows stay put. */
   arrange() {
     const first = Math.max(Math.floor(byId("lanes").scrollTop / LANE_HEIGHT) - 2, 0);
     const wanted = lanes.listed.slice(first, first + FEW_LANES + 5);

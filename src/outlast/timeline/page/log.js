@@ -28,9 +28,9 @@ const log = {
       .visible(incidents)
       .filter((each) => !kind || each.kind === kind)
       .filter((each) => !wanted || has(each.text) || has(run.details[each.detail]));
-    const where = view.span < view.whole ? ", in the time shown" : "";
-    const some = found.length < incidents.length ? `${whole(found.length)} of ` : "";
-    byId("log-count").textContent = `${some}${whole(incidents.length)}${where}`;
+    const where = view.span < view.fullSpan ? ", in the time shown" : "";
+    const some = found.length < incidents.length ? `${withCommas(found.length)} of ` : "";
+    byId("log-count").textContent = `${some}${withCommas(incidents.length)}${where}`;
     put(byId("entries"), found.slice(0, log.limit).map(log.entry));
     byId("more").hidden = found.length <= log.limit;
   },

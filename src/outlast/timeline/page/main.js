@@ -1,4 +1,4 @@
-// Puts the page together. The address keeps the time that is shown, so that it can be passed on.
+// Puts the page together. The URL holds the visible time range, so that a view can be shared.
 
 function switchTheme() {
   const { dataset } = document.documentElement;
@@ -9,18 +9,18 @@ function switchTheme() {
 function showAddress() {
   const [start, end] = location.hash.slice(1).split("-").map(Number);
   if (end > start && Number.isFinite(end)) view.frame(start, end, 0);
-  else view.show(0, view.whole);
+  else view.show(0, view.fullSpan);
 }
 
-let remembering = 0;
+let addressTimer = 0;
 
 /** Browsers refuse an address that changes many times a second. */
-function rememberView() {
+function updateAddress() {
   const times = [view.start, view.end].map((time) => +Math.max(time, 0).toFixed(3));
   const [file] = location.href.split("#");
-  const address = view.span < view.whole ? `${file}#${times.join("-")}` : file;
-  clearTimeout(remembering);
-  remembering = setTimeout(() => history.replaceState(null, "", address), 200);
+  const address = view.span < view.fullSpan ? `${file}#${times.join("-")}` : file;
+  clearTimeout(addressTimer);
+  addressTimer = setTimeout(() => history.replaceState(null, "", address), 200);
 }
 
 /** The failure after, or before, the open one. With none open, the first or the last in view. */
@@ -48,11 +48,12 @@ function showChart() {
   put(byId("axis"), axis.element);
   put(byId("rows"), job.map((row) => row.element));
 
-  const middle = () => (opened && view.visible([opened]).length ? placeOf(opened.time) : undefined);
+  const middle = () =>
+    opened && view.visible([opened]).length ? positionOf(opened.time) : undefined;
   const actions = {
     "zoom-in": () => view.zoom(1 / 3, middle()),
     "zoom-out": () => view.zoom(3, middle()),
-    "zoom-all": () => view.show(0, view.whole),
+    "zoom-all": () => view.show(0, view.fullSpan),
     previous: () => openItem(neighbouringFailure(-1)),
     next: () => openItem(neighbouringFailure(1)),
     close: closeItem,
@@ -69,12 +70,12 @@ function showChart() {
     backdrop.update();
     for (const row of [axis, ...job, lanes, ...curves]) row.draw();
     log.restart();
-    const zoomed = view.span < view.whole;
+    const zoomed = view.span < view.fullSpan;
     byId("span").textContent = zoomed ? `${duration(view.end - view.start - 2e-6)} shown` : "";
     byId("zoom-all").disabled = byId("zoom-out").disabled = !zoomed;
     byId("previous").disabled = !neighbouringFailure(-1);
     byId("next").disabled = !neighbouringFailure(1);
-    rememberView();
+    updateAddress();
   });
   const longest = nodes.reduce((most, node) => Math.max(most, node.name.length), 0);
   document.documentElement.style.setProperty("--names", `${7 * longest + 64}px`);

@@ -43,7 +43,7 @@ function definePatterns() {
   );
 }
 
-/** Marks that would cover each other become their weightiest, with a count if there is room. */
+/** Overlapping marks merge into the most important one, with a count if there is room. */
 function clusters(items, y) {
   const found = [];
   for (const item of items) {
@@ -61,7 +61,7 @@ function clusters(items, y) {
   });
 }
 
-/** Too many to tell apart: how many there are in every few pixels. */
+/** For items that are too dense to draw one by one: a bar for every six pixels. */
 function histogram(items, height) {
   const bins = new Map();
   for (const item of items) {
@@ -85,8 +85,8 @@ const backdrop = {
   bands: [],
 
   update() {
-    const wide = (spells, least) =>
-      spells
+    const wide = (intervals, least) =>
+      intervals
         .filter(({ start, end }) => end > view.start && start < view.end)
         .map(({ start, end }) => [view.inside(start), view.inside(end), end - start])
         .filter(([left, right]) => right - left >= least);

@@ -106,12 +106,13 @@ class Row {
   point(items, x) {
     tip.hide();
     if (!items.length) return;
-    const weightiest = [...items].sort((a, b) => (b.weight ?? 0) - (a.weight ?? 0));
-    const notes = weightiest.slice(0, NOTES_SHOWN).map((item) => item.note(false));
+    const byWeight = [...items].sort((a, b) => (b.weight ?? 0) - (a.weight ?? 0));
+    const notes = byWeight.slice(0, NOTES_SHOWN).map((item) => item.note(false));
     for (const each of notes.slice(1)) each.querySelector("pre")?.remove();
     const more = items.length - notes.length;
-    if (more) notes.push(html("p", { class: "dim" }, `and ${whole(more)} more: click to zoom in`));
-    const [first] = weightiest;
+    const hint = `and ${withCommas(more)} more: click to zoom in`;
+    if (more) notes.push(html("p", { class: "dim" }, hint));
+    const [first] = byWeight;
     if (!first.wide) {
       const centre = { cx: view.inside(first.time), cy: this.y(first) };
       this.plot.append(svg("circle", { class: "cursor", r: first.kind ? 9 : 4, ...centre }));
@@ -136,7 +137,7 @@ class Row {
     else openItem(items.reduce((best, item) => (item.weight > best.weight ? item : best)));
   }
 
-  /** A drag zooms to what it covers, or with Shift, pans. It outlasts this row's redrawing. */
+  /** A drag zooms to what it covers, or with Shift, pans. It survives a redraw of this row. */
   onPress(press) {
     if (press.button) return;
     const [[x, y], from, drag] = [this.offset(press), view.from, new AbortController()];
@@ -157,7 +158,7 @@ class Row {
       const [left, right] = [Math.min(x, reached(event)), Math.max(x, reached(event))];
       if (press.shiftKey) return;
       if (right - left < 5) this.onClick(x, y);
-      else view.show(view.placeAt(left), view.placeAt(right) - view.placeAt(left));
+      else view.show(view.positionAt(left), view.positionAt(right) - view.positionAt(left));
     });
   }
 
@@ -166,8 +167,8 @@ class Row {
     const sideways = event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY);
     if (event.ctrlKey || event.metaKey) {
       const factor = Math.exp(clamp(event.deltaY, -50, 50) / 100);
-      view.zoom(factor, view.placeAt(this.offset(event)[0]));
-    } else if (sideways) view.show(view.placeAt(event.deltaX || event.deltaY), view.span);
+      view.zoom(factor, view.positionAt(this.offset(event)[0]));
+    } else if (sideways) view.show(view.positionAt(event.deltaX || event.deltaY), view.span);
     else return;
     event.preventDefault();
   }

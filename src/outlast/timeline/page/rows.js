@@ -1,7 +1,7 @@
 // The rows for the job as a whole: its activity, its incidents and its checkpoints.
 
 const WEIGHTS = { failure: 3, damaged: 3, warning: 2, kept: 2, recovery: 1, gone: 0, notice: 0 };
-const stepOf = (item) => item.step != null && `step ${whole(item.step)}`;
+const stepOf = (item) => item.step != null && `step ${withCommas(item.step)}`;
 
 function lastLines(text, most) {
   const lines = text.split("\n");
@@ -38,7 +38,7 @@ const checkpoints = run.checkpoints.map((saved) => {
   };
 });
 
-function spell(start, end, activity) {
+function interval(start, end, activity) {
   const name = { useful: "training", gap: "not running" }[activity] ?? run.parts[activity];
   const headline = `${name}: ${duration(end - start)}`;
   const facts = () => [`${moment(start, 0.01)} to ${moment(end, 0.01)}`];
@@ -46,20 +46,20 @@ function spell(start, end, activity) {
   return { time: start, start, end, activity, span: [start, end], wide: true, note: describe };
 }
 
-const pauses = run.pauses.map((pause) => spell(...pause));
+const pauses = run.pauses.map((pause) => interval(...pause));
 
 class ActivityRow extends Row {
   constructor() {
-    const idle = run.gaps.map(([start, end]) => spell(start, end, "gap"));
-    const spells = [];
+    const idle = run.gaps.map(([start, end]) => interval(start, end, "gap"));
+    const intervals = [];
     let time = 0;
     for (const each of [...pauses, ...idle].sort((a, b) => a.start - b.start)) {
-      if (each.start > time) spells.push(spell(time, each.start, "useful"));
-      spells.push(each);
+      if (each.start > time) intervals.push(interval(time, each.start, "useful"));
+      intervals.push(each);
       time = each.end;
     }
-    if (run.length > time) spells.push(spell(time, run.length, "useful"));
-    super("What the job was doing", "Job", 26, spells);
+    if (run.length > time) intervals.push(interval(time, run.length, "useful"));
+    super("What the job was doing", "Job", 26, intervals);
   }
 
   at(x) {
@@ -113,7 +113,7 @@ class MarkRow extends Row {
   shapes() {
     const [items, y] = [view.visible(this.items), this.height / 2];
     const behind = backdrop.shapes(this.height);
-    this.tally.textContent = whole(items.length);
+    this.tally.textContent = withCommas(items.length);
     if (items.length > view.width / 14) {
       const rare = items.filter((item) => item.weight >= 2);
       if (rare.length > 20) return [behind, histogram(items, this.height)];

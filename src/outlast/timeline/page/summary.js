@@ -10,7 +10,7 @@ function showSummary() {
   const parts = new Intl.DateTimeFormat("en-US", style).formatToParts(dateOf(0));
   const part = (type) => parts.find((each) => each.type === type).value;
   const began = `began ${day(0)}, ${part("year")}, ${clock(0)} ${part("timeZoneName")}`;
-  const launches = run.launches > 1 ? ` · ${whole(run.launches)} launches` : "";
+  const launches = run.launches > 1 ? ` · ${withCommas(run.launches)} launches` : "";
   const where = html("bdi", {}, run.location);
   put(byId("where"), where, state !== "empty" && ` · ${began}${launches}`);
 
@@ -33,10 +33,10 @@ function showSummary() {
   const figures = [
     timed && ["Goodput", percent(goodput.ratio)],
     ["Running time", duration(goodput.wall_s)],
-    run.step != null && ["Step", whole(run.step)],
-    ["Nodes", whole(nodes.length)],
-    ["Failures", whole(run.failures)],
-    ["Checkpoints", whole(run.saves)],
+    run.step != null && ["Step", withCommas(run.step)],
+    ["Nodes", withCommas(nodes.length)],
+    ["Failures", withCommas(run.failures)],
+    ["Checkpoints", withCommas(run.saves)],
   ].filter(Boolean);
   const figure = ([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value));
   put(byId("figures"), figures.map(figure));

@@ -1,4 +1,4 @@
-"""A trainer's agent on this machine, from its start to what it leaves to say."""
+"""Starts a trainer's agent as a subprocess, and collects its result."""
 
 import codecs
 import contextlib
@@ -16,7 +16,13 @@ from outlast.protocol.framing import Frames
 from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.system import processes
-from outlast.train.launch.payloads import Assignment, Ended, News, Threw, Work
+from outlast.train.launch.payloads import (
+    AgentEvent,
+    AgentExited,
+    AgentSpec,
+    FunctionPayload,
+    WorkerException,
+)
 
 _ABORT_S = 10.0
 
@@ -24,20 +30,20 @@ _ABORT_S = 10.0
 @dataclass(frozen=True)
 class AgentResult:
     dismiss: Dismiss
-    thrown: list[Threw] = field(default_factory=list)
+    exceptions: list[WorkerException] = field(default_factory=list)
     value: bytes = b""  # Rank 0's return value, pickled, if rank 0 ran on this node.
 
 
 class AgentProcess:
-    """The kernel kills the agent when the thread that made this ends."""
+    """The kernel kills the agent when the thread that created this object ends."""
 
-    def __init__(self, assignment: Assignment, work: Work) -> None:
+    def __init__(self, spec: AgentSpec, work: FunctionPayload) -> None:
         self._files = contextlib.ExitStack()
-        contents = msgspec.msgpack.encode(assignment), msgspec.msgpack.encode(work), b"", b""
+        contents = msgspec.msgpack.encode(spec), msgspec.msgpack.encode(work), b"", b""
         files = [self._memory_file(data) for data in contents]
-        self._news, self._value = files[2:]
-        self._frames: Frames[News] = Frames(News)
-        self._heard: list[News] = []
+        self._events_file, self._value_file = files[2:]
+        self._frames: Frames[AgentEvent] = Frames(AgentEvent)
+        self._events: list[AgentEvent] = []
         paths = [f"/proc/{processes.own_pid()}/fd/{file.fileno()}" for file in files]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PET_")}
         # A notebook shows what goes through sys.stdout, and not what goes to the descriptor.
@@ -45,7 +51,7 @@ class AgentProcess:
         stdout, stderr = (None if now is real else subprocess.PIPE for now, real in streams)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "outlast.train.launch.host", str(os.getpid()), *paths],
-            env=inherited | assignment.environment,
+            env=inherited | spec.environment,
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
@@ -62,23 +68,25 @@ class AgentProcess:
         """Asks this node to leave, or the job to stop, after a checkpoint."""
         self._process.send_signal(signal.SIGUSR1 if whole_job else signal.SIGTERM)
 
-    def news(self) -> list[News]:
-        """All of it so far."""
-        self._frames.feed(self._news.read())
-        self._heard += iter(self._frames.pop, None)
-        return self._heard
+    def events(self) -> list[AgentEvent]:
+        """All the events that the agent and its workers have posted so far."""
+        self._frames.feed(self._events_file.read())
+        self._events += iter(self._frames.pop, None)
+        return self._events
 
     def wait(self, timeout_s: float | None = None) -> AgentResult | None:
         try:
             status = self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
             return None
-        news = self.news()
+        events = self.events()
         lost = Dismiss(ExitCode.FAILED, f"the agent's process ended with status {status}")
         if status == -signal.SIGTERM:
             lost = Dismiss(ExitCode.STOPPED, "stopped on request, before it had begun")
-        dismiss = next((item.dismiss for item in news if isinstance(item, Ended)), lost)
-        return AgentResult(dismiss, [n for n in news if isinstance(n, Threw)], self._value.read())
+        dismiss = next((item.dismiss for item in events if isinstance(item, AgentExited)), lost)
+        return AgentResult(
+            dismiss, [n for n in events if isinstance(n, WorkerException)], self._value_file.read()
+        )
 
     def close(self) -> None:
         """Kills what still runs, without saving."""
@@ -93,7 +101,7 @@ class AgentProcess:
         self._files.close()
 
     def _memory_file(self, data: bytes) -> IO[bytes]:
-        file = self._files.enter_context(open(os.memfd_create("outlast-parcel"), "r+b"))  # noqa: SIM115
+        file = self._files.enter_context(open(os.memfd_create("outlast-payload"), "r+b"))  # noqa: SIM115
         file.write(data)
         file.seek(0)
         return file

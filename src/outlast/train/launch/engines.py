@@ -1,4 +1,4 @@
-"""Where a trainer's agents run."""
+"""The local engine, and the helpers that it shares with the Ray engine."""
 
 import contextlib
 import importlib.util
@@ -13,17 +13,19 @@ from outlast.errors import UsageError
 from outlast.platforms import devices
 from outlast.train.configs import ScalingConfig
 from outlast.train.launch.agent_process import AgentProcess, AgentResult
-from outlast.train.launch.payloads import Assignment, Work
+from outlast.train.launch.payloads import AgentSpec, FunctionPayload
 
 
-def run_here(scaling: ScalingConfig, assignment: Assignment, work: Work) -> list[AgentResult]:
-    workers = _room_here(scaling)
+def run_locally(
+    scaling: ScalingConfig, spec: AgentSpec, work: FunctionPayload
+) -> list[AgentResult]:
+    workers = _local_worker_count(scaling)
     size = ["--nproc-per-node", str(workers), "--min-workers", str(scaling.min_workers)]
-    assignment = msgspec.structs.replace(assignment, flags=[*assignment.flags, *size])
-    with contextlib.closing(AgentProcess(assignment, work)) as agent, on_sigterm(agent.stop):
-        outcome = agent.wait()
-    assert outcome is not None
-    return [outcome]
+    spec = msgspec.structs.replace(spec, flags=[*spec.flags, *size])
+    with contextlib.closing(AgentProcess(spec, work)) as agent, on_sigterm(agent.stop):
+        result = agent.wait()
+    assert result is not None
+    return [result]
 
 
 def require_ray() -> None:
@@ -33,22 +35,26 @@ def require_ray() -> None:
 
 @contextlib.contextmanager
 def on_sigterm(stop: Callable[[], None]) -> Iterator[None]:
-    """A preemption must not kill the trainer's own process before the job has saved."""
-    former = signal.getsignal(signal.SIGTERM)
-    rays = str(getattr(former, "__module__", "")).startswith("ray.")  # ray.init's only exits.
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and (former == signal.SIG_DFL or rays)
-    if ours:
+    """Turns SIGTERM into ``stop()``, so that a preempted trainer lives until the job has saved.
+
+    A handler that the user has installed is left alone.
+    """
+    previous = signal.getsignal(signal.SIGTERM)
+    # ray.init installs a handler that only exits.
+    from_ray = str(getattr(previous, "__module__", "")).startswith("ray.")
+    install = threading.current_thread() is threading.main_thread()
+    install = install and (previous == signal.SIG_DFL or from_ray)
+    if install:
         signal.signal(signal.SIGTERM, lambda *_: stop())
     try:
         yield
     finally:
-        if ours:
-            signal.signal(signal.SIGTERM, former)
+        if install:
+            signal.signal(signal.SIGTERM, previous)
 
 
-def _room_here(scaling: ScalingConfig) -> int:
-    """Cores limit only a range of workers, and only if the config counts them."""
+def _local_worker_count(scaling: ScalingConfig) -> int:
+    """How many workers to start. CPUs limit only a range, and only if the config sets them."""
     workers = scaling.max_workers
     if cpus := (scaling.resources_per_worker or {}).get("CPU"):
         workers = min(workers, max(int(len(os.sched_getaffinity(0)) / cpus), scaling.min_workers))

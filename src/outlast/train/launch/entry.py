@@ -1,4 +1,4 @@
-"""A trainer's worker: ``python -m outlast.train.launch.entry WORK NEWS VALUE``."""
+"""A trainer's worker: ``python -m outlast.train.launch.entry WORK EVENTS VALUE``."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from outlast.train.launch import payloads, running
 from outlast.worker import heartbeat
 
 
-def main(work_path: str, news: str, value_path: str) -> None:
+def main(work_path: str, events: str, value_path: str) -> None:
     session = functions.worker_session()
     assert session is not None
     rank, restarts = session.context.get_world_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -24,11 +24,11 @@ def main(work_path: str, news: str, value_path: str) -> None:
             pickled = cloudpickle.dumps(error)
         pickled = pickled if len(pickled) <= payloads.MAX_EXCEPTION_BYTES else b""
         raised, size = heartbeat.describe(error), session.context.get_world_size()
-        payloads.post(news, payloads.Threw(rank, int(restarts), raised, pickled, size))
+        payloads.post(events, payloads.WorkerException(rank, int(restarts), raised, pickled, size))
 
     session.on_failure = on_failure
     if session.context.get_local_rank() == 0:
-        payloads.post(news, payloads.Began(int(restarts)))
+        payloads.post(events, payloads.WorkersStarted(int(restarts)))
     del sys.argv[1:]  # A function that parses its command line finds it empty.
     try:
         work = running.open_work(work_path)

@@ -1,4 +1,4 @@
-"""How a trainer tells of a failure: with its workers' exceptions, and by its configs' names."""
+"""Turns a failed job into a trainer's exception, with the workers' exceptions inside."""
 
 import contextlib
 import pickle
@@ -7,7 +7,7 @@ from outlast.core.failures.policy import spent
 from outlast.errors import OutlastError, UsageError
 from outlast.protocol.values import ExitCode
 from outlast.train.launch.agent_process import AgentResult
-from outlast.train.launch.payloads import Threw
+from outlast.train.launch.payloads import WorkerException
 from outlast.train.result import WorkerGroupError
 
 # Whole phrases, since a line may also quote the script's own error.
@@ -22,35 +22,36 @@ _WORDINGS = {
 
 
 def reworded(text: str) -> str:
-    """An agent names the flags of ``outlast run``, which a trainer's user has never given."""
-    for theirs, ours in _WORDINGS.items():
-        text = text.replace(theirs, ours)
+    """Replaces the flags in an agent's message with the config fields that a trainer has."""
+    for flag_wording, config_wording in _WORDINGS.items():
+        text = text.replace(flag_wording, config_wording)
     return text
 
 
-def error_of(outcomes: list[AgentResult]) -> OutlastError:
-    dismiss = outcomes[-1].dismiss
+def error_of(results: list[AgentResult]) -> OutlastError:
+    dismiss = results[-1].dismiss
     if dismiss.code == ExitCode.USAGE and dismiss.rank is None:
         return UsageError(reworded(dismiss.text))
     failures: dict[int, BaseException] = {}
     if dismiss.rank is not None:
-        thrown = [threw for outcome in outcomes for threw in outcome.thrown]
+        exceptions = [event for result in results for event in result.exceptions]
         raised = dismiss.death.error if dismiss.death else None
-        if raised and (own := [threw for threw in thrown if threw.rank == dismiss.rank]):
-            # A change of size is a new launch too, and spends no restart.
+        if raised and (own := [event for event in exceptions if event.rank == dismiss.rank]):
+            # A resize starts new workers without counting a restart, so the count alone does not
+            # identify the last launch.
             last = max(own, key=lambda t: (t.restarts, t.raised.summary == raised.summary))
-            for threw in thrown[::-1]:
-                alike = (threw.restarts, threw.world_size) == (last.restarts, last.world_size)
-                if alike and not threw.raised.lost_peer:
-                    failures[threw.rank] = _exception(threw)
+            for event in exceptions[::-1]:
+                same_launch = (event.restarts, event.world_size) == (last.restarts, last.world_size)
+                if same_launch and not event.raised.lost_peer:
+                    failures[event.rank] = _exception(event)
             failures[dismiss.rank] = _exception(last)
         failures.setdefault(dismiss.rank, OutlastError(dismiss.text.partition("\n")[0]))
     return WorkerGroupError(reworded(dismiss.text), dict(sorted(failures.items())))
 
 
-def _exception(threw: Threw) -> BaseException:
-    """Not every exception survives pickling: one with arguments of its own making, say."""
+def _exception(event: WorkerException) -> BaseException:
+    """Not every exception can be unpickled: one with a custom ``__init__``, for example."""
     with contextlib.suppress(Exception):
-        error: BaseException = pickle.loads(threw.pickled)
+        error: BaseException = pickle.loads(event.pickled)
         return error
-    return OutlastError(threw.raised.summary)
+    return OutlastError(event.raised.summary)

@@ -1,4 +1,4 @@
-"""A trainer's agent: ``python -m outlast.train.launch.host PARENT ASSIGNMENT WORK NEWS VALUE``."""
+"""A trainer's agent: ``python -m outlast.train.launch.host PARENT SPEC WORK EVENTS VALUE``."""
 
 import dataclasses
 import signal
@@ -18,31 +18,30 @@ from outlast.system import processes
 from outlast.train.launch import failures, payloads
 
 
-def main(parent: str, assignment_path: str, work: str, news: str, value: str) -> None:
+def main(parent: str, spec_path: str, work: str, events: str, value: str) -> None:
     processes.die_with_parent(int(parent))
     for number in (signal.SIGINT, signal.SIGTERM):  # The trainer must be able to end us.
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's processes block some.
-    with open(assignment_path, "rb") as file:
-        assignment = msgspec.msgpack.decode(file.read(), type=payloads.Assignment)
+    with open(spec_path, "rb") as file:
+        spec = msgspec.msgpack.decode(file.read(), type=payloads.AgentSpec)
     try:
         launch = build_launch(
-            [*assignment.flags, "-m", "outlast.train.launch.entry", work, news, value]
+            [*spec.flags, "-m", "outlast.train.launch.entry", work, events, value]
         )
-        settings = msgspec.structs.replace(launch.settings, max_workers=assignment.max_workers)
-        # The command above is ours and not the user's, and its arguments differ each time.
-        recipe = recipes.describe(
-            assignment.command, launch.rendezvous.recipe.settings, module=True
-        )
+        settings = msgspec.structs.replace(launch.settings, max_workers=spec.max_workers)
+        # Record the user's function as the command. The real one is our entry point, whose
+        # arguments differ in every launch.
+        recipe = recipes.describe(spec.command, launch.rendezvous.recipe.settings, module=True)
         launch = dataclasses.replace(
             with_rendezvous(launch, recipe=msgspec.structs.replace(recipe, is_function=True)),
             settings=settings,
-            modules=assignment.modules,
+            modules=spec.modules,
             interrupts_to_kill=1,
             reword=failures.reworded,
         )
-        if assignment.validation_retries is not None:
-            validation = Validation(assignment.validation_timeout_s, assignment.validation_retries)
+        if spec.validation_retries is not None:
+            validation = Validation(spec.validation_timeout_s, spec.validation_retries)
             launch = dataclasses.replace(
                 launch,
                 settings=msgspec.structs.replace(launch.settings, validation=validation),
@@ -52,7 +51,7 @@ def main(parent: str, assignment_path: str, work: str, news: str, value: str) ->
     except OutlastError as error:
         code = ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED
         dismiss = Dismiss(code, str(error))
-    payloads.post(news, payloads.Ended(dismiss))
+    payloads.post(events, payloads.AgentExited(dismiss))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""What a trainer hands to its processes and gets back: files in memory, never left behind.
+"""What a trainer sends to its processes and gets back, through in-memory files.
 
-Only here is anything pickled. None of it is stored, or crosses one of Outlast's ports.
+Only these payloads are pickled. None is stored, or sent through one of Outlast's ports.
 """
 
 import io
@@ -28,11 +28,11 @@ class RayAccess(Value):
     node_address: str
     namespace: str
     runtime_env: dict[str, Any]
-    lender: str  # The name of the node's actor.
+    actor_name: str  # The name of the node's actor.
 
 
-class Work(Value):
-    """For the workers and the validations."""
+class FunctionPayload(Value):
+    """The user's functions, for the workers and the validations."""
 
     search_path: list[str]
     training: bytes  # The function, its config, and a TorchConfig or None.
@@ -41,10 +41,10 @@ class Work(Value):
     ray: RayAccess | None = None
 
 
-class Assignment(Value):
-    """For the agent."""
+class AgentSpec(Value):
+    """What the agent is to launch."""
 
-    flags: list[str]  # Of outlast run.
+    flags: list[str]  # Those of ``outlast run``.
     modules: list[str]
     environment: dict[str, str]
     validation_timeout_s: float | None = None
@@ -53,13 +53,13 @@ class Assignment(Value):
     command: list[str] = []  # What the run records of the function and its config.
 
 
-class Began(Message):
+class WorkersStarted(Message):
     """The node's workers have been started."""
 
     restarts: int
 
 
-class Threw(Message):
+class WorkerException(Message):
     rank: int
     restarts: int
     raised: ExceptionInfo
@@ -67,37 +67,37 @@ class Threw(Message):
     world_size: int
 
 
-class Ended(Message):
+class AgentExited(Message):
     dismiss: Dismiss
 
 
-News = Began | Threw | Ended
+AgentEvent = WorkersStarted | WorkerException | AgentExited
 Reducer = Callable[[object], Any]  # As pickle's reducer_override, with None for the usual way.
 
 
-def post(path: str, news: News) -> None:
+def post(path: str, event: AgentEvent) -> None:
     with open(path, "ab", buffering=0) as file:  # One write, so that no two interleave.
-        file.write(frame(news))
+        file.write(frame(event))
 
 
 def pack(what: str, value: object, function: Callable[..., Any], reducer: Reducer | None) -> bytes:
-    """A function goes whole if another process could not import its module, as in pytest."""
+    """Pickles a value. The function goes by value if its module is not importable, as in pytest."""
     module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
-    whole = module is not None and module.__name__ != "__main__" and not _importable(module)
-    if whole:
+    by_value = module is not None and module.__name__ != "__main__" and not _importable(module)
+    if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
         file = io.BytesIO()
-        _Pickler(file, reducer).dump(value)
+        _PayloadPickler(file, reducer).dump(value)
         return file.getvalue()
     except Exception as error:
         raise UsageError(f"{what} cannot be sent to another process: {error}") from error
     finally:
-        if whole:
+        if by_value:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _PayloadPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, reducer: Reducer | None) -> None:
         super().__init__(file)
         self._reducer = reducer

@@ -14,13 +14,13 @@ devices: list[torch.device] = []  # The trainer's choice, while its function run
 
 
 @contextlib.contextmanager
-def made(config: TorchConfig, gpus_per_worker: float, context: TrainContext) -> Iterator[None]:
+def setup(config: TorchConfig, gpus_per_worker: float, context: TrainContext) -> Iterator[None]:
     device = torch.device("cpu")
     if gpus_per_worker:
         device = torch.device("cuda", int(context.get_local_rank() * gpus_per_worker))
         torch.cuda.set_device(device)
-    local, ours = isinstance(context, LocalTrainContext), not dist.is_initialized()
-    if ours:
+    local, creates = isinstance(context, LocalTrainContext), not dist.is_initialized()
+    if creates:
         dist.init_process_group(
             config.backend or ("nccl" if gpus_per_worker else "gloo"),
             timeout=datetime.timedelta(seconds=config.timeout_s),
@@ -29,7 +29,8 @@ def made(config: TorchConfig, gpus_per_worker: float, context: TrainContext) -> 
             world_size=context.get_world_size(),
             device_id=device if gpus_per_worker else None,
         )
-        dist.barrier()  # Rank 0 serves the store, and must not finish while others still meet.
+        # Rank 0 serves the store, and must not exit while others are still connecting.
+        dist.barrier()
     devices.append(device)
     failed = True
     try:
@@ -38,5 +39,5 @@ def made(config: TorchConfig, gpus_per_worker: float, context: TrainContext) -> 
     finally:
         devices.pop()
         # After a failure the peers may be in a collective, and NCCL would wait for them.
-        if ours and dist.is_initialized() and (local or not failed):
+        if creates and dist.is_initialized() and (local or not failed):
             dist.destroy_process_group()

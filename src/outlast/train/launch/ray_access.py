@@ -1,6 +1,6 @@
-"""Gives a worker or a validation the trainer's Ray cluster, and the handles that its function uses.
+"""Connects a worker or a validation to the trainer's Ray cluster, and passes it Ray's handles.
 
-The fork server imports this, so nothing here connects before ``join``.
+The fork server imports this module, so nothing here connects before ``join``.
 """
 
 import functools
@@ -16,11 +16,11 @@ from outlast.train.launch.payloads import RayAccess
 _joined: list[RayAccess] = []
 
 
-class Loans:
-    """The actor handles and object references met while pickling.
+class RayHandles:
+    """Collects the actor handles and object references that are met while pickling.
 
-    Ray cannot count a reference inside a pickle: it would free the object too soon, or never. So
-    the pickle has only a number, and the handles reach each process through its node's actor.
+    Ray cannot count a reference inside a pickle, and would free the object too early or never. So
+    the pickle holds only an index, and each process gets the handles from its node's actor.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Loans:
         if not isinstance(value, ActorHandle | ray.ObjectRef):
             return None
         self.handles.append(value)
-        return _borrow, (len(self.handles) - 1,)
+        return _handle_at, (len(self.handles) - 1,)
 
 
 def join(access: RayAccess) -> None:
@@ -44,15 +44,15 @@ def join(access: RayAccess) -> None:
             _node_ip_address=access.node_address,
         )
     finally:
-        signal.signal(signal.SIGTERM, ours)  # Ray's would exit, where ours leads to a checkpoint.
+        signal.signal(signal.SIGTERM, ours)  # Ray's handler exits, and ours saves a checkpoint.
     _joined.append(access)
 
 
-def _borrow(number: int) -> object:
+def _handle_at(number: int) -> object:
     return _handles()[number]
 
 
 @functools.cache
 def _handles() -> list[object]:
-    handles: list[object] = ray.get(ray.get_actor(_joined[-1].lender).lend.remote())
+    handles: list[object] = ray.get(ray.get_actor(_joined[-1].actor_name).get_handles.remote())
     return handles

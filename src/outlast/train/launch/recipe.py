@@ -1,4 +1,4 @@
-"""A trainer's function and config, as the words of a command that a run can record."""
+"""Describes a trainer's function and config as a command line, for the run to record."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ _MAX_DEPTH = 8
 
 
 def as_command(function: Callable[..., Any], config: object) -> list[str]:
-    """Only plain values count: the text of any other object may differ each time."""
+    """Only plain values are included. Any other object's text may differ in every launch."""
     name = getattr(function, "__qualname__", type(function).__qualname__)
     values = _flattened("config", {} if config is None else config, 0)
     words = [name, *itertools.islice(values, _MAX_VALUES)]

@@ -12,13 +12,13 @@ from outlast.errors import UsageError
 from outlast.system.requirements import require_installed
 from outlast.train.configs import TorchConfig
 from outlast.train.context import TrainContext
-from outlast.train.launch.payloads import Work
+from outlast.train.launch.payloads import FunctionPayload
 
 
-def open_work(path: str) -> Work:
+def open_work(path: str) -> FunctionPayload:
     """Reads the trainer's payload, and prepares this process to unpickle the functions in it."""
     with open(path, "rb") as file:
-        work = msgspec.msgpack.decode(file.read(), type=Work)
+        work = msgspec.msgpack.decode(file.read(), type=FunctionPayload)
     sys.path[:] = dict.fromkeys([*work.search_path, *sys.path])
     if work.ray is not None:
         from outlast.train.launch import ray_access
@@ -54,6 +54,6 @@ def process_group(
     if config is None:
         return contextlib.nullcontext()
     require_installed("TorchTrainer", "torch")
-    from outlast.train.launch.process_group import made
+    from outlast.train.launch.process_group import setup
 
-    return made(config, gpus_per_worker, context)
+    return setup(config, gpus_per_worker, context)

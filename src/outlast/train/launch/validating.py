@@ -1,6 +1,7 @@
-"""One validation: ``python -m outlast.train.launch.validating SOURCE WHAT PATH SLATE``.
+"""One validation: ``python -m outlast.train.launch.validating SOURCE WHAT PATH TASK_FILE``.
 
-The function is a trainer's, from its ``work`` file, or ``--validate``'s, by its ``name``.
+With the source ``work``, WHAT is a trainer's payload file. With ``name``, it names the function of
+``--validate``. TASK_FILE holds the task, and is overwritten with the result.
 """
 
 import importlib
@@ -20,30 +21,30 @@ from outlast.train.launch import running
 from outlast.worker import heartbeat
 
 
-def main(source: str, what: str, path: str, slate: str) -> None:
+def main(source: str, what: str, path: str, task_path: str) -> None:
     del sys.argv[1:]
-    with open(slate, "rb") as file:
-        order = msgspec.json.decode(file.read(), type=Validate)
+    with open(task_path, "rb") as file:
+        command = msgspec.json.decode(file.read(), type=Validate)
     config = None
     try:
         config = _from_work(what) if source == "work" else _by_name(what)
         defaults = config.task_config.fn_kwargs if config.task_config else None
         require_intact(checkpoint := stored(path))
         note_intact(checkpoint)
-        metrics = config.fn(checkpoint, **(defaults or {}) | thaw(order.task.kwargs))
+        metrics = config.fn(checkpoint, **(defaults or {}) | thaw(command.task.kwargs))
         frozen = freeze(metrics, "the metrics that a validation returns", plain_value)
-        result = Validated(order.call, "validated", frozen)
+        result = Validated(command.call, "validated", frozen)
     except Exception as error:
         traceback.print_exception(error)
         kinds = config.retry_exceptions if config else False
         retryable = kinds if isinstance(kinds, bool) else isinstance(error, tuple(kinds or ()))
         summary = heartbeat.describe(error).summary
-        result = Validated(order.call, "validation_failed", {}, summary, retryable)
-    with open(slate, "wb") as file:
+        result = Validated(command.call, "validation_failed", {}, summary, retryable)
+    with open(task_path, "wb") as file:
         file.write(msgspec.json.encode(result))
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(0)  # A thread that the function has left must not hold up the next validation.
+    os._exit(0)  # Do not wait for threads that the function has left running.
 
 
 def _from_work(path: str) -> ValidationConfig:

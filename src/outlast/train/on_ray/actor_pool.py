@@ -1,4 +1,4 @@
-"""A trainer's actors: finding room for them, hearing from them, and ending them."""
+"""A trainer's Ray actors, one for each node: starting, polling and shutting them down."""
 
 import contextlib
 import secrets
@@ -16,35 +16,35 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from outlast.core.failures.policy import Blocklist
 from outlast.storage.base import open_storage
 from outlast.train.launch.agent_process import AgentResult
-from outlast.train.launch.payloads import Assignment, Work
+from outlast.train.launch.payloads import AgentSpec, FunctionPayload
 from outlast.train.on_ray import placement
-from outlast.train.on_ray.node import NodeActor, Progress
+from outlast.train.on_ray.node import AgentProgress, NodeActor
 from outlast.train.on_ray.placement import Resources, Room
 
 _START_S = 60.0  # Doubled whenever it runs out: a runtime environment can take long to install.
 _FINISH_S = 20.0
-_ASK_AFTER_S = 2.0  # What Ray says is free lags behind.
+_REQUEST_AFTER_S = 2.0  # Ray's count of free resources lags, so wait before asking for more.
 
 
 @dataclass(eq=False)
 class PoolActor:
-    room: Room
+    node_info: Room
     workers: int
     actor: Any
-    call: Any  # The answer that is awaited, if any.
+    call: Any  # The pending remote call, if any.
     ready_by: float
     port: int | None = None  # Once it is ready.
-    assignment: Assignment | None = field(default=None, repr=False)  # Once its agent is started.
+    spec: AgentSpec | None = field(default=None, repr=False)  # Once its agent is started.
     restarts: int | None = None  # Once its workers have begun.
 
 
 @dataclass(frozen=True)
 class LostActor:
-    """A member that is one no more."""
+    """An actor that has left the pool, and why."""
 
     member: PoolActor
-    why: str
-    outcome: AgentResult | None = None  # Its agent's, if the actor outlived that.
+    reason: str
+    result: AgentResult | None = None  # If the agent ended before the actor did.
     unfit: bool = False  # That node cannot take part, and is not tried again.
 
 
@@ -53,7 +53,7 @@ class ActorPool:
         self,
         needs: Resources,
         run_dir: str,
-        work: Work,
+        work: FunctionPayload,
         handles: list[object],
         environment: dict[str, str],
     ) -> None:
@@ -62,12 +62,12 @@ class ActorPool:
         self._arguments = work, handles
         self._environment = environment
         self._class: Any = ray.remote(NodeActor)
-        self._bench = Blocklist()
+        self._blocklist = Blocklist()
         self._unfit: set[str] = set()
         self._start_s = _START_S
         self._probe: str | None = None
         self._request: PlacementGroup | None = None
-        self._ask_at: float | None = None
+        self._request_at: float | None = None
         self.members: list[PoolActor] = []
 
     @property
@@ -75,25 +75,28 @@ class ActorPool:
         return sum(member.workers for member in self.members)
 
     @property
-    def settled(self) -> bool:
+    def all_ready(self) -> bool:
         return all(member.port is not None for member in self.members)
 
-    def rooms(self) -> list[Room]:
+    def free_nodes(self) -> list[Room]:
+        """The nodes that may get an actor now, with their free resources."""
         try:
             nodes, free = ray.nodes(), available_resources_per_node()
         except RayError:  # The head may be restarting, and the job does not need it.
             return []
         now = time.monotonic()
-        busy = self._unfit | {member.room.node for member in self.members if member.port is None}
+        busy = self._unfit | {
+            member.node_info.node for member in self.members if member.port is None
+        }
         return [
             Room(name, node["NodeManagerAddress"], free.get(name, {}))
             for node in nodes
             if node["Alive"] and (name := node["NodeID"]) not in busy
-            if self._bench.until(name) <= now
+            if self._blocklist.until(name) <= now
         ]
 
-    def hire(self, room: Room, workers: int) -> None:
-        """Raises ``OSError`` if the run's folder cannot be written."""
+    def add_actor(self, node_info: Room, workers: int) -> None:
+        """Starts an actor on a node. Raises ``OSError`` if the run's folder cannot be written."""
         if self._probe is None:
             probe = f".probe-{secrets.token_hex(8)}"
             self._storage.create(probe, b"")
@@ -107,14 +110,19 @@ class ActorPool:
             num_gpus=claim.pop("GPU", 0),
             memory=claim.pop("memory", None),
             resources=claim,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(room.node, soft=False),
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_info.node, soft=False),
         ).remote(name, *self._arguments)
         inspect = actor.inspect.options(max_task_retries=0)
         call = inspect.remote(self._storage.location, self._probe, self._environment)
-        self.members.append(PoolActor(room, workers, actor, call, time.monotonic() + self._start_s))
+        self.members.append(
+            PoolActor(node_info, workers, actor, call, time.monotonic() + self._start_s)
+        )
 
-    def ask_for(self, workers: int) -> None:
-        """An autoscaler acts on what is pending. The request is dropped once it is met."""
+    def request_nodes(self, workers: int) -> None:
+        """Keeps a placement group pending, which makes an autoscaler add nodes.
+
+        The group is removed as soon as it is placed, to free its resources for our actors.
+        """
         now, request = time.monotonic(), self._request
         with contextlib.suppress(RayError):
             if request is not None and (
@@ -122,20 +130,20 @@ class ActorPool:
                 or ray.util.placement_group_table(request)["state"] != "PENDING"
             ):
                 ray.util.remove_placement_group(request)
-                self._request = self._ask_at = None
+                self._request = self._request_at = None
             elif not workers or not self._needs:
-                self._ask_at = None
-            elif self._ask_at is None:
-                self._ask_at = now + _ASK_AFTER_S
-            elif request is None and now >= self._ask_at:
+                self._request_at = None
+            elif self._request_at is None:
+                self._request_at = now + _REQUEST_AFTER_S
+            elif request is None and now >= self._request_at:
                 self._request = ray.util.placement_group([self._needs] * workers)
 
-    def start(self, member: PoolActor, assignment: Assignment) -> None:
-        member.assignment = assignment
-        member.call = member.actor.watch.remote(assignment, member.restarts)
+    def start(self, member: PoolActor, spec: AgentSpec) -> None:
+        member.spec = spec
+        member.call = member.actor.watch.remote(spec, member.restarts)
 
-    def listen(self, timeout_s: float) -> Iterator[LostActor]:
-        """Waits for the first news, and brings the members up to date with all there is."""
+    def poll(self, timeout_s: float) -> Iterator[LostActor]:
+        """Waits for the first reply, handles all that have come, and yields the actors lost."""
         calls = {member.call: member for member in self.members if member.call is not None}
         answered: list[Any] = []
         if not calls:
@@ -143,37 +151,38 @@ class ActorPool:
         elif ray.wait(list(calls), timeout=timeout_s)[0]:
             answered = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
         for call, member in calls.items():
-            if member in self.members and (gone := self._hear(member, call in answered)):
-                self._bench.strike(member.room.node, time.monotonic())
-                self._unfit.update([member.room.node] * gone.unfit)
-                self._drop(member)
-                yield gone
-        if self.settled:
+            if member in self.members and (lost := self._handle_reply(member, call in answered)):
+                self._blocklist.strike(member.node_info.node, time.monotonic())
+                self._unfit.update([member.node_info.node] * lost.unfit)
+                self._remove(member)
+                yield lost
+        if self.all_ready:
             self._remove_probe()
 
-    def dismiss_all(self, patience_s: float = 0) -> list[AgentResult]:
+    def shut_down(self, grace_s: float = 0) -> list[AgentResult]:
         """When it returns, no process is left on any node that answers."""
-        outcomes = []
+        results = []
         try:
-            calls = [m.actor.finish.remote(patience_s) for m in self.members if m.assignment]
-            # Ray would warn of a call that the kill cuts off.
-            every = calls + [m.call for m in self.members if m.assignment and m.call is not None]
-            limit_s = patience_s + _FINISH_S
+            calls = [m.actor.finish.remote(grace_s) for m in self.members if m.spec]
+            # Wait for the pending calls too. Ray prints a warning for each one that a kill
+            # interrupts.
+            every = calls + [m.call for m in self.members if m.spec and m.call is not None]
+            limit_s = grace_s + _FINISH_S
             done = ray.wait(every, num_returns=len(every), timeout=limit_s)[0] if every else []
             for call in set(calls) & set(done):
                 with contextlib.suppress(RayError):
-                    outcomes.append(ray.get(call))
+                    results.append(ray.get(call))
         finally:
             for member in list(self.members):
-                self._drop(member)
-        return [outcome for outcome in outcomes if outcome is not None]
+                self._remove(member)
+        return [result for result in results if result is not None]
 
     def close(self) -> None:
         self._remove_probe()
-        self.ask_for(0)
-        self.dismiss_all()
+        self.request_nodes(0)
+        self.shut_down()
 
-    def _hear(self, member: PoolActor, answered: bool) -> LostActor | None:
+    def _handle_reply(self, member: PoolActor, answered: bool) -> LostActor | None:
         if not answered:
             if member.port is not None or time.monotonic() < member.ready_by:
                 return None
@@ -181,7 +190,7 @@ class ActorPool:
             return LostActor(member, "Ray did not start its actor in time")
         call, member.call = member.call, None
         try:
-            answer: int | str | Progress = ray.get(call)
+            answer: int | str | AgentProgress = ray.get(call)
         except RayError as error:
             broken = isinstance(error, RayTaskError | RuntimeEnvSetupError)
             if member.port is None and (broken or getattr(error, "actor_init_failed", False)):
@@ -196,13 +205,13 @@ class ActorPool:
             member.port = answer
             return None
         member.restarts = answer.restarts
-        if answer.outcome is not None:
-            return LostActor(member, answer.outcome.dismiss.text, answer.outcome)
-        assert member.assignment is not None
-        self.start(member, member.assignment)
+        if answer.result is not None:
+            return LostActor(member, answer.result.dismiss.text, answer.result)
+        assert member.spec is not None
+        self.start(member, member.spec)
         return None
 
-    def _drop(self, member: PoolActor) -> None:
+    def _remove(self, member: PoolActor) -> None:
         self.members.remove(member)
         with contextlib.suppress(RayError):
             ray.kill(member.actor)

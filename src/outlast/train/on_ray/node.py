@@ -20,27 +20,28 @@ from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.storage.base import open_storage
 from outlast.train.launch.agent_process import AgentProcess, AgentResult
-from outlast.train.launch.payloads import Assignment, Began, RayAccess, Work
+from outlast.train.launch.payloads import AgentSpec, FunctionPayload, RayAccess, WorkersStarted
 
-_LOOK_S = 0.05
+_POLL_S = 0.05
 _STORAGE_LAG_S = 3.0
 
 
 @dataclass(frozen=True)
-class Progress:
-    restarts: int | None = None  # When its workers last began; None if they never have.
-    outcome: AgentResult | None = None
+class AgentProgress:
+    # The restart count at its workers' last start, if they have started.
+    restarts: int | None = None
+    result: AgentResult | None = None
 
 
 class NodeActor:
-    def __init__(self, name: str, work: Work, handles: list[object]) -> None:
+    def __init__(self, name: str, work: FunctionPayload, handles: list[object]) -> None:
         self._name = name
         self._work = work
         self._handles = handles
         self._port = reserve_port()
         self._changed = threading.Condition()
-        self._progress = Progress()
-        self._keeper: threading.Thread | None = None
+        self._progress = AgentProgress()
+        self._thread: threading.Thread | None = None
         self._stopping = False
         self._aborting = False
 
@@ -49,7 +50,7 @@ class NodeActor:
         return "outlast"
 
     def inspect(self, run_dir: str, probe: str, environment: dict[str, str]) -> int | str:
-        """Returns a port for a coordinator, or else why this node cannot use the run's folder."""
+        """Returns a port for a coordinator, or else why this node cannot use the run folder."""
         os.environ.update(environment)  # It may hold the credentials.
         deadline = time.monotonic() + _STORAGE_LAG_S
         try:
@@ -57,40 +58,40 @@ class NodeActor:
             while not storage.exists(probe):
                 if time.monotonic() > deadline:
                     return f"it does not see what the trainer writes into {run_dir}"
-                time.sleep(_LOOK_S)
+                time.sleep(_POLL_S)
         except OSError as error:
             return f"it cannot read {describe(error)}"
         except UsageError as error:
             return str(error)
         return int(self._port.getsockname()[1])
 
-    def lend(self) -> list[object]:
+    def get_handles(self) -> list[object]:
         return self._handles
 
-    def watch(self, assignment: Assignment, restarts: int | None) -> Progress:
-        """Starts the agent unless it has, and waits for it to end or to get past ``restarts``."""
+    def watch(self, spec: AgentSpec, restarts: int | None) -> AgentProgress:
+        """Starts the agent on the first call. Returns when it ends or its restart count changes."""
         with self._changed:
-            if self._keeper is None:
-                arguments = assignment, self._work_here()
-                self._keeper = threading.Thread(target=self._keep, args=arguments, daemon=True)
-                self._keeper.start()
-            self._changed.wait_for(lambda: self._progress != Progress(restarts))
+            if self._thread is None:
+                arguments = spec, self._with_ray_access()
+                self._thread = threading.Thread(target=self._run_agent, args=arguments, daemon=True)
+                self._thread.start()
+            self._changed.wait_for(lambda: self._progress != AgentProgress(restarts))
             return self._progress
 
     def stop(self) -> None:
         self._stopping = True
 
-    def finish(self, patience_s: float) -> AgentResult | None:
-        """Leaves no process. An agent that has had workers gets time to end by itself."""
+    def finish(self, grace_s: float) -> AgentResult | None:
+        """Ends the agent. One that has had workers first gets ``grace_s`` to exit by itself."""
         with self._changed:
             if self._progress.restarts is not None:
-                self._changed.wait_for(lambda: self._progress.outcome, patience_s)
+                self._changed.wait_for(lambda: self._progress.result, grace_s)
             self._aborting = True
-        if self._keeper is not None:
-            self._keeper.join()
-        return self._progress.outcome
+        if self._thread is not None:
+            self._thread.join()
+        return self._progress.result
 
-    def _work_here(self) -> Work:
+    def _with_ray_access(self) -> FunctionPayload:
         context = ray.get_runtime_context()
         access = RayAccess(
             context.gcs_address,
@@ -99,29 +100,34 @@ class NodeActor:
             {k: v for k, v in context.runtime_env.items() if k != "worker_process_setup_hook"},
             self._name,
         )
-        # Ours has the runtime environment's folders, and the trainer's may not exist here.
+        # This actor's path comes first. It has the runtime environment's folders, and the trainer's
+        # folders may not exist on this node.
         search_path = [*map(os.path.abspath, sys.path), *self._work.search_path]
         return msgspec.structs.replace(self._work, search_path=search_path, ray=access)
 
-    def _keep(self, assignment: Assignment, work: Work) -> None:
-        """The agent dies with this thread, and so with the actor."""
-        outcome, problem = None, "the agent was ended"
+    def _run_agent(self, spec: AgentSpec, work: FunctionPayload) -> None:
+        """Runs the agent, which the kernel kills if this thread or the actor dies."""
+        result, problem = None, "the agent was ended"
         try:
-            with contextlib.closing(AgentProcess(assignment, work)) as agent:
-                while outcome is None and not self._aborting:
+            with contextlib.closing(AgentProcess(spec, work)) as agent:
+                while result is None and not self._aborting:
                     if self._stopping:
                         self._stopping = False
                         agent.stop(whole_job=True)
-                    outcome = agent.wait(_LOOK_S)
-                    began = [news.restarts for news in agent.news() if isinstance(news, Began)]
-                    self._publish(Progress(max(began, default=None)))
+                    result = agent.wait(_POLL_S)
+                    began = [
+                        event.restarts
+                        for event in agent.events()
+                        if isinstance(event, WorkersStarted)
+                    ]
+                    self._publish(AgentProgress(max(began, default=None)))
         except OSError as error:
-            outcome, problem = None, f"cannot start an agent: {describe(error)}"
+            result, problem = None, f"cannot start an agent: {describe(error)}"
         finally:
-            outcome = outcome or AgentResult(Dismiss(ExitCode.FAILED, problem))
-            self._publish(dataclasses.replace(self._progress, outcome=outcome))
+            result = result or AgentResult(Dismiss(ExitCode.FAILED, problem))
+            self._publish(dataclasses.replace(self._progress, result=result))
 
-    def _publish(self, progress: Progress) -> None:
+    def _publish(self, progress: AgentProgress) -> None:
         with self._changed:
             self._progress = progress
             self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""How many workers go to which nodes of a cluster. It decides, and asks Ray nothing."""
+"""Decides how many workers go to which nodes of a cluster. It makes no calls to Ray."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from outlast.core.failures.root_cause import count
 from outlast.train.configs import ScalingConfig
 
 Resources = dict[str, float]
-_GRAIN = 1e-4  # Ray counts in these.
+_RESOLUTION = 1e-4  # The smallest amount of a resource that Ray tracks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,41 +18,41 @@ class Room:
 
 
 def needs_of(scaling: ScalingConfig) -> Resources:
-    """One worker's."""
+    """The resources of one worker."""
     needs = {"CPU": 1, "GPU": scaling.num_gpus_per_worker} | (scaling.resources_per_worker or {})
     return {name: amount for name, amount in needs.items() if amount}
 
 
 def claim(needs: Resources, workers: int) -> Resources:
-    """What a node's actor holds. Ray gives a part of one GPU, or whole ones."""
+    """The resources of a node's actor. Ray allows a fraction of one GPU, or else whole GPUs."""
     total = {name: round(amount * workers, 4) for name, amount in needs.items()}
     if total.get("GPU", 0) > 1:
         total["GPU"] = math.ceil(total["GPU"])
     return total
 
 
-def plan(rooms: list[Room], needs: Resources, wanted: int) -> list[tuple[Room, int]]:
+def plan(nodes: list[Room], needs: Resources, wanted: int) -> list[tuple[Room, int]]:
     """Up to ``wanted`` workers, on as few nodes as possible."""
-    fits = [(room, _fit(room, needs, wanted)) for room in rooms]
+    fits = [(node_info, _capacity(node_info, needs, wanted)) for node_info in nodes]
     chosen = []
-    for room, workers in sorted(fits, key=lambda pair: (-pair[1], pair[0].address)):
+    for node_info, workers in sorted(fits, key=lambda pair: (-pair[1], pair[0].address)):
         if workers := min(workers, wanted):
-            chosen.append((room, workers))
+            chosen.append((node_info, workers))
             wanted -= workers
     return chosen
 
 
-def shortfall(rooms: list[Room], needs: Resources, missing: int) -> str:
-    fit = sum(workers for _, workers in plan(rooms, needs, missing))
-    free = {name: sum(room.free.get(name, 0) for room in rooms) for name in needs}
+def shortfall(nodes: list[Room], needs: Resources, missing: int) -> str:
+    fit = sum(workers for _, workers in plan(nodes, needs, missing))
+    free = {name: sum(node_info.free.get(name, 0) for node_info in nodes) for name in needs}
     return (
         f"room in the Ray cluster for {count(missing, 'worker')} with {_show(needs)} each; it has"
-        f" room for {fit}, with {_show(free)} free on {count(len(rooms), 'node')}"
+        f" room for {fit}, with {_show(free)} free on {count(len(nodes), 'node')}"
     )
 
 
-def _fit(room: Room, needs: Resources, most: int) -> int:
-    free = {name: room.free.get(name, 0) + _GRAIN / 2 for name in needs}
+def _capacity(node_info: Room, needs: Resources, most: int) -> int:
+    free = {name: node_info.free.get(name, 0) + _RESOLUTION / 2 for name in needs}
     workers = min([most, *(int(free[name] / amount) for name, amount in needs.items())])
     while workers and any(amount > free[name] for name, amount in claim(needs, workers).items()):
         workers -= 1

@@ -1,4 +1,4 @@
-"""Stopping one of Outlast's runs: ask through its folder, watch its journal, verify."""
+"""Stops an Outlast run: posts a request in its folder, watches its journal, and verifies."""
 
 import contextlib
 import socket
@@ -11,40 +11,33 @@ from outlast.coordinator import mailbox
 from outlast.coordinator.election.observer import Liveness, RunObserver
 from outlast.errors import UsageError, describe
 from outlast.protocol.values import ExitCode
-from outlast.stopping import proof
-from outlast.stopping.options import (
-    LOOK_EVERY_S,
-    StopOptions,
-    StopOutcome,
-    StopResult,
-    StopWait,
-    result,
-)
+from outlast.stopping.checkpoint_check import CheckpointCheck, after_kill, result_of, with_survivors
+from outlast.stopping.options import POLL_S, StopOptions, StopOutcome, StopResult, WaitTimer, result
 from outlast.stopping.process_tree import ProcessTree
 from outlast.storage.base import open_storage
 from outlast.system.processes import Process
 from outlast.verification.api import examine
 
-_EXIT_S = 10.0  # For an agent to go once its run has ended.
+_EXIT_S = 10.0  # For an agent to exit once its run has ended.
 _KILL_S = 30.0  # For a run to end once it has been told to kill its workers.
 
 
-class OwnRun:
-    def __init__(self, folder: str, agents: list[Process], order: StopOptions) -> None:
+class OutlastRun:
+    def __init__(self, folder: str, agents: list[Process], options: StopOptions) -> None:
         """``agents`` are those of the run that are on this machine, if any."""
-        self._order = order
+        self._options = options
         self._storage = open_storage(folder)
         self._observer = RunObserver(self._storage)
         self._journal = self._observer.journal
-        self._family = ProcessTree(agents, groups=False)
+        self._tree = ProcessTree(agents, groups=False)
         self._launch = ""
         self._requests: list[str] = []
         self._seen_live = False
         self._problem = ""
 
-    def stop(self, reach: Callable[[str], str]) -> StopResult:
-        """``reach`` turns one of the run's paths into ours."""
-        order, journal, where = self._order, self._journal, self._storage.location
+    def stop(self, resolve: Callable[[str], str]) -> StopResult:
+        """``resolve`` turns a path as the run sees it into one that this process can open."""
+        options, journal, where = self._options, self._journal, self._storage.location
         try:
             liveness = self._observer.look()
             if journal.leader is None:
@@ -53,41 +46,42 @@ class OwnRun:
                 return self._not_running()
             self._launch, self._seen_live = journal.leader.launch, liveness is Liveness.LIVE
             named = journal.leader.checkpoint_dir
-            folder = order.checkpoint_dir or (named and reach(named))
-            script = proof.Proof(folder, order)
+            folder = options.checkpoint_dir or (named and resolve(named))
+            check = CheckpointCheck(folder, options)
             committed = journal.last_commit
             self._post(kill=False)
         except OSError as error:
             raise UsageError(f"cannot ask the run to stop: {describe(error)}") from None
-        order.say(f"asked the run in {where} to stop")
-        vigil = StopWait(order)
-        ended = self._wait(vigil, script)
-        if not ended and order.kill_after_s is None:
-            return self._timed_out(vigil)
+        options.say(f"asked the run in {where} to stop")
+        timer = WaitTimer(options)
+        ended = self._wait(timer, check)
+        if not ended and options.kill_after_s is None:
+            return self._timed_out(timer)
         killed = not ended
         if killed:
-            ended = self._kill(script)
-        survivors = self._see_off(vigil)
-        if not ended and not self._family_was_all():
+            ended = self._kill(check)
+        survivors = self._wait_for_agents(timer)
+        if not ended and not self._was_all_local():
             text = f"the run did not end even when told to kill its workers{self._problem}"
             return result(StopOutcome.SURVIVORS, text)
         for request in self._requests:
             mailbox.withdraw(self._storage, request)
         if not self._seen_live and self._launch not in journal.endings:
-            # It had crashed before we came. What runs now, if anything, is the job that was meant.
+            # The launch that we asked had already crashed. If a new one is running, the user meant
+            # that one.
             self._requests.clear()
-            return self.stop(reach) if self._relaunched else self._not_running()
-        found = self._conclude(script, folder, saved=journal.last_commit is not committed)
-        found = proof.after_kill(found, order) if killed else found
-        why = "still run" if order.kill_after_s is None else "have survived SIGKILL"
-        return proof.with_survivors(found, survivors, why)
+            return self.stop(resolve) if self._relaunched else self._not_running()
+        found = self._conclude(check, folder, saved=journal.last_commit is not committed)
+        found = after_kill(found, options) if killed else found
+        why = "still run" if options.kill_after_s is None else "have survived SIGKILL"
+        return with_survivors(found, survivors, why)
 
     def _post(self, *, kill: bool) -> None:
-        request = mailbox.Stop(self._order.signal, socket.gethostname(), kill)
+        request = mailbox.Stop(self._options.signal, socket.gethostname(), kill)
         self._requests.append(mailbox.post(self._storage, self._launch, request))
 
     def _has_ended(self) -> bool:
-        """Whether the launch that we asked is over. Storage may be away for a while."""
+        """Whether the launch that we asked is over. False while storage is unreachable."""
         try:
             liveness = self._observer.look()
         except OSError as error:
@@ -102,45 +96,49 @@ class OwnRun:
         leader = self._journal.leader
         return leader is not None and leader.launch != self._launch
 
-    def _wait(self, vigil: StopWait, script: proof.Proof) -> bool:
-        journal, pause_s = self._journal, LOOK_EVERY_S if self._storage.renames else 1
+    def _wait(self, timer: WaitTimer, check: CheckpointCheck) -> bool:
+        journal, pause_s = self._journal, POLL_S if self._storage.renames else 1
         while not self._has_ended():
-            if vigil.over:
+            if timer.expired:
                 return False
-            self._family.look()
+            self._tree.refresh()
             state = "the run is saving" if self._seen_live else "no sign of life from the run yet"
             if journal.last_commit is not None:
                 state += f"; its latest checkpoint is {journal.last_commit.entry.name}"
-            vigil.tell(state + script.glance() + self._problem)
+            timer.report(state + check.progress_note() + self._problem)
             time.sleep(pause_s)
         return True
 
-    def _kill(self, script: proof.Proof) -> bool:
-        """Through the coordinator: it reaches every node, and can still write a snapshot."""
-        self._order.say("the time is up: killing the workers")
+    def _kill(self, check: CheckpointCheck) -> bool:
+        """Asks the coordinator first: it reaches every node, and can still write a snapshot."""
+        self._options.say("the time is up: killing the workers")
         with contextlib.suppress(OSError):
             self._post(kill=True)
-        if self._wait(StopWait(replace(self._order, kill_after_s=_KILL_S)), script):
+        if self._wait(WaitTimer(replace(self._options, kill_after_s=_KILL_S)), check):
             return True
-        self._family.kill()
+        self._tree.kill()
         return self._has_ended()
 
-    def _family_was_all(self) -> bool:
+    def _was_all_local(self) -> bool:
+        """Whether the job had one node, whose processes we could see and kill."""
         leader = self._journal.leader
-        return leader is not None and not leader.job and bool(self._family.roots)
+        return leader is not None and not leader.job and bool(self._tree.roots)
 
-    def _see_off(self, vigil: StopWait) -> list[Process]:
-        """So that the same command can be run at once. Returns the survivors."""
+    def _wait_for_agents(self, timer: WaitTimer) -> list[Process]:
+        """Waits for the local agents to exit, so that the job can be launched again at once.
+
+        Returns the processes that survive.
+        """
         deadline = time.monotonic() + _EXIT_S
-        while self._family.look() and (time.monotonic() < deadline or not vigil.over):
-            vigil.tell("the run has ended, and its launcher has yet to exit")
-            time.sleep(LOOK_EVERY_S / 2)
-        return self._family.members if self._order.kill_after_s is None else self._family.kill()
+        while self._tree.refresh() and (time.monotonic() < deadline or not timer.expired):
+            timer.report("the run has ended, and its launcher has yet to exit")
+            time.sleep(POLL_S / 2)
+        return self._tree.members if self._options.kill_after_s is None else self._tree.kill()
 
-    def _timed_out(self, vigil: StopWait) -> StopResult:
+    def _timed_out(self, timer: WaitTimer) -> StopResult:
         doubt = "A save may be under way" if self._seen_live else "It has shown no sign of life"
         text = (
-            f"the run has not ended after {vigil.limit_s:g} s{self._problem}. {doubt}; nothing was"
+            f"the run has not ended after {timer.limit_s:g} s{self._problem}. {doubt}; nothing was"
             " killed, and the request to stop stands."
         )
         return result(StopOutcome.TIMED_OUT, text)
@@ -151,14 +149,14 @@ class OwnRun:
         text = f"the run in {self._storage.location} is not running: {how.splitlines()[0]}"
         return result(StopOutcome.NOT_RUNNING, text)
 
-    def _conclude(self, script: proof.Proof, folder: str | None, *, saved: bool) -> StopResult:
+    def _conclude(self, check: CheckpointCheck, folder: str | None, *, saved: bool) -> StopResult:
         journal = self._journal
         end = journal.endings.get(self._launch) or Resigned(None)
         ours = saved or (folder is None and (end.keeps_checkpoints or bool(journal.entries)))
-        if ours and not self._order.no_checkpoint:
-            found = self._prove_commit(end, saved=saved)
+        if ours and not self._options.no_checkpoint:
+            found = self._verify_commit(end, saved=saved)
         else:
-            found = script.conclude()
+            found = check.conclude()
         notes = [found.message]
         if end.exit_code is None:
             notes.append("The launcher was killed before the stop was complete.")
@@ -170,8 +168,8 @@ class OwnRun:
             notes.append("The run has been started again since; that launch was not stopped.")
         return replace(found, message="\n  ".join(notes))
 
-    def _prove_commit(self, end: Resigned, *, saved: bool) -> StopResult:
-        """A run that had made no step since its latest checkpoint saves none, and needs none."""
+    def _verify_commit(self, end: Resigned, *, saved: bool) -> StopResult:
+        """Verifies the newest commit. It need not be new if the run made no step after it."""
         orderly = end.exit_code in (ExitCode.STOPPED, ExitCode.FINISHED)
         newest = next(reversed(self._journal.entries.values()), None)
         if newest is None:
@@ -185,7 +183,7 @@ class OwnRun:
             text = f"it exited with no checkpoint of its last steps; the latest is {newest.name}"
             return result(StopOutcome.NO_NEW_CHECKPOINT, text)
         path = self._storage.locate(newest.folder)
-        found = proof.judge(self._order.verify(lambda progress: examine(path, progress=progress)))
+        found = result_of(self._options.verify(lambda progress: examine(path, progress=progress)))
         notes = [found.message]
         if not newest.finite:
             notes.append("Its weights are not finite, so a resume will pass it over.")

@@ -1,7 +1,7 @@
-"""Which processes of another launcher's job are its rank workers.
+"""Finds the workers among the processes of another launcher's job.
 
-They are the launcher's direct children. A launcher is known by its name, or by having given its
-children ranks. Failing both, the topmost program is taken for it.
+They are the launcher's direct children. A launcher is recognised by its name, or by having given
+its children ranks. If neither works, the topmost program is taken to be the launcher.
 """
 
 import os
@@ -30,7 +30,7 @@ _WRAPPER = re.compile(
     r"tini(-static)?|(docker|dumb|podman)-init|catatonit|timeout|time|sudo|su|runuser|unshare"
     r"|nsenter|setsid|flock|uv"
 )
-_BYSTANDER = re.compile(r"tee|cat|tail|sleep|grep|sed|[gm]?awk|ts|nvidia-smi|wandb.*")
+_UTILITY = re.compile(r"tee|cat|tail|sleep|grep|sed|[gm]?awk|ts|nvidia-smi|wandb.*")
 _PYTHON_HELPER = re.compile(
     r"multiprocessing\.(resource_tracker|forkserver)|_inductor[./]compile_worker| -m wandb "
 )
@@ -38,16 +38,16 @@ _LOADER = "pt_data_worker"  # The name that torch gives its loader processes.
 
 
 @dataclass
-class Staff:
+class WorkerSet:
     launchers: list[Process] = field(default_factory=list)  # A lone program is its own.
     workers: list[Process] = field(default_factory=list)
 
-    def __add__(self, other: "Staff") -> "Staff":
-        return Staff(self.launchers + other.launchers, self.workers + other.workers)
+    def __add__(self, other: "WorkerSet") -> "WorkerSet":
+        return WorkerSet(self.launchers + other.launchers, self.workers + other.workers)
 
     @property
-    def promised(self) -> int | None:
-        """How many workers the launcher has told them that it starts."""
+    def expected_count(self) -> int | None:
+        """How many workers the launcher starts, according to their environment."""
         if len(self.launchers) != 1 or not self.workers or self.workers == self.launchers:
             return None
         given, own = self.workers[0].environment(), self.launchers[0].environment()
@@ -55,8 +55,8 @@ class Staff:
         return next((int(size) for size in sizes if re.fullmatch("[0-9]{1,9}", size)), None)
 
 
-class Search:
-    """One look at a job's processes."""
+class WorkerSearch:
+    """Searches one listing of a job's processes."""
 
     def __init__(self, members: list[Process], match: re.Pattern[str] | None) -> None:
         self._match = match
@@ -65,14 +65,14 @@ class Search:
         for process in members:
             self._children.get(process.parent, []).append(process)
 
-    def staff(self) -> Staff:
-        found = sum(map(self._below, self._tops), Staff())
+    def find(self) -> WorkerSet:
+        found = sum(map(self._below, self._tops), WorkerSet())
         if found.launchers:
             return found
         programs = [program for top in self._tops for program in self._programs(top)]
-        return sum(map(self._guess, programs), Staff())
+        return sum(map(self._guess, programs), WorkerSet())
 
-    def _below(self, process: Process) -> Staff:
+    def _below(self, process: Process) -> WorkerSet:
         children = self._candidates(process)
         inner = [
             program
@@ -81,33 +81,36 @@ class Search:
             if _is_launcher(program) and program.command() != process.command()
         ]
         if inner:
-            return sum(map(self._below, inner), Staff())
+            return sum(map(self._below, inner), WorkerSet())
         own = _ranks(process)
         ranked = [child for child in children if _ranks(child) not in (own, {})]
         if _is_launcher(process):  # Ranks that are set after a fork cannot be seen.
-            return Staff([process], self._chosen(ranked or list(filter(_is_python, children))))
+            return WorkerSet([process], self._targets(ranked or list(filter(_is_python, children))))
         if not ranked:
-            return sum(map(self._below, children), Staff())
+            return sum(map(self._below, children), WorkerSet())
         # Lightning's first process is rank 0, and starts the others as copies of itself.
         first = min(_ranks(child).get("LOCAL_RANK", "0") for child in ranked)
         if first == "1" and _program_name(process) == _program_name(ranked[0]):
-            return Staff([process], [process, *self._chosen(ranked)])
-        return Staff([process], self._chosen(ranked))
+            return WorkerSet([process], [process, *self._targets(ranked)])
+        return WorkerSet([process], self._targets(ranked))
 
-    def _guess(self, program: Process) -> Staff:
+    def _guess(self, program: Process) -> WorkerSet:
         loads = any(child.name == _LOADER for child in self._children[program.pid])
         trains = loads or "LOCAL_RANK" in _ranks(program)
-        children = self._chosen(self._candidates(program))
+        children = self._targets(self._candidates(program))
         children = [child for child in children if self._match or _is_python(child)]
         if children and not trains:
-            return Staff([program], children)
+            return WorkerSet([program], children)
         eligible = self._matches(program) if self._match else _is_python(program)
         if eligible and (trains or program.age_s() >= SETTLED_S):
-            return Staff([program], [program])
-        return Staff()
+            return WorkerSet([program], [program])
+        return WorkerSet()
 
-    def _chosen(self, children: list[Process]) -> list[Process]:
-        """A shell would die of the signal, and its launcher then end the rest in mid-save."""
+    def _targets(self, children: list[Process]) -> list[Process]:
+        """The programs to signal: those inside any wrapper shell, if they pass ``--match``.
+
+        A shell would die of the signal, and its launcher would then kill the rest in mid-save.
+        """
         return [
             program
             for child in children
@@ -155,6 +158,6 @@ def _is_launcher(process: Process) -> bool:
 
 
 def _is_helper(process: Process) -> bool:
-    if process.name == _LOADER or _BYSTANDER.fullmatch(process.name):
+    if process.name == _LOADER or _UTILITY.fullmatch(process.name):
         return True
     return bool(_PYTHON_HELPER.search(" ".join(process.command()[:5])))

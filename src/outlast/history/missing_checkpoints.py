@@ -1,4 +1,4 @@
-"""Whether the checkpoints that a run has logged are still in its folder. No data is read."""
+"""Finds the checkpoints that the event log lists and the run folder lacks. No data is read."""
 
 import re
 from collections.abc import Collection
@@ -7,19 +7,19 @@ from outlast.checkpoints.manifest import MANIFEST
 from outlast.storage.base import Storage
 
 
-def absent(storage: Storage, names: Collection[str]) -> set[str]:
-    """A name is a path from ``checkpoints/``. Where storage cannot tell, none is absent."""
+def find(storage: Storage, names: Collection[str]) -> set[str]:
+    """Names are relative to ``checkpoints/``. If storage cannot be read, none is returned."""
     try:
-        return _absent(storage, names)
+        return _find(storage, names)
     except (OSError, ValueError):
         return set()
 
 
-def _absent(storage: Storage, names: Collection[str]) -> set[str]:
+def _find(storage: Storage, names: Collection[str]) -> set[str]:
     if storage.renames:
         return {name for name in names if not storage.exists(f"{_folder(name)}/{MANIFEST}")}
-    # In object storage, one listing stands in for a request for each. A step that was saved
-    # again has a number after its name there.
+    # In object storage, list the folder once instead of asking for each checkpoint. There, a step
+    # that was saved twice has a number appended to its name.
     parents = {_folder(name).rpartition("/")[0] for name in names}
     found = {f"{parent}/{each}".lstrip("/") for parent in parents for each in storage.names(parent)}
     found |= {re.sub(r"(/step-\d+)\.\d+$", r"\1", folder) for folder in found}
