@@ -1,1 +1,1 @@
-"""Checkpoints as bytes: their format, their storage, their commit. No torch."""
+"""Checkpoints as files: their format, and how they are committed and deleted. No torch."""

@@ -13,7 +13,7 @@ MAX_BYTES = 256 * 2**20
 
 
 class NewerFormat(UsageError):
-    """Not damage: falling back past it would throw good work away."""
+    """The file is not damaged, so falling back to an older checkpoint would lose good work."""
 
     @classmethod
     def of(cls, path: str, found: int, known: int) -> "NewerFormat":
@@ -31,7 +31,7 @@ class _Envelope(msgspec.Struct):
 
 @functools.cache
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
-    """Making one for a union takes longer than decoding a journal's record."""
+    """Cached: making a decoder for a union takes longer than decoding a journal record."""
     return msgspec.json.Decoder(kind)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, whole, as streams of checked bytes; and as one safetensors file."""
+"""Reassembles a checkpoint's tensors from its shards, and writes them as one safetensors file."""
 
 import contextlib
 import itertools

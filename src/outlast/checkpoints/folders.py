@@ -1,4 +1,4 @@
-"""Checkpoints that are folders of a script's own files: copying, summing and checking them."""
+"""Checkpoints that are folders of a script's own files: copying and checksumming them."""
 
 import errno
 import zlib
@@ -19,7 +19,7 @@ MAX_FILES = 100_000
 _THREADS = 8
 
 
-def _idle() -> None:
+def _no_tick() -> None:
     pass
 
 
@@ -39,16 +39,20 @@ def listing(storage: Storage, folder: str) -> dict[str, int]:
 
 
 def upload(
-    source: Storage, sizes: dict[str, int], target: Storage, folder: str, tick: Callable[[], None]
+    source: Storage,
+    sizes: dict[str, int],
+    target: Storage,
+    folder: str,
+    tick: Callable[[], None],
 ) -> dict[str, FileSum]:
-    """Merges files into a folder, durably. It replaces none that is there with another."""
+    """Adds files to a folder, durably. A file that is already there must be identical."""
 
     def copy(name: str) -> FileSum:
-        path, summed = f"{folder}/{name}", _Summed(source, name, sizes[name], tick)
-        if not target.exists(path) and target.add(path, summed.chunks(), sizes[name]):
-            return summed.result
-        ours = summed.whole()
-        if _Summed(target, path, target.size(path), tick).whole() != ours:
+        path, file = f"{folder}/{name}", _ChecksummedFile(source, name, sizes[name], tick)
+        if not target.exists(path) and target.add(path, file.chunks(), sizes[name]):
+            return file.result
+        ours = file.checksum()
+        if _ChecksummedFile(target, path, target.size(path), tick).checksum() != ours:
             raise UsageError(
                 f"{target.locate(path)} was written by another rank or an earlier attempt, with"
                 " different contents. Give each rank's files names of their own, or report the"
@@ -56,31 +60,36 @@ def upload(
             )
         return ours
 
-    files = _each(copy, sizes)
+    files = _map_parallel(copy, sizes)
     target.sync(folder, files)
     return files
 
 
 def download(
-    source: Storage, target: Storage, reader: CheckpointReader | None, tick: Callable[[], None]
+    source: Storage,
+    target: Storage,
+    reader: CheckpointReader | None,
+    tick: Callable[[], None],
 ) -> None:
-    """Copies a checkpoint out, by its manifest if it has one yet, over files of the same names."""
+    """Copies a checkpoint, and verifies it if it has a manifest. Existing files are replaced."""
     sizes = listing(source, "")
     listed = reader.manifest.files if reader else {}
     sizes |= {name: file.size for name, file in listed.items()}
 
     def copy(name: str) -> None:
-        plain = _Summed(source, name, sizes[name], tick).chunks()
+        plain = _ChecksummedFile(source, name, sizes[name], tick).chunks()
         if target.names(name):
             raise IsADirectoryError(errno.EISDIR, "A folder is in the way", target.locate(name))
         if reader and name in listed:
             reader.require_size(name)
         target.remove(name)
         target.add(
-            name, _checked(reader, name, tick) if reader and name in listed else plain, sizes[name]
+            name,
+            _verified_chunks(reader, name, tick) if reader and name in listed else plain,
+            sizes[name],
         )
 
-    _each(copy, sizes)
+    _map_parallel(copy, sizes)
 
 
 def scan(
@@ -94,9 +103,11 @@ def scan(
     from outlast.verification.readers.files import Place
 
     sizes = listing(storage, folder)
-    share = _share(sizes, part, parts)
-    sums = _each(
-        lambda name: _Summed(storage, f"{folder}/{name}", sizes[name], _idle).whole(),
+    share = _names_of_part(sizes, part, parts)
+    sums = _map_parallel(
+        lambda name: _ChecksummedFile(
+            storage, f"{folder}/{name}", sizes[name], _no_tick
+        ).checksum(),
         [name for name in share if name not in known],
     )
     if sums or not known:
@@ -106,35 +117,41 @@ def scan(
 
 
 def check(
-    storage: Storage, folder: str, part: int = 0, parts: int = 1, tick: Callable[[], None] = _idle
+    storage: Storage,
+    folder: str,
+    part: int = 0,
+    parts: int = 1,
+    tick: Callable[[], None] = _no_tick,
 ) -> None:
     """Raises ``CheckpointError`` if a share of the files differs from the manifest."""
     reader = CheckpointReader(storage, folder)
 
     def read(name: str) -> None:
         reader.require_size(name)
-        for _ in _checked(reader, name, tick):
+        for _ in _verified_chunks(reader, name, tick):
             pass
 
-    _each(read, _share(reader.manifest.files, part, parts))
+    _map_parallel(read, _names_of_part(reader.manifest.files, part, parts))
 
 
 def check_sizes(reader: CheckpointReader) -> None:
-    _each(reader.require_size, reader.manifest.files)
+    _map_parallel(reader.require_size, reader.manifest.files)
 
 
-def _share(names: Iterable[str], part: int, parts: int) -> list[str]:
+def _names_of_part(names: Iterable[str], part: int, parts: int) -> list[str]:
     return [name for name in names if zlib.crc32(name.encode()) % parts == part]
 
 
-def _each(work: Callable[[str], T], names: Collection[str]) -> dict[str, T]:
+def _map_parallel(work: Callable[[str], T], names: Collection[str]) -> dict[str, T]:
     if len(names) < 2:
         return {name: work(name) for name in names}
     with ThreadPoolExecutor(_THREADS) as pool:
         return dict(zip(names, pool.map(work, names), strict=True))
 
 
-def _checked(reader: CheckpointReader, name: str, tick: Callable[[], None]) -> Iterator[bytes]:
+def _verified_chunks(
+    reader: CheckpointReader, name: str, tick: Callable[[], None]
+) -> Iterator[bytes]:
     offset = 0
     for length, _ in reader.manifest.files[name].segments:
         yield reader.read(name, offset, length)
@@ -142,8 +159,8 @@ def _checked(reader: CheckpointReader, name: str, tick: Callable[[], None]) -> I
         tick()
 
 
-class _Summed:
-    """A file, read once, segment by segment."""
+class _ChecksummedFile:
+    """Reads a file once, and computes each segment's checksum on the way."""
 
     def __init__(self, storage: Storage, path: str, size: int, tick: Callable[[], None]) -> None:
         self._storage, self._path, self._tick = storage, path, tick
@@ -163,7 +180,7 @@ class _Summed:
             self._tick()
             yield chunk
 
-    def whole(self) -> FileSum:
+    def checksum(self) -> FileSum:
         for _ in self.chunks():
             pass
         return self.result

@@ -1,7 +1,7 @@
-"""A run's journal: numbered files, each made only if absent. It is the catalog and the fence.
+"""A run's journal: numbered files, each created only if absent. It is the catalog and the fence.
 
-Every takeover, commit and deletion claims the next number. A leader that has been deposed finds
-its next number taken, so it can change nothing.
+Every takeover, commit and deletion claims the next number. A leader that has been deposed finds its
+next number taken, so it can change nothing.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ class Leader(_Record, tag="leader", kw_only=True):
 
 
 class Resigned(_Record, tag="resigned"):
-    """The leader let go: the job ended, or with no exit code, another node is to go on."""
+    """The leader gave up its lease. With no exit code, the job goes on under another node."""
 
     exit_code: int | None
     reason: str = ""
@@ -70,7 +70,10 @@ class Resigned(_Record, tag="resigned"):
 
 
 class Reserved(_Record, tag="reserved"):
-    """A report, or any attempt on storage that cannot rename, writes straight into this folder."""
+    """A save writes straight into this folder, with no staging.
+
+    That is so for every reported checkpoint, and for all on storage that cannot rename.
+    """
 
     folder: str
 
@@ -78,8 +81,8 @@ class Reserved(_Record, tag="reserved"):
 class Committed(_Record, tag="committed"):
     entry: CatalogEntry
     staged: str
-    displaces: bool = False  # A folder of that name was there, and goes aside.
-    rejected: list[str] = []  # Damaged checkpoints, now written off.
+    displaces: bool = False  # A folder of that name existed, and is moved to aside/.
+    rejected: list[str] = []  # Damaged checkpoints, which no longer count.
 
 
 class Amended(_Record, tag="amended"):
@@ -102,7 +105,7 @@ JournalRecord = Leader | Resigned | Reserved | Committed | Amended | Deleted | F
 
 
 class Journal:
-    """What the records add up to. ``refresh`` reads those that are new."""
+    """The state that results from applying the records. ``refresh`` reads the new ones."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -125,8 +128,9 @@ class Journal:
         self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
         self.damage: list[str] = []
         self._committer: LaunchCommand | None = None  # Of the last commit.
-        self._marks: dict[str, tuple[int, bytes]] = {}  # The leader's record, and the last.
-        self._doubtful: JournalRecord | None = None
+        # The leader's record and the last one, to recognise this journal by.
+        self._known_records: dict[str, tuple[int, bytes]] = {}
+        self._unconfirmed: JournalRecord | None = None
 
     def refresh(self) -> None:
         if self.length and not self.superseded():
@@ -148,10 +152,10 @@ class Journal:
         with ThreadPoolExecutor(16) as pool:
             read = map if self.storage.is_local else pool.map
             for slot, path, data in zip(slots, paths, read(self.storage.read, paths), strict=True):
-                self._take(slot, data, self.storage.locate(path))
+                self._decode_and_apply(slot, data, self.storage.locate(path))
 
-    def _take(self, slot: int, data: bytes, where: str) -> None:
-        """It never gets past a record of a newer format, so none can be appended after one."""
+    def _decode_and_apply(self, slot: int, data: bytes, where: str) -> None:
+        """Raises at a record of a newer format, so this release never appends after one."""
         if slot != self.length + 1:
             self.damage.append(f"{self.storage.locate(_path(self.length + 1))} is missing")
         try:
@@ -166,14 +170,17 @@ class Journal:
         self.length = slot
         self._apply(record)
         # A new dict, since other threads read it.
-        self._marks = self._marks | {"leader" if slot == self.term else "last": (slot, data)}
+        self._known_records = self._known_records | {
+            "leader" if slot == self.term else "last": (slot, data)
+        }
 
     def require_same_run(self) -> None:
-        """Raises ``RunFolderGone`` unless storage still holds this journal. For any thread.
+        """Raises ``RunFolderGone`` unless storage still holds this journal. Thread-safe.
 
-        The numbers alone cannot fence a leader whose folder was replaced: its next one is free.
+        Record numbers alone cannot fence a leader whose folder was replaced by another run's: its
+        next number may be free there.
         """
-        for slot, known in self._marks.values():
+        for slot, known in self._known_records.values():
             with contextlib.suppress(CheckpointError):  # Damage is no sign of another run.
                 if (data := self._read_if_there(slot)) == known:
                     continue
@@ -190,7 +197,7 @@ class Journal:
             return None
 
     def folder_of(self, entry: CatalogEntry) -> str:
-        """Where it lies now: a leader may have died between its commit and the rename."""
+        """Where a checkpoint is now. A leader may have died between its commit and the rename."""
         last = self.last_commit
         if last is not None and last.entry == entry and self.storage.names(last.staged):
             return last.staged
@@ -212,15 +219,19 @@ class Journal:
         return isinstance(record, Leader) and record.node != self.leaders.get(term)
 
     def append(self, record: JournalRecord) -> None:
-        """After an ``OSError`` the record may or may not stand; the next call finds out."""
+        """Writes the next record, or raises ``Fenced`` if another leader has that number.
+
+        After an ``OSError`` the record may or may not exist. The next call checks, so that it does
+        not mistake our own record for a rival's.
+        """
         self.require_same_run()
-        if (doubtful := self._doubtful) is not None:
-            data = checksummed.seal(doubtful)
+        if (unconfirmed := self._unconfirmed) is not None:
+            data = checksummed.seal(unconfirmed)
             if self._read_if_there(self.length + 1) == data:
-                self._advance(self.length + 1, doubtful, data)
-        self._doubtful, data = record, checksummed.seal(record)
+                self._advance(self.length + 1, unconfirmed, data)
+        self._unconfirmed, data = record, checksummed.seal(record)
         created = self.storage.create(_path(self.length + 1), data)
-        self._doubtful = None
+        self._unconfirmed = None
         if not created:
             raise Fenced(f"another coordinator has taken over {self.storage.location}")
         self._advance(self.length + 1, record, data)
@@ -234,7 +245,8 @@ class Journal:
                 self.recipe = record.recipe or self.recipe
             case Resigned():
                 self.resigned = record
-                self.deleted.clear()  # They were carried out. What is there now, a user put back.
+                # The deletions are done. If such a folder exists again, a user has put it back.
+                self.deleted.clear()
                 if record.exit_code == 0 and self._is_the_reporting_command():
                     self._note_finish()
                 if self.leader is not None and record.exit_code is not None:

@@ -25,11 +25,11 @@ def may_hold_checkpoint(folder: str) -> bool:
 
 
 def temporary(term: int, number: int) -> str:
-    """Stands in for a folder in ``staging/``, where that is on another file system."""
+    """A temporary name in ``checkpoints/``, for when ``staging/`` is on another file system."""
     return f"{CHECKPOINTS}/.outlast-{term}-{number}"
 
 
 def term_of_temporary(folder: str) -> int | None:
-    """None for any other folder."""
+    """The term that made this temporary folder, or None if it is not one."""
     match = re.fullmatch(rf"{CHECKPOINTS}/\.outlast-(\d+)-\d+", folder)
     return int(match[1]) if match else None

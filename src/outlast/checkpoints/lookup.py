@@ -1,4 +1,4 @@
-"""From a path that a user gives to the checkpoints that it stands for."""
+"""Finds the checkpoint that a path from the user stands for."""
 
 import warnings
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def read_latest(location: str, read: Callable[[CheckpointReader], T]) -> T:
         journal.refresh()
         unlisted = find_unlisted(journal)
         catalog = catalog_of(journal, unlisted)
-        if journal.superseded():  # A live run has committed them meanwhile: nothing to remark.
+        if journal.superseded():  # A live run has committed them since, so do not warn.
             unlisted.adopted.clear()
     except OSError as error:
         raise CheckpointError(f"{location} cannot be read: {error.strerror or error}") from None

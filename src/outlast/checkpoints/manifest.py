@@ -1,4 +1,4 @@
-"""``outlast.json``: a checkpoint's files with their checksums. Writing by it and reading by it."""
+"""``outlast.json``: a checkpoint's files with their checksums, and a reader that checks them."""
 
 import bisect
 import contextlib
@@ -31,7 +31,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     metrics: Metrics
     files: dict[str, FileSum]
     run_id: str = ""
-    run_dir: str = ""  # Only if its checkpoints/ is a link, which another run's may share.
+    run_dir: str = ""  # Set only if checkpoints/ is a link, which two runs might share.
 
     def entry(self, folder: str) -> CatalogEntry:
         name = self.name if self.kind == "state" else folder_name(folder)
@@ -138,11 +138,11 @@ class CheckpointReader:
         self._read_run(list(self._segments(name, first, buffer)))
         return bytes(buffer[offset - first : offset - first + length])
 
-    def fill(self, wants: Iterable[tuple[str, int, memoryview]]) -> None:
+    def fill(self, requests: Iterable[tuple[str, int, memoryview]]) -> None:
         """Fills buffers in parallel. Each is (file, offset, buffer) and covers whole segments."""
         runs: list[list[_Segment]] = []
-        for want in sorted(wants, key=lambda want: want[:2]):
-            for segment in self._segments(*want):
+        for request in sorted(requests, key=lambda request: request[:2]):
+            for segment in self._segments(*request):
                 run = runs[-1] if runs else None
                 if run and run[-1].touches(segment) and segment.end - run[0].start <= SEGMENT_BYTES:
                     run.append(segment)  # Small neighbours share one request.
@@ -150,7 +150,7 @@ class CheckpointReader:
                     runs.append([segment])
         pending = deque(runs)
 
-        def read_on() -> None:
+        def read_pending() -> None:
             try:
                 while pending:
                     self._read_run(pending.popleft())
@@ -162,7 +162,7 @@ class CheckpointReader:
         cores = max(len(os.sched_getaffinity(0)), 2)
         readers = min(_READERS, cores) if self._storage.is_local else _READERS
         with ThreadPoolExecutor(readers) as pool:
-            for reader in [pool.submit(read_on) for _ in range(min(readers, len(runs)))]:
+            for reader in [pool.submit(read_pending) for _ in range(min(readers, len(runs)))]:
                 reader.result()
 
     def _segments(self, name: str, offset: int, buffer: memoryview) -> Iterator["_Segment"]:

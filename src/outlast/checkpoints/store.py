@@ -1,7 +1,8 @@
-"""The leader's changes to a run's checkpoints: stage, commit, delete, and tidy up after a crash.
+"""The leader's changes to a run's checkpoints: stage, commit, delete, and recover from a crash.
 
 The journal record is the commit point, and comes before any rename or removal. A crash in between
-leaves work that the next leader completes, and a deposed leader is stopped before it begins.
+leaves work that the next leader completes. A deposed leader fails to append its record, and so
+changes nothing.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from outlast.storage.base import open_storage
 
 
 class CheckpointStore:
-    """For the holder of the journal's latest term, from one thread at a time."""
+    """Only the current leader may use it, and from one thread at a time."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -50,7 +51,7 @@ class CheckpointStore:
         return catalog_of(journal, UnlistedCheckpoints())
 
     def stage(self, name: str) -> str:
-        """A folder that no other attempt has used, or will."""
+        """Returns a folder to write a save into. No other attempt has used it, or will."""
         journal = self._journal
         journal.require_same_run()
         if self._storage.can_rename(STAGING, CHECKPOINTS):
@@ -113,17 +114,21 @@ class CheckpointStore:
         deletion.remove_checkpoint(self._journal, record, self._temporary)
 
     def _publish(self, record: Committed) -> None:
+        """Moves a committed checkpoint to its final name. Repeating it does no harm."""
         storage, entry = self._storage, record.entry
         if record.staged == entry.folder or not storage.exists(record.staged):
             return
         if holds_attempt(
             storage, entry.folder, entry.attempt
-        ):  # Power failed before the old name was gone.
+        ):  # The rename was done, but a power loss has left the old name too.
             return
         if record.displaces and storage.exists(entry.folder):
             above = ASIDE if storage.can_rename(CHECKPOINTS, ASIDE) else CHECKPOINTS
             aside = f"{above}/{entry.name}.before-{entry.attempt}"
-            # The committer insists on this name: if a successor has used it, its own move fails.
+            # The leader that committed may be deposed and still running these two renames. It
+            # always uses the plain name. If we have finished its work meanwhile, that name is
+            # taken, so its first rename fails and cannot move the new checkpoint away. Only a
+            # successor may choose another name.
             if not record.staged.startswith(f"{STAGING}/{self._journal.term}-") and storage.exists(
                 aside
             ):
@@ -147,7 +152,7 @@ class CheckpointStore:
 
 
 def catalog_of(journal: Journal, unlisted: UnlistedCheckpoints | None = None) -> Catalog:
-    """As the next leader will find it."""
+    """The catalog as the next leader would recover it."""
     unlisted = unlisted or find_unlisted(journal)
     outdated = {*unlisted.outdated, *(entry.name for entry in unlisted.adopted)}
     entries = [entry for entry in journal.entries.values() if entry.name not in outdated]

@@ -12,7 +12,7 @@ from outlast.errors import CheckpointError
 Slices = tuple[slice, ...]
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # Its origin and its shape.
 _PRIME = 2**127 - 1
-_random = random.Random()  # Our own: the caller's seeded stream is left alone.
+_random = random.Random()  # Not the global one, which the caller may have seeded.
 
 
 class Tile(NamedTuple):
@@ -57,6 +57,7 @@ def overlap(one: Piece, other: Piece) -> tuple[Slices, Slices] | None:
 
 
 def tiling_fault(shape: tuple[int, ...], boxes: Sequence[Box]) -> str | None:
+    """Says why the boxes do not cover the shape exactly once, if so. It takes linear time."""
     for origin, size in boxes:
         if not len(origin) == len(size) == len(shape):
             return "a chunk has the wrong number of dimensions"

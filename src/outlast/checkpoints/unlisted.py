@@ -24,14 +24,15 @@ from outlast.protocol.entries import CatalogEntry, folder_name
 class UnlistedCheckpoints:
     adopted: list[CatalogEntry] = field(
         default_factory=list
-    )  # Newer than all listed, oldest first.
+    )  # Newer than all that the journal lists, so they count as the run's. Oldest first.
     outdated: list[str] = field(default_factory=list)  # Listed, and deleted by a lost record.
     unused: list[CatalogEntry] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # By folder: why.
-    run_dirs: set[str] = field(default_factory=set)  # That saved them here through a link.
+    # The run folders that saved them here through a link.
+    run_dirs: set[str] = field(default_factory=set)
 
     def remarks(self, journal: Journal, *, after_step: int = -1) -> list[str]:
-        """What a user should know of them. Unused ones count only if they are past that step."""
+        """Warnings for the user. Unused checkpoints are named only if they are past that step."""
         remarks = [f"{why}, and the journal does not list it" for why in self.unreadable.values()]
         if self.adopted and _has_had_checkpoints(journal):
             remarks.append(
@@ -48,7 +49,7 @@ class UnlistedCheckpoints:
 
 
 def find_unlisted(journal: Journal) -> UnlistedCheckpoints:
-    """Reads only the manifests of folders that are not listed, so as a rule none."""
+    """Reads only the manifests of folders that are not listed, and usually there are none."""
     storage, unlisted = journal.storage, UnlistedCheckpoints()
     listed = {entry.folder for entry in journal.entries.values()}
     inside = checkpoint_folders(storage)
@@ -65,28 +66,28 @@ def find_unlisted(journal: Journal) -> UnlistedCheckpoints:
         # A State's step that is saved again may have a number after its name.
         name = folder_name(folder)
         own_name = manifest.name in (name, name.rpartition(".")[0] * (manifest.kind == "state"))
-        doomed = journal.deleted.get(folder)
-        if (own_name or folder in inside) and not (doomed and doomed.attempt == manifest.attempt):
+        deleted = journal.deleted.get(folder)
+        if (own_name or folder in inside) and not (deleted and deleted.attempt == manifest.attempt):
             found.append((manifest.entry(folder), manifest, own_name))
     if not found:
         return unlisted
-    there = {
+    present = {
         name: entry
         for name, entry in journal.entries.items()
         if storage.exists(f"{journal.folder_of(entry)}/{MANIFEST}")
     }
-    newest = max((entry.step for entry in there.values() if entry.finite), default=-1)
+    newest = max((entry.step for entry in present.values() if entry.finite), default=-1)
     seeding = not _has_had_checkpoints(journal)  # Then a user has put them there, by any name.
     lineage = {"", journal.run_id}
-    for entry in list(there.values())[-1:]:  # Of the run that this one was started from, perhaps.
+    for entry in list(present.values())[-1:]:  # This run may have been seeded from another.
         with contextlib.suppress(CheckpointError):
             lineage.add(CheckpointReader(storage, journal.folder_of(entry)).manifest.run_id)
     unlisted.run_dirs = {manifest.run_dir for _, manifest, _ in found if manifest.run_dir}
     for entry, manifest, own_name in sorted(found, key=lambda each: each[0].step):
         ours = own_name and (manifest.run_id in lineage or not journal.run_id)
-        fit = (ours or seeding) and (entry.folder, entry.attempt) not in journal.written_off
-        new = entry.step > newest and entry.name not in there
-        (unlisted.adopted if fit and new else unlisted.unused).append(entry)
+        eligible = (ours or seeding) and (entry.folder, entry.attempt) not in journal.written_off
+        new = entry.step > newest and entry.name not in present
+        (unlisted.adopted if eligible and new else unlisted.unused).append(entry)
     if unlisted.adopted:
         unlisted.outdated = [
             name

@@ -23,7 +23,7 @@ def start(request: Fork, *, preloaded: bool) -> None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
-    _heed_stop_signals()
+    _restore_stop_signals()
     if ignored := os.environ.get(link.SHIELD_VARIABLE):
         signal.signal(signal.Signals[ignored], signal.SIG_IGN)
     argv = [os.fsdecode(argument) for argument in request.argv]
@@ -64,12 +64,12 @@ def run(kind: str, argv: list[str]) -> None:
         if agent is not None and os.getpid() == pid and not _is_success(error):
             agent.leave(heartbeat.describe(error))
         if not isinstance(error, SystemExit):
-            _print_when_uncaught(error, told=agent is not None)
+            _print_when_uncaught(error, reported=agent is not None)
         raise
 
 
 def shadowed(folder: str) -> list[str]:
-    """Modules that we have imported, where the script would get one of its own folder's."""
+    """The modules that we have imported, and that a file in the script's folder should shadow."""
     if folder in sys.path or not os.path.isdir(folder):
         return []
     stems = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys()
@@ -80,7 +80,8 @@ def shadowed(folder: str) -> list[str]:
     ]
 
 
-_launcher_main: list[types.ModuleType] = []  # Its frames are still running.
+# Keeps our own __main__ alive, since its frames are still running.
+_launcher_main: list[types.ModuleType] = []
 
 
 def _run_main(kind: str, target: str, main: types.ModuleType) -> None:
@@ -109,23 +110,22 @@ def _script_frames(frames: types.TracebackType | None) -> types.TracebackType | 
     return frames
 
 
-def _print_when_uncaught(error: BaseException, *, told: bool) -> None:
+def _print_when_uncaught(error: BaseException, *, reported: bool) -> None:
     hook, frames = sys.excepthook, error.__traceback__
 
     def print_error(kind: type[BaseException], value: BaseException, _: object) -> None:
         sys.excepthook = hook
-        if not (
-            told and isinstance(value, UsageError | Unreadable | JoinTimeout)
-        ):  # The agent says it once.
+        # The agent prints these once for all ranks.
+        if not (reported and isinstance(value, UsageError | Unreadable | JoinTimeout)):
             hook(kind, value.with_traceback(frames), frames)
 
     sys.excepthook = print_error
 
 
-def _heed_stop_signals() -> None:
-    """A shell's background job ignores some, and its workers would not hear that they are to save.
+def _restore_stop_signals() -> None:
+    """Stops ignoring the signals that a shell ignores in a background job.
 
-    SIGHUP stays as ``nohup`` has set it.
+    Otherwise the workers would not get the signal to save. SIGHUP stays as ``nohup`` has set it.
     """
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -80,7 +80,9 @@ class Server:
         return None
 
     def _preload(self, request: Preload) -> None:
-        processes.die_with_parent(self._agent_pid)  # We are deaf meanwhile, and have no child yet.
+        # We cannot watch the channel while we import. There is no child to clean up yet, so it is
+        # enough to die with the agent.
+        processes.die_with_parent(self._agent_pid)
         gc.disable()
         try:
             importlib.import_module(request.modules[0])

@@ -1,4 +1,4 @@
-"""Where a run's files live. Paths are relative to its root, with forward slashes."""
+"""The interface of a storage. Paths are relative to its root, with forward slashes."""
 
 import re
 from abc import ABC, abstractmethod
@@ -40,7 +40,7 @@ class Storage(ABC):
 
     @abstractmethod
     def create(self, path: str, data: bytes) -> bool:
-        """Makes a small file, whole and durable, unless it exists. Of rivals, one gets True."""
+        """Creates a small file atomically and durably. Of racing callers, only one gets True."""
 
     @abstractmethod
     def overwrite(self, path: str, data: bytes) -> None:
@@ -56,7 +56,7 @@ class Storage(ABC):
 
     @abstractmethod
     def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
-        """Streams a file that appears whole. Where storage can tell, False means that it exists."""
+        """Streams a file that appears atomically. Returns False if it is known to exist."""
 
     def sync(self, folder: str, names: Iterable[str]) -> None:  # noqa: B027
         """Makes files durable that ``add`` or a script has written, if they are not yet."""
@@ -90,7 +90,7 @@ def is_url(location: str) -> bool:
 
 
 def lies_in(inner: str, outer: str) -> bool:
-    """By their spelling alone. A folder lies in itself."""
+    """Whether ``inner`` is ``outer`` or below it. It compares only the text."""
     return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
 

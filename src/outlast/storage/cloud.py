@@ -73,7 +73,7 @@ class CloudStorage(Storage):
             try:
                 obstore.put(self._store, path, data, mode="create")
             except obstore.exceptions.AlreadyExistsError:
-                return self.read(path) == data  # A retry may have met our own first try.
+                return self.read(path) == data  # A retry may have found our own first try.
         return True
 
     def overwrite(self, path: str, data: bytes) -> None:

@@ -151,7 +151,9 @@ class LocalStorage(Storage):
     def can_rename(self, source: str, target: str) -> bool:
         one, other = (_nearest(self.locate(folder)) for folder in (source, target))
         absent = f"{_DRAFT}{os.urandom(8).hex()}"
-        try:  # Two mounts of one device cannot either. Linux tells that before it looks for a name.
+        # A rename between two mounts of one device fails too. Linux reports that before it looks
+        # the name up, so try one with a name that does not exist.
+        try:
             os.rename(f"{one}/{absent}", f"{other}/{absent}")
         except OSError as error:
             if error.errno == errno.EXDEV:
@@ -161,7 +163,8 @@ class LocalStorage(Storage):
     def _make_parent(self, path: str) -> str:
         folder = os.path.dirname(path)
         if not os.path.isdir(folder):
-            if self._held is not None and folder == self.location:  # It must not come back empty.
+            # Do not create a deleted run folder again.
+            if self._held is not None and folder == self.location:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), folder)
             parent = self._make_parent(folder)
             with contextlib.suppress(FileExistsError):

@@ -28,7 +28,7 @@ def adopt_orphans() -> None:
 
 
 def die_with_parent(parent: int | None) -> None:
-    """Has this process killed when ``parent`` dies, or with None, not any more."""
+    """Has this process killed when ``parent`` dies. None cancels that."""
     _libc.prctl(_PR_SET_PDEATHSIG, 0 if parent is None else signal.SIGKILL, 0, 0, 0)
     if parent is not None and os.getppid() != parent:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -43,7 +43,8 @@ def signal_main_thread(pid: int, number: int) -> None:
 def set_tag(tag: int | None) -> None:
     """Marks this process and what it forks from now on."""
     _, hard = resource.getrlimit(_RLIMIT_LOCKS)
-    with contextlib.suppress(ValueError, OSError):  # Sessions stand in where the limit is fixed.
+    # If the limit cannot be set, descendants are found by their session.
+    with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(_RLIMIT_LOCKS, (hard if tag is None else tag, hard))
 
 
@@ -54,7 +55,7 @@ def own_pid() -> int:
 
 @dataclass(frozen=True, slots=True)
 class Process:
-    """A process as it was when it was looked at. Numbers are those of ``/proc``."""
+    """A process at the time of its lookup. Pids are those of ``/proc``."""
 
     pid: int
     started: int
@@ -130,7 +131,9 @@ class Process:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
             folder = os.open(f"/proc/{self.pid}", os.O_RDONLY | os.O_DIRECTORY)
             try:
-                now = look_up(self.pid)  # After the open: if it is still ours, so is the folder.
+                # Check after the open. If the pid still has the same start time, the open folder
+                # belongs to that process too, and a signal through it can reach no other.
+                now = look_up(self.pid)
                 if now is not None and now.started == self.started:
                     _signal_folder(folder, self.pid, number)
             finally:
@@ -168,12 +171,12 @@ def every_process() -> list[Process]:
 
 
 class Walk:
-    """One look at the tree below a process."""
+    """The descendants of a process, from one pass over ``/proc``."""
 
     def __init__(self, root: int, skip: Callable[[Process], bool]) -> None:
         """``skip`` is asked about the root's children, and spares each with all below it."""
         self.found: list[Process] = []
-        self.settled = True  # No process came or went under our eyes, so none was missed.
+        self.settled = True  # No process started or exited during the pass, so none was missed.
         self._by_parent: dict[int, list[int]] | None = None
         pending = [child for child in self._children(root) if not skip(child)]
         while pending:
@@ -222,7 +225,7 @@ def kill_below(
 
 
 def kill_descendants() -> None:
-    """For a subreaper that needs no child's exit status."""
+    """Kills and reaps all descendants. For a subreaper that needs no child's exit status."""
 
     def reap() -> None:
         with contextlib.suppress(ChildProcessError):

@@ -22,7 +22,7 @@ class MissingPackage(UsageError, ModuleNotFoundError):
 
 
 def require_installed(user: str, *packages: str) -> None:
-    """``user`` is what needs them. It imports none."""
+    """Raises unless the packages are installed, without importing them. ``user`` needs them."""
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         error = MissingPackage(
             f"{user} needs {' and '.join(missing)}, which {'are' if missing[1:] else 'is'} not"
@@ -33,7 +33,7 @@ def require_installed(user: str, *packages: str) -> None:
 
 
 def require_supported(user: str, *packages: str) -> None:
-    """Imports those that have an oldest release, since only a module knows which copy it is."""
+    """Also checks versions. That takes an import: metadata may describe another copy."""
     require_installed(user, *packages)
     for name in filter(OLDEST.__contains__, packages):
         found, oldest = importlib.import_module(name).__version__, OLDEST[name]

@@ -1,4 +1,4 @@
-"""``outlast.verify``: whether a checkpoint, ours or foreign, is whole. No stored code runs."""
+"""The entry points: verify one checkpoint, or find the newest good one in a folder."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -65,14 +65,16 @@ def examine(
 
     With ``holds_series``, the verdict is on the checkpoint alone, and not on what lies beside it.
     """
-    place, judge = _place(location), _Judge(quick, progress)
+    place, verifier = _place(location), _Verifier(quick, progress)
     series = series_in(place, expected=holds_series)
     if series is None:
-        result = judge(Candidate(place, naming.step_in(place.name), format=""), expectations)
+        result = verifier(Candidate(place, naming.step_in(place.name), format=""), expectations)
         if result.format is None:
             return result
-        intact = judge.intact[place.location]
-        result = replace(result, newest_good=place.location if intact else _sibling(place, judge))
+        intact = verifier.intact[place.location]
+        result = replace(
+            result, newest_good=place.location if intact else _sibling(place, verifier)
+        )
         return replace(result, checkpoints=(result,)) if every else result
     if not series.candidates:
         if series.problems:
@@ -80,17 +82,17 @@ def examine(
             return Verification(path=place.location, format=name, problems=(*series.problems,))
         return _no_checkpoint(place, "is a run that has no checkpoint yet")
     chosen = series.resumed or series.candidates[0]
-    result = judge(chosen, expectations)
+    result = verifier(chosen, expectations)
     problems = [*series.problems, *result.problems]
-    if chosen.passed_over:
-        message = f"is the newest, and a resume would not take it: {chosen.passed_over}"
+    if chosen.skip_reason:
+        message = f"is the newest, and a resume would not take it: {chosen.skip_reason}"
         problems.append(Problem(file=result.path, message=message))
     newer = series.candidates[: series.candidates.index(chosen)]
-    warnings = [f"{each.place.name} is newer, but {each.passed_over}" for each in newer]
+    warnings = [f"{each.place.name} is newer, but {each.skip_reason}" for each in newer]
     verdicts = []
     for each in series.candidates if every else ():
         others = Expectations(prefixes=expectations.prefixes)  # Steps and values differ by nature.
-        verdicts.append(result if each is chosen else judge(each, others))
+        verdicts.append(result if each is chosen else verifier(each, others))
         problems += () if each is chosen else verdicts[-1].problems
     for other in (each for each in verdicts if each.unchecked_files and each.path != result.path):
         result = replace(
@@ -111,7 +113,7 @@ def examine(
         problems=tuple(problems),
         warnings=(*result.warnings, *warnings, *series.warnings),
         checks=(*series.checks, *result.checks),
-        newest_good=judge.newest_good(series)[0],
+        newest_good=verifier.newest_good(series)[0],
         checkpoints=tuple(verdicts),
     )
 
@@ -120,7 +122,7 @@ def newest_saved(folder: str | os.PathLike[str]) -> Saved | None:
     """What the tracker or the journal names, else the newest step. Cheap, and verifies nothing."""
     place = _place(os.fspath(folder))
     if (series := series_in(place, expected=True)) is None:
-        result = _Judge(quick=True)(Candidate(place, None, format=""), _NOTHING)
+        result = _Verifier(quick=True)(Candidate(place, None, format=""), _NOTHING)
         return None if result.format is None else Saved(result.step, result.path)
     if (chosen := series.resumed) is None:
         return None
@@ -139,19 +141,19 @@ def newest_good(
     ``workers`` are to resume from it, and ``warn`` hears what it lacks though it is whole.
     Raises ``Unreadable`` rather than pass over one that is only past a limit: it may be whole.
     """
-    place, judge = _place(os.fspath(folder)), _Judge(progress=progress, workers=workers)
+    place, verifier = _place(os.fspath(folder)), _Verifier(progress=progress, workers=workers)
     if (series := series_in(place, expected=True)) is not None:
-        path, reasons = judge.newest_good(series)
-    elif result := judge(Candidate(place, None, format=""), _NOTHING):
+        path, reasons = verifier.newest_good(series)
+    elif result := verifier(Candidate(place, None, format=""), _NOTHING):
         path, reasons = result.path, []
     else:
         path, reasons = None, [_reason(result)] if result.format else []
-    if judge.undecided:
+    if verifier.undecided:
         raise Unreadable(
-            f"{_reason(judge.undecided[0])}. That checkpoint may be whole, so it is not passed"
+            f"{_reason(verifier.undecided[0])}. That checkpoint may be whole, so it is not passed"
             " over: name it to the script yourself, or move it away."
         )
-    for text in judge.results[path].warnings if path else ():
+    for text in verifier.results[path].warnings if path else ():
         warn(f"{path}: {text}")
     return path, reasons
 
@@ -184,33 +186,34 @@ def _no_checkpoint(place: Place, message: str) -> Verification:
     return Verification(path=place.location, format=None, problems=(problem,))
 
 
-def _sibling(place: Place, judge: "_Judge") -> str | None:
+def _sibling(place: Place, verifier: "_Verifier") -> str | None:
     """The newest good one of the series that a damaged checkpoint belongs to."""
     try:
         series = series_in(place.parent, descend=False, expected=True)
         if series and any(each.place.location == place.location for each in series.candidates):
-            return judge.newest_good(series)[0]
+            return verifier.newest_good(series)[0]
     except Unreadable:  # The caller asked about this one, and may not be allowed to see others.
         pass
     return None
 
 
-class _Judge:
-    """Remembers the verdicts, so that no checkpoint is read twice."""
+class _Verifier:
+    """Verifies checkpoints and caches the results, so that none is read twice."""
 
     def __init__(
         self, quick: bool = False, progress: Progress | None = None, workers: Workers | None = None
     ) -> None:
         self._quick, self._progress, self._workers = quick, progress, workers
         self.results: dict[str, Verification] = {}
-        self.intact: dict[str, bool] = {}  # Whatever was expected of it.
-        self.undecided: list[Verification] = []  # Those with no fault but being past a limit.
+        self.intact: dict[str, bool] = {}  # Ignoring the caller's expectations.
+        # Those whose only problem is that they exceed one of our limits.
+        self.undecided: list[Verification] = []
 
     def __call__(self, candidate: Candidate, expectations: Expectations) -> Verification:
         place = candidate.place
         inspection = Inspection(place, quick=self._quick, workers=self._workers)
         absent = _absence(place)
-        name = None if absent else detection.inspect(inspection, candidate.companions)
+        name = None if absent else detection.inspect(inspection, candidate.files_of_step)
         if name is None and not candidate.format:
             return _no_checkpoint(place, absent or f"is not a checkpoint of {_FORMATS}")
         if name is None:
@@ -227,9 +230,9 @@ class _Judge:
         inspection.read_deferred(self._progress)
         self.intact[place.location] = not inspection.problems
         if name == "outlast" and (expectations.prefixes or expectations.values):
-            detection.mount_foreign(inspection)
+            detection.add_foreign_roots(inspection)
         if name is not None:
-            expectations.judge(inspection, candidate.step)
+            expectations.check(inspection, candidate.step)
         if self._quick:
             inspection.skipped("checksums: only sizes were compared")
         inspection.skipped("that training resumes from it: no resume was tried")
@@ -252,8 +255,8 @@ class _Judge:
         reasons = [str(problem) for problem in series.problems]
         for each in series.candidates:
             location = each.place.location
-            if each.passed_over:
-                reasons.append(f"{location} does not count: {each.passed_over}")
+            if each.skip_reason:
+                reasons.append(f"{location} does not count: {each.skip_reason}")
                 continue
             result = self.results[location] if location in self.results else self(each, _NOTHING)
             if self.intact[location]:

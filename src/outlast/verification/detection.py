@@ -34,7 +34,7 @@ def _check_dcp(inspection: Inspection) -> None:
 
 
 def _check_files_beside(inspection: Inspection) -> None:
-    loose.mount(inspection, loose.check(inspection, loose.files_in(inspection.place)))
+    loose.add_roots(inspection, loose.check(inspection, loose.files_in(inspection.place)))
 
 
 _FOREIGN: list[tuple[str, Callable[[Place], bool], Callable[[Inspection], str | None]]] = [
@@ -59,11 +59,18 @@ def holds_tensors(place: Place) -> bool:
     return has_layout(place) or bool(_parts(place))
 
 
-def inspect(inspection: Inspection, companions: tuple[str, ...] = ()) -> str | None:
-    """Returns the format's name, or None. ``companions`` are the files of a file's same step."""
+def inspect(inspection: Inspection, files_of_step: tuple[str, ...] = ()) -> str | None:
+    """Checks a checkpoint, and returns its format's name or None.
+
+    For a checkpoint that is a file, ``files_of_step`` are all the files saved at its step.
+    """
     place = inspection.place
     if not place.is_folder:
-        name = _inspect_files(inspection, companions) if companions else _inspect_file(inspection)
+        name = (
+            _inspect_files(inspection, files_of_step)
+            if files_of_step
+            else _inspect_file(inspection)
+        )
     elif native.matches(place):
         manifest = native.check(inspection)
         if manifest is not None and manifest.kind == "files":
@@ -84,7 +91,7 @@ def inspect(inspection: Inspection, companions: tuple[str, ...] = ()) -> str | N
 
 
 def _find_step(inspection: Inspection, named: int | None) -> None:
-    """Anything may be called ``step``, so of several files the one that fits the name is right."""
+    """Finds the saved step. If files disagree, the one that matches the folder's name wins."""
     saved = inspection.step = inspection.count(*_STEP_KEYS)
     if named is None or saved in (None, named):
         return
@@ -94,8 +101,8 @@ def _find_step(inspection: Inspection, named: int | None) -> None:
         inspection.step = None
 
 
-def mount_foreign(inspection: Inspection) -> None:
-    """Lets keys reach into the files of a reported checkpoint. The manifest alone judges those."""
+def add_foreign_roots(inspection: Inspection) -> None:
+    """Lets ``--expect`` look into a reported checkpoint's files. The manifest verifies them."""
     inner = Inspection(inspection.place, quick=True)
     _inspect_foreign(inner)
     inspection.roots += inner.roots
@@ -105,7 +112,7 @@ def _inspect_file(inspection: Inspection) -> str | None:
     kind = loose.kind_of(inspection.place)
     if kind is None:
         return None
-    loose.mount(inspection, loose.check(inspection, [""]))
+    loose.add_roots(inspection, loose.check(inspection, [""]))
     if kind == "torch" and lightning.wrote(inspection):
         lightning.check_file(inspection)
         return "lightning"
@@ -114,7 +121,7 @@ def _inspect_file(inspection: Inspection) -> str | None:
 
 def _inspect_files(inspection: Inspection, names: tuple[str, ...]) -> str | None:
     kind, inspection.place = loose.kind_of(inspection.place), inspection.place.parent
-    loose.mount(inspection, loose.check(inspection, names))
+    loose.add_roots(inspection, loose.check(inspection, names))
     return kind
 
 
@@ -130,7 +137,7 @@ def _inspect_foreign(inspection: Inspection) -> str | None:
         names.remove(folder)
         values = dcp.check(inspection, folder)
         inspection.roots += [{folder[:-1]: values}, values]
-    loose.mount(inspection, loose.check(inspection, names))
+    loose.add_roots(inspection, loose.check(inspection, names))
     _compare_with_earlier(inspection)
     return "folder"
 

@@ -35,7 +35,7 @@ class Expectations:
                 raise UsageError(f"a required or expected key must be some text, not {key!r}")
         return cls(step, prefixes, dict(expect or {}))
 
-    def judge(self, inspection: Inspection, named_step: int | None) -> None:
+    def check(self, inspection: Inspection, named_step: int | None) -> None:
         if self.step is not None:
             step = named_step if inspection.step is None else inspection.step
             by = "its name" if inspection.step is None else "its saved progress"

@@ -1,7 +1,7 @@
 """Whether the weights in a script's own files are finite.
 
-Such files do not tell a parameter from a mask or a best score, so the tensors' keys have to.
-What cannot be parsed is no tensor file, and counts as finite.
+Such files do not tell a parameter from a mask or a best score, so we go by the tensors' keys. A
+file that cannot be parsed is no tensor file, and counts as finite.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ from typing import IO, Any, NamedTuple
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.formats import dcp, loose, safetensors
 from outlast.verification.readers import archives, floats
-from outlast.verification.readers.archives import Archive, Stored
+from outlast.verification.readers.archives import Archive, StorageRef
 from outlast.verification.readers.files import CHUNK_BYTES, Place, Source, clip
-from outlast.verification.readers.floats import Oddity
+from outlast.verification.readers.floats import NonFinite
 
 _TRAINED = re.compile(
     r"weights?|weight_\w+|(?!class_|pos_|loss_|sample_)\w+_weight|running_(?:mean|var)"
@@ -43,7 +43,7 @@ class _Span(NamedTuple):
     dtype: str
     start: int
     end: int
-    barred: set[Oddity]
+    forbidden: set[NonFinite]
 
 
 _Search = Callable[[Iterable[memoryview | bytes], list[_Span]], None]
@@ -57,7 +57,7 @@ def find(place: Place, names: Collection[str]) -> dict[str, str]:
         shards[name[: name.rfind("/") + 1]].add(name)
 
     def search(name: str, chunks: Iterable[memoryview | bytes], spans: list[_Span]) -> None:
-        if name not in found and (words := _first_oddity(chunks, spans)):
+        if name not in found and (words := _first_non_finite(chunks, spans)):
             found[name] = words
 
     def search_item(name: str, key: str, archive: Archive, source: Source) -> None:
@@ -65,7 +65,7 @@ def find(place: Place, names: Collection[str]) -> dict[str, str]:
             search(name, archive.chunks(source, stored), spans)
 
     def begin(name: str) -> None:
-        with inspection.blaming(name):
+        with inspection.catch_damage(name):
             if name.endswith((".npy", ".npz")):
                 _search_numpy(name, place.open(name), functools.partial(search, name))
             elif (kind := loose.kind_of(place, name)) == "safetensors":
@@ -80,7 +80,7 @@ def find(place: Place, names: Collection[str]) -> dict[str, str]:
     return found
 
 
-def _barred(file: str, key: str, scalar: bool) -> set[Oddity]:
+def _forbidden(file: str, key: str, scalar: bool) -> set[NonFinite]:
     path = key.lower() or loose.stem(file).lower()
     module, _, last = path.rpartition(".")
     if _TRAINED.fullmatch(last) and not module.endswith(("criterion", "loss", "loss_fn")):
@@ -92,14 +92,14 @@ def _barred(file: str, key: str, scalar: bool) -> set[Oddity]:
     return {"NaN", "inf"}  # A mask that is added to scores has -inf, under any name.
 
 
-def _first_oddity(chunks: Iterable[memoryview | bytes], spans: list[_Span]) -> str | None:
+def _first_non_finite(chunks: Iterable[memoryview | bytes], spans: list[_Span]) -> str | None:
     at, begun = 0, list[_Span]()
     ahead = sorted(spans, key=lambda span: -span.start)
     for data in _aligned(chunks):
         while ahead and ahead[-1].start < at + len(data):
             begun.append(ahead.pop())
-        for key, dtype, start, end, barred in begun:
-            if kinds := floats.oddities(data[max(start - at, 0) : end - at], dtype) & barred:
+        for key, dtype, start, end, forbidden in begun:
+            if kinds := floats.oddities(data[max(start - at, 0) : end - at], dtype) & forbidden:
                 return f"has {min(kinds)}" + (f" in {clip(key)}" if key else "")
         at += len(data)
         begun = [span for span in begun if span.end > at]
@@ -119,12 +119,12 @@ def _aligned(chunks: Iterable[memoryview | bytes]) -> Iterator[bytearray]:
     yield rest
 
 
-def _spans(file: str, prefix: str, value: Any) -> dict[Stored, list[_Span]]:
+def _spans(file: str, prefix: str, value: Any) -> dict[StorageRef, list[_Span]]:
     spans = defaultdict(list)
     for path, view in archives.views(value):
         key = ".".join(filter(None, (prefix, path)))
-        if view.dtype in floats.DTYPES and (barred := _barred(file, key, not view.shape)):
-            spans[view.stored].append(_Span(key, view.dtype, view.start, view.end, barred))
+        if view.dtype in floats.DTYPES and (forbidden := _forbidden(file, key, not view.shape)):
+            spans[view.stored].append(_Span(key, view.dtype, view.start, view.end, forbidden))
     return spans
 
 
@@ -133,7 +133,7 @@ def _search_torch(inspection: Inspection, name: str, search: _Search) -> None:
     archive = Archive(source, 0, source.size)
     spans = _spans(name, "", archive.load())
 
-    def search_storage(source: Source, stored: Stored) -> None:
+    def search_storage(source: Source, stored: StorageRef) -> None:
         search(archive.chunks(source, stored), spans[stored])
 
     extents = sorted((*archive.extent(stored), stored) for stored in spans)
@@ -146,8 +146,8 @@ def _search_safetensors(inspection: Inspection, name: str, search: _Search) -> N
     extents = []
     for key, (start, end) in contents.extents.items():
         dtype, shape, _ = contents.tensors[key]
-        if dtype in floats.DTYPES and (barred := _barred(name, key, not shape)):
-            extents.append((start, end, (start, _Span(key, dtype, 0, end - start, barred))))
+        if dtype in floats.DTYPES and (forbidden := _forbidden(name, key, not shape)):
+            extents.append((start, end, (start, _Span(key, dtype, 0, end - start, forbidden))))
 
     def search_tensor(source: Source, placed: tuple[int, _Span]) -> None:
         start, span = placed
@@ -162,9 +162,11 @@ def _search_numpy(name: str, source: Source, search: _Search) -> None:
         head = file.read(10)
         head += file.read(int.from_bytes(head[8:], "little"))
         match = _NUMPY_HEADER.search(head) if head.startswith(b"\x93NUMPY\x01") else None
-        if match and (barred := _barred(name, key, not match[2])):
+        if match and (forbidden := _forbidden(name, key, not match[2])):
             dtype = f"F{8 * int(match[1][1:])}"
-            search(iter(lambda: file.read(CHUNK_BYTES), b""), [_Span(key, dtype, 0, 2**63, barred)])
+            search(
+                iter(lambda: file.read(CHUNK_BYTES), b""), [_Span(key, dtype, 0, 2**63, forbidden)]
+            )
 
     window = archives.Window(source, 0, source.size)
     if name.endswith(".npy"):

@@ -28,7 +28,7 @@ class Inventory:
         if (series := series_in(Place.at(folder), expected=True)) is None:
             saved = tuple(filter(None, [newest_saved(folder)]))
         else:
-            counted = [each for each in series.candidates if not each.passed_over]
+            counted = [each for each in series.candidates if not each.skip_reason]
             saved = tuple(Saved(each.step, each.place.location) for each in counted)
         return cls(folder, saved, _written_at(saved[0].path) if saved else 0)
 

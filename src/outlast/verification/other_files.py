@@ -13,7 +13,7 @@ def check(inspection: Inspection, series: Series, judged: set[str]) -> None:
     inspection.opened.add(series.index)
     others = set()
     for each in series.candidates:
-        paths = [each.place, *(each.place.parent / name for name in each.companions)]
+        paths = [each.place, *(each.place.parent / name for name in each.files_of_step)]
         names = {place.location.removeprefix(prefix) for place in paths}
         if each.place.location in judged:
             inspection.opened |= names

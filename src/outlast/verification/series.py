@@ -35,10 +35,10 @@ _USUAL_FOLDERS = ("checkpoints", "checkpoint")
 @dataclass(frozen=True)
 class Candidate:
     place: Place
-    step: int | None  # By its name, or by the journal.
+    step: int | None  # From its name, or from the journal.
     format: str = "unknown"  # If its files do not tell.
-    passed_over: str = ""  # Why a resume would not take it, whatever its state.
-    companions: tuple[str, ...] = ()  # All the files of its step, where there are several.
+    skip_reason: str = ""  # Why a resume would not take it, whatever its state.
+    files_of_step: tuple[str, ...] = ()  # All the files of its step, where there are several.
 
 
 @dataclass
@@ -52,11 +52,11 @@ class Series:
 
     @property
     def resumed(self) -> Candidate | None:
-        return next((each for each in self.candidates if not each.passed_over), None)
+        return next((each for each in self.candidates if not each.skip_reason), None)
 
 
 def series_in(place: Place, *, descend: bool = True, expected: bool = False) -> Series | None:
-    """None if it is a single checkpoint, or holds none.
+    """Lists the checkpoints in a folder. Returns None if it is itself one, or holds none.
 
     Where a series is ``expected``, a number in the folder's own name, such as a job's, is no step.
     """
@@ -72,7 +72,7 @@ def series_in(place: Place, *, descend: bool = True, expected: bool = False) -> 
     own_step = not expected and naming.order_of(place.name) is not None
     if own_step and detection.has_layout(place):
         return None
-    numbered = _without_bystanders(_numbered(place))
+    numbered = _without_non_checkpoints(_numbered(place))
     if own_step and all(_is_part(each, place) for each in numbered):
         return None
     folders = [each for each in numbered if each.place.is_folder]
@@ -149,14 +149,14 @@ def _numbered(place: Place) -> list[Candidate]:
     candidates = []
     for key in sorted(groups, key=lambda k: (k[0] if by_epoch else k[0][::-1], k[1]), reverse=True):
         names = sorted(groups[key], key=lambda name: ("optim" in name, "model" not in name, name))
-        companions = tuple(names) if names[1:] else ()
+        files_of_step = tuple(names) if names[1:] else ()
         candidates.append(
-            Candidate(place / names[0], naming.step_in(names[0]), companions=companions)
+            Candidate(place / names[0], naming.step_in(names[0]), files_of_step=files_of_step)
         )
     return [*map(_completed, candidates, candidates[1:]), *candidates[-1:]]
 
 
-def _without_bystanders(numbered: list[Candidate]) -> list[Candidate]:
+def _without_non_checkpoints(numbered: list[Candidate]) -> list[Candidate]:
     """Folders such as ``samples_step_8`` hold no checkpoint, and nor does any other so named."""
     families: dict[str, list[Place]] = defaultdict(list)
     for each in numbered:
@@ -187,7 +187,7 @@ def _holds_its_own_parts(place: Place, folders: list[Candidate]) -> bool:
 
 def _are_beside_a_model(numbered: list[Candidate], files: list[str]) -> bool:
     """Whether their numbers only count the parts of one save, as in ``model.pt``, ``ema_0.pt``."""
-    names = [name for each in numbered for name in each.companions or [each.place.name]]
+    names = [name for each in numbered for name in each.files_of_step or [each.place.name]]
     counted = all((each.step or 0) <= len(numbered) for each in numbered)
     models = {loose.stem(name) for name in files}.intersection(_MODELS)
     steps = any(naming.says_step(name) or name.startswith(_MODELS) for name in names)
@@ -195,18 +195,22 @@ def _are_beside_a_model(numbered: list[Candidate], files: list[str]) -> bool:
 
 
 def _completed(new: Candidate, old: Candidate) -> Candidate:
-    """Only some of a step's files may have been written. The step before shows which belong."""
-    if new.step is None or old.step is None or len(new.companions or "1") >= len(old.companions):
+    """Adds the files that a step should have, going by the step before it."""
+    if (
+        new.step is None
+        or old.step is None
+        or len(new.files_of_step or "1") >= len(old.files_of_step)
+    ):
         return new
     digits = re.search(rf"(?<!\d)0*{new.step}(?!\d)", new.place.name)
     if digits is None:
         return new
     expected = [
-        re.sub(rf"(?<!\d)0*{old.step}(?!\d)", digits[0], n, count=1) for n in old.companions
+        re.sub(rf"(?<!\d)0*{old.step}(?!\d)", digits[0], n, count=1) for n in old.files_of_step
     ]
     if new.place.name not in expected:
         return new
-    return replace(new, companions=tuple(sorted({*expected, *new.companions})))
+    return replace(new, files_of_step=tuple(sorted({*expected, *new.files_of_step})))
 
 
 def _with_last(place: Place, series: Series) -> Series:
@@ -290,7 +294,7 @@ def _tracked(place: Place, tracker: str, folder_of: Callable[[str], str], traine
             continue
         if step is not None and (each.step or 0) > step:
             newer.append(
-                replace(each, format=trainer, passed_over=f"{tracker} still names {named}")
+                replace(each, format=trainer, skip_reason=f"{tracker} still names {named}")
             )
         else:
             older.append(replace(each, format=trainer))

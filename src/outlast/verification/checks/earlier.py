@@ -1,4 +1,4 @@
-"""Where nothing lists a checkpoint's files, those before it do: a script saves alike each time."""
+"""Finds missing files by comparing with earlier checkpoints, for formats that list no files."""
 
 import re
 

@@ -83,8 +83,8 @@ class Inspection:
         self.not_checked[what] = None
 
     @contextlib.contextmanager
-    def blaming(self, name: str, tensor: str | None = None) -> Iterator[None]:
-        """Damage ends the block, and becomes a problem of that file."""
+    def catch_damage(self, name: str, tensor: str | None = None) -> Iterator[None]:
+        """Records ``Damage`` from the block as a problem of that file, and goes on after it."""
         try:
             yield
         except PastLimit as limit:
@@ -105,7 +105,7 @@ class Inspection:
 
     def lazily(self, name: str, load: Callable[[], Any], tensor: str | None = None) -> trees.Lazy:
         def guarded() -> Any:
-            with self.blaming(name, tensor):
+            with self.catch_damage(name, tensor):
                 return load()
             return None
 
@@ -121,7 +121,7 @@ class Inspection:
     def _values(self, key: str) -> Iterator[Any]:
         for root in self.roots:
             value = trees.MISSING
-            with self.blaming(""):
+            with self.catch_damage(""):
                 value = trees.find(root, key)
             if value is not trees.MISSING:
                 yield value
@@ -170,7 +170,7 @@ class Inspection:
 
         def add(run: Sequence[tuple[int, int, T]]) -> None:
             def check_run(source: Source) -> None:
-                with self.blaming(name):
+                with self.catch_damage(name):
                     if run[-1][1] - run[0][0] <= CHUNK_BYTES:
                         source.prefetch(run[0][0], run[-1][1])  # Neighbours share one request.
                     for _, _, part in run:

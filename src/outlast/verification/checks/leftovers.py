@@ -1,4 +1,7 @@
-"""The files of a folder that its format's rules did not reach. Each is checked, or named."""
+"""The files in a checkpoint that its format does not cover.
+
+Each is checked, or listed as unchecked.
+"""
 
 import itertools
 import os
@@ -14,7 +17,7 @@ _MOST_FILES = 100_000
 
 
 def check(inspection: Inspection) -> None:
-    """Those that hold tensors are judged by the rules of their own kind."""
+    """Checks those that hold tensors, each by its own file format."""
     names = _files(inspection)
     by_folder = defaultdict(list)
     for name in names:
@@ -31,7 +34,7 @@ def check(inspection: Inspection) -> None:
             deepspeed.check_files(inspection, folder)
         left = [name for name in inside if name not in inspection.opened]
         if tensors := [name for name in left if can_check(inspection.place, name)]:
-            loose.mount(inspection, loose.check(inspection, tensors))
+            loose.add_roots(inspection, loose.check(inspection, tensors))
     inspection.unchecked += [name for name in names if name not in inspection.opened]
 
 

@@ -46,7 +46,7 @@ def check(inspection: Inspection) -> None:
     gaps = absent_ranks(files, _CUSTOM)
     values = loose.check(inspection, files + gaps)
     # The `step` beside a random state counts the batches of a gradient accumulation.
-    loose.mount(inspection, {n: v for n, v in values.items() if not n.startswith(_RANDOM[0])})
+    loose.add_roots(inspection, {n: v for n, v in values.items() if not n.startswith(_RANDOM[0])})
     inspection.roots.append({loose.stem(name): value for name, value in values.items()})
     if step_in(place.name) is None:
         inspection.step = inspection.count("step", "global_step")

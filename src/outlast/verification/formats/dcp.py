@@ -57,7 +57,7 @@ def check(inspection: Inspection, folder: str = "") -> dict[str, trees.Lazy]:
     entries: dict[str, _Entry] = {}
     files = _metadata_files(inspection, folder)
     for name in files:
-        with inspection.blaming(name):
+        with inspection.catch_damage(name):
             source = inspection.open(name)
             for key, entry in _read_metadata(inspection, name, source, folder).items():
                 known = entries.setdefault(key, entry)
@@ -92,18 +92,18 @@ def visit(
     """Defers a call for each item in these shards, with its file, key, archive and source."""
 
     def visit_item(source: Source, item: _Item) -> None:
-        with inspection.blaming(item.file), _unpacked(source, item) as (source, start, end):
+        with inspection.catch_damage(item.file), _unpacked(source, item) as (source, start, end):
             visitor(item.file, item.key, Archive(source, start, end), source)
 
     by_file = defaultdict(set)
     for name in _metadata_files(inspection, folder):
-        with inspection.blaming(name):
+        with inspection.catch_damage(name):
             for entry in _read_metadata(inspection, name, inspection.open(name), folder).values():
                 for item in entry.items:
-                    if item.file in shards and not transforms.obstacle(item.transforms):
+                    if item.file in shards and not transforms.unsupported(item.transforms):
                         by_file[item.file].add((item.start, item.end, item))
     for name, extents in by_file.items():
-        with inspection.blaming(name):
+        with inspection.catch_damage(name):
             ordered = sorted(extents, key=lambda extent: extent[:2])
             inspection.defer(name, inspection.open(name), ordered, visit_item)
 
@@ -127,10 +127,10 @@ def _read_metadata(
     if not source.size:
         raise Damage("is empty")
     root = pickles.load(source.read(0, source.size))
-    described = trees.opened(root["state_dict_metadata"]) if type(root) is InertObject else None
+    described = trees.unwrap(root["state_dict_metadata"]) if type(root) is InertObject else None
     if type(described) is not dict:
         raise Damage("is not the metadata of a distributed checkpoint")
-    records = trees.opened(root["storage_data"])
+    records = trees.unwrap(root["storage_data"])
     if type(records) is not dict or not records:
         raise Damage("has no storage records")
     paths = {}
@@ -199,12 +199,15 @@ def _unpacked(source: Source, item: _Item) -> Iterator[tuple[Source, int, int]]:
 
 def _check_shard(inspection: Inspection, name: str, items: list[_Item]) -> None:
     def check_item(source: Source, item: _Item) -> None:
-        with inspection.blaming(name, item.key), _unpacked(source, item) as (source, start, end):
+        with (
+            inspection.catch_damage(name, item.key),
+            _unpacked(source, item) as (source, start, end),
+        ):
             archive = Archive(source, start, end)
             for member in archive.members.values():
                 if member.name != "data.pkl":  # Loading checks that.
                     archive.check(source, member)
-            _fit(trees.opened(archive.load()), item)
+            _check_shape(trees.unwrap(archive.load()), item)
             if archive.has_crcs:
                 inspection.checked("the CRCs of every item, and each tensor item's size")
             else:
@@ -224,7 +227,7 @@ def _check_shard(inspection: Inspection, name: str, items: list[_Item]) -> None:
             inspection.problem(name, "has items that overlap, by the metadata", item.key)
         elif item.end <= source.size:
             end = item.end
-            if reason := transforms.obstacle(item.transforms):
+            if reason := transforms.unsupported(item.transforms):
                 inspection.skipped(reason)
             else:
                 extents.append((item.start, item.end, item))
@@ -236,11 +239,9 @@ def _some(items: list[_Item]) -> str:
     return keys[0] + (f" and {count(len(keys) - 1, 'other')}" if keys[1:] else "")
 
 
-def _fit(value: Any, item: _Item) -> None:
-    if (
-        item.shape is None or type(value) is InertObject
-    ):  # A record is a tensor of some other class.
-        return
+def _check_shape(value: Any, item: _Item) -> None:
+    if item.shape is None or type(value) is InertObject:
+        return  # It is no tensor, or a tensor of some other class.
     if type(value) is not trees.Tensor or math.prod(value.shape) != math.prod(item.shape):
         raise Damage(f"holds {trees.show(value)} for a chunk of shape {list(item.shape)}")
 
@@ -248,10 +249,10 @@ def _fit(value: Any, item: _Item) -> None:
 def _value(inspection: Inspection, key: str, entry: _Entry) -> trees.Lazy:
     def load() -> Any:
         item = entry.items[0]
-        if transforms.obstacle(item.transforms):
+        if transforms.unsupported(item.transforms):
             return InertObject("compressed item")
         if item.end > inspection.shards.get(item.file, 0):
-            return None  # The shard has been blamed.
+            return None  # The shard's damage is already recorded.
         source = inspection.place.open(item.file)
         with _unpacked(source, item) as extent:
             value = Archive(*extent).load()

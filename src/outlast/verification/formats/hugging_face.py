@@ -40,14 +40,14 @@ def check(inspection: Inspection) -> None:
         inspection.problem(_STATE, "is missing: the save did not finish")
     for name in (_STATE, "config.json", "adapter_config.json"):
         if name in place.names:
-            with inspection.blaming(name):
-                loose.mount(inspection, {name: _json(inspection.open(name))})
+            with inspection.catch_damage(name):
+                loose.add_roots(inspection, {name: _json(inspection.open(name))})
     inspection.step = inspection.count("trainer_state.global_step")
     if inspection.step is None and not inspection.problems:
         inspection.problem(_STATE, "has no global_step")
     inspection.checked(f"{_STATE}, which the Trainer writes last, is there and parses")
     files = loose.files_in(place)
-    loose.mount(inspection, loose.check(inspection, files + _lacking(inspection, files)))
+    loose.add_roots(inspection, loose.check(inspection, files + _lacking(inspection, files)))
     nested = []
     for name in place.names:
         if name.startswith(("pytorch_model_fsdp", "optimizer_")) and (place / name).is_folder:
@@ -72,7 +72,7 @@ def _lacking(inspection: Inspection, files: list[str]) -> list[str]:
     ranks = None
     if "training_args.bin" in files and "rng_state_0.pth" in files:
         arguments = Inspection(inspection.place, quick=True)
-        loose.mount(arguments, loose.check(arguments, ["training_args.bin"]))
+        loose.add_roots(arguments, loose.check(arguments, ["training_args.bin"]))
         ranks = arguments.count("training_args.distributed_state.num_processes")
     lacking = absent_ranks(files, r"rng_state_(\d+)\.pth", ranks)
     if "optimizer.pt" in files:

@@ -73,7 +73,7 @@ def check(inspection: Inspection, names: Iterable[str]) -> dict[str, Any]:
     indexes: dict[str, dict[str, str]] = {}
     for name in [name for name in names if name.endswith(INDEX_SUFFIXES)]:
         names.remove(name)
-        with inspection.blaming(name):
+        with inspection.catch_damage(name):
             folder = name[: name.rfind("/") + 1]
             listed = inspection.open(name).json(_Index).weight_map
             if not listed:
@@ -95,14 +95,14 @@ def check(inspection: Inspection, names: Iterable[str]) -> dict[str, Any]:
     values = found | {name: each.tensors for name, each in headers.items()}
     for name, index in indexes.items():
         for key, file in index.items():
-            held = trees.opened(values[file])
+            held = trees.unwrap(values[file])
             if type(held) is dict and key not in held:
                 inspection.problem(file, f"lacks a tensor that {name} puts there", key)
         inspection.checked("every tensor of the index is in its file")
     return values
 
 
-def mount(inspection: Inspection, values: dict[str, Any]) -> None:
+def add_roots(inspection: Inspection, values: dict[str, Any]) -> None:
     """A key may begin with its file's name, up to the first dot, or leave that out."""
     inspection.roots += [{stem(name): value} for name, value in values.items() if name]
     inspection.roots += values.values()

@@ -103,7 +103,7 @@ def check_dist(inspection: Inspection) -> str | None:
         inspection.roots.append(values)
         _finish(inspection)
         return "megatron-dcp" if values else None
-    with inspection.blaming("metadata.json"):
+    with inspection.catch_damage("metadata.json"):
         inspection.open("metadata.json").json(_Backend)
         inspection.checked("metadata.json, which Megatron writes after the shards, is there")
     if _COMMON_ITEM in values:
@@ -113,7 +113,7 @@ def check_dist(inspection: Inspection) -> str | None:
         inspection.roots += [common, {"common": common}]
     inspection.roots.append(values)
     if "integrity.json" in place.names:
-        with inspection.blaming("integrity.json"):
+        with inspection.catch_damage("integrity.json"):
             for name, digest in inspection.open("integrity.json").json(_Integrity).files.items():
                 _check_digest(inspection, name, digest)
     _finish(inspection)
@@ -122,7 +122,7 @@ def check_dist(inspection: Inspection) -> str | None:
 
 def _only(item: trees.Lazy) -> Any:
     """Megatron wraps a saved object in a list."""
-    value = trees.opened(item)
+    value = trees.unwrap(item)
     return value[0] if type(value) is list and len(value) == 1 else value
 
 
@@ -135,7 +135,7 @@ def _check_digest(inspection: Inspection, name: str, expected: str) -> None:
         if digest.hexdigest() != expected.lower():
             raise Damage("is damaged: its SHA-256 is not the one in integrity.json")
 
-    with inspection.blaming(name):
+    with inspection.catch_damage(name):
         source = inspection.open(name)
         inspection.defer(name, source, [(0, source.size, None)], check)
 
@@ -146,7 +146,7 @@ def _finish(inspection: Inspection) -> None:
     bridge = FOLDER.fullmatch(place.name) and "latest_train_state.pt" in place.parent.names
     if bridge or "train_state.pt" in place.names:
         inspection.roots.append({"train_state": torch_save.check(inspection, "train_state.pt")})
-        with inspection.blaming("run_config.yaml"):  # Bridge writes it after both trackers.
+        with inspection.catch_damage("run_config.yaml"):  # Bridge writes it after both trackers.
             if not place.open("run_config.yaml").size:
                 raise Damage("is empty")
     inspection.step = inspection.count("iteration", "train_state.step")

@@ -30,7 +30,7 @@ def matches(place: Place) -> bool:
 
 def check(inspection: Inspection) -> Manifest | None:
     place = inspection.place
-    with inspection.blaming(MANIFEST):
+    with inspection.catch_damage(MANIFEST):
         inspection.open(MANIFEST)
         try:
             reader = CheckpointReader(place.storage, place.path)
@@ -79,10 +79,10 @@ def _check_file(
             message = f"is damaged: the checksum of bytes {start} to {end} does not match"
             inspection.problem(name, message, tensor_at(start))
 
-    with inspection.blaming(name):
+    with inspection.catch_damage(name):
         source = inspection.shard(name)
         if reader.manifest.kind == "state":
-            with inspection.blaming(name):
+            with inspection.catch_damage(name):
                 layout = _layout(reader, name)
         if source.size != listed.size:
             lost = tensor_at(source.size) if source.size < listed.size else None

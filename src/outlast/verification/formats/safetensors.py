@@ -33,7 +33,7 @@ def looks_like(head: bytes) -> bool:
 
 
 def check(inspection: Inspection, name: str) -> SafetensorsHeader | None:
-    with inspection.blaming(name):
+    with inspection.catch_damage(name):
         source = inspection.shard(name)
         contents = _read_header(inspection, name, source)
         inspection.checked("each safetensors header parses, and its tensors fill the file exactly")

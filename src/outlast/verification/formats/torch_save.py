@@ -19,7 +19,7 @@ def check(inspection: Inspection, name: str) -> trees.Lazy:
 
     value = inspection.lazily(name, load)
     tensors = trees.Lazy(lambda: archives.tensor_names(value.get()))
-    with inspection.blaming(name):
+    with inspection.catch_damage(name):
         source = inspection.shard(name)
         archive = Archive(source, 0, source.size)
 

@@ -20,7 +20,7 @@ def check(inspection: Inspection) -> str | None:
     """Returns the format's name, if the keys show that torchtitan did not write it after all."""
     place = inspection.place
     if not dcp.matches(place):
-        loose.mount(inspection, loose.check(inspection, {*loose.files_in(place), _INDEX}))
+        loose.add_roots(inspection, loose.check(inspection, {*loose.files_in(place), _INDEX}))
         inspection.warnings.append(_MODEL_ONLY)
         return None
     values = dcp.check(inspection)

@@ -1,4 +1,9 @@
-"""The container that ``torch.save`` writes: a zip, or in its old format a row of pickles."""
+"""The container that ``torch.save`` writes: a zip, or in its old format a row of pickles.
+
+``zipfile`` parses the directory. Members are streamed here, because ``ZipFile.open`` refuses the
+files that torch writes with CRCs turned off, and is slower. The checks of the directory are for
+damage that ``zipfile`` accepts and torch's own reader does not.
+"""
 
 import contextlib
 import io
@@ -51,7 +56,7 @@ class ArchiveMember(NamedTuple):
     info: zipfile.ZipInfo
 
 
-class Stored(NamedTuple):
+class StorageRef(NamedTuple):
     """A storage that the pickle refers to. ``dtype`` is empty if it is unknown here."""
 
     key: str
@@ -62,7 +67,7 @@ class Stored(NamedTuple):
 class TensorView(NamedTuple):
     """A tensor, and the bytes of its storage from its first element to its last."""
 
-    stored: Stored
+    stored: StorageRef
     dtype: str
     shape: tuple[int, ...]
     start: int
@@ -172,13 +177,13 @@ class Archive:
         for _ in self.stream(source, member):
             pass
 
-    def extent(self, stored: Stored) -> tuple[int, int]:
+    def extent(self, stored: StorageRef) -> tuple[int, int]:
         """Where a storage lies in the file. Like ``chunks``, only after ``load``."""
         if self.old:
             return (start := self._old_offsets[stored.key]), start + stored.size_bytes
         return self.members[f"data/{stored.key}"][1:3]
 
-    def chunks(self, source: Source, stored: Stored) -> Iterator[memoryview | bytes]:
+    def chunks(self, source: Source, stored: StorageRef) -> Iterator[memoryview | bytes]:
         if self.old:
             return source.chunks(self._old_offsets[stored.key], stored.size_bytes)
         return self.stream(source, self.members[f"data/{stored.key}"])
@@ -190,7 +195,7 @@ class Archive:
 
     def load(self) -> Any:
         """The saved value, inert, once every storage that it needs is found at its size."""
-        storages: dict[str, Stored] = {}
+        storages: dict[str, StorageRef] = {}
 
         def persistent(reference: Any) -> object:
             match reference:
@@ -198,7 +203,7 @@ class Archive:
                     trees.is_count(count) and len(key) < 100
                 ):
                     dtype = _DTYPES.get(kind.rpartition(".")[2].removesuffix("Storage"), "")
-                    stored = Stored(key, dtype, count * _ITEM_BYTES.get(dtype, 1))
+                    stored = StorageRef(key, dtype, count * _ITEM_BYTES.get(dtype, 1))
                     storages.setdefault(key, stored)
                     return stored
                 case ("module", InertObject() as module, *_) if self.old:
@@ -216,7 +221,7 @@ class Archive:
                 raise Damage(f"has {found} bytes instead of {size_bytes} in data/{key}")
         return self._with_tensors(value)
 
-    def _load_old(self, persistent: Any, storages: dict[str, Stored]) -> Any:
+    def _load_old(self, persistent: Any, storages: dict[str, StorageRef]) -> Any:
         """Nothing says how long the pickles are, so ever more is read until they fit."""
         length, most = 2**16, min(self._end - self._start, MAX_METADATA_BYTES)
         while True:
@@ -254,7 +259,7 @@ class Archive:
                 if type(item) is InertObject and (tensor := self._tensor(item)) is not None:
                     item.entries = tensor
                 elif (
-                    type(item := trees.opened(item)) in (dict, list, tuple) and id(item) not in seen
+                    type(item := trees.unwrap(item)) in (dict, list, tuple) and id(item) not in seen
                 ):
                     seen.add(id(item))
                     pending.append(item)
@@ -291,7 +296,7 @@ def _rebuilt(record: InertObject) -> tuple[str, tuple[Any, ...]] | None:
         name, args = args[0].name, args[0].args
     if not name.startswith("torch._utils._rebuild_") or type(args) is not tuple or len(args) < 3:
         return None
-    if type(args[0]) is Stored and trees.is_count(args[1]):
+    if type(args[0]) is StorageRef and trees.is_count(args[1]):
         return name, args
     return None
 

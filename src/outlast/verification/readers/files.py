@@ -1,4 +1,4 @@
-"""Reading files that nobody vouches for: only regular ones, only inside their folder."""
+"""Reading untrusted files: only regular files, and only inside their own folder."""
 
 import contextlib
 import errno
@@ -163,7 +163,7 @@ class Source:
         return Source(self._fetch, self.size, streamed)
 
     def prefetch(self, start: int, end: int) -> None:
-        """Up to a chunk. This source is of no use once its thread prefetches for another."""
+        """Reads up to one chunk ahead, into this thread's buffer. The next call reuses that."""
         self._hold(start, _scratch.prefetched[: end - start])
 
     def _hold(self, start: int, block: memoryview) -> memoryview:

@@ -1,10 +1,10 @@
-"""NaN and infinities in raw little-endian floats. The agent, which looks, has no numpy."""
+"""Finds NaN and infinities in raw little-endian floats. The agent runs this, without numpy."""
 
 import functools
 import operator
 from typing import Literal
 
-Oddity = Literal["NaN", "inf", "-inf"]
+NonFinite = Literal["NaN", "inf", "-inf"]
 
 # By safetensors' name: the bits of the exponent, which are all set in what is not finite.
 _EXPONENTS = {
@@ -20,7 +20,7 @@ DTYPES = frozenset(_EXPONENTS)
 _SIGN = 0x80
 
 
-def oddities(data: bytearray, dtype: str) -> set[Oddity]:
+def oddities(data: bytearray, dtype: str) -> set[NonFinite]:
     """``data`` is a whole number of elements. A bytearray is sliced twice as fast as bytes."""
     exponent = _EXPONENTS[dtype]
     width = len(exponent)
@@ -34,7 +34,11 @@ def oddities(data: bytearray, dtype: str) -> set[Oddity]:
     infinite = functools.reduce(operator.and_, (_flags(p, bits, 0) for p, bits in fractions), odd)
     infinite *= dtype != "F8_E4M3"
     negative = infinite & _flags(highest, _SIGN, _SIGN)
-    found: dict[Oddity, int] = {"NaN": odd ^ infinite, "inf": infinite ^ negative, "-inf": negative}
+    found: dict[NonFinite, int] = {
+        "NaN": odd ^ infinite,
+        "inf": infinite ^ negative,
+        "-inf": negative,
+    }
     return {kind for kind, flags in found.items() if flags}
 
 

@@ -14,7 +14,7 @@ _ZSTD = "stream.zstd/1"
 
 
 @functools.lru_cache(100)
-def obstacle(transforms: tuple[str, ...]) -> str | None:
+def unsupported(transforms: tuple[str, ...]) -> str | None:
     """What has to go unchecked in items with these transforms, if anything."""
     if transforms not in ((), (_ZSTD,)):
         return f"the contents of DCP items with the transforms {', '.join(transforms)}"

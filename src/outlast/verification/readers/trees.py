@@ -65,8 +65,8 @@ def dimensions(value: Any) -> tuple[int, ...]:
     return tuple(value)
 
 
-def opened(value: Any) -> Any:
-    """What a record holds in the place of the record: its items, else its attributes."""
+def unwrap(value: Any) -> Any:
+    """What an ``InertObject`` or a ``Lazy`` holds: its items, or else its attributes."""
     for _ in range(MAX_DEPTH):
         if type(value) is Lazy:
             value = value.get()
@@ -93,12 +93,12 @@ def branches(value: Any) -> Iterable[tuple[str, Any]]:
     return ()
 
 
-def _approach(tree: Any, key: str) -> Iterator[tuple[str, str, Any]]:
+def _along_key(tree: Any, key: str) -> Iterator[tuple[str, str, Any]]:
     """Each branch that hangs off the way to ``key``, with the part of ``key`` that is left."""
     pending, seen = deque([(tree, key)]), {}
     while pending:
         node, rest = pending.popleft()
-        node = opened(node)
+        node = unwrap(node)
         if (id(node), rest) in seen:
             continue
         seen[id(node), rest] = node  # Kept, so that its id stays its own.
@@ -109,19 +109,21 @@ def _approach(tree: Any, key: str) -> Iterator[tuple[str, str, Any]]:
 
 
 def has_prefix(tree: Any, prefix: str) -> bool:
-    return any(name.startswith(rest) for rest, name, _ in _approach(tree, prefix))
+    return any(name.startswith(rest) for rest, name, _ in _along_key(tree, prefix))
 
 
 def find(tree: Any, key: str) -> Any:
     """The value, or ``MISSING``. A tensor of one element is that number."""
-    return next((plain(item) for rest, name, item in _approach(tree, key) if name == rest), MISSING)
+    return next(
+        (plain(item) for rest, name, item in _along_key(tree, key) if name == rest), MISSING
+    )
 
 
 def neighbours(tree: Any, key: str) -> list[str]:
     """The keys that exist where the way to ``key`` ends."""
     near: dict[str, None] = {}
     left = len(key)
-    for rest, name, _ in _approach(tree, key):
+    for rest, name, _ in _along_key(tree, key):
         if len(rest) < left:
             near, left = {}, len(rest)
         if len(rest) == left and len(near) < 2000:
@@ -130,7 +132,7 @@ def neighbours(tree: Any, key: str) -> list[str]:
 
 
 def plain(value: Any) -> Any:
-    value = opened(value)
+    value = unwrap(value)
     if type(value) is Tensor:
         return value.item()
     if type(value) is not InertObject or not value.args:
