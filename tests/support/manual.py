@@ -9,7 +9,8 @@ from unittest import mock
 from outlast.cli import parsing
 from support.runs import ROOT
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES["benchmarks"] = ROOT / "benchmarks/README.md"
 
 
 def blocks(page):

@@ -7,13 +7,13 @@ Every command in a ``bash`` block, and every ``python`` block, is one of these:
 - in ``NOT_RUN``, with the reason. It still goes through the parsers.
 """
 
+import ast
 import json
 import os
 import re
 import runpy
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import textwrap
@@ -34,36 +34,29 @@ from support.needs import need_namespaces
 from support.runs import ROOT
 from support.saves import SAVER, launcher, plant
 
-EXCERPTS = {
-    Quote("frameworks", "import HuggingFaceCallback"): "examples/finetune_trainer.py",
-    Quote("frameworks", "import LightningCallback"): "examples/lightning_classifier.py",
-    Quote("ray", "TorchTrainer"): "examples/ray_cluster.py",
-}
+EXCERPTS = {Quote("frameworks", "import HuggingFaceCallback"): "examples/finetune_trainer.py"}
 NOT_RUN = {
-    "it installs packages, or is this suite": [
+    "it installs packages, or runs this suite": [
         Quote("README", "make demo"),
         Quote("README", "make test"),
         Quote("README", "pip install"),
-        Quote("frameworks", "pip install"),
-        Quote("ray", "pip install"),
+        Quote("CONTRIBUTING", "make check"),
+        Quote("CONTRIBUTING", "make test$"),
+        Quote("CONTRIBUTING", "make test-all"),
+        Quote("CONTRIBUTING", "make test-oldest"),
     ],
-    "it needs a cluster or a bucket, whose own tests set one up": [
-        Quote("nodes", "--rdzv-endpoint"),
-        Quote("slurm", "srun outlast run train.py"),
-        Quote("slurm", "srun outlast run --stop-signal"),
-        Quote("slurm", "sbatch"),
-        Quote("kubernetes", "kubectl create"),
-        Quote("kubernetes", "kubectl apply"),
-        Quote("kubernetes", "kubectl logs"),
-        Quote("kubernetes", "kubectl patch"),
-        Quote("ray", "ray_cluster.py"),
-        Quote("verifying", "s3://"),
+    "it needs a cluster, whose own tests set one up": [
+        Quote("clusters", "--rdzv-endpoint"),
+        Quote("clusters", "srun"),
+        Quote("clusters", "kubectl create"),
+        Quote("clusters", "kubectl apply"),
     ],
     "it takes minutes, and another test runs the same at a smaller size": [
-        Quote("drill", "outlast drill"),
+        Quote("reliability", "outlast drill"),
         Quote("frameworks", "finetune_trainer.py"),
         Quote("frameworks", "lightning_classifier.py"),
-        Quote("architecture", "-m simulator"),
+        Quote("CONTRIBUTING", "-m simulator"),
+        Quote("CONTRIBUTING", "soak"),
     ],
 }
 RUN = []
@@ -109,19 +102,19 @@ def test_links_lead_somewhere(page):
         path = PAGES[page].parent / target if target else PAGES[page]
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
-    assert page == "README" or f"docs/{page}.md" in PAGES["README"].read_text()
+    assert page == "README" or f"({PAGES[page].relative_to(ROOT)})" in PAGES["README"].read_text()
 
 
-def test_each_promise_names_tests_that_exist():
-    named = set(re.findall(r"`(test_\w+)`", PAGES["promises"].read_text()))
+def test_each_guarantee_names_tests_that_exist():
+    named = set(re.findall(r"`(test_\w+)`", PAGES["reliability"].read_text()))
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     assert named
-    assert named <= set(re.findall(r"def (test_\w+)", tests))
+    assert named - set(re.findall(r"def (test_\w+)", tests)) == set()
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_snippet_is_run_or_an_excerpt_or_listed(page):
-    assert {language for language, _ in blocks(page)} <= {"bash", "python", "text", "ini", ""}
+    assert {language for language, _ in blocks(page)} <= {"bash", "python", "text", "mermaid", ""}
     quotes = [*RUN, *EXCERPTS, *(quote for group in NOT_RUN.values() for quote in group)]
     assert {quote.page for quote in quotes} <= set(PAGES)
     assert sorted(snippets(page)) == sorted(quote.text for quote in quotes if quote.page == page)
@@ -153,7 +146,7 @@ def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook)
             parsing.values([flag for flag, _ in found], found, variables_win=False)
         case ["outlast", command, *rest]:
             parser_of(command).parse_args(rest)
-        case ["make", target]:
+        case ["make", *_, target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case ["pip", "install", ours, *_]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -162,19 +155,20 @@ def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook)
 
 @runs(
     launch=Quote("README", "outlast run"),
-    status=Quote("status", "outlast status"),
-    timeline=Quote("timeline", "outlast timeline"),
-    verify=Quote("verifying", "verify runs/gpt"),
+    stop=Quote("stopping", "^outlast stop runs/gpt"),
+    status=Quote("monitoring", "outlast status"),
+    timeline=Quote("monitoring", "outlast timeline"),
+    verify=Quote("checkpoints", "verify runs/gpt"),
     tensors=Quote("checkpoints", "gpt.safetensors"),
     whole=Quote("checkpoints", "all.pt"),
     load=Quote("checkpoints", "outlast.load"),
 )
 def test_the_first_run_and_all_that_reads_it(
-    shell, notebook, launch, status, timeline, verify, tensors, whole, load
+    shell, notebook, launch, stop, status, timeline, verify, tensors, whole, load
 ):
     job = shell(launch)
     job.wait_for("step    1")
-    job.signal(signal.SIGUSR1)  # All its steps would take half a minute.
+    assert "verifies" in shell(stop).exits().output
     job.exits(75)
     assert "runs/gpt: stopped" in shell(status).exits().output
     assert "GOOD" in shell(verify).exits().output
@@ -189,10 +183,8 @@ def test_the_first_run_and_all_that_reads_it(
 
 
 @runs(short=Quote("README", "@outlast.elastic"), full=Quote("elastic", "@outlast.elastic"))
-def test_the_elastic_loops(lab, short, full):
-    lab.run("--nproc-per-node", 2, lab.script(PARTS + short.text))
-    assert lab.checkpoints() == ["step-00000006"]
-    shutil.rmtree(lab.run_dir)
+def test_the_elastic_loop(lab, short, full):
+    assert ast.dump(ast.parse(short.text)) == ast.dump(ast.parse(full.text))  # But for comments.
     lab.run("--nproc-per-node", 2, lab.script(PARTS + full.text))
     (saved,) = lab.events("checkpoint_committed")
     assert (saved["step"], list(saved["metrics"])) == (6, ["loss"])
@@ -201,16 +193,15 @@ def test_the_elastic_loops(lab, short, full):
 @runs(trainer=Quote("train", "DataParallelTrainer"))
 def test_the_first_trainer(lab, trainer):
     output = lab.spawn(sys.executable, lab.script(trainer.text)).exits().output
-    assert "{'loss': 0.3333333333333333, 'files': 2} Checkpoint(" in output
+    assert "{'loss': 0.3333333333333333} Checkpoint(" in output
 
 
 @runs(
-    moved=Quote("torchrun", "outlast run"),
     plain=Quote("launching", "--lr"),
     paddle=Quote("launching", "paddle"),
     bare=Quote("launching", "--bare"),
 )
-def test_the_launchers(lab, shell, moved, plain, paddle, bare):
+def test_the_launchers(lab, shell, plain, paddle, bare):
     lab.script(NOTING, "train.py")
     lab.script("#!/bin/sh\npython train.py\n", "start.sh").chmod(0o755)
 
@@ -219,8 +210,7 @@ def test_the_launchers(lab, shell, moved, plain, paddle, bare):
         shell(command, **options).exits()
         return [(note["argv"], variable in note["env"]) for note in lab.notes("ran")]
 
-    assert workers(moved, "RANK") == [([], True)] * 4
-    assert workers(plain, "RANK") == [(["--lr", "3e-4"], True)] * 8
+    assert workers(plain, "RANK") == [(["--lr", "3e-4"], True)] * 4
     devices = {"CUDA_VISIBLE_DEVICES": "0,1"}
     assert workers(paddle, "PADDLE_TRAINER_ID", env=devices) == [([], True)] * 2
     assert workers(bare, "RANK") == [([], False)]
@@ -233,15 +223,14 @@ def test_a_script_that_saves_by_itself(lab, shell, launch):
     plant(lab.folder / "out/checkpoint-20", whole=False)
     shell(launch).exits()
     arguments = ["--output_dir", "out", f"--resume_from_checkpoint={good}"]
-    assert [note["argv"] for note in lab.notes("ran")] == [arguments] * 8
+    assert [note["argv"] for note in lab.notes("ran")] == [arguments] * 2
 
 
 @runs(
     loop=Quote("train", "should_stop"),
-    command=Quote("stopping", "^outlast stop runs/gpt"),
     call=Quote("stopping", r"outlast\.stop\("),
 )
-def test_stopping_a_run_by_its_folder(notebook, shell, capsys, loop, command, call):
+def test_stopping_a_reporting_run_from_python(notebook, capsys, loop, call):
     prelude = """
         import itertools, pathlib, kit
         from outlast import train
@@ -260,15 +249,12 @@ def test_stopping_a_run_by_its_folder(notebook, shell, capsys, loop, command, ca
         for step in steps():
     """
     script = notebook.script(textwrap.dedent(prelude) + textwrap.indent(loop.text, "    "))
-    for launches in (1, 2):
-        job = notebook.start(script)
-        notebook.wait_for_notes("up", launches)
-        if launches == 1:
-            assert "verifies" in shell(command).exits().output
-        else:
-            exec(call.text, {"outlast": outlast})
-            assert f"saved {notebook.run_dir}/checkpoints/" in capsys.readouterr().out
-        job.exits(75)
+    notebook.run_dir = notebook.folder / "runs/gpt"
+    job = notebook.start(script)
+    notebook.wait_for_notes("up")
+    exec(call.text, {"outlast": outlast})
+    assert f"saved {notebook.run_dir}/checkpoints/" in capsys.readouterr().out
+    job.exits(75)
 
 
 @runs(stop=Quote("stopping", "^outlast stop$"))
@@ -304,12 +290,7 @@ def test_stopping_another_launcher(lab, shell, by_pid, by_name):
         job.exits()
 
 
-@runs(command=Quote("verifying", "--expect"), call=Quote("verifying", r"outlast\.verify\("))
-def test_verifying_another_trainers_checkpoints(notebook, shell, capsys, command, call):
-    older, newest = (foreign.prime_rl(notebook.folder / "outputs", step) for step in (4, 8))
+@runs(command=Quote("checkpoints", "--expect"))
+def test_verifying_another_trainers_checkpoint(lab, shell, command):
+    foreign.prime_rl(lab.folder / "outputs", 8)
     assert "GOOD" in shell(command).exits().output
-    exec(call.text, {"outlast": outlast})
-    assert capsys.readouterr().out == ""
-    foreign.flip(newest / "trainer/__0_0.distcp")
-    exec(call.text, {"outlast": outlast})
-    assert re.search(rf"go back to \S*{older.name}\n", capsys.readouterr().out)

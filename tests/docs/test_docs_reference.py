@@ -17,12 +17,8 @@ from support.manual import PAGES, parser_of
 from support.runs import ROOT
 
 SOURCE = ROOT / "src/outlast"
-TABLES = {
-    "`outlast run`": run.FLAGS,
-    "torchrun's flags": torchrun_flags.FLAGS,
-    "Paddle's flags": paddle_flags.FLAGS,
-    "`outlast drill`": drill.FLAGS,
-}
+TABLES = {"`outlast run`": run.FLAGS, "`outlast drill`": drill.FLAGS}
+LAUNCHERS = {"torchrun's flags": torchrun_flags.FLAGS, "Paddle's flags": paddle_flags.FLAGS}
 ARGPARSED = ["stop", "verify", "status", "timeline", "export"]
 # Users get these and do not make them, so their constructors are not public.
 RETURNED = {
@@ -77,6 +73,12 @@ def test_the_flags_of_commands_that_name_a_script(heading):
         else:  # It is filled in after parsing.
             given, unset = (run.prepare([*w, __file__]) for w in ([flag.name, default], []))
             assert given.settings == unset.settings, flag.name
+
+
+@pytest.mark.parametrize("heading", LAUNCHERS)
+def test_the_flags_of_other_launchers(heading):
+    listed = {name for row in rows(heading, "Topic") for name in code(row["Flag"])}
+    assert listed == {name for flag in LAUNCHERS[heading] for name in (flag.name, *flag.aliases)}
 
 
 @pytest.mark.parametrize("command", ARGPARSED)
@@ -175,7 +177,9 @@ def test_the_python_names(module):
         again = names & set(importlib.import_module("outlast.train").__all__)
         assert again == set(code(section(f"`{module}`").partition("|")[0]))
         names -= again
-    listed = {code(row["Name"])[0]: row.get("Members", "") for row in rows(f"`{module}`", "Name")}
+    headings = [f"`{module}`", *(["Results", "Exceptions"] if module == "outlast" else [])]
+    table = [row for heading in headings for row in rows(heading, "Name")]
+    listed = {code(row["Name"])[0]: row.get("Members", "") for row in table}
     actual = dict(describe(name, getattr(public, name)) for name in names)
     assert sorted(listed) == sorted(actual)
     for head, members in actual.items():
