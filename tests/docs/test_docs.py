@@ -14,6 +14,7 @@ import re
 import runpy
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -155,7 +156,6 @@ def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook)
 
 @runs(
     launch=Quote("README", "outlast run"),
-    stop=Quote("stopping", "^outlast stop runs/gpt"),
     status=Quote("monitoring", "outlast status"),
     timeline=Quote("monitoring", "outlast timeline"),
     verify=Quote("checkpoints", "verify runs/gpt"),
@@ -164,11 +164,11 @@ def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook)
     load=Quote("checkpoints", "outlast.load"),
 )
 def test_the_first_run_and_all_that_reads_it(
-    shell, notebook, launch, stop, status, timeline, verify, tensors, whole, load
+    shell, notebook, launch, status, timeline, verify, tensors, whole, load
 ):
     job = shell(launch)
     job.wait_for("step    1")
-    assert "verifies" in shell(stop).exits().output
+    job.signal(signal.SIGUSR1)  # All its steps would take half a minute.
     job.exits(75)
     assert "runs/gpt: stopped" in shell(status).exits().output
     assert "GOOD" in shell(verify).exits().output
@@ -228,9 +228,10 @@ def test_a_script_that_saves_by_itself(lab, shell, launch):
 
 @runs(
     loop=Quote("train", "should_stop"),
+    command=Quote("stopping", "^outlast stop runs/gpt"),
     call=Quote("stopping", r"outlast\.stop\("),
 )
-def test_stopping_a_reporting_run_from_python(notebook, capsys, loop, call):
+def test_stopping_a_run_by_its_folder(notebook, shell, capsys, loop, command, call):
     prelude = """
         import itertools, pathlib, kit
         from outlast import train
@@ -249,9 +250,13 @@ def test_stopping_a_reporting_run_from_python(notebook, capsys, loop, call):
         for step in steps():
     """
     script = notebook.script(textwrap.dedent(prelude) + textwrap.indent(loop.text, "    "))
-    notebook.run_dir = notebook.folder / "runs/gpt"
     job = notebook.start(script)
     notebook.wait_for_notes("up")
+    assert "verifies" in shell(command).exits().output
+    job.exits(75)
+
+    job = notebook.start(script)
+    notebook.wait_for_notes("up", 2)
     exec(call.text, {"outlast": outlast})
     assert f"saved {notebook.run_dir}/checkpoints/" in capsys.readouterr().out
     job.exits(75)
