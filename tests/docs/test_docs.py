@@ -45,6 +45,7 @@ NOT_RUN = {
         Quote("CONTRIBUTING", "make test$"),
         Quote("CONTRIBUTING", "make test-all"),
         Quote("CONTRIBUTING", "make test-oldest"),
+        Quote("CONTRIBUTING", "REWRITE_TRACES"),
     ],
     "it needs a cluster, whose own tests set one up": [
         Quote("clusters", "--rdzv-endpoint"),
@@ -110,7 +111,7 @@ def test_each_guarantee_names_tests_that_exist():
     named = set(re.findall(r"`(test_\w+)`", PAGES["reliability"].read_text()))
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     assert named
-    assert named - set(re.findall(r"def (test_\w+)", tests)) == set()
+    assert named - set(re.findall(r"^(?:def )?(test_\w+)", tests, re.MULTILINE)) == set()
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -135,7 +136,7 @@ def test_an_excerpt_has_its_examples_lines_in_order(quote):
 def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook):
     subprocess.run(["bash", "-n", "-c", quote.text], check=True)
     words = shlex.split(quote.text.removeprefix("srun "))
-    assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+    assert all((ROOT / word).exists() for word in words if word.startswith(("examples/", "tests/")))
     (notebook.folder / "examples").symlink_to(ROOT / "examples")
     notebook.script("", "train.py")
     match words:
