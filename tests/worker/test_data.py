@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import outlast
-from outlast.worker.data.seeding import Permutation
+from outlast.worker.state.seeding import Permutation
 
 
 def as_rank(data, rank, size):

@@ -34,7 +34,7 @@ def test_one_worker_resumes_from_a_pinned_snapshot_and_retries_a_step(lab):
 def test_a_write_that_moves_no_counter_is_seen_in_weights_of_any_type(lab):
     script = """
         import torch, kit
-        from outlast.worker.checks.mutations import MutationDetector
+        from outlast.worker.state.mutations import MutationDetector
 
         shapes = {torch.float32: (), torch.bfloat16: (7, 99), torch.float64: (0,), torch.half: (3,)}
         weights = [torch.nn.Parameter(torch.ones(s, dtype=t).cuda()) for t, s in shapes.items()]

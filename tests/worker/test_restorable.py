@@ -15,13 +15,14 @@ from torch.optim.lr_scheduler import StepLR
 from torch.optim.swa_utils import AveragedModel
 
 import outlast
-from outlast.worker.checks import checksums, digests
-from outlast.worker.checks.mutations import MutationDetector
 from outlast.worker.comm import process_groups
 from outlast.worker.data import probing
-from outlast.worker.state import optimizers
-from outlast.worker.state.container import holdings_of
-from outlast.worker.state.flattening import survey
+from outlast.worker.fields import optimizers
+from outlast.worker.pytorch import checksums
+from outlast.worker.state import digests
+from outlast.worker.state.container import fields_of
+from outlast.worker.state.flattening import flatten
+from outlast.worker.state.mutations import MutationDetector
 
 
 @pytest.fixture(autouse=True)
@@ -233,7 +234,7 @@ def test_a_flag_that_describes_a_cache_is_not_restored_without_it():
     fill = at(1, lambda s: vars(s.cached).update(length=4, table=torch.ones(4), rate=0.25))
 
     def look(state):
-        saved.append(state._steps._rollback_state.image.shared["cached"].extra)
+        saved.append(state._steps._committed.flat.shared["cached"].extra)
 
     saved = []
     train(state, look, fill)
@@ -574,5 +575,5 @@ def test_copies_of_batchnorms_statistics_in_an_object_may_differ_between_ranks()
             norm = nn.BatchNorm1d(2)
             self.state_dict, self.load_state_dict = norm.state_dict, norm.load_state_dict
 
-    image = survey(holdings_of(outlast.State(ema=Average())), 0, 0)
+    image = flatten(fields_of(outlast.State(ema=Average())), 0, 0)
     assert digests.compared(image)["ema"][1] == ["ema.bias", "ema.weight"]

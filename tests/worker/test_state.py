@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import outlast
 from outlast.worker.comm import process_groups
-from outlast.worker.state import codec
-from outlast.worker.state.container import holdings_of
-from outlast.worker.state.flattening import survey
+from outlast.worker.fields import codec
+from outlast.worker.state.container import fields_of
+from outlast.worker.state.flattening import flatten
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +152,7 @@ def test_a_commit_does_not_copy_what_the_optimizer_owns():
             state.optimizer.step()
             state.commit()
             state.optimizer.zero_grad()
-        image = state._steps._rollback_state.image
+        image = state._steps._committed.flat
         moment = state.optimizer.state[state.model[1].weight]["exp_avg"]
         assert image.tensors["optimizer.state.1.exp_avg"] is moment
         return image.copied
@@ -186,16 +186,16 @@ CHANGES = {
 def test_an_image_that_builds_on_the_last_one_is_as_one_made_afresh(changes):
     def facts(image):
         ids = {name: id(tensor) for name, tensor in image.tensors.items()}
-        return vars(image) | {"tensors": ids, "bulk": None, "listings": None}
+        return vars(image) | {"tensors": ids, "cache": None, "module_caches": None}
 
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     state = outlast.State(first=0, model=model, optimizer=torch.optim.Adam(model[0].parameters()))
-    image = survey(holdings_of(state), 0, 0)
+    image = flatten(fields_of(state), 0, 0)
     for step, (change, rank) in enumerate(changes):
         CHANGES[change](state)
-        before, image = image, survey(holdings_of(state), step, rank, image)
-        assert facts(image) == facts(survey(holdings_of(state), step, rank))
-        assert image.bulk is before.bulk or change != "nothing" or rank != before.rank
+        before, image = image, flatten(fields_of(state), step, rank, image)
+        assert facts(image) == facts(flatten(fields_of(state), step, rank))
+        assert image.cache is before.cache or change != "nothing" or rank != before.rank
 
 
 def test_alone_an_error_inside_the_optimizers_step_cannot_be_retried():

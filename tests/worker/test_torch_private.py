@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from outlast.worker.comm import torch_private
+from outlast.worker.pytorch import patches
 from support.runs import ROOT
 
 
@@ -18,7 +19,7 @@ def group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     made = []
-    with torch_private.gloo_made_by(lambda construct: made.append(construct()) or made[-1]):
+    with patches.gloo_made_by(lambda construct: made.append(construct()) or made[-1]):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert len(made) == 1
     yield
@@ -28,7 +29,7 @@ def group(monkeypatch):
 
 def test_no_other_module_uses_a_private_torch_name():
     for path in (ROOT / "src").rglob("*.py"):
-        if path.name != "torch_private.py":
+        if path.name not in ("torch_private.py", "patches.py"):
             code = re.sub(r'"[^"\n]*"', "", path.read_text())
             assert not re.search(r"\b(torch|dist)(\.\w+)*\._[a-zA-Z]", code), path
 
@@ -41,7 +42,7 @@ def test_collectives_are_counted_by_group(group):
 
 
 def test_a_failed_forming_is_forgotten():
-    with pytest.raises(ZeroDivisionError), torch_private.gloo_made_by(lambda _: 1 / 0):
+    with pytest.raises(ZeroDivisionError), patches.gloo_made_by(lambda _: 1 / 0):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     assert dist.get_pg_count() == 1
     torch_private.forget_failed_forming()
@@ -50,7 +51,7 @@ def test_a_failed_forming_is_forgotten():
 
 def test_pinned_buckets_never_change_and_come_last_layer_first(group):
     model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4)))
-    wrapper, buckets = torch_private.PinnedDDP(model, bucket_cap_mb=1), []
+    wrapper, buckets = patches.PinnedDDP(model, bucket_cap_mb=1), []
 
     def note(_, bucket):
         buckets[-1].append([id(parameter) for parameter in bucket.parameters()])
@@ -70,7 +71,7 @@ def test_pinned_buckets_never_change_and_come_last_layer_first(group):
 def test_a_retired_wrapper_fires_no_more_and_says_so(group):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     wrapper, synced = nn.parallel.DistributedDataParallel(model), []
-    torch_private.around_buffer_sync(wrapper, lambda sync: lambda: synced.append(sync()))
+    patches.around_buffer_sync(wrapper, lambda sync: lambda: synced.append(sync()))
     loss = wrapper(torch.randn(3, 2)).sum()
     assert synced
     torch_private.retire_ddp(wrapper)

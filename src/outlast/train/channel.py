@@ -1,23 +1,11 @@
-"""A reporting worker's talk with the coordinator, and its share in stopping the job."""
+"""A reporting worker's client: report barriers, catalog queries, and the step to stop at."""
 
 import contextlib
 import itertools
-import threading
-from collections.abc import Callable
 from typing import Literal
 
-import msgspec
-
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.messages import (
-    DecideStep,
-    Heartbeat,
-    ProposeStep,
-    SaveEvery,
-    Signalled,
-    StepHeld,
-    ToOwnWorker,
-)
+from outlast.protocol.messages import Heartbeat, ProposeStep, Purpose, SaveEvery, ToOwnWorker
 from outlast.protocol.report_messages import (
     BarrierPassed,
     BarrierReached,
@@ -29,27 +17,22 @@ from outlast.protocol.report_messages import (
 )
 from outlast.protocol.values import Cadence
 from outlast.worker import heartbeat, signals
+from outlast.worker.client import AgentClient
 from outlast.worker.link import AgentLink
 
 
-class Channel:
+class Channel(AgentClient):
     def __init__(self, link: AgentLink) -> None:
-        self._link = link
-        self.send = link.send
-        self._changed = threading.Condition()
+        self.checkpoint_every: Cadence | None = None  # Known once any query has been answered.
         self._calls = itertools.count()
         self._passed: BarrierPassed | None = None
-        self._answers: dict[int, list[CatalogReply]] = {}
-        self._waiting = False
-        self._boundaries = 0  # Calls of should_stop.
-        self._holding = False
+        self._catalog_replies: dict[int, list[CatalogReply]] = {}
         self._stop_at: int | None = None
         self._told_to_stop = False
-        self.checkpoint_every: Cadence | None = None  # Known once any question is answered.
-        link.listen(self._on_message)
-        self._for_good = contextlib.ExitStack()
-        self._for_good.enter_context(signals.noted())
-        heartbeat.vitals.enrich = self._enrich
+        super().__init__(link)
+        self._until_exit = contextlib.ExitStack()
+        self._until_exit.enter_context(signals.noted())
+        self._until_exit.enter_context(heartbeat.reporting(self))
         heartbeat.start(link)
         self.send(Registered())
 
@@ -67,60 +50,48 @@ class Channel:
         what: Literal["latest", "now", "committed", "validated"],
         timeout_s: float | None = None,
     ) -> list[CatalogEntry] | None:
-        """Returns None at the timeout."""
+        """Queries the catalog of checkpoints. Returns None at the timeout."""
         call = next(self._calls)
         with self._changed:
-            answers = self._answers[call] = []
+            replies = self._catalog_replies[call] = []
             self.send(QueryCatalog(call, what))
-            whole = self._wait(lambda: bool(answers) and not answers[-1].more, timeout_s)
-            del self._answers[call]
-        if not whole:
+            complete = self._wait(lambda: bool(replies) and not replies[-1].more, timeout_s)
+            del self._catalog_replies[call]
+        if not complete:
             self.send(QueryCatalog(call, "nothing"))
-        return [entry for answer in answers for entry in answer.entries] if whole else None
+        return [entry for reply in replies for entry in reply.entries] if complete else None
 
     def should_stop(self) -> bool:
+        """Each call is a step boundary, and all ranks get True from the same one on."""
         heartbeat.heartbeat()
         with self._changed:
-            if self._holding:
-                self._wait(lambda: not self._holding)
-            self._boundaries += 1
-            return self._stop_at is not None and self._boundaries >= self._stop_at
+            self.pass_boundary()
+            return self._stop_at is not None and self.step >= self._stop_at
 
     def is_stopping(self) -> bool:
-        """As far as this rank has heard. Unlike with ``should_stop``, ranks may differ."""
+        """Whether this rank has heard of a stop. Unlike with ``should_stop``, ranks may differ."""
         return self._told_to_stop
 
-    def _wait(self, done: Callable[[], bool], timeout_s: float | None = None) -> bool:
-        self._waiting = True
-        try:
-            return self._changed.wait_for(done, timeout_s)
-        finally:
-            self._waiting = False
-
-    def _enrich(self, pulse: Heartbeat) -> Heartbeat:
-        while signals.received:
-            self.send(Signalled(signals.received.popleft()))
-        if self._answers:  # Waiting for a validation, or for a checkpoint's check, is no hang.
+    def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
+        if self._catalog_replies:  # Waiting for a validation or a verification is not a hang.
             heartbeat.heartbeat()
-        return msgspec.structs.replace(pulse, waiting=pulse.waiting or self._waiting)
+        return super().extend_heartbeat(beat)
 
-    def _on_message(self, message: ToOwnWorker) -> None:
-        with self._changed:
-            self._told_to_stop |= isinstance(message, ProposeStep | Stopping)
-            match message:
-                case BarrierPassed():
-                    self._passed = message
-                case CatalogReply():
-                    self._answers.get(message.call, []).append(message)
-                case ProposeStep():
-                    self._holding = True
-                    self.send(StepHeld(message.proposal, self._boundaries))
-                case DecideStep():
-                    self._holding, self._stop_at = False, message.step
-                case SaveEvery():
-                    self.checkpoint_every = message.cadence
-                case Stopping():
-                    signals.pass_to_script(message.signal)
-                case Halt():
-                    signals.die_unless_handled(message.signal)
-            self._changed.notify_all()
+    def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
+        self._stop_at = step  # Stopping is the only thing that reporting workers agree on.
+
+    def _handle(self, message: ToOwnWorker) -> None:
+        self._told_to_stop |= isinstance(message, ProposeStep | Stopping)
+        match message:
+            case BarrierPassed():
+                self._passed = message
+            case CatalogReply():
+                self._catalog_replies.get(message.call, []).append(message)
+            case SaveEvery():
+                self.checkpoint_every = message.cadence
+            case Stopping():
+                signals.pass_to_script(message.signal)
+            case Halt():
+                signals.die_unless_handled(message.signal)
+            case _:
+                super()._handle(message)

@@ -1,1 +1,5 @@
-"""What runs inside a training process. ``link`` and ``probe`` serve plain scripts too."""
+"""What runs inside a training process.
+
+``link``, ``heartbeat``, ``signals`` and ``client`` serve every kind of job and need no torch. An
+``@elastic`` function goes through ``elastic``, ``session`` and ``steps``, in that order.
+"""

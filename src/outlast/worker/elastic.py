@@ -9,7 +9,7 @@ from outlast.errors import UsageError
 from outlast.protocol.messages import ElasticDeclared
 from outlast.worker import heartbeat, link
 from outlast.worker.local_agent import LocalAgent
-from outlast.worker.session import ElasticSession, Options
+from outlast.worker.session import ElasticOptions, ElasticSession
 from outlast.worker.state.container import State
 
 R = TypeVar("R")
@@ -54,7 +54,7 @@ def elastic(
         raise UsageError(f"retry_on must hold exception classes, and is {retry_on!r}")
     if not isinstance(max_failures, int) or max_failures < 0:
         raise UsageError(f"max_failures must be a whole number from 0 up, and is {max_failures!r}")
-    options = Options(kinds, max_failures, rollback, backend)
+    options = ElasticOptions(kinds, max_failures, rollback, backend)
 
     def decorate(function: Callable[..., R]) -> Callable[..., R]:
         if agent := link.attach():

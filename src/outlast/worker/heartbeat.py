@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Protocol
 
 from outlast.core.failures import root_cause
 from outlast.errors import Unreadable, UsageError
@@ -16,18 +17,29 @@ from outlast.protocol.messages import Heartbeat
 from outlast.protocol.values import ExceptionInfo, ExitCode
 from outlast.worker.link import AgentLink
 
-PULSE_EVERY_S = 0.25
+HEARTBEAT_INTERVAL_S = 0.25
 _TEXT_LIMIT = 32_000
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>"
+_OUR_FRAMES = os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>"
 
 
-class HeartbeatSource:
+class Reporter(Protocol):
+    """The part of the worker that knows more about its progress than this module does."""
+
+    def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
+        """Runs on the heartbeat thread, and must not block."""
+
+    def check_interruption(self) -> None:
+        """Runs in each call of ``heartbeat``, and may raise."""
+
+
+class Progress:
+    """Counters that every heartbeat carries."""
+
     def __init__(self) -> None:
-        self.beats = 0
-        self._saving: tuple[float, float | None] = 0.0, None  # The total, and since when now.
-        # An @elastic function sets these two.
-        self.enrich: Callable[[Heartbeat], Heartbeat] | None = None
-        self.on_heartbeat: Callable[[], None] | None = None
+        self.beats = 0  # Any long operation raises it, to show that the worker does not hang.
+        # The time spent waiting for saves, and the start of the current wait. They are one
+        # attribute so that the heartbeat thread never sees one updated without the other.
+        self._saving: tuple[float, float | None] = 0.0, None
 
     @property
     def saving_s(self) -> float:
@@ -36,7 +48,7 @@ class HeartbeatSource:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        """Training waits for a checkpoint meanwhile."""
+        """Counts the block as time that training spends waiting for a save."""
         self._saving = self.saving_s, time.monotonic()
         try:
             yield
@@ -44,7 +56,8 @@ class HeartbeatSource:
             self._saving = self.saving_s, None
 
 
-vitals = HeartbeatSource()
+vitals = Progress()
+_reporter: Reporter | None = None
 _started_in: int | None = None
 
 
@@ -55,11 +68,22 @@ def heartbeat() -> None:
     if the other workers are waiting to regroup.
     """
     vitals.beats += 1
-    if vitals.on_heartbeat is not None:
-        vitals.on_heartbeat()
+    if (reporter := _reporter) is not None:
+        reporter.check_interruption()
+
+
+@contextlib.contextmanager
+def reporting(reporter: Reporter) -> Iterator[None]:
+    global _reporter
+    previous, _reporter = _reporter, reporter
+    try:
+        yield
+    finally:
+        _reporter = previous
 
 
 def start(link: AgentLink) -> None:
+    """Starts the heartbeat thread, once."""
     global _started_in
     if _started_in is not None:
         return
@@ -67,20 +91,22 @@ def start(link: AgentLink) -> None:
     busy = threading.Lock()
     main_thread = threading.main_thread().ident
 
-    def pulse_for_ever() -> None:
+    def send_for_ever() -> None:
         while True:
             with busy:
-                pulse = _take_pulse(main_thread)
-                link.send(vitals.enrich(pulse) if vitals.enrich else pulse)
-            time.sleep(PULSE_EVERY_S)
+                beat = _measure(main_thread)
+                reporter = _reporter
+                link.send(reporter.extend_heartbeat(beat) if reporter else beat)
+            time.sleep(HEARTBEAT_INTERVAL_S)
 
-    def silence() -> None:
-        # A thread that is inside torch when the interpreter ends aborts the process.
+    def stop_sending() -> None:
+        # If a thread is inside torch when the interpreter shuts down, the process aborts. Taking
+        # the lock for good keeps the heartbeat thread out.
         if os.getpid() == _started_in:
             busy.acquire(timeout=2)
 
-    atexit.register(silence)
-    _thread.start_new_thread(pulse_for_ever, ())  # Not one that threading.enumerate() shows.
+    atexit.register(stop_sending)
+    _thread.start_new_thread(send_for_ever, ())  # Hidden from threading.enumerate().
 
 
 def hasten_rendezvous() -> None:
@@ -91,13 +117,14 @@ def hasten_rendezvous() -> None:
 
 
 def describe(error: BaseException) -> ExceptionInfo:
+    """Summarizes an exception for the coordinator, without Outlast's own outer frames."""
     if isinstance(error, SystemExit):
         return ExceptionInfo(f"SystemExit: {error.code}"[:_TEXT_LIMIT])
-    whole = traceback.TracebackException.from_exception(error)
-    summary = "".join(whole.format_exception_only()).strip()
-    while whole.stack and whole.stack[0].filename.startswith(_OURS) and len(whole.stack) > 1:
-        del whole.stack[0]
-    text = "".join(whole.format())
+    trace = traceback.TracebackException.from_exception(error)
+    summary = "".join(trace.format_exception_only()).strip()
+    while trace.stack and trace.stack[0].filename.startswith(_OUR_FRAMES) and len(trace.stack) > 1:
+        del trace.stack[0]
+    text = "".join(trace.format())
     if len(text) > _TEXT_LIMIT:
         text = f"{text[: _TEXT_LIMIT // 2]}\n[...]\n{text[-_TEXT_LIMIT // 2 :]}"
     if isinstance(error, SyntaxError):
@@ -105,13 +132,17 @@ def describe(error: BaseException) -> ExceptionInfo:
     refusal = ExitCode.FAILED if isinstance(error, Unreadable) else None
     refusal = ExitCode.USAGE if isinstance(error, UsageError) else refusal
     if refusal:
-        where = "".join(f" at {at.filename}, line {at.lineno}," for at in whole.stack[-1:])
+        where = "".join(f" at {at.filename}, line {at.lineno}," for at in trace.stack[-1:])
         summary = str(error).strip() or f"{type(error).__name__} was raised{where} with no message"
     return ExceptionInfo(_sendable(summary[:2000]), _sendable(text), lost_peer(error), refusal)
 
 
 def lost_peer(error: BaseException | None) -> bool:
-    """Follows explicit causes only: an error in a ``finally`` block may be the script's own."""
+    """Whether a peer's failure caused the error.
+
+    It follows explicit causes only, since an error raised in a ``finally`` block may be the
+    script's own bug.
+    """
     for _ in range(16):
         if error is None:
             break
@@ -125,7 +156,7 @@ def _sendable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _take_pulse(main_thread: int | None) -> Heartbeat:
+def _measure(main_thread: int | None) -> Heartbeat:
     if not _distributed_is_loaded():
         return Heartbeat(beats=vitals.beats, saving_s=vitals.saving_s)
     from outlast.worker.comm import torch_private

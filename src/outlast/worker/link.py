@@ -90,10 +90,10 @@ class AgentLink:
     def publish_step(self, step: int) -> None:
         STEP.pack_into(self._page, 0, step + 1)
 
-    def publish_digests(self, stamp: StateVersion, digests: Digests) -> None:
-        data = msgspec.msgpack.encode((stamp, digests))
+    def publish_digests(self, version: StateVersion, digests: Digests) -> None:
+        data = msgspec.msgpack.encode((version, digests))
         _SLOT.pack_into(
-            self._page, STEP.size + stamp.step % 2 * _SLOT.size, len(data) % 2**16, data
+            self._page, STEP.size + version.step % 2 * _SLOT.size, len(data) % 2**16, data
         )
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:

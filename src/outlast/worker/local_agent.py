@@ -40,10 +40,10 @@ class LocalAgent:
         match message:
             case Quiesced(cause="returned"):
                 self._tell(Release(ExitCode.FINISHED))
-            case Quiesced(stamp=stamp):
+            case Quiesced(stamp=version):
                 self._generation += 1
                 self._store = RendezvousStore()
-                source, step = FromPeers([0]), stamp.step if stamp else 0
+                source, step = FromPeers([0]), version.step if version else 0
                 self._tell(
                     InitGroup(0, self._generation, 0, 1, source, step, self._run_id, interface="lo")
                 )
@@ -63,7 +63,7 @@ class LocalAgent:
     def leave(self, error: ExceptionInfo) -> None:
         pass
 
-    def publish_digests(self, stamp: StateVersion, digests: Digests) -> None:
+    def publish_digests(self, version: StateVersion, digests: Digests) -> None:
         pass
 
     def publish_step(self, step: int) -> None:

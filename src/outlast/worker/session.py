@@ -1,4 +1,4 @@
-"""One call of an ``@elastic`` function: park, enter a group, train, and again, until released."""
+"""One call of an ``@elastic`` function: quiesce, join a group, train, and repeat until released."""
 
 import contextlib
 import gc
@@ -6,7 +6,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import msgspec
 import torch
@@ -22,32 +22,32 @@ from outlast.protocol.messages import (
     QueryState,
     Quiesced,
     Release,
-    Signalled,
     StageSnapshot,
     StateOffered,
 )
 from outlast.protocol.values import ExceptionInfo, ExitCode
 from outlast.worker import heartbeat, signals, steps
-from outlast.worker.checks import declarations
-from outlast.worker.checks.unheld import Unheld
-from outlast.worker.comm import gpu, torch_private, waits
-from outlast.worker.comm.ddp import Wrappers
+from outlast.worker.checks.missing_fields import MissingFieldCheck
+from outlast.worker.client import AgentConnection
+from outlast.worker.comm.ddp import DDPTracker
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
-from outlast.worker.control import AgentConnection, Control
+from outlast.worker.control import ElasticClient
+from outlast.worker.fields import kinds
 from outlast.worker.local_agent import LocalAgent
+from outlast.worker.pytorch import gpu, patches
 from outlast.worker.snapshot.restore import Restorer
 from outlast.worker.snapshot.staging import Stager
-from outlast.worker.state import fields, per_rank
-from outlast.worker.state.container import State, StateFields, default_device, holdings_of
-from outlast.worker.state.flattening import survey
-from outlast.worker.state.rollback import RollbackState
+from outlast.worker.state import per_rank, structure
+from outlast.worker.state.committed import CommittedState, Phase
+from outlast.worker.state.container import State, bind, fields_of
+from outlast.worker.state.state_fields import StateFields, default_device
 
 R = TypeVar("R")
 Cause = Literal["start", "planned", "interrupted", "raised", "returned"]
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ElasticOptions:
     retry_on: tuple[type[Exception], ...]
     max_failures: int
     rollback: bool
@@ -56,28 +56,30 @@ class Options:
 
 class ElasticSession:
     def __init__(
-        self, agent: AgentConnection, options: Options, given: State | Callable[[], State]
+        self, agent: AgentConnection, options: ElasticOptions, given: State | Callable[[], State]
     ) -> None:
-        if steps.current is not None:
+        if steps.running() is not None:
             raise UsageError("an @elastic function cannot be called from another")
         end_kept_groups()
         self._options = options
-        self._solo = isinstance(agent, LocalAgent)
+        self._local = isinstance(agent, LocalAgent)
         self._build = None if isinstance(given, State) else given
         self._state = given if isinstance(given, State) else None
         self._own_group = dist.is_initialized()
         self._groups = ProcessGroups()
-        self._control = Control(agent, self._groups.interrupt, self._serve, self._on_differ)
-        self._stager = Stager(self._control)
-        self._rollback_state = RollbackState(self._stager.wait, self._before_update)
-        self._wrappers = Wrappers(self._rollback_state)
+        self._committed = CommittedState()
+        self._ddp = DDPTracker(self._committed)
+        self._missing_fields = MissingFieldCheck()
         self._steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
         self._seed = torch.initial_seed()
-        self._pristine = True
-        self._unheld = Unheld()
+        self._pristine = True  # The state is still as the script built it.
         self._declared = False
         self._failures = 0
         self._failed_step = 0
+        self._client = ElasticClient(
+            agent, self._groups.interrupt, self._serve, self._on_fields_differ
+        )
+        self._stager = Stager(self._client)
 
     def run(self, function: Callable[[State], R]) -> R:
         try:
@@ -85,134 +87,133 @@ class ElasticSession:
                 return self._loop(function)
         except BaseException as error:
             if not isinstance(error, Stop | JoinTimeout) and not _is_clean_exit(error):
-                self._send_last_pulse()
-                self._control.agent.leave(heartbeat.describe(error))
-            self._groups.in_step = _is_clean_exit(error)
+                self._send_last_heartbeat()
+                self._client.agent.leave(heartbeat.describe(error))
+            self._groups.clean_exit = _is_clean_exit(error)
             raise
         finally:
             self._stager.close()
-            self._rollback_state.release()
-            self._wrappers.unhook()
+            self._committed.release()
+            self._ddp.unhook()
             self._groups.keep_until_exit()
 
     def _loop(self, function: Callable[[State], R]) -> R:
-        parked = self._parked("start")
+        quiesced = self._quiesce("start")
         result: R | None = None
         clean_exit: BaseException | None = None
         while True:
-            if self._control.broken and self._groups.nccl:
-                self._leave_group()  # Its abort can hang, and only the unparked have a deadline.
-            self._control.send(parked)
-            if self._control.broken:
-                self._leave_group()  # Now, while the others park and the replacement starts.
-            order = self._control.next_order()
-            if isinstance(order, Release):
-                if order.join_timeout is not None:
-                    raise JoinTimeout(order.join_timeout)
-                if order.code != ExitCode.FINISHED or parked.cause != "returned":
-                    raise Stop(order.code)
+            if self._client.broken and self._groups.nccl:
+                # Aborting NCCL can hang, and the coordinator has a deadline only for workers that
+                # have not quiesced yet. So abort first.
+                self._leave_group()
+            self._client.send(quiesced)
+            if self._client.broken:
+                self._leave_group()  # Meanwhile the others quiesce, and the replacement starts.
+            command = self._client.next_command()
+            if isinstance(command, Release):
+                if command.join_timeout is not None:
+                    raise JoinTimeout(command.join_timeout)
+                if command.code != ExitCode.FINISHED or quiesced.cause != "returned":
+                    raise Stop(command.code)
                 if clean_exit is not None:
                     raise clean_exit
                 return cast(R, result)
             result = clean_exit = None
             try:
-                with self._training(order) as state:
-                    try:
-                        result = function(state)
-                    except SystemExit as error:
-                        if not _is_clean_exit(error):
-                            raise
-                        clean_exit = error
-                    assert self._steps is not None
-                    self._steps.finish()
-                parked = self._parked("returned")
+                result, clean_exit = self._train(function, command)
+                quiesced = self._quiesce("returned")
             except Regroup:
-                planned = (
-                    self._steps is not None and self._steps.form is order and self._steps.leaving
+                entered = self._steps_of(command)
+                quiesced = self._quiesce(
+                    "planned" if entered and entered.leaving else "interrupted"
                 )
-                parked = self._parked("planned" if planned else "interrupted")
             except Exception as error:
-                parked = self._judge(error, order)
+                quiesced = self._on_error(error, command)
 
-    @contextlib.contextmanager
-    def _training(self, form: InitGroup) -> Iterator[State]:
-        state, entered = self._enter(form)
-        work: Any = dist.Work
-        wait = work.wait
-        work.wait = entered.pace.waiting(wait)
-        steps.current, heartbeat.vitals.on_heartbeat = entered, entered.check_interruption
-        try:
-            entered.begin(snapshot=form.snapshot_first)
-            with torch_private.loaders_started_in(entered.starting_loader):
-                yield state
-        finally:
-            entered.active, work.wait = False, wait
-            steps.current = heartbeat.vitals.on_heartbeat = None
-            entered.start_deferred_capture()
-            self._stager.finish()
+    def _train(
+        self, function: Callable[[State], R], spec: InitGroup
+    ) -> tuple[R | None, BaseException | None]:
+        """Returns the function's result, or the ``SystemExit(0)`` that it ended with."""
+        state, entered = self._enter(spec)
+        with entered.run():
+            outcome: tuple[R | None, BaseException | None]
+            try:
+                outcome = function(state), None
+            except SystemExit as error:
+                if not _is_clean_exit(error):
+                    raise
+                outcome = None, error
+            entered.finish()
+        return outcome
 
-    def _enter(self, form: InitGroup) -> tuple[State, steps.Steps]:
-        control, rollback_state = self._control, self._rollback_state
+    def _enter(self, spec: InitGroup) -> tuple[State, steps.Steps]:
+        """Joins the generation's group, and brings the state to the step that it starts from."""
+        client, committed = self._client, self._committed
         self._stager.finish()
-        self._leave_group()
-        if not self._solo:
-            _renew_rank_variables(form)
-        # A survivor must choose as a newcomer does, which has built nothing yet.
-        given = None if self._build else self._state
-        device = default_device() if given is None else holdings_of(given).device()
-        if self._own_group and (dist.get_rank(), dist.get_world_size()) != (
-            form.rank,
-            form.world_size,
-        ):
-            raise UsageError(
-                "the process group that the script made does not span this job's workers"
-            )
-        if not self._own_group:
-            self._groups.form(control, form, self._options.backend, device)
-        whole, image = rollback_state.whole, rollback_state.image
-        reported = (
-            (image.metrics, image.recorded) if image and image.step == form.step else ({}, {})
-        )
-        del image
-        if not whole:
-            rollback_state.spoil()
+        device = self._join_group(spec)
+        resumable = committed.is_resumable()
+        # The step may be staged again, with the metrics that it was committed with.
+        reported = committed.flat.reported(spec.step) if committed.flat else ({}, {})
+        if not resumable:
+            committed.mark_dirty()
         state = self._rebuild(self._build) if self._build is not None else self._state
         assert state is not None
-        state_fields = holdings_of(state)
+        state_fields = fields_of(state)
         if self._build is not None or not self._declared:
-            self._declare(state_fields, form)
+            structure.declare(state_fields, spec.rank)
+            committed.track(state_fields)
+            self._declared = True
         _drop_gradients(state_fields)
-        rollback_state.roll_back(state_fields, whole=whole)
-        with _collector_paused():
-            restorer = Restorer(state_fields, form, control, self._before_restore)
-            seed = restorer.restore(self._seed, pristine=self._pristine or self._build is not None)
+        committed.roll_back(only_per_rank=not resumable)
+        restorer = Restorer(state_fields, client, spec.step, self._before_restore)
+        seed = restorer.restore(spec.source, spec.buffers, self._seed, pristine=self._is_as_built())
         entered = steps.Steps(
             state_fields,
-            form,
+            spec,
             state_fields.device() if self._build else device,
-            control,
-            rollback_state,
+            client,
+            committed,
             self._stager,
-            self._unheld,
+            self._missing_fields,
             seed=seed,
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
         )
-        entered.settle()
-        image = rollback_state.commit(state_fields, form.step, form.rank)
-        image.metrics, image.recorded, rollback_state.unfinished = *reported, False
-        if reason := per_rank.refusal(state_fields, image, resizable=form.resizable):
+        entered.sync_collectives()
+        flat = committed.replace(spec.step, spec.rank, reported)
+        if reason := per_rank.refusal(state_fields, flat, resizable=spec.resizable):
             raise StateError(reason)
-        state_fields.step, state_fields.steps = form.step, entered
+        bind(state, entered)
         self._steps, self._seed, self._pristine = entered, seed, False
-        control.agent.publish_step(form.step)
+        client.agent.publish_step(spec.step)
         restorer.await_all()
         return state, entered
 
+    def _join_group(self, spec: InitGroup) -> torch.device:
+        self._leave_group()
+        if not self._local:
+            _update_rank_variables(spec)
+        # Survivors must pick the same backend as a replacement, which has not built its state yet.
+        given = None if self._build else self._state
+        device = default_device() if given is None else fields_of(given).device()
+        if not self._own_group:
+            self._groups.form(self._client, spec, self._options.backend, device)
+        elif (dist.get_rank(), dist.get_world_size()) != (spec.rank, spec.world_size):
+            raise UsageError(
+                "the process group that the script made does not span this job's workers"
+            )
+        return device
+
+    def _leave_group(self) -> None:
+        if not self._own_group:
+            self._groups.interrupt()
+            self._ddp.retire()
+            self._groups.end()
+
     def _rebuild(self, build: Callable[[], State]) -> State:
-        had_state = self._rollback_state.image is not None
-        if self._is_divided() and not self._solo:  # It all comes back through a snapshot.
-            self._rollback_state.release()
+        had_state = self._committed.flat is not None
+        if self._is_divided() and not self._local:  # All of it comes back from a snapshot.
+            self._committed.release()
         self._state = None
         if had_state:
             gc.collect()  # Free the old model before the new one is allocated.
@@ -224,53 +225,44 @@ class ElasticSession:
         self._state = state
         return state
 
-    def _declare(self, state_fields: StateFields, form: InitGroup) -> None:
-        declarations.declare(state_fields)
-        declarations.note_image(state_fields, survey(state_fields, 0, form.rank))
-        self._rollback_state.watch(state_fields)
-        self._declared = True
+    def _before_restore(self) -> None:
+        self._committed.mark_dirty()
+        self._pristine = False
+
+    def _is_as_built(self) -> bool:
+        return self._pristine or self._build is not None
 
     def _is_divided(self) -> bool:
         if self._state is None:
             return False
-        state_fields, image = holdings_of(self._state), self._rollback_state.image
-        return (
-            bool(state_fields.differing)
-            if image is None
-            else per_rank.is_divided(state_fields, image)
-        )
+        state_fields, flat = fields_of(self._state), self._committed.flat
+        if flat is None:
+            return bool(state_fields.differing)
+        return per_rank.is_divided(state_fields, flat)
 
-    def _leave_group(self) -> None:
-        if not self._own_group:
-            self._groups.interrupt()
-            self._wrappers.retire()
-            self._groups.end()
+    def _steps_of(self, spec: InitGroup | None) -> steps.Steps | None:
+        """None if this rank did not get as far as training in that generation."""
+        return self._steps if self._steps is not None and self._steps.spec is spec else None
 
-    def _recommit(self, entered: steps.Steps, step: int) -> None:
-        self._rollback_state.commit(entered.state_fields, step, entered.form.rank)
-        entered.state_fields.step, self._rollback_state.unfinished = step, False
-
-    def _judge(self, error: Exception, form: InitGroup) -> Quiesced:
-        """Parks for another try, or raises."""
-        entered = self._steps if self._steps is not None and self._steps.form is form else None
-        stepped = entered is not None and entered.state_fields.step > form.step
-        if stepped and not self._solo and heartbeat.lost_peer(error):
-            return self._parked("interrupted")  # The usual way. A traceback takes milliseconds.
+    def _on_error(self, error: Exception, spec: InitGroup) -> Quiesced:
+        """Quiesces for another attempt, or raises."""
+        entered, committed = self._steps_of(spec), self._committed
+        stepped = entered is not None and entered.state_fields.step > spec.step
+        if stepped and not self._local and heartbeat.lost_peer(error):
+            # The usual case. It skips formatting the traceback, which takes milliseconds.
+            return self._quiesce("interrupted")
         options, raised = self._options, heartbeat.describe(error)
-        if (
-            type(error) is CheckpointError
-            and entered is None
-            and isinstance(form.source, FromStorage)
-        ):
-            self._control.send(FoundDamage(form.source.checkpoint, str(error)))
-            return self._parked("interrupted")
+        restoring = entered is None and type(error) is CheckpointError
+        if restoring and isinstance(spec.source, FromStorage):
+            self._client.send(FoundDamage(spec.source.checkpoint, str(error)))
+            return self._quiesce("interrupted")
         # An aborted NCCL collective raises nothing itself, and its result may cause any error.
-        if (raised.lost_peer or (self._groups.nccl and self._control.broken)) and not self._solo:
-            return self._parked("interrupted", raised)
+        if (raised.lost_peer or (self._groups.nccl and self._client.broken)) and not self._local:
+            return self._quiesce("interrupted", raised)
         if raised.refusal or not isinstance(error, options.retry_on):
             raise error
-        step = entered.state_fields.step if entered else form.step
-        # Steps that are made again after a fall-back do not break a run of failures.
+        step = entered.state_fields.step if entered else spec.step
+        # Only new progress resets the count, and not steps that are redone after a fall-back.
         if step > self._failed_step:
             self._failures = 0
         self._failures += 1
@@ -279,139 +271,110 @@ class ElasticSession:
         if self._failures > options.max_failures:
             limit = f"Exceeded max number of recoverable failures: {options.max_failures}"
             raise RuntimeError(limit) from error
-        if entered is not None and kept:
-            self._recommit(entered, step + self._rollback_state.in_step)
-        if self._solo and not (self._rollback_state.whole or self._pristine):
-            raise error  # It struck between the optimizer's step and the next batch.
+        if kept:
+            committed.replace(step + (committed.phase is Phase.IN_STEP), spec.rank, ({}, {}))
+        if self._local and not (committed.is_resumable() or self._pristine):
+            raise error  # The commit is dirty, and there is no peer or snapshot to restore from.
         traceback.print_exception(error)
-        return self._parked("raised", raised, kept=kept)
+        return self._quiesce("raised", raised, kept=kept)
 
-    def _parked(
+    def _quiesce(
         self, cause: Cause, error: ExceptionInfo | None = None, *, kept: bool = False
     ) -> Quiesced:
-        self._send_last_pulse()
-        holds = self._holds(cause, whole=self._rollback_state.whole)
-        return msgspec.structs.replace(holds, kept=kept, error=error)
+        self._send_last_heartbeat()
+        held = self._describe_state(cause, usable=self._committed.is_resumable())
+        return msgspec.structs.replace(held, kept=kept, error=error)
 
-    def _holds(self, cause: Cause, *, whole: bool) -> Quiesced:
-        entered, image = self._steps, self._rollback_state.image
+    def _describe_state(self, cause: Cause, *, usable: bool) -> Quiesced:
+        entered, flat = self._steps, self._committed.flat
         return Quiesced(
             cause,
-            stamp=entered.stamp if entered and whole else None,
-            pristine=self._pristine or self._build is not None,
-            ranks=entered.form.world_size if entered else 0,
+            stamp=entered.saver.version if entered and usable else None,
+            pristine=self._is_as_built(),
+            ranks=entered.spec.world_size if entered else 0,
             divided=self._is_divided(),
             own_group=self._own_group,
-            private=bool(image and image.own),
-            revised=entered is not None and entered.revised,
-            reweighted=entered is not None and entered.revised and entered.reweighted,
+            private=bool(flat and flat.own),
+            revised=entered is not None and entered.saver.revised,
+            reweighted=entered is not None and entered.saver.revised and entered.saver.reweighted,
         )
 
-    def _send_last_pulse(self) -> None:
-        if self._steps is not None and not self._solo:
-            last = Heartbeat(
-                beats=heartbeat.vitals.beats, waiting=True, saving_s=heartbeat.vitals.saving_s
-            )
-            self._control.send(self._steps.enrich(last, last=True))
+    def _send_last_heartbeat(self) -> None:
+        if self._steps is not None and not self._local:
+            progress = heartbeat.vitals
+            last = Heartbeat(beats=progress.beats, waiting=True, saving_s=progress.saving_s)
+            self._client.send(self._steps.extend_heartbeat(last, last=True))
 
-    def _before_restore(self) -> None:
-        self._rollback_state.spoil()
-        self._pristine = False
-
-    def _before_update(self) -> None:
-        if steps.current is not None:
-            steps.current.start_deferred_capture()
-            steps.current.settle()
-
-    def _serve(self, order: StageSnapshot | QueryState) -> None:
-        if isinstance(order, QueryState):
-            gpu.spare_graph_captures()
-            with self._rollback_state.lock:
-                self._control.send(
-                    StateOffered(self._holds("planned", whole=self._rollback_state.intact))
-                )
-                if (
-                    self._rollback_state.unfinished
-                    and self._rollback_state.intact
-                    and self._steps is not None
-                ):
-                    self._steps.warn(
-                        f"saving step {self._steps.stamp.step} while the code after its commit"
-                        " still runs. If the job is killed first, no resume runs the rest of it"
-                    )
-        elif self._steps is not None:
-            self._steps.on_capture_order(order)
-
-    def _on_differ(self, order: FieldsDiffer) -> None:
-        entered, stamp = self._steps, order.stamp
-        if entered is None or entered.form is not self._control.form:
-            return
-        if (entered.form.term, entered.form.generation) == (stamp.term, stamp.generation):
-            entered.on_differ(order.fields)
-
-    def _enrich(self, pulse: Heartbeat) -> Heartbeat:
-        while signals.received:
-            self._control.send(Signalled(signals.received.popleft()))
-        self._groups.break_if_nccl_failed(self._control)
-        if self._steps is not None:
-            gpu.spare_graph_captures()
-            pulse = self._steps.enrich(pulse)
-        return msgspec.structs.replace(pulse, waiting=pulse.waiting or self._control.waiting)
+    def check_interruption(self) -> None:
+        if (entered := steps.running()) is not None:
+            entered.check_interruption()
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._wrappers.tracked())
-            stack.enter_context(self._unheld.watching(self._rollback_state.on_any_step))
-            stack.enter_context(torch_private.aliases_announced(self._rollback_state.expose))
+            stack.enter_context(self._ddp.tracking())
+            stack.enter_context(self._missing_fields.watching(self._committed.on_any_step))
+            stack.enter_context(patches.aliases_announced(self._committed.on_alias))
+            stack.enter_context(heartbeat.reporting(self))
             if not self._own_group:
-                work: Any = dist.Work
-                stack.callback(setattr, work, "wait", work.wait)
-                work.wait = waits.interruptible(self._control, work.wait, lambda: self._groups.nccl)
-                stack.enter_context(
-                    torch_private.gloo_made_by(
-                        lambda make: self._groups.make_gloo(self._control, make)
-                    )
-                )
-            if not self._solo:
+                stack.enter_context(self._groups.made_interruptible(self._client))
+            if not self._local:
                 stack.enter_context(signals.noted())
-                heartbeat.vitals.enrich = self._enrich
-                stack.callback(setattr, heartbeat.vitals, "enrich", None)
             elif "GLOO_SOCKET_IFNAME" not in os.environ:
-                # A job that this process starts later would be held to loopback.
+                # If it stayed set, a job that this process starts later could use only loopback.
                 stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
             yield
 
+    # These three run on other threads.
+
+    def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
+        beat = self._client.extend_heartbeat(beat)
+        self._groups.break_if_nccl_failed(self._client)
+        if self._steps is not None:
+            gpu.allow_graph_capture()
+            beat = self._steps.extend_heartbeat(beat)
+        return beat
+
+    def _serve(self, command: StageSnapshot | QueryState) -> None:
+        gpu.allow_graph_capture()
+        if isinstance(command, StageSnapshot):
+            if self._steps is not None:
+                self._steps.saver.on_command(command)
+            return
+        with self._committed.lock:
+            clean = self._committed.is_clean()
+            self._client.send(StateOffered(self._describe_state("planned", usable=clean)))
+            if clean and self._committed.phase is Phase.POST_COMMIT and self._steps is not None:
+                self._steps.warn(
+                    f"saving step {self._steps.saver.version.step} while the code after its commit"
+                    " still runs. If the job is killed first, no resume runs the rest of it"
+                )
+
+    def _on_fields_differ(self, message: FieldsDiffer) -> None:
+        entered, version = self._steps_of(self._client.spec), message.stamp
+        if entered is None:
+            return
+        if (entered.spec.term, entered.spec.generation) == (version.term, version.generation):
+            entered.on_fields_differ(message.fields)
+
 
 def _drop_gradients(state_fields: StateFields) -> None:
-    """Those that a later step adds to are in the commit."""
+    """The gradients that a later step adds to are part of the commit, and come back with it."""
     for value in state_fields.values.values():
-        for parameter in fields.parameters(value, fields.kind_of(value)):
+        for parameter in kinds.parameters(value, kinds.kind_of(value)):
             parameter.grad = None
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A restore makes many objects for each tensor and no cycle, so scanning them is time lost."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def _renew_rank_variables(form: InitGroup) -> None:
-    """All but ``LOCAL_RANK``, which names the worker's GPU."""
+def _update_rank_variables(spec: InitGroup) -> None:
+    """``LOCAL_RANK`` stays as it is, since it names the worker's GPU."""
     variables = {
-        "RANK": form.rank,
-        "ROLE_RANK": form.rank,
-        "WORLD_SIZE": form.world_size,
-        "ROLE_WORLD_SIZE": form.world_size,
-        "GROUP_RANK": form.node_rank,
-        "GROUP_WORLD_SIZE": form.nodes,
-        "LOCAL_WORLD_SIZE": form.local_size,
+        "RANK": spec.rank,
+        "ROLE_RANK": spec.rank,
+        "WORLD_SIZE": spec.world_size,
+        "ROLE_WORLD_SIZE": spec.world_size,
+        "GROUP_RANK": spec.node_rank,
+        "GROUP_WORLD_SIZE": spec.nodes,
+        "LOCAL_WORLD_SIZE": spec.local_size,
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
 

@@ -1,7 +1,9 @@
-"""The steps of one generation: what happens at a commit, and between two of them."""
+"""The steps of one generation: what happens at a commit, and between two commits."""
 
 import contextlib
+import functools
 import math
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -12,103 +14,121 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from outlast.drill.hooks import tracing
-from outlast.drill.hooks.fingerprints import fingerprint
 from outlast.errors import Regroup, StateError, UsageError
-from outlast.protocol.messages import (
-    Heartbeat,
-    InitGroup,
-    SnapshotStaged,
-    StageSnapshot,
-    StateRefused,
-    StateRevised,
-    Stepped,
-    Warn,
-)
-from outlast.protocol.values import StateVersion
-from outlast.worker.checks import declarations, post_commit
+from outlast.protocol.messages import Heartbeat, InitGroup, StateRefused, Stepped, Warn
+from outlast.worker.checks import post_commit
 from outlast.worker.checks.digest_log import DigestLog
-from outlast.worker.checks.unheld import Unheld
-from outlast.worker.comm import gpu, torch_private
-from outlast.worker.control import Control
-from outlast.worker.data import seeding
-from outlast.worker.heartbeat import vitals
-from outlast.worker.snapshot.staging import Need, Stager
-from outlast.worker.state import fields, objects, per_rank
-from outlast.worker.state.container import StateFields
+from outlast.worker.checks.missing_fields import MissingFieldCheck
+from outlast.worker.comm import torch_private
+from outlast.worker.control import ElasticClient
+from outlast.worker.fields import objects
+from outlast.worker.pytorch import patches
+from outlast.worker.snapshot.saver import CommitSaver
+from outlast.worker.snapshot.staging import Stager
+from outlast.worker.state import per_rank, seeding, structure
+from outlast.worker.state.committed import CommittedState, Phase
 from outlast.worker.state.flat_state import FlatState
-from outlast.worker.state.flattening import survey
-from outlast.worker.state.rollback import RollbackState
-from outlast.worker.telemetry.metrics import Reading, Recorded, as_number, freeze
+from outlast.worker.state.flattening import flatten
+from outlast.worker.state.state_fields import StateFields
+from outlast.worker.telemetry.metrics import Recorded, StepMetrics, as_number, freeze
 from outlast.worker.telemetry.step_timer import StepTimer
 
-current: "Steps | None" = None  # While an @elastic function runs.
+_running: "Steps | None" = None
+
+
+def running() -> "Steps | None":
+    """The steps of the ``@elastic`` function that is running, for ``Data`` and ``ddp`` to find."""
+    return _running
 
 
 class Steps:
+    """Its methods are for the training thread, unless they say otherwise."""
+
     def __init__(
         self,
         state_fields: StateFields,
-        form: InitGroup,
+        spec: InitGroup,
         device: torch.device,
-        control: Control,
-        rollback_state: RollbackState,
+        control: ElasticClient,
+        committed: CommittedState,
         stager: Stager,
-        unheld: Unheld,
+        missing_fields: MissingFieldCheck,
         *,
         seed: int,
         wait_for_all: bool,
         has_lost_a_peer: Callable[[], bool],
     ) -> None:
         self.state_fields = state_fields
-        self.form = form
+        self.spec = spec
         self.device = device
-        self.pace = StepTimer(device)
-        self.active = False
-        self.data_loops = 0
-        self.uses_data = False
-        self.revised = False  # The commit has been amended since any copy of it was made.
-        self.reweighted = False  # The last amendment changed weights.
-        self.leaving = False  # All ranks park at this boundary, or the script asked to regroup.
-        self.recorded: Recorded = {}
+        self.timer = StepTimer(device)
+        self.saver = CommitSaver(state_fields, spec, control, committed, stager, seed)
+        self.check_interruption = control.check_interruption
+        self.active = False  # The function is running, and its commits count.
+        self.data_loops = 0  # How many loops over a ``Data`` field are open.
+        self.leaving = False  # All ranks quiesce after this step, or the script asked to regroup.
         self._control = control
-        self._rollback_state = rollback_state
+        self._committed = committed
         self._stager = stager
-        self._unheld = unheld
-        self._loaders = 0  # Those started in this step.
-        self._digests = DigestLog(state_fields, form, control.agent)
-        self._saved_early = False  # This step was saved before the code after its commit ran.
-        self._revision: StageSnapshot | None = None  # It waits for that code.
+        self._missing_fields = missing_fields
         self._seed = seed
         self._wait_for_all = wait_for_all
         self._has_lost_a_peer = has_lost_a_peer
-        self._tracer = tracing.tracer()
+        self._uses_data = False
+        self._recorded: Recorded = {}
+        self._loaders_in_step = 0
+        self._digests = DigestLog(state_fields, spec, control.agent)
+        self._drill_hook = _drill_hook()
         self._nccl = "nccl" in dist.get_backend()
-        self._settled: dict[str, int] | None = None
-        self._deferred: Need | None = None
+        self._synced_collectives: dict[str, int] | None = None
         self._given_rate: float | EllipsisType | None = ...
-        self._rate: float | None = None
-        self._unreported: deque[tuple[int, Reading]] = deque()
+        self._measured_rate: float | None = None
+        self._unreported: deque[tuple[int, StepMetrics]] = deque()
         self._reporting = threading.Lock()
 
     @property
-    def stamp(self) -> StateVersion:
-        image = self._rollback_state.image
-        return StateVersion(self.form.term, self.form.generation, image.step if image else 0)
-
-    @property
     def relative_rate(self) -> float | None:
-        rate = self._rate if isinstance(self._given_rate, EllipsisType) else self._given_rate
-        if rate is None:
+        if (rate := self._rate) is None:
             return None
-        fastest = max(self._control.fastest, rate)
+        fastest = max(self._control.fastest_rate, rate)
         return rate / fastest if fastest else 1.0
 
-    def begin(self, *, snapshot: bool) -> None:
-        self.active = True
-        if snapshot:
-            self._capture("snapshot")
-        self._begin_step()
+    @property
+    def _rate(self) -> float | None:
+        given = self._given_rate
+        return self._measured_rate if isinstance(given, EllipsisType) else given
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        """The training function runs inside this block."""
+        global _running
+        try:
+            with (
+                patches.work_wait_wrapped(self.timer.waiting),
+                patches.loaders_started_in(self._starting_loader),
+                self._committed.before_optimizer_steps(self._before_update),
+            ):
+                _running, self.active = self, True
+                if self.spec.snapshot_first:
+                    self.saver.stage("snapshot")
+                self._begin_step()
+                yield
+        finally:
+            _running, self.active = None, False
+            self.saver.stage_if_due()
+            self._stager.finish()
+
+    @contextlib.contextmanager
+    def data_loop(self) -> Iterator[None]:
+        """Inside a loop over ``Data``, a step ends at ``between_steps`` and not at its commit."""
+        self.data_loops, self._uses_data = self.data_loops + 1, True
+        try:
+            yield
+        finally:
+            self.data_loops -= 1
+
+    def record(self, name: str, value: torch.Tensor | float) -> None:
+        self._recorded.setdefault(name, []).append(value)
 
     def commit(
         self,
@@ -118,272 +138,195 @@ class Steps:
         rate: float | EllipsisType | None,
         regroup: bool,
     ) -> bool:
-        form, control = self.form, self._control
+        spec, control, committed, saver = self.spec, self._control, self._committed, self.saver
         post_commit.forget()
         given = {} if metrics is None else freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
-        self.start_deferred_capture()
-        self.settle(surely=not self._rollback_state.stepped)
-        self.pace.end_step()
+        saver.stage_if_due()
+        self.sync_collectives(always=not committed.optimizer_has_stepped)
+        self.timer.end_step()
         self.state_fields.unapplied.clear()
         for attributes in self.state_fields.attributes() if regroup else ():
-            attributes.wrapped = None  # The script asks for a wrapper of the model as it is now.
-        with (
-            self._rollback_state.lock
-        ):  # A reminder must not see the one step counted and not the other.
-            step = self.state_fields.step + 1
-            image = self._rollback_state.commit(
-                self.state_fields, step, form.rank, saved=checkpoint
+            attributes.wrapped = None  # The next DDP wrapper is for the model as it is now.
+        with committed.lock:  # A save that starts right after the commit must not be forgotten.
+            flat = committed.commit(
+                given, self._recorded, saved=checkpoint, post_commit=bool(self.data_loops)
             )
-            image.metrics, image.recorded, self.recorded = given, self.recorded, {}
-            self.state_fields.step = step
-            self._rollback_state.in_step = self.revised = self._saved_early = False
-            self._rollback_state.unfinished = False
-            if self.data_loops:
-                self._rollback_state.await_rest_of_step(self.state_fields)
-        self._refuse_the_unrestorable(image)
+            saver.on_commit()
+        step, self._recorded = flat.step, {}
+        self._check_restorable(flat)
         control.agent.publish_step(step)
         purposes = control.pass_boundary()
-        reading = Reading(image.recorded, given if form.rank == 0 else {})
-        self._unreported.append((step, reading))
-        if step == form.step + 1:
-            control.send(Stepped(form.generation, step))
-            self._stager.prepare(
-                image, form.world_size, per_rank.own_fields(self.state_fields, image)
-            )
+        self._unreported.append((step, StepMetrics(flat.recorded, given if spec.rank == 0 else {})))
+        if step == spec.step + 1:
+            control.send(Stepped(spec.generation, step))
+            own = per_rank.own_fields(self.state_fields, flat)
+            self._stager.prepare(flat, spec.world_size, own)
         self.leaving |= regroup or "park" in purposes
-        if self._tracer is not None:
-            self._trace(self._tracer, step)
+        if self._drill_hook is not None:
+            self._drill_hook(self.state_fields, spec)
         if self._wait_for_all:
             dist.barrier()
-        if "checkpoint" in purposes or _is_multiple(step, form.checkpoint_steps):
-            self._deferred = "periodic"
-        elif "snapshot" in purposes or _is_multiple(step, form.snapshot_steps):
-            self._deferred = "snapshot"
-        durable = self._checkpoint() if checkpoint else True
+        if "checkpoint" in purposes or _is_multiple(step, spec.checkpoint_steps):
+            saver.schedule("periodic")
+        elif "snapshot" in purposes or _is_multiple(step, spec.snapshot_steps):
+            saver.schedule("snapshot")
+        durable = saver.checkpoint() if checkpoint else True
         if not self.data_loops:
-            if (self.leaving or self._deferred) and self._rollback_state.lacks_gradients:
-                self.amend()
-            self._go_on(more=True)
+            if (self.leaving or saver.is_due) and committed.lacks_gradients:
+                self._amend()
+            self._end_step(more=True)
             if step.bit_count() == 1:
-                post_commit.watch(self._rollback_state, self.state_fields)
+                post_commit.watch(committed, self.state_fields)
         return durable
 
     def between_steps(self, *, more: bool) -> None:
-        """The code after a commit has run. If ``more`` steps follow, here is where to leave."""
-        rollback_state = self._rollback_state
+        """``Data`` calls it before each batch, and at its end with ``more`` false."""
+        committed = self._committed
         post_commit.forget()
-        if (
-            not rollback_state.in_step
-        ):  # That code is not run again, so what it did belongs to the commit.
+        if committed.phase is not Phase.IN_STEP:
             changed = False
-            collectives = torch_private.collectives() != self._settled
+            collectives = torch_private.collectives() != self._synced_collectives
             if (
                 self.leaving
-                or self._deferred
-                or rollback_state.may_have_changed(self.state_fields, by_collectives=collectives)
+                or self.saver.is_due
+                or committed.may_have_changed(by_collectives=collectives)
             ):
-                changed = self.amend()
-                rollback_state.trust()
-            if self._saved_early:
-                self._control.forget_saved(self.stamp)
-            with rollback_state.lock:
-                rollback_state.unfinished = False
-                revision, self._revision = self._revision, None
-            if revision is not None:
-                self.on_capture_order(revision)
-            elif changed and self._saved_early and not self.leaving:
-                self._save_again()
-            self._saved_early = False
-        self._go_on(more=more)
-
-    def _go_on(self, *, more: bool) -> None:
-        if (image := self._rollback_state.image) is not None:
-            self._digests.add(image)
-        self.start_deferred_capture()
-        if more and (self.leaving or self._control.interrupted):
-            raise Regroup
-        if more:
-            self._begin_step()
-
-    def amend(self) -> bool:
-        """Returns whether anything has changed since the commit."""
-        self.settle()
-        saved = self.leaving or self._deferred is not None or not self.active
-        changed, reweighted = self._rollback_state.amend(self.state_fields, saved=saved)
-        self.reweighted = reweighted or (self.reweighted and self.revised)
-        self.revised |= changed
-        return changed
+                changed = self._amend()
+                committed.reset_detector()
+            # Under NCCL, a peer that has gone on waits for us on its GPU. Nothing can be read from
+            # that GPU meanwhile, so waiting for a save here would be a deadlock.
+            self.saver.end_post_commit(
+                save_changes=changed and not self.leaving, can_wait=not self._nccl
+            )
+        self._end_step(more=more)
 
     def finish(self) -> None:
-        """Takes the state as the function left it, unless it walked out of a step it had begun."""
-        rollback_state = self._rollback_state
-        self.settle()
-        if self.uses_data and rollback_state.in_step and rollback_state.intact:
+        """Commits the state as the function left it, unless it returned in the middle of a step."""
+        committed, state_fields = self._committed, self.state_fields
+        self.sync_collectives()
+        if self._uses_data and committed.phase is Phase.IN_STEP and committed.is_clean():
             return
-        for attributes in self.state_fields.attributes():
-            attributes.held = True  # A reopened run goes on from the end of the loop.
+        for attributes in state_fields.attributes():
+            attributes.frozen = True  # A reopened run continues from the end of the loop.
         self.active = False
         try:
-            declarations.check_kinds(self.state_fields)
-            declarations.check_structure(
-                self.state_fields, survey(self.state_fields, 0, 0, rollback_state.image)
-            )
-        except StateError as error:  # The function has merged adapters, say, to export the model.
-            self.state_fields.exported = True
+            structure.check_kinds(state_fields)
+            structure.check_structure(state_fields, flatten(state_fields, 0, 0, committed.flat))
+        except StateError as error:  # The function merged adapters to export the model, say.
+            state_fields.exported = True
             why = str(error).partition(". ")[0]
             self.warn(f"the last checkpoint can be read, but not trained on: {why}")
-        if self.amend() and rollback_state.image is not None:
-            rollback_state.image.compared = False
-        rollback_state.unfinished = False
+        if self._amend() and committed.flat is not None:
+            committed.flat.compared = False
+        committed.end_post_commit()
 
-    @contextlib.contextmanager
-    def starting_loader(self) -> Iterator[None]:
-        """A function that is entered again starts its loader in a step where an undisturbed one
-        does not. That must not use up the step's random numbers."""
-        self._loaders += 1
-        with seeding.host_state_kept():
-            seeding.seed_host(
-                self._seed, self.state_fields.step, self.form.rank, "loader", self._loaders
-            )
-            yield
+    def sync_collectives(self, *, always: bool = True) -> None:
+        """Raises ``Regroup`` unless all collectives so far are known to have succeeded.
 
-    def warn(self, text: str) -> None:
-        self._control.send(Warn(text))
-
-    def on_differ(self, names: list[str]) -> None:
-        """From another thread."""
-        if (image := self._rollback_state.image) is None:
-            return
-        news = per_rank.notice(self.state_fields, image, names)
-        if reason := per_rank.refusal(self.state_fields, image, resizable=self.form.resizable):
-            self._control.send(StateRefused(reason))
-        elif news and self.form.rank == 0:
-            self.warn(per_rank.news_of(news))
-
-    def start_deferred_capture(self) -> None:
-        """Not at the commit itself: the code after it may swap weights in and out, unseen."""
-        need, self._deferred = self._deferred, None
-        if need is not None:
-            self._capture(need)
-
-    def check_interruption(self) -> None:
-        if self._control.broken:
-            raise Regroup
-
-    def settle(self, *, surely: bool = True) -> None:
-        """Raises ``Regroup`` unless the collectives so far are known to have succeeded.
-
-        It comes before all that cannot be undone. A script may have swallowed gloo's error, and
-        aborting NCCL lets the queued kernels run on unreduced gradients. Unless ``surely``, it
-        trusts the count of collectives, which leaves out NCCL's sends.
+        Call it before anything that cannot be undone. A script may have swallowed gloo's error,
+        and aborting NCCL lets the queued kernels run on unreduced gradients. Unless ``always``, it
+        does nothing if no collective was counted since the last call; NCCL does not count sends.
         """
         entered = torch_private.collectives()
-        if entered == self._settled and not (surely and self._nccl):
+        if entered == self._synced_collectives and not (always and self._nccl):
             return
         if self._nccl:
             on_gpu = self.device.type == "cuda"
             torch.cuda.current_stream(self.device if on_gpu else None).synchronize()
         if self._control.broken or self._has_lost_a_peer():
             raise Regroup
-        self._settled = entered
+        self._synced_collectives = entered
 
-    def on_capture_order(self, order: StageSnapshot) -> None:
-        """From another thread."""
-        gpu.spare_graph_captures()
-        with self._rollback_state.lock:
-            if self._stager.last == order.stamp:
-                return
-            image = self._rollback_state.image
-            if self.stamp != order.stamp.state or image is None or not self._rollback_state.intact:
-                if order.stamp.copy or not self._control.plan(order.stamp.step, "checkpoint"):
-                    self._decline(order, "had gone on; pass checkpoint=True on every rank")
-            elif order.revision and self._rollback_state.unfinished:
-                self._revision = order
-            elif (
-                own := per_rank.own_fields(self.state_fields, image)
-            ) and order.parts < self.form.world_size:
-                self._decline(order, f"has its own {min(own)}, and another rank's is lost")
-            else:
-                self._deferred = None
-                self._saved_early |= self._rollback_state.unfinished and not order.stamp.copy
-                self._stager.start(self._rollback_state, self._seed, order, "must", own)
+    def warn(self, text: str) -> None:
+        self._control.send(Warn(text))
 
-    def _decline(self, order: StageSnapshot, why: str) -> None:
-        problem = f"rank {self.form.rank} {why}"
-        self._control.send(SnapshotStaged(order.stamp, order.part, order.durable, problem))
+    def on_fields_differ(self, names: list[str]) -> None:
+        """Runs on the control thread. It reads names only, and no tensors, so it needs no lock."""
+        if (flat := self._committed.flat) is None:
+            return
+        new = per_rank.mark_differing(self.state_fields, flat, names)
+        if reason := per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable):
+            self._control.send(StateRefused(reason))
+        elif new and self.spec.rank == 0:
+            self.warn(per_rank.differing_warning(new))
 
-    def enrich(self, pulse: Heartbeat, *, last: bool = False) -> Heartbeat:
-        """From another thread. Only the ``last`` waits for a GPU: silence is taken for a hang."""
+    def extend_heartbeat(self, beat: Heartbeat, *, last: bool = False) -> Heartbeat:
+        """For any thread. Only the ``last`` waits for a GPU: a late heartbeat looks like a hang."""
         steps, digests = [], []
-        # A broken CUDA context is for the training thread to report.
+        # If the CUDA context is broken, the training thread reports that.
         with self._reporting, contextlib.suppress(RuntimeError):
-            self._rate = self.pace.rate()
+            self._measured_rate = self.timer.rate()
             while self._unreported and (last or self._unreported[0][1].ready):
-                step, reading = self._unreported.popleft()
-                steps.append((step, *reading.read()))
+                step, metrics = self._unreported.popleft()
+                steps.append((step, *metrics.read()))
             digests = self._digests.take(last=last)
         return msgspec.structs.replace(
-            pulse,
+            beat,
             step=self.state_fields.step,
-            generation=self.form.generation,
-            rate=self._rate if isinstance(self._given_rate, EllipsisType) else self._given_rate,
+            generation=self.spec.generation,
+            rate=self._rate,
             recorded=steps,
             digests=digests,
         )
 
-    def _refuse_the_unrestorable(self, image: FlatState) -> None:
-        state_fields = self.state_fields
-        self._unheld.check(state_fields, image)
-        if image.step.bit_count() == 1:
-            for name, declared in state_fields.declared.items():
-                objects.rehearse(name, state_fields.values[name], declared.blank, declared.settings)
-
-    def _save_again(self) -> None:
-        # A peer that has gone on waits for us on its GPU, where nothing can be read meanwhile.
-        self._control.send(StateRevised(self.stamp, waits=not self._nccl))
-        if self._nccl:
-            return
-        with vitals.saving():
-            if self._control.await_saved(self.stamp) is None:
-                raise Regroup
-
     def _begin_step(self) -> None:
-        self._rollback_state.in_step, self._loaders = True, 0
+        self._committed.begin_step()
+        self._loaders_in_step = 0
         if not self.data_loops:
-            seeding.seed_step(self._seed, self.state_fields.step, self.form.rank)
-        self.pace.begin_step()
+            seeding.seed_step(self._seed, self.state_fields.step, self.spec.rank)
+        self.timer.begin_step()
 
-    def _trace(self, tracer: tracing.Tracer, step: int) -> None:
-        rank, prints = self.form.rank, {}
-        for name, value in self.state_fields.values.items():
-            kind = fields.kind_of(value)
-            state = fields.read(name, value, kind)
-            if kind == "module" and rank and name not in self.state_fields.per_rank:
-                # Rank 0's buffers win, so this rank's may well differ after a failure.
-                state = {key: t for key, t in state.items() if isinstance(t, torch.nn.Parameter)}
-            prints[name] = fingerprint(state, rank=rank)
-        tracer.note("state", step, (rank, self.form.world_size), prints, last=tracer.ends_at(step))
+    def _before_update(self) -> None:
+        self.saver.stage_if_due()
+        self.sync_collectives()
 
-    def _checkpoint(self) -> bool:
-        self._deferred, self._saved_early = None, bool(self.data_loops)
-        with vitals.saving():
-            self._capture("must")
-            saved = self._control.await_saved(self.stamp)
-        if saved is None:  # The code after this commit may count on the checkpoint.
+    def _end_step(self, *, more: bool) -> None:
+        """The commit is final now. This is the only place where a rank leaves its group by plan."""
+        if (flat := self._committed.flat) is not None:
+            self._digests.add(flat)
+        self.saver.stage_if_due()
+        if more and (self.leaving or self._control.interrupted):
             raise Regroup
-        self._saved_early &= saved.problem is None
-        return saved.problem is None
+        if more:
+            self._begin_step()
 
-    def _capture(self, need: Need) -> None:
-        form, rollback_state = self.form, self._rollback_state
-        with rollback_state.lock:
-            if self._stager.last != self.stamp and rollback_state.image is not None:
-                declarations.check_structure(self.state_fields, rollback_state.image)
-                durable, self.revised = need != "snapshot", False
-                order = StageSnapshot(self.stamp, form.rank, form.world_size, durable)
-                own = per_rank.own_fields(self.state_fields, rollback_state.image)
-                self._stager.start(rollback_state, self._seed, order, need, own)
+    def _amend(self) -> bool:
+        """Returns whether anything had changed since the commit."""
+        self.sync_collectives()
+        saved = self.leaving or self.saver.is_due or not self.active
+        changed, reweighted = self._committed.amend(saved=saved)
+        self.saver.on_amendment(changed=changed, reweighted=reweighted)
+        return changed
+
+    @contextlib.contextmanager
+    def _starting_loader(self) -> Iterator[None]:
+        """Keeps the start of a ``DataLoader`` from using up the step's random numbers.
+
+        After a regroup the function starts its loader in a step where an undisturbed run does not.
+        """
+        self._loaders_in_step += 1
+        with seeding.preserving_host_rng():
+            step = self.state_fields.step
+            seeding.seed_host(self._seed, step, self.spec.rank, "loader", self._loaders_in_step)
+            yield
+
+    def _check_restorable(self, flat: FlatState) -> None:
+        state_fields = self.state_fields
+        self._missing_fields.check(state_fields, flat)
+        if flat.step.bit_count() == 1:
+            for name, declared in state_fields.declared.items():
+                value = state_fields.values[name]
+                objects.trial_load(name, value, declared.initial_vars, declared.settings)
+
+
+@functools.cache
+def _drill_hook() -> Callable[[StateFields, InitGroup], None] | None:
+    if "OUTLAST_DRILL" not in os.environ:
+        return None
+    from outlast.drill.hooks.commits import trace_commit
+
+    return trace_commit
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -1,1 +1,1 @@
-"""Checks that a State can be restored, and that the ranks hold what they seem to."""
+"""Checks that find mistakes in a training script before a failure makes them costly."""

@@ -4,39 +4,37 @@ from collections import deque
 
 from outlast.protocol.messages import Digests, DigestsReported, InitGroup
 from outlast.protocol.values import StateVersion
-from outlast.worker.checks.digests import Digest, DigestSampler
+from outlast.worker.client import AgentConnection
 from outlast.worker.comm import torch_private
-from outlast.worker.control import AgentConnection
-from outlast.worker.state.container import StateFields
+from outlast.worker.state.digests import Digest, DigestSampler
 from outlast.worker.state.flat_state import FlatState
+from outlast.worker.state.state_fields import StateFields
 
 
 class DigestLog:
     """Serves one generation."""
 
-    def __init__(self, state_fields: StateFields, form: InitGroup, agent: AgentConnection) -> None:
-        self._state_fields, self._form, self._agent = state_fields, form, agent
+    def __init__(self, state_fields: StateFields, spec: InitGroup, agent: AgentConnection) -> None:
+        self._state_fields, self._spec, self._agent = state_fields, spec, agent
         self._partitioned = {n for n, v in state_fields.values.items() if torch_private.is_zero(v)}
         self._sampler = DigestSampler()
-        self._step = form.step
+        self._step = spec.step
         self._unsent: deque[tuple[StateVersion, Digest]] = deque()
         self._last: deque[tuple[StateVersion, Digest]] = deque(maxlen=2)
 
-    def add(self, image: FlatState) -> None:
+    def add(self, flat: FlatState) -> None:
         """At the end of a step."""
-        form = self._form
-        if image.step == self._step or form.world_size == 1:
+        spec = self._spec
+        if flat.step == self._step or spec.world_size == 1:
             return
-        self._step, stamp = image.step, StateVersion(form.term, form.generation, image.step)
-        digest = self._sampler.digest(
-            image, self._partitioned | self._state_fields.differing.keys()
-        )
+        self._step, version = flat.step, StateVersion(spec.term, spec.generation, flat.step)
+        digest = self._sampler.digest(flat, self._partitioned | self._state_fields.differing.keys())
         at_hand = digest.at_hand()
-        self._agent.publish_digests(stamp, at_hand)
+        self._agent.publish_digests(version, at_hand)
         if not self._last:  # Most differences show in the first step.
-            self._agent.send(DigestsReported([(stamp, at_hand)]))
-        self._unsent.append((stamp, digest))
-        self._last.append((stamp, digest))
+            self._agent.send(DigestsReported([(version, at_hand)]))
+        self._unsent.append((version, digest))
+        self._last.append((version, digest))
 
     def take(self, *, last: bool) -> list[tuple[StateVersion, Digests]]:
         """A few for a pulse, from its thread. The ``last`` has those that a dead peer left.
@@ -48,6 +46,8 @@ class DigestLog:
         while self._unsent and self._unsent[0][1].ready:
             ready.append(self._unsent.popleft())
         roundest = sorted(ready, key=lambda each: each[0].step & -each[0].step)[-1:]
-        first = [each for each in ready[:1] if each[0].step == self._form.step + 1]
+        first = [each for each in ready[:1] if each[0].step == self._spec.step + 1]
         newest = [each for each in list(self._last) if each[1].ready] if last else ready[-1:]
-        return [(stamp, digest.read()) for stamp, digest in dict(first + roundest + newest).items()]
+        return [
+            (version, digest.read()) for version, digest in dict(first + roundest + newest).items()
+        ]

@@ -15,22 +15,22 @@ from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
 from outlast.errors import StateError
-from outlast.worker.state import fields
-from outlast.worker.state.container import StateFields
-from outlast.worker.state.rollback import RollbackState
+from outlast.worker.fields import kinds
+from outlast.worker.state.committed import CommittedState
+from outlast.worker.state.state_fields import StateFields
 
 _OURS = os.path.dirname(os.path.dirname(__file__))
 _cancel: list[Callable[[], None]] = []
 
 
-def watch(rollback_state: RollbackState, state_fields: StateFields) -> None:
+def watch(committed: CommittedState, state_fields: StateFields) -> None:
     """From inside a commit. A ``StateError`` is then raised in the script's loop."""
 
     def check() -> None:
-        for name in rollback_state.changed_fields(state_fields):
+        for name in committed.changed_fields():
             value = state_fields.values[name]
             # A loader may fetch ahead there, and the function's first lines then do so again.
-            if fields.kind_of(value) != "object" or isinstance(value, LRScheduler | GradScaler):
+            if kinds.kind_of(value) != "object" or isinstance(value, LRScheduler | GradScaler):
                 raise StateError(
                     f"the loop changes State field {name!r} after commit(), and a stop or a failure"
                     " would lose that. Make commit() the last thing in a step"

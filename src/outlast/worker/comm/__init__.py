@@ -1,1 +1,1 @@
-"""Process groups, collectives, DDP and devices, and every use of torch's private names."""
+"""Process groups: forming them, and interrupting the waits on them."""

@@ -11,8 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from outlast.worker import steps
 from outlast.worker.comm import torch_private, waits
-from outlast.worker.state import fields
-from outlast.worker.state.rollback import RollbackState
+from outlast.worker.fields import kinds
+from outlast.worker.pytorch import patches
+from outlast.worker.state.committed import CommittedState
+from outlast.worker.state.state_fields import StateFields
 
 
 def ddp(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
@@ -20,28 +22,25 @@ def ddp(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
 
     A run that is wrapped anew after a failure then gives the same bits as one that never failed.
     """
-    if steps.current is not None and _is_shared_state(model):
+    if (running := steps.running()) is not None and _is_shared(model, running.state_fields):
         options.setdefault("init_sync", False)  # Every rank has just been given the same state.
-    return torch_private.PinnedDDP(model, **options)
+    return patches.PinnedDDP(model, **options)
 
 
-def _is_shared_state(model: torch.nn.Module) -> bool:
-    assert steps.current is not None
-    state_fields = steps.current.state_fields
+def _is_shared(model: torch.nn.Module, state_fields: StateFields) -> bool:
     shared = {
         id(parameter)
         for name, value in state_fields.values.items()
         if name not in state_fields.per_rank and isinstance(value, torch.nn.Module)
-        for parameter in fields.parameters(value, "module")
+        for parameter in kinds.parameters(value, "module")
     }
     return all(id(parameter) in shared for parameter in model.parameters())
 
 
-def _holds_own_weights(model: torch.nn.Module) -> bool:
+def _holds_own_weights(model: torch.nn.Module, state_fields: StateFields) -> bool:
     """Whether this rank has been given back weights of its own, which DDP must not overwrite."""
-    if steps.current is None or steps.current.state_fields.step == 0:
+    if state_fields.step == 0:
         return False
-    state_fields = steps.current.state_fields
     ours = {id(parameter) for parameter in model.parameters()}
     return any(
         id(parameter) in ours
@@ -52,8 +51,10 @@ def _holds_own_weights(model: torch.nn.Module) -> bool:
 
 
 def _hide_buffer_sync(wrapper: Any) -> None:
-    """DDP writes rank 0's buffers over ours in each step. Masks and the like must not count as
-    changed for that, or every commit would copy them."""
+    """Keeps DDP's broadcast of buffers from counting as a write to non-persistent ones.
+
+    Otherwise every commit would copy masks and similar constants.
+    """
     transient = [
         table[key]
         for table, keys in map(torch_private.buffers, wrapper.module.modules())
@@ -65,54 +66,48 @@ def _hide_buffer_sync(wrapper: Any) -> None:
         return torch_private.versions_kept(transient)(sync)
 
     if transient:
-        torch_private.around_buffer_sync(wrapper, around)
+        patches.around_buffer_sync(wrapper, around)
 
 
-class Wrappers:
-    """Every DDP wrapper made in an ``@elastic`` function, stock ones too."""
+class DDPTracker:
+    """Knows every DDP wrapper that is made during an ``@elastic`` call, including stock ones."""
 
-    def __init__(self, rollback_state: RollbackState) -> None:
-        self._rollback_state = rollback_state
+    def __init__(self, committed: CommittedState) -> None:
+        self._committed = committed
         self._wrappers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._hooks: list[Any] = []
 
     @contextlib.contextmanager
-    def tracked(self) -> Iterator[None]:
-        initialize = DistributedDataParallel.__init__
+    def tracking(self) -> Iterator[None]:
+        with patches.ddp_init_wrapped(self._wrap_init), patches.ddp_syncs_through(waits.relayed):
+            yield
 
-        @functools.wraps(initialize)
-        def initialize_and_track(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    def _wrap_init(self, real: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(real)
+        def initialize(wrapper: Any, *args: Any, **kwargs: Any) -> None:
             self._wrappers.add(wrapper)
-            model = args[0] if args else kwargs["module"]
-            if _holds_own_weights(model):
+            model, running = args[0] if args else kwargs["module"], steps.running()
+            if running and _holds_own_weights(model, running.state_fields):
                 kwargs["init_sync"] = False
             with contextlib.ExitStack() as stack:
                 weights = set(map(id, model.parameters()))
-                for attributes in steps.current.state_fields.attributes() if steps.current else ():
+                for attributes in running.state_fields.attributes() if running else ():
                     stack.enter_context(attributes.wrapping(weights))
-                # It copies rank 0's equal weights over ours.
-                with (
-                    self._rollback_state.rewriting_unchanged(),
-                    torch_private.pinning_buckets(wrapper),
-                ):
-                    initialize(wrapper, *args, **kwargs)
-                self._watch(wrapper)
+                # DDP copies rank 0's weights over ours, which are equal to them.
+                with self._committed.rewriting_unchanged(), patches.pinning_buckets(wrapper):
+                    real(wrapper, *args, **kwargs)
+                self._watch(wrapper, running)
 
-        DistributedDataParallel.__init__ = initialize_and_track  # type: ignore[method-assign,assignment]
-        try:
-            with torch_private.ddp_syncs_through(waits.relayed):
-                yield
-        finally:
-            DistributedDataParallel.__init__ = initialize  # type: ignore[method-assign]
+        return initialize
 
-    def _watch(self, wrapper: Any) -> None:
+    def _watch(self, wrapper: Any, running: steps.Steps | None) -> None:
         _hide_buffer_sync(wrapper)
         torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
-        if steps.current is not None:
-            self._hooks.append(steps.current.pace.watch_ddp(wrapper))
-            if wrapper.process_group.size() == steps.current.form.world_size:
+        if running is not None:
+            self._hooks.append(running.timer.watch_ddp(wrapper))
+            if wrapper.process_group.size() == running.spec.world_size:
                 reduced = torch_private.reduced_parameters(wrapper)
-                steps.current.state_fields.reduced.update(map(id, reduced))
+                running.state_fields.reduced.update(map(id, reduced))
 
     def retire(self) -> None:
         for wrapper in self._wrappers:

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +19,9 @@ from outlast.errors import Regroup
 from outlast.protocol.messages import InitGroup
 from outlast.worker.comm import torch_private
 from outlast.worker.comm.store import GenerationStore
-from outlast.worker.comm.waits import aside
-from outlast.worker.control import Control
+from outlast.worker.comm.waits import interruptible, run_in_thread
+from outlast.worker.control import ElasticClient
+from outlast.worker.pytorch import patches
 
 _DROP_S = 1.0
 
@@ -34,17 +35,26 @@ class ProcessGroups:
         self._aborting: threading.Thread | None = None
         self._watched: InitGroup | None = None
         self._named_interface = "GLOO_SOCKET_IFNAME" in os.environ
-        self.in_step = True  # False once peers may be left in collectives that never complete.
+        self.clean_exit = True  # False if peers may be left in collectives that never complete.
         self.nccl = False
 
+    @contextlib.contextmanager
+    def made_interruptible(self, client: ElasticClient) -> Iterator[None]:
+        """Patches torch so that ``interrupt`` can end every wait on gloo."""
+        with (
+            patches.work_wait_wrapped(lambda wait: interruptible(client, wait, lambda: self.nccl)),
+            patches.gloo_made_by(functools.partial(self._make_gloo, client)),
+        ):
+            yield
+
     def form(
-        self, control: Control, form: InitGroup, backend: str | None, device: torch.device
+        self, client: ElasticClient, spec: InitGroup, backend: str | None, device: torch.device
     ) -> None:
         """Makes the default group. Raises ``Regroup`` if it is interrupted."""
-        if form.interface and not self._named_interface:
-            os.environ["GLOO_SOCKET_IFNAME"] = form.interface
-        self._store = GenerationStore(control, form)
-        backend = backend or _agree_on_backend(self._store, form, device)
+        if spec.interface and not self._named_interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = spec.interface
+        self._store = GenerationStore(client, spec)
+        backend = backend or _agree_on_backend(self._store, spec, device)
         self.nccl = "nccl" in backend
         if self.nccl:
             _tame_nccls_watchdog()
@@ -53,7 +63,7 @@ class ProcessGroups:
         hook = sys.excepthook
         try:
             dist.init_process_group(
-                backend, store=self._store, rank=form.rank, world_size=form.world_size
+                backend, store=self._store, rank=spec.rank, world_size=spec.world_size
             )
         finally:
             sys.excepthook = hook  # torch wraps it once more with each group.
@@ -62,13 +72,13 @@ class ProcessGroups:
             self._hang_ups.register(fd, select.POLLRDHUP)
         if self.nccl:
             # Nothing can end NCCL's wait for its peers either, until it has a communicator.
-            aside(control, functools.partial(_connect_nccl, torch.cuda.current_device()))
-            self._watched = form
+            run_in_thread(client, functools.partial(_connect_nccl, torch.cuda.current_device()))
+            self._watched = spec
 
-    def break_if_nccl_failed(self, control: Control) -> None:
+    def break_if_nccl_failed(self, client: ElasticClient) -> None:
         """From another thread. After a network's error or a timeout its kernels wait for ever."""
-        if (form := self._watched) is not None and torch_private.nccl_has_failed():
-            control.break_group(form)
+        if (spec := self._watched) is not None and torch_private.nccl_has_failed():
+            client.break_group(spec)
 
     def has_lost_a_peer(self) -> bool:
         """gloo can know it before the coordinator tells us. It closes a socket that has failed."""
@@ -78,17 +88,17 @@ class ProcessGroups:
             return True
         return reused or bool(self._hang_ups.poll(0))
 
-    def make_gloo(self, control: Control, construct: Callable[[], Any]) -> Any:
+    def _make_gloo(self, client: ElasticClient, construct: Callable[[], Any]) -> Any:
         """Connects a gloo backend, and learns its sockets.
 
         While it connects, gloo waits for peers in a way that nothing can end. So that runs on a
         thread, which is left to its timeout if a peer dies just then.
         """
         before = _pollers()
-        backend = aside(control, construct)
+        backend = run_in_thread(client, construct)
         for poller in _pollers() - before:  # Each gloo device has an epoll instance of its own.
             self._sockets.update(_polled(poller))
-        if control.broken:  # Too late for ``interrupt`` to have seen these sockets.
+        if client.broken:  # Too late for ``interrupt`` to have seen these sockets.
             raise Regroup
         return backend
 
@@ -138,7 +148,7 @@ def end_kept_groups() -> None:
         groups, default, pid = _kept.pop()
         if pid != os.getpid() or not dist.is_initialized() or dist.group.WORLD is not default():
             continue
-        if groups.in_step:
+        if groups.clean_exit:
             dist.destroy_process_group()
         else:
             groups.end()
@@ -158,10 +168,10 @@ def _connect_nccl(device: int) -> None:
     dist.all_reduce(torch.empty(0, device="cuda"))
 
 
-def _agree_on_backend(store: GenerationStore, form: InitGroup, device: torch.device) -> str:
+def _agree_on_backend(store: GenerationStore, spec: InitGroup, device: torch.device) -> str:
     """NCCL, if every rank has a GPU. A node may have fewer of them than workers."""
-    keys = [f"outlast/device/{rank}" for rank in range(form.world_size)]
-    store.set(keys[form.rank], device.type)
+    keys = [f"outlast/device/{rank}" for rank in range(spec.world_size)]
+    store.set(keys[spec.rank], device.type)
     if device.type != "cuda":
         return "gloo"
     store.wait(keys)

@@ -5,16 +5,16 @@ from datetime import timedelta
 from torch.distributed import DistStoreError, Store  # type: ignore[attr-defined]
 
 from outlast.protocol.messages import InitGroup
-from outlast.worker.control import Control, Operation
+from outlast.worker.control import ElasticClient, Operation
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 
 class GenerationStore(Store):
-    def __init__(self, control: Control, form: InitGroup) -> None:
+    def __init__(self, client: ElasticClient, spec: InitGroup) -> None:
         super().__init__()
-        self._control = control
-        self._form = form
+        self._client = client
+        self._spec = spec
         self._awaited: dict[str, bytes] = {}  # gloo gets each key right after it has waited for it.
 
     def set(self, key: str, value: str | bytes) -> None:
@@ -36,7 +36,7 @@ class GenerationStore(Store):
         return self._call("compare_set", [key], [expected_value, desired_value])[0]
 
     def check(self, keys: list[str]) -> bool:
-        if self._control.form is not self._form or self._control.broken:
+        if not self._client.is_current(self._spec):
             return False  # NCCL's monitor polls from a thread of its own, where nothing may raise.
         return self._call("check", keys, [])[0] == b"1"
 
@@ -58,7 +58,7 @@ class GenerationStore(Store):
     ) -> list[bytes]:
         timeout_s = (timeout or _DEFAULT_TIMEOUT).total_seconds()
         data = [value.encode() if isinstance(value, str) else bytes(value) for value in values]
-        answer = self._control.call_store(self._form, operation, list(keys), data, timeout_s)
+        answer = self._client.call_store(self._spec, operation, list(keys), data, timeout_s)
         if answer is None:
             raise DistStoreError(f"no rank set {keys} within {timeout_s:g} s")
         return answer

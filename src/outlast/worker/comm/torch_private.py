@@ -74,28 +74,6 @@ def forget_meshes() -> None:
             DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
 
 
-@contextlib.contextmanager
-def gloo_made_by(make: Callable[[Callable[[], Any]], Any]) -> Iterator[None]:
-    """Has ``make`` call the constructor of each gloo backend, subgroups' too."""
-    real = _c10d.ProcessGroupGloo
-
-    class Delegating(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return make(functools.partial(real, *args, **kwargs))
-
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real)
-
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(real, name)
-
-    _c10d.ProcessGroupGloo = Delegating("ProcessGroupGloo", (), {})
-    try:
-        yield
-    finally:
-        _c10d.ProcessGroupGloo = real
-
-
 def connect_to_store_promptly() -> None:
     """A rank that comes just before rank 0 serves the store would back off for up to a second."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
@@ -118,39 +96,6 @@ def connect_to_store_promptly() -> None:
 
 
 # DistributedDataParallel.
-
-
-@contextlib.contextmanager
-def pinning_buckets(wrapper: Any) -> Iterator[None]:
-    """Around a wrapper's ``__init__``: lays its buckets out once, from the order of the parameters.
-
-    Stock DDP lays them out again after its first step. That changes the order of the sums, so a
-    run that was wrapped anew after a failure would drift from one that was not.
-    """
-    if "_build_params_for_reducer" in vars(wrapper):  # An outer call does it.
-        yield
-        return
-
-    def last_layer_first() -> Any:  # Gradients come about in this order.
-        parameters, sparse = type(wrapper)._build_params_for_reducer(wrapper)
-        if wrapper.find_unused_parameters:  # Then DDP itself reverses them, and never rebuilds.
-            return parameters, sparse
-        return parameters[::-1], sparse[::-1]
-
-    vars(wrapper)["_build_params_for_reducer"] = last_layer_first
-    try:
-        yield
-    finally:
-        del vars(wrapper)["_build_params_for_reducer"]
-    if "reducer" in vars(wrapper) and not wrapper.find_unused_parameters:
-        wrapper.reducer._push_all_rebuilt_params()
-        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
-
-
-class PinnedDDP(DistributedDataParallel):
-    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
-        with pinning_buckets(self):
-            super().__init__(module, **options)
 
 
 class _Retired:
@@ -181,28 +126,6 @@ def reduce_through(wrapper: Any, group: Any) -> None:
     if "reducer" in vars(wrapper):
         wrapper.reducer._update_process_group(group)
         _reducers_groups[wrapper] = group
-
-
-@contextlib.contextmanager
-def ddp_syncs_through(substitute: Callable[[Any], Any]) -> Iterator[None]:
-    """For DDP's checks of shapes, and its broadcasts of weights and buffers."""
-    names = "_broadcast_coalesced", "_verify_params_across_processes"
-    real = {name: getattr(torch.distributed, name) for name in names}
-
-    def call(function: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(substitute(group), *args, **kwargs)
-
-    for name in names:
-        setattr(torch.distributed, name, functools.partial(call, real[name]))
-    try:
-        yield
-    finally:
-        vars(torch.distributed).update(real)
-
-
-def around_buffer_sync(wrapper: Any, around: Callable[[Any], Any]) -> None:
-    if wrapper.modules_buffers:
-        wrapper._sync_buffers = around(wrapper._sync_buffers)
 
 
 def in_backward() -> bool:
@@ -268,50 +191,6 @@ def state_tables(module: torch.nn.Module) -> list[dict[Any, Any]] | None:
             return None
         tables += [part._parameters, part._buffers, part._modules, *hooks]
     return tables if all(isinstance(table, dict) for table in tables) else None
-
-
-@contextlib.contextmanager
-def aliases_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """Calls it before ``.data`` or ``.numpy()``, whose results bypass the version counter."""
-    base: Any = torch._C.TensorBase
-    get, to_numpy = base.data.__get__, base.numpy
-
-    def data(tensor: torch.Tensor) -> Any:
-        if not torch.compiler.is_compiling():
-            announce(tensor)
-        return get(tensor)
-
-    @functools.wraps(to_numpy)
-    def numpy(tensor: torch.Tensor, **options: Any) -> Any:
-        announce(tensor)
-        return to_numpy(tensor, **options)
-
-    kind: Any = torch.Tensor
-    kind.data, kind.numpy = property(data, base.data.__set__), numpy
-    try:
-        yield
-    finally:
-        del kind.data, kind.numpy
-
-
-@contextlib.contextmanager
-def loaders_started_in(
-    context: Callable[[], contextlib.AbstractContextManager[None]],
-) -> Iterator[None]:
-    """Wraps the making of each ``DataLoader``'s iterator, which draws its workers' seed."""
-    kind: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-    initialize = kind.__init__
-
-    @functools.wraps(initialize)
-    def wrapped(*args: Any, **kwargs: Any) -> None:
-        with context():
-            initialize(*args, **kwargs)
-
-    kind.__init__ = wrapped
-    try:
-        yield
-    finally:
-        kind.__init__ = initialize
 
 
 def buffers(module: torch.nn.Module) -> tuple[dict[str, Any], set[str]]:

@@ -14,16 +14,16 @@ import torch.distributed as dist
 
 from outlast.errors import Regroup
 from outlast.worker.comm import torch_private
-from outlast.worker.control import Control
+from outlast.worker.control import ElasticClient
 
 T = TypeVar("T")
 _LOOK_EVERY = timedelta(seconds=0.1)
 
 
-def aside(control: Control, call: Callable[[], T]) -> T:
+def run_in_thread(client: ElasticClient, call: Callable[[], T]) -> T:
     """Calls it on a thread, which is left to its timeout if the group breaks."""
-    form = control.form
-    assert form is not None
+    spec = client.spec
+    assert spec is not None
     outcome: Future[T] = Future()
 
     def work() -> None:
@@ -31,15 +31,15 @@ def aside(control: Control, call: Callable[[], T]) -> T:
             outcome.set_result(call())
         except BaseException as error:
             outcome.set_exception(error)
-        control.wake()
+        client.wake()
 
     threading.Thread(target=work, name="outlast-aside", daemon=True).start()
-    control.await_unless_broken(form, outcome.done)
+    client.await_unless_broken(spec, outcome.done)
     return outcome.result()
 
 
 def interruptible(
-    control: Control, wait: Callable[..., Any], on_nccl: Callable[[], bool]
+    client: ElasticClient, wait: Callable[..., Any], on_nccl: Callable[[], bool]
 ) -> Callable[..., Any]:
     """A replacement for ``Work.wait``."""
 
@@ -47,14 +47,14 @@ def interruptible(
         if args or kwargs or on_nccl():
             return wait(work, *args, **kwargs)
         if not _is_collective(work):
-            return aside(control, lambda: wait(work))
+            return run_in_thread(client, lambda: wait(work))
         while True:
             try:
                 return wait(work, _LOOK_EVERY)
             except RuntimeError:
                 if work.is_completed():
                     return wait(work)
-                if control.broken:
+                if client.broken:
                     raise Regroup from None
 
     return patient

@@ -13,8 +13,9 @@ from torch.utils.data import IterableDataset, Subset
 
 from outlast.errors import StateError, UsageError
 from outlast.worker import steps
-from outlast.worker.data import probing, sampler, seeding, splits
+from outlast.worker.data import probing, sampler, split_streams
 from outlast.worker.data.sampler import Feed, Position, SamplingPlan, Share
+from outlast.worker.state import seeding
 from outlast.worker.telemetry import metrics
 
 
@@ -73,22 +74,20 @@ class Data:
         self._position = self._start = Position(stream=sampler.stream_state(self._plan))
 
     def __iter__(self) -> Iterator["Step"]:
-        host = steps.current
-        if host is not None and not any(
-            self is value for value in host.state_fields.values.values()
-        ):
-            host = None  # An evaluation's, say: its batches are no steps of the training.
+        host = steps.running()
+        if host is not None and not any(self is each for each in host.state_fields.values.values()):
+            host = None  # It is an evaluation's, say, so its batches are not training steps.
             self._position = self._start
             self._split_among = None
         rank, size, group = self._place()
         feed = self._feed(host, rank, size, group)
         commits: deque[int] = deque(maxlen=3)
-        with contextlib.closing(feed), _counted(host):
+        with contextlib.closing(feed), host.data_loop() if host else contextlib.nullcontext():
             while True:
                 if host is not None:
                     host.between_steps(more=not self._plan.is_over(self._position))
-                elif steps.current is not None and not steps.current.data_loops:
-                    commits.append(steps.current.state_fields.step)
+                elif (running := steps.running()) is not None and not running.data_loops:
+                    commits.append(running.state_fields.step)
                     if list(commits) == list(range(commits[0], commits[0] + 3)):
                         raise StateError(
                             "the loop commits its steps over a Data that is no field of the State,"
@@ -107,7 +106,7 @@ class Data:
         gather = functools.partial(_gather, groups)
         undecided = plan.length is None and self._split_among is None and size > 1
         if (host is not None and position.steps == 0) or (undecided and self._split is None):
-            with seeding.host_state_kept():
+            with seeding.preserving_host_rng():
                 findings = probing.probe(plan, first, self._split, gather)
             if host is not None:
                 for text in findings.warnings:
@@ -116,13 +115,13 @@ class Data:
         else:
             split = bool(self._split_among if self._split is None else self._split)
         if plan.length is None and size > 1:
-            self._settle_split(size if split else 0, resizable=bool(host and host.form.resizable))
+            self._settle_split(size if split else 0, resizable=bool(host and host.spec.resizable))
         elif self._split_among:
             self._settle_split(0, resizable=False)
         for attributes in host.state_fields.attributes() if host is not None else ():
             attributes.begin_loop(resumed=position.steps > 0)
         if self._split_among:
-            yield from splits.feed(plan, position, first, rank, size, gather)
+            yield from split_streams.feed(plan, position, first, rank, size, gather)
         else:
             yield from sampler.feed(plan, position, rank, size)
 
@@ -242,8 +241,8 @@ class Step:
             amounts = [float(count(b)) if n else 0.0 for b, n in zip(batches, amounts, strict=True)]
             total = self._sum_over_ranks(sum(amounts))
         for index, (batch, amount) in enumerate(zip(batches, amounts, strict=True)):
-            if steps.current is not None:
-                steps.current.check_interruption()
+            if (running := steps.running()) is not None:
+                running.check_interruption()
             with _gradient_sync(model, on=sync == "every" or index == len(batches) - 1):
                 yield batch, amount * self._size / total if total else 0.0
 
@@ -251,8 +250,8 @@ class Step:
         """Notes weighted values, to be summed over micro-batches and averaged over ranks."""
         for name, value in values.items():
             number = metrics.as_number(name, value)
-            if steps.current is not None:
-                steps.current.recorded.setdefault(name, []).append(number)
+            if (running := steps.running()) is not None:
+                running.record(name, number)
 
     def _sum_over_ranks(self, amount: float) -> float:
         total = torch.tensor(amount, dtype=torch.float64, device=_wire(self._groups))
@@ -304,17 +303,6 @@ def _length(dataset: Any) -> int | None:
 def _check_count(name: str, value: object, least: int) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise UsageError(f"{name} must be a whole number from {least} up, and is {value!r}")
-
-
-@contextlib.contextmanager
-def _counted(host: steps.Steps | None) -> Iterator[None]:
-    if host is not None:
-        host.data_loops, host.uses_data = host.data_loops + 1, True
-    try:
-        yield
-    finally:
-        if host is not None:
-            host.data_loops -= 1
 
 
 @contextlib.contextmanager

@@ -15,10 +15,11 @@ from torch.utils.data import IterableDataset
 
 from outlast.errors import UsageError
 from outlast.worker.comm import tensors
-from outlast.worker.data import sampler, seeding
+from outlast.worker.data import sampler
 from outlast.worker.data.sampler import SamplingPlan
-from outlast.worker.data.splits import Gather
-from outlast.worker.state import nested
+from outlast.worker.data.split_streams import Gather
+from outlast.worker.fields import nested
+from outlast.worker.state import seeding
 
 _SAMPLES = 16
 OWN_GENERATOR = (

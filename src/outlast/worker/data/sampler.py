@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from outlast.errors import UsageError
 from outlast.worker import signals
-from outlast.worker.data import seeding
 from outlast.worker.heartbeat import vitals
+from outlast.worker.state import seeding
 
 _OWN_OPTIONS = {"dataset", "batch_size", "sampler", "batch_sampler", "generator", "in_order"}
 
@@ -200,7 +200,7 @@ class _Samples(Dataset[Any]):
     def fetch(self, share: Share) -> list[Any]:
         if self._inert and "collate_fn" not in self._plan.loader_options:
             return [self[share.epoch, indices] for indices in share.micro_batches]
-        with seeding.host_state_kept():
+        with seeding.preserving_host_rng():
             return [self[share.epoch, indices] for indices in share.micro_batches]
 
 

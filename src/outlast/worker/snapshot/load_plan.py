@@ -10,8 +10,8 @@ from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout, Piece
 from outlast.checkpoints.tiles import Tiles, overlap
 from outlast.worker.comm import tensors
+from outlast.worker.fields import codec
 from outlast.worker.heartbeat import vitals
-from outlast.worker.state import codec
 
 _BATCH_BYTES = 256 * 2**20
 
@@ -60,7 +60,7 @@ class LoadPlan:
         self._place = place
         self._made = dict(have)
         self._tiles = Tiles(layouts)
-        self.wants: list[ReadItem] = []
+        self.reads: list[ReadItem] = []
 
     def decode(self, saved: dict[str, Field]) -> dict[str, Any]:
         return codec.decode_fields(saved, self._get)
@@ -77,7 +77,7 @@ class LoadPlan:
                 if common := overlap(piece, ours):
                     theirs, target = common[0], data[common[1]]
                     cut = None if target.shape == piece.shape else theirs
-                    self.wants.append(ReadItem(part, offset, piece, target, cut))
+                    self.reads.append(ReadItem(part, offset, piece, target, cut))
         return self._made[name]
 
 
@@ -87,21 +87,21 @@ def new_tensor(piece: Piece, device: str) -> torch.Tensor:
     return torch.empty(piece.full_shape, dtype=dtype, device=device if usable else "cpu")
 
 
-def read_from(reader: CheckpointReader, files: list[str], wants: list[ReadItem]) -> None:
-    for batch in _batches(wants):
-        buffers = [tensors.as_memory(want.buffer(on_host=True)) for want in batch]
+def read_from(reader: CheckpointReader, files: list[str], reads: list[ReadItem]) -> None:
+    for batch in _batches(reads):
+        buffers = [tensors.as_memory(read.buffer(on_host=True)) for read in batch]
         reader.fill((files[w.part], w.offset, b) for w, b in zip(batch, buffers, strict=True))
-        for want in batch:
-            want.finish()
+        for read in batch:
+            read.finish()
         vitals.beats += 1
 
 
-def _batches(wants: list[ReadItem]) -> Iterator[list[ReadItem]]:
+def _batches(reads: list[ReadItem]) -> Iterator[list[ReadItem]]:
     """Bounds the memory of pieces that cannot be read in place, and the time between beats."""
     batch, size_bytes = [], 0
-    for want in wants:
-        batch.append(want)
-        size_bytes += want.piece.size_bytes // (8 if want.lands_in_place(on_host=True) else 1)
+    for read in reads:
+        batch.append(read)
+        size_bytes += read.piece.size_bytes // (8 if read.lands_in_place(on_host=True) else 1)
         if size_bytes >= _BATCH_BYTES:
             yield batch
             batch, size_bytes = [], 0

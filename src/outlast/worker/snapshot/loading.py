@@ -54,5 +54,5 @@ def _read(reader: CheckpointReader) -> dict[str, Any]:
     layouts = list(by_file.values())
     plan = load_plan.LoadPlan(layouts, lambda piece, _: load_plan.new_tensor(piece, "cpu"), {})
     fields = decode_fields(layouts, plan.decode)
-    load_plan.read_from(reader, list(by_file), plan.wants)
+    load_plan.read_from(reader, list(by_file), plan.reads)
     return fields

@@ -1,7 +1,9 @@
 """Gives this rank the state that its new generation starts from."""
 
+import contextlib
+import gc
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 import torch
@@ -11,20 +13,21 @@ from outlast.checkpoints.checksummed import FORMAT_VERSION
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Contents, Field, Layout, Piece
 from outlast.errors import CheckpointError, StateError
-from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, InitGroup, Warn
+from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, RestoreSource, Warn
 from outlast.storage.base import open_storage
-from outlast.worker.checks import recipes
+from outlast.worker.checks import changed_settings
+from outlast.worker.client import AgentClient
 from outlast.worker.comm import tensors
-from outlast.worker.control import Control
+from outlast.worker.fields import kinds
 from outlast.worker.link import buffer_file
 from outlast.worker.snapshot import load_plan
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
 from outlast.worker.snapshot.peer_transfer import Exchange, Move
-from outlast.worker.state import fields, per_rank
-from outlast.worker.state.container import StateFields
+from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import GRADIENTS
-from outlast.worker.state.flattening import survey
+from outlast.worker.state.flattening import flatten
 from outlast.worker.state.load_state import arrange, assign, check_fields, follow_weights
+from outlast.worker.state.state_fields import InitialDigest, StateFields
 
 _LACKS_PARAMETERS = (
     "{what} lacks the parameters that {name} trains outside any module. Those that are copies of"
@@ -39,56 +42,69 @@ class _Offer(msgspec.Struct):
 
 
 class Restorer:
-    """Serves one entry into a group. Every rank of the group runs one at the same time."""
+    """Serves one restore, for any kind of job.
+
+    Every rank of the default process group runs one at the same time.
+    """
 
     def __init__(
         self,
         state_fields: StateFields,
-        form: InitGroup,
-        control: Control,
-        before_write: Callable[[], None],
+        client: AgentClient,
+        step: int,
+        before_write: Callable[[], None] = lambda: None,
     ) -> None:
-        """``before_write`` is called before the state stops being what it was."""
+        """``before_write`` is called before any tensor of the state is overwritten."""
         self._state_fields = state_fields
-        self._form = form
-        self._send = control.send
-        self._run_dir = control.agent.run_dir
+        self._step = step
+        self._send = client.send
+        self._run_dir = client.agent.run_dir
         self._before_write = before_write
-        self._exchange = Exchange(lambda: control.broken)
-        self._live = survey(
-            state_fields, form.step, form.rank
-        )  # Also refuses what cannot be saved.
-        self._optimized: dict[str, torch.Tensor] = {}
+        self._exchange = Exchange(lambda: client.broken)
+        self._rank, self._world_size = self._exchange.rank, self._exchange.world_size
+        with _gc_paused():
+            self._live = flatten(state_fields, step, self._rank)  # Refuses what cannot be saved.
+        self._optimized: dict[str, torch.Tensor] = {}  # Parameters, by the name of their state.
 
-    def restore(self, seed: int, *, pristine: bool) -> int:
-        """Takes this rank's random seed, and returns the state's."""
-        match source := self._form.source:
-            case FromPeers():
-                if source.initial and self._exchange.world_size > 1:
-                    self._compare_first(pristine=pristine)
-                return self._from_peers(source, seed)
-            case FromMemory():
-                return self._from_memory(source)
-            case FromStorage():
-                return self._from_storage(source)
+    def restore(
+        self,
+        source: RestoreSource,
+        buffers: dict[int, str],
+        seed: int = 0,
+        *,
+        pristine: bool = False,
+    ) -> int:
+        """Takes this rank's random seed, and returns the state's.
+
+        ``buffers`` are the parts of a snapshot that this rank's agent holds. ``pristine`` says that
+        the state is still as the script built it.
+        """
+        with _gc_paused():
+            match source:
+                case FromPeers():
+                    if source.initial and self._world_size > 1:
+                        self._compare_initial(pristine=pristine)
+                    return self._from_peers(source, seed)
+                case FromMemory():
+                    return self._from_memory(source, buffers)
+                case FromStorage():
+                    return self._from_storage(source)
 
     def await_all(self) -> None:
         """No rank begins a step that another's failed restore would have it redo."""
         self._exchange.barrier()
 
-    def _compare_first(self, *, pristine: bool) -> None:
+    def _compare_initial(self, *, pristine: bool) -> None:
         """Before rank 0's state takes the place of what each rank's script has built."""
         state_fields = self._state_fields
         if pristine:
-            state_fields.first_look = per_rank.first_look(self._live)
-        gathered = self._exchange.gather(msgspec.msgpack.encode(state_fields.first_look))
-        looks = [
-            msgspec.msgpack.decode(each, type=dict[str, per_rank.FirstLook]) for each in gathered
-        ]
+            state_fields.initial_digests = per_rank.initial_digests(self._live)
+        gathered = self._exchange.gather(msgspec.msgpack.encode(state_fields.initial_digests))
+        looks = [msgspec.msgpack.decode(each, type=dict[str, InitialDigest]) for each in gathered]
         state_fields.differing = {}
-        if kept := per_rank.compare_first(state_fields, self._live, looks):
-            self._send(Warn(per_rank.news_of(kept)))
-        self._live = survey(state_fields, self._form.step, self._form.rank)
+        if kept := per_rank.compare_initial(state_fields, self._live, looks):
+            self._send(Warn(per_rank.differing_warning(kept)))
+        self._live = flatten(state_fields, self._step, self._rank)
 
     def _from_peers(self, source: FromPeers, seed: int) -> int:
         exchange, live, holders = self._exchange, self._live, source.holders
@@ -115,8 +131,8 @@ class Restorer:
             for p in offer.pieces
         ]
 
-        def fetch(wants: list[ReadItem]) -> None:
-            wanted = {want.piece.name: want for want in wants}
+        def fetch(reads: list[ReadItem]) -> None:
+            wanted = {read.piece.name: read for read in reads}
             exchange.move(
                 moves,
                 lambda name: (
@@ -125,8 +141,8 @@ class Restorer:
                     else tensors.as_bytes(live.tensors[name])
                 ),
             )
-            for want in wants:
-                want.finish()
+            for read in reads:
+                read.finish()
 
         if exchange.rank == lead:
             fetch([])
@@ -135,11 +151,18 @@ class Restorer:
         kept = live.sharded | (offer.replicated if holder else set())
         have = {name: live.tensors[name].detach() for name in kept & live.tensors.keys()}
         layout = Layout(offer.contents, [(piece, 0) for piece in offer.pieces], 0)
-        return self._load([layout], fetch, f"the State of rank {lead}", have, keeps_weights=holder)
+        return self._load(
+            [layout],
+            fetch,
+            f"the State of rank {lead}",
+            have,
+            from_peers=True,
+            keeps_weights=holder,
+        )
 
-    def _from_memory(self, source: FromMemory) -> int:
+    def _from_memory(self, source: FromMemory, paths: dict[int, str]) -> int:
         exchange, servers = self._exchange, source.servers
-        buffers = {part: _map(path) for part, path in self._form.buffers.items()}
+        buffers = {part: _map(path) for part, path in paths.items()}
         layouts = {part: _layout(buffer) for part, buffer in buffers.items()}
         served = {part: layouts[part] for part, rank in enumerate(servers) if rank == exchange.rank}
         for encoded in exchange.gather(msgspec.msgpack.encode(served)):
@@ -148,9 +171,9 @@ class Restorer:
         def stored(part: int, offset: int, size_bytes: int) -> torch.Tensor:
             return buffers[part][offset : offset + size_bytes]
 
-        def fetch(wants: list[ReadItem]) -> None:
+        def fetch(reads: list[ReadItem]) -> None:
             remote = {
-                (w.part, w.offset, w.piece.size_bytes): w for w in wants if w.part not in buffers
+                (w.part, w.offset, w.piece.size_bytes): w for w in reads if w.part not in buffers
             }
             targets: dict[tuple[int, int, int], list[int]] = {}
             for rank, encoded in enumerate(exchange.gather(msgspec.msgpack.encode(list(remote)))):
@@ -161,26 +184,26 @@ class Restorer:
                 moves,
                 lambda key: remote[key].buffer(on_host=False) if key in remote else stored(*key),
             )
-            for want in wants:
-                if want.part in buffers:
-                    want.take(stored(want.part, want.offset, want.piece.size_bytes))
-                want.finish()
+            for read in reads:
+                if read.part in buffers:
+                    read.take(stored(read.part, read.offset, read.piece.size_bytes))
+                read.finish()
 
         return self._load([layouts[part] for part in sorted(layouts)], fetch, "the snapshot", {})
 
     def _from_storage(self, source: FromStorage) -> int:
         reader = CheckpointReader(open_storage(self._run_dir), source.folder)
         layouts = reader.layouts()
-        if any(layout.contents.step != self._form.step for layout in layouts.values()):
-            raise CheckpointError(f"{reader.locate('')} does not hold step {self._form.step}")
+        if any(layout.contents.step != self._step for layout in layouts.values()):
+            raise CheckpointError(f"{reader.locate('')} does not hold step {self._step}")
 
-        def fetch(wants: list[ReadItem]) -> None:
-            load_plan.read_from(reader, list(layouts), wants)
+        def fetch(reads: list[ReadItem]) -> None:
+            load_plan.read_from(reader, list(layouts), reads)
             self._exchange.barrier()  # If one rank finds damage, all fall back together.
 
         what = f"the checkpoint {reader.locate('').rstrip('/')}"
         seed = self._load(list(layouts.values()), fetch, what, {})
-        if self._form.rank == 0 and (changes := recipes.changes(self._state_fields)):
+        if self._rank == 0 and (changes := changed_settings.changes(self._state_fields)):
             self._send(Warn(changes))
         return seed
 
@@ -191,23 +214,23 @@ class Restorer:
         what: str,
         have: dict[str, torch.Tensor],
         *,
+        from_peers: bool = False,
         keeps_weights: bool = False,
     ) -> int:
-        state_fields, form, first = self._state_fields, self._form, layouts[0].contents
-        from_peers = isinstance(form.source, FromPeers)
+        state_fields, first = self._state_fields, layouts[0].contents
         try:
             own = (
                 {}
                 if from_peers
-                else per_rank.select(state_fields, layouts, form.rank, form.world_size)
+                else per_rank.select(state_fields, layouts, self._rank, self._world_size)
             )
             saved = first.shared | own
             live = self._live = arrange(state_fields, saved, self._live)
             self._optimized = {
                 f"{name}.state.{index}": parameter
                 for name, value in state_fields.values.items()
-                if fields.kind_of(value) == "optimizer"
-                for index, parameter in enumerate(fields.parameters(value, "optimizer"))
+                if kinds.kind_of(value) == "optimizer"
+                for index, parameter in enumerate(kinds.parameters(value, "optimizer"))
             }
             plan = LoadPlan(layouts, load_plan.new_tensor if keeps_weights else self._place, have)
             values = plan.decode(saved)
@@ -221,10 +244,10 @@ class Restorer:
         if not keeps_weights:
             self._before_write()
         with torch.no_grad():
-            fetch(plan.wants)
+            fetch(plan.reads)
         if not from_peers:
             self._forget_later_state(saved)
-        share = per_rank.gradient_share(form.rank, form.world_size, len(layouts))
+        share = per_rank.gradient_share(self._rank, self._world_size, len(layouts))
         assign(state_fields, saved, values, live, share if GRADIENTS not in first.shared else 1)
         for name in follow_weights(state_fields, saved, live):
             self._send(Warn(_LACKS_PARAMETERS.format(what=what, name=name)))
@@ -233,13 +256,13 @@ class Restorer:
                 state_fields.per_rank.add(name)
             elif item.resize in ("refuse", "shards", "first") and name not in state_fields.per_rank:
                 state_fields.differing |= {name: item.resize}
-            if item.resize == "first" and form.world_size != len(layouts):
+            if item.resize == "first" and self._world_size != len(layouts):
                 self._send(Warn(f"on another number of workers, all have rank 0's {name}"))
         return first.seed
 
     def _forget_later_state(self, saved: dict[str, Field]) -> None:
         """A survivor that goes back must keep nothing that a new process would lack."""
-        state_fields, first = self._state_fields, self._state_fields.first_own
+        state_fields, first = self._state_fields, self._state_fields.initial_per_rank
         assert first is not None
         state_fields.differing = {}
         for name in state_fields.values.keys() - saved.keys() - state_fields.declared.keys():
@@ -266,6 +289,18 @@ class Restorer:
         if not piece.full_shape:
             return load_plan.new_tensor(piece, device)
         return torch.empty_like(tensor.detach(), dtype=dtype)
+
+
+@contextlib.contextmanager
+def _gc_paused() -> Iterator[None]:
+    """A restore makes many objects for each tensor and no cycles, so collecting is wasted time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _map(path: str) -> torch.Tensor:

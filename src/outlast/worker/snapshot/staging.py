@@ -27,36 +27,35 @@ from outlast.protocol.messages import (
     StageSnapshot,
 )
 from outlast.protocol.values import StateVersion
-from outlast.worker.checks import digests
-from outlast.worker.comm import gpu, tensors
-from outlast.worker.control import Control
-from outlast.worker.heartbeat import vitals
+from outlast.worker.client import AgentClient
+from outlast.worker.comm import tensors
 from outlast.worker.link import buffer_file
+from outlast.worker.pytorch import gpu
 from outlast.worker.snapshot import pages
-from outlast.worker.state import per_rank
+from outlast.worker.state import digests, per_rank
 from outlast.worker.state.flat_state import FlatState
-from outlast.worker.state.rollback import RollbackState
-from outlast.worker.telemetry.metrics import Reading
+from outlast.worker.state.loan import StateLoan
+from outlast.worker.telemetry.metrics import StepMetrics
 
 Need = Literal["snapshot", "periodic", "must"]
 _PREPARE_FROM_BYTES = 16 * 2**20
 _TWO_THREADS_FROM_BYTES = 16 * 2**20
 
 
-class Part:
+class PartPlan:
     """Which of an image's tensors one worker saves, and the file that they make."""
 
     def __init__(
-        self, image: FlatState, seed: int, part: int, parts: int, own: dict[str, Resize]
+        self, flat: FlatState, seed: int, part: int, parts: int, own: dict[str, Resize]
     ) -> None:
         """``own`` are the fields that each rank saves for itself."""
-        first = {name: name for name in image.tensors} | image.aliases
-        mine = {n: per_rank.ranked_name(n, image.rank) for n in first if image.field_of[n] in own}
-        replicated = image.replicated
+        first = {name: name for name in flat.tensors} | flat.aliases
+        ranked = {n: per_rank.ranked_name(n, flat.rank) for n in first if flat.field_of[n] in own}
+        replicated = flat.replicated
         sizes = {
-            name: image.tensors[n].nbytes
+            name: flat.tensors[n].nbytes
             for name, n in first.items()
-            if n in replicated and name not in mine
+            if n in replicated and name not in ranked
         }
         shares = shards.share_out(sizes, parts)
         self.schema = xxhash.xxh3_64_intdigest(repr(sorted(sizes.items())).encode()) >> 1
@@ -64,109 +63,101 @@ class Part:
         # A tied tensor is stored under each of its names, as stock readers expect.
         self.sources: dict[str, torch.Tensor] = {}
         self.must_be_finite: set[str] = set()
-        for name, tensor in ((name, image.tensors[n]) for name, n in first.items()):
-            if name in mine:
-                self.sources[mine[name]] = tensors.local(tensor)
+        for name, tensor in ((name, flat.tensors[n]) for name, n in first.items()):
+            if name in ranked:
+                self.sources[ranked[name]] = tensors.local(tensor)
             elif (
                 tensors.saves_shard(tensor)
-                if first[name] in image.sharded
+                if first[name] in flat.sharded
                 else shares.get(name, 0) == part
             ):
                 self.sources[name] = tensor
-            if image.must_be_finite(name):
-                self.must_be_finite.add(mine.get(name, name))
-        saved = image.fields
+            if flat.must_be_finite(name):
+                self.must_be_finite.add(ranked.get(name, name))
+        saved = flat.fields
         shared = {name: item for name, item in saved.items() if name not in own and part == 0}
-        private = {name: per_rank.renamed(saved[name], mine, how) for name, how in own.items()}
-        contents = shards.Contents(FORMAT_VERSION, image.step, seed, image.rank, shared, private)
+        private = {name: per_rank.renamed(saved[name], ranked, how) for name, how in own.items()}
+        contents = shards.Contents(FORMAT_VERSION, flat.step, seed, flat.rank, shared, private)
         pieces = [tensors.piece_of(name, tensor) for name, tensor in self.sources.items()]
         self.head, self.layout = shards.lay_out(contents, pieces)
 
 
 class Stager:
-    def __init__(self, control: Control) -> None:
-        self._control = control
+    """Stages one snapshot at a time, on a background thread. It serves any kind of job."""
+
+    def __init__(self, client: AgentClient) -> None:
+        self._client = client
         self._maps: dict[str, tuple[mmap.mmap, torch.Tensor]] = {}
         self._maps_lock = threading.Lock()
-        self._copied = threading.Event()
-        self._copied.set()
-        self._awaited = False  # Training stands still for this copy.
         self._thread: threading.Thread | None = None
         self._preparer: threading.Thread | None = None
         self._closed = False
-        self.last: StateVersion | None = None
+        self.last: StateVersion | None = None  # The version that was staged last.
 
     def start(
-        self,
-        rollback_state: RollbackState,
-        seed: int,
-        order: StageSnapshot,
-        need: Need,
-        own: dict[str, Resize],
+        self, loan: StateLoan, seed: int, command: StageSnapshot, need: Need, own: dict[str, Resize]
     ) -> None:
-        """The caller holds the keeper's lock, and has seen that its image is intact."""
-        image = rollback_state.image
-        assert image is not None
-        stamp, part, durable = order.stamp, order.part, order.durable
-        self.finish()
-        self.last, self._awaited = stamp, need == "must"
-        self._copied.clear()
-        reading = Reading(image.recorded, image.metrics if part == 0 else {})
-        differing = [name for name in own if name in image.shared]
-        ready = gpu.mark(image.tensors.values())
+        """Releases the loan once the copy is made or has failed, and then reports the outcome.
+
+        ``own`` are the fields that each rank saves for itself.
+        """
+        flat, version, part, durable = loan.flat, command.stamp, command.part, command.durable
 
         def work() -> None:
             began = time.perf_counter()
             try:
-                gpu.spare_graph_captures()
-                layout = Part(image, seed, part, 1 if order.undivided else order.parts, own)
+                gpu.allow_graph_capture()
+                plan = PartPlan(flat, seed, part, 1 if command.undivided else command.parts, own)
                 planning_s = time.perf_counter() - began
-                borrow = AcquireBuffer(stamp, part, order.parts, layout.layout.size_bytes, need)
-                lent = self._control.ask(borrow, BufferGranted)
-                began = time.perf_counter() - planning_s
-                problem, finite, digest = lent.problem, True, {}
+                request = AcquireBuffer(version, part, command.parts, plan.layout.size_bytes, need)
+                granted = self._client.request(request, BufferGranted)
+                began = time.perf_counter() - planning_s  # The wait for a buffer is not a cost.
+                problem, finite, digest = granted.problem, True, {}
                 if problem is None:
-                    if order.parts > 1 and image.compared:
-                        with gpu.beside(ready, "snapshot"):
-                            digest = digests.whole(image, set(own))
-                    finite = self._fill(lent, layout, ready, rollback_state, hurry=need != "must")
+                    if command.parts > 1 and flat.compared:
+                        with gpu.side_stream(ready, "snapshot"):
+                            digest = digests.whole(flat, set(own))
+                    finite = self._fill(granted, plan, ready, loan, hurry=need != "must")
                 cost_s = time.perf_counter() - began
-                recorded, metrics = reading.read()
+                recorded, metrics = step_metrics.read()
+                differing = [name for name in own if name in flat.shared]
                 report = SnapshotStaged(
-                    stamp, part, durable, problem, finite, layout.schema, cost_s, metrics, recorded,
+                    version, part, durable, problem, finite, plan.schema, cost_s, metrics, recorded,
                     digest, differing, awaited=need == "must",
                 )  # fmt: skip
             except Exception as error:  # The coordinator must hear of it, whatever it is.
                 problem = describe(error) if isinstance(error, OSError) else str(error)
-                report = SnapshotStaged(stamp, part, durable, problem or repr(error))
-            self._copied.set()
-            self._control.send(report)
+                report = SnapshotStaged(version, part, durable, problem or repr(error))
+            loan.release()
+            self._client.send(report)
 
-        self._thread = threading.Thread(target=work, name="outlast-capture", daemon=True)
-        self._thread.start()
-
-    def wait(self) -> None:
-        """Returns once the live tensors may change."""
-        if not self._copied.is_set():
-            self._awaited = True
-            with vitals.saving():
-                self._copied.wait()
+        try:
+            self.finish()
+            self.last, loan.awaited = version, need == "must"
+            step_metrics = StepMetrics(flat.recorded, flat.metrics if part == 0 else {})
+            ready = gpu.mark(flat.tensors.values())
+            thread = threading.Thread(target=work, name="outlast-stage", daemon=True)
+            thread.start()
+        except BaseException:  # A broken CUDA context, say. The lender must not wait for ever.
+            loan.release()
+            raise
+        self._thread = thread
 
     def finish(self) -> None:
         """Returns once the coordinator has been told."""
         if self._thread is not None:
             self._thread.join()
 
-    def prepare(self, image: FlatState, parts: int, own: dict[str, Resize]) -> None:
+    def prepare(self, flat: FlatState, parts: int, own: dict[str, Resize]) -> None:
         """Faults both buffers in, in the background: a first touch costs many times a copy."""
         if self._preparer is not None and self._preparer.is_alive():
             return
-        if sum(tensor.nbytes for tensor in image.tensors.values()) < _PREPARE_FROM_BYTES * parts:
+        if sum(tensor.nbytes for tensor in flat.tensors.values()) < _PREPARE_FROM_BYTES * parts:
             return
-        size_bytes = Part(image, 0, image.rank, parts, own).layout.size_bytes
+        size_bytes = PartPlan(flat, 0, flat.rank, parts, own).layout.size_bytes
 
         def work() -> None:
-            for path in self._control.ask(PrepareBuffers(size_bytes), BuffersPrepared).paths:
+            for path in self._client.request(PrepareBuffers(size_bytes), BuffersPrepared).paths:
                 with contextlib.suppress(OSError, ValueError):
                     pages.make_huge(buffer_file(path), lambda: self._closed)
                     buffer = self._map(path, size_bytes)
@@ -186,16 +177,16 @@ class Stager:
 
     def _fill(
         self,
-        lent: BufferGranted,
-        part: Part,
+        granted: BufferGranted,
+        part: PartPlan,
         ready: gpu.Marks,
-        rollback_state: RollbackState,
+        loan: StateLoan,
         *,
         hurry: bool,
     ) -> bool:
         """Returns whether the weights are finite. In a ``hurry``, that is checked afterwards."""
         unchecked: list[torch.Tensor] = []
-        verdicts: list[bool] = []
+        finite: list[bool] = []
 
         def copy(piece: shards.Piece, offset: int) -> None:
             target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
@@ -205,20 +196,20 @@ class Stager:
             if hurry or ready:
                 unchecked.append(target)
             else:  # While it is in the cache.
-                verdicts.append(tensors.is_finite(target))
+                finite.append(tensors.is_finite(target))
 
-        with torch.no_grad(), gpu.beside(ready, "snapshot"):
-            if lent.on_disk:
-                verdicts.append(_write_file(lent.path, part))
+        with torch.no_grad(), gpu.side_stream(ready, "snapshot"):
+            if granted.on_disk:
+                finite.append(_write_file(granted.path, part))
             else:
-                buffer = self._map(lent.path, part.layout.size_bytes, pin=bool(ready))
+                buffer = self._map(granted.path, part.layout.size_bytes, pin=bool(ready))
                 buffer[: len(part.head)].numpy()[:] = memoryview(part.head)
                 worth_it = not ready and part.layout.size_bytes >= _TWO_THREADS_FROM_BYTES
-                _for_each(part.layout.pieces, copy, lambda: worth_it and self._awaited)
-        if not rollback_state.intact:
+                _for_each(part.layout.pieces, copy, lambda: worth_it and loan.awaited)
+        if not loan.is_clean():
             raise StateError("a weight changed outside the optimizer's step while it was copied")
-        self._copied.set()
-        return all(verdicts) and all(map(tensors.is_finite, unchecked))
+        loan.release()
+        return all(finite) and all(map(tensors.is_finite, unchecked))
 
     def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
         """Mappings are kept: their page tables are half the cost of a first touch."""
@@ -259,7 +250,7 @@ def _for_each(
 
     work(until=core_is_idle)
     if pending:
-        with ThreadPoolExecutor(1, "outlast-capture") as pool:
+        with ThreadPoolExecutor(1, "outlast-stage") as pool:
             other = pool.submit(work)
             work()
             other.result()
@@ -274,7 +265,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=source.is_cuda)
 
 
-def _write_file(path: str, part: Part) -> bool:
+def _write_file(path: str, part: PartPlan) -> bool:
     """With no memory to spare: through write(2), where a full disk is an error and not a SIGBUS."""
     finite = True
     with open(os.open(buffer_file(path), os.O_WRONLY), "wb") as file:

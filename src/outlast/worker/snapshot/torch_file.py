@@ -11,8 +11,8 @@ import torch
 from outlast.checkpoints.export import WholeTensors
 from outlast.checkpoints.shards import Piece
 from outlast.worker.comm import tensors, torch_private
+from outlast.worker.fields import codec
 from outlast.worker.snapshot import loading
-from outlast.worker.state import codec
 
 _ALIGNMENT = 64  # For torch.load(mmap=True).
 

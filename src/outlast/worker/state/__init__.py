@@ -1,1 +1,1 @@
-"""``State``: its fields, how they are read at a commit, and how they are loaded or rolled back."""
+"""``State`` as a whole: flattening it, loading it, and keeping its last commit."""

@@ -3,22 +3,36 @@
 import os
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from outlast.core.failures.stragglers import STRAGGLER_BELOW
 from outlast.errors import StateError
+from outlast.protocol.messages import InitGroup
 from outlast.worker.comm import tensors
-from outlast.worker.state import codec, fields
+from outlast.worker.fields import codec, kinds
+from outlast.worker.state.state_fields import StateFields
 
-if TYPE_CHECKING:
-    from outlast.checkpoints.shards import Resize
-    from outlast.worker.checks.declarations import Declaration
-    from outlast.worker.state.attributes import Attributes
-    from outlast.worker.state.flat_state import FlatState
-    from outlast.worker.state.per_rank import FirstLook
-    from outlast.worker.steps import Steps
+
+class Training(Protocol):
+    """What a ``State`` needs from the generation that trains it. ``Steps`` implements it."""
+
+    spec: InitGroup
+    device: torch.device
+    active: bool
+
+    @property
+    def relative_rate(self) -> float | None: ...
+
+    def commit(
+        self,
+        metrics: Mapping[str, Any] | None,
+        *,
+        checkpoint: bool,
+        rate: float | EllipsisType | None,
+        regroup: bool,
+    ) -> bool: ...
 
 
 class PerRank:
@@ -28,65 +42,22 @@ class PerRank:
         self.value = value
 
 
-class StateFields:
-    """What a ``State`` holds, apart from it so that users' field names have the room."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.per_rank: set[str] = set()
-        # What the script declared: these tensors stay in place.
-        self.originals: dict[str, Any] = {}
-        self.declared: dict[str, Declaration] = {}
-        self.declared_weights: set[str] = set()
-        self.first_look: dict[str, FirstLook] = {}
-        self.first_own: FlatState | None = (
-            None  # The PerRank fields that hold no weights, as declared.
-        )
-        # Fields that were found to differ between ranks. Another thread replaces this dict.
-        self.differing: dict[str, Resize] = {}
-        self.reduced: set[int] = set()  # The ids of the weights that a DDP of all ranks reduces.
-        self.unapplied: dict[str, Any] = {}  # Loaded states that their loader does not show yet.
-        self.exported = False  # The code after the loop has rebuilt it.
-        self.step = 0
-        self.steps: Steps | None = None
-
-    def attributes(self) -> "list[Attributes]":
-        return [each.attributes for each in self.declared.values() if each.attributes is not None]
-
-    def device(self) -> torch.device:
-        """Where the modules are; with none, this rank's GPU if it can have one."""
-        found = [
-            tensor.device
-            for value in self.values.values()
-            for tensor in fields.parameters(value, fields.kind_of(value))
-        ]
-        if found:
-            return next((device for device in found if device.type == "cuda"), found[0])
-        return default_device()
-
-
-def default_device() -> torch.device:
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
-        return torch.device("cuda", local_rank)
-    return torch.device("cpu")
-
-
 class State:
     """Modules, optimizers, anything with ``state_dict`` and ``load_state_dict``, tensors and plain
     values, read and assigned as attributes.
 
     After a failure each rank has them as they were at its last ``commit``, but for modules'
     buffers and plain values, where rank 0's win unless they are wrapped in ``PerRank``.
-    Read plain values through the state each
-    time: a list or a dict is then a new object.
+    Read plain values through the state each time: a list or a dict is then a new object.
     """
 
-    __slots__ = ("__weakref__", "_state_fields")
+    __slots__ = ("__weakref__", "_state_fields", "_steps")
     _state_fields: StateFields
+    _steps: Training | None
 
     def __init__(self, /, **fields: Any) -> None:
         object.__setattr__(self, "_state_fields", StateFields())
+        bind(self, None)
         for name, value in fields.items():
             setattr(self, name, value)
             value = self._state_fields.originals[name] = self._state_fields.values[name]
@@ -120,7 +91,7 @@ class State:
 
     @property
     def rank(self) -> int:
-        return int(os.environ.get("RANK", 0)) if self._steps is None else self._steps.form.rank
+        return int(os.environ.get("RANK", 0)) if self._steps is None else self._steps.spec.rank
 
     @property
     def local_rank(self) -> int:
@@ -130,7 +101,7 @@ class State:
     def world_size(self) -> int:
         if self._steps is None:
             return int(os.environ.get("WORLD_SIZE", 1))
-        return self._steps.form.world_size
+        return self._steps.spec.world_size
 
     @property
     def device(self) -> torch.device:
@@ -139,12 +110,12 @@ class State:
     @property
     def run_id(self) -> str:
         """The same through all the resumes of a run."""
-        return "" if self._steps is None else self._steps.form.run_id
+        return "" if self._steps is None else self._steps.spec.run_id
 
     @property
     def generation(self) -> int:
         """Rises each time the workers form a new group."""
-        return 0 if self._steps is None else self._steps.form.generation
+        return 0 if self._steps is None else self._steps.spec.generation
 
     @property
     def relative_rate(self) -> float | None:
@@ -175,21 +146,24 @@ class State:
             return not checkpoint
         return self._steps.commit(metrics, checkpoint=checkpoint, rate=rate, regroup=regroup)
 
-    @property
-    def _steps(self) -> "Steps | None":
-        return self._state_fields.steps
+
+def bind(state: State, training: Training | None) -> None:
+    object.__setattr__(state, "_steps", training)
 
 
-def holdings_of(state: State) -> StateFields:
+def fields_of(state: State) -> StateFields:
     return state._state_fields
 
 
 def _check_plain(name: str, value: Any) -> None:
-    """Other kinds are checked on entering the function, where their errors can be retried."""
+    """Only plain values are checked here.
+
+    Other kinds are checked when the function is entered, where their errors can be retried.
+    """
 
     def put(path: str, tensor: torch.Tensor) -> str:
         tensors.check_savable(tensor, path)
         return path
 
-    if fields.kind_of(value) == "value":
+    if kinds.kind_of(value) == "value":
         codec.encode(value, name, put)

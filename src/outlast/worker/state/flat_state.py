@@ -9,7 +9,7 @@ import torch
 from outlast.checkpoints.shards import Field
 from outlast.protocol.values import Metrics
 from outlast.worker.comm import tensors
-from outlast.worker.state import codec
+from outlast.worker.fields import codec
 
 GRADIENTS = "outlast-gradients"  # A field of Outlast's own. No State can have that name.
 
@@ -27,8 +27,8 @@ class FlatState:
     field_of: dict[str, str] = field(default_factory=dict)  # For tensors' names and aliases.
     names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and being PerRank.
     live: dict[str, torch.Tensor] = field(default_factory=dict)  # What was copied.
-    glances: dict[str, object] = field(default_factory=dict)  # See ``survey.has_moved``.
-    listings: dict[str, "Listing"] = field(default_factory=dict)
+    fingerprints: dict[str, object] = field(default_factory=dict)  # See ``survey.has_moved``.
+    module_caches: dict[str, "ModuleCache"] = field(default_factory=dict)
     # Sets of names.
     weights: set[str] = field(default_factory=set)
     owned: set[str] = field(default_factory=set)  # Only an optimizer's step changes these.
@@ -39,7 +39,7 @@ class FlatState:
     metrics: Metrics = field(default_factory=dict)
     recorded: dict[str, Any] = field(default_factory=dict)
     compared: bool = True  # False if the code after the loop changed it, perhaps on rank 0 alone.
-    bulk: "LayoutCache | None" = None
+    cache: "LayoutCache | None" = None
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -50,15 +50,19 @@ class FlatState:
         """Tensors that any rank can supply. Buffers and plain values are rank 0's to give."""
         return (self.weights | self.owned) - self.private - self.sharded
 
+    def reported(self, step: int) -> tuple[Metrics, dict[str, Any]]:
+        """The given and the recorded metrics of that step, if it is this one."""
+        return (self.metrics, self.recorded) if step == self.step else ({}, {})
+
     def name_of(self, tensor: torch.Tensor, private: bool) -> str | None:
         """A live tensor's. A PerRank field may refer to a shared one, and the other way round."""
         return self.names.get((id(tensor), private)) or self.names.get((id(tensor), not private))
 
     def layout_key(self) -> object:
         """Equal for two images that have the same tensors by name. It is cheap to make."""
-        known = len(self.bulk.image.tensors) if self.bulk else 0
+        known = len(self.cache.flat.tensors) if self.cache else 0
         rest = itertools.islice(reversed(self.tensors.items()), len(self.tensors) - known)
-        return self.bulk, list(self.shared), [(name, tensor.shape) for name, tensor in rest]
+        return self.cache, list(self.shared), [(name, tensor.shape) for name, tensor in rest]
 
     def must_be_finite(self, name: str) -> bool:
         """Other buffers and values may well hold an infinity, in a mask say."""
@@ -95,13 +99,13 @@ class FlatState:
         return codec.decode_fields(saved, get)
 
 
-class Listing(NamedTuple):
+class ModuleCache(NamedTuple):
     """A module's state dict and weights. They hold while its ``tables`` have the same entries."""
 
     module: torch.nn.Module
     state: Any
     weights: list[Any]
-    bulk: object
+    signature: object
     tables: list[dict[Any, Any]] | None
     keys: list[Any]
     entries: list[Any]
@@ -113,7 +117,7 @@ class LayoutCache:
     and the same ones in every step, so later images begin from it."""
 
     signature: object  # It has the ids of tensors, which ``image`` keeps alive.
-    image: FlatState
+    flat: FlatState
     trees: dict[str, Any] = field(default_factory=dict)
 
 

@@ -9,113 +9,119 @@ import msgspec
 import torch
 
 from outlast.checkpoints.shards import Field
-from outlast.worker.checks.declarations import Declaration
 from outlast.worker.comm import tensors, torch_private
-from outlast.worker.state import codec, fields, optimizers
-from outlast.worker.state.container import StateFields
-from outlast.worker.state.flat_state import GRADIENTS, FlatState, LayoutCache, Listing
+from outlast.worker.fields import codec, kinds, optimizers
+from outlast.worker.fields.declaration import Declaration
+from outlast.worker.state.flat_state import GRADIENTS, FlatState, LayoutCache, ModuleCache
+from outlast.worker.state.state_fields import StateFields
 
 _LOOSE = ":parameters."
 _TABLES = [field.name for field in dataclasses.fields(FlatState) if callable(field.default_factory)]
 
 
-def survey(
+def flatten(
     state_fields: StateFields, step: int, rank: int, before: FlatState | None = None
 ) -> FlatState:
     """An image that copies no tensor yet. Tensors that ``before`` had are not checked again."""
     values, per_rank = state_fields.values, state_fields.per_rank
-    kinds = {name: fields.kind_of(value) for name, value in values.items()}
-    earlier = before.listings if before else {}
-    listings = {
-        n: _listing(n, values[n], earlier.get(n)) for n, k in kinds.items() if k == "module"
+    kind_of = {name: kinds.kind_of(value) for name, value in values.items()}
+    earlier = before.module_caches if before else {}
+    module_caches = {
+        n: _module_cache(n, values[n], earlier.get(n)) for n, k in kind_of.items() if k == "module"
     }
     states = {
-        n: listings[n].state if n in listings else _state(state_fields, n, k)
-        for n, k in kinds.items()
+        n: module_caches[n].state if n in module_caches else _state(state_fields, n, k)
+        for n, k in kind_of.items()
     }
-    weights_of = {name: listing.weights for name, listing in listings.items()}
-    groups = {n: optimizers.groups(values[n]) for n, k in kinds.items() if k == "optimizer"}
+    weights_of = {name: module_cache.weights for name, module_cache in module_caches.items()}
+    groups = {n: optimizers.groups(values[n]) for n, k in kind_of.items() if k == "optimizer"}
     owned = {id(p) for each in groups.values() for group in each for p in group["params"]}
     for weights in weights_of.values():  # A trained model's frozen layers keep still too.
         if not owned.isdisjoint(map(id, weights)):
             owned.update(id(weight) for weight in weights if not weight.requires_grad)
 
     found = {
-        n: listings[n].bulk if n in listings else _bulk_of(states[n], k) for n, k in kinds.items()
+        n: module_caches[n].signature if n in module_caches else _layout_signature(states[n], k)
+        for n, k in kind_of.items()
     }
-    bulks = {name: bulk for name, bulk in found.items() if bulk is not None}
-    signature = owned, [(name, name in per_rank, kinds[name], bulk) for name, bulk in bulks.items()]
-    bulk = before.bulk if before else None
-    if bulk is None or bulk.signature != signature:
-        bulk = LayoutCache(signature, FlatState(step, rank))
-        reader = _Reader(bulk.image, owned, before)
-        for name in bulks:
-            reader.begin(name, kinds[name], private=name in per_rank)
-            if kinds[name] == "optimizer":
-                bulk.trees[name] = reader.read(states[name]["state"], f"{name}.state")
+    cached = {name: each for name, each in found.items() if each is not None}
+    signature = (
+        owned,
+        [(name, name in per_rank, kind_of[name], each) for name, each in cached.items()],
+    )
+    cache = before.cache if before else None
+    if cache is None or cache.signature != signature:
+        cache = LayoutCache(signature, FlatState(step, rank))
+        reader = _Reader(cache.flat, owned, before)
+        for name in cached:
+            reader.begin(name, kind_of[name], private=name in per_rank)
+            if kind_of[name] == "optimizer":
+                cache.trees[name] = reader.read(states[name]["state"], f"{name}.state")
             else:
-                bulk.trees[name] = reader.read(states[name], name)
+                cache.trees[name] = reader.read(states[name], name)
 
-    image = FlatState(step, rank, **{name: getattr(bulk.image, name).copy() for name in _TABLES})
-    image.bulk, image.listings, reader = bulk, listings, _Reader(image, owned, before)
+    flat = FlatState(step, rank, **{name: getattr(cache.flat, name).copy() for name in _TABLES})
+    flat.cache, flat.module_caches, reader = cache, module_caches, _Reader(flat, owned, before)
     trees = {}
-    for name, kind in kinds.items():
+    for name, kind in kind_of.items():
         state = states[name]
-        if name in bulks:
-            known = codec.Encoded(bulk.trees[name])
+        if name in cached:
+            known = codec.Encoded(cache.trees[name])
             state = state | {"state": known} if kind == "optimizer" else known
         reader.begin(name, kind, private=name in per_rank)
         trees[name] = reader.read(state, name)
-    for name, kind in kinds.items():
+    for name, kind in kind_of.items():
         item = Field(kind, trees[name])
         reader.begin(name, kind, private=name in per_rank)
         if (declared := state_fields.declared.get(name)) is not None:
             item = _completed(item, name, values[name], declared, reader, weights_of)
         if kind == "optimizer":
-            twins = declared.twins if declared else {}
-            members = [reader.members(group["params"], twins) for group in groups[name]]
+            master_copies = declared.master_copies if declared else {}
+            members = [reader.members(group["params"], master_copies) for group in groups[name]]
             item = msgspec.structs.replace(item, members=members)
-        (image.own if name in per_rank else image.shared)[name] = item
+        (flat.own if name in per_rank else flat.shared)[name] = item
     _read_gradients(state_fields, reader)
-    return image
+    return flat
 
 
-def has_moved(state_fields: StateFields, image: FlatState) -> bool:
+def has_changed(state_fields: StateFields, flat: FlatState) -> bool:
     """Whether a plain value may have changed since the image, or a tensor been replaced."""
-    saved = image.fields
+    saved = flat.fields
     if state_fields.values.keys() != saved.keys() - {GRADIENTS}:
         return True
     for name, value in state_fields.values.items():
-        kind, private = saved[name].kind, name in image.own
+        kind, private = saved[name].kind, name in flat.own
         if kind in ("module", "optimizer"):
-            now, then = _glance(state_fields, name, value, kind), image.glances.get(name)
+            now, then = _fingerprint(state_fields, name, value, kind), flat.fingerprints.get(name)
             if now is not then and (kind == "module" or now != then):
                 return True
-        elif fields.kind_of(value) != kind or saved[name].tree != codec.encode(
+        elif kinds.kind_of(value) != kind or saved[name].tree != codec.encode(
             _state(state_fields, name, kind),
             name,
-            lambda _, tensor: image.names.get((id(tensor), private), ""),  # noqa: B023
+            lambda _, tensor: flat.names.get((id(tensor), private), ""),  # noqa: B023
         ):
             return True
     return False
 
 
-def note_glances(state_fields: StateFields, image: FlatState) -> None:
+def note_fingerprints(state_fields: StateFields, flat: FlatState) -> None:
     """For ``has_moved`` to compare with."""
-    for name, item in image.fields.items():
+    for name, item in flat.fields.items():
         if attributes := state_fields.declared[name].attributes if item.kind == "module" else None:
-            image.glances[name] = attributes.switched
+            flat.fingerprints[name] = attributes.switched
         elif item.kind == "optimizer":
-            image.glances[name] = _glance(state_fields, name, state_fields.values[name], item.kind)
+            flat.fingerprints[name] = _fingerprint(
+                state_fields, name, state_fields.values[name], item.kind
+            )
 
 
-def unnamed(image: FlatState, field: str) -> list[torch.Tensor]:
+def unnamed(flat: FlatState, field: str) -> list[torch.Tensor]:
     """The parameters that this field trains and no state dict holds."""
-    return [t for name, t in image.tensors.items() if name.startswith(field + _LOOSE)]
+    return [t for name, t in flat.tensors.items() if name.startswith(field + _LOOSE)]
 
 
-def _glance(state_fields: StateFields, name: str, value: Any, kind: str) -> object:
-    if fields.kind_of(value) != kind:
+def _fingerprint(state_fields: StateFields, name: str, value: Any, kind: str) -> object:
+    if kinds.kind_of(value) != kind:
         return object()
     if kind == "module":
         attributes = state_fields.declared[name].attributes
@@ -124,19 +130,19 @@ def _glance(state_fields: StateFields, name: str, value: Any, kind: str) -> obje
     return id(value), len(value.state), groups
 
 
-def _listing(name: str, module: torch.nn.Module, before: Listing | None) -> Listing:
+def _module_cache(name: str, module: torch.nn.Module, before: ModuleCache | None) -> ModuleCache:
     """Most of a commit would go to walking the modules, which are the same in nearly every step."""
     if before is not None and before.module is module and before.tables is not None:
         keys, entries = _entries(before.tables)
         if keys == before.keys and all(map(operator.is_, entries, before.entries)):
             return before
-    state = fields.read(name, module, "module")
+    state = kinds.read(name, module, "module")
     # A module that could not be listed once is not asked again.
     hopeless = before is not None and before.module is module and before.tables is None
     tables = None if hopeless else torch_private.state_tables(torch_private.unwrap(module))
     weights = list(module.parameters())
-    return Listing(
-        module, state, weights, _bulk_of(state, "module"), tables, *_entries(tables or [])
+    return ModuleCache(
+        module, state, weights, _layout_signature(state, "module"), tables, *_entries(tables or [])
     )
 
 
@@ -148,7 +154,7 @@ def _entries(tables: list[dict[Any, Any]]) -> tuple[list[Any], list[Any]]:
 def _state(state_fields: StateFields, name: str, kind: str) -> Any:
     if name in state_fields.unapplied:
         return state_fields.unapplied[name]
-    return fields.read(name, state_fields.values[name], kind)
+    return kinds.read(name, state_fields.values[name], kind)
 
 
 def _completed(
@@ -162,16 +168,19 @@ def _completed(
     """Adds what training changes in a field and its state dict leaves out."""
     if declared.attributes is None and declared.gradients is None:
         return Field(
-            item.kind, item.tree, settings=declared.first_settings, overwritten=declared.overwritten
+            item.kind,
+            item.tree,
+            settings=declared.original_settings,
+            overwritten=declared.overwritten,
         )
-    image, private, extra = reader.image, reader.private, {}
+    flat, private, extra = reader.flat, reader.private, {}
     if declared.attributes is not None and (switched := declared.attributes.read(value)):
         extra["attributes"] = reader.read(switched, f"{name}:attributes")
     trained = enumerate(declared.trained(value))
     loose = {
         i: p
         for i, p in trained
-        if (id(p), private) not in image.names and not image.name_of(p, private)
+        if (id(p), private) not in flat.names and not flat.name_of(p, private)
     }
     if loose:  # A module's own state_dict may give copies, which have other ids.
         held = {id(weight) for weights in weights_of.values() for weight in weights}
@@ -180,11 +189,9 @@ def _completed(
         }
     if loose:
         extra["parameters"] = reader.read(loose, f"{name}:parameters")
-        image.weights.update(image.names[id(parameter), private] for parameter in loose.values())
+        flat.weights.update(flat.names[id(parameter), private] for parameter in loose.values())
     inner = {} if torch_private.is_zero(value) else declared.inner(value)
-    hidden = {
-        path: optimizers.read(each) for path, each in inner.items() if _is_hidden(each, image)
-    }
+    hidden = {path: optimizers.read(each) for path, each in inner.items() if _is_hidden(each, flat)}
     if hidden:
         extra["optimizers"] = reader.read(hidden, f"{name}:optimizers")
     gradients = declared.gradients
@@ -192,42 +199,42 @@ def _completed(
         item.kind,
         item.tree,
         extra=extra,
-        settings=declared.first_settings,
+        settings=declared.original_settings,
         in_loop=declared.attributes.in_loop if declared.attributes else [],
         wrapped=declared.attributes.wrapped if declared.attributes else None,
-        habits=gradients.habits_to_save() if gradients else {},
-        zeroed=[image.name_of(p, private) or "" for p in gradients.zeroed()] if gradients else [],
+        habits=gradients.learned_to_save() if gradients else {},
+        zeroed=[flat.name_of(p, private) or "" for p in gradients.zeroed()] if gradients else [],
         overwritten=declared.overwritten,
     )
 
 
-def _is_hidden(optimizer: Any, image: FlatState) -> bool:
+def _is_hidden(optimizer: Any, flat: FlatState) -> bool:
     """Whether its wrapper's state dict leaves its moments out. With none yet, it may."""
     entry: dict[str, Any] = next(iter(optimizer.state.values()), {})
     moments = [item for item in entry.values() if isinstance(item, torch.Tensor)]
-    return not (moments and image.name_of(moments[0], False))
+    return not (moments and flat.name_of(moments[0], False))
 
 
 def _read_gradients(state_fields: StateFields, reader: "_Reader") -> None:
-    image = reader.image
+    flat = reader.flat
     kept = {
         name: parameter.grad
         for declared in state_fields.declared.values()
         if declared.gradients is not None and declared.gradients.kept
         for parameter in declared.gradients.parameters()
-        if parameter.grad is not None and (name := image.name_of(parameter, False))
+        if parameter.grad is not None and (name := flat.name_of(parameter, False))
     }
     if kept:  # Under ``no_sync``, each rank has its own.
-        private = not all(map(tensors.is_sharded, kept.values())) or not image.private.isdisjoint(
+        private = not all(map(tensors.is_sharded, kept.values())) or not flat.private.isdisjoint(
             kept
         )
         reader.begin(GRADIENTS, "value", private=private)
-        (image.own if private else image.shared)[GRADIENTS] = Field(
+        (flat.own if private else flat.shared)[GRADIENTS] = Field(
             "value", reader.read(kept, GRADIENTS)
         )
 
 
-def _bulk_of(state: Any, kind: str) -> object:
+def _layout_signature(state: Any, kind: str) -> object:
     """What decides the encoding of a module or of an optimizer's moments, if all are tensors."""
     if kind == "module" and isinstance(state, dict):
         keys: list[Any] = list(state)
@@ -248,9 +255,9 @@ def _bulk_of(state: Any, kind: str) -> object:
 class _Reader:
     """Encodes values, and enters their tensors into an image."""
 
-    def __init__(self, image: FlatState, owned: set[int], before: FlatState | None) -> None:
-        self.image, self._owned = image, owned
-        self._before = before or image
+    def __init__(self, flat: FlatState, owned: set[int], before: FlatState | None) -> None:
+        self.flat, self._owned = flat, owned
+        self._before = before or flat
 
     def begin(self, field: str, kind: str, *, private: bool) -> None:
         self._field, self.private = field, private
@@ -259,38 +266,42 @@ class _Reader:
     def read(self, value: Any, path: str) -> Any:
         return codec.encode(value, path, self._put)
 
-    def members(self, parameters: list[torch.Tensor], twins: dict[int, str]) -> list[str]:
-        image, private = self.image, self.private
+    def members(self, parameters: list[torch.Tensor], master_copies: dict[int, str]) -> list[str]:
+        flat, private = self.flat, self.private
         names = [
-            image.names.get((id(p), private)) or image.name_of(p, private) or _LOOSE
+            flat.names.get((id(p), private)) or flat.name_of(p, private) or _LOOSE
             for p in parameters
         ]
         # The name of a parameter that no state dict holds is only its position.
         return [
-            name if _LOOSE not in name else f"={twins[id(p)]}" if id(p) in twins else ""
+            name
+            if _LOOSE not in name
+            else f"={master_copies[id(p)]}"
+            if id(p) in master_copies
+            else ""
             for name, p in zip(names, parameters, strict=True)
         ]
 
     def _put(self, path: str, tensor: torch.Tensor) -> str:
-        image, before = self.image, self._before
+        flat, before = self.flat, self._before
         name = path if path.isascii() else path.encode(errors="backslashreplace").decode()
-        while name in image.field_of:
+        while name in flat.field_of:
             name += "'"
-        image.field_of[name] = self._field
-        first = image.names.setdefault((id(tensor), self.private), name)
+        flat.field_of[name] = self._field
+        first = flat.names.setdefault((id(tensor), self.private), name)
         if first != name:
-            image.aliases[name] = first
+            flat.aliases[name] = first
             return first
         known = before.live.get(name, before.tensors.get(name)) is tensor
         if not known:
             tensors.check_savable(tensor, path)
-        image.tensors[name] = tensor
+        flat.tensors[name] = tensor
         if isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._owned:
-            image.weights.add(name)
+            flat.weights.add(name)
         if id(tensor) in self._owned or path.startswith(self._moments):
-            image.owned.add(name)
+            flat.owned.add(name)
         if self.private:
-            image.private.add(name)
+            flat.private.add(name)
         if (before.sharded or not known) and tensors.is_sharded(tensor):
-            image.sharded.add(name)
+            flat.sharded.add(name)
         return name

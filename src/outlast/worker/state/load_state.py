@@ -7,12 +7,13 @@ import torch
 
 from outlast.checkpoints.shards import Field
 from outlast.errors import StateError
-from outlast.worker.checks.declarations import PARAMETERS, Declaration
 from outlast.worker.comm import tensors, torch_private
-from outlast.worker.state import fields, nested, objects, optimizers, per_rank
-from outlast.worker.state.container import StateFields
+from outlast.worker.fields import kinds, nested, objects, optimizers
+from outlast.worker.fields.declaration import PARAMETERS, Declaration
+from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
-from outlast.worker.state.flattening import survey, unnamed
+from outlast.worker.state.flattening import flatten, unnamed
+from outlast.worker.state.state_fields import StateFields
 
 # An object's load may change its optimizer's rate, so optimizers come after objects.
 _LOAD_ORDER = ("value", "object", "module", "optimizer")
@@ -36,16 +37,16 @@ def arrange(state_fields: StateFields, saved: dict[str, Field], live: FlatState)
         if regrouped and (same_script or ours.members == members[: len(ours.members)]):
             weights = {weight: live.tensors[weight] for weight in live.weights}
             optimizers.regroup(optimizer, ours.members, members, weights)
-            live = survey(state_fields, live.step, live.rank)
+            live = flatten(state_fields, live.step, live.rank)
         if live.fields[name].members != members:
             followed = any(
                 part is optimizer
                 for other in state_fields.values.values()
-                if fields.kind_of(other) == "object"
+                if kinds.kind_of(other) == "object"
                 for _, part in nested.inside(other)
             )
             optimizers.match(name, optimizer, live.fields[name].members, members, followed=followed)
-            live = survey(state_fields, live.step, live.rank)
+            live = flatten(state_fields, live.step, live.rank)
     return live
 
 
@@ -57,11 +58,11 @@ def check_fields(
         if name.startswith(GRADIENTS):
             continue
         live = state_fields.values.get(name)
-        kind = fields.kind_of(live)
+        kind = kinds.kind_of(live)
         if kind != item.kind:
             here = f"a {kind}" if name in state_fields.values else "absent"
             raise StateError(f"{name} is a {item.kind} there and {here} here")
-        fields.check(name, live, kind, values[name])
+        kinds.check(name, live, kind, values[name])
         for index, copy in values.get(f"{name}:parameters", {}).items():
             shapes = [p.shape for p in state_fields.declared[name].trained(live)[index : index + 1]]
             if shapes != [copy.shape]:
@@ -90,10 +91,10 @@ def assign(
         elif item.kind == "object":
             state_fields.unapplied.pop(name, None)
             settings = item.settings, declared.settings
-            if not objects.load(name, value, values[name], declared.blank, settings):
+            if not objects.load(name, value, values[name], declared.initial_vars, settings):
                 state_fields.unapplied[name] = values[name]
         else:
-            with fields.blamed(name, "loaded"):
+            with kinds.blamed(name, "loaded"):
                 (_load_module if item.kind == "module" else optimizers.write)(value, values[name])
         if declared is not None:
             _assign_extras(name, value, declared, item, values, live)
@@ -115,7 +116,9 @@ def follow_weights(
             copies = unnamed(live, name)
             lacking += [name] * bool(copies)
             for copy in copies:
-                if (weight := live.tensors.get(declared.twins.get(id(copy), ""))) is not None:
+                if (
+                    weight := live.tensors.get(declared.master_copies.get(id(copy), ""))
+                ) is not None:
                     copy.detach().copy_(weight.detach())
     return lacking
 
@@ -128,7 +131,7 @@ def _assign_extras(
     values: dict[str, Any],
     live: FlatState,
 ) -> None:
-    declared.first_settings = item.settings or declared.settings
+    declared.original_settings = item.settings or declared.settings
     declared.overwritten = item.overwritten
     if declared.attributes is not None:
         declared.attributes.write(value, values.get(f"{name}:attributes", {}), item)
@@ -137,7 +140,7 @@ def _assign_extras(
         trained[index].detach().copy_(copy)
     inner, states = declared.inner(value), values.get(f"{name}:optimizers", {})
     for path in inner.keys() & states.keys():
-        with fields.blamed(name, "loaded"):
+        with kinds.blamed(name, "loaded"):
             optimizers.write(inner[path], states[path])
     if declared.gradients is not None:
         zeroed = [live.tensors[weight] for weight in item.zeroed if weight in live.tensors]

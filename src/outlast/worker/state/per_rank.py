@@ -1,18 +1,18 @@
 """State that differs between ranks: what follows from it, and who gets which part back."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import torch
 
 from outlast.checkpoints.shards import Field, Layout, Resize
 from outlast.errors import StateError
-from outlast.worker.checks import digests
 from outlast.worker.comm import torch_private
-from outlast.worker.state import optimizers
-from outlast.worker.state.container import StateFields
+from outlast.worker.fields import optimizers
+from outlast.worker.state import digests
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
+from outlast.worker.state.state_fields import InitialDigest, StateFields
 
 _FIELD = re.compile(r"[^.:']*")
 _RANK = re.compile(r"^([^.:']*)\.rank\d+")
@@ -45,57 +45,53 @@ def renamed(item: Field, names: dict[str, str], resize: Resize) -> Field:
     return msgspec.structs.replace(item, tree=walk(item.tree), extra=extra, resize=resize)
 
 
-def own_fields(state_fields: StateFields, image: FlatState) -> dict[str, Resize]:
+def own_fields(state_fields: StateFields, flat: FlatState) -> dict[str, Resize]:
     """The fields that each rank saves for itself, and what a resize does with each."""
-    found: dict[str, Resize] = dict.fromkeys(image.own, "keep")
-    found |= {name: how for name, how in state_fields.differing.items() if name in image.shared}
+    found: dict[str, Resize] = dict.fromkeys(flat.own, "keep")
+    found |= {name: how for name, how in state_fields.differing.items() if name in flat.shared}
     found |= {
         name: "merge"
-        for name in image.shared
+        for name in flat.shared
         if torch_private.is_zero(state_fields.values.get(name))
     }
-    for name in image.sharded:
-        if found.get(image.field_of[name]) not in (None, "merge"):
-            found[image.field_of[name]] = "shards"
-    return found | ({GRADIENTS: "mean"} if GRADIENTS in image.own else {})
+    for name in flat.sharded:
+        if found.get(flat.field_of[name]) not in (None, "merge"):
+            found[flat.field_of[name]] = "shards"
+    return found | ({GRADIENTS: "mean"} if GRADIENTS in flat.own else {})
 
 
-def is_divided(state_fields: StateFields, image: FlatState) -> bool:
+def is_divided(state_fields: StateFields, flat: FlatState) -> bool:
     """Whether no rank's state can be completed from another's, not even in a resize."""
-    return bool(image.sharded) or any(
-        how != "keep" for how in own_fields(state_fields, image).values()
+    return bool(flat.sharded) or any(
+        how != "keep" for how in own_fields(state_fields, flat).values()
     )
 
 
 # Noticing.
 
 
-def notice(state_fields: StateFields, image: FlatState, names: list[str]) -> list[str]:
+def mark_differing(state_fields: StateFields, flat: FlatState, names: list[str]) -> list[str]:
     """From now on each rank saves these fields for itself. Returns those that are news."""
-    found = set(names) & image.shared.keys()
+    found = set(names) & flat.shared.keys()
     # A field that refers to another's tensor would otherwise get rank 0's.
-    ties = {
-        (image.field_of[alias], image.field_of[first]) for alias, first in image.aliases.items()
-    }
+    ties = {(flat.field_of[alias], flat.field_of[first]) for alias, first in flat.aliases.items()}
     while more := {one for one, other in ties if other in found} - found:
         found |= more
-    news = sorted(found - state_fields.differing.keys())
+    new = sorted(found - state_fields.differing.keys())
     differing = state_fields.differing | {
-        name: "refuse"
-        if image.shared[name].kind != "value" or _has_weights(image, name)
-        else "first"
-        for name in news
+        name: "refuse" if flat.shared[name].kind != "value" or _has_weights(flat, name) else "first"
+        for name in new
     }
     # Replicas that DDP keeps together differ only by rounding, on unlike hardware say.
     if any(_is_replica(state_fields, state_fields.values.get(name)) for name in differing):
-        differing |= {name: "first" for name in differing if image.shared[name].kind != "object"}
+        differing |= {name: "first" for name in differing if flat.shared[name].kind != "object"}
     state_fields.differing = differing  # type: ignore[assignment]
-    return news
+    return new
 
 
-def refusal(state_fields: StateFields, image: FlatState, *, resizable: bool) -> str | None:
+def refusal(state_fields: StateFields, flat: FlatState, *, resizable: bool) -> str | None:
     """Why this job could not give each rank its own state back, if it could not."""
-    own = own_fields(state_fields, image)
+    own = own_fields(state_fields, flat)
     for name, how in own.items():
         if (
             how != "first"
@@ -115,44 +111,37 @@ def refusal(state_fields: StateFields, image: FlatState, *, resizable: bool) -> 
     return None
 
 
-def news_of(names: list[str]) -> str:
+def differing_warning(names: list[str]) -> str:
     return (
         f"not all ranks have the same {', '.join(names)}. Each saves its own and gets it back, so a"
         " worker's death now costs the steps since the last snapshot"
     )
 
 
-class FirstLook(NamedTuple):
-    """A field as one rank's script built it."""
-
-    identity: int  # If this differs between ranks, they are not replicas.
-    values: int
-
-
-def first_look(image: FlatState) -> dict[str, FirstLook]:
+def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
     found = {}
-    for name, (structure, names) in digests.compared(image).items():
-        item, identity = image.shared[name], structure
+    for name, (structure, names) in digests.compared(flat).items():
+        item, identity = flat.shared[name], structure
         if item.kind == "optimizer":
             identity = optimizers.checksum(item.members)
-            names = [each for each in names if each in image.weights]
+            names = [each for each in names if each in flat.weights]
         elif item.kind == "object":  # Whole numbers in a tensor are a position, or a generator.
-            whole = [each for each in names if not image.tensors[each].is_floating_point()]
-            exact = digests.tensors_digest(image, whole)
-            identity = digests.plain_digest(image, name, structure ^ exact)
+            whole = [each for each in names if not flat.tensors[each].is_floating_point()]
+            exact = digests.tensors_digest(flat, whole)
+            identity = digests.plain_digest(flat, name, structure ^ exact)
         # The ranks have yet to agree on the order of an optimizer's parameters.
-        found[name] = FirstLook(identity, digests.tensors_digest(image, names, sorted))
+        found[name] = InitialDigest(identity, digests.tensors_digest(flat, names, sorted))
     return found
 
 
-def compare_first(
-    state_fields: StateFields, image: FlatState, looks: list[dict[str, FirstLook]]
+def compare_initial(
+    state_fields: StateFields, flat: FlatState, by_rank: list[dict[str, InitialDigest]]
 ) -> list[str]:
     """Decides which fields keep each rank's first value. The others will get rank 0's."""
     kept = []
-    for name, item in image.shared.items():
-        seen = [look[name] for look in looks if name in look]
-        unlike = len({look.identity for look in seen}) > 1
+    for name, item in flat.shared.items():
+        seen = [digests_of_rank[name] for digests_of_rank in by_rank if name in digests_of_rank]
+        unlike = len({digests_of_rank.identity for digests_of_rank in seen}) > 1
         if unlike and item.kind == "module":
             raise StateError(
                 f"State field {name!r} has other parameters, or lies on another device mesh, from"
@@ -162,13 +151,13 @@ def compare_first(
         is_scheduler = isinstance(state_fields.values[name], torch.optim.lr_scheduler.LRScheduler)
         if unlike and item.kind != "value" and not is_scheduler:
             kept.append(name)
-        elif len(set(seen)) > 1 and _has_weights(image, name):
+        elif len(set(seen)) > 1 and _has_weights(flat, name):
             state_fields.declared[name].overwritten = True
-    return notice(state_fields, image, kept)
+    return mark_differing(state_fields, flat, kept)
 
 
-def _has_weights(image: FlatState, field: str) -> bool:
-    return any(image.field_of[name] == field for name in image.weights)
+def _has_weights(flat: FlatState, field: str) -> bool:
+    return any(flat.field_of[name] == field for name in flat.weights)
 
 
 def _is_replica(state_fields: StateFields, value: Any) -> bool:

@@ -9,12 +9,13 @@ import torch
 from outlast.core.telemetry import metrics as plain
 from outlast.errors import UsageError
 from outlast.protocol.values import Metrics
-from outlast.worker.comm import gpu, tensors
+from outlast.worker.comm import tensors
+from outlast.worker.pytorch import gpu
 
 Recorded = dict[str, list[torch.Tensor | float]]
 
 
-class Reading:
+class StepMetrics:
     """A step's metrics, for another thread to read."""
 
     def __init__(self, recorded: Recorded, given: Metrics) -> None:
@@ -27,7 +28,7 @@ class Reading:
 
     def read(self) -> tuple[dict[str, float], Metrics]:
         """The recorded totals, and the given metrics."""
-        with gpu.beside(self._marks, "metrics"):
+        with gpu.side_stream(self._marks, "metrics"):
             totals = {name: sum(map(float, values)) for name, values in self._recorded.items()}
             return totals, _resolve(self._given)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from outlast.worker.comm import torch_private
+from outlast.worker.pytorch import patches
 
 _WINDOW_STEPS = 50
 _FLOOR_S = 0.005  # Below this, differences are the scheduler's and not the rank's.
@@ -59,7 +60,7 @@ class StepTimer:
             self.toggle()
             torch_private.after_backward(self.toggle)
 
-        torch_private.around_buffer_sync(wrapper, self.waiting)
+        patches.around_buffer_sync(wrapper, self.waiting)
         last = [parameter for parameter in wrapper.parameters() if parameter.requires_grad][-1]
         return last.register_post_accumulate_grad_hook(
             lambda _: torch_private.after_backward(before_wait)

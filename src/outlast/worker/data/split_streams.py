@@ -11,8 +11,9 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from outlast.errors import UsageError
-from outlast.worker.data import sampler, seeding
+from outlast.worker.data import sampler
 from outlast.worker.data.sampler import Feed, Position, SamplingPlan, Share
+from outlast.worker.state import seeding
 
 Gather = Callable[[list[int]], list[list[int]]]  # From each data-parallel rank.
 

@@ -12,8 +12,8 @@ import msgspec
 import xxhash
 
 from outlast.protocol.messages import Digests
-from outlast.worker.checks import checksums
-from outlast.worker.comm import gpu, tensors
+from outlast.worker.comm import tensors
+from outlast.worker.pytorch import checksums, gpu
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 
 # BatchNorm's buffers, also where an object such as an EMA holds a copy of them.
@@ -44,7 +44,7 @@ class Digest:
         return self._plain if self._marks else self._read()
 
     def read(self) -> Digests:
-        with gpu.beside(self._marks, "metrics"):
+        with gpu.side_stream(self._marks, "metrics"):
             return self._read()
 
     def _read(self) -> Digests:
@@ -59,73 +59,73 @@ class DigestSampler:
         self._key: object = None
         self._compared: dict[str, tuple[int, list[str]]] = {}
 
-    def digest(self, image: FlatState, differing: set[str]) -> Digest:
+    def digest(self, flat: FlatState, differing: set[str]) -> Digest:
         """A generation's first digest has a sample of every tensor."""
         first = self._key is None
-        if (key := image.layout_key()) != self._key:
-            self._key, self._compared = key, compared(image)
+        if (key := flat.layout_key()) != self._key:
+            self._key, self._compared = key, compared(flat)
         plain, parts = {}, {}
         for field, (structure, names) in self._compared.items():
             if field in differing:
                 continue
             # An optimizer's settings are many, and any difference in them soon shows in weights.
-            has_plain = first or image.shared[field].kind == "object"
-            plain[field] = plain_digest(image, field, structure) if has_plain else structure
+            has_plain = first or flat.shared[field].kind == "object"
+            plain[field] = plain_digest(flat, field, structure) if has_plain else structure
             if not first and len(names) > _SAMPLED_TENSORS:
-                start = image.step * _SAMPLED_TENSORS
+                start = flat.step * _SAMPLED_TENSORS
                 names = [names[(start + i) % len(names)] for i in range(_SAMPLED_TENSORS)]
             if names:
-                parts[f"{field}/"] = [checksums.sample(image.tensors[name]) for name in names]
+                parts[f"{field}/"] = [checksums.sample(flat.tensors[name]) for name in names]
         return Digest(plain, parts)
 
 
-def whole(image: FlatState, differing: set[str]) -> Digests:
+def whole(flat: FlatState, differing: set[str]) -> Digests:
     """Of every byte. It waits for the GPU."""
     digests = {}
-    for field, (structure, names) in compared(image).items():
+    for field, (structure, names) in compared(flat).items():
         if field not in differing:
-            digests[field] = plain_digest(image, field, structure)
+            digests[field] = plain_digest(flat, field, structure)
             # A GPU's checksums are of another kind, so ranks on unlike devices use unlike keys.
-            on_gpu = sum(not image.tensors[name].is_cpu for name in names)
-            digests[f"{field}/{on_gpu}"] = tensors_digest(image, names)
+            on_gpu = sum(not flat.tensors[name].is_cpu for name in names)
+            digests[f"{field}/{on_gpu}"] = tensors_digest(flat, names)
     return digests
 
 
 def tensors_digest(
-    image: FlatState, names: list[str], order: Callable[[Iterable[bytes]], list[bytes]] = list
+    flat: FlatState, names: list[str], order: Callable[[Iterable[bytes]], list[bytes]] = list
 ) -> int:
-    pending = [checksums.checksum(image.tensors[name]) for name in names]
+    pending = [checksums.checksum(flat.tensors[name]) for name in names]
     return xxhash.xxh3_64_intdigest(b"".join(order(map(checksums.read, pending))))
 
 
-def compared(image: FlatState) -> dict[str, tuple[int, list[str]]]:
+def compared(flat: FlatState) -> dict[str, tuple[int, list[str]]]:
     """By field: a digest of its tensors' names and shapes, and the tensors to compare."""
-    found: dict[str, list[str]] = {field: [] for field in image.shared if field != GRADIENTS}
-    for name in sorted(image.tensors):
-        field = image.field_of[name]
+    found: dict[str, list[str]] = {field: [] for field in flat.shared if field != GRADIENTS}
+    for name in sorted(flat.tensors):
+        field = flat.field_of[name]
         if field not in found or name.endswith(_STATISTICS):
             continue
-        kind = image.shared[field].kind
-        is_array = kind == "value" and image.tensors[name].numel() > 1
-        if name in image.weights or kind in ("optimizer", "object") or is_array:
+        kind = flat.shared[field].kind
+        is_array = kind == "value" and flat.tensors[name].numel() > 1
+        if name in flat.weights or kind in ("optimizer", "object") or is_array:
             found[field].append(name)
     return {
-        field: (_structure(image, names), [name for name in names if name not in image.sharded])
+        field: (_structure(flat, names), [name for name in names if name not in flat.sharded])
         for field, names in found.items()
-        if names or image.shared[field].kind != "value"
+        if names or flat.shared[field].kind != "value"
     }
 
 
-def plain_digest(image: FlatState, field: str, structure: int) -> int:
-    item = image.shared[field]
+def plain_digest(flat: FlatState, field: str, structure: int) -> int:
+    item = flat.shared[field]
     tree: Any = item.tree if item.kind in ("optimizer", "object") else None
-    if item.kind == "optimizer" and image.bulk and field in image.bulk.trees:
+    if item.kind == "optimizer" and flat.cache and field in flat.cache.trees:
         tree = [pair for pair in tree["dict"] if pair[0] != "state"]  # ``structure`` stands for it.
     return xxhash.xxh3_64_intdigest(_canonical(tree), structure)
 
 
-def _structure(image: FlatState, names: list[str]) -> int:
-    facts = [(name, *tensors.outline(image.tensors[name])) for name in names]
+def _structure(flat: FlatState, names: list[str]) -> int:
+    facts = [(name, *tensors.outline(flat.tensors[name])) for name in names]
     return xxhash.xxh3_64_intdigest(repr(facts).encode())
 
 

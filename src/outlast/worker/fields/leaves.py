@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from outlast.worker.comm import tensors
-from outlast.worker.state import codec
+from outlast.worker.fields import codec
 
 _MAX_SETTINGS = 1024
 _SHORT = 8  # A longer list is data, and no setting.

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from outlast.worker.checks import checksums
 from outlast.worker.comm import tensors, torch_private
+from outlast.worker.pytorch import checksums
 
 _SAMPLE = checksums.SAMPLE_BYTES
 _IS_CPU, _IS_CUDA, _NBYTES = map(operator.attrgetter, ("is_cpu", "is_cuda", "nbytes"))
@@ -45,13 +45,13 @@ class MutationDetector:
         self._gpu_samples = _gpu_samples(self._on_gpu)
         summed = weights if audit else _aliased(weights)
         self._checksums = {id(weight): (weight, checksums.checksum(weight)) for weight in summed}
-        self._exposed = False
+        self._aliased_since = False
         self._by_storage: dict[int, list[tuple[torch.Tensor, bool]]] | None = None
 
-    def expose(self, tensor: torch.Tensor) -> None:
+    def on_alias(self, tensor: torch.Tensor) -> None:
         """An alias of this tensor is about to be made, whose writes no counter will show."""
         for watched, is_copied in self._sharing(tensor):
-            self._exposed = True
+            self._aliased_since = True
             if not is_copied and id(watched) not in self._checksums:
                 self._checksums[id(watched)] = watched, checksums.checksum(watched)
 
@@ -74,7 +74,7 @@ class MutationDetector:
 
     def touched(self, *, by_collectives: bool) -> bool:
         """Whether any tensor may have changed. It waits for no GPU."""
-        if self._exposed or torch_private.versions(self._all) != self._versions:
+        if self._aliased_since or torch_private.versions(self._all) != self._versions:
             return True
         return (by_collectives or bool(self._checksums)) and bool(self.changed(wait_for_gpu=False))
 

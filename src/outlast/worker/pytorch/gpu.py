@@ -32,7 +32,7 @@ def reached(marks: Marks) -> bool:
 
 
 @contextlib.contextmanager
-def beside(marks: Marks, purpose: Literal["snapshot", "metrics"]) -> Iterator[None]:
+def side_stream(marks: Marks, purpose: Literal["snapshot", "metrics"]) -> Iterator[None]:
     """Work inside waits for the marks and for nothing later, and is complete on leaving.
 
     Training's own stream may stand behind a collective whose peer never comes.
@@ -47,7 +47,7 @@ def beside(marks: Marks, purpose: Literal["snapshot", "metrics"]) -> Iterator[No
         yield
 
 
-def spare_graph_captures() -> None:
+def allow_graph_capture() -> None:
     """By default, a wait or a query on this thread ruins a CUDA graph that another is capturing."""
     if torch.cuda.is_initialized() and (driver := _driver()) is not None:
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))

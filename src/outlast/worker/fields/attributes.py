@@ -50,7 +50,7 @@ class Attributes:
         self._restored: dict[str, Any] = {}
         self._at_loop: list[Any] | None = None
         self.in_loop: list[str] = []  # Those that the loop changed, unlike the code before it.
-        self.held = False  # The code after the loop is no part of training.
+        self.frozen = False  # The code after the loop is no part of training.
 
     def settings(self) -> dict[str, Any]:
         pairs = zip(self._paths, self._now, strict=True)
@@ -58,7 +58,7 @@ class Attributes:
 
     def read(self, module: torch.nn.Module) -> dict[str, Any]:
         """The same dict for as long as nothing changes, not even one buffer for another."""
-        if self.held:
+        if self.frozen:
             return self.switched
         before, versions = self._now, self._versions
         if module is not self._module:
@@ -74,7 +74,7 @@ class Attributes:
 
     def write(self, module: torch.nn.Module, saved: dict[str, Any], item: Field) -> None:
         """Puts all as the script built it, but for ``saved``."""
-        self.held = False
+        self.frozen = False
         first = {
             path: self._first_contents.get(path, self._first[path]) for path in self.read(module)
         }
@@ -104,8 +104,8 @@ class Attributes:
         flags, paths = self._flags(), self._paths[len(self._slots) :]
         ours = not weights.isdisjoint(map(id, self._parameters))
         if ours and self.wrapped is not None and flags == self._flags_restored:
-            frozen = set(self.wrapped)
-            self._set({path: path not in frozen for path in paths if path in self.switched})
+            untrained = set(self.wrapped)
+            self._set({path: path not in untrained for path in paths if path in self.switched})
         elif ours:
             self.wrapped = [path for path, flag in zip(paths, flags, strict=True) if not flag]
         try:

@@ -33,8 +33,7 @@ class Gradients:
         self._lost = False
         self._hooks: dict[int, Any] = {}
 
-    @property
-    def whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the last commit is known to have all that the next step needs."""
         self._judge(before_backward=False)
         return self.kept or not (self._lost or (not self._judged and self.unknown))
@@ -44,7 +43,7 @@ class Gradients:
         return self._mark is not None and self._kind not in self.habits
 
     @property
-    def moved(self) -> bool:
+    def changed(self) -> bool:
         """Whether those that the commit kept have been dropped or changed since."""
         gradient = self._mark[0].grad if self._mark else None
         return self.kept and (gradient is None or not self._is_untouched(gradient))
@@ -74,7 +73,7 @@ class Gradients:
         self._judged = self._mark is None or self.habits.get(self._kind, False)
         self._stepped = self._lost = self._restored = False
 
-    def habits_to_save(self) -> dict[str, bool]:
+    def learned_to_save(self) -> dict[str, bool]:
         """With the kind of the gradients that are there, which a restore cannot see."""
         return self.habits | ({_PENDING: True} if self._mark and self._kind == _UNUSED else {})
 

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from outlast.errors import StateError
-from outlast.worker.checks import leaves
 from outlast.worker.comm import torch_private
-from outlast.worker.state import fields
+from outlast.worker.fields import kinds, leaves
 
 _TRIAL_BYTES = 2**20
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
@@ -24,7 +23,7 @@ class _NotSimple(Exception):
     pass
 
 
-def blank(value: Any) -> dict[str, Any] | None:
+def initial_vars(value: Any) -> dict[str, Any] | None:
     """The attributes of an object that has not been used."""
     return _copied(vars(value), lambda leaf: leaf) if hasattr(value, "__dict__") else None
 
@@ -48,7 +47,7 @@ def load(
         if attributes is not None:
             vars(value).clear()
             vars(value).update(_copied(attributes, lambda leaf: leaf))
-        with fields.blamed(name, "loaded"):
+        with kinds.blamed(name, "loaded"):
             value.load_state_dict(_copied(saved, lambda leaf: leaf))
         if isinstance(value, torch.amp.GradScaler):
             torch_private.reset_scaler(value)
@@ -59,8 +58,8 @@ def load(
             if not all(map(_is_setting, settings, (path, path), (expected[path], found.get(path))))
         ]
         # What differs between two readings, such as a clock, can be held to nothing.
-        restless = leaves.differences(found, _state(name, value)) if wrong else []
-        if not (wrong := [path for path in wrong if path not in restless]):
+        mutated = leaves.differences(found, _state(name, value)) if wrong else []
+        if not (wrong := [path for path in wrong if path not in mutated]):
             return True
         if before is not None and attributes is None:
             stale = {path: found[path] for path in wrong if path in found}
@@ -74,14 +73,16 @@ def load(
     )
 
 
-def rehearse(name: str, value: Any, first: dict[str, Any] | None, settings: dict[str, str]) -> None:
+def trial_load(
+    name: str, value: Any, first: dict[str, Any] | None, settings: dict[str, str]
+) -> None:
     """Loads the field's state into a copy of it as it was at first, to refuse it before any fault.
 
     Only an object of plain values, small tensors and an optimizer can be copied without effect.
     """
     if first is None or type(value).__module__.partition(".")[0] in ("torch", "outlast"):
         return
-    saved = fields.read(name, value, "object")
+    saved = kinds.read(name, value, "object")
     if isinstance(value, Iterable) or leaves.settings(saved, name) == settings:
         return
     try:
@@ -127,7 +128,7 @@ def _copied(value: Any, leaf: Any, depth: int = 0) -> Any:
 
 
 def _state(name: str, value: Any) -> dict[str, Any]:
-    return dict(leaves.leaves(fields.read(name, value, "object"), name))
+    return dict(leaves.leaves(kinds.read(name, value, "object"), name))
 
 
 def _is_setting(settings: dict[str, str], path: str, leaf: Any) -> bool:

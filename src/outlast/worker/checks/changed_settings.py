@@ -1,7 +1,7 @@
 """Says at a resume which of the script's settings are not those that the run began with."""
 
-from outlast.worker.checks.declarations import PARAMETERS
-from outlast.worker.state.container import StateFields
+from outlast.worker.fields.declaration import PARAMETERS
+from outlast.worker.state.state_fields import StateFields
 
 _SHOWN = 8
 
@@ -10,7 +10,7 @@ def changes(state_fields: StateFields) -> str | None:
     """Once the checkpoint is loaded, which shows who won."""
     lines = []
     for name, declared in state_fields.declared.items():
-        first, script = declared.first_settings, declared.settings
+        first, script = declared.original_settings, declared.settings
         changed = [p for p in script if first.get(p, script[p]) != script[p] and p != PARAMETERS]
         now = declared.current_settings(name, state_fields.values[name]) if changed else {}
         for path in changed:

@@ -9,7 +9,7 @@ import torch
 from outlast.errors import OutlastError, StateError
 from outlast.worker import heartbeat
 from outlast.worker.comm import torch_private
-from outlast.worker.state import optimizers
+from outlast.worker.fields import optimizers
 
 
 def kind_of(value: object) -> str:

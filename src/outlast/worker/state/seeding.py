@@ -29,7 +29,7 @@ def seed_step(*key: object) -> None:
 
 
 @contextlib.contextmanager
-def host_state_kept() -> Iterator[None]:
+def preserving_host_rng() -> Iterator[None]:
     python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

@@ -14,15 +14,15 @@ from torch.optim.swa_utils import AveragedModel
 
 from outlast.errors import StateError
 from outlast.worker.comm import torch_private
-from outlast.worker.state import fields, nested, optimizers
-from outlast.worker.state.container import StateFields
+from outlast.worker.fields import kinds, nested, optimizers
 from outlast.worker.state.flat_state import FlatState
+from outlast.worker.state.state_fields import StateFields
 
 _WATCHED = (LRScheduler, torch.amp.GradScaler, AveragedModel)
 _NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 
-class Unheld:
+class MissingFieldCheck:
     """What is made for one step, or for one evaluation, is not refused."""
 
     def __init__(self) -> None:
@@ -41,30 +41,28 @@ class Unheld:
         with register_optimizer_step_pre_hook(note):
             yield
 
-    def check(self, state_fields: StateFields, image: FlatState) -> None:
+    def check(self, state_fields: StateFields, flat: FlatState) -> None:
         """At a commit."""
         stepping, self._stepping = self._stepping, []
         for optimizer in {each for reference in stepping if (each := reference()) is not None}:
             if any(optimizer is each for each in _optimizers(state_fields)):
                 self._held.add(optimizer)
-            elif self._stepped.setdefault(optimizer, image.step) != image.step:
-                _check_optimizer(optimizer, image)
+            elif self._stepped.setdefault(optimizer, flat.step) != flat.step:
+                _check_optimizer(optimizer, flat)
         for thing, before in list(self._watched.items()) if self._watched else ():
             now = _progress(thing)
             moved = now != before if isinstance(now, int) else now is not before
             if moved and not _is_held(thing, state_fields):
                 raise _refusal(thing)
-        if image.step.bit_count() == 1 and image.step.bit_length() % 2:  # Steps 1, 4, 16 and so on.
-            self._search(state_fields, image)
+        if flat.step.bit_count() == 1 and flat.step.bit_length() % 2:  # Steps 1, 4, 16 and so on.
+            self._search(state_fields, flat)
 
-    def _search(self, state_fields: StateFields, image: FlatState) -> None:
+    def _search(self, state_fields: StateFields, flat: FlatState) -> None:
         """These have no hook, and nothing refers to them but the script."""
-        loose = {
-            id(t) for name, t in (image.tensors | image.live).items() if ":parameters." in name
-        }
-        kinds = _with_subclasses([*_WATCHED, *(_NORMS if loose else ())])
+        loose = {id(t) for name, t in (flat.tensors | flat.live).items() if ":parameters." in name}
+        classes = _with_subclasses([*_WATCHED, *(_NORMS if loose else ())])
         # A list of all objects would hold other threads' half-built tuples, which breaks those.
-        for thing in [each for each in gc.get_referrers(*kinds) if type(each) in kinds]:
+        for thing in [each for each in gc.get_referrers(*classes) if type(each) in classes]:
             if isinstance(thing, _NORMS):
                 if thing.track_running_stats and id(thing.weight) in loose:
                     raise _refusal(thing)
@@ -72,8 +70,8 @@ class Unheld:
                 self._watched[thing] = _progress(thing)
 
 
-def _with_subclasses(kinds: list[type]) -> set[type]:
-    return set(kinds).union(*(_with_subclasses(kind.__subclasses__()) for kind in kinds))
+def _with_subclasses(classes: list[type]) -> set[type]:
+    return set(classes).union(*(_with_subclasses(kind.__subclasses__()) for kind in classes))
 
 
 def _optimizers(state_fields: StateFields) -> Iterator[Any]:
@@ -81,10 +79,10 @@ def _optimizers(state_fields: StateFields) -> Iterator[Any]:
         yield from declared.optimizers(state_fields.values[name])
 
 
-def _check_optimizer(optimizer: Any, image: FlatState) -> None:
+def _check_optimizer(optimizer: Any, flat: FlatState) -> None:
     entries = optimizer.state.values()
     moments = [item for entry in entries for item in entry.values() if torch.is_tensor(item)]
-    if not all(image.name_of(t, False) for t in [*moments, *optimizers.parameters(optimizer)]):
+    if not all(flat.name_of(t, False) for t in [*moments, *optimizers.parameters(optimizer)]):
         raise _refusal(optimizer)
 
 
@@ -99,7 +97,7 @@ def _progress(thing: Any) -> object:
 
 def _is_held(thing: Any, state_fields: StateFields) -> bool:
     for value in state_fields.values.values():
-        kind = fields.kind_of(value)
+        kind = kinds.kind_of(value)
         if value is thing or (kind == "module" and any(part is thing for part in value.modules())):
             return True
         if kind == "object" and any(part is thing for _, part in nested.inside(value)):

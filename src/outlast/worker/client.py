@@ -1,0 +1,127 @@
+"""The requests and replies that workers of every kind exchange with their agent."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from outlast.protocol.messages import (
+    BufferGranted,
+    BuffersPrepared,
+    DecideStep,
+    Digests,
+    FromOwnWorker,
+    Heartbeat,
+    ProposeStep,
+    Purpose,
+    Restore,
+    Signalled,
+    StepHeld,
+    ToOwnWorker,
+)
+from outlast.protocol.values import ExceptionInfo, StateVersion
+from outlast.worker import signals
+
+T = TypeVar("T")
+
+
+class AgentConnection(Protocol):
+    """An ``AgentLink``, or the ``LocalAgent`` that replaces it under plain ``python``."""
+
+    run_dir: str
+
+    def send(self, message: FromOwnWorker) -> None: ...
+
+    def leave(self, error: ExceptionInfo) -> None: ...
+
+    def publish_step(self, step: int) -> None: ...
+
+    def publish_digests(self, version: StateVersion, digests: Digests) -> None: ...
+
+    def listen(self, handler: Callable[[ToOwnWorker], None]) -> None: ...
+
+
+class AgentClient:
+    """Receives messages on the control thread, and lets the other threads wait for them.
+
+    It also does the worker's part in agreeing on a step. On ``ProposeStep`` it reports its step,
+    and does not pass the next step boundary until ``DecideStep`` arrives. The coordinator picks a
+    step beyond all that were reported, so no rank can have passed it yet.
+
+    It starts to listen at once, so a subclass sets its own attributes before calling ``__init__``.
+    """
+
+    def __init__(self, agent: AgentConnection) -> None:
+        self.agent = agent
+        self.send = agent.send
+        self.step = 0  # The number of the last step boundary that was passed.
+        self.broken = False  # The process group was interrupted. Only an elastic worker's can be.
+        self._changed = threading.Condition()  # Guards all state, the subclass's too.
+        self._replies: dict[type, Any] = {}
+        self._waiting = False
+        self._held = False
+        self._plans: dict[int, set[Purpose]] = {}  # What to do at each step that was agreed on.
+        agent.listen(self._receive)
+
+    def pass_boundary(self) -> set[Purpose]:
+        """Counts a step. Returns what all ranks have agreed to do at its end."""
+        with self._changed:
+            if self._held:
+                self._wait(lambda: not self._held)
+            self.step += 1
+            return self._plans.pop(self.step, set())
+
+    def plan(self, step: int, *purposes: Purpose) -> bool:
+        """Schedules these for the end of a step. Returns False if that step has already ended."""
+        with self._changed:
+            if step > self.step:
+                self._plans.setdefault(step, set()).update(purposes)
+            return step > self.step
+
+    def request(self, message: FromOwnWorker, reply_type: type[T]) -> T:
+        """Sends a request that is always answered, and waits for the reply."""
+        self.send(message)
+        with self._changed:
+            self._changed.wait_for(lambda: reply_type in self._replies)
+            reply: T = self._replies.pop(reply_type)
+            return reply
+
+    def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
+        """Also forwards the stop signals that have arrived since the last heartbeat."""
+        while signals.received:
+            self.send(Signalled(signals.received.popleft()))
+        return msgspec.structs.replace(beat, waiting=beat.waiting or self._waiting)
+
+    def check_interruption(self) -> None:
+        """Raises if the worker should leave its process group."""
+
+    def _wait(self, done: Callable[[], bool], timeout_s: float | None = None) -> bool:
+        """Heartbeats show this wait, so that the worker is not blamed for a hang."""
+        self._waiting = True
+        try:
+            return self._changed.wait_for(done, timeout_s)
+        finally:
+            self._waiting = False
+
+    def _receive(self, message: ToOwnWorker) -> None:
+        with self._changed:
+            self._handle(message)
+            self._changed.notify_all()
+
+    def _handle(self, message: ToOwnWorker) -> None:
+        """Runs on the control thread, with the lock held. It must not block."""
+        match message:
+            case ProposeStep():
+                self._held = True
+                self.send(StepHeld(message.proposal, self.step))
+            case DecideStep():
+                self._held = False
+                self._on_step_decided(message.step, message.purposes)
+            case BufferGranted() | BuffersPrepared() | Restore():
+                self._replies[type(message)] = message
+
+    def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
+        """``step`` is None if the proposal expired."""
+        if step is not None:
+            self.plan(step, *purposes)

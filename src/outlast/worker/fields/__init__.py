@@ -1,0 +1,1 @@
+"""One field of a ``State`` at a time: how each kind of value is read, encoded and loaded."""

@@ -1,0 +1,1 @@
+"""Helpers for torch itself: tensors, GPUs, its private names, and every patch of it."""

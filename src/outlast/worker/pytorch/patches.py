@@ -1,0 +1,158 @@
+"""Every change that Outlast makes to torch's behaviour, by replacing a function or a class.
+
+A patch that is a context manager is undone when its block ends. Like ``torch_private``, this module
+may use torch's private names, and ``tests/worker`` checks that they still work.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def _wrapped(owner: object, name: str, wrap: Callable[[Any], object]) -> Iterator[None]:
+    real = getattr(owner, name)
+    setattr(owner, name, wrap(real))
+    try:
+        yield
+    finally:
+        setattr(owner, name, real)
+
+
+# Process groups.
+
+
+def work_wait_wrapped(wrap: Callable[[Function], Function]) -> AbstractContextManager[None]:
+    """Replaces ``Work.wait``, where Python waits for a collective, by ``wrap(Work.wait)``."""
+    return _wrapped(dist.Work, "wait", wrap)
+
+
+def gloo_made_by(make: Callable[[Callable[[], Any]], Any]) -> AbstractContextManager[None]:
+    """Has ``make`` call the constructor of each gloo backend, including those of subgroups."""
+
+    def wrap(real: Any) -> type:
+        class Delegating(type):
+            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+                return make(functools.partial(real, *args, **kwargs))
+
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, real)
+
+            def __getattr__(cls, name: str) -> Any:
+                return getattr(real, name)
+
+        return Delegating("ProcessGroupGloo", (), {})
+
+    return _wrapped(distributed_c10d, "ProcessGroupGloo", wrap)
+
+
+# DistributedDataParallel.
+
+
+def ddp_init_wrapped(wrap: Callable[[Function], Function]) -> AbstractContextManager[None]:
+    return _wrapped(DistributedDataParallel, "__init__", wrap)
+
+
+@contextlib.contextmanager
+def ddp_syncs_through(substitute: Callable[[Any], Any]) -> Iterator[None]:
+    """Has DDP check shapes, and broadcast weights and buffers, on ``substitute(group)``."""
+
+    def wrap(real: Function) -> Function:
+        return lambda group, *args, **kwargs: real(substitute(group), *args, **kwargs)
+
+    with (
+        _wrapped(dist, "_broadcast_coalesced", wrap),
+        _wrapped(dist, "_verify_params_across_processes", wrap),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def pinning_buckets(wrapper: Any) -> Iterator[None]:
+    """Around a wrapper's ``__init__``: fixes its bucket layout by the order of the parameters.
+
+    Stock DDP lays its buckets out again after its first step. That changes the order of the sums,
+    so a run that was wrapped anew after a failure would drift from one that was not.
+    """
+    if "_build_params_for_reducer" in vars(wrapper):  # An enclosing block already pins them.
+        yield
+        return
+
+    def last_layer_first() -> Any:  # Gradients arrive in roughly this order.
+        parameters, sparse = type(wrapper)._build_params_for_reducer(wrapper)
+        if wrapper.find_unused_parameters:  # Then DDP itself reverses them, and never rebuilds.
+            return parameters, sparse
+        return parameters[::-1], sparse[::-1]
+
+    vars(wrapper)["_build_params_for_reducer"] = last_layer_first
+    try:
+        yield
+    finally:
+        del vars(wrapper)["_build_params_for_reducer"]
+    if "reducer" in vars(wrapper) and not wrapper.find_unused_parameters:
+        wrapper.reducer._push_all_rebuilt_params()
+        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+
+class PinnedDDP(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        with pinning_buckets(self):
+            super().__init__(module, **options)
+
+
+def around_buffer_sync(wrapper: Any, around: Callable[[Any], Any]) -> None:
+    """Wraps the broadcast of rank 0's buffers, which this wrapper does in each forward pass."""
+    if wrapper.modules_buffers:
+        wrapper._sync_buffers = around(wrapper._sync_buffers)
+
+
+# Tensors and loaders.
+
+
+@contextlib.contextmanager
+def aliases_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Calls ``announce`` before ``.data`` and ``.numpy()``, which bypass the version counter."""
+    base: Any = torch._C.TensorBase
+    get, to_numpy = base.data.__get__, base.numpy
+
+    def data(tensor: torch.Tensor) -> Any:
+        if not torch.compiler.is_compiling():
+            announce(tensor)
+        return get(tensor)
+
+    @functools.wraps(to_numpy)
+    def numpy(tensor: torch.Tensor, **options: Any) -> Any:
+        announce(tensor)
+        return to_numpy(tensor, **options)
+
+    tensor_class: Any = torch.Tensor
+    tensor_class.data, tensor_class.numpy = property(data, base.data.__set__), numpy
+    try:
+        yield
+    finally:
+        del tensor_class.data, tensor_class.numpy
+
+
+def loaders_started_in(
+    context: Callable[[], AbstractContextManager[None]],
+) -> AbstractContextManager[None]:
+    """Runs the start of each ``DataLoader``, which draws a random seed, inside ``context()``."""
+
+    def wrap(real: Function) -> Function:
+        @functools.wraps(real)
+        def initialize(*args: Any, **kwargs: Any) -> None:
+            with context():
+                real(*args, **kwargs)
+
+        return initialize
+
+    return _wrapped(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__", wrap)
