@@ -311,7 +311,7 @@ def test_moments_and_rates_follow_their_parameters_into_another_order(order):
     optimizer.step()
     saved = copy.deepcopy(optimizer.state_dict())
     others, other, members = reordered(order)
-    optimizers.match("optimizer", other, members, saved_members, followed=False)
+    optimizers.match("optimizer", other, members, saved_members, has_scheduler=False)
     optimizers.write(other, saved)
     for name, parameter in others.items():
         assert other.state[parameter]["exp_avg"].equal(optimizer.state[named[name]]["exp_avg"])
@@ -327,7 +327,9 @@ def test_moments_and_rates_follow_their_parameters_into_another_order(order):
 def test_an_order_that_cannot_be_followed_is_refused(order, named):
     _, optimizer, members = reordered(order)
     with pytest.raises(outlast.StateError, match=named):
-        optimizers.match("optimizer", optimizer, members, [["a", "b"], ["c", "d"]], followed=True)
+        optimizers.match(
+            "optimizer", optimizer, members, [["a", "b"], ["c", "d"]], has_scheduler=True
+        )
 
 
 class Augmented:

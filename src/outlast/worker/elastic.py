@@ -49,12 +49,12 @@ def elastic(
     own in a row, or on any other exception, a worker leaves. With ``rollback=False`` the failed
     step counts as done, and the state stays as the worker that raised left it.
     """
-    kinds = tuple(retry_on) if isinstance(retry_on, tuple | list) else (retry_on,)
-    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+    retried = tuple(retry_on) if isinstance(retry_on, tuple | list) else (retry_on,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in retried):
         raise UsageError(f"retry_on must hold exception classes, and is {retry_on!r}")
     if not isinstance(max_failures, int) or max_failures < 0:
         raise UsageError(f"max_failures must be a whole number from 0 up, and is {max_failures!r}")
-    options = ElasticOptions(kinds, max_failures, rollback, backend)
+    options = ElasticOptions(retried, max_failures, rollback, backend)
 
     def decorate(function: Callable[..., R]) -> Callable[..., R]:
         if agent := link.attach():

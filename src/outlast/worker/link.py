@@ -26,24 +26,28 @@ from outlast.protocol.messages import (
 from outlast.protocol.values import ExceptionInfo, StateVersion
 
 AGENT_VARIABLE = "OUTLAST_AGENT"
-# Set where a scheduler signals all processes at once. It may name a signal for workers to ignore.
+# Set when a scheduler signals all of a job's processes at once. Its value may name a signal that
+# workers should ignore.
 SHIELD_VARIABLE = "OUTLAST_SHIELD"
-STEP = struct.Struct("<q")  # At the start of the page: the step plus one, or 0 outside @elastic.
-# Then two slots, for the digests of the last two commits. Stack dumps are appended to the page.
+# The worker shares a page of memory with its agent, which can read it even after the worker dies.
+# The page starts with the step plus one, or 0 outside @elastic. Two slots follow, for the digests
+# of the last two commits. Stack dumps are appended after the page.
+STEP = struct.Struct("<q")
 _SLOT = struct.Struct("<H4094s")
 PAGE_BYTES = STEP.size + 2 * _SLOT.size
 DUMP_SIGNAL = signal.SIGRTMIN + 9
-# For a stopped worker, which must be woken to dump its stack: it then pauses, and so runs no code.
+# A stopped worker must be woken to dump its stack. After this signal it pauses again at once, and
+# so runs none of the script.
 DUMP_AND_PAUSE_SIGNAL = signal.SIGRTMIN + 10
 
 
 def buffer_file(name: str) -> str:
-    """The file behind a buffer's name. The serial after ``#`` only tells mappings apart."""
+    """The path in a buffer's name. The number after ``#`` only tells mappings apart."""
     return name.partition("#")[0]
 
 
 def read_digests(page: int) -> list[tuple[StateVersion, Digests]]:
-    """What a worker left in its page. A slot may be empty, half written or too small."""
+    """The digests in a worker's page. It skips a slot that is empty, half written or cut off."""
     found = []
     for length, data in _SLOT.iter_unpack(os.pread(page, 2 * _SLOT.size, STEP.size)):
         with contextlib.suppress(msgspec.DecodeError):
@@ -69,20 +73,21 @@ class AgentLink:
         self.validates = attached.validates
         page = os.open(attached.page, os.O_RDWR | os.O_APPEND)
         self._page = mmap.mmap(page, PAGE_BYTES)
-        # These handlers are C, and so work while another thread keeps the GIL.
+        # These handlers are written in C, so they work while another thread holds the GIL.
         libc = ctypes.CDLL(None)
-        libc.signal(int(DUMP_SIGNAL), libc.getpid)  # Harmless, for when Python removes its own.
+        libc.signal(int(DUMP_SIGNAL), libc.getpid)  # A no-op, for after Python removes its own.
         libc.signal(int(DUMP_AND_PAUSE_SIGNAL), libc.pause)
         faulthandler.register(DUMP_SIGNAL, page, all_threads=False)
         faulthandler.register(DUMP_AND_PAUSE_SIGNAL, page, all_threads=False, chain=True)
 
     def send(self, message: FromOwnWorker) -> None:
         data = frame(message)
-        with self._lock, contextlib.suppress(OSError):  # If the agent is dead, so are we, shortly.
+        # If the agent has died, this worker is about to be killed too.
+        with self._lock, contextlib.suppress(OSError):
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
     def leave(self, error: ExceptionInfo) -> None:
-        """Reports the exception that ends this worker, unless one has been."""
+        """Reports the exception that ends this worker. Only the first call has an effect."""
         if not self._left:
             self._left = True
             self.send(WorkerRaised(error))
@@ -97,7 +102,7 @@ class AgentLink:
         )
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
-        """Starts the control thread."""
+        """Starts the control thread, which calls ``handler`` for each message."""
         if self._listening:
             raise UsageError("a script uses either @elastic or outlast.train, and not both")
         self._listening = True
@@ -109,7 +114,7 @@ class AgentLink:
         threading.Thread(target=serve, name="outlast-control", daemon=True).start()
 
     def abandon(self) -> None:
-        """In a forked child, which is not the worker."""
+        """Closes the connection in a forked child, which is not the worker."""
         self._lock = threading.Lock()
         self._socket.close()
 
@@ -131,7 +136,7 @@ _link: AgentLink | None = None
 def attach() -> AgentLink | None:
     """The link of this process, or None if it was not started by ``outlast run``."""
     global _link
-    if address := os.environ.pop(AGENT_VARIABLE, None):  # Our children are not the worker.
+    if address := os.environ.pop(AGENT_VARIABLE, None):  # Children must not attach.
         _link = AgentLink(*address.split("/", 1))
         os.register_at_fork(after_in_child=_forget)
     return _link

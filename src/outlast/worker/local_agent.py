@@ -34,30 +34,30 @@ class LocalAgent:
         self._store = RendezvousStore()
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
-        self._tell = handler
+        self._deliver = handler
 
     def send(self, message: FromOwnWorker) -> None:
         match message:
             case Quiesced(cause="returned"):
-                self._tell(Release(ExitCode.FINISHED))
+                self._deliver(Release(ExitCode.FINISHED))
             case Quiesced(stamp=version):
                 self._generation += 1
                 self._store = RendezvousStore()
                 source, step = FromPeers([0]), version.step if version else 0
-                self._tell(
+                self._deliver(
                     InitGroup(0, self._generation, 0, 1, source, step, self._run_id, interface="lo")
                 )
             case StoreCall():
                 for _, reply in self._store.handle("", message):
-                    self._tell(reply)
+                    self._deliver(reply)
             case Warn():
                 warnings.warn(message.text, stacklevel=1)
             case AcquireBuffer():
-                self._tell(BufferGranted(problem="there is no run folder"))
+                self._deliver(BufferGranted(problem="there is no run folder"))
             case PrepareBuffers():
-                self._tell(BuffersPrepared([]))
+                self._deliver(BuffersPrepared([]))
             case SnapshotStaged():
-                self._tell(SaveFinished(message.stamp, message.problem))
+                self._deliver(SaveFinished(message.stamp, message.problem))
                 warnings.warn("no checkpoint is saved without `outlast run`", stacklevel=1)
 
     def leave(self, error: ExceptionInfo) -> None:

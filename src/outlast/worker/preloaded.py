@@ -11,4 +11,4 @@ from outlast.worker.snapshot import loading
 
 __all__ = ["batches", "ddp", "elastic", "loading", "local", "torch"]
 
-torch_private.forget_meshes()  # For what it imports.
+torch_private.forget_meshes()  # Only for the modules that this call imports.

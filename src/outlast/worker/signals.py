@@ -21,8 +21,8 @@ received: deque[str] = deque(maxlen=8)
 
 @contextlib.contextmanager
 def noted() -> Iterator[None]:
-    """Notes in ``received`` the stop signals for which the script has no handler of its own."""
-    shield_every_loader()  # What ends a loader ends its worker too.
+    """Records stop signals in ``received``, unless the script has its own handler for them."""
+    shield_every_loader()  # A worker fails if a signal kills one of its loaders.
     if threading.current_thread() is threading.main_thread():
         for number in _STOP_SIGNALS:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
@@ -41,10 +41,10 @@ def pass_to_script(name: str) -> None:
 
 
 def die_unless_handled(name: str) -> None:
-    """From any thread: has a signal that would only be noted do what it does by default."""
+    """Gives a signal its default effect, unless the script handles it. For any thread."""
     number = signal.Signals[name]
     if signal.getsignal(number) is _note:
-        ctypes.CDLL(None).signal(int(number), None)  # Python lets only the main thread do this.
+        ctypes.CDLL(None).signal(int(number), None)  # signal.signal works only on the main thread.
         os.kill(os.getpid(), number)
 
 
@@ -64,7 +64,7 @@ os.register_at_fork(after_in_child=_restore)
 
 @functools.cache
 def shield_every_loader() -> None:
-    """From now on, for the loader processes of any ``DataLoader``, however they are started."""
+    """Makes all future ``DataLoader`` processes ignore stop signals, however they are started."""
 
     def shield_if_loader() -> None:
         if _starts_loader():
@@ -75,7 +75,7 @@ def shield_every_loader() -> None:
 
 
 def shield_loader() -> None:
-    """In a loader process: only its own worker can end it, while that lives."""
+    """Makes this loader process ignore stop signals, except a SIGTERM from its own worker."""
     from multiprocessing import parent_process
 
     worker = parent_process()  # Under ``forkserver`` that is not the process that forked this one.
@@ -92,13 +92,13 @@ def _shield(worker: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS[1:])
 
-    def obey_worker() -> None:
+    def exit_on_workers_signal() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != worker:
             if os.getppid() != parent or not os.path.exists(f"/proc/{worker}"):
                 break
         os._exit(0)
 
-    threading.Thread(target=obey_worker, daemon=True).start()
+    threading.Thread(target=exit_on_workers_signal, daemon=True).start()
 
 
 def _starts_loader() -> bool:
@@ -107,11 +107,12 @@ def _starts_loader() -> bool:
 
 
 def _shield_new_interpreters() -> None:
-    """For multiprocessing's start methods ``spawn`` and ``forkserver``.
+    """Covers multiprocessing's start methods ``spawn`` and ``forkserver``.
 
-    Whatever it starts begins with the stop signals blocked. They stay so in its fork server and its
-    resource tracker, which loaders depend on, and which end with the worker. The first thing that
-    any other process unpickles either shields it or unblocks them.
+    Every process that multiprocessing starts begins with the stop signals blocked. They stay
+    blocked in its fork server and its resource tracker, which loaders depend on and which exit with
+    the worker. Any other process first unpickles a call, which shields it if it is a loader and
+    unblocks the signals if it is not.
     """
     from multiprocessing import spawn, util
 
@@ -135,7 +136,7 @@ def _shield_new_interpreters() -> None:
 
 
 class _Call:
-    """Is made where this is unpickled."""
+    """A function call that runs in the process that unpickles it."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._call = function, arguments

@@ -11,7 +11,6 @@ import xxhash
 
 from outlast.protocol.values import Value
 
-BUCKETS = 61  # A prime, so that no usual row length lines up with it.
 _MAX_NUMBERS = 1024
 _MAX_DEPTH = 64
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+>$")
@@ -25,7 +24,7 @@ class Fingerprint(Value):
     """
 
     digest: int
-    exact: int  # Of all that is no float, and so cannot be rounded.
+    exact: int  # A digest of everything but floats, which rounding cannot change.
     numbers: list[float] = []
     sketch: list[float] = []
     squares: float = 0
@@ -46,7 +45,7 @@ def fingerprint(value: object, *, rank: int = 0) -> Fingerprint:
 
 
 def merged(parts: list[Fingerprint]) -> Fingerprint:
-    """Of a sharded field, from those of all its ranks in order."""
+    """The fingerprint of a sharded field, from those of all its ranks in order."""
     digest = xxhash.xxh3_64_intdigest(repr([part.digest for part in parts]).encode())
     sketch = [math.fsum(sums) for sums in zip(*(part.sketch for part in parts), strict=True)]
     squares = sum(part.squares for part in parts)

@@ -1,4 +1,4 @@
-"""The tensors' share in a ``Fingerprint``."""
+"""Computes the part of a ``Fingerprint`` that covers tensors."""
 
 import math
 import zlib
@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from outlast.drill.hooks.fingerprints import BUCKETS
 from outlast.worker.comm import tensors
 
+BUCKETS = 61  # A prime, so that no usual row length lines up with it.
 _CHUNK = BUCKETS * 2**16
 
 

@@ -1,4 +1,4 @@
-"""A worker's part in ``outlast drill``: it notes each step, and holds still for the fault."""
+"""A worker's part in ``outlast drill``: it records each step, and waits where the fault is due."""
 
 import functools
 import os
@@ -23,7 +23,10 @@ class TracePlan(Value):
 
 
 class Row(Value):
-    """A rank has ended a step. If it ``holds``, it waits: at the gate, or for ever at the end."""
+    """Says that a rank has ended a step.
+
+    If it ``holds``, it waits at the gate, or for ever at the end.
+    """
 
     kind: Literal["state", "report"]
     step: int

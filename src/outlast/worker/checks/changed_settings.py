@@ -7,7 +7,7 @@ _SHOWN = 8
 
 
 def changes(state_fields: StateFields) -> str | None:
-    """Once the checkpoint is loaded, which shows who won."""
+    """Call it after loading the checkpoint, when it can tell which value is in use."""
     lines = []
     for name, declared in state_fields.declared.items():
         first, script = declared.original_settings, declared.settings

@@ -1,4 +1,4 @@
-"""Gets each step's digest to the coordinator: with a pulse, or through the agent after a death."""
+"""Sends each step's digest to the coordinator: in a heartbeat, or via the agent after a crash."""
 
 from collections import deque
 
@@ -23,7 +23,7 @@ class DigestLog:
         self._last: deque[tuple[StateVersion, Digest]] = deque(maxlen=2)
 
     def add(self, flat: FlatState) -> None:
-        """At the end of a step."""
+        """Call it at the end of each step."""
         spec = self._spec
         if flat.step == self._step or spec.world_size == 1:
             return
@@ -37,10 +37,12 @@ class DigestLog:
         self._last.append((version, digest))
 
     def take(self, *, last: bool) -> list[tuple[StateVersion, Digests]]:
-        """A few for a pulse, from its thread. The ``last`` has those that a dead peer left.
+        """Picks a few digests for a heartbeat.
 
-        Ranks pulse at different times. Each sends the step that the greatest power of two divides,
-        and so they meet there.
+        Ranks send heartbeats at different times, and so have different ranges of steps to pick
+        from. Each picks the step that is divisible by the highest power of two, so that they often
+        pick the same one. The ``last`` heartbeat has the two newest, to compare with those that a
+        dead peer left in its page.
         """
         ready = []
         while self._unsent and self._unsent[0][1].ready:

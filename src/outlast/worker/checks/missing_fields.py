@@ -1,5 +1,7 @@
-"""Refuses what training uses from step to step and no field holds: it would begin anew after a
-failure, or on a survivor run ahead."""
+"""Refuses an optimizer, scheduler or similar object that training uses and no field holds.
+
+After a failure it would start anew on a replacement, and be a step ahead on a survivor.
+"""
 
 import contextlib
 import gc
@@ -23,7 +25,7 @@ _NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torc
 
 
 class MissingFieldCheck:
-    """What is made for one step, or for one evaluation, is not refused."""
+    """An object that is used in only one step, or one evaluation, is allowed."""
 
     def __init__(self) -> None:
         self._stepping: list[weakref.ref[Any]] = []
@@ -42,32 +44,35 @@ class MissingFieldCheck:
             yield
 
     def check(self, state_fields: StateFields, flat: FlatState) -> None:
-        """At a commit."""
+        """Runs at each commit, and raises ``StateError``."""
         stepping, self._stepping = self._stepping, []
         for optimizer in {each for reference in stepping if (each := reference()) is not None}:
             if any(optimizer is each for each in _optimizers(state_fields)):
                 self._held.add(optimizer)
             elif self._stepped.setdefault(optimizer, flat.step) != flat.step:
                 _check_optimizer(optimizer, flat)
-        for thing, before in list(self._watched.items()) if self._watched else ():
-            now = _progress(thing)
+        for candidate, before in list(self._watched.items()) if self._watched else ():
+            now = _progress(candidate)
             moved = now != before if isinstance(now, int) else now is not before
-            if moved and not _is_held(thing, state_fields):
-                raise _refusal(thing)
+            if moved and not _is_held(candidate, state_fields):
+                raise _refusal(candidate)
         if flat.step.bit_count() == 1 and flat.step.bit_length() % 2:  # Steps 1, 4, 16 and so on.
             self._search(state_fields, flat)
 
     def _search(self, state_fields: StateFields, flat: FlatState) -> None:
-        """These have no hook, and nothing refers to them but the script."""
+        """Finds schedulers, scalers and averaged models through the collector, as they have no
+        hook.
+        """
         loose = {id(t) for name, t in (flat.tensors | flat.live).items() if ":parameters." in name}
         classes = _with_subclasses([*_WATCHED, *(_NORMS if loose else ())])
-        # A list of all objects would hold other threads' half-built tuples, which breaks those.
-        for thing in [each for each in gc.get_referrers(*classes) if type(each) in classes]:
-            if isinstance(thing, _NORMS):
-                if thing.track_running_stats and id(thing.weight) in loose:
-                    raise _refusal(thing)
-            elif _progress(thing) is not None and not _is_held(thing, state_fields):
-                self._watched[thing] = _progress(thing)
+        # Not gc.get_objects(): its list would refer to tuples that other threads are still
+        # building, and CPython fails to resize a tuple that has a second reference.
+        for candidate in [each for each in gc.get_referrers(*classes) if type(each) in classes]:
+            if isinstance(candidate, _NORMS):
+                if candidate.track_running_stats and id(candidate.weight) in loose:
+                    raise _refusal(candidate)
+            elif _progress(candidate) is not None and not _is_held(candidate, state_fields):
+                self._watched[candidate] = _progress(candidate)
 
 
 def _with_subclasses(classes: list[type]) -> set[type]:
@@ -86,27 +91,37 @@ def _check_optimizer(optimizer: Any, flat: FlatState) -> None:
         raise _refusal(optimizer)
 
 
-def _progress(thing: Any) -> object:
-    """A value that changes when it is used, or None if it is of no kind that is watched."""
-    if isinstance(thing, LRScheduler):
-        return getattr(thing, "last_epoch", None)
-    if isinstance(thing, AveragedModel):
-        return torch_private.version(thing.n_averaged) if hasattr(thing, "n_averaged") else None
-    return torch_private.scaler_updates(thing) if isinstance(thing, torch.amp.GradScaler) else None
+def _progress(candidate: Any) -> object:
+    """A value that changes whenever the object is used, or None for other kinds of object."""
+    if isinstance(candidate, LRScheduler):
+        return getattr(candidate, "last_epoch", None)
+    if isinstance(candidate, AveragedModel):
+        return (
+            torch_private.version(candidate.n_averaged)
+            if hasattr(candidate, "n_averaged")
+            else None
+        )
+    return (
+        torch_private.scaler_updates(candidate)
+        if isinstance(candidate, torch.amp.GradScaler)
+        else None
+    )
 
 
-def _is_held(thing: Any, state_fields: StateFields) -> bool:
+def _is_held(candidate: Any, state_fields: StateFields) -> bool:
     for value in state_fields.values.values():
         kind = kinds.kind_of(value)
-        if value is thing or (kind == "module" and any(part is thing for part in value.modules())):
+        if value is candidate or (
+            kind == "module" and any(part is candidate for part in value.modules())
+        ):
             return True
-        if kind == "object" and any(part is thing for _, part in nested.inside(value)):
+        if kind == "object" and any(part is candidate for _, part in nested.inside(value)):
             return True
     return False
 
 
-def _refusal(thing: Any) -> StateError:
+def _refusal(candidate: Any) -> StateError:
     return StateError(
-        f"training uses a {type(thing).__name__} that no field of the State holds, so a failure"
+        f"training uses a {type(candidate).__name__} that no field of the State holds, so a failure"
         " would lose its state. Make it a field"
     )

@@ -1,7 +1,7 @@
 """Finds code that changes the state after a commit, in a loop that has no ``Data``.
 
-There a step ends at its commit, and a function that is entered again begins at the top of its
-loop. What stands between the two would be lost at every stop, resize and failure.
+In such a loop a step ends at its commit, and after a regroup the function starts again at the top
+of the loop. Code between the two would be skipped at every stop, resize and failure.
 """
 
 import inspect
@@ -24,7 +24,7 @@ _cancel: list[Callable[[], None]] = []
 
 
 def watch(committed: CommittedState, state_fields: StateFields) -> None:
-    """From inside a commit. A ``StateError`` is then raised in the script's loop."""
+    """Call it inside a commit. It raises ``StateError`` later, from the script's loop."""
 
     def check() -> None:
         for name in committed.changed_fields():
@@ -40,9 +40,9 @@ def watch(committed: CommittedState, state_fields: StateFields) -> None:
 
 
 def _at_end_of_iteration(call: Callable[[], None]) -> None:
-    """Calls it when the loop around the commit comes round, unless the loop is left first.
+    """Calls ``call`` when the loop around the commit repeats, but not if the loop is left.
 
-    It traces the script's frames until then, which is too slow for every step.
+    It traces the script's frames until then, which is too slow to do in every step.
     """
     if sys.gettrace() is not None:  # A debugger's, say.
         return
@@ -55,10 +55,10 @@ def _at_end_of_iteration(call: Callable[[], None]) -> None:
         frame = frame.f_back
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
-        came_round = event == "line" and frame.f_lasti <= commit_at[frame]
-        if came_round or event == "exception" or (event == "return" and frame is outermost):
+        repeated = event == "line" and frame.f_lasti <= commit_at[frame]
+        if repeated or event == "exception" or (event == "return" and frame is outermost):
             forget()
-            if came_round:
+            if repeated:
                 call()
         return frame.f_trace
 
@@ -75,6 +75,6 @@ def _at_end_of_iteration(call: Callable[[], None]) -> None:
 
 
 def forget() -> None:
-    """The next step has begun, in another loop or in none."""
+    """Stops watching, because the next step has begun."""
     while _cancel:
         _cancel.pop()()

@@ -1,4 +1,4 @@
-"""A generation's process groups: making them, breaking them from another thread, ending them."""
+"""A generation's process groups: forming them, interrupting them, and destroying them."""
 
 import atexit
 import contextlib
@@ -23,19 +23,21 @@ from outlast.worker.comm.waits import interruptible, run_in_thread
 from outlast.worker.control import ElasticClient
 from outlast.worker.pytorch import patches
 
-_DROP_S = 1.0
+_DROP_TIMEOUT_S = 1.0
 
 
 class ProcessGroups:
     def __init__(self) -> None:
-        self._sockets: dict[int, int] = {}  # gloo's, by descriptor: the inode.
-        self._peers: dict[int, int] = {}  # Those of the default group.
+        self._sockets: dict[int, int] = {}  # The inode of each of gloo's sockets, by descriptor.
+        self._peers: dict[int, int] = {}  # The same, for the default group only.
         self._hang_ups = select.poll()
-        self._store: GenerationStore | None = None  # torch holds only its C++ half.
+        # Kept alive here: torch holds only its C++ half.
+        self._store: GenerationStore | None = None
         self._aborting: threading.Thread | None = None
         self._watched: InitGroup | None = None
-        self._named_interface = "GLOO_SOCKET_IFNAME" in os.environ
-        self.clean_exit = True  # False if peers may be left in collectives that never complete.
+        self._user_set_interface = "GLOO_SOCKET_IFNAME" in os.environ
+        # False if peers may be stuck in collectives that will never complete.
+        self.clean_exit = True
         self.nccl = False
 
     @contextlib.contextmanager
@@ -51,13 +53,13 @@ class ProcessGroups:
         self, client: ElasticClient, spec: InitGroup, backend: str | None, device: torch.device
     ) -> None:
         """Makes the default group. Raises ``Regroup`` if it is interrupted."""
-        if spec.interface and not self._named_interface:
+        if spec.interface and not self._user_set_interface:
             os.environ["GLOO_SOCKET_IFNAME"] = spec.interface
         self._store = GenerationStore(client, spec)
         backend = backend or _agree_on_backend(self._store, spec, device)
         self.nccl = "nccl" in backend
         if self.nccl:
-            _tame_nccls_watchdog()
+            _disable_nccl_watchdog()
         if device.type == "cuda":
             torch.cuda.set_device(device)
         hook = sys.excepthook
@@ -71,17 +73,20 @@ class ProcessGroups:
         for fd in self._peers:
             self._hang_ups.register(fd, select.POLLRDHUP)
         if self.nccl:
-            # Nothing can end NCCL's wait for its peers either, until it has a communicator.
+            # Until NCCL has a communicator, nothing can abort its wait for its peers.
             run_in_thread(client, functools.partial(_connect_nccl, torch.cuda.current_device()))
             self._watched = spec
 
     def break_if_nccl_failed(self, client: ElasticClient) -> None:
-        """From another thread. After a network's error or a timeout its kernels wait for ever."""
+        """Runs on the heartbeat thread.
+
+        After a network error, NCCL's kernels would wait for ever.
+        """
         if (spec := self._watched) is not None and torch_private.nccl_has_failed():
             client.break_group(spec)
 
     def has_lost_a_peer(self) -> bool:
-        """gloo can know it before the coordinator tells us. It closes a socket that has failed."""
+        """Whether one of gloo's sockets has closed, which shows before the coordinator tells us."""
         try:
             reused = any(os.fstat(fd).st_ino != inode for fd, inode in self._peers.items())
         except OSError:
@@ -89,16 +94,16 @@ class ProcessGroups:
         return reused or bool(self._hang_ups.poll(0))
 
     def _make_gloo(self, client: ElasticClient, construct: Callable[[], Any]) -> Any:
-        """Connects a gloo backend, and learns its sockets.
+        """Connects a gloo backend, and records its sockets.
 
-        While it connects, gloo waits for peers in a way that nothing can end. So that runs on a
-        thread, which is left to its timeout if a peer dies just then.
+        Nothing can interrupt gloo while it waits for its peers to connect. So that runs on another
+        thread, which is left to time out if a peer dies just then.
         """
-        before = _pollers()
+        before = _epoll_fds()
         backend = run_in_thread(client, construct)
-        for poller in _pollers() - before:  # Each gloo device has an epoll instance of its own.
-            self._sockets.update(_polled(poller))
-        if client.broken:  # Too late for ``interrupt`` to have seen these sockets.
+        for epoll_fd in _epoll_fds() - before:  # Each gloo device has an epoll instance of its own.
+            self._sockets.update(_sockets_of(epoll_fd))
+        if client.broken:  # ``interrupt`` may have run before these sockets were recorded.
             raise Regroup
         return backend
 
@@ -120,13 +125,14 @@ class ProcessGroups:
         if self._aborting is not None:
             self._aborting.join()
         if dist.is_initialized():
-            doomed = torch_private.process_groups()
+            groups = torch_private.process_groups()
             dist.destroy_process_group()
-            # gloo can miss that a socket has closed, and wait out its timeout in one of its
-            # threads. A group's destructor joins those, so it must not run in ours.
-            undertaker = threading.Thread(target=doomed.clear, name="outlast-drop", daemon=True)
-            undertaker.start()
-            undertaker.join(_DROP_S)
+            # gloo can miss that a socket has closed, and one of its threads then waits until its
+            # timeout. A group's destructor joins those threads, so it must not run on the training
+            # thread.
+            dropping = threading.Thread(target=groups.clear, name="outlast-drop", daemon=True)
+            dropping.start()
+            dropping.join(_DROP_TIMEOUT_S)
         torch_private.forget_failed_forming()
         if self._store is not None:
             torch_private.forget_meshes()
@@ -134,7 +140,7 @@ class ProcessGroups:
         self._sockets, self._store, self._aborting = {}, None, None
 
     def keep_until_exit(self) -> None:
-        """The script may use the group after its function; torch wants it destroyed in the end."""
+        """Lets the script use the group after its function returns, and destroys it at exit."""
         if self._store is not None and dist.is_initialized():
             _kept.append((self, weakref.ref(dist.group.WORLD), os.getpid()))
 
@@ -154,8 +160,8 @@ def end_kept_groups() -> None:
             groups.end()
 
 
-def _tame_nccls_watchdog() -> None:
-    """When a peer dies it would end the process, or first sleep a minute for others' dumps."""
+def _disable_nccl_watchdog() -> None:
+    """When a peer dies, the watchdog would end this process, or first sleep for a minute."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
@@ -178,7 +184,7 @@ def _agree_on_backend(store: GenerationStore, spec: InitGroup, device: torch.dev
     return "cpu:gloo,cuda:nccl" if {store.get(key) for key in keys} == {b"cuda"} else "gloo"
 
 
-def _pollers() -> set[str]:
+def _epoll_fds() -> set[str]:
     found = set()
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -187,9 +193,9 @@ def _pollers() -> set[str]:
     return found
 
 
-def _polled(poller: str) -> dict[int, int]:
+def _sockets_of(epoll_fd: str) -> dict[int, int]:
     found = {}
-    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{poller}") as file:
+    with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{epoll_fd}") as file:
         for fd in [int(line.split()[1]) for line in file if line.startswith("tfd:")]:
             with contextlib.suppress(OSError):
                 found[fd] = os.fstat(fd).st_ino
@@ -198,7 +204,9 @@ def _polled(poller: str) -> dict[int, int]:
 
 def _shut_down(fd: int, inode: int) -> None:
     try:
-        copy = os.dup(fd)  # gloo may close the number at any moment, and someone else get it.
+        # gloo may close the descriptor at any moment, and another file then gets its number. A
+        # duplicate stays the same file between the check and the shutdown.
+        copy = os.dup(fd)
     except OSError:
         return
     try:

@@ -15,17 +15,18 @@ class GenerationStore(Store):
         super().__init__()
         self._client = client
         self._spec = spec
-        self._awaited: dict[str, bytes] = {}  # gloo gets each key right after it has waited for it.
+        # Saves a round trip: gloo gets each key right after waiting for it.
+        self._fetched: dict[str, bytes] = {}
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._awaited.pop(key, None)
+        self._fetched.pop(key, None)
         self._call("set", [key], [value])
 
     def get(self, key: str) -> bytes:
-        return self._awaited.pop(key) if key in self._awaited else self._call("get", [key], [])[0]
+        return self._fetched.pop(key) if key in self._fetched else self._call("get", [key], [])[0]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._awaited = dict(zip(keys, self._call("get", keys, [], timeout), strict=True))
+        self._fetched = dict(zip(keys, self._call("get", keys, [], timeout), strict=True))
 
     def add(self, key: str, value: int) -> int:
         return int(self._call("add", [key], [str(value)])[0])
@@ -37,7 +38,7 @@ class GenerationStore(Store):
 
     def check(self, keys: list[str]) -> bool:
         if not self._client.is_current(self._spec):
-            return False  # NCCL's monitor polls from a thread of its own, where nothing may raise.
+            return False  # NCCL's monitor thread calls this, and cannot handle an exception.
         return self._call("check", keys, [])[0] == b"1"
 
     def delete_key(self, key: str) -> bool:

@@ -1,4 +1,4 @@
-"""Tensors as the pieces and bytes that shards are made of."""
+"""Converts between tensors and the pieces and bytes that shards are made of."""
 
 import sys
 from typing import Any
@@ -46,9 +46,9 @@ def check_savable(tensor: torch.Tensor, path: str) -> None:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's data, outside autograd, sharing its memory."""
-    whole: Any = tensor.detach()
-    result: torch.Tensor = whole.to_local() if is_sharded(tensor) else whole
+    """This rank's data, as a detached view."""
+    detached: Any = tensor.detach()
+    result: torch.Tensor = detached.to_local() if is_sharded(tensor) else detached
     return result
 
 
@@ -61,13 +61,13 @@ def piece_of(name: str, tensor: torch.Tensor) -> Piece:
 
 
 def outline(tensor: Any) -> tuple[object, ...]:
-    """What all ranks must agree on, for their tensors of one name to be one tensor."""
+    """The properties that a tensor must have on all ranks, to count as the same tensor."""
     ranks = tensor.device_mesh.mesh.tolist() if is_sharded(tensor) else None
     return tuple(tensor.shape), tensor.dtype, ranks
 
 
 def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Bit for bit, in this rank's data."""
+    """Compares this rank's data bit for bit."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     ours = as_bytes(local(one))
@@ -75,7 +75,7 @@ def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def saves_shard(tensor: Any) -> bool:
-    """Whether this rank is the one of a DTensor shard's replicas that writes it."""
+    """Whether this rank saves its shard of a DTensor. Of a shard's replicas, one does."""
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None or (tensor.numel() > 0 and local(tensor).numel() == 0):
         return False
@@ -94,7 +94,7 @@ def as_memory(tensor: torch.Tensor) -> memoryview:
 
 
 def typed(data: torch.Tensor, piece: Piece) -> torch.Tensor:
-    """A view of flat bytes as the piece that they are."""
+    """Views flat bytes with the dtype and shape of ``piece``."""
     if data.numel() == 0:
         return torch.empty(piece.shape, dtype=DTYPES[piece.dtype], device=data.device)
     return data.view(DTYPES[piece.dtype]).view(piece.shape)

@@ -1,4 +1,7 @@
-"""Every use of a private torch name. ``tests/test_torch_private.py`` fails when one changes."""
+"""Every read or call of a private torch name, apart from the patches in ``patches``.
+
+A test in ``tests/worker`` fails when a release of torch changes one of them.
+"""
 
 import contextlib
 import functools
@@ -46,7 +49,7 @@ def nccl_has_failed() -> bool:
 
 
 def abort_all() -> None:
-    """NCCL's aborts wait for each other across ranks, unless they are made as one group."""
+    """Aborts all groups in one NCCL group call. Separate aborts would deadlock across ranks."""
     groups = list(_c10d._world.pg_names)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(RuntimeError, AttributeError, IndexError):
@@ -59,12 +62,16 @@ def abort_all() -> None:
 
 
 def forget_failed_forming() -> None:
-    """c10d names groups by a counter, which a failed attempt leaves raised on survivors alone."""
+    """Resets the counter by which c10d names groups.
+
+    A failed attempt to form a group raises it on survivors but not on their new peers, and the
+    ranks would then look for each other under different names.
+    """
     _c10d._world.group_count = 0
 
 
 def forget_meshes() -> None:
-    """DTensor caches by mesh, and a new mesh equals an old one whose groups are gone."""
+    """Clears DTensor's cache, in which a new mesh would match an old one whose groups are gone."""
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import DTensor, debug
 
@@ -75,7 +82,7 @@ def forget_meshes() -> None:
 
 
 def connect_to_store_promptly() -> None:
-    """A rank that comes just before rank 0 serves the store would back off for up to a second."""
+    """Polls until rank 0 serves the store. torch would back off for up to a second."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
     create = rendezvous._create_c10d_store
 
@@ -106,12 +113,17 @@ class _Retired:
         )
 
 
-# A reducer holds only its group's C++ half. On the wrapper, the group would make a deep copy fail.
+# Keeps each reducer's group alive, since the reducer holds only its C++ half. As an attribute of
+# the wrapper, the group would make a deep copy fail.
 _reducers_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def retire_ddp(wrapper: Any) -> None:
-    """An old wrapper that is still referenced would go on firing, and keep its group alive."""
+    """Disconnects a wrapper of an earlier group.
+
+    If the script still refers to it, its hooks would otherwise go on firing and keep the group
+    alive.
+    """
     if "reducer" in vars(wrapper) and not isinstance(wrapper.reducer, _Retired):
         wrapper._remove_autograd_hooks()
         for handle in getattr(wrapper, "_accum_grad_hooks", []):
@@ -122,7 +134,7 @@ def retire_ddp(wrapper: Any) -> None:
 
 
 def reduce_through(wrapper: Any, group: Any) -> None:
-    """Only DDP's own all-reduce: a comm hook goes on using the group that it was given."""
+    """Sends DDP's own all-reduce through ``group``. A comm hook keeps the group it was given."""
     if "reducer" in vars(wrapper):
         wrapper.reducer._update_process_group(group)
         _reducers_groups[wrapper] = group
@@ -133,7 +145,10 @@ def in_backward() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass. Callbacks run in order, and DDP waits for its peers in one."""
+    """Queues a callback for the end of the running backward pass.
+
+    Callbacks run in order, and DDP waits for its peers in one of them.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -170,7 +185,7 @@ def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, and 0 for one that has none of its own."""
     try:
         return int(getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata)
-    except (RuntimeError, ValueError):  # The latter from a lazy module's weight.
+    except (RuntimeError, ValueError):  # A lazy module's weight raises ValueError.
         return 0
 
 
@@ -181,7 +196,7 @@ def storage_users(tensors: list[torch.Tensor]) -> list[int]:
 
 
 def state_tables(module: torch.nn.Module) -> list[dict[Any, Any]] | None:
-    """The dicts that decide a module's state dict, unless code of its own has a say in that."""
+    """The dicts that determine a module's state dict, or None if custom code also affects it."""
     stock: Any = torch.nn.Module
     methods = "state_dict", "_save_to_state_dict", "get_extra_state", "parameters"
     tables: list[Any] = []
@@ -209,7 +224,7 @@ def zero_overlaps(optimizer: Any) -> bool:
 
 
 def scaler_updates(scaler: Any) -> object:
-    """Something that is another object after each ``update``, if the scaler is enabled."""
+    """An object that an enabled scaler replaces in each ``update``."""
     return getattr(scaler, "_per_optimizer_states", None)
 
 
@@ -218,7 +233,7 @@ def reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """A wrapper that skips ``Optimizer.__init__`` has none, so we cannot see its step coming."""
+    """False for a wrapper that skips ``Optimizer.__init__``, whose steps cannot be hooked."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
@@ -234,7 +249,7 @@ def reset_scaler(scaler: Any) -> None:
 
 
 def pickled_tensor(storage: object, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """How ``torch.save`` spells a contiguous tensor, as a result of ``__reduce__``."""
+    """What ``__reduce__`` must return for ``torch.load`` to rebuild a contiguous tensor."""
     strides = torch.empty(shape, device="meta").stride()
     return torch._utils._rebuild_tensor_v3, (
         storage,

@@ -1,7 +1,7 @@
 """Makes the waits on gloo interruptible.
 
-Shutting a group's sockets down frees nearly every wait. But gloo never wakes a send that a reset
-finds half done, so no thread that must come back may wait on gloo alone.
+Shutting down a group's sockets ends nearly every wait. But if a connection is reset while a send is
+half done, gloo never wakes the sender. So a thread that must return never waits on gloo alone.
 """
 
 import threading
@@ -17,11 +17,11 @@ from outlast.worker.comm import torch_private
 from outlast.worker.control import ElasticClient
 
 T = TypeVar("T")
-_LOOK_EVERY = timedelta(seconds=0.1)
+_POLL_INTERVAL = timedelta(seconds=0.1)
 
 
 def run_in_thread(client: ElasticClient, call: Callable[[], T]) -> T:
-    """Calls it on a thread, which is left to its timeout if the group breaks."""
+    """Raises ``Regroup`` if the group breaks first. The thread is then left to time out."""
     spec = client.spec
     assert spec is not None
     outcome: Future[T] = Future()
@@ -33,7 +33,7 @@ def run_in_thread(client: ElasticClient, call: Callable[[], T]) -> T:
             outcome.set_exception(error)
         client.wake()
 
-    threading.Thread(target=work, name="outlast-aside", daemon=True).start()
+    threading.Thread(target=work, name="outlast-wait", daemon=True).start()
     client.await_unless_broken(spec, outcome.done)
     return outcome.result()
 
@@ -43,25 +43,25 @@ def interruptible(
 ) -> Callable[..., Any]:
     """A replacement for ``Work.wait``."""
 
-    def patient(work: Any, *args: Any, **kwargs: Any) -> Any:
+    def polling_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or on_nccl():
             return wait(work, *args, **kwargs)
         if not _is_collective(work):
             return run_in_thread(client, lambda: wait(work))
         while True:
             try:
-                return wait(work, _LOOK_EVERY)
+                return wait(work, _POLL_INTERVAL)
             except RuntimeError:
                 if work.is_completed():
                     return wait(work)
                 if client.broken:
                     raise Regroup from None
 
-    return patient
+    return polling_wait
 
 
 def _is_collective(work: Any) -> bool:
-    """A send or a receive has no future, and a timeout in its wait would close its connection."""
+    """False for a send or a receive, where a wait that times out would close the connection."""
     try:
         work.get_future()
     except RuntimeError:
@@ -70,7 +70,11 @@ def _is_collective(work: Any) -> bool:
 
 
 class Relay(dist.ProcessGroup):
-    """Stands for a gloo group in DDP's C++, and waits in Python before that can wait by itself."""
+    """Replaces a gloo group inside DDP.
+
+    DDP waits in C++, where it cannot be interrupted. This group waits in Python first, so DDP only
+    ever finds work that is complete.
+    """
 
     def __init__(self, group: Any) -> None:
         super().__init__(group.rank(), group.size())  # type: ignore[call-arg]

@@ -70,22 +70,29 @@ class Data:
         if split and length is not None:
             raise UsageError("split=True is for a stream. Give all ranks the whole of this dataset")
         self._split = split
-        self._split_among: int | None = None  # 0 for one stream that all share; None if unknown.
+        # The number of ranks that the stream is split among. It is 0 if all ranks read the same
+        # stream, and None until that is known.
+        self._split_among: int | None = None
         self._position = self._start = Position(stream=sampler.stream_state(self._plan))
 
     def __iter__(self) -> Iterator["Step"]:
-        host = steps.running()
-        if host is not None and not any(self is each for each in host.state_fields.values.values()):
-            host = None  # It is an evaluation's, say, so its batches are not training steps.
+        training = steps.running()
+        if training is not None and not any(
+            self is each for each in training.state_fields.values.values()
+        ):
+            training = None  # It is an evaluation's, say, so its batches are not training steps.
             self._position = self._start
             self._split_among = None
         rank, size, group = self._place()
-        feed = self._feed(host, rank, size, group)
+        feed = self._feed(training, rank, size, group)
         commits: deque[int] = deque(maxlen=3)
-        with contextlib.closing(feed), host.data_loop() if host else contextlib.nullcontext():
+        with (
+            contextlib.closing(feed),
+            training.data_loop() if training else contextlib.nullcontext(),
+        ):
             while True:
-                if host is not None:
-                    host.between_steps(more=not self._plan.is_over(self._position))
+                if training is not None:
+                    training.between_steps(more=not self._plan.is_over(self._position))
                 elif (running := steps.running()) is not None and not running.data_loops:
                     commits.append(running.state_fields.step)
                     if list(commits) == list(range(commits[0], commits[0] + 3)):
@@ -99,33 +106,35 @@ class Data:
                 self._position = item[0].following
                 yield Step(*item, size, group)
 
-    def _feed(self, host: steps.Steps | None, rank: int, size: int, groups: list[Any]) -> Feed:
+    def _feed(self, training: steps.Steps | None, rank: int, size: int, groups: list[Any]) -> Feed:
         plan, position, first = self._plan, self._position, self._start.stream
         if plan.is_over(position):
             return
         gather = functools.partial(_gather, groups)
         undecided = plan.length is None and self._split_among is None and size > 1
-        if (host is not None and position.steps == 0) or (undecided and self._split is None):
+        if (training is not None and position.steps == 0) or (undecided and self._split is None):
             with seeding.preserving_host_rng():
                 findings = probing.probe(plan, first, self._split, gather)
-            if host is not None:
+            if training is not None:
                 for text in findings.warnings:
-                    host.warn(text)
+                    training.warn(text)
             split = findings.split
         else:
             split = bool(self._split_among if self._split is None else self._split)
         if plan.length is None and size > 1:
-            self._settle_split(size if split else 0, resizable=bool(host and host.spec.resizable))
+            self._set_split(
+                size if split else 0, resizable=bool(training and training.spec.resizable)
+            )
         elif self._split_among:
-            self._settle_split(0, resizable=False)
-        for attributes in host.state_fields.attributes() if host is not None else ():
+            self._set_split(0, resizable=False)
+        for attributes in training.state_fields.attributes() if training is not None else ():
             attributes.begin_loop(resumed=position.steps > 0)
         if self._split_among:
             yield from split_streams.feed(plan, position, first, rank, size, gather)
         else:
             yield from sampler.feed(plan, position, rank, size)
 
-    def _settle_split(self, among: int, *, resizable: bool) -> None:
+    def _set_split(self, among: int, *, resizable: bool) -> None:
         if among and resizable:
             raise StateError(
                 "the dataset is a stream that is split by rank, so it cannot be shared out among"
@@ -254,7 +263,7 @@ class Step:
                 running.record(name, number)
 
     def _sum_over_ranks(self, amount: float) -> float:
-        total = torch.tensor(amount, dtype=torch.float64, device=_wire(self._groups))
+        total = torch.tensor(amount, dtype=torch.float64, device=_collective_device(self._groups))
         for group in self._groups:
             dist.all_reduce(total, group=group)
         return float(total)
@@ -269,12 +278,12 @@ def shard(dataset: Any) -> Any:
     return Subset(dataset, range(rank, length, size))
 
 
-def _wire(groups: list[Any]) -> str:
+def _collective_device(groups: list[Any]) -> str:
     return "cuda" if groups and dist.get_backend() == "nccl" else "cpu"
 
 
 def _gather(groups: list[Any], numbers: list[int]) -> list[list[int]]:
-    rows = torch.tensor([numbers], device=_wire(groups))
+    rows = torch.tensor([numbers], device=_collective_device(groups))
     for group in groups:
         parts = [torch.empty_like(rows) for _ in range(dist.get_world_size(group))]
         dist.all_gather(parts, rows, group=group)

@@ -39,7 +39,7 @@ _CANNOT_TELL = (
     "Data cannot tell whether this stream is already split by rank: {}. Pass split=True if each"
     " rank is to train on all of its own, or split=False if all ranks have the same"
 )
-UNLIKE = (
+DIFFERS = (
     "the dataset has other samples on each rank, and a rank trains on only its share of them. Give"
     " all ranks the same, whole dataset"
 )
@@ -51,13 +51,14 @@ class ProbeResult(NamedTuple):
 
 
 def probe(plan: SamplingPlan, first: Any, split: bool | None, gather: Gather) -> ProbeResult:
-    """All data-parallel ranks call it. ``split`` is what the script said, if it did."""
+    """All data-parallel ranks call it. ``split`` is the script's argument to ``Data``."""
     if plan.length is None and first is None and (split is not None or _is_one_pass(plan.dataset)):
         if split is None and len(gather([0])) > 1:
             raise UsageError(_CANNOT_TELL.format("reading it would use its samples up"))
         return ProbeResult(bool(split), [] if split is not None else [ONE_PASS])
-    # In a loader process if there are any: a file that is opened before their fork is shared.
-    one, other = sampler.stream_loader(_Head(plan, first), plan)
+    # Read in a loader process if there are any. A file that was opened here would be inherited by
+    # all loaders, which would then share its position.
+    one, other = sampler.stream_loader(_FirstSamples(plan, first), plan)
     ranks = gather([one, int(one == other), plan.length or 0])
     heads, repeats, lengths = zip(*ranks, strict=True)
     warnings = [] if all(repeats) else [OWN_GENERATOR]
@@ -70,7 +71,7 @@ def probe(plan: SamplingPlan, first: Any, split: bool | None, gather: Gather) ->
                 " samples would never be trained on. Give all ranks the same, whole dataset, or"
                 " pass split=False if it is that"
             )
-        return ProbeResult(False, warnings or [UNLIKE])
+        return ProbeResult(False, warnings or [DIFFERS])
     if not all(repeats) or len(set(heads)) < len(heads):
         why = "only some ranks share a stream" if all(repeats) else "it does not repeat"
         raise UsageError(_CANNOT_TELL.format(why))
@@ -78,7 +79,7 @@ def probe(plan: SamplingPlan, first: Any, split: bool | None, gather: Gather) ->
 
 
 def _is_one_pass(dataset: Any) -> bool:
-    """Whether it has, or its ``__iter__`` refers to, something that reading uses up."""
+    """Whether the dataset or its ``__iter__`` refers to something that reading uses up."""
     method = type(dataset).__iter__
     sources = [dataset, *(item for _, item in nested.inside(dataset))]
     for function in (each for each in (method, *sources) if isinstance(each, FunctionType)):
@@ -88,12 +89,12 @@ def _is_one_pass(dataset: Any) -> bool:
 
 
 def _is_used_up(source: Any) -> bool:
-    if isinstance(source, io.IOBase):  # A log is no source.
+    if isinstance(source, io.IOBase):  # A file that is only written, such as a log, does not count.
         return not source.closed and source.readable()
     return isinstance(source, Iterator) or hasattr(type(source), "get_nowait")
 
 
-class _Head(IterableDataset[int]):
+class _FirstSamples(IterableDataset[int]):
     def __init__(self, plan: SamplingPlan, first: Any) -> None:
         self._plan, self._first = plan, first
 

@@ -112,7 +112,7 @@ def feed(plan: SamplingPlan, start: Position, rank: int, size: int) -> Feed:
 
 
 def stream_loader(stream: IterableDataset[Any], plan: SamplingPlan) -> Iterator[Any]:
-    """One process reads a stream: several would each have to read all of it."""
+    """Uses at most one loader process, since each would have to read the whole stream."""
     options = plan.loader_options
     return _loader(stream, None, options | {"num_workers": min(options.get("num_workers", 0), 1)})
 
@@ -137,7 +137,7 @@ def stream_items(
         if index >= offset:
             yield item
         else:
-            vitals.beats += 1  # A long skip is no hang.
+            vitals.beats += 1  # A long skip is not a hang.
 
 
 def is_in_memory(dataset: Any) -> bool:
@@ -148,7 +148,10 @@ def is_in_memory(dataset: Any) -> bool:
 def _divide(
     plan: SamplingPlan, pick: Callable[[int], int], total: int, rank: int, size: int
 ) -> tuple[list[int], list[list[int]], list[int]]:
-    """``pick`` gives the index at a position of the global batch."""
+    """This rank's indices, its micro-batches with fillers, and the real samples in each.
+
+    ``pick`` gives the index at a position of the global batch.
+    """
     most = math.ceil(total / size)
     micro = min(plan.micro_batch_size or most, most)
     indices = [pick(position) for position in range(rank, total, size)]
@@ -186,25 +189,27 @@ class _Samples(Dataset[Any]):
     def __init__(self, plan: SamplingPlan) -> None:
         self._plan = plan
         # Seeding costs more than reading from these, which draw no random number.
-        self._inert = is_in_memory(plan.dataset)
+        self._deterministic = is_in_memory(plan.dataset)
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Any:
         plan, (epoch, indices) = self._plan, request
         samples = []
         for index in indices:
-            if not self._inert or (index == indices[-1] and "collate_fn" in plan.loader_options):
+            if not self._deterministic or (
+                index == indices[-1] and "collate_fn" in plan.loader_options
+            ):
                 seeding.seed_host(plan.seed, epoch, index, "sample")
             samples.append(plan.dataset[index])
         return plan.collate(samples)
 
     def fetch(self, share: Share) -> list[Any]:
-        if self._inert and "collate_fn" not in self._plan.loader_options:
+        if self._deterministic and "collate_fn" not in self._plan.loader_options:
             return [self[share.epoch, indices] for indices in share.micro_batches]
         with seeding.preserving_host_rng():
             return [self[share.epoch, indices] for indices in share.micro_batches]
 
 
-class Box:
+class Opaque:
     """Keeps a loader from taking an item apart in search of tensors to pin."""
 
     def __init__(self, item: Any) -> None:
@@ -215,7 +220,7 @@ class _Stream(IterableDataset[Any]):
     def __init__(self, plan: SamplingPlan, start: Position, rank: int, size: int) -> None:
         self._plan, self._start, self._rank, self._size = plan, start, rank, size
 
-    def __iter__(self) -> Iterator[tuple[Box, list[Any]]]:
+    def __iter__(self) -> Iterator[tuple[Opaque, list[Any]]]:
         plan, position = self._plan, self._start
         if position.stream is not None:
             plan.dataset.load_state_dict(copy.deepcopy(position.stream))
@@ -240,7 +245,7 @@ class _Stream(IterableDataset[Any]):
                 division = _divide(plan, pick, len(batch), self._rank, self._size)
                 seeding.seed_host(plan.seed, epoch, offset, "collate")
                 loaded = [plan.collate([batch[i - offset] for i in ours]) for ours in division[1]]
-                yield Box(Share(epoch, *division, len(batch), position)), loaded
+                yield Opaque(Share(epoch, *division, len(batch), position)), loaded
                 if plan.is_over(position):
                     return
                 offset, batch = offset + len(batch), following
@@ -259,7 +264,7 @@ def _loader(dataset: Dataset[Any], requests: Any, options: dict[str, Any]) -> It
         "collate_fn": _unchanged,
         "worker_init_fn": functools.partial(_start_loader, options.get("worker_init_fn")),
         "persistent_workers": False,  # One loader serves all the epochs anyway.
-        "generator": torch.Generator(),  # It must not draw from the training's.
+        "generator": torch.Generator(),  # The loader must not draw from the training's generator.
     }
     return iter(DataLoader(dataset, batch_size=None, sampler=requests, **options))
 
@@ -268,7 +273,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_loader(users: Callable[[int], None] | None, number: int) -> None:
+def _start_loader(users_init: Callable[[int], None] | None, number: int) -> None:
     signals.shield_loader()
-    if users is not None:
-        users(number)
+    if users_init is not None:
+        users_init(number)

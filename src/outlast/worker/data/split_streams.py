@@ -19,7 +19,7 @@ Gather = Callable[[list[int]], list[list[int]]]  # From each data-parallel rank.
 
 
 @dataclass
-class _Taken:
+class _RankBatch:
     """What one rank has for one step."""
 
     counts: list[int]  # Of real samples in each micro-batch.
@@ -41,13 +41,16 @@ def feed(
         )
     while not plan.is_over(position):
         epoch = position.epoch
-        for box, batches in sampler.stream_loader(_Own(plan, position, first, rank, size), plan):
+        for box, batches in sampler.stream_loader(
+            _RankStream(plan, position, first, rank, size), plan
+        ):
             taken, offset = box.item, position.offset
             total, coming = map(sum, zip(*gather([sum(taken.counts), taken.coming]), strict=True))
             if not plan.is_step(total):
                 raise UsageError(f"the dataset yields {total} samples in epoch {epoch}: no step")
             if plan.is_step(coming):
-                # A stream with no state of its own is skipped past its end, and so needs no mark.
+                # A stream without a state dict is resumed by skipping, which finds its end again,
+                # so it need not be marked as spent.
                 spent = not taken.coming and first is not None
                 position = Position(
                     epoch, offset + plan.batch_size, position.steps + 1, taken.stream, spent
@@ -67,7 +70,7 @@ def feed(
                 break
 
 
-class _Own(IterableDataset[Any]):
+class _RankStream(IterableDataset[Any]):
     """The rest of one epoch of this rank's stream, and then fillers for ever."""
 
     def __init__(
@@ -77,7 +80,7 @@ class _Own(IterableDataset[Any]):
         self._share = len(range(rank, plan.batch_size, size))
         self._most = math.ceil(plan.batch_size / size)
 
-    def __iter__(self) -> Iterator[tuple[sampler.Box, list[Any]]]:
+    def __iter__(self) -> Iterator[tuple[sampler.Opaque, list[Any]]]:
         plan, start, share = self._plan, self._start, self._share
         micro = min(plan.micro_batch_size or self._most, self._most)
         done = start.offset // plan.batch_size
@@ -94,7 +97,7 @@ class _Own(IterableDataset[Any]):
             padded = [each or (batch[:1] or self._filler) * micro for each in real]
             seeding.seed_host(plan.seed, start.epoch, step, self._rank, "collate")
             loaded = list(map(plan.collate, padded))
-            yield sampler.Box(_Taken(list(map(len, real)), len(following), state)), loaded
+            yield sampler.Opaque(_RankBatch(list(map(len, real)), len(following), state)), loaded
             batch = following
 
     @functools.cached_property

@@ -1,5 +1,8 @@
-"""What training switches in a module and no state dict holds: ``requires_grad``, train and eval
-modes, numbers such as a dropout's rate, and tensors that are not persistent."""
+"""The state of a module that its state dict leaves out.
+
+That is ``requires_grad``, train and eval modes, numbers such as a dropout rate, and non-persistent
+tensors.
+"""
 
 import contextlib
 import functools
@@ -25,16 +28,16 @@ class _Slot(NamedTuple):
     table: dict[str, Any]  # The module's attributes, or its buffers.
     key: str
     saved_anyway: bool  # It is in the state dict.
-    default: Any = None  # Its class's.
+    default: Any = None  # The class attribute of that name.
 
 
 class Attributes:
-    """Knows each as the script built it, and gives those that have changed since."""
+    """Remembers each attribute's initial value, and reports those that have changed."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._first: dict[str, Any] = {}
+        self._initial: dict[str, Any] = {}
         self._bind(module)
-        self._first_contents = {
+        self._initial_contents = {
             path: tensor.detach().cpu().clone()
             for path, tensor in self._transient.items()
             if tensor.nbytes <= _KEPT_BYTES
@@ -42,41 +45,41 @@ class Attributes:
         self._written: set[str] = set()  # Tensors that no longer have their first contents.
         self._counters: set[str] = set()
         self._rises: dict[str, int] = {}
-        self.wrapped: list[str] | None = (
-            None  # The weights that were frozen when DDP last wrapped it.
-        )
+        # The weights that needed no gradient when DDP last wrapped the module.
+        self.wrapped: list[str] | None = None
         self._flags_restored: list[bool] | None = None
-        self.switched: dict[str, Any] = {}
+        self.changed: dict[str, Any] = {}
         self._restored: dict[str, Any] = {}
         self._at_loop: list[Any] | None = None
-        self.in_loop: list[str] = []  # Those that the loop changed, unlike the code before it.
-        self.frozen = False  # The code after the loop is no part of training.
+        self.in_loop: list[str] = []  # Paths that the loop itself has changed.
+        self.frozen = False  # Set after the loop: later changes are not part of training.
 
     def settings(self) -> dict[str, Any]:
         pairs = zip(self._paths, self._now, strict=True)
         return {path: value for path, value in pairs if type(value) is float}
 
     def read(self, module: torch.nn.Module) -> dict[str, Any]:
-        """The same dict for as long as nothing changes, not even one buffer for another."""
+        """The changed attributes. It returns the same dict object until another one changes."""
         if self.frozen:
-            return self.switched
+            return self.changed
         before, versions = self._now, self._versions
         if module is not self._module:
             self._bind(module)
-            self._at_loop, self.switched = self._now, self._differences()
-            return self.switched
-        self._look()
+            self._at_loop, self.changed = self._now, self._differences()
+            return self.changed
+        self._refresh()
         if versions != self._versions or any(map(operator.is_not, before, self._now)):
             self._note_writes(before, versions)
             self._note_counters(before)
-            self.switched = self._differences()
-        return self.switched
+            self.changed = self._differences()
+        return self.changed
 
     def write(self, module: torch.nn.Module, saved: dict[str, Any], item: Field) -> None:
-        """Puts all as the script built it, but for ``saved``."""
+        """Sets the attributes in ``saved``, and resets all others to their initial values."""
         self.frozen = False
         first = {
-            path: self._first_contents.get(path, self._first[path]) for path in self.read(module)
+            path: self._initial_contents.get(path, self._initial[path])
+            for path in self.read(module)
         }
         self._set(first | saved)
         self._written = {path for path, value in saved.items() if torch.is_tensor(value)}
@@ -84,11 +87,11 @@ class Attributes:
         self._restored = {path: saved[path] for path in item.in_loop if path in saved}
         self._counters |= {path for path, value in saved.items() if type(value) is int}
         self.wrapped, self._flags_restored = item.wrapped, self._flags()
-        self._look()
-        self.switched = self._differences()
+        self._refresh()
+        self.changed = self._differences()
 
     def begin_loop(self, *, resumed: bool) -> None:
-        """The function's first lines have run again, and may have undone what the loop had set."""
+        """Sets again what the loop had set, which the function's first lines may have undone."""
         if self._at_loop is None:
             self._set(self._restored if resumed else {})
             self.read(self._module)
@@ -96,16 +99,17 @@ class Attributes:
 
     @contextlib.contextmanager
     def wrapping(self, weights: set[int]) -> Iterator[None]:
-        """While DDP wraps the weights with these ids. It reduces those that need a gradient then.
+        """Surrounds DDP's wrapping of the weights with these ids.
 
-        A wrapper that is made only because of a fault must reduce what its predecessor did, though
-        the loop may have frozen half a GAN since.
+        DDP reduces the weights that need a gradient at that moment. A wrapper that is made only
+        because of a failure must reduce the same ones as its predecessor, even if the loop has
+        frozen half of a GAN since.
         """
         flags, paths = self._flags(), self._paths[len(self._slots) :]
         ours = not weights.isdisjoint(map(id, self._parameters))
         if ours and self.wrapped is not None and flags == self._flags_restored:
             untrained = set(self.wrapped)
-            self._set({path: path not in untrained for path in paths if path in self.switched})
+            self._set({path: path not in untrained for path in paths if path in self.changed})
         elif ours:
             self.wrapped = [path for path, flag in zip(paths, flags, strict=True) if not flag]
         try:
@@ -139,18 +143,18 @@ class Attributes:
             for path, value in values.items()
             if _is_plain_tensor(value) and torch_private.storage_id(value) not in storages
         }
-        self._look()
-        self._firsts = list(map(self._first.setdefault, self._paths, self._now))
+        self._refresh()
+        self._initial_values = list(map(self._initial.setdefault, self._paths, self._now))
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         self._now: list[Any] = list(map(dict.get, self._tables, self._keys, self._defaults))
         self._now += map(_REQUIRES_GRAD, self._parameters)
         self._versions = torch_private.versions(list(self._transient.values()))
 
     def _note_writes(self, before: list[Any], versions: list[int]) -> None:
-        """Moving a model to its device, say, replaces its tensors by equal ones."""
+        """Ignores a tensor that was replaced by an equal one, as a move to a device does."""
         for path, old, new in zip(self._transient, versions, self._versions, strict=True):
-            index, first = self._index[path], self._first_contents.get(path)
+            index, first = self._index[path], self._initial_contents.get(path)
             value = self._now[index]
             suspect = path not in self._written and (old != new or before[index] is not value)
             if suspect and not (
@@ -159,8 +163,8 @@ class Attributes:
                 self._written.add(path)
 
     def _note_counters(self, before: list[Any]) -> None:
-        """A number that rises by one, or twice by as much, is no length of a cache."""
-        for index in _changed(before, self._now):
+        """A number that rises by one, or twice by the same amount, is a counter."""
+        for index in _changed_indices(before, self._now):
             if type(before[index]) is type(self._now[index]) is int:
                 path, rise = self._paths[index], self._now[index] - before[index]
                 if rise in (1, self._rises.get(path)):
@@ -170,12 +174,16 @@ class Attributes:
     def _differences(self) -> dict[str, Any]:
         now, paths = self._now, self._paths
         if self._at_loop is not None:
-            moved = {paths[i] for i in _changed(self._at_loop, now) if type(now[i]) in _SCALARS}
+            moved = {
+                paths[i] for i in _changed_indices(self._at_loop, now) if type(now[i]) in _SCALARS
+            }
             self.in_loop = sorted(moved.union(self.in_loop))
         listed = {self._index[p] for p in (*self._written, *self.in_loop) if p in self._index}
-        changed = sorted(listed.union(_changed(self._firsts, now)))
+        changed = sorted(listed.union(_changed_indices(self._initial_values, now)))
         slots = {index: self._slots[index] for index in changed if index < len(self._slots)}
-        caches = {id(s.module) for i, s in slots.items() if not _is_like(self._firsts[i], now[i])}
+        caches = {
+            id(s.module) for i, s in slots.items() if not _is_like(self._initial_values[i], now[i])
+        }
         return {
             paths[index]: now[index]
             for index in changed
@@ -183,7 +191,7 @@ class Attributes:
         }
 
     def _is_restorable(self, slot: _Slot, value: Any, caches: set[int]) -> bool:
-        if slot.saved_anyway or not _is_like(self._first[slot.path], value):
+        if slot.saved_anyway or not _is_like(self._initial[slot.path], value):
             return False
         if isinstance(value, torch.Tensor):
             return slot.path in self._written
@@ -196,7 +204,7 @@ class Attributes:
 
     def _set(self, values: dict[str, Any]) -> None:
         for path, value in values.items():
-            if (index := self._index.get(path)) is None or not _is_like(self._first[path], value):
+            if (index := self._index.get(path)) is None or not _is_like(self._initial[path], value):
                 continue
             if index >= len(self._slots):
                 self._parameters[index - len(self._slots)].requires_grad_(value)
@@ -241,7 +249,7 @@ def _size(module: torch.nn.Module) -> int:
     return sum(1 + (len(v) if isinstance(v, dict | list) else 0) for v in values)
 
 
-def _changed(before: list[Any], now: list[Any]) -> list[int]:
+def _changed_indices(before: list[Any], now: list[Any]) -> list[int]:
     others = itertools.compress(itertools.count(), map(operator.is_not, before, now))
     return [
         i for i in others if {type(before[i]), type(now[i])} - set(_SCALARS) or before[i] != now[i]

@@ -33,7 +33,7 @@ _TYPES: dict[str, Any] = {tag: kind for kind, tag in (_SEQUENCES | _MAPPINGS).it
 
 
 class Encoded(NamedTuple):
-    """Stands for a value whose tree is known."""
+    """Wraps a tree that is already encoded, which ``encode`` then returns as it is."""
 
     tree: Any
 
@@ -144,7 +144,7 @@ def decode(tree: Any, get: Get) -> Any:
 
 
 def decode_fields(saved: dict[str, Field], get: Get) -> dict[str, Any]:
-    """By name. An extra part of a field is under ``field:part``."""
+    """Decodes fields by name. An extra part of a field appears as ``field:part``."""
     trees = {name: item.tree for name, item in saved.items()}
     trees |= {f"{n}:{part}": tree for n, item in saved.items() for part, tree in item.extra.items()}
     return {name: decode(tree, get) for name, tree in trees.items()}

@@ -1,4 +1,4 @@
-"""Each field as the script declared it. A new process has only that to load a save into."""
+"""A field as the script built it, which is all that a new process has to load a save into."""
 
 from collections.abc import Collection
 from typing import Any
@@ -22,18 +22,18 @@ class Declaration:
         self.initial_vars = objects.initial_vars(value) if self.kind == "object" else None
         self.members: optimizers.Members = []
         self.settings = self.current_settings(name, value)
-        self.original_settings = self.settings  # Those that the run began with.
+        self.original_settings = self.settings  # The settings of the run's first launch.
         self.overwritten = False  # Some rank's first weights were replaced by rank 0's.
         self.master_copies: dict[
             int, str
         ] = {}  # By id: the weight that a master copy is a copy of.
         self.gradients: Gradients | None = None
-        self._others = others  # All the fields, as they are at any time.
+        self._others = others  # A live view of all the fields.
         self._searched: Any = None
         self._inner: dict[str, Any] = {}
 
     def inner(self, value: Any) -> dict[str, Any]:
-        """By path: the optimizers inside the field that are no fields themselves."""
+        """The optimizers inside the field that are not fields themselves, by path."""
         if value is not self._searched and self.kind != "value":
             self._searched = value
             self._inner = {

@@ -1,4 +1,4 @@
-"""The four kinds of field in a ``State``: how each is read, and checked against a save."""
+"""The four kinds of field: module, optimizer, object with a state dict, and plain value."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def kind_of(value: object) -> str:
 
 @contextlib.contextmanager
 def blamed(name: str, action: str) -> Iterator[None]:
-    """An error in a field's own code would only come again, so it becomes a refusal."""
+    """Turns an error in a field's own code into a ``StateError``, since a retry would repeat it."""
     try:
         yield
     except Exception as error:
@@ -32,8 +32,8 @@ def blamed(name: str, action: str) -> Iterator[None]:
 
 
 def _blame(name: str, action: str, error: Exception) -> None:
-    of_the_machine = torch.OutOfMemoryError, torch.AcceleratorError, MemoryError
-    if not isinstance(error, (OutlastError, *of_the_machine)) and not heartbeat.lost_peer(error):
+    transient = torch.OutOfMemoryError, torch.AcceleratorError, MemoryError
+    if not isinstance(error, (OutlastError, *transient)) and not heartbeat.lost_peer(error):
         what = f"{type(error).__name__}: {error}".removesuffix(": ")
         raise StateError(f"State field {name!r} cannot be {action}: {what}") from error
 
@@ -42,14 +42,12 @@ def read(name: str, value: Any, kind: str) -> Any:
     """The field's state, which shares tensors with the field."""
     if kind == "value":
         return value
-    try:  # Every commit passes here, and ``blamed`` costs more than most state dicts.
+    try:  # Not ``with blamed``: every commit comes here, and that costs more than most state dicts.
         if kind != "module":
             return optimizers.read(value) if kind == "optimizer" else value.state_dict()
         module = torch_private.unwrap(value)
         if type(module).state_dict is torch.nn.Module.state_dict:
-            return module.state_dict(
-                keep_vars=True
-            )  # The parameters themselves, to know them by id.
+            return module.state_dict(keep_vars=True)  # The parameters are identified by id.
         return module.state_dict()
     except Exception as error:
         _blame(name, "saved", error)
@@ -97,7 +95,8 @@ def _check_optimizer(name: str, optimizer: Any, saved: dict[str, Any]) -> None:
     theirs, ours = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], live))
     if theirs != ours:
         raise StateError(f"{name} has groups of {theirs} parameters there and {ours} here")
-    # Schedulers and torch releases add keys, but most of them stay. Another optimizer has others.
+    # Schedulers and new torch releases only add keys. If keys are both added and missing, it is
+    # another kind of optimizer.
     for their_group, our_group in zip(saved["param_groups"], live, strict=True):
         extra = their_group.keys() - our_group.keys()
         missing = optimizer.defaults.keys() - their_group.keys()

@@ -12,7 +12,7 @@ from outlast.worker.comm import tensors
 from outlast.worker.fields import codec
 
 _MAX_SETTINGS = 1024
-_SHORT = 8  # A longer list is data, and no setting.
+_SHORT = 8  # A longer list is data, not a setting.
 
 
 def leaves(

@@ -13,9 +13,9 @@ _LEAVES = (torch.Tensor, str, bytes, int, float, type, type(torch))
 
 
 def inside(value: Any, apart: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
-    """What can be reached through a few attributes and containers, each with its path.
+    """Yields the path and object of all that is reachable within a few attributes and containers.
 
-    It passes over all that are ``apart``.
+    It skips the objects in ``apart``.
     """
     seen, level = {id(value), *map(id, apart)}, [("", value)]
     for _ in range(_DEPTH):
@@ -32,7 +32,7 @@ def inside(value: Any, apart: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
 def _items(holder: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(holder, Dataset) and not isinstance(holder, IterableDataset):
         return iter(())
-    if isinstance(holder, dict):  # A key that is a tensor, say, has no name that lasts.
+    if isinstance(holder, dict):  # Other keys than strings have no stable name, so use their index.
         pairs = enumerate(itertools.islice(holder.items(), _WIDTH))
         return ((key if isinstance(key, str) else index, item) for index, (key, item) in pairs)
     if isinstance(holder, list | tuple):

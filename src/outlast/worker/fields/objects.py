@@ -1,7 +1,8 @@
-"""Loads a field through its own ``load_state_dict``, and sees that it then has the saved state.
+"""Loads a field through its own ``load_state_dict``, and checks that the load worked.
 
-Some load by stepping forward, as Megatron's scheduler does, which is right only for an object that
-is new. Such a one gets its first attributes back, and is loaded again.
+Some objects load by stepping forward, as Megatron's scheduler does, which is right only for a new
+object. If the first attempt goes wrong, the object gets its initial attributes back and is loaded
+again.
 """
 
 import copy
@@ -19,12 +20,12 @@ _TRIAL_BYTES = 2**20
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 
 
-class _NotSimple(Exception):
+class _NotCopyable(Exception):
     pass
 
 
 def initial_vars(value: Any) -> dict[str, Any] | None:
-    """The attributes of an object that has not been used."""
+    """A copy of the attributes of an object that has not been used yet."""
     return _copied(vars(value), lambda leaf: leaf) if hasattr(value, "__dict__") else None
 
 
@@ -35,10 +36,10 @@ def load(
     first: dict[str, Any] | None,
     settings: tuple[dict[str, str], dict[str, str]],
 ) -> bool:
-    """Returns False for a loader that shows the loaded state only once it is iterated.
+    """Returns False for a data loader that shows the loaded state only once it is iterated.
 
-    ``settings`` are the run's first, and this script's. Where training has not changed one, the
-    load may leave the script's.
+    ``first`` is from ``initial_vars``. ``settings`` are those of the run's first launch and of this
+    script. If training has not changed a setting, the load may leave the script's value in place.
     """
     is_ours = hasattr(value, "_outlast_settings")
     expected = {} if is_ours else dict(leaves.leaves(saved, name))
@@ -57,9 +58,9 @@ def load(
             for path in leaves.differences(expected, found)
             if not all(map(_is_setting, settings, (path, path), (expected[path], found.get(path))))
         ]
-        # What differs between two readings, such as a clock, can be held to nothing.
-        mutated = leaves.differences(found, _state(name, value)) if wrong else []
-        if not (wrong := [path for path in wrong if path not in mutated]):
+        # A value that differs between two readings, such as a clock, cannot be checked.
+        volatile = leaves.differences(found, _state(name, value)) if wrong else []
+        if not (wrong := [path for path in wrong if path not in volatile]):
             return True
         if before is not None and attributes is None:
             stale = {path: found[path] for path in wrong if path in found}
@@ -76,9 +77,10 @@ def load(
 def trial_load(
     name: str, value: Any, first: dict[str, Any] | None, settings: dict[str, str]
 ) -> None:
-    """Loads the field's state into a copy of it as it was at first, to refuse it before any fault.
+    """Loads the field's state into a fresh copy, to find a faulty load before any failure.
 
-    Only an object of plain values, small tensors and an optimizer can be copied without effect.
+    It skips objects that cannot be copied safely: those with more than plain values, small tensors
+    and an optimizer.
     """
     if first is None or type(value).__module__.partition(".")[0] in ("torch", "outlast"):
         return
@@ -111,11 +113,11 @@ def _stand_in(leaf: Any) -> Any:
         return optimizer
     if isinstance(leaf, _PLAIN):
         return leaf
-    raise _NotSimple
+    raise _NotCopyable
 
 
 def _copied(value: Any, leaf: Any, depth: int = 0) -> Any:
-    """New containers, around what ``leaf`` makes of everything else."""
+    """Copies the containers, and applies ``leaf`` to everything else."""
     if depth > 8 or not (isinstance(value, dict) or type(value) in (list, tuple, set, deque)):
         return leaf(value)
     if isinstance(value, dict):

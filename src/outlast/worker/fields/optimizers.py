@@ -50,7 +50,7 @@ def parameters(optimizer: Any) -> list[torch.Tensor]:
 def read(optimizer: Any) -> dict[str, Any]:
     if optimizer not in _orders and not torch_private.is_zero(optimizer):
         return optimizer.state_dict()  # type: ignore[no-any-return]
-    with _as_in_the_run(optimizer) as kind:
+    with _in_saved_order(optimizer) as kind:
         return kind.state_dict(optimizer)  # type: ignore[no-any-return]
 
 
@@ -64,7 +64,7 @@ def write(optimizer: Any, saved: dict[str, Any]) -> None:
         _undo_casts(optimizer, saved)
         return
     live, order = optimizer.param_groups, _orders.get(optimizer, ParameterOrder([], []))
-    with _as_in_the_run(optimizer) as kind:
+    with _in_saved_order(optimizer) as kind:
         kind.load_state_dict(optimizer, saved)
         _undo_casts(optimizer, saved)
         loaded = optimizer.param_groups
@@ -107,8 +107,8 @@ def regroup(optimizer: Any, live: Members, saved: Members, named: dict[str, torc
             optimizer.add_param_group({"params": [member.requires_grad_() for member in members]})
 
 
-def match(name: str, optimizer: Any, live: Members, saved: Members, *, followed: bool) -> None:
-    """Gives the optimizer the order of a save. It is ``followed`` if a scheduler steers it."""
+def match(name: str, optimizer: Any, live: Members, saved: Members, *, has_scheduler: bool) -> None:
+    """Gives the optimizer the parameter order of a save."""
     sizes = [list(map(len, members)) for members in (saved, live)]
     if sorted(map(sorted, live)) != sorted(map(sorted, saved)):
         if sizes[0] != sizes[1]:
@@ -120,7 +120,7 @@ def match(name: str, optimizer: Any, live: Members, saved: Members, *, followed:
                 raise StateError(f"{name} trains {theirs} there, in the place of {ours} here")
         return
     picks = _positions([sorted(group) for group in live], [sorted(group) for group in saved])
-    if followed and picks != sorted(picks):
+    if has_scheduler and picks != sorted(picks):
         raise StateError(
             f"{name} has its parameter groups in another order there, and its scheduler knows them"
             " by position. Build them in a fixed order, not from a set"
@@ -159,7 +159,7 @@ def _picked(items: list[Any], picks: list[int]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _as_in_the_run(optimizer: Any) -> Iterator[Any]:
+def _in_saved_order(optimizer: Any) -> Iterator[Any]:
     """Yields the class whose methods read and load it.
 
     A ZeroRedundancyOptimizer's own methods want all ranks' state on one rank. Here it passes for a
@@ -185,7 +185,7 @@ def _as_in_the_run(optimizer: Any) -> Iterator[Any]:
 
 
 def _in_place(live: Any, value: Any) -> Any:
-    """A learning rate that is a tensor may be part of a CUDA graph, or of a scheduler."""
+    """Keeps a learning rate's tensor, which a CUDA graph or a scheduler may refer to."""
     if isinstance(live, torch.Tensor) and isinstance(value, torch.Tensor):
         return live.copy_(value) if live.shape == value.shape and not live.requires_grad else value
     return value

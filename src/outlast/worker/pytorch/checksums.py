@@ -1,4 +1,4 @@
-"""Checksums and samples of tensors. Those of a GPU's are only queued, and are read later."""
+"""Checksums and samples of tensors. On a GPU they are only queued, and ``read`` waits later."""
 
 import ctypes
 
@@ -15,7 +15,7 @@ Pending = bytes | torch.Tensor
 
 
 def checksum(tensor: torch.Tensor) -> Pending:
-    """Of every byte of this rank's data."""
+    """A checksum of every byte of this rank's data."""
     data = tensors.local(tensor).contiguous()
     if not data.is_cpu:
         return row_sums(data)
@@ -48,5 +48,5 @@ def window(data: torch.Tensor) -> torch.Tensor:
 
 
 def read(pending: Pending) -> bytes:
-    """Waits for the GPU, if it is one's."""
+    """Waits for the GPU, if the value is on one."""
     return pending if isinstance(pending, bytes) else bytes(tensors.as_memory(pending.cpu()))

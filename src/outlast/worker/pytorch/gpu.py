@@ -10,8 +10,8 @@ import torch
 
 Marks = dict[torch.device, torch.cuda.Event]
 
-# torch deals streams out in turn from a small pool for each priority, so two may be the same one.
-# NCCL, FSDP and graph capture take the other priorities.
+# torch hands out streams in turn from a small pool for each priority, so two streams of one
+# priority may be the same. NCCL, FSDP and graph capture use other priorities than this one.
 _PRIORITY = -2
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
@@ -20,7 +20,7 @@ _pinned: dict[int, int] = {}  # By address: the device in whose context it was p
 
 
 def mark(tensors: Iterable[torch.Tensor]) -> Marks:
-    """The point in each GPU's queue at which these are complete."""
+    """Records an event on each GPU's stream, which is reached once these tensors are complete."""
     if not torch.cuda.is_initialized():
         return {}
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
@@ -33,9 +33,9 @@ def reached(marks: Marks) -> bool:
 
 @contextlib.contextmanager
 def side_stream(marks: Marks, purpose: Literal["snapshot", "metrics"]) -> Iterator[None]:
-    """Work inside waits for the marks and for nothing later, and is complete on leaving.
+    """Runs GPU work on a separate stream, after the marks, and waits for it at the end.
 
-    Training's own stream may stand behind a collective whose peer never comes.
+    The training's own stream may be blocked by a collective whose peer never arrives.
     """
     with contextlib.ExitStack() as stack:
         for device, event in marks.items():
@@ -48,15 +48,15 @@ def side_stream(marks: Marks, purpose: Literal["snapshot", "metrics"]) -> Iterat
 
 
 def allow_graph_capture() -> None:
-    """By default, a wait or a query on this thread ruins a CUDA graph that another is capturing."""
+    """Keeps this thread's CUDA calls from ruining a graph that another thread is capturing."""
     if torch.cuda.is_initialized() and (driver := _driver()) is not None:
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
 def pin(buffer: torch.Tensor) -> None:
-    """Inside ``beside``. If it fails, copies are merely slower.
+    """Pins a buffer; call it inside ``side_stream``. If that fails, copies are only slower.
 
-    It asks the driver: the runtime would keep the error for torch's next call to raise.
+    It calls the driver, because the runtime would keep the error for torch's next call to raise.
     """
     if (driver := _driver()) is not None and buffer.data_ptr() not in _pinned:
         address, size = ctypes.c_void_p(buffer.data_ptr()), ctypes.c_size_t(len(buffer))

@@ -1,4 +1,4 @@
-"""Plans how saved pieces become this rank's tensors, however either side is cut."""
+"""Plans how saved pieces fill this rank's tensors, however either side is sharded."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,33 +24,32 @@ class ReadItem:
     offset: int
     piece: Piece
     target: torch.Tensor  # The overlap, in our tensor.
-    overlap: tuple[slice, ...] | None  # The same in the piece, unless it is all of it.
-    _landing: torch.Tensor | None = None
+    overlap: tuple[slice, ...] | None  # The overlap in the piece, or None for all of it.
+    _staging: torch.Tensor | None = None
 
-    def lands_in_place(self, *, on_host: bool) -> bool:
+    def fits_in_place(self, *, on_host: bool) -> bool:
         target = self.target
         return self.overlap is None and target.is_contiguous() and (target.is_cpu or not on_host)
 
     def buffer(self, *, on_host: bool) -> torch.Tensor:
-        """Flat bytes for the piece to arrive in: our tensor itself, where that can be."""
-        if self.lands_in_place(on_host=on_host):
+        """A flat byte buffer to read the piece into. It is our tensor itself where possible."""
+        if self.fits_in_place(on_host=on_host):
             return tensors.as_bytes(self.target)
-        self._landing = torch.empty(self.piece.size_bytes, dtype=torch.uint8)
-        return self._landing
+        self._staging = torch.empty(self.piece.size_bytes, dtype=torch.uint8)
+        return self._staging
 
     def finish(self) -> None:
-        if self._landing is not None:
-            self.take(self._landing)
-            self._landing = None
+        if self._staging is not None:
+            self.take(self._staging)
+            self._staging = None
 
     def take(self, data: torch.Tensor) -> None:
         piece = tensors.typed(data, self.piece)
         self.target.copy_(piece if self.overlap is None else piece[self.overlap])
 
 
-Placer = Callable[
-    [Piece, str], torch.Tensor
-]  # Gives a tensor for a piece's whole, on a device type.
+# Returns a tensor for the whole of which a piece is a part, given the saved device type.
+Placer = Callable[[Piece, str], torch.Tensor]
 
 
 class LoadPlan:
@@ -97,11 +96,11 @@ def read_from(reader: CheckpointReader, files: list[str], reads: list[ReadItem])
 
 
 def _batches(reads: list[ReadItem]) -> Iterator[list[ReadItem]]:
-    """Bounds the memory of pieces that cannot be read in place, and the time between beats."""
+    """Bounds the memory for pieces that cannot be read in place, and the time between beats."""
     batch, size_bytes = [], 0
     for read in reads:
         batch.append(read)
-        size_bytes += read.piece.size_bytes // (8 if read.lands_in_place(on_host=True) else 1)
+        size_bytes += read.piece.size_bytes // (8 if read.fits_in_place(on_host=True) else 1)
         if size_bytes >= _BATCH_BYTES:
             yield batch
             batch, size_bytes = [], 0

@@ -29,17 +29,17 @@ def decode_fields(layouts: list[Layout], decode: Decoder) -> dict[str, Any]:
     parts = [layout.contents for layout in layouts]
     zero = [name for name, item in parts[0].own.items() if item.resize == "merge"]
     merged = {name: per_rank.merged([part.own[name] for part in parts]) for name in zero}
-    fields = decode(_shown(parts[0].shared | merged))
+    fields = decode(_user_visible(parts[0].shared | merged))
     ranks = 1 + max(part.rank for part in parts)
     for part in parts:
         own = {name: item for name, item in part.own.items() if name not in merged}
-        for name, value in decode(_shown(own)).items():
+        for name, value in decode(_user_visible(own)).items():
             fields.setdefault(name, [None] * ranks)[part.rank] = value
     return fields | {"step": layouts[0].contents.step}
 
 
-def _shown(saved: dict[str, Field]) -> dict[str, Field]:
-    """Of what no state dict holds, only trained weights are of use outside a resume."""
+def _user_visible(saved: dict[str, Field]) -> dict[str, Field]:
+    """Drops the extras that only a resume needs, and keeps parameters that no module holds."""
     return {
         name: msgspec.structs.replace(
             item, extra={part: tree for part, tree in item.extra.items() if part == "parameters"}

@@ -1,4 +1,4 @@
-"""Faults a snapshot buffer in ahead of its use. Every call here frees the GIL, and may fail."""
+"""Faults a snapshot buffer in before its use. Every call releases the GIL, and may do nothing."""
 
 import ctypes
 import mmap
@@ -25,7 +25,8 @@ def make_huge(path: str, cancelled: Callable[[], bool]) -> None:
         start = -(-room // _HUGE_BYTES) * _HUGE_BYTES  # Only an aligned mapping can be collapsed.
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         if _libc.mmap(start, size, access, flags, file.fileno(), 0) == start:
-            failures = 0  # One may be a copy in progress; many mean that the kernel will not.
+            # One failure may come from a running copy. Many mean that the kernel refuses.
+            failures = 0
             for address in range(start, start + size, _HUGE_BYTES):
                 _libc.madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE)
                 failed = _libc.madvise(address, _HUGE_BYTES, _MADV_COLLAPSE)
@@ -36,7 +37,7 @@ def make_huge(path: str, cancelled: Callable[[], bool]) -> None:
 
 
 def populate(address: int, size: int, cancelled: Callable[[], bool]) -> None:
-    """In small steps, since the kernel locks the address space meanwhile."""
+    """Faults the pages in, a few at a time, since the kernel locks the address space meanwhile."""
     for start in range(0, size, _HUGE_BYTES):
         length = min(_HUGE_BYTES, size - start)
         if cancelled() or _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):

@@ -29,36 +29,36 @@ class Exchange:
         self._aborted = aborted
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         on_gpu = "nccl" in dist.get_backend()
-        self._wire = (
+        self._device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
 
     def broadcast(self, data: bytes | None, source: int) -> bytes:
-        """``data`` counts on the source alone."""
+        """Returns the ``data`` of rank ``source``. That of the other ranks is ignored."""
         if self.world_size == 1:
             return data or b""
-        size = torch.tensor([len(data or b"")], device=self._wire)
+        size = torch.tensor([len(data or b"")], device=self._device)
         dist.broadcast(size, source)
-        self._confirm()
-        buffer = _tensor(data or b"", int(size)).to(self._wire)
+        self._synchronize()
+        buffer = _tensor(data or b"", int(size)).to(self._device)
         dist.broadcast(buffer, source)
-        self._confirm()
+        self._synchronize()
         return buffer.cpu().numpy().tobytes()
 
     def gather(self, data: bytes) -> list[bytes]:
-        size = torch.tensor([len(data)], device=self._wire)
+        size = torch.tensor([len(data)], device=self._device)
         sizes = [torch.empty_like(size) for _ in range(self.world_size)]
         dist.all_gather(sizes, size)
-        self._confirm()
-        own = _tensor(data, max(map(int, sizes))).to(self._wire)
+        self._synchronize()
+        own = _tensor(data, max(map(int, sizes))).to(self._device)
         buffers = [torch.empty_like(own) for _ in sizes]
         dist.all_gather(buffers, own)
-        self._confirm()
+        self._synchronize()
         return [b[: int(n)].cpu().numpy().tobytes() for b, n in zip(buffers, sizes, strict=True)]
 
     def barrier(self) -> None:
-        dist.all_reduce(torch.zeros(1, device=self._wire))
-        self._confirm()
+        dist.all_reduce(torch.zeros(1, device=self._device))
+        self._synchronize()
 
     def move(self, moves: list[Move], buffer: Callable[[Any], torch.Tensor]) -> None:
         """``buffer(key)`` is the bytes to send or receive into. Sources send in parallel."""
@@ -68,13 +68,13 @@ class Exchange:
             if self.rank != source and self.rank not in targets:
                 continue
             parts = [buffer(move.key) for move in bundle]
-            direct = len(parts) == 1 and parts[0].device == self._wire
+            direct = len(parts) == 1 and parts[0].device == self._device
             if direct:
                 data = parts[0]
             elif self.rank == source:
-                data = torch.cat([part.to(self._wire) for part in parts])
+                data = torch.cat([part.to(self._device) for part in parts])
             else:
-                data = torch.empty(sum(map(len, parts)), dtype=torch.uint8, device=self._wire)
+                data = torch.empty(sum(map(len, parts)), dtype=torch.uint8, device=self._device)
             works = self._post(data, source, targets)
             if direct:
                 pending += works
@@ -95,13 +95,13 @@ class Exchange:
     def _wait(self, works: list[Any]) -> None:
         for work in works:
             work.wait()
-            self._confirm()
+            self._synchronize()
             vitals.beats += 1
 
-    def _confirm(self) -> None:
-        """NCCL's operations are only queued, and end without an error when they are aborted."""
-        if self._wire.type == "cuda":
-            torch.cuda.current_stream(self._wire).synchronize()
+    def _synchronize(self) -> None:
+        """NCCL only queues operations, and when it is aborted they end without an error."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
             if self._aborted():
                 raise Regroup
 

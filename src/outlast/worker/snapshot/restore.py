@@ -1,4 +1,4 @@
-"""Gives this rank the state that its new generation starts from."""
+"""Loads a state from peers, from a snapshot in the agents' memory, or from a checkpoint."""
 
 import contextlib
 import gc
@@ -35,7 +35,7 @@ _LACKS_PARAMETERS = (
 )
 
 
-class _Offer(msgspec.Struct):
+class _PeerManifest(msgspec.Struct):
     contents: Contents
     pieces: list[Piece]
     replicated: set[str]
@@ -91,70 +91,70 @@ class Restorer:
                     return self._from_storage(source)
 
     def await_all(self) -> None:
-        """No rank begins a step that another's failed restore would have it redo."""
+        """Waits for all ranks, so that none starts a step while another's restore can fail."""
         self._exchange.barrier()
 
     def _compare_initial(self, *, pristine: bool) -> None:
-        """Before rank 0's state takes the place of what each rank's script has built."""
+        """Compares what each rank's script has built, before rank 0's state replaces it."""
         state_fields = self._state_fields
         if pristine:
             state_fields.initial_digests = per_rank.initial_digests(self._live)
         gathered = self._exchange.gather(msgspec.msgpack.encode(state_fields.initial_digests))
-        looks = [msgspec.msgpack.decode(each, type=dict[str, InitialDigest]) for each in gathered]
+        by_rank = [msgspec.msgpack.decode(each, type=dict[str, InitialDigest]) for each in gathered]
         state_fields.differing = {}
-        if kept := per_rank.compare_initial(state_fields, self._live, looks):
+        if kept := per_rank.compare_initial(state_fields, self._live, by_rank):
             self._send(Warn(per_rank.differing_warning(kept)))
         self._live = flatten(state_fields, self._step, self._rank)
 
     def _from_peers(self, source: FromPeers, seed: int) -> int:
         exchange, live, holders = self._exchange, self._live, source.holders
-        lead, encoded = holders[0], None
+        leader, encoded = holders[0], None
         own = per_rank.own_fields(self._state_fields, live)
-        if exchange.rank == lead:
+        if exchange.rank == leader:
             shared = {name: item for name, item in live.shared.items() if name not in own}
             names = [
                 n for n in live.tensors if live.field_of[n] in shared and n not in live.sharded
             ]
-            contents = Contents(FORMAT_VERSION, live.step, seed, lead, shared)
+            contents = Contents(FORMAT_VERSION, live.step, seed, leader, shared)
             pieces = [tensors.piece_of(name, live.tensors[name]) for name in names]
-            encoded = msgspec.msgpack.encode(_Offer(contents, pieces, live.replicated))
-        offer = msgspec.msgpack.decode(exchange.broadcast(encoded, lead), type=_Offer)
+            encoded = msgspec.msgpack.encode(_PeerManifest(contents, pieces, live.replicated))
+        manifest = msgspec.msgpack.decode(exchange.broadcast(encoded, leader), type=_PeerManifest)
         everyone = range(exchange.world_size)
         lacking = tuple(rank for rank in everyone if rank not in holders)
-        followers = tuple(rank for rank in everyone if rank != lead)
-        sizes = {p.name: p.size_bytes for p in offer.pieces if p.name in offer.replicated}
+        followers = tuple(rank for rank in everyone if rank != leader)
+        sizes = {p.name: p.size_bytes for p in manifest.pieces if p.name in manifest.replicated}
         shares = shards.share_out(sizes, len(holders))
         moves = [
             Move(p.name, p.size_bytes, holders[shares[p.name]], lacking)
             if p.name in shares
-            else Move(p.name, p.size_bytes, lead, followers)
-            for p in offer.pieces
+            else Move(p.name, p.size_bytes, leader, followers)
+            for p in manifest.pieces
         ]
 
         def fetch(reads: list[ReadItem]) -> None:
-            wanted = {read.piece.name: read for read in reads}
+            by_name = {read.piece.name: read for read in reads}
             exchange.move(
                 moves,
                 lambda name: (
-                    wanted[name].buffer(on_host=False)
-                    if name in wanted
+                    by_name[name].buffer(on_host=False)
+                    if name in by_name
                     else tensors.as_bytes(live.tensors[name])
                 ),
             )
             for read in reads:
                 read.finish()
 
-        if exchange.rank == lead:
+        if exchange.rank == leader:
             fetch([])
             return seed
         holder = exchange.rank in holders
-        kept = live.sharded | (offer.replicated if holder else set())
+        kept = live.sharded | (manifest.replicated if holder else set())
         have = {name: live.tensors[name].detach() for name in kept & live.tensors.keys()}
-        layout = Layout(offer.contents, [(piece, 0) for piece in offer.pieces], 0)
+        layout = Layout(manifest.contents, [(piece, 0) for piece in manifest.pieces], 0)
         return self._load(
             [layout],
             fetch,
-            f"the State of rank {lead}",
+            f"the State of rank {leader}",
             have,
             from_peers=True,
             keeps_weights=holder,
@@ -261,7 +261,7 @@ class Restorer:
         return first.seed
 
     def _forget_later_state(self, saved: dict[str, Field]) -> None:
-        """A survivor that goes back must keep nothing that a new process would lack."""
+        """Drops what a survivor has added since the save, which a new process would not have."""
         state_fields, first = self._state_fields, self._state_fields.initial_per_rank
         assert first is not None
         state_fields.differing = {}
@@ -271,13 +271,14 @@ class Restorer:
         assign(state_fields, unsaved, first.values(unsaved), self._live)
 
     def _place(self, piece: Piece, device: str) -> torch.Tensor:
-        """The live tensor where it can be filled in place, so that no second copy is needed."""
+        """Picks the tensor to load into: the live one where possible, to avoid a second copy."""
         live, dtype = self._live, tensors.DTYPES[piece.dtype]
         name = per_rank.plain_name(piece.name, live)
         tensor = live.tensors.get(name)
         if name.startswith(GRADIENTS):
             tensor = live.tensors.get(name.removeprefix(f"{GRADIENTS}."))
-        elif tensor is None:  # A newcomer's optimizer has no state yet. It is as its parameter is.
+        # A new optimizer has no state yet, so use its parameter as the template.
+        elif tensor is None:
             tensor = self._optimized.get(name.rpartition(".")[0])
         if (
             tensor is None

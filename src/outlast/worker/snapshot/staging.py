@@ -1,4 +1,4 @@
-"""Copies this worker's part of a commit into its agent's memory, behind the next step."""
+"""Copies this worker's part of a state into its agent's memory, while the next step runs."""
 
 import contextlib
 import ctypes
@@ -43,7 +43,7 @@ _TWO_THREADS_FROM_BYTES = 16 * 2**20
 
 
 class PartPlan:
-    """Which of an image's tensors one worker saves, and the file that they make."""
+    """Which tensors of a flat state one worker saves, and the layout of their shard file."""
 
     def __init__(
         self, flat: FlatState, seed: int, part: int, parts: int, own: dict[str, Resize]
@@ -116,7 +116,7 @@ class Stager:
                 if problem is None:
                     if command.parts > 1 and flat.compared:
                         with gpu.side_stream(ready, "snapshot"):
-                            digest = digests.whole(flat, set(own))
+                            digest = digests.full_digests(flat, set(own))
                     finite = self._fill(granted, plan, ready, loan, hurry=need != "must")
                 cost_s = time.perf_counter() - began
                 recorded, metrics = step_metrics.read()
@@ -144,12 +144,12 @@ class Stager:
         self._thread = thread
 
     def finish(self) -> None:
-        """Returns once the coordinator has been told."""
+        """Waits until the last snapshot has been reported to the coordinator."""
         if self._thread is not None:
             self._thread.join()
 
     def prepare(self, flat: FlatState, parts: int, own: dict[str, Resize]) -> None:
-        """Faults both buffers in, in the background: a first touch costs many times a copy."""
+        """Faults both buffers in, in the background: a page fault costs far more than a copy."""
         if self._preparer is not None and self._preparer.is_alive():
             return
         if sum(tensor.nbytes for tensor in flat.tensors.values()) < _PREPARE_FROM_BYTES * parts:
@@ -184,7 +184,10 @@ class Stager:
         *,
         hurry: bool,
     ) -> bool:
-        """Returns whether the weights are finite. In a ``hurry``, that is checked afterwards."""
+        """Copies the part, and returns whether its weights are finite.
+
+        In a ``hurry`` it releases the loan first, and checks the copy afterwards.
+        """
         unchecked: list[torch.Tensor] = []
         finite: list[bool] = []
 
@@ -195,7 +198,7 @@ class Stager:
                 return
             if hurry or ready:
                 unchecked.append(target)
-            else:  # While it is in the cache.
+            else:  # Check it now, while it is in the CPU's cache.
                 finite.append(tensors.is_finite(target))
 
         with torch.no_grad(), gpu.side_stream(ready, "snapshot"):
@@ -212,7 +215,7 @@ class Stager:
         return all(finite) and all(map(tensors.is_finite, unchecked))
 
     def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
-        """Mappings are kept: their page tables are half the cost of a first touch."""
+        """Keeps the last two mappings, since page tables are half the cost of a first write."""
         with self._maps_lock:
             if path in self._maps and len(self._maps[path][1]) < size_bytes:
                 self._unmap(path)
@@ -237,7 +240,7 @@ def _for_each(
     copy: Callable[[shards.Piece, int], None],
     core_is_idle: Callable[[], bool],
 ) -> None:
-    """One core cannot use all of the memory's bandwidth, so a second thread joins in if it may."""
+    """Copies all pieces. One core cannot saturate memory, so a second joins once it is idle."""
     pending = deque(pieces)
 
     def work(until: Callable[[], bool] = lambda: False) -> None:
@@ -266,7 +269,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _write_file(path: str, part: PartPlan) -> bool:
-    """With no memory to spare: through write(2), where a full disk is an error and not a SIGBUS."""
+    """Used when memory is short. With write(2), a full disk gives an error and not a SIGBUS."""
     finite = True
     with open(os.open(buffer_file(path), os.O_WRONLY), "wb") as file:
         file.write(part.head)

@@ -28,7 +28,7 @@ _NEEDS_CARE = re.compile(
 
 
 class Digest:
-    """Another thread may read it, once it is ``ready``."""
+    """A digest that a GPU may still be computing. Any thread may read it once it is ``ready``."""
 
     def __init__(self, plain: Digests, parts: dict[str, list[checksums.Pending]]) -> None:
         self._plain, self._parts = plain, parts
@@ -40,7 +40,7 @@ class Digest:
         return gpu.reached(self._marks)
 
     def at_hand(self) -> Digests:
-        """All that needs no GPU."""
+        """The part that can be read without waiting for a GPU."""
         return self._plain if self._marks else self._read()
 
     def read(self) -> Digests:
@@ -79,8 +79,8 @@ class DigestSampler:
         return Digest(plain, parts)
 
 
-def whole(flat: FlatState, differing: set[str]) -> Digests:
-    """Of every byte. It waits for the GPU."""
+def full_digests(flat: FlatState, differing: set[str]) -> Digests:
+    """Digests of every byte. It waits for the GPU."""
     digests = {}
     for field, (structure, names) in compared(flat).items():
         if field not in differing:
@@ -120,7 +120,7 @@ def plain_digest(flat: FlatState, field: str, structure: int) -> int:
     item = flat.shared[field]
     tree: Any = item.tree if item.kind in ("optimizer", "object") else None
     if item.kind == "optimizer" and flat.cache and field in flat.cache.trees:
-        tree = [pair for pair in tree["dict"] if pair[0] != "state"]  # ``structure`` stands for it.
+        tree = [pair for pair in tree["dict"] if pair[0] != "state"]  # ``structure`` covers it.
     return xxhash.xxh3_64_intdigest(_canonical(tree), structure)
 
 
@@ -130,7 +130,7 @@ def _structure(flat: FlatState, names: list[str]) -> int:
 
 
 def _canonical(tree: Any) -> bytes:
-    """Without what differs between equal states: the order of sets and dicts, and a GPU's index."""
+    """Encodes a tree without the order of sets and dicts or a GPU's index, which may differ."""
     encoded = _encode(tree)
     if type(tree) not in (list, dict) or not _NEEDS_CARE(encoded):
         return encoded

@@ -16,7 +16,7 @@ GRADIENTS = "outlast-gradients"  # A field of Outlast's own. No State can have t
 
 @dataclass(eq=False)
 class FlatState:
-    """Its names are the same on every rank. A save adds the rank to those of a rank's own."""
+    """Tensor names are the same on every rank. A save adds the rank to those of per-rank fields."""
 
     step: int
     rank: int
@@ -24,21 +24,23 @@ class FlatState:
     own: dict[str, Field] = field(default_factory=dict)  # The PerRank fields.
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # Further names of tied tensors.
-    field_of: dict[str, str] = field(default_factory=dict)  # For tensors' names and aliases.
-    names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and being PerRank.
-    live: dict[str, torch.Tensor] = field(default_factory=dict)  # What was copied.
-    fingerprints: dict[str, object] = field(default_factory=dict)  # See ``survey.has_moved``.
+    field_of: dict[str, str] = field(default_factory=dict)  # By a tensor's name or alias.
+    names: dict[tuple[int, bool], str] = field(default_factory=dict)  # By id, and whether PerRank.
+    live: dict[str, torch.Tensor] = field(default_factory=dict)  # The originals of copied tensors.
+    fingerprints: dict[str, object] = field(default_factory=dict)  # See ``flattening.has_changed``.
     module_caches: dict[str, "ModuleCache"] = field(default_factory=dict)
     # Sets of names.
     weights: set[str] = field(default_factory=set)
     owned: set[str] = field(default_factory=set)  # Only an optimizer's step changes these.
     private: set[str] = field(default_factory=set)  # In PerRank fields.
     sharded: set[str] = field(default_factory=set)
-    copied: set[str] = field(default_factory=set)  # The image's own; the rest are the live ones.
+    copied: set[str] = field(default_factory=set)  # Private copies. The others are live.
     # What the step reported.
     metrics: Metrics = field(default_factory=dict)
     recorded: dict[str, Any] = field(default_factory=dict)
-    compared: bool = True  # False if the code after the loop changed it, perhaps on rank 0 alone.
+    # Whether the ranks compare digests of it. Not if the code after the loop changed it, since that
+    # often runs on rank 0 alone.
+    compared: bool = True
     cache: "LayoutCache | None" = None
 
     @property
@@ -47,7 +49,7 @@ class FlatState:
 
     @property
     def replicated(self) -> set[str]:
-        """Tensors that any rank can supply. Buffers and plain values are rank 0's to give."""
+        """Tensors that any rank can supply. Buffers and plain values always come from rank 0."""
         return (self.weights | self.owned) - self.private - self.sharded
 
     def reported(self, step: int) -> tuple[Metrics, dict[str, Any]]:
@@ -55,11 +57,14 @@ class FlatState:
         return (self.metrics, self.recorded) if step == self.step else ({}, {})
 
     def name_of(self, tensor: torch.Tensor, private: bool) -> str | None:
-        """A live tensor's. A PerRank field may refer to a shared one, and the other way round."""
+        """The name of a live tensor.
+
+        PerRank and shared fields may refer to each other's tensors.
+        """
         return self.names.get((id(tensor), private)) or self.names.get((id(tensor), not private))
 
     def layout_key(self) -> object:
-        """Equal for two images that have the same tensors by name. It is cheap to make."""
+        """A cheap value that is equal for two flat states with the same tensor names and shapes."""
         known = len(self.cache.flat.tensors) if self.cache else 0
         rest = itertools.islice(reversed(self.tensors.items()), len(self.tensors) - known)
         return self.cache, list(self.shared), [(name, tensor.shape) for name, tensor in rest]
@@ -70,7 +75,7 @@ class FlatState:
         return statistics or name in self.weights or name in self.owned
 
     def copy(self, names: set[str], spare: "FlatState | None") -> None:
-        """Makes these tensors the image's own, in the memory of an older image where it fits."""
+        """Replaces these live tensors by copies, reusing the memory of ``spare`` where it fits."""
         with torch.no_grad():
             for name in names - self.copied:
                 live = self.live[name] = self.tensors[name]
@@ -82,12 +87,12 @@ class FlatState:
         self.copied |= names
 
     def outdated(self, live: "FlatState") -> set[str]:
-        """The tensors that this image has copied, and that are no longer as they were."""
+        """The names of the copied tensors whose live originals have changed."""
         kept = self.copied & live.tensors.keys()
         return self.copied - {n for n in kept if tensors.equal(self.tensors[n], live.tensors[n])}
 
     def values(self, saved: dict[str, Field]) -> dict[str, Any]:
-        """Fields for a state to take over. They share no memory with the image's own copies."""
+        """Decodes fields for loading. The result shares no memory with the private copies."""
         made: dict[str, torch.Tensor] = {}
 
         def get(name: str, _device: str) -> torch.Tensor:
@@ -100,7 +105,7 @@ class FlatState:
 
 
 class ModuleCache(NamedTuple):
-    """A module's state dict and weights. They hold while its ``tables`` have the same entries."""
+    """A module's state dict and weights, valid as long as its ``tables`` have the same entries."""
 
     module: torch.nn.Module
     state: Any
@@ -113,10 +118,13 @@ class ModuleCache(NamedTuple):
 
 @dataclass(eq=False)
 class LayoutCache:
-    """An image of the modules and the optimizers' moments alone. They are nearly all the tensors,
-    and the same ones in every step, so later images begin from it."""
+    """A flat state of only the modules and the optimizers' moments.
 
-    signature: object  # It has the ids of tensors, which ``image`` keeps alive.
+    Those are nearly all the tensors, and they are the same objects in every step, so each later
+    flat state starts from this one.
+    """
+
+    signature: object  # It holds the ids of tensors, which ``flat`` keeps alive.
     flat: FlatState
     trees: dict[str, Any] = field(default_factory=dict)
 

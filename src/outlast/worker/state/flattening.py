@@ -1,4 +1,7 @@
-"""Reads a state into an image. Every commit does it, while a GPU has little or nothing queued."""
+"""Turns a live state into a ``FlatState``.
+
+Every commit does this while a GPU has little or nothing queued, so it must be fast.
+"""
 
 import dataclasses
 import itertools
@@ -22,7 +25,7 @@ _TABLES = [field.name for field in dataclasses.fields(FlatState) if callable(fie
 def flatten(
     state_fields: StateFields, step: int, rank: int, before: FlatState | None = None
 ) -> FlatState:
-    """An image that copies no tensor yet. Tensors that ``before`` had are not checked again."""
+    """The result refers to the live tensors. Those that ``before`` had are not checked again."""
     values, per_rank = state_fields.values, state_fields.per_rank
     kind_of = {name: kinds.kind_of(value) for name, value in values.items()}
     earlier = before.module_caches if before else {}
@@ -36,7 +39,7 @@ def flatten(
     weights_of = {name: module_cache.weights for name, module_cache in module_caches.items()}
     groups = {n: optimizers.groups(values[n]) for n, k in kind_of.items() if k == "optimizer"}
     owned = {id(p) for each in groups.values() for group in each for p in group["params"]}
-    for weights in weights_of.values():  # A trained model's frozen layers keep still too.
+    for weights in weights_of.values():  # Frozen layers do not change either.
         if not owned.isdisjoint(map(id, weights)):
             owned.update(id(weight) for weight in weights if not weight.requires_grad)
 
@@ -52,40 +55,40 @@ def flatten(
     cache = before.cache if before else None
     if cache is None or cache.signature != signature:
         cache = LayoutCache(signature, FlatState(step, rank))
-        reader = _Reader(cache.flat, owned, before)
+        encoder = _Encoder(cache.flat, owned, before)
         for name in cached:
-            reader.begin(name, kind_of[name], private=name in per_rank)
+            encoder.begin(name, kind_of[name], private=name in per_rank)
             if kind_of[name] == "optimizer":
-                cache.trees[name] = reader.read(states[name]["state"], f"{name}.state")
+                cache.trees[name] = encoder.read(states[name]["state"], f"{name}.state")
             else:
-                cache.trees[name] = reader.read(states[name], name)
+                cache.trees[name] = encoder.read(states[name], name)
 
     flat = FlatState(step, rank, **{name: getattr(cache.flat, name).copy() for name in _TABLES})
-    flat.cache, flat.module_caches, reader = cache, module_caches, _Reader(flat, owned, before)
+    flat.cache, flat.module_caches, encoder = cache, module_caches, _Encoder(flat, owned, before)
     trees = {}
     for name, kind in kind_of.items():
         state = states[name]
         if name in cached:
             known = codec.Encoded(cache.trees[name])
             state = state | {"state": known} if kind == "optimizer" else known
-        reader.begin(name, kind, private=name in per_rank)
-        trees[name] = reader.read(state, name)
+        encoder.begin(name, kind, private=name in per_rank)
+        trees[name] = encoder.read(state, name)
     for name, kind in kind_of.items():
         item = Field(kind, trees[name])
-        reader.begin(name, kind, private=name in per_rank)
+        encoder.begin(name, kind, private=name in per_rank)
         if (declared := state_fields.declared.get(name)) is not None:
-            item = _completed(item, name, values[name], declared, reader, weights_of)
+            item = _with_extras(item, name, values[name], declared, encoder, weights_of)
         if kind == "optimizer":
             master_copies = declared.master_copies if declared else {}
-            members = [reader.members(group["params"], master_copies) for group in groups[name]]
+            members = [encoder.members(group["params"], master_copies) for group in groups[name]]
             item = msgspec.structs.replace(item, members=members)
         (flat.own if name in per_rank else flat.shared)[name] = item
-    _read_gradients(state_fields, reader)
+    _read_gradients(state_fields, encoder)
     return flat
 
 
 def has_changed(state_fields: StateFields, flat: FlatState) -> bool:
-    """Whether a plain value may have changed since the image, or a tensor been replaced."""
+    """Whether a plain value may have changed since ``flat``, or a tensor has been replaced."""
     saved = flat.fields
     if state_fields.values.keys() != saved.keys() - {GRADIENTS}:
         return True
@@ -105,10 +108,10 @@ def has_changed(state_fields: StateFields, flat: FlatState) -> bool:
 
 
 def note_fingerprints(state_fields: StateFields, flat: FlatState) -> None:
-    """For ``has_moved`` to compare with."""
+    """Records what ``has_changed`` compares modules and optimizers with."""
     for name, item in flat.fields.items():
         if attributes := state_fields.declared[name].attributes if item.kind == "module" else None:
-            flat.fingerprints[name] = attributes.switched
+            flat.fingerprints[name] = attributes.changed
         elif item.kind == "optimizer":
             flat.fingerprints[name] = _fingerprint(
                 state_fields, name, state_fields.values[name], item.kind
@@ -131,15 +134,15 @@ def _fingerprint(state_fields: StateFields, name: str, value: Any, kind: str) ->
 
 
 def _module_cache(name: str, module: torch.nn.Module, before: ModuleCache | None) -> ModuleCache:
-    """Most of a commit would go to walking the modules, which are the same in nearly every step."""
+    """Avoids walking a module's tree, which would otherwise take most of a commit's time."""
     if before is not None and before.module is module and before.tables is not None:
         keys, entries = _entries(before.tables)
         if keys == before.keys and all(map(operator.is_, entries, before.entries)):
             return before
     state = kinds.read(name, module, "module")
-    # A module that could not be listed once is not asked again.
-    hopeless = before is not None and before.module is module and before.tables is None
-    tables = None if hopeless else torch_private.state_tables(torch_private.unwrap(module))
+    # A module that could not be cached once is not examined again.
+    uncacheable = before is not None and before.module is module and before.tables is None
+    tables = None if uncacheable else torch_private.state_tables(torch_private.unwrap(module))
     weights = list(module.parameters())
     return ModuleCache(
         module, state, weights, _layout_signature(state, "module"), tables, *_entries(tables or [])
@@ -157,15 +160,15 @@ def _state(state_fields: StateFields, name: str, kind: str) -> Any:
     return kinds.read(name, state_fields.values[name], kind)
 
 
-def _completed(
+def _with_extras(
     item: Field,
     name: str,
     value: Any,
     declared: Declaration,
-    reader: "_Reader",
+    encoder: "_Encoder",
     weights_of: dict[str, list[torch.Tensor]],
 ) -> Field:
-    """Adds what training changes in a field and its state dict leaves out."""
+    """Adds the extras: what training changes in a field, and its state dict leaves out."""
     if declared.attributes is None and declared.gradients is None:
         return Field(
             item.kind,
@@ -173,9 +176,9 @@ def _completed(
             settings=declared.original_settings,
             overwritten=declared.overwritten,
         )
-    flat, private, extra = reader.flat, reader.private, {}
-    if declared.attributes is not None and (switched := declared.attributes.read(value)):
-        extra["attributes"] = reader.read(switched, f"{name}:attributes")
+    flat, private, extra = encoder.flat, encoder.private, {}
+    if declared.attributes is not None and (changed := declared.attributes.read(value)):
+        extra["attributes"] = encoder.read(changed, f"{name}:attributes")
     trained = enumerate(declared.trained(value))
     loose = {
         i: p
@@ -188,12 +191,12 @@ def _completed(
             index: parameter for index, parameter in loose.items() if id(parameter) not in held
         }
     if loose:
-        extra["parameters"] = reader.read(loose, f"{name}:parameters")
+        extra["parameters"] = encoder.read(loose, f"{name}:parameters")
         flat.weights.update(flat.names[id(parameter), private] for parameter in loose.values())
     inner = {} if torch_private.is_zero(value) else declared.inner(value)
     hidden = {path: optimizers.read(each) for path, each in inner.items() if _is_hidden(each, flat)}
     if hidden:
-        extra["optimizers"] = reader.read(hidden, f"{name}:optimizers")
+        extra["optimizers"] = encoder.read(hidden, f"{name}:optimizers")
     gradients = declared.gradients
     return Field(
         item.kind,
@@ -202,21 +205,21 @@ def _completed(
         settings=declared.original_settings,
         in_loop=declared.attributes.in_loop if declared.attributes else [],
         wrapped=declared.attributes.wrapped if declared.attributes else None,
-        habits=gradients.learned_to_save() if gradients else {},
+        habits=gradients.habits_to_save() if gradients else {},
         zeroed=[flat.name_of(p, private) or "" for p in gradients.zeroed()] if gradients else [],
         overwritten=declared.overwritten,
     )
 
 
 def _is_hidden(optimizer: Any, flat: FlatState) -> bool:
-    """Whether its wrapper's state dict leaves its moments out. With none yet, it may."""
+    """Whether its wrapper's state dict leaves its moments out. True while it has no moments."""
     entry: dict[str, Any] = next(iter(optimizer.state.values()), {})
     moments = [item for item in entry.values() if isinstance(item, torch.Tensor)]
     return not (moments and flat.name_of(moments[0], False))
 
 
-def _read_gradients(state_fields: StateFields, reader: "_Reader") -> None:
-    flat = reader.flat
+def _read_gradients(state_fields: StateFields, encoder: "_Encoder") -> None:
+    flat = encoder.flat
     kept = {
         name: parameter.grad
         for declared in state_fields.declared.values()
@@ -228,14 +231,17 @@ def _read_gradients(state_fields: StateFields, reader: "_Reader") -> None:
         private = not all(map(tensors.is_sharded, kept.values())) or not flat.private.isdisjoint(
             kept
         )
-        reader.begin(GRADIENTS, "value", private=private)
+        encoder.begin(GRADIENTS, "value", private=private)
         (flat.own if private else flat.shared)[GRADIENTS] = Field(
-            "value", reader.read(kept, GRADIENTS)
+            "value", encoder.read(kept, GRADIENTS)
         )
 
 
 def _layout_signature(state: Any, kind: str) -> object:
-    """What decides the encoding of a module or of an optimizer's moments, if all are tensors."""
+    """Determines the encoding of a module or of an optimizer's moments.
+
+    None unless all are tensors.
+    """
     if kind == "module" and isinstance(state, dict):
         keys: list[Any] = list(state)
         items = list(state.values())
@@ -252,8 +258,8 @@ def _layout_signature(state: Any, kind: str) -> object:
     return keys, list(map(id, items)), [item.is_cpu for item in items]
 
 
-class _Reader:
-    """Encodes values, and enters their tensors into an image."""
+class _Encoder:
+    """Encodes values, and registers their tensors in a flat state."""
 
     def __init__(self, flat: FlatState, owned: set[int], before: FlatState | None) -> None:
         self.flat, self._owned = flat, owned

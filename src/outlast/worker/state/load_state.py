@@ -20,9 +20,9 @@ _LOAD_ORDER = ("value", "object", "module", "optimizer")
 
 
 def arrange(state_fields: StateFields, saved: dict[str, Field], live: FlatState) -> FlatState:
-    """Gives optimizers the parameters that they had at a save, in the order that they had them.
+    """Gives each optimizer the parameters that it had at the save, in the saved order.
 
-    Takes an image of the live state, and returns one that is up to date.
+    ``live`` is the flattened live state. Returns one that is up to date.
     """
     for name, item in saved.items():
         ours = live.fields.get(name)
@@ -39,13 +39,15 @@ def arrange(state_fields: StateFields, saved: dict[str, Field], live: FlatState)
             optimizers.regroup(optimizer, ours.members, members, weights)
             live = flatten(state_fields, live.step, live.rank)
         if live.fields[name].members != members:
-            followed = any(
+            has_scheduler = any(
                 part is optimizer
                 for other in state_fields.values.values()
                 if kinds.kind_of(other) == "object"
                 for _, part in nested.inside(other)
             )
-            optimizers.match(name, optimizer, live.fields[name].members, members, followed=followed)
+            optimizers.match(
+                name, optimizer, live.fields[name].members, members, has_scheduler=has_scheduler
+            )
             live = flatten(state_fields, live.step, live.rank)
     return live
 
@@ -78,7 +80,10 @@ def assign(
     live: FlatState,
     gradient_share: float = 1,
 ) -> None:
-    """``values`` become the fields' to keep. ``live`` names the state's parameters."""
+    """Loads decoded ``values`` into the fields, which may keep them.
+
+    ``live`` names the parameters.
+    """
     names = [name for name in saved if not name.startswith(GRADIENTS)]
     for name in sorted(names, key=lambda name: _LOAD_ORDER.index(saved[name].kind)):
         item, value = saved[name], state_fields.values.get(name)
@@ -87,7 +92,9 @@ def assign(
             in_place = value is state_fields.originals.get(name) or isinstance(
                 value, torch.nn.Parameter
             )
-            state_fields.values[name] = _put(value, values[name]) if in_place else values[name]
+            state_fields.values[name] = (
+                _copy_into(value, values[name]) if in_place else values[name]
+            )
         elif item.kind == "object":
             state_fields.unapplied.pop(name, None)
             settings = item.settings, declared.settings
@@ -106,9 +113,9 @@ def assign(
 def follow_weights(
     state_fields: StateFields, saved: dict[str, Field], live: FlatState
 ) -> list[str]:
-    """For a save that lacks an optimizer's master copies: sets them to the model's weights.
+    """Sets an optimizer's master copies to the model's weights, if the save lacks them.
 
-    Returns the fields that it lacks parameters of.
+    Returns the fields that the save lacks parameters of.
     """
     lacking = []
     for name, declared in state_fields.declared.items():
@@ -163,8 +170,8 @@ def _load_module(value: Any, saved: Any) -> None:
     module.load_state_dict(saved)
 
 
-def _put(live: Any, saved: Any) -> Any:
-    """An optimizer or the script may refer to the live tensor, so that stays if it can."""
+def _copy_into(live: Any, saved: Any) -> Any:
+    """Copies into the live tensor if it can, since an optimizer or the script may refer to it."""
     if not (isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor)):
         return saved
     if live.shape != saved.shape or live.dtype != saved.dtype or 0 in live.stride():

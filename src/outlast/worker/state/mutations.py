@@ -23,7 +23,7 @@ _IS_CPU, _IS_CUDA, _NBYTES = map(operator.attrgetter, ("is_cpu", "is_cuda", "nby
 
 
 class MutationDetector:
-    """Every step passes here for every tensor, so it works on whole lists, in C."""
+    """It runs for every tensor in every step, so it uses ``map`` on lists and no Python loops."""
 
     def __init__(
         self,
@@ -33,8 +33,10 @@ class MutationDetector:
         *,
         audit: bool = False,
     ) -> None:
-        """The commit has a copy of each of ``copied``, and of no other. An ``audit`` takes the
-        checksum of every weight."""
+        """``copied`` are the live tensors that the commit has a copy of.
+
+        With ``audit``, every weight gets a checksum.
+        """
         self._weights, self._moments = weights, moments
         self._copied = [tensor for tensor in copied if not tensor.is_inference()]
         self._all = [*weights, *moments, *self._copied]
@@ -49,14 +51,14 @@ class MutationDetector:
         self._by_storage: dict[int, list[tuple[torch.Tensor, bool]]] | None = None
 
     def on_alias(self, tensor: torch.Tensor) -> None:
-        """An alias of this tensor is about to be made, whose writes no counter will show."""
+        """An alias of this tensor is about to be made, and writes through it raise no version."""
         for watched, is_copied in self._sharing(tensor):
             self._aliased_since = True
             if not is_copied and id(watched) not in self._checksums:
                 self._checksums[id(watched)] = watched, checksums.checksum(watched)
 
     def changed(self, *, wait_for_gpu: bool) -> list[torch.Tensor]:
-        """Of the tensors that the commit has no copy of."""
+        """The tensors that have been written to, among those that the commit has no copy of."""
         uncopied = self._all[: len(self._weights) + len(self._moments)]
         versions, marks = torch_private.versions(uncopied), self._mark()
         found = list(itertools.compress(uncopied, map(operator.ne, versions, self._versions)))
@@ -90,7 +92,8 @@ class MutationDetector:
 
     def _sharing(self, tensor: torch.Tensor) -> list[tuple[torch.Tensor, bool]]:
         """The watched tensors in its memory, each with whether it is copied."""
-        # No cached_property: its lock would stay taken in a loader process that is forked now.
+        # This is not a cached_property. If a loader process were forked while another thread held
+        # that property's lock, the lock would stay held in the child.
         if self._by_storage is None:
             found = defaultdict(list)
             for watched in (self._weights, self._moments, self._copied):
@@ -102,7 +105,7 @@ class MutationDetector:
 
 
 def _aliased(weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those whose memory some tensor shares that is none of them."""
+    """The weights whose storage is shared with a tensor that is not a weight."""
     weights = [weight for weight in weights if type(weight) in (torch.nn.Parameter, torch.Tensor)]
     users = torch_private.storage_users(weights)
     shared = [(weight, count) for weight, count in zip(weights, users, strict=True) if count > 1]
@@ -112,7 +115,7 @@ def _aliased(weights: list[torch.Tensor]) -> list[torch.Tensor]:
 
 @functools.lru_cache(maxsize=1)
 def _spans(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> list[Any]:
-    """Views of the bytes in the middle of each. They are valid while a tensor is at that place."""
+    """Views of a few bytes in the middle of each tensor, valid while it stays at its address."""
     return [
         (ctypes.c_char * min(size, _SAMPLE)).from_address(address + max(size - _SAMPLE, 0) // 2)
         if address

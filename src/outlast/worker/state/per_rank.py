@@ -1,4 +1,4 @@
-"""State that differs between ranks: what follows from it, and who gets which part back."""
+"""State that differs between ranks: detecting it, saving it, and giving each rank its part back."""
 
 import re
 from typing import Any
@@ -61,17 +61,17 @@ def own_fields(state_fields: StateFields, flat: FlatState) -> dict[str, Resize]:
 
 
 def is_divided(state_fields: StateFields, flat: FlatState) -> bool:
-    """Whether no rank's state can be completed from another's, not even in a resize."""
+    """Whether it takes all ranks to make up the state, so that no peer can restore another."""
     return bool(flat.sharded) or any(
         how != "keep" for how in own_fields(state_fields, flat).values()
     )
 
 
-# Noticing.
+# Detecting.
 
 
 def mark_differing(state_fields: StateFields, flat: FlatState, names: list[str]) -> list[str]:
-    """From now on each rank saves these fields for itself. Returns those that are news."""
+    """From now on each rank saves these fields for itself. Returns those that are newly marked."""
     found = set(names) & flat.shared.keys()
     # A field that refers to another's tensor would otherwise get rank 0's.
     ties = {(flat.field_of[alias], flat.field_of[first]) for alias, first in flat.aliases.items()}
@@ -90,7 +90,7 @@ def mark_differing(state_fields: StateFields, flat: FlatState, names: list[str])
 
 
 def refusal(state_fields: StateFields, flat: FlatState, *, resizable: bool) -> str | None:
-    """Why this job could not give each rank its own state back, if it could not."""
+    """Why this job could not give each rank its own state back, or None if it can."""
     own = own_fields(state_fields, flat)
     for name, how in own.items():
         if (
@@ -125,9 +125,9 @@ def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
         if item.kind == "optimizer":
             identity = optimizers.checksum(item.members)
             names = [each for each in names if each in flat.weights]
-        elif item.kind == "object":  # Whole numbers in a tensor are a position, or a generator.
-            whole = [each for each in names if not flat.tensors[each].is_floating_point()]
-            exact = digests.tensors_digest(flat, whole)
+        elif item.kind == "object":  # Integer tensors hold a position or a generator's state.
+            integers = [each for each in names if not flat.tensors[each].is_floating_point()]
+            exact = digests.tensors_digest(flat, integers)
             identity = digests.plain_digest(flat, name, structure ^ exact)
         # The ranks have yet to agree on the order of an optimizer's parameters.
         found[name] = InitialDigest(identity, digests.tensors_digest(flat, names, sorted))
@@ -137,19 +137,22 @@ def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
 def compare_initial(
     state_fields: StateFields, flat: FlatState, by_rank: list[dict[str, InitialDigest]]
 ) -> list[str]:
-    """Decides which fields keep each rank's first value. The others will get rank 0's."""
+    """Decides which fields keep each rank's initial value, and returns them.
+
+    The rest get rank 0's.
+    """
     kept = []
     for name, item in flat.shared.items():
         seen = [digests_of_rank[name] for digests_of_rank in by_rank if name in digests_of_rank]
-        unlike = len({digests_of_rank.identity for digests_of_rank in seen}) > 1
-        if unlike and item.kind == "module":
+        differs = len({digests_of_rank.identity for digests_of_rank in seen}) > 1
+        if differs and item.kind == "module":
             raise StateError(
                 f"State field {name!r} has other parameters, or lies on another device mesh, from"
                 " rank to rank. If each rank holds another part, such as an expert or a stage,"
                 " wrap it and its optimizer in outlast.PerRank"
             )
         is_scheduler = isinstance(state_fields.values[name], torch.optim.lr_scheduler.LRScheduler)
-        if unlike and item.kind != "value" and not is_scheduler:
+        if differs and item.kind != "value" and not is_scheduler:
             kept.append(name)
         elif len(set(seen)) > 1 and _has_weights(flat, name):
             state_fields.declared[name].overwritten = True
@@ -173,7 +176,7 @@ def _is_replica(state_fields: StateFields, value: Any) -> bool:
 def select(
     state_fields: StateFields, layouts: list[Layout], rank: int, size: int
 ) -> dict[str, Field]:
-    """This rank's own fields, from the parts of a save."""
+    """Picks this rank's own fields from the parts of a save."""
     parts = [layout.contents for layout in layouts]
     own = dict(next((part.own for part in parts if part.rank == rank), {}))
     for name, item in parts[0].own.items():
@@ -200,12 +203,12 @@ def select(
 
 
 def gradient_share(rank: int, size: int, saved_size: int) -> float:
-    """What the gradients of ``select`` count for. A rank that is new gets zeros."""
+    """The factor for the gradients from ``select``. A rank that is new gets zeros."""
     return size / saved_size if rank < saved_size else 0
 
 
 def merged(shards: list[Field], kept: set[int] | None = None) -> Field:
-    """One optimizer's state from all its ZeRO shards: all of it, or that of some parameters."""
+    """Merges an optimizer's ZeRO shards. With ``kept``, only the state of those parameters."""
     entries = [pair for shard in shards for pair in dict(shard.tree["dict"])["state"]["dict"]]
     state = {
         "dict": sorted((e for e in entries if kept is None or e[0] in kept), key=lambda e: e[0])

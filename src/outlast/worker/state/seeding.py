@@ -1,4 +1,4 @@
-"""Random state as a function of where training is, so that none has to be saved."""
+"""Derives all random state from the position in training, so that none has to be saved."""
 
 import contextlib
 import random
@@ -10,13 +10,13 @@ import xxhash
 
 
 def derive(*key: object) -> int:
-    """What stored runs go on with depends on this function, so it must never change."""
+    """Stored runs depend on this function when they resume, so it must never change."""
     return xxhash.xxh3_64_intdigest(repr(key).encode())
 
 
 def seed_host(*key: object) -> None:
     seed = derive(*key)
-    # Three Mersenne twisters: with one seed, they would give the same numbers.
+    # All three are Mersenne twisters, and would give the same numbers from the same seed.
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)

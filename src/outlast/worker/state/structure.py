@@ -20,7 +20,7 @@ _HOW = (
 
 
 def declare(state_fields: StateFields, rank: int) -> None:
-    """Before a state is first loaded or trained."""
+    """Call it once, before the state is first loaded or trained."""
     values = state_fields.values
     for name, value in values.items():
         if torch_private.is_zero(value) and torch_private.zero_overlaps(value):
@@ -42,7 +42,8 @@ def declare(state_fields: StateFields, rank: int) -> None:
         declared[name].master_copies = _match_master_copies(
             [p for p in parameters if id(p) not in held], weights
         )
-    # Where no optimizer has a module's own weights, the script passes their gradients on.
+    # If no optimizer holds a module's own weights, the script copies their gradients to master
+    # copies, so they are tracked with the module.
     optimized = {id(parameter) for parameters in trained.values() for parameter in parameters}
     for name, each in declared.items():
         if trained[name]:
@@ -68,7 +69,7 @@ def _declare_tensors(state_fields: StateFields, flat: FlatState) -> None:
 
 
 def check_kinds(state_fields: StateFields) -> None:
-    """Raises ``StateError`` if a field has become something that the script's could not load."""
+    """Raises ``StateError`` if a field has become a type that a new process could not load."""
     for name, value in state_fields.values.items():
         declared = state_fields.declared.get(name)
         if value is state_fields.originals.get(name, state_fields) and declared:
@@ -86,7 +87,7 @@ def check_kinds(state_fields: StateFields) -> None:
 
 
 def check_structure(state_fields: StateFields, flat: FlatState) -> None:
-    """Likewise for a module's tensors and an optimizer's parameters."""
+    """Raises ``StateError`` if a module or an optimizer has tensors that it lacked at first."""
     for name, item in flat.fields.items():
         if name == GRADIENTS or item.kind in ("value", "object"):
             continue
@@ -113,12 +114,13 @@ def _trained(state_fields: StateFields, name: str) -> list[torch.Tensor]:
 def _match_master_copies(
     copies: list[torch.Tensor], weights: dict[str, torch.Tensor]
 ) -> dict[int, str]:
-    """A master copy has no name but that of the one weight which has its values."""
+    """Names each master copy after the only weight that has the same values, if there is one."""
 
     def head(tensor: torch.Tensor, dtype: torch.dtype) -> object:
         return tensor.shape, dtype, repr(tensors.local(tensor).flatten()[:16].to(dtype).tolist())
 
-    # By the weight's field. An average of the model, which has the same values, comes after it.
+    # Grouped by field, and the first field wins: an EMA of the model has the same values, and is
+    # normally declared after it.
     by_head: dict[object, dict[str, list[str]]] = {}
     for name, weight in weights.items() if copies else ():
         by_field = by_head.setdefault(head(weight, weight.dtype), {})

@@ -1,4 +1,4 @@
-"""A rank's own speed: its steps per second, were it never to wait for another rank."""
+"""Measures a rank's own speed: its steps per second, without the time it waits for other ranks."""
 
 import functools
 import threading
@@ -13,7 +13,7 @@ from outlast.worker.comm import torch_private
 from outlast.worker.pytorch import patches
 
 _WINDOW_STEPS = 50
-_FLOOR_S = 0.005  # Below this, differences are the scheduler's and not the rank's.
+_FLOOR_S = 0.005  # Shorter steps differ by scheduling noise, and not by the ranks' speed.
 
 Mark = Any  # A time, or on a GPU an event in its queue.
 
@@ -31,34 +31,38 @@ class StepTimer:
         self._marks = [self._mark()]
 
     def end_step(self) -> None:
-        if self._warm and len(self._marks) % 2:  # A first step is slow on a newcomer alone.
+        # The first step is left out, since it is slow on a replacement but not on its peers.
+        if self._warm and len(self._marks) % 2:
             self._ended.append([*self._marks, self._mark()])
         self._warm, self._marks = True, []
 
-    def toggle(self) -> None:
+    def _toggle_wait(self) -> None:
         """A wait begins or ends."""
         if 0 < len(self._marks) < 10_000:
             self._marks.append(self._mark())
 
     def waiting(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a call so that its time counts as waiting."""
+
         @functools.wraps(call)
         def timed(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread or len(self._marks) % 2 == 0:
                 return call(*args, **kwargs)
-            self.toggle()
+            self._toggle_wait()
             try:
                 return call(*args, **kwargs)
             finally:
-                self.toggle()
+                self._toggle_wait()
 
         return timed
 
     def watch_ddp(self, wrapper: torch.nn.Module) -> Any:
         """Times DDP's wait at the end of a backward pass. Returns the hook's handle."""
 
-        def before_wait() -> None:  # Queued before DDP's callback; what it queues comes after.
-            self.toggle()
-            torch_private.after_backward(self.toggle)
+        # This callback is queued before DDP's own, and the one that it queues runs after DDP's.
+        def before_wait() -> None:
+            self._toggle_wait()
+            torch_private.after_backward(self._toggle_wait)
 
         patches.around_buffer_sync(wrapper, self.waiting)
         last = [parameter for parameter in wrapper.parameters() if parameter.requires_grad][-1]
@@ -67,7 +71,7 @@ class StepTimer:
         )
 
     def rate(self) -> float | None:
-        """From another thread."""
+        """Steps per second, or None before the second step. It runs on the heartbeat thread."""
         while self._ended and (not self._on_gpu or self._ended[0][-1].query()):
             marks = self._ended.popleft()
             spans = zip(marks[::2], marks[1::2], strict=True)
