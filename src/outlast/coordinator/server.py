@@ -20,9 +20,8 @@ from outlast.coordinator.mailbox import Request, Stacks, reply
 from outlast.coordinator.mailbox_watcher import MailboxWatcher
 from outlast.coordinator.time_limit import Scheduler, TimeLimitWatcher
 from outlast.core import actions as a
-from outlast.core.context import JobResult
 from outlast.core.job import Job
-from outlast.core.membership.rendezvous import Succession
+from outlast.core.membership.failover import Succession
 from outlast.core.telemetry.narration import narrate
 from outlast.errors import UsageError, describe
 from outlast.net.endpoints import Listener
@@ -188,14 +187,14 @@ class Coordinator:
         """Workers read and report checkpoints by the old path, so a job that has any must end."""
         if self._closing is not None:
             return
-        context, news = self._job.context, str(gone) != str(self._gone)
+        outcome, news = self._job.outcome, str(gone) != str(self._gone)
         self._gone = gone
-        over = context.ending_is_bad or context.ending_is(ExitCode.FINISHED)
+        over = outcome.failed or outcome.finished
         ends = self._job.keeps_checkpoints and not over
         if news:
             self._warn(f"{gone}{': ending the job' * ends}")
         if ends:
-            context.end(JobResult(ExitCode.FAILED, str(gone)))
+            outcome.fail(str(gone))
             self._handle(a.Tick())
 
     def _admit(self, node: str, link: Link) -> None:
@@ -297,7 +296,7 @@ class Coordinator:
         """If the run folder is gone, the final message must not promise a resume from it."""
         if self._gone is None or not self._job.keeps_checkpoints or not farewell.code:
             return farewell
-        latest = self._job.saves.catalog.latest()
+        latest = self._job.catalog.latest()
         text = folder_watcher.exit_text(self._gone, farewell.text, latest.name if latest else None)
         return msgspec.structs.replace(farewell, text=text)
 

@@ -9,7 +9,6 @@ from typing import Literal, Protocol
 from outlast.core import actions as a
 from outlast.core.job import Job
 from outlast.protocol.messages import Drain
-from outlast.protocol.values import ExitCode
 from outlast.system.executor import SerialExecutor
 
 ASK_EVERY_S = 60.0  # A limit can be changed while the job runs.
@@ -53,7 +52,7 @@ class TimeLimitWatcher:
         self._job = job
         self._say = say
         self._takeover = takeover
-        self._first = job.saves.catalog.latest()
+        self._first = job.catalog.latest()
         self._cause: Cause | None = None
         self._ends_at, self._margin_s = math.inf, 0.0
         self._warned = False
@@ -66,7 +65,7 @@ class TimeLimitWatcher:
         match event:
             case a.StopAsked(reason=""):
                 self._cause = "command"
-            case a.Received(message=Drain() as drain) if self._job.context.ending is None:
+            case a.Received(message=Drain() as drain) if self._job.outcome.result is None:
                 self._cause = "warning" if drain.signal == "SIGUSR1" else "signal"
 
     async def watch(self, handle: Callable[[a.Event], None]) -> None:
@@ -86,7 +85,7 @@ class TimeLimitWatcher:
                 began_in_time |= self._is_stopping_for_limit and left_s > 0
                 if not self._due(began_in_time):
                     continue
-                if job.context.ending is None:
+                if job.outcome.result is None:
                     self._cause = "time"
                     reason = f"the time limit is {max(left_s, 0):.0f} s away"
                     handle(a.StopAsked("SIGTERM", "", False, reason))
@@ -107,7 +106,7 @@ class TimeLimitWatcher:
     @property
     def _saves(self) -> bool:
         """A script that does not save may still finish in its last minutes, so it is left alone."""
-        settings = self._job.context.settings
+        settings = self._job.settings
         told = settings.stop_signal or settings.checkpoint_dir or self._scheduler.stops_any_script
         return bool(told) or self._job.keeps_checkpoints
 
@@ -116,20 +115,20 @@ class TimeLimitWatcher:
         """Whether nothing is new in any place where the job is known to save."""
         job, unchanged = self._job, []
         if job.keeps_checkpoints:
-            first, latest = self._first, job.saves.catalog.latest()
+            first, latest = self._first, job.catalog.latest()
             unchanged.append((first and first.name) == (latest and latest.name))
-        if job.context.settings.checkpoint_dir is not None:
+        if job.settings.checkpoint_dir is not None:
             unchanged.append(job.script_saved_nothing)
         return bool(unchanged) and all(unchanged) and not self._takeover
 
     @property
     def _is_stopping_for_limit(self) -> bool:
-        stopped = self._job.context.ending_is(ExitCode.STOPPED)
+        stopped = self._job.outcome.stopped
         return stopped and self._cause in ("time", "warning")
 
     def _due(self, began_in_time: bool) -> bool:
         left_s = self._ends_at - asyncio.get_running_loop().time()
-        if self._job.context.ending is not None:
+        if self._job.outcome.decided:
             return began_in_time and self._is_stopping_for_limit and left_s <= 0
         step = self._job.furthest_step
         nothing_to_save = step is not None and step <= (self._first.step if self._first else 0)

@@ -1,196 +1,426 @@
 """The state machine of a job. ``Job.handle`` is the core's one entrance.
 
-An event first changes the ``Facts``; ``_advance`` then does whatever they call for. A job begins as
-a ``Gang``. Once a worker calls an ``@elastic`` function, a ``Group`` steers them instead.
+An event first updates the part that it concerns. ``_advance`` then does whatever the new situation
+calls for. All that depends on the kind of job is left to the ``Supervisor``.
 """
 
-from outlast.core.actions import Action, Close, Event
+from collections import deque
+from enum import Enum, auto
+from typing import assert_never
+
+import msgspec
+
+from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
-from outlast.core.facts import Facts, Phase
-from outlast.core.failures.root_cause import count
-from outlast.core.supervision.elastic import Group
+from outlast.core.components import Components
+from outlast.core.context import Context
+from outlast.core.membership.failover import Succession
+from outlast.core.membership.nodes import Node, Worker
+from outlast.core.outcome import JobResult, Outcome
+from outlast.core.supervision.elastic import ElasticSupervisor
+from outlast.core.supervision.report_barrier import ReportBarrier
+from outlast.core.supervision.restarting import RestartingSupervisor
+from outlast.core.supervision.supervisor import Next, Supervisor
+from outlast.core.telemetry.narration import resume_hint
+from outlast.protocol import messages as m
 from outlast.protocol import records
-from outlast.protocol.messages import Dismiss
-from outlast.protocol.values import ExitCode
+from outlast.protocol.report_messages import Registered, Scanned, Validated
+from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure, Settings
 
 
-class Job(Facts):
+class Phase(Enum):
+    RENDEZVOUS = auto()  # It waits for nodes, before a launch or after a takeover.
+    RUNNING = auto()
+    STOPPING = auto()  # All workers are on their way out. A restart or the end follows.
+    CLOSED = auto()
+
+
+class Job:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        *,
+        run_id: str,
+        term: int,
+        own_node: str,
+        succession: Succession,
+        now: float,
+    ) -> None:
+        self.settings = settings
+        self.catalog = catalog
+        self.recent: deque[a.Event] = deque(maxlen=64)  # To explain a crash of the coordinator.
+        self._context = Context(settings, run_id, term, own_node, now)
+        self._parts = Components(self._context, catalog, succession)
+        self._reports = ReportBarrier(self._parts)
+        self._restarting = RestartingSupervisor(self._parts, self._reports)
+        self._supervisor: Supervisor = self._restarting
+        self._phase = Phase.RENDEZVOUS
+        self._parts.progress.recovering = succession != "none"
+
+    @property
+    def outcome(self) -> Outcome:
+        return self._context.outcome
+
     @property
     def takes_requests(self) -> bool:
         """Not before a former coordinator's nodes are back: they hold what a stop must save."""
-        return bool(self.context.membership.nodes) and self._rendezvous.succession == "none"
+        return bool(self._context.membership.nodes) and not self._parts.failover.in_progress
 
     @property
     def furthest_step(self) -> int | None:
         """Known only under ``@elastic``: a script that reports has worked since its last report."""
-        failures = self._failures
-        return failures.budget.furthest_step if failures.declared or failures.elastic else None
+        script = self._context.script
+        elastic = script.declares_elastic or script.is_elastic
+        return self._parts.failures.budget.furthest_step if elastic else None
 
     @property
     def keeps_checkpoints(self) -> bool:
-        return self.furthest_step is not None or self._failures.reporting
+        return self.furthest_step is not None or self._context.script.reports
 
     @property
     def script_saved_nothing(self) -> bool:
         """After a stop: ``--checkpoint-dir`` is known to have gained nothing in this term."""
-        return self.context.generation < 0 or self._script_saves.fruitless
+        return self._context.generation < 0 or self._parts.script_checkpoints.nothing_saved
 
     @property
     def store_port(self) -> int | None:
-        """The port of the coordinator's own node that rank 0 may be serving."""
-        own = self.context.membership.nodes.get(self.context.own_node)
-        gang = self.group is None and self.context.membership.workers
-        return own.join.store_port if own and gang else None
+        """The port of the coordinator's own node on which rank 0 may be serving a TCPStore."""
+        own = self._context.membership.nodes.get(self._context.own_node)
+        return own.join.store_port if own and self._supervisor.uses_tcp_store else None
 
     @property
     def deadline(self) -> float | None:
         """When to send a ``Tick``, if nothing else comes first."""
-        return None if self.phase is Phase.CLOSED else self.context.deadline
+        return None if self._closed else self._context.clock.next_deadline()
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        context = self.context
-        if self.phase is Phase.CLOSED:
+    def handle(self, event: a.Event, now: float) -> list[a.Action]:
+        context = self._context
+        if self._closed:
             return []
-        context.now = now
+        context.clock.now = now
         self.recent.append(event)
-        self._note(event)
+        self._on_event(event)
         while self._advance():
             pass
-        self._stacks.advance()
-        self._sample()
+        self._parts.stacks.advance()
+        if not self._closed:
+            self._log_progress()
         actions, context.actions = context.actions, []
         return actions
 
-    def _advance(self) -> bool:
-        """Returns whether it changed something that calls for another look."""
-        if contender := self._rendezvous.successful_contender():
-            self._on_join(*contender)
-        before = self.phase, self.context.ending, len(self.context.membership.nodes)
-        if self.phase is not Phase.CLOSED:
-            self._reports.advance()
-            self._validations.advance()
-        match self.phase:
-            case Phase.GATHERING:
-                self._gather()
-            case Phase.RUNNING if self.group is not None:
-                self._run_group(self.group)
-            case Phase.RUNNING:
-                self.phase = Phase.CLEARING if self._gang.advance() else self.phase
-            case Phase.CLEARING:
-                self._finish_clearing()
-            case Phase.CLOSED:
-                return False
-        settled = self._rendezvous.succession == "none"
-        if self.context.ending is None and self.context.membership.draining and settled:
-            self._see_off_drained_nodes()
-        return before != (self.phase, self.context.ending, len(self.context.membership.nodes))
+    @property
+    def _closed(self) -> bool:
+        return self._phase is Phase.CLOSED
 
-    def _gather(self) -> None:
-        context, rendezvous, saves = self.context, self._rendezvous, self._script_saves
-        if not context.membership.nodes or rendezvous.awaits_heirs():
+    # Events.
+
+    def _on_event(self, event: a.Event) -> None:
+        parts, nodes = self._parts, self._context.membership.nodes
+        match event:
+            case a.Received(node=name, message=m.Join() as join):
+                self._on_join(name, join)
+            case a.Received(node=name) if name in nodes:
+                self._on_node_message(nodes[name], event.message)
+            case a.Received():  # From a node that is dismissed, or that waits for its node rank.
+                if isinstance(event.message, m.Drain):
+                    parts.rendezvous.dismiss_contender(event.node)
+            case a.NodeLost(node=name) if name in nodes:
+                self._on_node_lost(nodes[name], event.reason)
+            case a.NodeLost():
+                parts.rendezvous.forget_contender(event.node)
+            case a.StagingReady():
+                parts.checkpoints.on_staging_ready(event)
+            case a.CommitFinished():
+                parts.checkpoints.on_commit_finished(event)
+            case a.Slept():
+                self._context.clock.postpone(event.seconds)
+                parts.hangs.reset()
+            case a.StopAsked():
+                self._on_stop_asked(event)
+            case a.ScriptCheckpointsVerified():
+                parts.script_checkpoints.on_verified(event)
+            case a.ScriptSaved():
+                parts.progress.note_progress()
+                parts.hangs.reset()
+                parts.failures.budget.note_progress()
+            case a.StacksAsked():
+                parts.stacks.ask(event.request)
+            case a.Tick():
+                pass
+            case _:
+                assert_never(event)
+
+    def _on_join(self, name: str, join: m.Join) -> None:
+        context, parts = self._context, self._parts
+        if context.membership.holder_of(join.node_rank) is not None:
+            parts.rendezvous.add_contender(name, join)
             return
-        succession, rendezvous.succession = rendezvous.succession, "none"
-        self._stop_if_all_drain()
-        if self.group is not None:
-            self.phase = Phase.RUNNING
-        elif succession == "crash" and context.generation >= 0:
-            self._failures.lost_node = "the coordinator was lost, and its workers were ended"
-            self.phase = Phase.CLEARING
-        elif context.ending is not None:
-            self.phase = Phase.CLEARING
-        elif rendezvous.wait_if(rendezvous.short):
-            if context.ending is not None and self._failures.declared and rendezvous.nodes:
+        node = Node(name, join, join.address)
+        context.membership.add_node(node, context.own_node)
+        context.log(records.NodeJoined(name, node.host, join.workers))
+        parts.placement.note_arrival(node)
+        parts.failover.on_join(node)
+        parts.snapshots.inherit(node, join.held)
+        if not join.survivors:
+            return
+        # Workers outlive a coordinator only inside an @elastic function. Even if the job is
+        # stopping, a successor takes them in, because they hold the state that it must save.
+        running = self._phase is Phase.RUNNING and not context.outcome.decided
+        if running or self._phase is Phase.RENDEZVOUS:
+            self._supervise_elastically(disrupted=parts.failover.succession != "handover")
+        for survivor in join.survivors:
+            worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
+            context.membership.add_worker(worker)
+        self._supervisor.adopt(node)
+
+    def _on_node_message(self, node: Node, message: m.NodeMessage) -> None:
+        parts = self._parts
+        match message:
+            case m.SnapshotWritten():
+                parts.writer.on_written(node, message)
+            case Scanned():
+                parts.scans.on_scanned(node, message)
+            case Validated():
+                parts.validations.on_validated(message)
+            case m.Drain():
+                self._on_drain(node, message)
+            case m.FromWorker() | m.Exited() | m.StackDumped():
+                worker = self._context.membership.workers.get(message.worker)
+                if worker is None or worker.node is not node:
+                    return
+                if isinstance(message, m.FromWorker):
+                    self._on_worker_message(worker, message.report)
+                elif isinstance(message, m.Exited):
+                    self._on_exit(worker, message.death)
+                else:
+                    parts.stacks.on_stack(worker, message.stack)
+                    parts.hangs.on_stack(worker, message)
+
+    def _on_stop_asked(self, asked: a.StopAsked) -> None:
+        membership = self._context.membership
+        drain = m.Drain(asked.signal, True, asked.host, asked.reason)
+        self._on_drain(next(iter(membership.nodes.values())), drain)
+        for worker in membership.workers.values() if asked.kill else ():
+            self._context.dismiss(worker, None, 0)
+
+    def _on_drain(self, node: Node, drain: m.Drain) -> None:
+        self._parts.drains.on_drain(node, drain)
+        if self._phase is Phase.RUNNING:
+            self._follow(self._supervisor.on_drain(node, drain))
+
+    def _on_worker_message(self, worker: Worker, message: m.WorkerMessage) -> None:
+        context, parts = self._context, self._parts
+        if isinstance(message, Registered | m.Quiesced):
+            self._check_can_save(worker)
+        match message:
+            case m.ElasticDeclared():
+                context.script.declares_elastic = True
+            case m.Warn():
+                context.warn(message.text)
+            case m.WorkerRaised():
+                self._on_raised(worker, message.error)
+            case m.StateRefused():
+                context.outcome.refuse(message.reason)
+            case m.Heartbeat():
+                parts.hangs.on_heartbeat(worker, message)
+                parts.progress.on_heartbeat(worker, message)
+                parts.failures.budget.note_step(message.step)
+            case m.Stepped():
+                parts.failures.budget.note_step(message.step)
+            case m.Quiesced():
+                parts.failures.budget.note_step(message.stamp.step if message.stamp else 0)
+                if self._phase is Phase.RUNNING and not worker.dismissed:
+                    self._supervise_elastically(own_group=message.own_group)
+        parts.snapshots.on_message(worker, message)
+        self._supervisor.on_message(worker, message)
+
+    def _check_can_save(self, worker: Worker) -> None:
+        """The worker has shown that the job saves checkpoints, so its node must be able to."""
+        node = worker.node
+        if node.join.cannot_save:
+            self.outcome.refuse(node.join.cannot_save)
+        if node.join.sees_folder or worker.dismissed:
+            return
+        reason = (
+            f"{node.host} at {node.address} does not see the run folder that the coordinator"
+            " sees, so its part of a checkpoint would be lost. Give every node a --run-dir on"
+            " shared storage."
+        )
+        if self._supervisor.can_refuse_nodes:
+            self._dismiss(node, m.Dismiss(ExitCode.USAGE, reason))
+        else:
+            self.outcome.refuse(reason)
+
+    def _on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
+        if worker.error is None:
+            worker.error, worker.raised_at = error, self._context.now
+            if not worker.dismissed:
+                self._supervisor.on_raised(worker, error)
+        if error.refusal:
+            status = ExitStatus(1, error=error)
+            self.outcome.decide(JobResult(error.refusal, error.summary, status, worker.rank))
+
+    def _on_exit(self, worker: Worker, status: ExitStatus) -> None:
+        self._context.membership.remove_worker(worker)
+        self._forget(worker)
+        self._parts.failures.budget.note_step(status.step or 0)
+        if worker.error is not None and not status.provoked and status.error is None:
+            status = msgspec.structs.replace(status, error=worker.error)
+        failure = Failure(worker.rank, worker.node.host, status, worker.hang)
+        if dismissal := self._supervisor.on_exit(worker, failure):
+            self._dismiss(worker.node, dismissal)
+
+    def _on_node_lost(self, node: Node, reason: str) -> None:
+        self._context.log(records.NodeLeft(node.id, node.host, reason, lost=True))
+        self._parts.placement.note_failure(node, lost=True)
+        if any(not worker.dismissed for worker in node.workers.values()):
+            self._supervisor.on_node_lost(node, reason)
+        self._remove(node)
+
+    def _dismiss(self, node: Node, dismissal: m.Dismiss) -> None:
+        context = self._context
+        reason = "it was drained" if node.drain_signal else dismissal.text.splitlines()[0]
+        context.send(node, dismissal)
+        context.log(records.NodeLeft(node.id, node.host, reason, lost=False))
+        self._remove(node)
+        if node.id == context.own_node and node.drain_signal is not None:
+            self._close(a.Close(None))  # Another node takes over.
+
+    def _remove(self, node: Node) -> None:
+        parts, workers = self._parts, list(node.workers.values())
+        parts.placement.free_ranks(node)
+        self._context.membership.remove_node(node)
+        for part in (parts.snapshots, parts.writer, parts.scans, parts.validations):
+            part.on_node_gone(node)
+        for worker in workers:
+            self._forget(worker)
+            self._supervisor.on_worker_lost(worker)
+
+    def _forget(self, worker: Worker) -> None:
+        self._parts.hangs.forget(worker)
+        self._parts.progress.forget(worker)
+
+    # The choice of supervisor.
+
+    def _supervise_elastically(self, *, own_group: bool = False, disrupted: bool = False) -> None:
+        """A launch starts out restarting, and is elastic once a worker is in ``@elastic``."""
+        if self._supervisor is not self._restarting:
+            return
+        self._context.script.is_elastic = True
+        if self.catalog.kind == "files":
+            self.outcome.refuse(
+                "this run has checkpoints from report(), which a State cannot resume"
+            )
+            return
+        if self._restarting.evidence.failures and own_group:
+            return  # The script's own group has lost a member already, so all must restart.
+        self._supervisor = elastic = ElasticSupervisor(self._parts)
+        for worker, failure in self._restarting.hand_over():
+            if dismissal := elastic.replace(worker, failure):
+                self._dismiss(worker.node, dismissal)
+        if disrupted:
+            elastic.note_failure()
+
+    def _follow(self, next_step: Next) -> None:
+        if next_step is Next.CONTINUE:
+            return
+        if self._supervisor is not self._restarting:
+            self._parts.progress.note_last_step(self._supervisor.step)
+            self._supervisor = self._restarting
+        if next_step is Next.AWAIT_EXITS:
+            self._phase = Phase.STOPPING
+
+    # What follows from the events.
+
+    def _advance(self) -> bool:
+        """Returns whether it changed something that calls for another round."""
+        context, parts = self._context, self._parts
+        if self._closed:
+            return False
+        if contender := parts.rendezvous.admit_contender():
+            self._on_join(*contender)
+        before = self._phase, self.outcome.result, len(context.membership.nodes)
+        self._reports.advance()
+        parts.validations.advance()
+        match self._phase:
+            case Phase.RENDEZVOUS:
+                self._await_nodes()
+            case Phase.RUNNING:
+                self._follow(self._supervisor.advance())
+            case Phase.STOPPING:
+                self._await_exits()
+        if not (self.outcome.decided or parts.failover.in_progress):
+            self._dismiss_drained_nodes()
+        return before != (self._phase, self.outcome.result, len(context.membership.nodes))
+
+    def _await_nodes(self) -> None:
+        context, parts, rendezvous = self._context, self._parts, self._parts.rendezvous
+        if not context.membership.nodes or parts.failover.awaits_previous_members():
+            return
+        crashed = parts.failover.complete() == "crash"
+        parts.drains.stop_if_all_drain()
+        if self._supervisor is not self._restarting:  # It has adopted running workers.
+            self._phase = Phase.RUNNING
+        elif crashed and context.generation >= 0:
+            self._restarting.on_coordinator_lost()
+            self._phase = Phase.STOPPING
+        elif self.outcome.decided:
+            self._phase = Phase.STOPPING
+        elif rendezvous.wait_if(rendezvous.below_minimum):
+            if self.outcome.decided and context.script.declares_elastic and rendezvous.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
-        elif not context.membership.workers and rendezvous.is_complete() and saves.may_launch():
+        elif (
+            not context.membership.workers
+            and rendezvous.is_complete()
+            and parts.script_checkpoints.may_launch()
+        ):
             self._launch()
 
     def _launch(self) -> None:
-        self._placement.launch()
-        self._gang.begin()
-        self.phase = Phase.RUNNING
+        self._parts.placement.launch(self._parts.script_checkpoints.chosen)
+        self._restarting.begin()
+        self._phase = Phase.RUNNING
 
-    def _run_group(self, group: Group) -> None:
-        context = self.context
-        if context.ending is None and not group.own_group:
-            group.starting.update(dict.fromkeys(self._placement.replenish()))
-        elif context.ending is None and self._placement.promotable():
-            group.wants_break = True
-        if context.ending is not None or not group.needs_restart:
-            group.advance()
-        if context.ending is None:
-            self._rendezvous.wait_if(group.short)
-        if group.needs_restart and context.ending is None:
-            if not group.awaits_culprit():
-                self._restart_group(group)
-        elif group.released:
-            self.group = None  # The rest of the script runs as a gang.
-            finished = context.ending_is(ExitCode.FINISHED) and context.membership.workers
-            self.phase = Phase.RUNNING if finished else Phase.CLEARING
+    def _await_exits(self) -> None:
+        parts = self._parts
+        if self._context.membership.workers or parts.committing:
+            return
+        finished = self.outcome.finished
+        self._restarting.end()
+        if self.outcome.result is None:
+            self._phase = Phase.RENDEZVOUS
+        elif parts.script_checkpoints.may_close() and not parts.validations.delay_the_end():
+            self._end(self.outcome.result, trained_to_the_end=finished)
 
-    def _restart_group(self, group: Group) -> None:
-        context = self.context
-        context.cancel("culprit")
-        if not self._failures.allow_restart(group.failed_at):
-            return
-        for worker in context.membership.workers.values():
-            self.saves.on_departure(worker)
-            if not worker.dismissed:
-                context.dismiss(worker, None, 0)
-        self.group, self.phase = None, Phase.CLEARING
-
-    def _finish_clearing(self) -> None:
-        context = self.context
-        if context.membership.workers or self.saves.writing or self._reports.busy:
-            return
-        self._reports.clear()
-        finished = context.ending_is(ExitCode.FINISHED)
-        if self._failures.open:
-            self._failures.rule_on_gang()
-        if context.ending is None:
-            self.phase = Phase.GATHERING
-            return
-        if not self._script_saves.may_close() or self._validations.hold_up_the_end():
-            return
-        ending = context.ending
-        reason = ". ".join(filter(None, [ending.reason, self._script_saves.verdict]))
-        saves = self._failures.elastic or self._failures.reporting
-        if saves and not finished and ending.code != ExitCode.USAGE:
-            reached = self._failures.budget.furthest_step if self._failures.elastic else 0
-            reason += _resume_hint(self.saves.catalog, reached, own_line="\n" in reason)
-        self._activity.advance(None, rendezvous=False, closed=True)
-        context.log(records.RunEnded(ending.code, reason))
-        damaged = self.saves.catalog.rejected
-        farewell = Dismiss(ending.code, reason, ending.death, ending.rank, damaged, whole_job=True)
-        self._close(Close(ending.code, farewell))
-
-    def _see_off_drained_nodes(self) -> None:
-        busy = {node for save in self.saves.writing.values() for node in save.nodes}
-        for node in list(self.context.membership.draining.values()):
-            hands_over = node.id == self.context.own_node
-            if node.workers or node in busy or self._reports.busy or self.phase is Phase.CLOSED:
+    def _dismiss_drained_nodes(self) -> None:
+        """Each goes once it has no worker left, and no checkpoint needs it any more."""
+        parts = self._parts
+        for node in list(self._context.membership.draining.values()):
+            if node.workers or parts.writer.needs(node) or parts.uploads.open or self._closed:
                 continue
-            if not hands_over or not (self.saves.writing or self.phase is Phase.CLEARING):
-                self._dismiss(node, Dismiss(ExitCode.STOPPED, "this node has left on request"))
+            hands_over = node.id == self._context.own_node
+            if not hands_over or not (parts.committing or self._phase is Phase.STOPPING):
+                self._dismiss(node, m.Dismiss(ExitCode.STOPPED, "this node has left on request"))
 
-    def _sample(self) -> None:
-        if self.phase is not Phase.CLOSED:
-            self._activity.advance(
-                self.group, rendezvous=self.phase is Phase.GATHERING, closed=False
-            )
+    def _end(self, result: JobResult, *, trained_to_the_end: bool) -> None:
+        """The one place where a job ends: no worker is left, and nothing is being written."""
+        parts, script = self._parts, self._context.script
+        reason = ". ".join(filter(None, [result.reason, parts.script_checkpoints.verdict]))
+        saves = script.is_elastic or script.reports
+        if saves and not trained_to_the_end and result.code != ExitCode.USAGE:
+            reached = parts.failures.budget.furthest_step if script.is_elastic else 0
+            if (latest := self.catalog.latest()) or not self.catalog.had_any:
+                reason += ("\n  " if "\n" in reason else ". ") + resume_hint(latest, reached)
+        self._log_progress(force=True)
+        self._context.log(records.RunEnded(result.code, reason))
+        blamed = result.exit_status, result.rank
+        farewell = m.Dismiss(result.code, reason, *blamed, self.catalog.rejected, whole_job=True)
+        self._close(a.Close(result.code, farewell))
 
+    def _close(self, close: a.Close) -> None:
+        self._context.actions.append(close)
+        self._phase = Phase.CLOSED
 
-def _resume_hint(catalog: Catalog, reached_step: int, *, own_line: bool) -> str:
-    latest = catalog.latest()
-    if latest is None and catalog.had_any:
-        return ""
-    lost = reached_step - (latest.step if latest else 0)
-    if lost > 0:
-        what = f"resumes from {latest.name}" if latest else "starts from the beginning"
-        hint = f"The same --run-dir {what}, which loses {count(lost, 'step')}."
-    else:
-        hint = (
-            f"The same --run-dir resumes from {latest.name}."
-            if latest
-            else "There was nothing to save."
-        )
-    return f"\n  {hint}" if own_line else f". {hint}"
+    def _log_progress(self, *, force: bool = False) -> None:
+        self._parts.progress.advance(self._supervisor, self._phase is Phase.RENDEZVOUS, force=force)

@@ -29,7 +29,7 @@ from outlast.coordinator import recipes
 from outlast.coordinator.election.etcd_lease import EtcdLease
 from outlast.coordinator.election.leader import RendezvousConfig, default_root
 from outlast.coordinator.election.lease import Lease, LeaseState, clock, machine_id
-from outlast.core.membership.rendezvous import Succession
+from outlast.core.membership.failover import Succession
 from outlast.errors import UsageError
 from outlast.net.handshake import Welcome
 from outlast.protocol.values import ExitCode, Settings

@@ -1,1 +1,1 @@
-"""Snapshots in memory and checkpoints in storage: taking, committing, restoring and deleting."""
+"""Checkpoints in storage: committing, validating, finding and deleting them."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from outlast.core.failures.root_cause import count
 from outlast.protocol.entries import (
     CatalogEntry,
+    Kind,
     RetentionHint,
 )
 from outlast.protocol.values import Metrics, Score
@@ -29,6 +30,12 @@ class Catalog:
     @property
     def entries(self) -> list[CatalogEntry]:
         return list(self._entries.values())
+
+    @property
+    def kind(self) -> Kind | None:
+        """Of the latest checkpoint."""
+        last = self.latest(nonfinite=True)
+        return last.kind if last else None
 
     @property
     def had_any(self) -> bool:

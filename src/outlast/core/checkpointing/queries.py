@@ -1,24 +1,26 @@
-"""Answers workers' questions about the catalog, once it is as they need it."""
+"""Answers workers' questions about the catalog, once the commits that they wait for are done."""
 
 import functools
 
-from outlast.core.checkpointing.catalog import Catalog
+from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.checkpointing.scans import ScanResult, Scans
 from outlast.core.checkpointing.uploads import Uploads
-from outlast.core.context import Context, JobResult
+from outlast.core.context import Context
 from outlast.core.membership.nodes import Worker
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.records import CheckpointRejected, Resumed
+from outlast.protocol.records import Resumed
 from outlast.protocol.report_messages import CatalogReply, QueryCatalog
-from outlast.protocol.values import ExitCode
 
 _ENTRIES_PER_ANSWER = 16  # Each may have 2 MiB of metrics and arguments.
 
 
 class CatalogQueries:
-    def __init__(self, context: Context, catalog: Catalog, uploads: Uploads, scans: Scans) -> None:
+    def __init__(
+        self, context: Context, checkpoints: CheckpointManager, uploads: Uploads, scans: Scans
+    ) -> None:
         self._context = context
-        self._catalog = catalog
+        self._checkpoints = checkpoints
+        self._catalog = checkpoints.catalog
         self._uploads = uploads
         self._scans = scans
         self._asked: dict[str, set[tuple[Worker, int]]] = {}
@@ -29,11 +31,11 @@ class CatalogQueries:
         self._asked.clear()
         self._checked = None
 
-    def on_ask(self, worker: Worker, ask: QueryCatalog) -> None:
+    def on_query(self, worker: Worker, query: QueryCatalog) -> None:
         for calls in self._asked.values():
-            calls.discard((worker, ask.call))
-        if ask.what != "nothing":
-            self._asked.setdefault(ask.what, set()).add((worker, ask.call))
+            calls.discard((worker, query.call))
+        if query.what != "nothing":
+            self._asked.setdefault(query.what, set()).add((worker, query.call))
 
     def advance(self) -> None:
         for what in list(self._asked):
@@ -49,28 +51,28 @@ class CatalogQueries:
         return self._catalog.entries
 
     def _latest(self) -> list[CatalogEntry] | None:
+        """The checkpoint to resume from, once the nodes have checked it. None means not yet."""
         context, catalog = self._context, self._catalog
         if trusted := self._uploads.latest or self._checked:
             return [trusted]
-        entry = catalog.latest(nonfinite=context.settings.resume_nonfinite)
+        entry = self._checkpoints.resumable()
         if entry is None and not catalog.had_any:
             return []
         if entry is None:
-            context.end(JobResult(ExitCode.FAILED, catalog.refusal()))
-        elif not self._checking and not context.ending_is(ExitCode.FAILED):
+            context.outcome.fail(catalog.refusal())
+        elif not self._checking and not context.outcome.failed:
             self._checking = True
-            done = functools.partial(self._on_findings, entry)
+            done = functools.partial(self._on_checked, entry)
             self._scans.start(entry.folder, done, check=True, known=[])
         return None
 
-    def _on_findings(self, entry: CatalogEntry, findings: ScanResult) -> None:
+    def _on_checked(self, entry: CatalogEntry, result: ScanResult) -> None:
         self._checking = False
-        if findings.problem is not None:
-            self._context.end(JobResult(ExitCode.FAILED, findings.problem))
-        elif findings.damage is not None:
-            if self._catalog.reject(entry.name):
-                self._context.log(CheckpointRejected(entry.name, findings.damage))
-        elif not findings.lost and self._asked.get("latest"):
+        if result.problem is not None:
+            self._context.outcome.fail(result.problem)
+        elif result.damage is not None:
+            self._checkpoints.reject(entry.name, result.damage)
+        elif not result.lost and self._asked.get("latest"):
             self._checked = entry
             self._context.log(Resumed(entry.name, entry.step))
 

@@ -37,14 +37,14 @@ class Scans:
     def on_scanned(self, node: Node, scanned: Scanned) -> None:
         if scanned.call not in self._open:
             return
-        nodes, findings, done = self._open[scanned.call]
+        nodes, result, done = self._open[scanned.call]
         nodes.discard(node)
-        findings.files.update(scanned.files)
-        findings.damage = findings.damage or scanned.damage
-        findings.problem = findings.problem or scanned.problem
+        result.files.update(scanned.files)
+        result.damage = result.damage or scanned.damage
+        result.problem = result.problem or scanned.problem
         if not nodes:
             del self._open[scanned.call]
-            done(findings)
+            done(result)
 
     def on_node_gone(self, node: Node) -> None:
         for call, (nodes, _, done) in list(self._open.items()):

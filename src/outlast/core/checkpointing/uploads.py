@@ -1,29 +1,29 @@
-"""Follows the checkpoints of reports from the ranks' uploads to their commits, in order."""
+"""Follows reported files from their upload to their commit, in the order of their steps.
+
+This is one of the two producers of checkpoints.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import partial
 
-from outlast.core.actions import Commit, CommitFinished, Discard
-from outlast.core.checkpointing import retention
-from outlast.core.checkpointing.catalog import Catalog
+from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.checkpointing.scans import ScanResult, Scans
-from outlast.core.context import Context, JobResult
+from outlast.core.context import Context
 from outlast.core.membership.nodes import Worker
-from outlast.core.telemetry.metrics import scalars
 from outlast.protocol.entries import CatalogEntry, RetentionHint, ValidationTask, folder_name
-from outlast.protocol.records import CheckpointCommitted, CheckpointFailed
 from outlast.protocol.report_messages import UploadFinished
-from outlast.protocol.values import ExitCode, FileSum, Metrics, StateVersion
+from outlast.protocol.values import FileSum, Metrics, StateVersion
 
 
 @dataclass(eq=False)
 class Upload:
-    stamp: StateVersion
+    version: StateVersion
     metrics: Metrics
     task: ValidationTask | None
     awaited: set[Worker]
     began_at: float
-    wish: RetentionHint | None = None
+    hint: RetentionHint | None = None
     reserved: str | None = None  # A folder of our own, which goes unless it is committed.
     folder: str | None = None
     files: dict[str, FileSum] = field(default_factory=dict)
@@ -32,45 +32,45 @@ class Upload:
     scanned: bool = False
     nonfinite: str | None = None  # A file and a tensor that are not finite.
     problem: str | None = None
-    busy: bool = False  # A scan or the commit is under way.
-    entry: CatalogEntry | None = None
+    busy: bool = False  # It waits for its folder, its scan or its commit.
 
 
 class Uploads:
-    def __init__(self, context: Context, catalog: Catalog, scans: Scans) -> None:
+    def __init__(self, context: Context, checkpoints: CheckpointManager, scans: Scans) -> None:
         self._context = context
-        self._catalog = catalog
+        self._checkpoints = checkpoints
+        self._catalog = checkpoints.catalog
         self._scans = scans
         self.open: OrderedDict[int, Upload] = OrderedDict()  # By step.
         self.latest: CatalogEntry | None = None  # Of this launch.
         self.asked_to_validate = False
-        self._debris: list[str] = []
+        self._abandoned: list[str] = []  # Folders to remove once no worker can write there.
 
     @property
     def under_way(self) -> bool:
         """Whether a rank is still uploading a checkpoint that can yet be committed."""
         return any(upload.awaited and upload.problem is None for upload in self.open.values())
 
-    def on_delivered(self, worker: Worker, delivered: UploadFinished) -> None:
-        upload = self.open.get(delivered.step)
+    def on_upload_finished(self, worker: Worker, finished: UploadFinished) -> None:
+        upload = self.open.get(finished.step)
         if upload is None or worker not in upload.awaited:
             return
         upload.awaited.remove(worker)
-        if delivered.problem is not None:
-            upload.problem = upload.problem or f"rank {worker.rank}: {delivered.problem}"
+        if finished.problem is not None:
+            upload.problem = upload.problem or f"rank {worker.rank}: {finished.problem}"
             return
-        if upload.folder not in (None, delivered.folder):
-            self._refuse(
+        if upload.folder not in (None, finished.folder):
+            self.refuse(
                 upload,
                 f"the ranks of one report gave different folders: {upload.folder} and"
-                f" {delivered.folder}",
+                f" {finished.folder}",
             )
-        upload.folder = delivered.folder
-        upload.unlisted |= delivered.files is None
-        for name, file in (delivered.files or {}).items():
+        upload.folder = finished.folder
+        upload.unlisted |= finished.files is None
+        for name, file in (finished.files or {}).items():
             writer = upload.writers.setdefault(name, worker.rank)
             if upload.files.setdefault(name, file) != file:
-                self._refuse(
+                self.refuse(
                     upload,
                     f"ranks {writer} and {worker.rank} both wrote {name} into {upload.folder},"
                     " with different contents. Give each rank's files names of their own, or"
@@ -83,27 +83,21 @@ class Uploads:
                 upload.awaited.remove(worker)
                 upload.problem = upload.problem or f"rank {worker.rank} left during its upload"
 
-    def on_committed(self, committed: CommitFinished) -> None:
-        context, upload = self._context, self.open[committed.stamp.step]
-        upload.busy, entry = False, upload.entry
-        assert entry is not None
-        if committed.problem is not None:
-            upload.reserved = None  # The commit may have happened after all.
-            self._refuse(upload, f"cannot commit {entry.folder}: {committed.problem}")
+    def _on_committed(self, upload: Upload, entry: CatalogEntry, problem: str | None) -> None:
+        upload.busy = False
+        if problem is not None:
+            upload.reserved = (
+                None  # The commit may have happened after all: the next start decides.
+            )
+            self.refuse(upload, f"cannot commit {entry.folder}: {problem}")
             return
         del self.open[entry.step]
         if upload.reserved not in (None, entry.folder):
-            self._debris.append(str(upload.reserved))
-        self._catalog.add(entry)  # One that it replaces had the same folder.
+            self._abandoned.append(str(upload.reserved))
         self.latest = entry
         self.asked_to_validate |= entry.task is not None
-        size = sum(file.size for file in upload.files.values())
-        seconds = round(context.now - upload.began_at, 4)
-        facts = entry.finite, scalars(entry.metrics), entry.status
-        context.log(CheckpointCommitted(entry.name, entry.step, size, seconds, *facts))
         if upload.nonfinite is not None:
-            context.warn(f"a reported checkpoint is not finite: {upload.nonfinite}")
-        retention.prune(context, self._catalog)
+            self._context.warn(f"a reported checkpoint is not finite: {upload.nonfinite}")
 
     def advance(self) -> None:
         while self.open:
@@ -114,21 +108,23 @@ class Uploads:
                 self._proceed(upload)
                 return
             del self.open[step]
-            self._debris += filter(None, [upload.reserved])
-            self._context.log(CheckpointFailed(step, upload.problem))
+            self._abandoned += filter(None, [upload.reserved])
+            self._checkpoints.note_failure(step, upload.problem)
 
     def clear(self) -> None:
         """No worker is left that could still write."""
-        in_use = {entry.folder for entry in self._catalog.entries} if self._debris else set()
-        self._context.actions += [Discard(f) for f in self._debris if f not in in_use]
-        self._debris, self.latest = [], None
+        in_use = {entry.folder for entry in self._catalog.entries} if self._abandoned else set()
+        for folder in self._abandoned:
+            if folder not in in_use:
+                self._checkpoints.discard(folder)
+        self._abandoned, self.latest = [], None
         self._catalog.pruned.clear()
 
     def _proceed(self, upload: Upload) -> None:
-        folder, stamp = upload.folder, upload.stamp
+        folder, version = upload.folder, upload.version
         assert folder is not None
         if folder in self._catalog.pruned and folder != upload.reserved:
-            self._refuse(
+            self.refuse(
                 upload,
                 f"{folder} held an earlier checkpoint, which was deleted while the script may have"
                 " been writing there again. Give each checkpoint a folder of its own.",
@@ -139,36 +135,36 @@ class Uploads:
         if not upload.scanned:
             self._scans.start(
                 folder,
-                lambda findings: self._on_findings(upload, findings),
+                lambda result: self._on_scanned(upload, result),
                 check=False,
                 known=list(upload.files),
             )
             return
-        upload.entry = CatalogEntry(
+        entry = CatalogEntry(
             folder_name(folder),
-            stamp.step,
-            f"{self._context.term}.{stamp}",
+            version.step,
+            self._checkpoints.attempt(version),
             folder,
             upload.metrics,
             finite=upload.nonfinite is None,
             kind="files",
             status="committed" if upload.task is None else "pending_validation",
             task=upload.task,
-            wish=upload.wish,
+            wish=upload.hint,
         )
-        commit = Commit(stamp, folder, upload.entry, upload.files, self._catalog.rejected)
-        self._context.actions.append(commit)
+        done = partial(self._on_committed, upload, entry)
+        self._checkpoints.commit(version, folder, entry, upload.files, upload.began_at, done)
 
-    def _on_findings(self, upload: Upload, findings: ScanResult) -> None:
-        upload.busy, upload.scanned = False, not findings.lost
-        for name, file in sorted(findings.files.items()):
+    def _on_scanned(self, upload: Upload, result: ScanResult) -> None:
+        upload.busy, upload.scanned = False, not result.lost
+        for name, file in sorted(result.files.items()):
             if file.sum is not None and upload.unlisted:
                 upload.files[name] = file.sum
             if file.nonfinite is not None and name in upload.files:
                 upload.nonfinite = upload.nonfinite or f"{name} {file.nonfinite}"
-        if problem := findings.problem or findings.damage:
-            self._refuse(upload, f"cannot commit {upload.folder}: {problem}")
+        if problem := result.problem or result.damage:
+            self.refuse(upload, f"cannot commit {upload.folder}: {problem}")
 
-    def _refuse(self, upload: Upload, problem: str) -> None:
+    def refuse(self, upload: Upload, problem: str) -> None:
         upload.problem = upload.problem or problem
-        self._context.end(JobResult(ExitCode.FAILED, problem))
+        self._context.outcome.fail(problem)

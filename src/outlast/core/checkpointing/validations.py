@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from outlast.core.actions import Amend
-from outlast.core.checkpointing import retention
-from outlast.core.checkpointing.catalog import Catalog
+from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.context import Context
 from outlast.core.failures.root_cause import count
 from outlast.core.membership.nodes import Node
@@ -26,16 +24,17 @@ class _Running:
 
 
 class Validations:
-    def __init__(self, context: Context, catalog: Catalog) -> None:
+    def __init__(self, context: Context, checkpoints: CheckpointManager) -> None:
         self._context = context
-        self._catalog = catalog
+        self._checkpoints = checkpoints
+        self._catalog = checkpoints.catalog
         self._calls = itertools.count()
         self._running: _Running | None = None
         self._failures = 0  # Of the first in the queue.
         self._announced = False
 
-    def hold_up_the_end(self) -> bool:
-        """After a stop, those that are pending are left to the next run."""
+    def delay_the_end(self) -> bool:
+        """Whether the job must wait for them. After a stop, they are left to the next run."""
         if self._running is None or self._context.membership.draining:
             return False
         if not self._announced:
@@ -78,12 +77,11 @@ class Validations:
         entry = msgspec.structs.replace(
             entry, status=result.status, metrics=entry.metrics | result.metrics, task=None
         )
-        self._catalog.amend(entry)
-        context.actions.append(Amend(entry))
+        self._checkpoints.amend(entry)
         seconds = round(context.now - running.began_at, 4)
         context.log(
             CheckpointValidated(
                 entry.name, entry.status, seconds, scalars(result.metrics), result.problem
             )
         )
-        retention.prune(context, self._catalog)
+        self._checkpoints.prune()

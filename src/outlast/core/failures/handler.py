@@ -1,12 +1,16 @@
-"""Rules on failures: whose fault each is, whether to try again, and what to tell the user."""
+"""Carries out the failure policy's decisions, and tells the user what failed.
 
-from collections.abc import Iterable
+Each method returns the job's result if the failure leaves no way to go on.
+"""
 
-from outlast.core.context import Context, JobResult
-from outlast.core.failures import root_cause
-from outlast.core.failures.policy import RestartBudget, Verdict
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.context import Context
+from outlast.core.failures import policy, root_cause
+from outlast.core.failures.evidence import Evidence
+from outlast.core.failures.policy import Decision, RestartBudget
+from outlast.core.membership.failover import Failover
+from outlast.core.membership.nodes import Worker
 from outlast.core.membership.placement import Placement
+from outlast.core.outcome import JobResult
 from outlast.protocol.records import Waiting, WorkerFailed
 from outlast.protocol.values import ExitCode, Failure
 
@@ -14,168 +18,117 @@ _PREEMPTIONS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 
 
 class FailureHandler:
-    def __init__(self, context: Context, placement: Placement) -> None:
+    def __init__(self, context: Context, placement: Placement, failover: Failover) -> None:
         self._context = context
         self._placement = placement
+        self._failover = failover
         self.budget = RestartBudget(context.settings.max_restarts)
-        self.declared = False  # The script looks as if it will call @elastic.
-        self.elastic = False  # It has done so.
-        self.reporting = False  # It uses outlast.train.
-        # The evidence on a gang, since it last started.
-        self.pending: list[tuple[float, Worker, Failure]] = []
-        self.done: list[tuple[Worker, Failure]] = []  # Those that exited with 0.
-        self.lost_node: str | None = None
         self.restarted_at: float | None = None  # When the failure behind a restart was noticed.
-        # Each a headline and an explanation.
+        # The run's first and latest failures, each as a headline and an explanation.
         self._first: tuple[str, str] | None = None
         self._latest = "", "a step raised, and no worker holds a whole state to redo it from"
 
-    @property
-    def open(self) -> bool:
-        return bool(self.pending) or self.lost_node is not None
-
-    def add(self, worker: Worker, failure: Failure) -> None:
-        """A worker that raised failed then, however long it took to exit."""
-        at = self._context.now if worker.left_at is None else worker.left_at
-        self.pending.append((at, worker, failure))
-
-    def lacks_culprit(self, running: Iterable[Worker]) -> bool:
-        """Whether all that is known is that some ranks have lost a peer."""
-        raised = any(w.left_with is not None and not w.left_with.lost_peer for w in running)
-        victims = all(root_cause.is_victim(failure) for _, _, failure in self.pending)
-        return victims and not (raised or self.done or self.lost_node)
-
-    def take_pending(self) -> list[tuple[Worker, Failure]]:
-        pending, self.pending = sorted(self.pending, key=lambda item: item[0]), []
-        return [(worker, failure) for _, worker, failure in pending]
-
-    def rule_on_gang(self) -> None:
-        """Every worker is gone, so all the evidence is in. Ends the job unless it may restart."""
-        context = self._context
-        self.restarted_at = min((at for at, _, _ in self.pending), default=None)
-        pending, lost_node, self.lost_node = self.take_pending(), self.lost_node, None
-        if lost_node is None and all(root_cause.is_victim(failure) for _, failure in pending):
-            pending += self.done[:1]  # It left while the others still needed it.
-        failures = [failure for _, failure in pending]
-        worker, cause = None, None
-        victims: list[int] = []
-        if lost_node is not None and all(map(root_cause.is_victim, failures)):
-            self._note(lost_node, lost_node)
+    def on_launch_failed(self, evidence: Evidence) -> JobResult | None:
+        """All workers of a restarting job are gone."""
+        context, self.restarted_at = self._context, evidence.began_at
+        worker, cause, victims = evidence.blame() or (None, None, [])
+        if cause is None:
+            self._note(str(evidence.lost_node), str(evidence.lost_node))
         else:
-            cause, victims = root_cause.first_cause(failures)
-            worker = next(worker for worker, failure in pending if failure is cause)
             self._note(root_cause.headline(cause), root_cause.explain(cause, victims))
         preempted = cause is None or cause.death.signal in _PREEMPTIONS
-        if context.refused or (context.membership.draining and preempted):
-            return
-        if context.ending is None or context.ending_is(ExitCode.STOPPED):
-            with_node = lost_node and (
-                worker is None or worker.node.id not in context.membership.nodes
-            )
-            verdict = (self._do_without_node() if with_node else None) or self._judge(worker)
-            if not verdict.allowed and (cause is None or cause.death.error is None):
-                verdict = self._shrink(worker) or verdict
-        else:
-            finished = context.ending_is(ExitCode.FINISHED) and self.elastic
-            verdict = Verdict(False, "training has finished" if finished else "the run was ending")
+        if context.outcome.refused or (context.membership.draining and preempted):
+            return None
+        decision = self._decide_on_launch(worker, cause, node_lost=evidence.lost_node is not None)
         if worker is not None and cause is not None:
-            context.log(WorkerFailed(cause, victims, _outcome("restarting", verdict)))
-            self._placement.strike(worker.node, lost=False)
-            self._placement.bench_if_due(worker.node)
-        if not verdict.allowed:
-            context.end(self._failed(verdict, cause))
+            context.log(WorkerFailed(cause, victims, _in_words("restarting", decision)))
+            self._placement.note_failure(worker.node, lost=False)
+            self._placement.block_if_due(worker.node)
+        return None if decision.allowed else self._result(decision, cause)
 
-    def rule_on_worker(self, worker: Worker, failure: Failure, *, alone: bool) -> JobResult | None:
-        """For an elastic job. Has the worker replaced, or returns what to say if that ends things.
-
-        Unless it can be replaced ``alone``, the ruling waits for ``allow_restart``.
-        """
+    def on_worker_failed(
+        self, worker: Worker, failure: Failure, *, alone: bool
+    ) -> JobResult | None:
+        """A worker of an elastic job has exited. Has it replaced, if that can be done ``alone``."""
         context, node = self._context, worker.node
         self._note(root_cause.headline(failure), root_cause.explain(failure, []))
-        if context.refused:
+        if context.outcome.refused:
             return None
-        if context.ending is not None or node.drain_signal is not None or not alone:
+        if context.outcome.decided or node.drain_signal is not None or not alone:
             why = "the run is ending" if alone else "its script made the process group"
             context.log(WorkerFailed(failure, [], f"not replacing it alone ({why})"))
             return None
-        verdict = self._judge(worker)
-        self._placement.strike(node, lost=False)
-        context.log(WorkerFailed(failure, [], _outcome("replacing it", verdict)))
-        if not verdict.allowed:
-            return self._failed(verdict, failure)
+        decision = self._spend_restart(worker)
+        self._placement.note_failure(node, lost=False)
+        context.log(WorkerFailed(failure, [], _in_words("replacing it", decision)))
+        if not decision.allowed:
+            return self._result(decision, failure)
         self._placement.vacate(worker)
-        if self._placement.bench_if_due(node):
+        if self._placement.block_if_due(node):
             for sibling in node.workers.values():
                 context.dismiss(sibling, None, 0)
         return None
 
-    def allow_restart(self, failed_at: float | None) -> bool:
-        """Of all an elastic job's workers. Ends the job if a failure has used up the budget."""
+    def on_group_restart(self, failed_at: float | None) -> JobResult | None:
+        """All workers of an elastic job must restart. Unless one failed, that is free."""
         self.restarted_at = failed_at
         if failed_at is None:
-            return True
-        verdict = self._judge(None)
-        if verdict.allowed:
-            self._context.log(Waiting(f"restarting all workers ({verdict.reason})"))
-        else:
-            self._context.end(self._failed(verdict, None))
-        return verdict.allowed
+            return None
+        decision = self._spend_restart(None)
+        if not decision.allowed:
+            return self._result(decision, None)
+        self._context.log(Waiting(f"restarting all workers ({decision.reason})"))
+        return None
 
-    def _judge(self, worker: Worker | None) -> Verdict:
-        context = self._context
-        # A signal can strike before the script gets as far as @elastic; a bug there is just a bug.
-        early = self.declared and (worker is None or not worker.left_with)
-        verdict = self.budget.judge(
+    def _decide_on_launch(
+        self, worker: Worker | None, cause: Failure | None, *, node_lost: bool
+    ) -> Decision:
+        context, outcome, settings = self._context, self._context.outcome, self._context.settings
+        if outcome.decided and not outcome.stopped:
+            finished = outcome.finished and context.script.is_elastic
+            return Decision(False, "training has finished" if finished else "the run was ending")
+        nodes = self._failover.working_nodes()
+        if node_lost and (worker is None or worker.node.id not in context.membership.nodes):
+            decision = policy.continue_without_node(settings, context.min_workers, nodes)
+            if decision.allowed:
+                return decision
+        decision = self._spend_restart(worker)
+        if decision.allowed or not context.script.reports or (cause and cause.death.error):
+            return decision
+        shrinking = worker.node if worker is not None and worker.node in nodes else None
+        smaller = policy.shrink(settings, context.min_workers, nodes, shrinking)
+        if smaller.allowed and shrinking is not None:
+            shrinking.retired += 1
+        return smaller if smaller.allowed else decision
+
+    def _spend_restart(self, worker: Worker | None) -> Decision:
+        context, script = self._context, self._context.script
+        # A script that has yet to reach its @elastic function is restarted after a signal, as it
+        # would be later on. An exception there is a bug that would only happen again.
+        early = script.declares_elastic and (worker is None or not worker.error)
+        decision = self.budget.decide(
             context.restarts,
             worker,
-            elastic=self.elastic or self.reporting or early,
+            can_resume=script.is_elastic or script.reports or early,
             generation=context.generation,
             now=context.now,
         )
-        context.restarts += verdict.allowed
-        return verdict
+        context.restarts += decision.allowed
+        return decision
 
-    def _do_without_node(self) -> Verdict | None:
-        """A job that is sized in workers spends no restart while its minimum is left."""
-        context = self._context
-        left = sum(node.size for node in self._survivors())
-        if context.settings.max_workers is None or left < context.min_workers:
-            return None
-        return Verdict(True, f"with {root_cause.count(left, 'worker')}")
-
-    def _survivors(self) -> list[Node]:
-        """The nodes that were at work. To a successor, they are spares until its first launch."""
-        membership = self._context.membership
-        if self._context.announced:
-            return list(membership.active.values())
-        return [node for node in membership.nodes.values() if node.join.standing.is_heir]
-
-    def _shrink(self, dead: Worker | None) -> Verdict | None:
-        """With no restart left, a job that reports may go on without a worker, or a lost node."""
-        context = self._context
-        nodes = self._survivors()
-        ours = dead is not None and dead.node in nodes
-        left = sum(node.size for node in nodes) - ours
-        enough = left >= context.min_workers and len(nodes) >= context.settings.min_nodes
-        if not self.reporting or not enough or (dead is not None and ours and dead.node.size < 2):
-            return None
-        if dead is not None and ours:
-            dead.node.retired += 1
-        return Verdict(True, f"with {root_cause.count(left, 'worker')}, as no replacement is left")
-
-    def _failed(self, verdict: Verdict, cause: Failure | None) -> JobResult:
+    def _result(self, decision: Decision, cause: Failure | None) -> JobResult:
         """The latest failure in full, and the original one if it was another."""
-        text = f"{self._latest[1]}\n  No restart: {verdict.reason}."
+        text = f"{self._latest[1]}\n  No restart: {decision.reason}."
         if self._first is not None and self._first[0] != self._latest[0]:
             text += f"\n  The run's first failure: {self._first[1]}"
         if cause is None:
             return JobResult(ExitCode.FAILED, text)
-        return JobResult(ExitCode.FAILED, text, cause.death, rank=cause.rank)
+        return JobResult(ExitCode.FAILED, text, cause.death, cause.rank)
 
     def _note(self, headline: str, explanation: str) -> None:
         self._latest = headline, explanation
         self._first = self._first or self._latest
 
 
-def _outcome(action: str, verdict: Verdict) -> str:
-    return f"{'' if verdict.allowed else 'not '}{action} ({verdict.reason})"
+def _in_words(action: str, decision: Decision) -> str:
+    return f"{'' if decision.allowed else 'not '}{action} ({decision.reason})"

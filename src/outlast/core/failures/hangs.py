@@ -8,37 +8,41 @@ from outlast.core.membership.nodes import Worker
 from outlast.protocol.messages import DumpStack, Heartbeat, StackDumped
 from outlast.protocol.records import Hung
 
-SILENT_S = 1.0  # Several pulses: the process is stopped, or a thread is keeping the GIL.
+SILENT_S = 1.0  # Several heartbeats: the process is stopped, or a thread is keeping the GIL.
 
 
 class HangDetector:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._pulses: dict[Worker, tuple[Heartbeat, float]] = {}
+        self._heartbeats: dict[Worker, tuple[Heartbeat, float]] = {}
         self._moved_at = context.now
         self._reported = False
+        self._deadline = context.deadline()
         self.distributed = False  # Some worker of this launch has been seen in torch.distributed.
 
-    def restart(self) -> None:
+    def reset(self) -> None:
+        """The job has moved, or has a reason not to have."""
         self._moved_at = self._context.now
         self._reported = False
 
     def forget(self, worker: Worker) -> None:
-        self._pulses.pop(worker, None)
+        self._heartbeats.pop(worker, None)
 
-    def on_pulse(self, worker: Worker, pulse: Heartbeat) -> None:
-        last, _ = self._pulses.get(worker, (None, 0))
-        self._pulses[worker] = pulse, self._context.now
-        begins = not self.distributed and bool(pulse.waiting or pulse.collectives or pulse.beats)
+    def on_heartbeat(self, worker: Worker, heartbeat: Heartbeat) -> None:
+        last, _ = self._heartbeats.get(worker, (None, 0))
+        self._heartbeats[worker] = heartbeat, self._context.now
+        begins = not self.distributed and bool(
+            heartbeat.waiting or heartbeat.collectives or heartbeat.beats
+        )
         self.distributed |= begins
-        if begins or last is None or _position(last) != _position(pulse):
-            self.restart()
+        if begins or last is None or _position(last) != _position(heartbeat):
+            self.reset()
 
-    def on_inspected(self, worker: Worker, inspected: StackDumped) -> None:
+    def on_stack(self, worker: Worker, dump: StackDumped) -> None:
         if worker.hang is not None:
             where = worker.rank, worker.node.host
-            self._context.log(Hung(*where, worker.hang, inspected.stack, inspected.killed))
-            worker.hang = worker.hang if inspected.killed else None
+            self._context.log(Hung(*where, worker.hang, dump.stack, dump.killed))
+            worker.hang = worker.hang if dump.killed else None
 
     def check(
         self,
@@ -48,13 +52,13 @@ class HangDetector:
         kill: bool,
         suspect: Callable[[Worker], bool] = lambda _: True,
     ) -> None:
-        """Has the culprits inspected. A mere report is made once for each standstill."""
+        """Has the culprits' stacks read. Without ``kill``, each standstill is reported once."""
         context = self._context
-        if self._reported or not context.reached("hang", self._moved_at + timeout_s):
+        if self._reported or not self._deadline.reached(self._moved_at + timeout_s):
             return
         self._reported = not kill
         self._moved_at = context.now  # If killing these does not help, the next ones are due.
-        context.reached("hang", context.now + timeout_s)
+        self._deadline.set(context.now + timeout_s)
         culprits = self._culprits(workers, [w for w in workers if suspect(w) and not w.dismissed])
         waiting = set(workers).difference(culprits)
         if not (waiting or kill):
@@ -74,23 +78,31 @@ class HangDetector:
                 self._context.send(worker.node, DumpStack(worker.id, kill=True))
 
     def _culprits(self, workers: Collection[Worker], suspects: list[Worker]) -> list[Worker]:
-        """Those that are silent; else those that wait for nobody; else all."""
-        seen = {worker: self._pulses[worker] for worker in workers if worker in self._pulses}
+        """Who is blamed for a hang.
+
+        First, the workers whose heartbeats have stopped. If there are none, those that wait for
+        nobody: they have entered no collective that a peer has yet to enter. Otherwise all.
+        """
+        seen = {
+            worker: self._heartbeats[worker] for worker in workers if worker in self._heartbeats
+        }
         least: dict[str, int] = {}
-        for pulse, _ in seen.values():
-            for group, entered in pulse.collectives.items():
+        for heartbeat, _ in seen.values():
+            for group, entered in heartbeat.collectives.items():
                 least[group] = min(least.get(group, entered), entered)
         quiet_s = {w: self._context.now - seen[w][1] for w in suspects if w in seen}
-        # Beside one that froze long ago, a survivor's short pause is no evidence.
+        # If one worker has been silent for long, a far shorter silence of another is chance.
         limit_s = max(SILENT_S, max(quiet_s.values(), default=0) / 2)
         silent = [w for w in suspects if w not in seen or quiet_s[w] > limit_s]
 
         def waits(worker: Worker) -> bool:
-            pulse = seen[worker][0]
-            return pulse.waiting or any(n > least[group] for group, n in pulse.collectives.items())
+            heartbeat = seen[worker][0]
+            return heartbeat.waiting or any(
+                n > least[group] for group, n in heartbeat.collectives.items()
+            )
 
         return silent or [worker for worker in suspects if not waits(worker)] or suspects
 
 
-def _position(pulse: Heartbeat) -> object:
-    return pulse.step, pulse.beats, pulse.collectives
+def _position(heartbeat: Heartbeat) -> object:
+    return heartbeat.step, heartbeat.beats, heartbeat.collectives

@@ -1,15 +1,16 @@
-"""Whether a failure is worth another try, and when a node has failed too often."""
+"""The failure policy: whether a failure is worth another try. It decides, and does nothing."""
 
-from collections import deque
 from dataclasses import dataclass
 
-from outlast.core.membership.nodes import Worker
+from outlast.core.failures.root_cause import count
+from outlast.core.membership.nodes import Node, Worker
+from outlast.protocol.values import Settings
 
 FRUITLESS_RESTARTS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Decision:
     allowed: bool
     reason: str
 
@@ -20,7 +21,7 @@ def spent(limit: int) -> str:
 
 
 class RestartBudget:
-    """``--max-restarts``. Unset, an elastic job restarts for as long as that gets it further."""
+    """``--max-restarts``. Unset, a job that can resume restarts for as long as it advances."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
@@ -33,22 +34,22 @@ class RestartBudget:
         self._furthest_step = max(self._furthest_step, step)
 
     def note_progress(self) -> None:
-        """Progress that has no step."""
+        """The script has saved a checkpoint of its own, whose step is not known."""
         self._fruitless = 0
 
     @property
     def furthest_step(self) -> int:
         return self._furthest_step
 
-    def judge(
-        self, used: int, worker: Worker | None, *, elastic: bool, generation: int, now: float
-    ) -> Verdict:
+    def decide(
+        self, used: int, worker: Worker | None, *, can_resume: bool, generation: int, now: float
+    ) -> Decision:
         """Decides on the restart that would follow ``used`` earlier ones."""
-        if self._limit is not None or not elastic:
+        if self._limit is not None or not can_resume:
             limit = self._limit or 0
             if used < limit:
-                return Verdict(True, f"restart {used + 1} of {limit}")
-            return Verdict(False, spent(limit))
+                return Decision(True, f"restart {used + 1} of {limit}")
+            return Decision(False, spent(limit))
         # Workers that die together are one failure.
         if (
             self._wave is None
@@ -56,41 +57,28 @@ class RestartBudget:
             or (worker is not None and worker.spawned_at >= self._wave[1])
         ):
             self._wave = generation, now
-            # Its peers' progress is no credit to a worker that raises before its first step.
-            stillborn = worker is not None and not worker.stepped and worker.left_with is not None
-            if self._furthest_step > self._step_at_failure and not stillborn:
+            # A worker that raises before its first step has made no progress, even if its
+            # peers have. Otherwise a broken node would be given new workers for ever.
+            never_ran = worker is not None and not worker.stepped and worker.error is not None
+            if self._furthest_step > self._step_at_failure and not never_ran:
                 self._fruitless = 0
             self._fruitless += 1
             self._step_at_failure = self._furthest_step
         if self._fruitless > FRUITLESS_RESTARTS:
-            return Verdict(False, f"{FRUITLESS_RESTARTS} restarts brought no progress")
-        return Verdict(True, f"restart {used + 1}")
+            return Decision(False, f"{FRUITLESS_RESTARTS} restarts brought no progress")
+        return Decision(True, f"restart {used + 1}")
 
 
-class Blocklist:
-    """Leaves out a node that keeps failing, for twice as long each time."""
+def continue_without_node(settings: Settings, min_workers: int, nodes: list[Node]) -> Decision:
+    """A job that is sized in workers spends no restart on a lost node while it has its minimum."""
+    left = sum(node.size for node in nodes)
+    allowed = settings.max_workers is not None and left >= min_workers
+    return Decision(allowed, f"with {count(left, 'worker')}")
 
-    STRIKES = 3
-    MEMORY_S = 3600.0
-    FIRST_S = 10.0
-    LONGEST_S = 1800.0
 
-    def __init__(self) -> None:
-        self._strikes: dict[str, deque[float]] = {}
-
-    def strike(self, key: str, now: float) -> None:
-        strikes = self._strikes.setdefault(key, deque(maxlen=16))
-        while strikes and strikes[0] < now - self.MEMORY_S:
-            strikes.popleft()
-        if not strikes or now - strikes[-1] > 0.05:  # Workers that die together are one failure.
-            strikes.append(now)
-
-    def strikes(self, key: str) -> int:
-        return len(self._strikes.get(key, ()))
-
-    def until(self, key: str) -> float:
-        """When the node may work again."""
-        excess = self.strikes(key) - self.STRIKES
-        if excess < 0:
-            return float("-inf")
-        return self._strikes[key][-1] + min(self.FIRST_S * 2.0**excess, self.LONGEST_S)
+def shrink(settings: Settings, min_workers: int, nodes: list[Node], at: Node | None) -> Decision:
+    """With no restart left: whether ``nodes`` can go on, less one worker of the node ``at``."""
+    left = sum(node.size for node in nodes) - (at is not None)
+    enough = left >= min_workers and len(nodes) >= settings.min_nodes
+    allowed = enough and (at is None or at.size > 1)
+    return Decision(allowed, f"with {count(left, 'worker')}, as no replacement is left")

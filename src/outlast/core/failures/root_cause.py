@@ -22,14 +22,14 @@ def lost_peer(text: str) -> bool:
 
 
 def is_victim(failure: Failure) -> bool:
-    death = failure.death
-    if failure.hang is not None or (death.clean and death.error is None):
+    status = failure.death
+    if failure.hang is not None or (status.clean and status.error is None):
         return False
-    if death.provoked:
+    if status.provoked:
         return True
-    if death.error is not None and death.error.traceback:
-        return death.error.lost_peer
-    return death.signal != "SIGKILL" and lost_peer(death.log_tail)
+    if status.error is not None and status.error.traceback:
+        return status.error.lost_peer
+    return status.signal != "SIGKILL" and lost_peer(status.log_tail)
 
 
 def first_cause(failures: list[Failure]) -> tuple[Failure, list[int]]:
@@ -41,34 +41,34 @@ def first_cause(failures: list[Failure]) -> tuple[Failure, list[int]]:
 
 def headline(failure: Failure) -> str:
     """One line: who, why, and at which step."""
-    death = failure.death
-    at = "" if death.step is None else f" at step {death.step}"
+    status = failure.death
+    at = "" if status.step is None else f" at step {status.step}"
     if failure.hang is not None:
         what = f"hung{at} ({failure.hang}) and was killed"
-    elif death.error is not None and death.error.traceback:
-        what = f"failed{at} with {first_line(death.error.summary)[:300]}"
-    elif death.signal is not None:
-        killer = "the kernel, out of memory (SIGKILL)" if death.out_of_memory else death.signal
+    elif status.error is not None and status.error.traceback:
+        what = f"failed{at} with {first_line(status.error.summary)[:300]}"
+    elif status.signal is not None:
+        killer = "the kernel, out of memory (SIGKILL)" if status.out_of_memory else status.signal
         what = f"was killed by {killer}{at}"
-    elif death.clean:
+    elif status.clean:
         what = f"exited with code 0{at}, while other ranks still needed it"
     else:
-        what = f"exited with code {death.exit_code}{at}"
+        what = f"exited with code {status.exit_code}{at}"
     return f"rank {failure.rank} on {failure.host} {what}"
 
 
 def explain(failure: Failure, victims: list[int]) -> str:
     """The headline with its evidence."""
-    death = failure.death
+    status = failure.death
     lines = [headline(failure)]
-    if death.error is not None and death.error.traceback:
-        lines.append(indent(death.error.traceback))
-    elif death.log_tail:
-        lines += ["  Its last output:", indent(death.log_tail)]
+    if status.error is not None and status.error.traceback:
+        lines.append(indent(status.error.traceback))
+    elif status.log_tail:
+        lines += ["  Its last output:", indent(status.log_tail)]
     if victims:
         lines.append(f"  Victims, which only lost their peer: {name_ranks(victims)}")
-    if death.log_path:
-        lines.append(f"  Log: {death.log_path}")
+    if status.log_path:
+        lines.append(f"  Log: {status.log_path}")
     return "\n".join(lines)
 
 

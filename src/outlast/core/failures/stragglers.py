@@ -23,6 +23,7 @@ class StragglerDetector:
         self._named_at: dict[Worker, float] = {}
         self._fastest = 0.0
         self._changed = False
+        self._compare = context.deadline()
 
     def on_rate(self, worker: Worker, rate: float | None) -> None:
         self._changed = True
@@ -42,9 +43,9 @@ class StragglerDetector:
 
     def advance(self, members: Collection[Worker]) -> None:
         context = self._context
-        if not self._changed or not context.due("rates", COMPARE_EVERY_S):
+        if not self._changed or not self._compare.waited(COMPARE_EVERY_S):
             return
-        context.cancel("rates")
+        self._compare.cancel()
         self._changed = False
         fastest = max(self._rates.values(), default=0.0)
         if fastest <= 0:

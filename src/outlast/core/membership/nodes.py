@@ -14,9 +14,9 @@ class Node:
     join: Join
     address: str
     workers: dict[int, "Worker"] = field(default_factory=dict)  # By local rank.
-    vacancies: dict[int, int | None] = field(default_factory=dict)  # Local rank to former rank.
+    vacancies: dict[int, int | None] = field(default_factory=dict)  # Local rank to its last rank.
     drain_signal: str | None = None
-    retired: int = 0  # Workers that a gang has given up on.
+    retired: int = 0  # Workers that the job goes on without, since no restart was left for them.
 
     @property
     def size(self) -> int:
@@ -36,13 +36,13 @@ class Worker:
     spawned_at: float
     stepped: bool = False  # It has committed a step.
     dismissed: bool = False  # Its end is planned, so its exit is no failure.
-    hang: str | None = None
-    left_with: ExceptionInfo | None = None
-    left_at: float | None = None
+    hang: str | None = None  # Why it is being killed as hung.
+    error: ExceptionInfo | None = None  # The exception that is carrying it out of its script.
+    raised_at: float | None = None
 
 
 class Membership:
-    """Nodes are active (they run workers), spare, or benched for failing too often."""
+    """Nodes are active (they run workers), spare, or, on their way out, draining as well."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
@@ -62,7 +62,7 @@ class Membership:
         if own is not None and is_loopback(node.address):
             node.address = node.address if is_loopback(own.address) else own.address
         elif own is not None and is_loopback(own.address) and node.join.via:
-            # A peer has shown an address of this host that works.
+            # This host knew only its loopback address. A peer has now reached it at another.
             for local in self.nodes.values():
                 local.address = node.join.via if is_loopback(local.address) else local.address
         self.workers_per_node = min(self.workers_per_node or node.join.workers, node.join.workers)

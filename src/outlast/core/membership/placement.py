@@ -1,11 +1,12 @@
-"""Which nodes work, and starting workers on them."""
+"""Placement: which nodes work and which are spares, and starting workers on them."""
 
 import itertools
 import math
 
 from outlast.core.context import Context
-from outlast.core.failures.policy import Blocklist
 from outlast.core.failures.root_cause import count
+from outlast.core.membership.blocklist import Blocklist
+from outlast.core.membership.failover import Failover
 from outlast.core.membership.nodes import Node, Worker
 from outlast.core.membership.rank_plan import RankPlan
 from outlast.protocol.messages import Spawn
@@ -13,16 +14,19 @@ from outlast.protocol.records import NodeBenched, WorkersLaunched
 
 
 class Placement:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, failover: Failover) -> None:
         self._context = context
-        self._bench = Blocklist()
+        self._failover = failover
+        self._unblock = context.deadline()
+        self._checkpoint: str | None = None  # What ${checkpoint} stands for in this launch.
+        self._blocklist = Blocklist()
         self._serial = 0
         self._master: Node | None = None
-        self._seating: tuple[int, RankPlan] | None = None  # With its generation.
+        self._rank_plan: tuple[int, RankPlan] | None = None  # With its generation.
         self._endpoints: list[str] = []
         self._vacant: dict[Node, None] = {}
 
-    def launch(self) -> None:
+    def launch(self, checkpoint: str | None) -> None:
         """Starts a whole set of workers. No earlier worker is left."""
         context, membership = self._context, self._context.membership
         for node in list(membership.active.values()):
@@ -32,14 +36,14 @@ class Placement:
         world_size = sum(node.size for node in nodes)
         context.generation += 1
         context.log(WorkersLaunched(context.generation, world_size, len(nodes), context.restarts))
-        self._master, self._seating = nodes[0], None
+        self._master, self._rank_plan, self._checkpoint = nodes[0], None, checkpoint
         self._vacant.clear()
-        context.announce_generation(nodes)
+        self._failover.announce_generation(nodes)
         self._endpoints = [f"{n.address}:{port}" for n in nodes for port in n.join.worker_ports]
         ranks = itertools.count()
         for node_rank, node in enumerate(nodes):
             for local_rank in sorted(node.vacancies):
-                worker = self._hire(node, local_rank, next(ranks))
+                worker = self._add_worker(node, local_rank, next(ranks))
                 self._spawn(worker, world_size, node_rank, len(nodes), elastic=False)
 
     def replenish(self) -> list[Worker]:
@@ -50,11 +54,11 @@ class Placement:
         self._vacant.clear()
         node_ranks: dict[Worker, int] = {}
         for node in (node for node in vacant if node.drain_signal is None):
-            seating = self._seated()
-            node_rank = seating.node_rank(node)
+            plan = self._current_rank_plan()
+            node_rank = plan.node_rank(node)
             for local_rank in sorted(node.vacancies):
-                worker = self._hire(node, local_rank, seating.rank(node, local_rank))
-                seating.seat(worker)
+                worker = self._add_worker(node, local_rank, plan.rank(node, local_rank))
+                plan.assign(worker)
                 node_ranks[worker] = node_rank
         if not node_ranks:
             return []
@@ -70,7 +74,7 @@ class Placement:
         """Puts a node to work whose workers are running already."""
         self._context.membership.activate(node)
         self._vacant[node] = None
-        self._seating = None
+        self._rank_plan = None
 
     def vacate(self, worker: Worker) -> None:
         worker.node.vacancies[worker.local_rank] = worker.rank
@@ -79,31 +83,31 @@ class Placement:
     def free_ranks(self, node: Node) -> None:
         """Before the node is removed, so that the others keep their node ranks."""
         if node.id in self._context.membership.active:
-            self._seated().note_departure()
+            self._current_rank_plan().note_departure()
 
-    def strike(self, node: Node, *, lost: bool) -> None:
-        """A lost node returns under another id, so losses count against its place."""
-        self._bench.strike(_place(node) if lost else node.id, self._context.now)
+    def note_failure(self, node: Node, *, lost: bool) -> None:
+        """A lost node returns under another id, so losses count against its host and address."""
+        self._blocklist.strike(_machine(node) if lost else node.id, self._context.now)
 
-    def bench_if_due(self, node: Node) -> bool:
+    def block_if_due(self, node: Node) -> bool:
         """Takes a node off work if it keeps failing and the job can do without it."""
         context, membership = self._context, self._context.membership
-        for_s = self._benched_until(node) - context.now
+        for_s = self._blocked_until(node) - context.now
         others = len(membership.active) - len(membership.draining) - 1
         if for_s <= 0 or node.id not in membership.active or others < context.settings.min_nodes:
             return False
         self.free_ranks(node)
         membership.deactivate(node)
-        self._log_benched(node, for_s)
+        self._log_blocked(node, for_s)
         return True
 
     def note_arrival(self, node: Node) -> None:
-        for_s = self._benched_until(node) - self._context.now
+        for_s = self._blocked_until(node) - self._context.now
         if for_s > 0 and len(self._context.membership.active) >= self._context.settings.min_nodes:
-            self._log_benched(node, for_s)
+            self._log_blocked(node, for_s)
 
     def promotable(self) -> list[Node]:
-        """The spares for which there is room. Benched ones serve only to reach the minimum."""
+        """The spares for which there is room. Blocked ones serve only to reach the minimum."""
         context, membership = self._context, self._context.membership
         if not membership.spares:
             return []
@@ -112,22 +116,22 @@ class Placement:
         )
         room = context.settings.max_nodes - working
         ready: list[Node] = []
-        benched: list[Node] = []
+        blocked: list[Node] = []
         most = context.settings.max_workers
-        free = most - self._seats_at_work() if most else math.inf
+        free = most - self._active_capacity() if most else math.inf
         for node in membership.spares.values():
             if len(ready) >= room:
                 break
             if node.drain_signal is None and not node.workers and node.size <= free:
                 free -= node.size
-                (benched if self._benched_until(node) > context.now else ready).append(node)
-        if benched:
-            context.reached("bench", min(map(self._benched_until, benched)))
-        return ready + benched[: max(context.settings.min_nodes - working - len(ready), 0)]
+                (blocked if self._blocked_until(node) > context.now else ready).append(node)
+        if blocked:
+            self._unblock.set(min(map(self._blocked_until, blocked)))
+        return ready + blocked[: max(context.settings.min_nodes - working - len(ready), 0)]
 
-    def seats(self) -> int:
+    def capacity(self) -> int:
         """How many workers a launch would start."""
-        return self._seats_at_work() + sum(node.size for node in self.promotable())
+        return self._active_capacity() + sum(node.size for node in self.promotable())
 
     def shortfall(self) -> str:
         """Who came, and how many are missing."""
@@ -139,14 +143,16 @@ class Placement:
         needed = context.settings.min_nodes
         if len(nodes) < needed:
             return f"{len(nodes)} of {needed} nodes came {came}; {needed - len(nodes)} missing"
-        workers = self.seats() if context.settings.max_workers else len(context.membership.workers)
+        workers = (
+            self.capacity() if context.settings.max_workers else len(context.membership.workers)
+        )
         state = "came" if context.generation < 0 else "is left" if workers == 1 else "are left"
         return (
             f"{count(workers, 'worker')} of the {context.min_workers} needed {state} {came};"
             f" {context.min_workers - workers} missing"
         )
 
-    def _seats_at_work(self) -> int:
+    def _active_capacity(self) -> int:
         active = self._context.membership.active.values()
         return sum(node.size for node in active if node.drain_signal is None)
 
@@ -155,13 +161,13 @@ class Placement:
             self._context.membership.activate(node)
             self._vacant[node] = None
 
-    def _seated(self) -> RankPlan:
+    def _current_rank_plan(self) -> RankPlan:
         context = self._context
-        if self._seating is None or self._seating[0] != context.generation:
-            self._seating = context.generation, RankPlan(context.membership)
-        return self._seating[1]
+        if self._rank_plan is None or self._rank_plan[0] != context.generation:
+            self._rank_plan = context.generation, RankPlan(context.membership)
+        return self._rank_plan[1]
 
-    def _hire(self, node: Node, local_rank: int, rank: int) -> Worker:
+    def _add_worker(self, node: Node, local_rank: int, rank: int) -> Worker:
         context = self._context
         self._serial += 1
         worker = Worker(f"{context.term}.{self._serial}", node, local_rank, rank, context.now)
@@ -187,20 +193,20 @@ class Placement:
             context.restarts,
             elastic,
             self._endpoints,
-            context.checkpoint,
+            self._checkpoint,
             node.size,
         )
         context.send(node, spawn)
 
-    def _benched_until(self, node: Node) -> float:
+    def _blocked_until(self, node: Node) -> float:
         if self._context.settings.max_workers:  # Whoever places the nodes chooses among them.
             return -math.inf
-        return max(self._bench.until(node.id), self._bench.until(_place(node)))
+        return max(self._blocklist.until(node.id), self._blocklist.until(_machine(node)))
 
-    def _log_benched(self, node: Node, for_s: float) -> None:
-        strikes = max(self._bench.strikes(node.id), self._bench.strikes(_place(node)))
+    def _log_blocked(self, node: Node, for_s: float) -> None:
+        strikes = max(self._blocklist.strikes(node.id), self._blocklist.strikes(_machine(node)))
         self._context.log(NodeBenched(node.host, strikes, round(for_s, 1)))
 
 
-def _place(node: Node) -> str:
+def _machine(node: Node) -> str:
     return f"{node.host}/{node.join.address}"

@@ -23,16 +23,16 @@ class _Numbers(Generic[T]):
     def is_free(self, number: int) -> bool:
         return number not in self.holders or not self._stays(self.holders[number])
 
-    def choose(self, wish: int | None) -> int:
-        if wish is not None and wish >= 0 and self.is_free(wish):
-            return wish
+    def choose(self, preferred: int | None) -> int:
+        if preferred is not None and preferred >= 0 and self.is_free(preferred):
+            return preferred
         while not self.is_free(self.lowest_free):
             self.lowest_free += 1
         return self.lowest_free
 
 
 class RankPlan:
-    """Begins as the roster is when a generation has been formed."""
+    """Starts from the ranks of the latest generation."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
@@ -61,14 +61,14 @@ class RankPlan:
 
     def rank(self, node: Node, local_rank: int) -> int:
         """Its predecessor's, or its place beside its siblings, or the lowest that is free."""
-        wish = node.vacancies[local_rank]
-        if wish is None and (sibling := next(iter(node.workers.values()), None)):
-            wish = sibling.rank - sibling.local_rank + local_rank
-        elif wish is None and node.join.node_rank is not None:
-            wish = node.join.node_rank * node.size + local_rank
-        return self._ranks.choose(wish)
+        preferred = node.vacancies[local_rank]
+        if preferred is None and (sibling := next(iter(node.workers.values()), None)):
+            preferred = sibling.rank - sibling.local_rank + local_rank
+        elif preferred is None and node.join.node_rank is not None:
+            preferred = node.join.node_rank * node.size + local_rank
+        return self._ranks.choose(preferred)
 
-    def seat(self, worker: Worker) -> None:
+    def assign(self, worker: Worker) -> None:
         self._ranks.holders[worker.rank] = worker
 
     def _stays(self, node: Node) -> bool:

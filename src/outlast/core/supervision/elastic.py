@@ -1,49 +1,35 @@
-"""The workers of an ``@elastic`` job, through one generation after another.
+"""Supervises an ``@elastic`` job: a failed worker is replaced alone, and the others live on.
 
-A worker is starting, training in the current generation, or parked. Every change goes the same
-way: all who train come to park, by agreement or by interruption; the state is saved if it is about
-to be lost; and then the parked are formed into a new generation, or released.
+Every change goes the same way. All who train quiesce, by agreement or by interruption. The state is
+saved if it is about to be lost. Then the quiesced workers form a new generation, or are released.
 """
 
-from collections import OrderedDict
-
-import msgspec
+from collections.abc import Collection
 
 from outlast.core.actions import MarkFinished
-from outlast.core.checkpointing import restore_sources
-from outlast.core.checkpointing.save_on_exit import SaveOnExit
-from outlast.core.checkpointing.snapshots import Saves
-from outlast.core.checkpointing.stop_save import StopSave
-from outlast.core.context import Context, JobResult
-from outlast.core.failures.hangs import HangDetector
-from outlast.core.membership.nodes import Worker, assign_ranks
+from outlast.core.components import Components
+from outlast.core.failures.root_cause import count, name_ranks
+from outlast.core.membership.nodes import Node, Worker, assign_ranks
+from outlast.core.outcome import JobResult
+from outlast.core.snapshots import restore_sources
+from outlast.core.snapshots.save_on_exit import SaveOnExit
+from outlast.core.snapshots.stop_save import StopSave
 from outlast.core.supervision.generation import Generation
+from outlast.core.supervision.phases import (
+    GroupPhase,
+    Interrupted,
+    Quiescing,
+    Regrouping,
+    Released,
+    Restarting,
+    Training,
+)
+from outlast.core.supervision.supervisor import Next, Supervisor
+from outlast.core.supervision.worker_group import WorkerGroup
 from outlast.core.telemetry.metrics import Curve
-from outlast.protocol.messages import (
-    DigestsReported,
-    DumpStack,
-    FoundDamage,
-    Heartbeat,
-    Interrupt,
-    Quiesced,
-    Release,
-    SnapshotStaged,
-    StateOffered,
-    StateRefused,
-    StateRevised,
-    StepHeld,
-    Stepped,
-    StoreCall,
-    WorkerMessage,
-)
-from outlast.protocol.records import (
-    CheckpointRejected,
-    GroupFormed,
-    Recovered,
-    StepRaised,
-    WorkersReady,
-)
-from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus
+from outlast.protocol import messages as m
+from outlast.protocol import records
+from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure
 
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
 RAISE_GRACE_S = 0.25
@@ -52,405 +38,516 @@ CULPRIT_PATIENCE_S = 5.0
 HANDOVER_PATIENCE_S = 10.0
 
 
-class Group:
-    def __init__(self, context: Context, saves: Saves, hangs: HangDetector) -> None:
-        self._context = context
-        self._saves = saves
-        self._hangs = hangs
+class ElasticSupervisor(Supervisor):
+    def __init__(self, parts: Components) -> None:
+        self._parts = parts
+        self._context = context = parts.context
+        self._phase: GroupPhase = Regrouping()
+        self._workers = WorkerGroup(context)
+        self._workers.starting.update(dict.fromkeys(context.membership.workers.values()))
+        self._generation: Generation | None = None  # The latest, even if it is broken.
+        self._own_group = False  # The script made the process group, so it cannot be formed anew.
+        self._step: int | None = None  # The furthest of this generation.
+        self._has_trained = False
         self._curve = Curve(context.now)
-        # Oldest first. A plain dict finds its first key ever more slowly as keys are removed.
-        self.starting: OrderedDict[Worker, None] = OrderedDict()
-        self._returning: OrderedDict[Worker, None] = OrderedDict()  # Those in an earlier group.
-        self.training: dict[Worker, None] = {}
-        self.parked: dict[Worker, Quiesced] = {}
-        self.generation: Generation | None = None
-        self.step: int | None = None  # The furthest of this generation.
-        self.short = False  # Too few workers are left, and no more are on their way.
-        self.released = False
-        self.needs_restart = False  # These processes cannot form a group; new ones must.
-        self.wants_break = False  # Park all at the next boundary.
-        self._intact = False
-        self._interrupted = False
-        self._newcomers = 0
-        self.own_group = False
-        self.failed_at: float | None = None
-        self._unexplained = 0
-        self._cause_known = False
-        self._save_on_exit = SaveOnExit(context, saves, self.parked)
-        self._stop_save = StopSave(context, saves)
+        self._failed_at: float | None = None  # Until all ranks have made a step again.
+        self._cause_known = False  # A failure has been seen since this generation was formed.
+        self._unexplained = 0  # Generations in a row that broke with no step, and no known cause.
+        self._save_on_exit = SaveOnExit(context, parts.snapshots, self._workers.quiesced)
+        self._stop_save = StopSave(context, parts.snapshots)
+        self._shutdown = context.deadline()
+        self._staging = context.deadline()
+        self._handover = context.deadline()
+        self._join_timeout = context.deadline()
+        if parts.failures.restarted_at is not None:
+            self.note_failure(parts.failures.restarted_at)
 
     @property
-    def stepping(self) -> bool:
-        """Whether the generation is whole, and every member of it has made a step."""
-        return self._intact and self.generation is not None and not self.generation.unstepped
+    def uses_tcp_store(self) -> bool:
+        return False
 
-    def adopt(self, worker: Worker, *, member: bool, parked: Quiesced | None) -> None:
-        """Takes in a worker that was started under an earlier connection."""
-        worker.stepped = member or (parked is not None and parked.stamp is not None)
-        self.starting[worker] = None
-        if parked is not None:
-            self._on_parked(worker, parked)
-        elif member and not self._intact:
-            # Its agent has interrupted it. It may hold the newest state, so it is waited for.
-            self.training[worker] = self.starting.pop(worker)
-            self._interrupted = True
-        elif member:
-            self._returning[worker] = None
+    @property
+    def can_refuse_nodes(self) -> bool:
+        return self._generation is not None
 
-    def note_step(self, step: int) -> None:
-        self.step = max(self.step or 0, step)
+    # Events.
+
+    def adopt(self, node: Node) -> None:
+        context, workers = self._context, self._workers
+        if len(context.membership.active) >= context.settings.max_nodes:
+            for worker in node.workers.values():
+                context.dismiss(worker, None, 0)
+            return
+        self._parts.placement.adopt(node)
+        for survivor in node.join.survivors:
+            worker, quiesced = context.membership.workers[survivor.worker], survivor.parked
+            worker.stepped = survivor.member or (quiesced is not None and bool(quiesced.stamp))
+            if quiesced is None and survivor.member and not isinstance(self._phase, Training):
+                # Its agent has interrupted it. It may hold the newest state, so it is waited for.
+                self._interrupt(0)
+                workers.training[worker] = None
+                continue
+            workers.starting[worker] = None
+            if quiesced is not None:
+                self._on_quiesced(worker, quiesced)
+            elif survivor.member:
+                workers.returning[worker] = None
 
     def note_failure(self, at: float | None = None) -> None:
         self._unexplained, self._cause_known = 0, True
-        if self.failed_at is None:
-            self.failed_at = self._context.now if at is None else at
+        if self._failed_at is None:
+            self._failed_at = self._context.now if at is None else at
 
-    def awaits_culprit(self) -> bool:
-        """A peer can feel a failure before its cause has exited, and a restart would hide that."""
-        unknown = self._leavers() or (self.training and not self._cause_known)
-        return bool(unknown) and not self._context.due("culprit", CULPRIT_PATIENCE_S)
-
-    def lose(self, worker: Worker) -> None:
-        """The worker is gone, or will take no further part."""
-        self.starting.pop(worker, None)
-        self._returning.pop(worker, None)
-        self._stop_save.forget(worker)
-        parked = self.parked.pop(worker, None)
-        member = worker in self.training or (parked is not None and parked.cause == "returned")
-        self.training.pop(worker, None)
-        if member or not self._intact:
-            self._saves.on_departure(worker)
-        if member and not self.released:
-            self._interrupt(0)
-
-    def on_report(self, worker: Worker, report: WorkerMessage) -> None:
-        context, generation = self._context, self.generation
-        for stamp, digests in (
-            report.digests if isinstance(report, Heartbeat | DigestsReported) else ()
-        ):
-            self._saves.comparison.add(worker.id, stamp, digests)
-        match report:
-            case Quiesced() if worker in self.starting or worker in self.training:
-                self._on_parked(worker, report)
-            case SnapshotStaged():
-                self._saves.on_captured(worker, report)
-            case StateOffered():
-                self._stop_save.on_offered(worker, report.holds)
-            case StateRevised():
-                self._saves.on_revised(worker, report)
-            case StateRefused():
-                context.end(JobResult(ExitCode.USAGE, report.reason))
-            case FoundDamage():
-                if self._saves.catalog.reject(report.checkpoint):
-                    context.log(CheckpointRejected(report.checkpoint, report.problem))
+    def on_message(self, worker: Worker, message: m.WorkerMessage) -> None:
+        context, workers, generation = self._context, self._workers, self._generation
+        match message:
+            case m.Quiesced() if worker in workers.starting or worker in workers.training:
+                self._on_quiesced(worker, message)
+            case m.StateOffered():
+                self._stop_save.on_offered(worker, message.holds)
+            case m.FoundDamage():
+                if self._parts.checkpoints.reject(message.checkpoint, message.problem):
                     self._unexplained = 0
             case _ if generation is None:
                 pass
-            case StoreCall(generation=number) if number == context.generation:
-                for caller, reply in generation.store.handle(worker.id, report):
-                    if caller in context.membership.workers:
-                        context.tell(context.membership.workers[caller], reply)
-            case StepHeld():
-                generation.boundary.on_holding(worker, report)
-            case Stepped(generation=number) if number == context.generation:
-                self._on_stepped(worker, generation, report.step)
-            case Heartbeat(generation=number) if number == context.generation:
-                self.note_step(report.step)
-                generation.stragglers.on_rate(worker, report.rate)
-                if record := self._curve.add(report.recorded, context.now):
+            case m.StoreCall(generation=number) if number == context.generation:
+                generation.on_store_call(worker, message)
+            case m.StepHeld():
+                generation.agreement.on_held(worker, message)
+            case m.Stepped(generation=number) if number == context.generation:
+                self._on_first_step(worker, generation, message.step)
+            case m.Heartbeat(generation=number) if number == context.generation:
+                self._note_step(message.step)
+                generation.stragglers.on_rate(worker, message.rate)
+                if record := self._curve.add(message.recorded, context.now):
                     context.log(record)
 
-    def advance(self) -> None:
-        self.short = False
-        self._saves.advance()
-        self._watch_starters()
-        self._watch_captures()
-        if self.training:
-            self._steer()
-            return
-        self._mark_divided()
-        if self._intact:
-            self._finish()
-        elif self._context.ending is not None:
-            self._wind_down(self._context.ending)
-        elif self._see_off_draining_nodes():
-            self._regroup()
-
-    def _mark_divided(self) -> None:
-        """A worker may have parked before it heard that its state differs from another's."""
-        comparison = self._saves.comparison
-        for worker, parked in self.parked.items() if comparison.has_doubts else ():
-            if parked.stamp and not parked.divided and comparison.doubts(parked.stamp):
-                self.parked[worker] = msgspec.structs.replace(parked, divided=True)
-
-    def _on_parked(self, worker: Worker, parked: Quiesced) -> None:
+    def on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
         context = self._context
-        self.parked[worker] = parked
-        self.own_group |= parked.own_group
-        if worker in self.starting:
-            del self.starting[worker]
-            self._returning.pop(worker, None)
-            self._newcomers += 1
-            if self._intact and not self.starting:
-                context.log(WorkersReady(self._newcomers))
+        self.note_failure()
+        self.on_worker_lost(worker)
+        if len(context.membership.workers) > context.min_workers and not error.refusal:
+            # The others will be training again before it has exited, so say now why they regroup.
+            what = error.summary.splitlines()[0]
+            context.log(records.Waiting(f"rank {worker.rank} is leaving with {what}"))
+        context.send(worker.node, m.StopWorker(worker.id, None, context.settings.failure_grace_s))
+
+    def on_exit(self, worker: Worker, failure: Failure) -> m.Dismiss | None:
+        if worker in self._workers.training:
+            self._note_step(failure.death.step or 0)
+        self.on_worker_lost(worker)
+        return None if worker.dismissed else self.replace(worker, failure)
+
+    def replace(self, worker: Worker, failure: Failure) -> m.Dismiss | None:
+        """With no restart left, the job shrinks if it may. A node that has no worker leaves."""
+        context, settings, node = self._context, self._context.settings, worker.node
+        self.note_failure()
+        if self._own_group:
+            self._interrupt(0)
+        result = self._parts.failures.on_worker_failed(worker, failure, alone=not self._own_group)
+        if result is None:
+            return None
+        left = len(context.membership.workers) + len(node.vacancies)
+        can_grow = settings.min_nodes < settings.max_nodes and left > 0
+        if left < context.min_workers and not can_grow and not context.membership.spares:
+            context.outcome.decide(result)
+        elif not node.workers and not node.vacancies:
+            return m.Dismiss(result.code, result.reason, result.exit_status)
+        return None
+
+    def on_node_lost(self, node: Node, reason: str) -> None:
+        self.note_failure()
+
+    def on_worker_lost(self, worker: Worker) -> None:
+        self._stop_save.forget(worker)
+        member = self._workers.remove(worker)
+        if member or not isinstance(self._phase, Training):
+            self._parts.snapshots.on_departure(worker)
+        if member:
+            self._interrupt(0)
+
+    def on_drain(self, node: Node, drain: m.Drain) -> Next:
+        return Next.CONTINUE  # ``advance`` brings the workers to a step at which they can save.
+
+    def _note_step(self, step: int) -> None:
+        self._step = max(self._step or 0, step)
+
+    def _on_quiesced(self, worker: Worker, quiesced: m.Quiesced) -> None:
+        context, workers, phase = self._context, self._workers, self._phase
+        newcomer = worker in workers.starting
+        workers.remove(worker)
+        workers.quiesced[worker] = quiesced
+        self._own_group |= quiesced.own_group
+        if newcomer:
+            if isinstance(phase, Training):
+                phase.newcomers += 1
+                if not workers.starting:
+                    context.log(records.WorkersReady(phase.newcomers))
             return
-        del self.training[worker]
-        self._saves.on_departure(worker)
-        step = parked.stamp.step if parked.stamp else None
-        match parked.cause:
+        self._parts.snapshots.on_departure(worker)
+        step = quiesced.stamp.step if quiesced.stamp else None
+        match quiesced.cause:
             case "returned":
                 pass  # The others may have steps left, or code after their loop.
             case "planned":
                 self._unexplained = 0
-                if self._intact and self.generation and not self.generation.boundary.parking:
-                    for peer in self.training:  # Perhaps not all passed regroup=True.
-                        context.tell(peer, Interrupt(1.0, step or 0))
-                self._intact = False
+                if isinstance(phase, Training):
+                    self._phase = Quiescing()
+                    if not phase.generation.agreement.quiescing:
+                        # The script asked for it with regroup=True, perhaps on this rank alone.
+                        for peer in workers.training:
+                            context.tell(peer, m.Interrupt(1.0, step or 0))
             case "raised":
-                assert parked.error is not None
-                context.log(StepRaised(worker.rank, worker.node.host, step, parked.error))
+                assert quiesced.error is not None
+                context.log(records.StepRaised(worker.rank, worker.node.host, step, quiesced.error))
                 self.note_failure()
                 self._interrupt(RAISE_GRACE_S)
             case _:
-                if self.failed_at is None:
-                    self.failed_at = context.now
+                if self._failed_at is None:
+                    self._failed_at = context.now
                 self._interrupt(0)
 
-    def _finish(self) -> None:
-        """All have returned. The job has finished once that state is saved, with none lost."""
-        context = self._context
-        if not self._save_on_exit.secure(durable=True) or self._leavers():
-            return
-        if context.ending is None or context.ending_is(ExitCode.STOPPED):
-            step = max((p.stamp.step for p in self.parked.values() if p.stamp), default=0)
-            context.ending = JobResult(ExitCode.FINISHED, f"finished at step {step}")
-        self._wind_down(context.ending)
-
-    def _on_stepped(self, worker: Worker, generation: Generation, step: int) -> None:
+    def _on_first_step(self, worker: Worker, generation: Generation, step: int) -> None:
         context = self._context
         worker.stepped = True
-        self.note_step(step)
-        generation.unstepped.discard(worker)
-        if generation.unstepped or not self._intact:
+        self._note_step(step)
+        generation.before_first_step.discard(worker)
+        if not self._stepping:
             return
         self._unexplained = 0
-        if self.failed_at is not None:
-            seconds = round(context.now - self.failed_at, 4)
-            size = len(generation.members)
-            context.log(Recovered(context.generation, size, step, generation.origin, seconds))
-            if not self.starting and not self.parked:  # Otherwise full size is yet to come.
-                self.failed_at = None
+        if self._failed_at is not None:
+            seconds = round(context.now - self._failed_at, 4)
+            size, origin = len(generation.members), generation.origin
+            context.log(records.Recovered(context.generation, size, step, origin, seconds))
+            if not self._workers.starting and not self._workers.quiesced:  # It has its full size.
+                self._failed_at = None
+
+    @property
+    def _stepping(self) -> bool:
+        """Whether the generation is whole, and every member of it has made a step."""
+        return isinstance(self._phase, Training) and not self._phase.generation.before_first_step
 
     def _interrupt(self, grace_s: float) -> None:
-        self._intact = False
-        self.needs_restart |= self.own_group
-        if not self._interrupted:
-            self._interrupted = True
-            for worker in self.training:
-                self._context.tell(worker, Interrupt(grace_s))
+        """Breaks the generation, if it is not broken yet."""
+        context = self._context
+        if not isinstance(self._phase, Interrupted | Restarting):
+            self._phase = Interrupted(context.deadline())
+            for worker in self._workers.training:
+                context.tell(worker, m.Interrupt(grace_s))
+        if self._own_group and isinstance(self._phase, Interrupted) and not context.outcome.decided:
+            self._phase = Restarting(context.deadline())
 
-    def _steer(self) -> None:
+    # What follows from the events.
+
+    def advance(self) -> Next:
+        context, outcome = self._context, self._context.outcome
+        if not outcome.decided and not self._own_group:
+            self._workers.starting.update(dict.fromkeys(self._parts.placement.replenish()))
+        if outcome.decided and isinstance(self._phase, Restarting):
+            self._phase = Interrupted(context.deadline())
+        if not isinstance(self._phase, Restarting):
+            self._advance_group()
+        if not outcome.decided:
+            self._parts.rendezvous.wait_if(self._below_minimum)
+        match self._phase:
+            case Restarting() as phase if not outcome.decided:
+                return self._restart(phase)
+            case Released():
+                runs_on = outcome.finished and context.membership.workers
+                return Next.FINISH_SCRIPT if runs_on else Next.AWAIT_EXITS
+        return Next.CONTINUE
+
+    @property
+    def _below_minimum(self) -> bool:
+        return isinstance(self._phase, Regrouping) and self._phase.below_minimum
+
+    def _advance_group(self) -> None:
+        workers, result = self._workers, self._context.outcome.result
+        self._parts.snapshots.advance()
+        workers.kill_slow_starters()
+        self._kill_slow_stagers()
+        if workers.training:
+            self._watch_training()
+            return
+        self._parts.snapshots.divergence.mark_divided(workers.quiesced)
+        if isinstance(self._phase, Training):
+            self._finish()
+            return
+        self._phase = Regrouping()
+        if result is not None:
+            self._wind_down(result)
+        elif self._release_draining_workers():
+            self._regroup()
+
+    def _watch_training(self) -> None:
         """Some workers train, or have yet to come back from a broken group."""
-        context, settings = self._context, self._context.settings
-        ending = context.ending
-        if ending is not None and ending.code != ExitCode.STOPPED:
+        context, settings, workers = self._context, self._context.settings, self._workers
+        ending = context.outcome.decided
+        if ending and not context.outcome.stopped:
             self._interrupt(0)
-        leaving = ending is not None
-        for worker in self._draining_workers():
-            if worker.stepped or worker in self.training:
+        leaving = ending
+        for worker in workers.draining():
+            if worker.stepped or worker in workers.training:
                 leaving = True
             else:
-                self._release(worker, Release(ExitCode.STOPPED))  # It holds nothing to save.
+                self._release(worker, m.Release(ExitCode.STOPPED))  # It holds nothing to save.
         if not leaving:
-            context.cancel("shutdown")
+            self._shutdown.cancel()
             self._stop_save.cancel()
-        elif context.due("shutdown", settings.shutdown_timeout_s):
-            for worker in self.training:
-                if not worker.dismissed and (ending is not None or worker.node.drain_signal):
+        elif self._shutdown.waited(settings.shutdown_timeout_s):
+            for worker in workers.training:
+                if not worker.dismissed and (ending or worker.node.drain_signal):
                     context.dismiss(worker, None, 0)
-        elif not context.ending_is_bad:
-            self._stop_save.advance(self.training, self.parked)
-        if self._interrupted:
-            self._await_survivors(ending)
-        if self._intact and self.generation is not None:
-            admit = self._newcomers and (
-                not self.starting or context.due("admit", settings.last_call_s)
-            )
-            if leaving or admit or self.wants_break:
-                self.generation.boundary.want("park")
-            self.generation.advance()
-        if ending is None:  # Nothing is killed inside its grace time.
-            self._hangs.check(
+        elif not context.outcome.failed:
+            self._stop_save.advance(workers.training, workers.quiesced)
+        match self._phase:
+            case Interrupted() as phase:
+                self._await_survivors(phase)
+            case Training() as phase:
+                if leaving or self._should_grow(phase):
+                    phase.generation.agreement.want("park")
+                phase.generation.advance()
+        if not ending:  # Nothing is killed inside its grace period.
+            self._parts.hangs.check(
                 context.membership.workers.values(),
                 settings.elastic_hang_timeout_s,
                 kill=True,
-                suspect=lambda worker: worker in self.training and not worker.node.drain_signal,
+                suspect=lambda worker: worker in workers.training and not worker.node.drain_signal,
             )
 
-    def _await_survivors(self, ending: JobResult | None) -> None:
-        context = self._context
-        timeout_s = context.settings.regroup_timeout_s
-        if ending is not None and ending.code != ExitCode.STOPPED:
-            timeout_s = min(timeout_s, context.settings.failure_grace_s)
-        if not self.own_group and not context.due("regroup", timeout_s):
+    def _should_grow(self, phase: Training) -> bool:
+        if self._own_group and self._parts.placement.promotable():
+            return True
+        last_call_s = self._context.settings.last_call_s
+        return bool(phase.newcomers) and (
+            not self._workers.starting or phase.admit.waited(last_call_s)
+        )
+
+    def _await_survivors(self, phase: Interrupted) -> None:
+        context, workers = self._context, self._workers
+        if self._own_group:  # Nothing can free a worker from a collective of such a group.
+            for worker in workers.training:
+                if not worker.dismissed:
+                    context.dismiss(worker, None, 0)
             return
-        # While the late ones hold the only state, they are left to the hang watch.
-        whole = any(parked.stamp for parked in self.parked.values())
-        for worker in self.training:
-            if self.own_group and not worker.dismissed:  # Nothing frees it from a collective.
-                context.dismiss(worker, None, 0)
-            elif whole or (ending is not None and ending.code != ExitCode.STOPPED):
-                self._kill(worker, f"it did not come back to regroup within {timeout_s:g} s")
+        giving_up = context.outcome.decided and not context.outcome.stopped
+        timeout_s = context.settings.regroup_timeout_s
+        if giving_up:
+            timeout_s = min(timeout_s, context.settings.failure_grace_s)
+        # While the late workers hold the only state, they are left to the hang detector.
+        if phase.come_back.waited(timeout_s) and (
+            giving_up or any(quiesced.stamp for quiesced in workers.quiesced.values())
+        ):
+            for worker in workers.training:
+                workers.kill(worker, f"it did not come back to regroup within {timeout_s:g} s")
 
-    def _watch_starters(self) -> None:
-        context, settings = self._context, self._context.settings
-        limit_s = max(settings.join_timeout_s, settings.elastic_hang_timeout_s)
-        for worker in self.starting:
-            if not context.reached("start", worker.spawned_at + limit_s):
-                break
-            self._kill(worker, f"it did not reach its @elastic function within {limit_s:g} s")
-        limit_s = settings.regroup_timeout_s
-        for worker in self._returning:
-            if not context.reached("return", worker.spawned_at + limit_s):
-                break
-            self._kill(worker, f"it did not come back to regroup within {limit_s:g} s")
+    def _kill_slow_stagers(self) -> None:
+        """The hang detector sees only to workers that train."""
+        snapshots, limit_s = self._parts.snapshots, self._context.settings.elastic_hang_timeout_s
+        if self._workers.training or self._parts.writer.writes or not snapshots.staging:
+            self._staging.cancel()
+        elif self._staging.waited(limit_s):
+            for worker in [w for snapshot in snapshots.staging.values() for w in snapshot.awaited]:
+                self._workers.kill(worker, f"it did not copy its state within {limit_s:g} s")
 
-    def _watch_captures(self) -> None:
-        """The hang watch sees only to workers that train."""
-        context, saves = self._context, self._saves
-        limit_s = context.settings.elastic_hang_timeout_s
-        if self.training or saves.writing or not saves.capturing:
-            context.cancel("capture")
-        elif context.due("capture", limit_s):
-            for worker in [worker for save in saves.capturing.values() for worker in save.awaited]:
-                self._kill(worker, f"it did not copy its state within {limit_s:g} s")
-
-    def _kill(self, worker: Worker, reason: str) -> None:
-        if worker.hang is None and not worker.dismissed:
-            worker.hang = reason
-            self._context.send(worker.node, DumpStack(worker.id, kill=True))
-
-    def _draining_workers(self) -> list[Worker]:
-        nodes = self._context.membership.draining.values()
-        return [w for node in nodes for w in node.workers.values() if not w.dismissed]
-
-    def _see_off_draining_nodes(self) -> bool:
+    def _release_draining_workers(self) -> bool:
         """Returns whether the others can regroup."""
-        context, workers = self._context, self._draining_workers()
-        if workers and not self._save_on_exit.secure(durable=True):
+        context, draining = self._context, self._workers.draining()
+        if draining and not self._save_on_exit.save(durable=True):
             return False
-        for worker in workers:
-            self._release(worker, Release(ExitCode.STOPPED))
-        # A handover would break a new group in mid-step, so that is left to the successor.
+        for worker in draining:
+            self._release(worker, m.Release(ExitCode.STOPPED))
+        # If the coordinator's own node drains, its handover would break a new group in mid-step.
+        # So forming that group is left to the successor.
         hands_over = context.own_node in context.membership.draining
-        return not hands_over or context.due("handover", HANDOVER_PATIENCE_S)
+        return not hands_over or self._handover.waited(HANDOVER_PATIENCE_S)
 
     def _regroup(self) -> None:
-        context, saves = self._context, self._saves
-        if self.starting and (self.generation is None or len(self.parked) < context.min_workers):
+        context, parts, quiesced = self._context, self._parts, self._workers.quiesced
+        rebuild = self._own_group and self._generation is not None
+        if not self._has_enough_workers() or not self._has_saved(rebuild=rebuild):
             return
-        if saves.capturing:
-            return
-        if len(self.parked) < context.min_workers:
-            if len(context.membership.workers) == len(self.parked):  # None is still on its way out.
-                self.short = True
-                self._save_on_exit.secure(durable=True)
-            return
-        if saves.owed and not saves.writing:  # It is written while training goes on.
-            saves.owed = False
-            if not self._save_on_exit.secure(durable=True) and saves.capturing:
-                return
-        rebuild = self.own_group and self.generation is not None
-        divided = any(parked.divided for parked in self.parked.values())
-        if (rebuild or divided) and not self._save_on_exit.secure(durable=False):
-            return
-        ranked = assign_ranks(list(self.parked))
-        checkpoint = saves.catalog.latest(nonfinite=context.settings.resume_nonfinite)
-        choice = restore_sources.choose(
+        catalog, ranked = parts.checkpoints.catalog, assign_ranks(list(quiesced))
+        decision = restore_sources.choose(
             ranked,
-            self.parked,
-            saves.snapshot,
-            checkpoint,
-            may_start_over=not saves.catalog.had_any,
+            quiesced,
+            parts.snapshots.latest,
+            parts.checkpoints.resumable(),
+            may_start_over=not catalog.had_any,
             nonfinite=context.settings.resume_nonfinite,
         )
-        if saves.writing and (choice is None or choice.step < max(s.step for s in saves.writing)):
+        if any(decision is None or decision.step < version.step for version in parts.writer.writes):
             return  # A newer state is on its way to storage.
         if self._unexplained > UNEXPLAINED_BREAKS:
-            errors = [parked.error for parked in self.parked.values() if parked.error]
-            error = errors[0] if errors else ExceptionInfo("no error was reported")
+            errors = (each.error for each in quiesced.values() if each.error)
+            error = next(errors, ExceptionInfo("no error was reported"))
             reason = f"the workers cannot keep a process group together: {error.summary}"
-            context.end(JobResult(ExitCode.FAILED, reason, ExitStatus(1, error=error)))
-        elif choice is None and saves.catalog.had_any:
-            context.end(JobResult(ExitCode.FAILED, saves.catalog.refusal()))
-        elif choice is None or rebuild:
-            self.needs_restart = True
+            context.outcome.decide(JobResult(ExitCode.FAILED, reason, ExitStatus(1, error=error)))
+        elif decision is None and catalog.had_any:
+            context.outcome.fail(catalog.refusal())
+        elif decision is None or rebuild:
+            self._phase = Restarting(context.deadline())
         else:
-            self._form(ranked, choice)
-            self._steer()
+            self._begin_generation(ranked, decision)
+            self._watch_training()
 
-    def _form(self, ranked: list[Worker], choice: restore_sources.RestoreDecision) -> None:
-        context, before = self._context, self.generation
-        if before is not None or not all(p.cause == "start" for p in self.parked.values()):
+    def _has_enough_workers(self) -> bool:
+        """The first generation waits for all who are starting; later ones only for the minimum."""
+        context, workers = self._context, self._workers
+        short = len(workers.quiesced) < context.min_workers
+        if self._parts.snapshots.staging or (workers.starting and (short or not self._generation)):
+            return False
+        if short and len(context.membership.workers) == len(workers.quiesced):  # None is exiting.
+            self._phase = Regrouping(below_minimum=True)
+            self._save_on_exit.save(durable=True)
+        return not short
+
+    def _has_saved(self, *, rebuild: bool) -> bool:
+        """Starts the saves that must come before a new generation. Returns whether it may form."""
+        snapshots = self._parts.snapshots
+        if snapshots.checkpoint_owed and not self._parts.writer.writes:
+            snapshots.checkpoint_owed = False
+            # Only the copy into memory is waited for. It is written while training goes on.
+            if not self._save_on_exit.save(durable=True) and snapshots.staging:
+                return False
+        # New processes, and workers that each hold only a part, get the state through a snapshot.
+        divided = any(quiesced.divided for quiesced in self._workers.quiesced.values())
+        return not (rebuild or divided) or self._save_on_exit.save(durable=False)
+
+    def _begin_generation(
+        self, ranked: list[Worker], decision: restore_sources.RestoreDecision
+    ) -> None:
+        context, before, quiesced = self._context, self._generation, self._workers.quiesced
+        if before is not None or not all(each.cause == "start" for each in quiesced.values()):
             context.generation += 1  # The first group of a launch has that launch's number.
-        if record := self._curve.flush():
-            context.log(record)
+        self._flush_curve()
         self._curve.begin(len(ranked))
-        # No snapshot has the PerRank fields of the ranks as they are after a resize.
-        renew = any(p.private and p.ranks != len(ranked) for p in self.parked.values())
-        now = Generation(context, self._saves, ranked, choice, snapshot_first=renew)
-        self.generation = now
-        if before is None or before.members != ranked or now.origin != "peers":
-            size = len(ranked), len(now.nodes)
+        # After a resize, no snapshot has the PerRank fields as the new ranks hold them.
+        renew = any(each.private and each.ranks != len(ranked) for each in quiesced.values())
+        self._generation = new = Generation(self._parts, ranked, decision, snapshot_first=renew)
+        if before is None or before.members != ranked or new.origin != "peers":
+            size = len(ranked), len(new.nodes)
             resized = before is not None and len(before.members) != len(ranked)
-            context.log(GroupFormed(context.generation, *size, choice.step, now.origin, resized))
-        self.training, self.step = dict.fromkeys(ranked), choice.step
-        self.parked.clear()
-        self._intact, self._interrupted, self._cause_known = True, False, False
-        self._newcomers = 0
+            context.log(
+                records.GroupFormed(context.generation, *size, decision.step, new.origin, resized)
+            )
+        self._phase = Training(new, context.deadline())
+        self._workers.training, self._step = dict.fromkeys(ranked), decision.step
+        quiesced.clear()
+        self._cause_known = False
         self._unexplained += 1
         self._save_on_exit.begin()
         self._stop_save.cancel()
-        self._hangs.restart()
-        context.cancel("regroup", "admit", "shutdown")
+        self._shutdown.cancel()
+        self._parts.hangs.reset()
 
-    def _wind_down(self, ending: JobResult) -> None:
-        context, saves = self._context, self._saves
-        if not self._save_on_exit.secure(durable=True):
+    def _restart(self, phase: Restarting) -> Next:
+        context, parts, workers = self._context, self._parts, self._workers
+        # A peer can notice a failure before the failed worker has exited. A restart at that
+        # moment would make that exit look planned, and its cause would never be reported.
+        unknown = workers.raising() or (workers.training and not self._cause_known)
+        if unknown and not phase.culprit.waited(CULPRIT_PATIENCE_S):
+            return Next.CONTINUE
+        if result := parts.failures.on_group_restart(self._failed_at):
+            context.outcome.decide(result)
+            return Next.CONTINUE
+        parts.progress.recovering |= self._failed_at is not None
+        for worker in context.membership.workers.values():
+            parts.snapshots.on_departure(worker)
+            if not worker.dismissed:
+                context.dismiss(worker, None, 0)
+        return Next.AWAIT_EXITS
+
+    def _finish(self) -> None:
+        """All have returned. The job has finished once that state is saved, with none lost."""
+        outcome, workers = self._context.outcome, self._workers
+        if not self._save_on_exit.save(durable=True) or workers.raising():
+            return
+        step = max((each.stamp.step for each in workers.quiesced.values() if each.stamp), default=0)
+        outcome.correct(JobResult(ExitCode.FINISHED, f"finished at step {step}"))
+        assert outcome.result is not None
+        self._wind_down(outcome.result)
+
+    def _wind_down(self, result: JobResult) -> None:
+        context, workers = self._context, self._workers
+        if not self._save_on_exit.save(durable=True):
             return
         grace_s = context.settings.failure_grace_s
-        if ending.join_timeout and self.starting and not context.due("farewell", grace_s):
+        if result.join_timeout and workers.starting and not self._join_timeout.waited(grace_s):
             return  # So that @elastic can raise it.
-        if record := self._curve.flush():
-            context.log(record)
-        if ending.code in (ExitCode.FINISHED, ExitCode.STOPPED) and self._save_on_exit.unsaved:
-            reason = f"{ending.reason}, but its last checkpoint failed: {saves.problem}"
-            context.end(JobResult(ExitCode.FAILED, reason))
-        elif ending.code == ExitCode.FINISHED:
+        self._flush_curve()
+        if not context.outcome.failed and self._save_on_exit.unsaved:
+            problem = self._parts.checkpoints.last_problem
+            context.outcome.fail(f"{result.reason}, but its last checkpoint failed: {problem}")
+        elif result.code == ExitCode.FINISHED:
             context.actions.append(MarkFinished())
         # Even after a failed save, a script gets the chance to store its result by itself.
-        release = Release(ending.code, ending.reason if ending.join_timeout else None)
-        for worker in self._leavers():
+        release = m.Release(result.code, result.reason if result.join_timeout else None)
+        for worker in workers.raising():
             worker.dismissed = True
-        for worker in [*self.starting, *self.parked]:
+        for worker in [*workers.starting, *workers.quiesced]:
             self._release(worker, release)
-        self.released = True
+        self._phase = Released()
 
-    def _leavers(self) -> list[Worker]:
-        """Those that an exception is carrying out. Each is judged once it has exited."""
-        return [
-            w for w in self._context.membership.workers.values() if w.left_with and not w.dismissed
-        ]
-
-    def _release(self, worker: Worker, release: Release) -> None:
+    def _release(self, worker: Worker, release: m.Release) -> None:
         context, settings = self._context, self._context.settings
-        parked = self.parked.get(worker)
-        self.lose(worker)
-        if parked is None:
+        quiesced = self._workers.quiesced.get(worker)
+        self.on_worker_lost(worker)
+        if quiesced is None:
             context.dismiss(worker, "SIGTERM", settings.failure_grace_s)
             return
         context.tell(worker, release)
         if release.code == ExitCode.STOPPED:
             context.dismiss(worker, None, settings.shutdown_timeout_s)
-        elif release.code != ExitCode.FINISHED or parked.cause != "returned":
+        elif release.code != ExitCode.FINISHED or quiesced.cause != "returned":
             context.dismiss(worker, None, settings.failure_grace_s)
+
+    # For the event log.
+
+    def _flush_curve(self) -> None:
+        if record := self._curve.flush():
+            self._context.log(record)
+
+    @property
+    def step(self) -> int | None:
+        return self._step
+
+    @property
+    def counts_steps(self) -> bool:
+        return True
+
+    @property
+    def members(self) -> Collection[Worker]:
+        return self._generation.members if self._generation else ()
+
+    def stragglers(self) -> dict[int, float]:
+        return self._generation.stragglers.named() if self._generation else {}
+
+    def activity(self, *, in_rendezvous: bool) -> records.Activity:
+        parts, training, ending = self._parts, self._workers.training, self._context.outcome.decided
+        if self._below_minimum:
+            return "waiting_for_nodes"
+        self._has_trained |= self._stepping
+        if self._failed_at is not None and not self._stepping:
+            return "recovery"
+        if not training and (parts.snapshots.staging or parts.writer.writes):
+            return "checkpoint"
+        if self._has_trained and (training or not ending):
+            return "training"
+        if parts.progress.recovering:
+            return "recovery"
+        return "shutdown" if ending else "startup"
+
+    def waiting_for(self, activity: records.Activity) -> str:
+        workers, running = self._workers, self._context.membership.workers
+        if activity == "waiting_for_nodes":
+            return f"nodes: {self._parts.placement.shortfall()}"
+        if activity == "training":
+            return ""
+        if workers.starting:
+            return f"{name_ranks(worker.rank for worker in workers.starting)} to start"
+        if workers.training:
+            what = "come back and regroup" if workers.quiesced else "make a first step"
+            return f"{name_ranks(worker.rank for worker in workers.training)} to {what}"
+        what = "exit" if self._context.outcome.decided else "start"
+        return f"{count(len(running), 'worker')} to {what}" if running else ""

@@ -1,59 +1,55 @@
-"""One membership of an elastic job, from its forming to its first break."""
+"""A generation: one membership of an elastic job, with its ranks and its process group."""
 
 from collections import Counter
 
-from outlast.core.checkpointing.restore_sources import RestoreDecision
-from outlast.core.checkpointing.snapshots import Saves
-from outlast.core.context import Context
+from outlast.core.components import Components
 from outlast.core.failures.stragglers import StragglerDetector
 from outlast.core.membership.nodes import Worker
 from outlast.core.membership.store import RendezvousStore
+from outlast.core.snapshots.restore_sources import RestoreDecision
 from outlast.core.supervision.step_agreement import StepAgreement
-from outlast.protocol.messages import FromMemory, FromPeers, InitGroup, RestoreSource
+from outlast.protocol.messages import FromMemory, FromPeers, InitGroup, RestoreSource, StoreCall
 from outlast.protocol.records import Origin
-
-SNAPSHOT_SHARE = 0.01  # Of training time, unless --snapshot-every says otherwise.
-SNAPSHOT_MIN_INTERVAL_S = 2.0
 
 
 class Generation:
     def __init__(
         self,
-        context: Context,
-        saves: Saves,
+        parts: Components,
         ranked: list[Worker],
-        choice: RestoreDecision,
+        decision: RestoreDecision,
         *,
         snapshot_first: bool,
-    ):
-        self._context = context
-        self._saves = saves
+    ) -> None:
+        """Tells the workers to make the process group, and where to get the state."""
+        self._context = context = parts.context
+        self._schedule = parts.schedule
         self.members = ranked
         self.nodes = list(dict.fromkeys(worker.node for worker in ranked))
-        self.origin = _origin(choice.source)
-        self.unstepped = set(ranked)
-        self.store = RendezvousStore()
-        self.boundary = StepAgreement(context, ranked)
+        self.origin = _origin(decision.source)
+        self.before_first_step = set(ranked)
+        self._store = RendezvousStore()
+        self.agreement = StepAgreement(context, ranked)
         self.stragglers = StragglerDetector(context)
-        saves.begin(ranked)
+        parts.snapshots.begin(ranked)
         settings = context.settings
         can_grow = (
             len(self.nodes) < settings.max_nodes
             if settings.max_workers is None
             else len(ranked) < settings.max_workers
         )
-        context.announce_generation(self.nodes)
+        parts.failover.announce_generation(self.nodes)
         node_ranks = {node: number for number, node in enumerate(self.nodes)}
         local_sizes = Counter(worker.node for worker in ranked)
         for rank, worker in enumerate(ranked):
             worker.rank = rank
-            form = InitGroup(
+            command = InitGroup(
                 context.term,
                 context.generation,
                 rank,
                 len(ranked),
-                choice.source,
-                choice.step,
+                decision.source,
+                decision.step,
                 context.run_id,
                 settings.checkpoint_every.steps,
                 settings.snapshot_every.steps if settings.snapshot_every else None,
@@ -63,32 +59,19 @@ class Generation:
                 nodes=len(self.nodes),
                 local_size=local_sizes[worker.node],
             )
-            context.tell(worker, form)
+            context.tell(worker, command)
+
+    def on_store_call(self, worker: Worker, call: StoreCall) -> None:
+        workers = self._context.membership.workers
+        for caller, reply in self._store.handle(worker.id, call):
+            if caller in workers:
+                self._context.tell(workers[caller], reply)
 
     def advance(self) -> None:
-        """Starts the saves that go by the clock. Workers start those that go by steps."""
-        context, saves = self._context, self._saves
         self.stragglers.advance(self.members)
-        if saves.wanted is not None:
-            self.boundary.want(saves.wanted)
-            saves.wanted = None
-        idle = not saves.capturing and not self.unstepped
-        every_s = context.settings.checkpoint_every.seconds
-        if every_s and context.due("checkpoint", every_s) and idle and not saves.writing:
-            context.cancel("checkpoint", "snapshot")
-            context.due("checkpoint", every_s)
-            self.boundary.want("checkpoint")
-        every_s = self._snapshot_interval_s()
-        if every_s and idle and context.due("snapshot", every_s) and not saves.writing:
-            context.cancel("snapshot")
-            self.boundary.want("snapshot")
-        self.boundary.advance()
-
-    def _snapshot_interval_s(self) -> float | None:
-        cadence, last = self._context.settings.snapshot_every, self._saves.snapshot
-        if cadence is not None:
-            return cadence.seconds
-        return max(last.cost_s / SNAPSHOT_SHARE if last else 0, SNAPSHOT_MIN_INTERVAL_S)
+        for purpose in self._schedule.take_due(stepping=not self.before_first_step):
+            self.agreement.want(purpose)
+        self.agreement.advance()
 
 
 def _origin(source: RestoreSource) -> Origin:

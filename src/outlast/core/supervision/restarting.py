@@ -1,13 +1,23 @@
-"""Workers that start together and end together: a plain script's, and any outside ``@elastic``."""
+"""Supervises as torchrun does: the workers start together, and if one fails, all are restarted.
 
-from outlast.core.context import Context, JobResult
-from outlast.core.failures.handler import FailureHandler
-from outlast.core.failures.hangs import HangDetector
+It serves plain scripts, scripts that report, and any script outside its ``@elastic`` function.
+"""
+
+from collections.abc import Collection
+
+from outlast.core.clock import Deadline
+from outlast.core.components import Components
+from outlast.core.context import Context
+from outlast.core.failures.evidence import Evidence
+from outlast.core.failures.root_cause import count, name_ranks
 from outlast.core.membership.nodes import Node, Worker
-from outlast.core.membership.placement import Placement
+from outlast.core.outcome import JobResult
+from outlast.core.snapshots import restore_sources
 from outlast.core.supervision.report_barrier import ReportBarrier
-from outlast.protocol.messages import Drain
-from outlast.protocol.records import Waiting, WorkerFailed
+from outlast.core.supervision.supervisor import Next, Supervisor
+from outlast.core.telemetry import elastic_flags
+from outlast.protocol import messages as m
+from outlast.protocol.records import Activity, Waiting, WorkerFailed
 from outlast.protocol.values import ExceptionInfo, ExitCode, Failure
 
 CULPRIT_PATIENCE_S = 20.0
@@ -18,130 +28,276 @@ _UNWATCHED = (
 )
 
 
-class Gang:
-    def __init__(
-        self,
-        context: Context,
-        placement: Placement,
-        failures: FailureHandler,
-        hangs: HangDetector,
-        reports: ReportBarrier,
-    ) -> None:
-        self._context = context
-        self._placement = placement
-        self._failures = failures
-        self._hangs = hangs
+class _Launch:
+    """One set of workers, from their start until the last has exited."""
+
+    def __init__(self, context: Context) -> None:
+        self.members = list(context.membership.workers.values())  # In rank order.
+        self.trains = False  # They have got as far as training.
+        self.takes_snapshots = False
+        self.restore_from: m.FromMemory | None = None
+        self.newcomers = Deadline(context.clock)
+        self.culprit = Deadline(context.clock)
+        self.uploads = Deadline(context.clock)
+        self.join_timeout = Deadline(context.clock)
+        self.first_activity = Deadline(context.clock)
+
+
+class RestartingSupervisor(Supervisor):
+    def __init__(self, parts: Components, reports: ReportBarrier) -> None:
+        self._parts = parts
+        self._context = parts.context
         self._reports = reports
-        self._watched = False  # An earlier launch has used torch.distributed.
+        self._launch = _Launch(parts.context)
+        self._was_distributed = False  # An earlier launch has used torch.distributed.
+        self.evidence = Evidence()
 
     def begin(self) -> None:
-        self._watched |= self._hangs.distributed
-        self._hangs.distributed = False
-        self._hangs.restart()
+        """The workers of a launch have been started."""
+        hangs = self._parts.hangs
+        self._was_distributed |= hangs.distributed
+        hangs.distributed = False
+        hangs.reset()
         self._reports.begin()
-        self._failures.done.clear()
-        self._context.cancel("last call", "resize", "verdict", "farewell", "uploads", "unwatched")
+        self._launch = _Launch(self._context)
+        self.evidence = Evidence()
+
+    def end(self) -> None:
+        """Every worker is gone, so all the evidence is in. Decides on a restart, if one failed."""
+        self._reports.clear()
+        evidence, self.evidence = self.evidence, Evidence()
+        if not evidence:
+            return
+        if result := self._parts.failures.on_launch_failed(evidence):
+            self._context.outcome.decide(result)
+        elif not self._context.outcome.decided:
+            self._parts.progress.recovering = True
+
+    def hand_over(self) -> list[tuple[Worker, Failure]]:
+        """The elastic supervisor takes over. Returns the workers that failed before it could."""
+        evidence, self.evidence = self.evidence, Evidence()
+        self._launch = _Launch(self._context)
+        return evidence.in_order()
+
+    def on_coordinator_lost(self) -> None:
+        self.evidence.lost_node = "the coordinator was lost, and its workers were ended"
+
+    @property
+    def uses_tcp_store(self) -> bool:
+        return bool(self._context.membership.workers)
+
+    @property
+    def can_refuse_nodes(self) -> bool:
+        return False
+
+    def adopt(self, node: Node) -> None:
+        for worker in node.workers.values():  # They cannot join workers that started without them.
+            self._context.dismiss(worker, None, 0)
+
+    def on_message(self, worker: Worker, message: m.WorkerMessage) -> None:
+        if isinstance(message, m.RequestRestore):
+            self._answer_restore(worker)
+        elastic_flags.on_message(self._context, worker, message)
+        self._reports.on_message(worker, message)
+
+    def _answer_restore(self, worker: Worker) -> None:
+        """The first request decides for the whole launch, so that all ranks take one state."""
+        context, launch, snapshots = self._context, self._launch, self._parts.snapshots
+        if not launch.takes_snapshots:
+            launch.takes_snapshots = True
+            launch.restore_from = restore_sources.choose_for_restart(
+                launch.members,
+                snapshots.latest,
+                self._parts.checkpoints.resumable(),
+                nonfinite=context.settings.resume_nonfinite,
+            )
+            if len(launch.members) == len(context.membership.workers):
+                snapshots.begin(launch.members)
+        place = context.term, context.generation, worker.rank, len(launch.members)
+        context.tell(worker, m.Restore(*place, launch.restore_from))
+
+    def on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
+        # An upload, or a thread that is no daemon, can keep the worker from ever exiting.
+        settings = self._context.settings
+        grace_s = settings.failure_grace_s if self._reports.active else settings.hang_timeout_s
+        if grace_s:
+            self._context.send(worker.node, m.StopWorker(worker.id, None, grace_s))
 
     def on_exit(self, worker: Worker, failure: Failure) -> None:
-        context, death = self._context, failure.death
-        self._reports.on_exit(worker, clean=death.clean)
-        if death.clean:
+        context, status = self._context, failure.death
+        self._reports.on_exit(worker, clean=status.clean)
+        self._parts.snapshots.on_departure(worker)
+        if status.clean:
             if not worker.dismissed:
-                self._failures.done.append((worker, failure))
-        elif not worker.dismissed or self._failures.pending:
-            self._failures.add(worker, failure)
-        elif context.ending_is(ExitCode.FINISHED) and worker.stepped and worker.node.drain_signal:
+                self.evidence.clean_exits.append((worker, failure))
+            plain = not (context.script.declares_elastic or context.script.reports)
+            if plain and not context.membership.workers:
+                elastic_flags.on_plain_end(context)
+        elif not worker.dismissed or self.evidence.failures:
+            self.evidence.add(worker, failure, context.now)
+        elif context.outcome.finished and worker.stepped and worker.node.drain_signal:
             reason = f"training is saved, but a stop cut short what rank {worker.rank} did after it"
-            context.ending = JobResult(ExitCode.STOPPED, reason)
-        elif death.error is not None and _is_crash(death.error):
+            context.outcome.correct(JobResult(ExitCode.STOPPED, reason))
+        elif status.error is not None and _is_crash(status.error):
             context.log(WorkerFailed(failure, [], "it was being stopped, and may not have saved"))
 
-    def on_drain(self, node: Node, drain: Drain) -> bool:
-        """Returns whether all workers are being ended."""
+    def on_node_lost(self, node: Node, reason: str) -> None:
+        if node.drain_signal is None and not self._context.outcome.finished:
+            self.evidence.lost_node = f"{node.host} at {node.address} was lost: {reason}"
+
+    def on_worker_lost(self, worker: Worker) -> None:
+        self._reports.on_exit(worker, clean=False)
+        self._parts.snapshots.on_departure(worker)
+
+    def on_drain(self, node: Node, drain: m.Drain) -> Next:
         context, settings = self._context, self._context.settings
-        if context.ending_is(ExitCode.FINISHED):
-            # What follows an @elastic function is often the last save, and handles no signal.
+        if context.outcome.finished:
+            # The code after an @elastic function often exports the model, and has no signal
+            # handler. So it gets the whole grace period, and no signal.
             for worker in (context.membership if drain.whole_job else node).workers.values():
                 worker.node.drain_signal = drain.signal
                 context.dismiss(worker, None, settings.shutdown_timeout_s)
-            return False
-        if not node.workers and context.ending is None:
-            return False
+            return Next.CONTINUE
+        if not node.workers and not context.outcome.decided:
+            return Next.CONTINUE
         signal = settings.stop_signal or drain.signal
-        if not self._reports.active or self._failures.open:
-            return self._end_all(signal, settings.shutdown_timeout_s)
-        self._reports.wind_up(signal, f"for up to {settings.shutdown_timeout_s:g} s")
-        return self._end_all(None, settings.shutdown_timeout_s)
+        if not self._reports.active or self.evidence:
+            return self._stop_all(signal, settings.shutdown_timeout_s)
+        self._reports.stop_at_checkpoint(signal, f"for up to {settings.shutdown_timeout_s:g} s")
+        return self._stop_all(None, settings.shutdown_timeout_s)
 
-    def advance(self) -> bool:
-        """Returns whether all workers have ended, or are being ended."""
-        context, settings = self._context, self._context.settings
-        workers, ending = context.membership.workers, context.ending
-        if (self._failures.open or context.ending_is_bad) and self._awaits_uploads():
-            return False
-        if self._failures.open:
-            # After @elastic a sibling may be exporting the result, and needs the dead one no more.
-            signal = None if context.ending_is(ExitCode.FINISHED) else "SIGTERM"
-            return not self._awaits_evidence() and self._end_all(signal, settings.failure_grace_s)
-        if not workers:
-            context.end(JobResult(ExitCode.FINISHED, "finished"))
-            return True
-        if ending is not None:
-            raising = ending.join_timeout and not context.due("farewell", settings.failure_grace_s)
-            over = ending.code in (ExitCode.FAILED, ExitCode.USAGE) and not raising
-            return over and self._end_all("SIGTERM", settings.failure_grace_s)
-        if self._reports.over:
-            return self._end_all(None, settings.shutdown_timeout_s)
-        if self._should_grow() and self._reports.active:
-            self._reports.wind_up(None, "to take in more nodes")
-        elif self._should_grow():
-            context.log(Waiting("restarting the workers to take in more nodes"))
-            return self._end_all(settings.stop_signal or "SIGTERM", settings.shutdown_timeout_s)
-        if self._hangs.distributed or self._watched:
+    def advance(self) -> Next:
+        context, settings, outcome = self._context, self._context.settings, self._context.outcome
+        if (self.evidence or outcome.failed) and self._awaits_uploads():
+            return Next.CONTINUE
+        if self.evidence:
+            if self._awaits_culprit():
+                return Next.CONTINUE
+            # After @elastic, a sibling may be exporting the result, for which it needs no peer.
+            return self._stop_all(None if outcome.finished else "SIGTERM", settings.failure_grace_s)
+        if not context.membership.workers:
+            outcome.decide(JobResult(ExitCode.FINISHED, "finished"))
+            return Next.AWAIT_EXITS
+        if outcome.result is not None:
+            # After a join timeout, the workers get the time to reach @elastic, which raises it.
+            grace_s = settings.failure_grace_s
+            raising = outcome.result.join_timeout and not self._launch.join_timeout.waited(grace_s)
+            if outcome.failed and not raising:
+                return self._stop_all("SIGTERM", grace_s)
+            return Next.CONTINUE
+        if self._reports.last_report_made:
+            return self._stop_all(None, settings.shutdown_timeout_s)
+        if self._should_grow():
+            if not self._reports.active:
+                context.log(Waiting("restarting the workers to take in more nodes"))
+                signal = settings.stop_signal or "SIGTERM"
+                return self._stop_all(signal, settings.shutdown_timeout_s)
+            self._reports.stop_at_checkpoint(None, "to take in more nodes")
+        self._watch_for_hangs()
+        return Next.CONTINUE
+
+    def _watch_for_hangs(self) -> None:
+        context, settings, hangs = self._context, self._context.settings, self._parts.hangs
+        if hangs.distributed or self._was_distributed:
             timeout_s = settings.hang_timeout_s or settings.hang_report_s
-            if not self._hangs.distributed:  # The script is starting, which shows no progress.
+            if not hangs.distributed:  # The script is starting, which shows no progress.
                 timeout_s = max(timeout_s, settings.join_timeout_s)
-            self._hangs.check(workers.values(), timeout_s, kill=bool(settings.hang_timeout_s))
-        elif settings.hang_timeout_s and not self._failures.declared:
+            workers = context.membership.workers.values()
+            hangs.check(workers, timeout_s, kill=bool(settings.hang_timeout_s))
+        elif settings.hang_timeout_s and not context.script.declares_elastic:
             patience_s = max(settings.hang_timeout_s, _IMPORTS_S)
-            if context.due("unwatched", patience_s):
+            if self._launch.first_activity.waited(patience_s):
                 context.warn(_UNWATCHED)
-        return False
 
     def _awaits_uploads(self) -> bool:
         """Whatever failed, a checkpoint that the other ranks can still complete is worth having."""
         grace_s = self._context.settings.failure_grace_s
-        return self._reports.uploads.under_way and not self._context.due("uploads", grace_s)
+        return self._parts.uploads.under_way and not self._launch.uploads.waited(grace_s)
 
-    def _awaits_evidence(self) -> bool:
-        context, failures = self._context, self._failures
-        workers, grace_s = context.membership.workers, context.settings.failure_grace_s
-        if not workers or context.ending is not None:
+    def _awaits_culprit(self) -> bool:
+        """Whether stopping the remaining workers now could hide what really happened."""
+        context, hangs = self._context, self._parts.hangs
+        workers, grace_s = context.membership.workers.values(), context.settings.failure_grace_s
+        if not workers or context.outcome.decided:
             return False
-        if failures.declared and not (self._hangs.distributed or self._watched):
-            # If a sibling reaches @elastic, what failed can be replaced alone after all.
-            return not context.due("verdict", grace_s)
-        suspects = [worker for worker in workers.values() if worker.left_with is None]
-        if not failures.lacks_culprit(workers.values()) or not suspects:
+        if context.script.declares_elastic and not (hangs.distributed or self._was_distributed):
+            # If a sibling reaches @elastic, the failed worker can be replaced alone after all.
+            return not self._launch.culprit.waited(grace_s)
+        suspects = [worker for worker in workers if worker.error is None]
+        if not self.evidence.shows_only_victims(workers) or not suspects:
             return False
-        # The culprit may be in a `finally` block. Ending it now would hide its exception.
-        if context.due("verdict", min(grace_s, CULPRIT_PATIENCE_S)):
-            self._hangs.kill_among(suspects, "its peers lost it, or timed out waiting for it")
+        # A rank that raises closes its connections in a `finally` block, and prints its exception
+        # only after that. Its peers can fail and exit first. If it were stopped now, the
+        # exception would be lost, and one of its victims would get the blame.
+        if self._launch.culprit.waited(min(grace_s, CULPRIT_PATIENCE_S)):
+            hangs.kill_among(suspects, "its peers lost it, or timed out waiting for it")
         return True
 
     def _should_grow(self) -> bool:
         context, settings = self._context, self._context.settings
-        if self._failures.declared or self._failures.done:
+        if context.script.declares_elastic or self.evidence.clean_exits:
             return False
-        newcomers = len(self._placement.promotable())
+        newcomers = len(self._parts.placement.promotable())
         full = len(context.membership.active) + newcomers >= settings.max_nodes
-        return newcomers > 0 and (full or context.due("resize", settings.last_call_s))
+        return newcomers > 0 and (full or self._launch.newcomers.waited(settings.last_call_s))
 
-    def _end_all(self, signal: str | None, grace_s: float) -> bool:
+    def _stop_all(self, signal: str | None, grace_s: float) -> Next:
         for worker in self._context.membership.workers.values():
             if not worker.dismissed:
                 self._context.dismiss(worker, signal, grace_s)
-        return True
+        return Next.AWAIT_EXITS
+
+    # For the event log.
+
+    @property
+    def step(self) -> int | None:
+        return self._reports.step
+
+    @property
+    def counts_steps(self) -> bool:
+        return self._context.script.reports
+
+    @property
+    def members(self) -> Collection[Worker]:
+        return self._launch.members
+
+    def activity(self, *, in_rendezvous: bool) -> Activity:
+        context, parts, launch = self._context, self._parts, self._launch
+        workers, script = context.membership.workers, context.script
+        launch.trains &= bool(workers)
+        if in_rendezvous and parts.rendezvous.below_minimum:
+            return "waiting_for_nodes"
+        if in_rendezvous and context.generation < 0 and not parts.progress.recovering:
+            return "waiting_for_nodes" if context.settings.max_nodes > 1 else "startup"
+        if self.evidence:
+            return "recovery"
+        if script.reports:
+            launch.trains = bool(workers) and self._reports.stepped
+        elif workers and not (script.declares_elastic or script.is_elastic):
+            sends_heartbeats = next(iter(workers.values())).node.join.probed
+            launch.trains |= not sends_heartbeats or parts.progress.has_heard_from(len(workers))
+        if launch.trains:
+            return "training"
+        if parts.committing:
+            return "checkpoint"
+        if context.outcome.decided:
+            return "shutdown"
+        return "recovery" if parts.progress.recovering else "startup"
+
+    def waiting_for(self, activity: Activity) -> str:
+        context, parts = self._context, self._parts
+        if activity == "waiting_for_nodes":
+            short = parts.rendezvous.below_minimum
+            return f"nodes: {parts.placement.shortfall()}" if short else "the last call for nodes"
+        if activity == "training":
+            late = self._reports.late_ranks()
+            return f"{name_ranks(late)} to report" if late else ""
+        if workers := context.membership.workers:
+            leaving = context.outcome.decided or self.evidence
+            what = "exit" if leaving else "report" if self._reports.active else "start"
+            return f"{count(len(workers), 'worker')} to {what}"
+        pending = parts.checkpoints.catalog.pending
+        return count(len(pending), "validation") if pending and context.outcome.decided else ""
 
 
 def _is_crash(error: ExceptionInfo) -> bool:

@@ -1,8 +1,9 @@
-"""Agrees with all ranks on a step at which to save or to park.
+"""Agrees with all ranks on a step at which to save or to quiesce.
 
-Each worker's control thread reports its step and holds the next boundary. The decision is the
-greatest step plus one, which no rank can have passed. Training waits only if a rank reaches its
-boundary within that round trip.
+The ranks are at different steps, and keep moving while the coordinator asks. So each worker's
+control thread answers ``ProposeStep`` with its step, and holds back the next commit until
+``DecideStep`` comes. The decision is the greatest step plus one, which no rank can have passed.
+Training waits only if a rank reaches its next commit within that round trip.
 """
 
 from collections.abc import Collection
@@ -24,21 +25,21 @@ class StepAgreement:
         self._proposal = 0
         self._unanswered: set[Worker] = set()
         self._furthest = 0
-        self.parking = False
-        context.cancel("proposal")
+        self.quiescing = False  # All ranks have been given a step at which to leave.
+        self._expiry = context.deadline()
 
     def want(self, purpose: Purpose) -> None:
-        if purpose not in self._wanted and not self.parking:
+        if purpose not in self._wanted and not self.quiescing:
             self._wanted.append(purpose)
 
-    def on_holding(self, worker: Worker, holding: StepHeld) -> None:
-        if holding.proposal != self._proposal or worker not in self._unanswered:
+    def on_held(self, worker: Worker, held: StepHeld) -> None:
+        if held.proposal != self._proposal or worker not in self._unanswered:
             return
         self._unanswered.remove(worker)
-        self._furthest = max(self._furthest, holding.step)
+        self._furthest = max(self._furthest, held.step)
         if not self._unanswered:
             self._decide(self._furthest + 1)
-            self.parking = "park" in self._wanted
+            self.quiescing = "park" in self._wanted
             self._wanted = []
 
     def advance(self) -> None:
@@ -50,11 +51,11 @@ class StepAgreement:
             self._unanswered = set(self._members)
             for worker in self._members:
                 context.tell(worker, ProposeStep(context.generation, self._proposal))
-        if context.due("proposal", EXPIRES_S):
+        if self._expiry.waited(EXPIRES_S):
             self._decide(None)
             self._unanswered.clear()
 
     def _decide(self, step: int | None) -> None:
-        self._context.cancel("proposal")
+        self._expiry.cancel()
         for worker in self._members:
             self._context.tell(worker, DecideStep(self._context.generation, step, self._wanted))

@@ -12,15 +12,14 @@ from outlast.protocol.values import Settings
 _DEFAULTS = Settings()
 
 
-def on_report(context: Context, worker: Worker, report: WorkerMessage) -> None:
-    match report:
+def on_message(context: Context, worker: Worker, message: WorkerMessage) -> None:
+    match message:
         case Registered():
             _warn_of_recovery_flags(context)
             if context.settings.checkpoint_every_given:
                 context.tell(worker, SaveEvery(context.settings.checkpoint_every))
-        case BarrierReached(step=None) if (
-            context.settings.checkpoint_every_given
-        ):  # A callback's have a step.
+        case BarrierReached(step=None) if context.settings.checkpoint_every_given:
+            # A callback's reports have a step, so this one is the script's own.
             context.warn("--checkpoint-every has no effect: this script saves by its own report()")
 
 

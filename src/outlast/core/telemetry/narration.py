@@ -2,6 +2,7 @@
 
 from outlast.core.failures import root_cause
 from outlast.protocol import records as r
+from outlast.protocol.entries import CatalogEntry
 
 _SOURCES = {
     "script": "the script's own start",
@@ -113,3 +114,13 @@ def size(size_bytes: float) -> str:
         if size_bytes >= 1024:
             size_bytes, unit = size_bytes / 1024, larger
     return f"{size_bytes:.{0 if unit == 'bytes' else 1}f} {unit}"
+
+
+def resume_hint(latest: CatalogEntry | None, reached_step: int) -> str:
+    """For the end of a run that has work left."""
+    lost = reached_step - (latest.step if latest else 0)
+    if lost <= 0 and latest is None:
+        return "There was nothing to save."
+    what = f"resumes from {latest.name}" if latest else "starts from the beginning"
+    loss = f", which loses {root_cause.count(lost, 'step')}" if lost > 0 else ""
+    return f"The same --run-dir {what}{loss}."

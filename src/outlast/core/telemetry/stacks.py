@@ -12,29 +12,30 @@ PATIENCE_S = 5.0
 class StackCollector:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._askers: list[str] = []
+        self._requests: list[str] = []
         self._awaited: set[Worker] = set()
         self._stacks: list[Stack] = []
+        self._deadline = context.deadline()
 
     def ask(self, request: str) -> None:
-        if not self._askers:
+        if not self._requests:
             self._awaited = set(self._context.membership.workers.values())
             for worker in self._awaited:
                 self._context.send(worker.node, DumpStack(worker.id, kill=False))
-        self._askers.append(request)
+        self._requests.append(request)
 
-    def on_inspected(self, worker: Worker, text: str) -> None:
+    def on_stack(self, worker: Worker, text: str) -> None:
         if worker in self._awaited:
             self._awaited.remove(worker)
             self._stacks.append(Stack(worker.rank, worker.node.host, text))
 
     def advance(self) -> None:
         context = self._context
-        if not self._askers or (self._awaited and not context.due("stacks", PATIENCE_S)):
+        if not self._requests or (self._awaited and not self._deadline.waited(PATIENCE_S)):
             return
-        context.cancel("stacks")
+        self._deadline.cancel()
         for worker in list(self._awaited):
-            self.on_inspected(worker, "(no stack: it has exited, or its node did not answer)")
+            self.on_stack(worker, "(no stack: it has exited, or its node did not answer)")
         stacks, self._stacks = sorted(self._stacks, key=lambda stack: stack.rank), []
-        context.actions += [Reply(request, stacks) for request in self._askers]
-        self._askers = []
+        context.actions += [Reply(request, stacks) for request in self._requests]
+        self._requests = []

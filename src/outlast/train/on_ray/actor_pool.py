@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from outlast.core.failures.policy import Blocklist
+from outlast.core.membership.blocklist import Blocklist
 from outlast.storage.base import open_storage
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
 from outlast.core.context import Context
-from outlast.protocol.messages import Digests, FieldsDiffer
+from outlast.core.membership.nodes import Worker
+from outlast.protocol.messages import Digests, FieldsDiffer, Quiesced
 from outlast.protocol.values import StateVersion
 
 _STEPS_KEPT = 256
@@ -23,36 +26,41 @@ class DivergenceDetector:
         self._differing: dict[tuple[int, int], set[str]] = {}  # By term and generation.
         self._lone_first_steps: set[StateVersion] = set()
 
-    def add(self, worker: str, stamp: StateVersion, digests: Digests) -> None:
-        step = self._steps.setdefault(stamp, _Step(worker))
+    def add(self, worker: str, version: StateVersion, digests: Digests) -> None:
+        step = self._steps.setdefault(version, _Step(worker))
         step.compared |= worker != step.first_worker
-        if stamp.step == 1:
-            (self._lone_first_steps.discard if step.compared else self._lone_first_steps.add)(stamp)
-        self.announce(stamp, merge(step.digests, digests))
+        if version.step == 1:
+            (self._lone_first_steps.discard if step.compared else self._lone_first_steps.add)(
+                version
+            )
+        self.announce(version, merge(step.digests, digests))
         if len(self._steps) > _STEPS_KEPT:
             del self._steps[next(iter(self._steps))]
 
-    def announce(self, stamp: StateVersion, fields: set[str]) -> None:
+    def announce(self, version: StateVersion, fields: set[str]) -> None:
         """Tells the workers of that generation to save these fields for each rank."""
         if not fields:
             return
-        known = self._differing.setdefault((stamp.term, stamp.generation), set())
+        known = self._differing.setdefault((version.term, version.generation), set())
         if news := sorted(fields - known):
             known.update(news)
             for worker in self._context.membership.workers.values():
-                self._context.tell(worker, FieldsDiffer(stamp, news))
+                self._context.tell(worker, FieldsDiffer(version, news))
 
-    @property
-    def has_doubts(self) -> bool:
-        return bool(self._differing or self._lone_first_steps)
+    def mark_divided(self, quiesced: dict[Worker, Quiesced]) -> None:
+        """A worker may have quiesced before it heard that its state differs from another's."""
+        for worker, holds in quiesced.items() if self._differing or self._lone_first_steps else ():
+            if holds.stamp and not holds.divided and self._may_differ(holds.stamp):
+                quiesced[worker] = msgspec.structs.replace(holds, divided=True)
 
-    def doubts(self, stamp: StateVersion) -> bool:
+    def _may_differ(self, version: StateVersion) -> bool:
         """Whether one rank's state of this step cannot stand for another's.
 
         An optimizer has no state before the first step. So if only one rank has finished that
         step, nothing shows yet that the others would have the same.
         """
-        return (stamp.term, stamp.generation) in self._differing or stamp in self._lone_first_steps
+        differs = (version.term, version.generation) in self._differing
+        return differs or version in self._lone_first_steps
 
     def begin(self) -> None:
         """A generation starts. What its predecessors found is in the state that it is given."""

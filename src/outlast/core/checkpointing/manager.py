@@ -1,0 +1,106 @@
+"""The one way into the catalog, and out of it.
+
+Two producers bring checkpoints: ``SnapshotWriter`` a State's shards, and ``Uploads`` the files that
+a script reports. Each opens a folder, has it filled, and asks for the commit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from outlast.core import actions as a
+from outlast.core.checkpointing import retention
+from outlast.core.checkpointing.catalog import Catalog
+from outlast.core.context import Context
+from outlast.core.telemetry.metrics import scalars
+from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.records import CheckpointCommitted, CheckpointFailed, CheckpointRejected
+from outlast.protocol.values import FileSum, StateVersion
+
+
+@dataclass(frozen=True, slots=True)
+class _PendingCommit:
+    entry: CatalogEntry
+    size_bytes: int
+    began_at: float
+    done: Callable[[str | None], None]
+
+
+class CheckpointManager:
+    def __init__(self, context: Context, catalog: Catalog) -> None:
+        self._context = context
+        self.catalog = catalog
+        self.last_problem: str | None = None  # Why the latest checkpoint failed, if it did.
+        self._opening: list[tuple[StateVersion, Callable[[a.StagingReady], None]]] = []
+        self._committing: dict[StateVersion, _PendingCommit] = {}
+
+    def resumable(self) -> CatalogEntry | None:
+        """The checkpoint that a resume would take."""
+        return self.catalog.latest(nonfinite=self._context.settings.resume_nonfinite)
+
+    def attempt(self, version: StateVersion) -> str:
+        """Tells this checkpoint from any other that has had its name."""
+        return f"{self._context.term}.{version}"
+
+    def open_folder(
+        self, request: a.Stage | a.Reserve, ready: Callable[[a.StagingReady], None]
+    ) -> None:
+        self._opening.append((request.stamp, ready))
+        self._context.actions.append(request)
+
+    def on_staging_ready(self, event: a.StagingReady) -> None:
+        # A snapshot whose write failed may be written again, so a version can be listed twice.
+        index = [version for version, _ in self._opening].index(event.stamp)
+        _, ready = self._opening.pop(index)
+        ready(event)
+
+    def commit(
+        self,
+        version: StateVersion,
+        folder: str,
+        entry: CatalogEntry,
+        files: dict[str, FileSum],
+        began_at: float,
+        done: Callable[[str | None], None],
+    ) -> None:
+        """Publishes the files in ``folder``. ``done`` gets the problem, if there is one."""
+        size = sum(file.size for file in files.values())
+        self._committing[version] = _PendingCommit(entry, size, began_at, done)
+        self._context.actions.append(a.Commit(version, folder, entry, files, self.catalog.rejected))
+
+    def on_commit_finished(self, event: a.CommitFinished) -> None:
+        context, commit = self._context, self._committing.pop(event.stamp)
+        if event.problem is None:
+            entry, self.last_problem = commit.entry, None
+            reported = entry.kind == "files"
+            replaced = self.catalog.add(entry)
+            if replaced and not reported:  # A report replaces only one that had its very folder.
+                context.actions.append(a.Delete(replaced))
+            cost = commit.size_bytes, round(context.now - commit.began_at, 4)
+            metrics = scalars(entry.metrics) if reported else entry.metrics
+            context.log(
+                CheckpointCommitted(
+                    entry.name, entry.step, *cost, entry.finite, metrics, entry.status
+                )
+            )
+            self.prune()
+        commit.done(event.problem)
+
+    def note_failure(self, step: int, problem: str) -> None:
+        self.last_problem = problem
+        self._context.log(CheckpointFailed(step, problem))
+
+    def discard(self, folder: str) -> None:
+        self._context.actions.append(a.Discard(folder))
+
+    def amend(self, entry: CatalogEntry) -> None:
+        self.catalog.amend(entry)
+        self._context.actions.append(a.Amend(entry))
+
+    def reject(self, name: str, damage: str) -> bool:
+        """Stops counting on a damaged checkpoint. Returns whether that is news."""
+        if news := self.catalog.reject(name):
+            self._context.log(CheckpointRejected(name, damage))
+        return news
+
+    def prune(self) -> None:
+        retention.prune(self._context, self.catalog)

@@ -1,0 +1,52 @@
+"""The long-lived parts of a job, which ``Job`` and both supervisors share."""
+
+from outlast.core.checkpointing.catalog import Catalog
+from outlast.core.checkpointing.manager import CheckpointManager
+from outlast.core.checkpointing.scans import Scans
+from outlast.core.checkpointing.script_checkpoints import ScriptCheckpoints
+from outlast.core.checkpointing.uploads import Uploads
+from outlast.core.checkpointing.validations import Validations
+from outlast.core.context import Context
+from outlast.core.failures.handler import FailureHandler
+from outlast.core.failures.hangs import HangDetector
+from outlast.core.membership.drain import Drains
+from outlast.core.membership.failover import Failover, Succession
+from outlast.core.membership.placement import Placement
+from outlast.core.membership.rendezvous import Rendezvous
+from outlast.core.snapshots.schedule import SaveSchedule
+from outlast.core.snapshots.tracker import SnapshotTracker
+from outlast.core.snapshots.writer import SnapshotWriter
+from outlast.core.telemetry.progress import ProgressLog
+from outlast.core.telemetry.stacks import StackCollector
+
+
+class Components:
+    def __init__(self, context: Context, catalog: Catalog, succession: Succession) -> None:
+        self.context = context
+
+        self.failover = Failover(context, succession)
+        self.placement = Placement(context, self.failover)
+        self.rendezvous = Rendezvous(context, self.placement)
+        self.drains = Drains(context, self.failover)
+
+        self.hangs = HangDetector(context)
+        self.failures = FailureHandler(context, self.placement, self.failover)
+
+        # One checkpoint manager, and its two producers: reported files and written snapshots.
+        self.checkpoints = CheckpointManager(context, catalog)
+        self.scans = Scans(context)
+        self.uploads = Uploads(context, self.checkpoints, self.scans)
+        self.writer = SnapshotWriter(context, self.checkpoints)
+        self.validations = Validations(context, self.checkpoints)
+        self.script_checkpoints = ScriptCheckpoints(context)
+
+        self.snapshots = SnapshotTracker(context, self.writer)
+        self.schedule = SaveSchedule(context, self.snapshots, self.writer)
+
+        self.progress = ProgressLog(context)
+        self.stacks = StackCollector(context)
+
+    @property
+    def committing(self) -> bool:
+        """Whether a checkpoint of either producer is on its way to storage."""
+        return bool(self.writer.writes or self.uploads.open)

@@ -1,0 +1,43 @@
+"""One snapshot, as the coordinator knows it."""
+
+from dataclasses import dataclass, field
+
+from outlast.core.context import Context
+from outlast.core.membership.nodes import Node, Worker
+from outlast.core.telemetry.metrics import StepMetrics
+from outlast.protocol.messages import Digests, SaveFinished
+from outlast.protocol.values import StateVersion
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """It has one part for each worker. Once all are in the agents' memory, it needs no worker."""
+
+    version: StateVersion
+    parts: int
+    began_at: float
+    durable: bool = False  # It is to become a checkpoint.
+    finite: bool = True
+    cost_s: float = 0  # What it cost the slowest worker.
+    metrics: StepMetrics = field(default_factory=StepMetrics)
+    holders: dict[int, Node] = field(default_factory=dict)  # By part.
+    awaited: dict[Worker, int] = field(default_factory=dict)  # With the part that each owes.
+    delivered: list[Worker] = field(default_factory=list)  # Until they have heard how it ended.
+    asked: bool = False  # The awaited workers have been sent ``StageSnapshot``.
+    blocks_workers: bool = False  # Some stay at this step until they hear how it ended.
+    # What shows whether the parts fit together.
+    schemas: set[int] = field(default_factory=set)
+    digests: Digests = field(default_factory=dict)
+    differing: set[str] = field(default_factory=set)  # Fields that each rank must save for itself.
+    saved_per_rank: set[frozenset[str]] = field(default_factory=set)  # Those that each rank did.
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(dict.fromkeys(self.holders.values()))
+
+    def notify(self, context: Context, problem: str | None) -> None:
+        """Tells the workers that delivered a part how the save ended."""
+        for worker in self.delivered:
+            if worker.id in context.membership.workers:
+                context.tell(worker, SaveFinished(self.version, problem))
+        self.delivered = []

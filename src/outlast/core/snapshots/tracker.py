@@ -1,0 +1,203 @@
+"""Follows each snapshot from its first part until it is whole. It serves every kind of job."""
+
+import itertools
+
+from outlast.core.context import Context
+from outlast.core.membership.nodes import Node, Worker
+from outlast.core.snapshots.divergence import DivergenceDetector, merge
+from outlast.core.snapshots.snapshot import Snapshot
+from outlast.core.snapshots.writer import SnapshotWriter
+from outlast.protocol import messages as m
+from outlast.protocol.values import StateVersion
+
+REMIND_AFTER_S = 1.0
+_BROKE_UP = "the group broke up"
+
+
+class SnapshotTracker:
+    def __init__(self, context: Context, writer: SnapshotWriter) -> None:
+        self._context = context
+        self.writer = writer
+        self.latest: Snapshot | None = None  # The newest whole one.
+        self.staging: dict[StateVersion, Snapshot] = {}  # Those that still lack a part.
+        self.checkpoint_owed = False  # A checkpoint was lost to a broken group.
+        self.redo: m.Purpose | None = None  # A save to make again, at the next step.
+        self.divergence = DivergenceDetector(context)
+        self._members: list[Worker] = []  # Empty once one of them has left.
+        self._revised: StateVersion | None = None
+        self._copies = itertools.count(1)
+        self._inherited: dict[StateVersion, Snapshot] = {}
+        self._abandoned: dict[StateVersion, str] = {}
+        self._reminder = context.deadline()
+
+    def begin(self, members: list[Worker]) -> None:
+        """From now on these workers may stage snapshots unasked, each the part of its rank."""
+        self._members, self.redo = members, None
+        self.divergence.begin()
+        self._inherited.clear()
+        self._abandoned.clear()
+
+    def request(
+        self,
+        version: StateVersion,
+        holders: list[Worker],
+        *,
+        durable: bool,
+        undivided: bool = False,
+        revision: bool = False,
+    ) -> None:
+        """Has workers that are quiesced, or otherwise stand at that step, stage their state."""
+        copy = self._context.term << 32 | next(self._copies)
+        version = StateVersion(version.term, version.generation, version.step, copy)
+        snapshot = self._open(version, holders)
+        snapshot.durable = durable
+        self._ask(snapshot, undivided=undivided, revision=revision)
+
+    def advance(self) -> None:
+        """Asks for the missing parts when only some ranks passed ``checkpoint=True``."""
+        snapshot = next((s for s in self.staging.values() if s.durable and not s.asked), None)
+        if snapshot is not None and self._reminder.reached(snapshot.began_at + REMIND_AFTER_S):
+            self._ask(snapshot)
+
+    def on_message(self, worker: Worker, message: m.WorkerMessage) -> None:
+        match message:
+            case m.Heartbeat() | m.DigestsReported():
+                for version, digests in message.digests:
+                    self.divergence.add(worker.id, version, digests)
+            case m.SnapshotStaged():
+                self._on_part(worker, message)
+            case m.StateRevised():
+                self._on_revised(worker, message)
+
+    def on_departure(self, worker: Worker) -> None:
+        """A worker quiesced or died. Parts that it has not delivered by now will never come."""
+        self._members = []
+        for snapshot in [s for s in self.staging.values() if worker in s.awaited]:
+            self.checkpoint_owed |= snapshot.durable
+            self._abandon(snapshot, f"rank {worker.rank} left before it had copied its part")
+
+    def on_node_gone(self, node: Node) -> None:
+        for snapshot in [s for s in self.staging.values() if node in s.holders.values()]:
+            self._abandon(snapshot, f"{node.host} left before it had written its part")
+        if self.latest is not None and node in self.latest.holders.values():
+            self.latest = None
+
+    def inherit(self, node: Node, held: list[m.HeldSnapshot]) -> None:
+        """Pieces an earlier coordinator's snapshot together from what the nodes still hold."""
+        nodes = self._context.membership.nodes
+        for item in held:
+            snapshot = self._inherited.setdefault(
+                item.stamp, Snapshot(item.stamp, item.total, self._context.now)
+            )
+            snapshot.holders.update(dict.fromkeys(item.parts, node))
+            snapshot.finite &= item.finite
+            if (
+                len(snapshot.holders) == snapshot.parts
+                and (self.latest is None or self.latest.version < snapshot.version)
+                and all(nodes.get(holder.id) is holder for holder in snapshot.nodes)
+            ):
+                self.latest = snapshot
+
+    def _on_revised(self, worker: Worker, revised: m.StateRevised) -> None:
+        if not revised.waits:
+            self.redo = "checkpoint"
+        elif revised.stamp == self._revised:
+            pass  # Another rank was first. This one is answered when it delivers its part.
+        elif worker in self._members:
+            self._revised = revised.stamp
+            self.request(revised.stamp, self._members, durable=True, revision=True)
+        else:
+            self._context.tell(worker, m.SaveFinished(revised.stamp, _BROKE_UP))
+
+    def _on_part(self, worker: Worker, part: m.SnapshotStaged) -> None:
+        context, version = self._context, part.stamp
+        snapshot = self.staging.get(version)
+        current = version == StateVersion(context.term, context.generation, version.step)
+        if snapshot is None and current and self._members and version not in self._abandoned:
+            snapshot = self._open(version, self._members)
+        if snapshot is None:
+            if self.latest is None or self.latest.version != version:
+                context.send(worker.node, m.DropSnapshot(version))
+                self.checkpoint_owed |= part.durable and not self._members
+                problem = self._abandoned.get(version, _BROKE_UP)
+                context.tell(worker, m.SaveFinished(version, problem))
+            return
+        if snapshot.awaited.pop(worker, None) is None:
+            return
+        snapshot.delivered.append(worker)
+        snapshot.holders[part.part] = worker.node
+        snapshot.durable |= part.durable
+        snapshot.finite &= part.finite
+        snapshot.schemas.add(part.schema)
+        snapshot.cost_s = max(snapshot.cost_s, part.cost_s)
+        snapshot.metrics.add(part.recorded, part.metrics)
+        snapshot.differing |= merge(snapshot.digests, part.digests).union(part.differing)
+        snapshot.saved_per_rank.add(frozenset(part.differing))
+        snapshot.blocks_workers |= part.awaited
+        if part.problem is not None:
+            self._abandon(snapshot, part.problem)
+        elif snapshot.awaited:
+            return
+        elif snapshot.saved_per_rank != {frozenset(snapshot.differing)}:
+            self._stage_again(snapshot)
+        elif len(snapshot.schemas) > 1:
+            self._abandon(snapshot, "the ranks' modules or optimizers differ; see outlast.PerRank")
+        else:
+            self._complete(snapshot)
+
+    def _complete(self, snapshot: Snapshot) -> None:
+        context, older = self._context, self.latest
+        if snapshot.durable:
+            self.writer.write(snapshot)
+        # Quiesced workers pass their state on through a snapshot, whatever is in it.
+        passes_on = snapshot.version.copy and not snapshot.durable
+        usable = snapshot.finite or passes_on or context.settings.resume_nonfinite
+        if older and older.finite and not usable:
+            self._drop(snapshot)  # The finite one stays. A write has pinned this one, if it must.
+            return
+        self.latest = self.staging.pop(snapshot.version)
+        for node in context.membership.nodes.values():
+            context.send(node, m.KeepSnapshot(snapshot.version))
+
+    def _stage_again(self, snapshot: Snapshot) -> None:
+        """Each rank saved its slice of a field that all were thought to have alike.
+
+        The field has turned out to differ, so those slices make up no rank's value.
+        """
+        self.divergence.announce(snapshot.version, snapshot.differing)
+        self._drop(snapshot)
+        workers = self._context.membership.workers
+        if snapshot.blocks_workers and all(worker.id in workers for worker in snapshot.delivered):
+            holders = sorted(snapshot.delivered, key=lambda worker: worker.rank)
+            self.request(snapshot.version.state, holders, durable=snapshot.durable)
+        elif self._members:
+            self.redo = "checkpoint" if snapshot.durable else self.redo or "snapshot"
+        else:
+            self.checkpoint_owed |= snapshot.durable
+            snapshot.notify(self._context, _BROKE_UP)
+
+    def _open(self, version: StateVersion, workers: list[Worker]) -> Snapshot:
+        snapshot = self.staging[version] = Snapshot(version, len(workers), self._context.now)
+        snapshot.awaited = {worker: part for part, worker in enumerate(workers)}
+        return snapshot
+
+    def _ask(self, snapshot: Snapshot, *, undivided: bool = False, revision: bool = False) -> None:
+        snapshot.asked = True
+        how = snapshot.durable, undivided, revision
+        for worker, part in snapshot.awaited.items():
+            self._context.tell(
+                worker, m.StageSnapshot(snapshot.version, part, snapshot.parts, *how)
+            )
+
+    def _drop(self, snapshot: Snapshot) -> None:
+        del self.staging[snapshot.version]
+        for node in snapshot.nodes:
+            self._context.send(node, m.DropSnapshot(snapshot.version))
+
+    def _abandon(self, snapshot: Snapshot, problem: str) -> None:
+        self._abandoned[snapshot.version] = problem  # For the parts that are still to arrive.
+        if len(self._abandoned) > 64:
+            del self._abandoned[next(iter(self._abandoned))]
+        self._drop(snapshot)
+        if snapshot.durable:
+            self.writer.fail(snapshot, problem)
