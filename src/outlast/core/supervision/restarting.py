@@ -3,7 +3,7 @@
 It serves plain scripts, scripts that report, and any script outside its ``@elastic`` function.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from outlast.core.clock import Deadline
 from outlast.core.components import Components
@@ -31,8 +31,8 @@ _UNWATCHED = (
 class _Launch:
     """One set of workers, from their start until the last has exited."""
 
-    def __init__(self, context: Context) -> None:
-        self.members = list(context.membership.workers.values())  # In rank order.
+    def __init__(self, context: Context, members: Iterable[Worker] = ()) -> None:
+        self.members = list(members)  # In rank order.
         self.trains = False  # They have got as far as training.
         self.takes_snapshots = False
         self.restore_from: m.FromMemory | None = None
@@ -59,7 +59,7 @@ class RestartingSupervisor(Supervisor):
         hangs.distributed = False
         hangs.reset()
         self._reports.begin()
-        self._launch = _Launch(self._context)
+        self._launch = _Launch(self._context, self._context.membership.workers.values())
         self.evidence = Evidence()
 
     def end(self) -> None:
