@@ -1,57 +1,99 @@
-"""The real core under seeded faults. A failure names its seed: ``simulate(seed)`` repeats it."""
+"""The real core under seeded faults.
+
+A failure names its seed and its kind of job, and ``simulate(seed, kind)`` repeats it.
+"""
 
 import collections
 
 import pytest
+from msgspec.structs import replace
 
-from outlast.core.checkpointing import restore_sources, snapshots
-from outlast.core.supervision import step_agreement
-from simulator.world import Violation, simulate
+from outlast.core.actions import Received, Send
+from outlast.core.job import Job
+from outlast.protocol import messages as m
+from outlast.protocol import report_messages as r
+from simulator.world import KINDS, Violation, simulate
 
-SEEDS = range(1500)
-
-
-def test_the_promises_hold_and_every_run_makes_progress_once_healed():
-    faults = sum(map(simulate, SEEDS), collections.Counter())
-    kinds = ["crash", "pause", "cut", "takeover", "drain", "stop", "kill", "raise", "hang"]
-    assert all(faults[kind] > 50 for kind in kinds), faults
+SEEDS = range(300)
+FAULTS = ["crash", "pause", "cut", "takeover", "drain", "stop", "kill", "raise", "hang"]
 
 
-def test_a_seed_repeats():
-    assert [simulate(seed) for seed in range(20)] == [simulate(seed) for seed in range(20)]
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind, request):
+    if kind == "own group":
+        reason = "such a job is not restarted after a takeover, or once it was short of nodes"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=Violation, strict=True))
+    faults = sum((simulate(seed, kind) for seed in SEEDS), collections.Counter())
+    assert all(faults[fault] > 10 for fault in FAULTS), faults
 
 
-def decide_on_a_step_that_some_have_passed(monkeypatch):
-    decide = step_agreement.StepAgreement._decide
-    monkeypatch.setattr(
-        step_agreement.StepAgreement, "_decide", lambda b, step: decide(b, step and step - 1)
-    )
+@pytest.mark.parametrize("kind", ["per rank", "reporting"])
+def test_a_seed_repeats(kind):
+    first, second = ([simulate(seed, kind) for seed in range(10)] for _ in range(2))
+    assert first == second
 
 
-def commit_when_the_first_node_has_written(monkeypatch):
-    on_written = snapshots.Saves.on_written
-
-    def hasty(self, node, written):
-        if save := self.writing.get(written.stamp):
-            save.writers &= {node}
-        on_written(self, node, written)
-
-    monkeypatch.setattr(snapshots.Saves, "on_written", hasty)
+# A planted bug wraps Job.handle, and changes what the core hears or what it decides.
 
 
-def take_the_oldest_survivors_state(monkeypatch):
-    monkeypatch.setattr(restore_sources, "max", min, raising=False)
+def overlooking(kind, **defaults):
+    """The core behaves as if these fields of a message were never set."""
+
+    def strip(message):
+        if isinstance(message, m.FromWorker):
+            return m.FromWorker(message.worker, strip(message.report))
+        return replace(message, **defaults) if isinstance(message, kind) else message
+
+    def bug(handle, event):
+        received = isinstance(event, Received)
+        return handle(Received(event.node, strip(event.message)) if received else event)
+
+    return bug
+
+
+def deciding_a_step_too_early(handle, event):
+    for action in handle(event):
+        match action:
+            case Send(node, m.ToWorker(worker, m.DecideStep(step=int(step)) as decision)):
+                yield Send(node, m.ToWorker(worker, replace(decision, step=step - 1)))
+            case _:
+                yield action
+
+
+def waiting_only_for_the_first_node_to_write(handle, event):
+    actions = handle(event)
+    writes = [x for x in actions if isinstance(x, Send) and isinstance(x.command, m.WriteSnapshot)]
+    for node, write in ((each.node, each.command) for each in writes[1:]):
+        actions += handle(Received(node, m.SnapshotWritten(write.stamp, write.folder, {})))
+    return actions
+
+
+def not_waiting_for_the_second_workers_upload(handle, event):
+    match event:
+        case Received(_, m.FromWorker("1.2", r.BarrierReached())):
+            return overlooking(r.BarrierReached, offer=None)(handle, event)
+    return handle(event)
 
 
 @pytest.mark.parametrize(
-    ("plant", "promise"),
+    ("kind", "bug", "promise"),
     [
-        (decide_on_a_step_that_some_have_passed, "no rank passed the step"),
-        (commit_when_the_first_node_has_written, "a checkpoint is whole"),
-        (take_the_oldest_survivors_state, "a failure costs one step|last step saved|a stop saves"),
+        ("replicated", deciding_a_step_too_early, "no rank passed the step"),
+        ("replicated", waiting_only_for_the_first_node_to_write, "a checkpoint is whole"),
+        ("replicated", overlooking(m.Quiesced, stamp=None), "costs one step|costs no step|saved"),
+        ("sharded", overlooking(m.Quiesced, divided=False), "another's shard|from each rank"),
+        ("per rank", overlooking(m.Quiesced, private=False), "own values|from each rank"),
+        ("own group", overlooking(m.Quiesced, own_group=False), "a script's own group"),
+        ("reporting", not_waiting_for_the_second_workers_upload, "a checkpoint is whole"),
+        ("reporting", overlooking(r.Scanned, damage=None), "only a good checkpoint is resumed"),
     ],
 )
-def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, plant, promise):
-    plant(monkeypatch)
-    with pytest.raises(Violation, match=rf"seed \d+, .*({promise})"):
-        collections.deque(map(simulate, SEEDS), 0)
+def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, kind, bug, promise):
+    handle = Job.handle
+
+    def faulty(job, event, now):
+        return list(bug(lambda event: handle(job, event, now), event))
+
+    monkeypatch.setattr(Job, "handle", faulty)
+    with pytest.raises(Violation, match=rf"^{kind}, seed \d+, .*({promise})"):
+        [simulate(seed, kind) for seed in SEEDS]

@@ -1,5 +1,8 @@
 """Drives the real ``outlast.core`` through seeded faults, in simulated time.
 
-``world`` has the clock, the storage and the promises, ``nodes`` the agents and coordinators, and
-``workers`` the training. ``python -m simulator FIRST COUNT``, from ``tests``, runs many seeds.
+``world`` has the clock, the storage and the faults, and ``nodes`` the agents and coordinators.
+``elastic`` and ``reporting`` are the two kinds of worker, and ``workers`` is what they share. Each
+promise is checked by ``world.require``, at the place where it could be broken.
+
+``python -m simulator FIRST COUNT [KIND ...]``, from ``tests``, runs many seeds.
 """

@@ -1,10 +1,11 @@
 import collections
 import sys
 
-from simulator.world import simulate
+from simulator.world import KINDS, simulate
 
-first, count = map(int, sys.argv[1:])
-faults = collections.Counter()
-for seed in range(first, first + count):
-    faults += simulate(seed)
-print(f"{count} seeds kept every promise, through {dict(faults)}")
+first, count = map(int, sys.argv[1:3])
+for kind in sys.argv[3:] or KINDS:
+    faults = collections.Counter()
+    for seed in range(first, first + count):
+        faults += simulate(seed, kind)
+    print(f"{kind}: {count} seeds kept every promise, through {dict(faults)}")

@@ -5,8 +5,8 @@ from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
 from outlast.protocol import messages as m
 from outlast.protocol import records
-from outlast.protocol.values import ExitCode, FileSum
-from simulator.workers import Worker
+from outlast.protocol import report_messages as r
+from outlast.protocol.values import ExitCode, ExitStatus, FileSum
 
 
 class Link:
@@ -46,7 +46,8 @@ class Leader:
         self.lease_ends_at = float("inf")
         # What the core knows, as its events and actions show.
         self.joined = {}  # By node: its workers that nobody has told to stop.
-        self.draining, self.has_group, self.reason = set(), False, ""
+        self.draining, self.generation, self.reason = set(), None, ""
+        self.has_group = self.has_seen_collective = False
         self._timer, self._storage_busy_until = None, 0.0
         world.term += 1
         self.term = world.term
@@ -112,6 +113,8 @@ class Leader:
                 self.joined[node].discard(worker)
             case a.Received(node, m.Drain()):
                 self.draining.add(node)
+            case a.Received(_, m.FromWorker(_, m.Heartbeat())):
+                self.has_seen_collective = True
         for action in actions:
             match action:
                 case a.Log(records.NodeJoined(node)):
@@ -120,6 +123,7 @@ class Leader:
                     del self.joined[node]
                 case a.Log(records.WorkersLaunched() | records.GroupFormed() as record):
                     self.has_group = isinstance(record, records.GroupFormed)
+                    self.generation = record.generation
                 case a.Log(records.RunEnded(reason=reason)):
                     self.reason = reason
                 case a.Send(node, m.Spawn(worker)):
@@ -142,20 +146,15 @@ class Leader:
         match action:
             case a.Stage():
                 self.handle(a.StagingReady(action.stamp, f"staging/{next(world.names)}"))
-            case a.Commit():
-                parts = world.staged[action.folder]
-                whole = parts and all(total == len(parts) for total, _ in parts.values())
-                world.require(whole and len(action.files) == len(parts), "a checkpoint is whole")
-                (state,) = {state for _, state in parts.values()}
-                world.require(world.history.get(state) == action.entry.step, "it holds its step")
-                world.checkpoints.pop(action.entry.name, None)
-                world.checkpoints[action.entry.name] = action.entry, state
-                self.handle(a.CommitFinished(action.stamp))
-            case a.Discard():
-                world.staged.pop(action.folder, None)
-            case a.Delete() if action.entry in [entry for entry, _ in world.checkpoints.values()]:
-                world.require(action.entry.name not in list(world.checkpoints)[-2:], "two are kept")
-                world.checkpoints.pop(action.entry.name, None)
+            case a.Reserve(version, name):
+                self.handle(a.StagingReady(version, f"checkpoints/{name}"))
+            case a.Commit(version):
+                world.commit(action)
+                self.handle(a.CommitFinished(version))
+            case a.Discard(folder):
+                world.discard(folder)
+            case a.Delete(entry):
+                world.delete(entry)
             case a.MarkFinished():
                 world.finished = True
             case a.Close():
@@ -169,12 +168,12 @@ class Leader:
 class Agent:
     def __init__(self, world, place):
         self.world, self.place, self.id = world, place, f"node{next(world.names)}"
-        self.alive, self.has_served, self.dismissed = True, False, False
+        self.alive, self.has_served, self.dismissed, self.elastic = True, False, False, False
         self.paused_until = self.cut_until = self.disk_full_until = 0.0
         self.link, self.leader = None, None
         self.workers = {}
-        self.standing, self.draining = m.FailoverState(), None
-        self.parts, self.kept, self.pinned = {}, None, set()  # By stamp, then by part.
+        self.failover, self.draining = m.FailoverState(), None
+        self.parts, self.kept, self.pinned = {}, None, set()  # By version, then by part.
         self._deferred, self._writer_busy_until = [], 0.0
         self.connect()
 
@@ -258,12 +257,13 @@ class Agent:
             f"192.0.2.{self.place}",
             world.workers_per_node,
             1,
-            declared=True,
+            declared=not world.reports,
+            reporting=world.reports,
             survivors=[worker.survivor() for worker in self.workers.values()],
             held=[m.HeldSnapshot(self.kept, list(kept), next(iter(kept.values()))[0])]
             if kept
             else [],
-            standing=self.standing,
+            standing=self.failover,
         )
         self.report(join)
         if self.draining:
@@ -278,9 +278,11 @@ class Agent:
             return
         self.link, link.doomed = None, True
         self.pinned.clear()
-        self.parts = {stamp: parts for stamp, parts in self.parts.items() if stamp == self.kept}
+        self.parts = {
+            version: parts for version, parts in self.parts.items() if version == self.kept
+        }
         for worker in list(self.workers.values()):
-            worker.obey(m.Interrupt())
+            worker.on_coordinator_lost()
         self.later(self.world.delay(), self.connect)
 
     def obey(self, link, command):
@@ -291,17 +293,17 @@ class Agent:
             case m.Spawn():
                 taken = any(w.local_rank == command.local_rank for w in self.workers.values())
                 world.require(not taken, "a replacement starts once its predecessor is gone")
-                self.workers[command.worker] = Worker(self, command)
+                self.workers[command.worker] = world.worker_class(self, command)
+                self.elastic |= command.elastic
             case m.StopWorker() if worker:
-                worker.ending = True
-                self.later(world.delay() if command.signal else command.grace_s, worker.die)
+                self.stop_worker(worker, command.signal, command.grace_s)
             case m.DumpStack() if worker:
                 self.report(m.StackDumped(worker.id, "", command.kill))
                 worker.die()
             case m.ToWorker() if worker:
                 worker.obey(command.order)
             case m.FailoverState():
-                self.standing = command
+                self.failover = command
             case m.KeepSnapshot():
                 self.kept = command.stamp
                 self._collect()
@@ -320,25 +322,37 @@ class Agent:
                 self.later(
                     at - world.now, self._write, link, command, self.parts.get(command.stamp)
                 )
+            case r.Scan():
+                self.later(world.delay(), self._scan, link, command)
             case m.Dismiss():
                 self._leave(command)
 
+    def stop_worker(self, worker, signal, grace_s):
+        worker.ending = True
+        status = ExitStatus(signal=signal or "SIGKILL", step=worker.step, provoked=True)
+        self.later(self.world.delay() if signal else grace_s, worker.die, status)
+
+    def _scan(self, link, scan):
+        if link is self.link:
+            damaged = scan.check and scan.part == 0 and self.world.is_damaged(scan.folder)
+            self.report(r.Scanned(scan.call, damage="a wrong checksum" if damaged else None))
+
     def _collect(self):
-        for stamp in [
+        for version in [
             s for s in self.parts if self.kept and s < self.kept and s not in self.pinned
         ]:
-            del self.parts[stamp]
+            del self.parts[version]
 
-    def _write(self, link, order, parts):
+    def _write(self, link, command, parts):
         world = self.world
         world.require(parts, "a snapshot stays until it is written")
-        written = m.SnapshotWritten(order.stamp, order.folder, {}, "the disk is full")
+        written = m.SnapshotWritten(command.stamp, command.folder, {}, "the disk is full")
         if world.now >= self.disk_full_until:
-            world.staged[order.folder].update(parts)
+            world.staged[command.folder].update(parts)
             written = m.SnapshotWritten(
-                order.stamp, order.folder, {str(p): FileSum(0, []) for p in parts}
+                command.stamp, command.folder, {str(p): FileSum(0, []) for p in parts}
             )
-        self.pinned.discard(order.stamp)
+        self.pinned.discard(command.stamp)
         self._collect()
         if link is self.link:
             self.report(written)

@@ -6,8 +6,17 @@ import itertools
 import random
 
 from outlast.protocol.values import Cadence, ExitCode, Settings
+from simulator.elastic import ElasticWorker
 from simulator.nodes import Agent
+from simulator.reporting import ReportingWorker
 
+KINDS = {
+    "replicated": ElasticWorker,
+    "sharded": ElasticWorker,  # It takes all ranks to make the state whole.
+    "per rank": ElasticWorker,  # The state has PerRank fields.
+    "own group": ElasticWorker,  # The script made the process group.
+    "reporting": ReportingWorker,
+}
 NODE_TIMEOUT_S = 2.0
 GIVE_UP_AT_S = 400.0
 
@@ -17,13 +26,16 @@ class Violation(AssertionError):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, kind):
+        self.kind, self.worker_class = kind, KINDS[kind]
+        self.reports = self.worker_class is ReportingWorker
+        self.ranks_differ = kind in ("sharded", "per rank")
         self.random = chance = random.Random(seed)
         self.now = 0.0
         self._queue, self._order = [], itertools.count()
         self.names = itertools.count()
         self.steps = chance.randint(4, 14)
-        self.sharded = chance.random() < 0.2
+        self.upload_s = chance.choice([0.05, 2])
         self.workers_per_node = chance.randint(1, 2)
         max_nodes = chance.randint(1, 4)
         self.settings = Settings(
@@ -47,11 +59,14 @@ class World:
         self.handed_over = False
         self.staged = collections.defaultdict(dict)  # By folder, then by part: the state in it.
         self.checkpoints = {}  # By name: the entry and its state.
+        self.damaged = set()  # Folders.
         self.finished = False
         self.exit_code = None
         # What the promises are checked against.
         self.history = {0: 0}  # Every state that a whole step has produced, and its step.
-        self.groups = {}
+        self.furthest_step = 0
+        self.groups = {}  # By term and generation, as are the launches.
+        self.launches = collections.defaultdict(set)  # The ranks that have started.
         self.newest_group = (0, 0)
         self.faults = collections.Counter()
         self.agents = []
@@ -68,6 +83,60 @@ class World:
     def require(self, kept, promise):
         if not kept:
             raise Violation(promise)
+
+    @property
+    def is_planned(self):
+        """Whether nothing has happened but stops, drains and the arrival of nodes."""
+        return set(self.faults) <= {"stop", "drain"}
+
+    # The run folder.
+
+    @property
+    def good_checkpoints(self):
+        return [entry for entry, _ in self.checkpoints.values() if entry.folder not in self.damaged]
+
+    @property
+    def stored_step(self):
+        return max((entry.step for entry in self.good_checkpoints), default=0)
+
+    def commit(self, commit):
+        parts, entry = self.staged[commit.folder], commit.entry
+        whole = parts and all(total == len(parts) for total, _ in parts.values())
+        self.require(whole and len(commit.files) == len(parts), "a checkpoint is whole")
+        (state,) = {state for _, state in parts.values()}
+        self.require(self.history.get(state) == entry.step, "a checkpoint holds its step")
+        self.require(not self.reports or entry.step > self.stored_step, "reports commit in order")
+        self.checkpoints = {
+            name: each for name, each in self.checkpoints.items() if name != entry.name
+        } | {entry.name: (entry, state)}
+        for name in commit.rejected:
+            self.checkpoints.pop(name, None)
+
+    def discard(self, folder):
+        if self.reports:
+            workers = [
+                w for link in self.leader.links.values() for w in link.agent.workers.values()
+            ]
+            writes = any(folder in w.uploads and not w.gone for w in workers)
+            self.require(not writes, "no folder is removed under an upload")
+        committed = any(entry.folder == folder for entry in self.good_checkpoints)
+        self.require(not committed, "no checkpoint is discarded")
+        self.staged.pop(folder, None)
+
+    def delete(self, entry):
+        if entry in self.good_checkpoints:
+            newest = self.good_checkpoints[-1 if self.reports else -2 :]
+            self.require(entry not in newest, "the newest checkpoints are kept")
+            del self.checkpoints[entry.name]
+
+    def is_damaged(self, folder):
+        """A reader now and then finds damage, if there is another checkpoint to fall back to."""
+        if len(self.good_checkpoints) > 1 and not self.is_planned and self.random.random() < 0.2:
+            self.damaged.add(folder)
+            self.faults["damage"] += 1
+        return folder in self.damaged
+
+    # The run.
 
     def start_agent(self, place):
         if self.finished:
@@ -119,11 +188,11 @@ class World:
                 chance.choice(workers).fail()
             case "hang":
                 worker = chance.choice(workers)
-                worker.hung = self.leader.has_group and not worker.ending
+                worker.hung = bool(worker.can_hang) and not worker.ending
 
     def _check_end(self):
-        latest = max((entry.step for entry, _ in self.checkpoints.values()), default=0)
-        if self.finished:
+        latest = self.stored_step
+        if self.finished or self.exit_code == ExitCode.FINISHED:
             self.require(latest == self.steps, "a finished run has its last step saved")
         elif self.exit_code == ExitCode.FAILED:
             reason = self.leader.reason
@@ -131,20 +200,21 @@ class World:
             self.require(unsaved and "checkpoint failed" in reason, "once healed, the run finishes")
         elif self.exit_code == ExitCode.STOPPED:
             self.require(self.faults["stop"] or self.faults["drain"], "a run stops only on request")
-            if set(self.faults) <= {"stop", "drain"} and self.faults.total() == 1:
-                self.require(latest == max(self.history.values()), "a stop saves")
+            if self.is_planned:
+                self.require(latest == self.furthest_step, "a stop saves")
         else:
             self.require(False, "the run neither finishes nor fails in silence")
 
 
-def simulate(seed):
+def simulate(seed, kind):
     """Returns the faults that struck."""
-    world = World(seed)
+    world = World(seed, kind)
     try:
         world.run()
     except Exception as error:
         recent = list(world.leader.job.recent)[-12:] if world.leader else []
         events = "".join(f"\n  {event}" for event in recent)
-        raise Violation(f"seed {seed}, at {world.now:.3f} s: {error!r}{events}") from error
+        where = f"{kind}, seed {seed}, at {world.now:.3f} s"
+        raise Violation(f"{where}: {error!r}{events}") from error
     world.faults["takeover"] += world.term - 1
     return world.faults

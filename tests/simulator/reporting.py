@@ -1,0 +1,120 @@
+"""The workers of a job that uses ``outlast.train``. They report each step, and all restart."""
+
+from outlast.protocol import messages as m
+from outlast.protocol import report_messages as r
+from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, FileSum
+from simulator.workers import Group, Worker
+
+CHECKPOINT_STEPS = 3
+
+
+class Launch(Group):
+    def restore(self, members):
+        world, resumed = self.world, {worker.checkpoint for worker in members}
+        world.require(len(resumed) == 1, "all ranks resume from one checkpoint")
+        for worker in members:
+            worker.go_on()
+
+
+class ReportingWorker(Worker):
+    def __init__(self, agent, spawn):
+        super().__init__(agent, spawn)
+        self.busy = True  # It is not in a collective.
+        self.checkpoint = self.exit_code = None
+        self.uploads = set()  # Their folders.
+        self.offers = False
+
+    @property
+    def can_hang(self):
+        """Nothing watches a script before it has used ``torch.distributed``."""
+        return self.group is not None and self.world.leader.has_seen_collective
+
+    def start(self):
+        self.report(r.Registered())
+        self.report(r.QueryCatalog(0, "latest"))
+
+    def fail(self, *, lost_peer=False):
+        error = ExceptionInfo("RuntimeError", "Traceback", lost_peer)
+        self.busy = True
+        self.agent.act(self.report, m.WorkerRaised(error))
+        self.agent.later(self.world.delay(), self.die, ExitStatus(1, error=error))
+
+    def on_coordinator_lost(self):
+        self.agent.stop_worker(self, "SIGTERM", 0)
+
+    def wait_for_peers(self, broken):
+        super().wait_for_peers(broken)
+        if broken and not (self.busy or self.hung) and self.world.random.random() < 0.5:
+            self.fail(lost_peer=True)
+
+    def begin_update(self):
+        self.busy = True
+
+    def commit(self, group, state):
+        self.state, self.step = state, self.step + 1
+        self.offers = self.step % CHECKPOINT_STEPS == 0 or self.step == self.world.steps
+        name = f"report-{next(self.world.names)}"
+        self.report(m.Heartbeat(beats=self.step))
+        self.report(r.BarrierReached(name, offer=r.RankCheckpoint() if self.offers else None))
+
+    def go_on(self):
+        if self.step >= self.world.steps:
+            self._leave(ExitCode.FINISHED)
+        else:
+            self.busy = False
+
+    def obey(self, command):
+        world = self.world
+        match command:
+            case _ if self.gone or self.hung:
+                pass
+            case r.CatalogReply(_, entries):
+                self._resume(entries)
+            case m.ProposeStep():
+                self.report(m.StepHeld(command.proposal, self.step))
+            case r.BarrierPassed(None):
+                self._leave(ExitCode.STOPPED)
+            case r.BarrierPassed(step, folder, last):
+                world.require(step == self.step, "reports are counted from the checkpoint")
+                arrived = [worker.step >= step for worker in self.group.members.values()]
+                world.require(all(arrived), "no rank passes a report before all have arrived")
+                world.require(bool(folder) == self.offers, "a checkpoint gets a folder")
+                if folder:
+                    self.uploads.add(folder)
+                    upload = self._upload, step, folder, self.state
+                    self.agent.later(world.random.random() * world.upload_s, *upload)
+                self._leave(ExitCode.STOPPED) if last else self.go_on()
+
+    def _resume(self, entries):
+        world = self.world
+        for entry in entries:
+            good = entry.name in world.checkpoints and entry.folder not in world.damaged
+            world.require(good, "only a good checkpoint is resumed")
+            self.checkpoint, self.step = entry.name, entry.step
+            self.state = world.checkpoints[entry.name][1]
+        if self.launch not in world.groups:
+            world.groups[self.launch] = Launch(world, self.launch, self.spawn.world_size)
+        self.group, self.busy = world.groups[self.launch], False
+        self.group.add(self.rank, self)
+        if self.launch == (world.term, world.leader.generation) and not self.ending:
+            world.require(self.step == world.stored_step, "the newest checkpoint is resumed")
+
+    def _upload(self, step, folder, state):
+        world = self.world
+        if self.gone or self.hung:
+            return
+        self.uploads.remove(folder)
+        if world.now < self.agent.disk_full_until:
+            self.report(r.UploadFinished(step, problem="the disk is full"))
+            self.fail()
+            return
+        world.staged[folder][self.rank] = self.group.size, state
+        self.report(r.UploadFinished(step, folder, {str(self.rank): FileSum(0, [])}))
+        if self.exit_code is not None:
+            self._leave(self.exit_code)
+
+    def _leave(self, code):
+        """It first waits for its uploads."""
+        self.busy, self.exit_code = True, code
+        if not self.uploads:
+            self.agent.later(self.world.delay(), self.die, ExitStatus(code.value))
