@@ -11,8 +11,9 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not long"
 
+# Also the long variations, and every launch imports torch itself: see tests/support/warm.
 test-all: .venv/installed
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	TEST_COLD=1 $(BIN)/python -m pytest -n 3 --dist worksteal
 
 # The frameworks' tests, with their oldest supported releases. ONLY narrows them, as pytest's -k.
 JOBS ?= 2

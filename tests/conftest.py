@@ -5,13 +5,13 @@ import signal
 import time
 from unittest import mock
 
-import psutil
 import pytest
 from hypothesis import settings
 
 from outlast.system import processes
 from support.cluster import Cluster, Hosts
-from support.runs import Lab, is_alive
+from support.runs import Lab
+from support.warm import templates
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -28,21 +28,32 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="this machine has no CUDA device"))
 
 
-def living_descendants():
-    return [child for child in psutil.Process().children(recursive=True) if is_alive(child.pid)]
+@pytest.fixture(autouse=True, scope="session")
+def _warm_launches(tmp_path_factory):
+    if not os.environ.get("TEST_COLD"):
+        templates.enable(Lab(tmp_path_factory.mktemp("templates")).environment)
+    yield
+    templates.close()
 
 
 @pytest.fixture(autouse=True)
 def _no_leaked_process():
+    def is_template(process):
+        return process.pid in templates.pids()
+
+    def reap():
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
     yield
-    deadline = time.monotonic() + 2  # What the fork server is promised, once its agent is killed.
-    while (leaked := living_descendants()) and time.monotonic() < deadline:
+    deadline = time.monotonic() + 2  # A fork server may take this long once its agent is killed.
+    while leaked := processes.Walk(os.getpid(), is_template).found:
+        if time.monotonic() > deadline:
+            break
         time.sleep(0.01)
-    names = []
-    for process in leaked:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            names.append(f"{process.pid} {process.cmdline()}")
-    processes.kill_descendants()
+    names = [f"{process.pid} {process.command()}" for process in leaked]
+    processes.kill_below(os.getpid(), is_template, reap)
     assert not names, f"leaked processes: {names}"
 
 
@@ -83,7 +94,4 @@ def notebook(lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
     for name in ("LAB", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, lab.environment[name])
-    # torch sets it here, and its value would make a trainer preload torch for a function that
-    # closes over the lab.
-    lab.environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
     return lab

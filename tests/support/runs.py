@@ -11,11 +11,22 @@ from pathlib import Path
 
 import psutil
 
+from support.warm import templates
+
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 OUTLAST = [sys.executable, "-m", "outlast"]
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 150))
-_NOT_INHERITED = ("GLOO_", "PET_", "OMP_", "SLURM_", "KUBERNETES_", "JOB_COMPLETION_")
+# torch sets TORCHINDUCTOR_CACHE_DIR in a test's own process.
+_NOT_INHERITED = (
+    "GLOO_",
+    "PET_",
+    "OMP_",
+    "SLURM_",
+    "KUBERNETES_",
+    "JOB_COMPLETION_",
+    "TORCHINDUCTOR_",
+)
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
@@ -67,11 +78,13 @@ def differences(ours, theirs):
 
 
 class Run:
-    def __init__(self, command, log, **options):
+    def __init__(self, command, log, cold=False, **options):
+        """With ``cold``, a launch imports torch itself: see ``support.warm``."""
         self._log = log
+        popen = subprocess.Popen if cold else templates.popen
         with log.open("wb") as file:
             options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file} | options
-            self.process = subprocess.Popen([str(word) for word in command], **options)
+            self.process = popen([str(word) for word in command], **options)
         self.pid = self.process.pid
 
     @property
