@@ -39,10 +39,10 @@ def test_a_write_that_moves_no_counter_is_seen_in_weights_of_any_type(lab):
         shapes = {torch.float32: (), torch.bfloat16: (7, 99), torch.float64: (0,), torch.half: (3,)}
         weights = [torch.nn.Parameter(torch.ones(s, dtype=t).cuda()) for t, s in shapes.items()]
         for watched in (weights, weights[1:2]):
-            witness = MutationDetector(watched)
-            kit.note("seen", sizes=[w.numel() for w in witness.changed(wait_for_gpu=True)])
+            detector = MutationDetector(watched, [], [])
+            kit.note("seen", sizes=[w.numel() for w in detector.changed(wait_for_gpu=True)])
             weights[1].data.mul_(2)
-            kit.note("seen", sizes=[w.numel() for w in witness.changed(wait_for_gpu=True)])
+            kit.note("seen", sizes=[w.numel() for w in detector.changed(wait_for_gpu=True)])
     """
     lab.run(*on_gpus(lab), lab.script(script))
     assert [note["sizes"] for note in lab.notes("seen")] == [[], [693]] * 2

@@ -29,7 +29,7 @@ def assert_no_worker_went_back(lab):
         assert len(set(pids)) == len(pids)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, pytest.param(2, marks=pytest.mark.long)])
 def test_a_kill_anywhere_in_a_step_costs_that_step_at_most(lab, rank):
     points = ["forward", "backward", "optimizer", "updated", "committed"]
     faults = [[point, 2 * i + 1, rank] for i, point in enumerate(points)] + [["end", 0, rank]]
@@ -85,22 +85,15 @@ def test_two_and_three_kills_at_once(lab):
     assert_only_the_killed_were_replaced(lab, faults)
 
 
-def test_loader_workers_and_a_state_built_by_a_function_change_nothing(lab):
-    faults = [["backward", 4, 0], ["optimizer", 8, 2]]
-    lab.run(*FOUR, *trainer(faults=faults, loaders=2, factory=True))
+def test_loaders_a_rebuilt_state_and_a_collective_after_the_update_cost_no_more_steps(lab):
+    faults = [["backward", 2, 0], ["updated", 5, 1], ["optimizer", 8, 2]]
+    lab.run(*FOUR, *trainer(faults=faults, loaders=2, factory=True, late_collective=True))
     assert result(lab)["digest"] == undisturbed()["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
+    assert [event["source"] for event in lab.events("recovered")] == ["peers"] * 3
 
 
-def test_a_collective_after_the_optimizer_step_does_not_cost_more_steps(lab):
-    faults = [["updated", 5, 1]]
-    lab.run(*FOUR, *trainer(faults=faults, late_collective=True))
-    assert result(lab)["digest"] == undisturbed()["digest"]
-    assert_only_the_killed_were_replaced(lab, faults)
-    assert [event["source"] for event in lab.events("recovered")] == ["peers"]
-
-
-def test_when_no_rank_is_whole_all_go_back_to_the_snapshot(lab):
+def test_when_every_rank_is_dirty_all_go_back_to_the_snapshot(lab):
     faults = [["updated", 5, rank, "meet", "raise"] for rank in range(2)]
     lab.run("--nproc-per-node", 2, "--snapshot-every", 2, *trainer(faults=faults))
     assert len(lab.notes("fault")) == 2
@@ -119,12 +112,12 @@ def test_stock_ddp_recovers_also_in_a_generations_first_step(lab):
 
 def test_batchnorm_ema_a_fused_optimizer_and_a_grad_scaler_recover(lab):
     options = {"batchnorm": True, "ema": True, "fused": True, "scaler": True, "samples": 48}
-    faults = [["backward", 2, 0], ["unscaled", 4, 1], ["optimizer", 7, 2], ["forward", 10, 3]]
-    lab.run(*FOUR, *trainer(faults=faults, **options))
-    assert_only_the_killed_were_replaced(lab, faults)
-    assert result(lab)["digest"] == undisturbed(**options)["digest"]
-    assert result(lab)["scale"] == undisturbed(**options)["scale"] > 65536
-    assert outlast.load(lab.run_dir)["model"]["norm.num_batches_tracked"] == 12 * 2
+    faults = [["backward", 2, 0], ["unscaled", 4, 1], ["optimizer", 7, 0], ["forward", 10, 1]]
+    lab.run("--nproc-per-node", 2, *trainer(faults=faults, **options))
+    assert_only_the_killed_were_replaced(lab, faults, workers=2)
+    assert result(lab)["digest"] == undisturbed(2, **options)["digest"]
+    assert result(lab)["scale"] == undisturbed(2, **options)["scale"] > 65536
+    assert outlast.load(lab.run_dir)["model"]["norm.num_batches_tracked"] == 12 * 4
 
 
 def test_a_script_with_its_own_process_group_restarts_from_memory(lab):
@@ -136,7 +129,7 @@ def test_a_script_with_its_own_process_group_restarts_from_memory(lab):
     assert result(lab)["digest"] == undisturbed(2)["digest"]
 
 
-@pytest.mark.parametrize("batch", [7, 3])
+@pytest.mark.parametrize("batch", [7, pytest.param(3, marks=pytest.mark.long)])
 def test_a_shrinking_job_has_the_samples_and_gradients_of_one_process(lab, batch):
     options = {"batch": batch, "samples": 22, "dropout": 0, "gradients": True, "steps": 10}
     faults = [["forward", 3, 0], ["forward", 6, 1]]

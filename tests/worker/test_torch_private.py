@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from outlast.worker.comm import torch_private
 from outlast.worker.pytorch import patches
+from outlast.worker.state import seeding
 from support.runs import ROOT
 
 
@@ -123,3 +125,114 @@ def test_the_env_rendezvous_makes_its_store_through_the_wrapped_function(monkeyp
     torch_private.connect_to_store_promptly()
     next(dist.rendezvous("env://", 0, 2))
     assert calls == [("127.0.0.1", 1, 0)]
+
+
+def test_groups_are_listed_and_gloo_is_not_taken_for_a_failed_nccl(group):
+    subgroup = dist.new_group([0])
+    assert torch_private.process_groups() == [dist.group.WORLD, subgroup]
+    assert not torch_private.nccl_has_failed()
+
+
+def test_a_collective_waits_through_the_wrapped_method(group):
+    waits = []
+    with patches.work_wait_wrapped(lambda wait: lambda work: waits.append(wait(work))):
+        dist.all_reduce(torch.ones(1))
+    dist.all_reduce(torch.ones(1))
+    assert waits == [True]
+
+
+def test_ddp_syncs_and_reduces_through_the_groups_that_it_is_given(group):
+    model, synced = nn.Linear(2, 1), []
+    model.bias.requires_grad_(False)
+    with patches.ddp_syncs_through(lambda group: synced.append(group) or group):
+        wrapper = patches.PinnedDDP(model)
+    assert synced == [dist.group.WORLD] * 2  # The check of shapes, and the broadcast.
+    assert list(map(id, torch_private.reduced_parameters(wrapper))) == [id(model.weight)]
+    torch_private.reduce_through(wrapper, dist.new_group([0]))
+    before = torch_private.collectives()
+    wrapper(torch.ones(2)).backward()
+    assert torch_private.collectives() == before | {"1": before["1"] + 1}
+
+
+def test_a_backward_pass_is_recognized():
+    x, seen = torch.ones(1, requires_grad=True), [torch_private.in_backward()]
+    x.register_hook(lambda _: seen.append(torch_private.in_backward()))
+    (x * 2).backward()
+    assert seen == [False, True]
+
+
+def test_a_write_can_be_hidden_from_the_version_counter():
+    hidden, other = torch.ones(1), torch.ones(1)
+    with torch_private.versions_kept([hidden]):
+        hidden.add_(1)
+        other.add_(1)
+    assert torch_private.versions([hidden, other]) == [0, 1]
+
+
+def test_tensors_that_share_a_storage_are_identified_and_counted():
+    alone, shared = torch.ones(2), torch.ones(2)
+    view = shared[1:]
+    assert torch_private.storage_users([alone, shared]) == [1, 2]
+    ids = list(map(torch_private.storage_id, (alone, shared, view)))
+    assert 0 != ids[0] != ids[1] == ids[2]
+    assert torch_private.storage_id(nn.LazyLinear(1).weight) == 0
+
+
+def test_the_tables_of_a_module_hold_its_whole_state_dict_unless_it_has_a_hook():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    entries = {id(entry) for table in torch_private.state_tables(model) for entry in table.values()}
+    assert entries >= set(map(id, model.state_dict(keep_vars=True).values()))
+    model[0].register_state_dict_post_hook(lambda *_: None)
+    assert torch_private.state_tables(model) is None
+
+
+def test_buffers_that_are_not_persistent_are_named():
+    model = nn.Module()
+    model.register_buffer("kept", torch.ones(1))
+    model.register_buffer("mask", torch.ones(1), persistent=False)
+    assert torch_private.buffers(model) == ({"kept": model.kept, "mask": model.mask}, {"mask"})
+
+
+def test_aliases_are_announced_only_inside_the_block():
+    tensor, announced = torch.ones(1), []
+    with patches.aliases_announced(announced.append):
+        tensor.data.add_(1)
+        assert tensor.numpy()[0] == 2
+        tensor.data = torch.zeros(1)
+    assert tensor.data.item() == 0
+    assert list(map(id, announced)) == [id(tensor)] * 2
+
+
+def test_a_loader_draws_its_seed_inside_the_context():
+    before = torch.get_rng_state()
+    with patches.loaders_started_in(seeding.preserving_host_rng):
+        list(torch.utils.data.DataLoader(range(2)))
+    assert torch.get_rng_state().equal(before)
+    list(torch.utils.data.DataLoader(range(2)))
+    assert not torch.get_rng_state().equal(before)
+
+
+def test_a_scalers_update_shows():
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    before = torch_private.scaler_updates(scaler)
+    assert torch_private.scaler_updates(scaler) is before
+    scaler.update(2.0)
+    assert torch_private.scaler_updates(scaler) is not before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_zero_is_recognized(group):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    zero = ZeroRedundancyOptimizer(nn.Linear(1, 1).parameters(), torch.optim.SGD, lr=0.1)
+    assert torch_private.is_zero(zero)
+    assert not torch_private.is_zero(zero.optim)
+    assert not torch_private.zero_overlaps(zero)
+
+
+def test_a_tensor_is_rebuilt_from_its_pickled_form():
+    tensor = torch.arange(6.0).view(2, 3)
+    storage = mock.Mock(_untyped_storage=tensor.untyped_storage())
+    rebuild, arguments = torch_private.pickled_tensor(storage, (2, 3), torch.float32)
+    assert rebuild(*arguments).equal(tensor)

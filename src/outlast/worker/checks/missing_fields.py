@@ -60,9 +60,7 @@ class MissingFieldCheck:
             self._search(state_fields, flat)
 
     def _search(self, state_fields: StateFields, flat: FlatState) -> None:
-        """Finds schedulers, scalers and averaged models through the collector, as they have no
-        hook.
-        """
+        """Asks the garbage collector for schedulers and the like, which have no hook."""
         loose = {id(t) for name, t in (flat.tensors | flat.live).items() if ":parameters." in name}
         classes = _with_subclasses([*_WATCHED, *(_NORMS if loose else ())])
         # Not gc.get_objects(): its list would refer to tuples that other threads are still

@@ -43,8 +43,10 @@ class PerRank:
 
 
 class State:
-    """Modules, optimizers, anything with ``state_dict`` and ``load_state_dict``, tensors and plain
-    values, read and assigned as attributes.
+    """Everything that training must not lose, read and assigned as attributes.
+
+    A field is a module, an optimizer, anything with ``state_dict`` and ``load_state_dict``, a
+    tensor or a plain value.
 
     After a failure each rank has them as they were at its last ``commit``, but for modules'
     buffers and plain values, where rank 0's win unless they are wrapped in ``PerRank``.

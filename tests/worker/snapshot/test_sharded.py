@@ -23,7 +23,7 @@ def saved_by_four():
         yield lab
 
 
-@pytest.mark.parametrize("workers", [1, 3, 6])
+@pytest.mark.parametrize("workers", [3, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 6))])
 def test_saved_by_four_it_loads_with_the_same_tensors_and_next_batch(lab, saved_by_four, workers):
     shutil.copytree(saved_by_four.run_dir, lab.run_dir)
     lab.run("--reopen", "--nproc-per-node", workers, *trainer(steps=6, **FSDP))

@@ -47,9 +47,9 @@ def test_under_any_start_method_loaders_live_until_the_save(lab, method):
         lab.wait_for_notes(moment)
         loader = psutil.Process(lab.notes("importing")[0]["pid"])
         worker = loader.parents()[method == "forkserver"]
-        family = [worker, *worker.children(recursive=True)]
-        assert loader in family
-        for process in family:
+        tree = [worker, *worker.children(recursive=True)]
+        assert loader in tree
+        for process in tree:
             for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if process != worker or number == signal.SIGUSR1:
                     process.send_signal(number)
