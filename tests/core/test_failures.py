@@ -3,7 +3,7 @@
 import pytest
 
 from outlast.core.failures import root_cause
-from outlast.core.failures.policy import Blocklist
+from outlast.core.membership.blocklist import Blocklist
 from outlast.protocol.values import ExitStatus, Failure
 
 

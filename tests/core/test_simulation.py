@@ -25,6 +25,7 @@ def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind, reques
         request.applymarker(pytest.mark.xfail(reason=reason, raises=Violation, strict=True))
     faults = sum((simulate(seed, kind) for seed in SEEDS), collections.Counter())
     assert all(faults[fault] > 10 for fault in FAULTS), faults
+    assert faults["restore"] > 10 or kind != "snapshots"
 
 
 @pytest.mark.parametrize("kind", ["per rank", "reporting"])
@@ -75,6 +76,15 @@ def not_waiting_for_the_second_workers_upload(handle, event):
     return handle(event)
 
 
+def giving_only_rank_0_the_snapshot(handle, event):
+    for action in handle(event):
+        match action:
+            case Send(node, m.ToWorker(worker, m.Restore() as restore)) if restore.rank:
+                yield Send(node, m.ToWorker(worker, replace(restore, source=None)))
+            case _:
+                yield action
+
+
 @pytest.mark.parametrize(
     ("kind", "bug", "promise"),
     [
@@ -86,6 +96,7 @@ def not_waiting_for_the_second_workers_upload(handle, event):
         ("own group", overlooking(m.Quiesced, own_group=False), "a script's own group"),
         ("reporting", not_waiting_for_the_second_workers_upload, "a checkpoint is whole"),
         ("reporting", overlooking(r.Scanned, damage=None), "only a good checkpoint is resumed"),
+        ("snapshots", giving_only_rank_0_the_snapshot, "all ranks restore one snapshot"),
     ],
 )
 def test_a_planted_bug_is_caught_with_its_seed(monkeypatch, kind, bug, promise):

@@ -240,9 +240,10 @@ class Trace:
             worker.quiesced = self.state_of(worker, cause, whole, **error | fields)
             self.report(worker, worker.quiesced)
 
-    def do_stage(self, who, /, **fields):
+    def do_stage(self, who, /, step=None, **fields):
         """The worker copies its part of its step into its agent's memory, unasked."""
         for worker in self.select(who):
+            worker.step = step or worker.step
             self.stage(worker, worker.version, worker.rank, worker.world_size, **fields)
 
     def do_digests(self, who, /, **digests):

@@ -1,4 +1,9 @@
-"""The workers of a job that uses ``outlast.train``. They report each step, and all restart."""
+"""The workers of a job that uses ``outlast.train``. They report each step, and all restart.
+
+In a job of the kind ``snapshots``, they also stage each step that has no checkpoint.
+"""
+
+from msgspec.structs import replace
 
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
@@ -12,15 +17,33 @@ class Launch(Group):
     def restore(self, members):
         world, resumed = self.world, {worker.checkpoint for worker in members}
         world.require(len(resumed) == 1, "all ranks resume from one checkpoint")
+        sources = {worker.source and worker.source.stamp for worker in members}
+        world.require(len(sources) == 1, "all ranks restore one snapshot")
+        if source := members[0].source:
+            (state,), step = self.state_in_memory(source), source.stamp.step
+            world.require(world.history[state] == step, "a snapshot holds its step")
+            world.require(step > members[0].step, "no snapshot replaces a newer checkpoint")
+            for worker in members:
+                worker.state, worker.step = state, step
+            world.faults["restore"] += 1
+        if set(world.faults) <= {"kill", "kill all", "raise", "hang", "restore"}:
+            world.require(members[0].step >= self._step_in_memory(), "a whole snapshot is used")
         for worker in members:
             worker.go_on()
+
+    def _step_in_memory(self):
+        """Of the snapshot that this launch's nodes keep, if they have all its parts."""
+        agents = {worker.agent for worker in self.members.values()}
+        kept = max((agent.kept for agent in agents if agent.kept), default=None)
+        totals = [total for agent in agents for total, _ in agent.parts.get(kept, {}).values()]
+        return kept.step if totals and len(totals) == totals[0] else 0
 
 
 class ReportingWorker(Worker):
     def __init__(self, agent, spawn):
         super().__init__(agent, spawn)
         self.busy = True  # It is not in a collective.
-        self.checkpoint = self.exit_code = None
+        self.checkpoint = self.source = self.exit_code = None
         self.uploads = set()  # Their folders.
         self.offers = False
 
@@ -55,7 +78,12 @@ class ReportingWorker(Worker):
         self.offers = self.step % CHECKPOINT_STEPS == 0 or self.step == self.world.steps
         name = f"report-{next(self.world.names)}"
         self.report(m.Heartbeat(beats=self.step))
-        self.report(r.BarrierReached(name, offer=r.RankCheckpoint() if self.offers else None))
+        arrived = r.BarrierReached(name, offer=r.RankCheckpoint() if self.offers else None)
+        if self.world.kind == "snapshots":
+            arrived = replace(arrived, step=self.step)  # The count of reports would lag behind.
+            if not (self.offers or self.gone):
+                self.stage(self.rank, group.size, durable=False)
+        self.report(arrived)
 
     def go_on(self):
         if self.step >= self.world.steps:
@@ -70,6 +98,11 @@ class ReportingWorker(Worker):
                 pass
             case r.CatalogReply(_, entries):
                 self._resume(entries)
+            case m.Restore(term, generation, rank, size, source):
+                own = *self.launch, self.rank, self.spawn.world_size
+                world.require((term, generation, rank, size) == own, "a worker is told its place")
+                self.source = source
+                self._join()
             case m.ProposeStep():
                 self.report(m.StepHeld(command.proposal, self.step))
             case r.BarrierPassed(None):
@@ -92,12 +125,16 @@ class ReportingWorker(Worker):
             world.require(good, "only a good checkpoint is resumed")
             self.checkpoint, self.step = entry.name, entry.step
             self.state = world.checkpoints[entry.name][1]
+        if self.launch == (world.term, world.leader.generation) and not self.ending:
+            world.require(self.step == world.stored_step, "the newest checkpoint is resumed")
+        self.report(m.RequestRestore()) if world.kind == "snapshots" else self._join()
+
+    def _join(self):
+        world = self.world
         if self.launch not in world.groups:
             world.groups[self.launch] = Launch(world, self.launch, self.spawn.world_size)
         self.group, self.busy = world.groups[self.launch], False
         self.group.add(self.rank, self)
-        if self.launch == (world.term, world.leader.generation) and not self.ending:
-            world.require(self.step == world.stored_step, "the newest checkpoint is resumed")
 
     def _upload(self, step, folder, state):
         world = self.world

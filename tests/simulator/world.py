@@ -16,6 +16,7 @@ KINDS = {
     "per rank": ElasticWorker,  # The state has PerRank fields.
     "own group": ElasticWorker,  # The script made the process group.
     "reporting": ReportingWorker,
+    "snapshots": ReportingWorker,  # It also takes snapshots, and restores them after a restart.
 }
 NODE_TIMEOUT_S = 2.0
 GIVE_UP_AT_S = 400.0
