@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 from core.trace_output import lines_of
+from msgspec.structs import replace
 
 from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
@@ -156,10 +157,10 @@ class Trace:
             ]
             parts = node.parts.get(node.kept)
             held = [m.HeldSnapshot(node.kept, list(parts), max(parts.values()))] if parts else []
-            known = {"survivors": survivors, "held": held, "standing": node.failover}
-            known |= {"declared": self.kind == "elastic", "reporting": self.kind == "reporting"}
             address = f"192.0.2.{ord(name) - ord('a') + 1}"
-            self.receive(name, _build(m.Join, name, address, workers, 29500, **known | fields))
+            join = m.Join(name, address, workers, 29500, survivors=survivors, held=held)
+            join = replace(join, standing=node.failover, declared=self.kind == "elastic")
+            self.receive(name, replace(join, reporting=self.kind == "reporting", **fields))
 
     def do_lose(self, name, /, *, alive=False):
         """The node falls silent. If it is ``alive``, it is only cut off."""
