@@ -8,18 +8,19 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 examples/gpt.py --steps 24
 
+# Many tests wait for a timeout, so it takes four pytest processes to keep two cores busy.
+JOBS ?= 4
 test: .venv/installed
-	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not long"
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m "not long"
 
 # Also the long variations, and every launch imports torch itself: see tests/support/warm.
 test-all: .venv/installed
-	TEST_COLD=1 $(BIN)/python -m pytest -n 3 --dist worksteal
+	TEST_COLD=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
 # The frameworks' tests, with their oldest supported releases. ONLY narrows them, as pytest's -k.
-JOBS ?= 2
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n $(JOBS) \
-		-k "$(ONLY)" tests/integrations/test_frameworks.py tests/integrations/test_hugging_face.py tests/integrations/test_lightning.py
+	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n 2 \
+		-k "$(ONLY)" tests/integrations
 
 check: .venv/installed
 	$(BIN)/ruff format --check .
@@ -37,7 +38,7 @@ SEED ?= 0
 soak: soak-fixed soak-elastic
 
 soak-%: .venv/installed
-	cd tests && unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED)
+	cd tests && TEST_COLD=1 unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -51,7 +52,7 @@ soak-%: .venv/installed
 	$@/bin/pip install --quiet --no-compile --editable . paddlepaddle==3.3.1 setuptools
 	touch $@
 
-# Only the frameworks are its own. It borrows torch, Outlast and all the rest from .venv.
+# It has only the old frameworks, and borrows torch, Outlast and all the rest from .venv.
 PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 .venv-oldest/installed: Makefile .venv/installed
 	$(BIN)/python -m venv --clear --without-pip $(@D)

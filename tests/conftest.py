@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -15,13 +16,28 @@ from support.warm import templates
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-processes.adopt_orphans()  # So that nothing a test leaks can get out of sight.
-# A shell's background job ignores these two, and the launches would inherit that.
+processes.adopt_orphans()  # A leaked process then stays our descendant, and is found.
+# A shell's background job ignores these two signals, and the launches would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
+# These mostly wait. They go first, so that the suite does not end with one core idle for them.
+_FIRST = "test_soak.py", "test_slurm.py"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking torch's objects, now and in every later test."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _FIRST)
     if not shutil.which("nvidia-smi"):
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -30,8 +46,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _warm_launches(tmp_path_factory):
-    if not os.environ.get("TEST_COLD"):
-        templates.enable(Lab(tmp_path_factory.mktemp("templates")).environment)
+    templates.enable(Lab(tmp_path_factory.mktemp("templates")).environment)
     yield
     templates.close()
 
@@ -59,7 +74,7 @@ def _no_leaked_process():
 
 @pytest.fixture(autouse=True)
 def _no_leaked_variable():
-    """Training in this process sets some, which a later test's launches would inherit."""
+    """Training in this process sets variables, which a later test's launches would inherit."""
     with mock.patch.dict(os.environ):
         yield
 

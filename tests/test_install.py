@@ -23,7 +23,7 @@ def pip(*arguments):
     subprocess.run(command, check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["git", pytest.param("wheel", marks=pytest.mark.long)])
 def test_the_example_runs_outside_the_checkout(lab, source):
     if source == "wheel":
         pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", lab.folder, ROOT)

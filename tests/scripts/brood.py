@@ -32,7 +32,7 @@ def daemon():
 
 
 def keep_forking():
-    """Never the same pid for long, and never the same session."""
+    """Changes its pid and its session every 2 ms."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     kit.note("child", kind="hopper")
     while os.fork() == 0:

@@ -17,7 +17,7 @@ x = torch.zeros(16, 8, device="cuda")
 
 
 def capture():
-    """It takes several pulses, and follows a commit whose metrics have not been read."""
+    """It lasts several heartbeats, and follows a commit whose metrics have not been read."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         loss = model(x).square().mean()

@@ -22,7 +22,7 @@ from outlast.worker.heartbeat import vitals
 TAG = os.environ.get("TAG", "")
 
 
-class Witness(TrainerCallback):
+class OtherCallback(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop |= faults.at(state.global_step)  # As its own handler would.
 
@@ -70,7 +70,7 @@ def make(callbacks, adapt=lambda model: model, **options):
         train_dataset=data,
         eval_dataset=data,
         compute_metrics=lambda _: {"age": trainer.state.global_step},
-        callbacks=[*callbacks, Witness()],
+        callbacks=[*callbacks, OtherCallback()],
     )
     return trainer
 

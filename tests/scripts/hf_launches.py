@@ -36,7 +36,7 @@ class Adapter:
     to_dict = dataclasses.asdict
 
 
-class Watch(TrainerCallback):
+class StepRecorder(TrainerCallback):
     def __init__(self):
         self.steps, self.rates = [], []
 
@@ -47,8 +47,8 @@ class Watch(TrainerCallback):
 
 
 def launch(name, change=lambda trainer: None, alpha=8, **options):
-    run._claimed, watch, error = False, Watch(), None
-    trainer = hf_job.make([HuggingFaceCallback(), watch], **OPTIONS | options)
+    run._claimed, recorder, error = False, StepRecorder(), None
+    trainer = hf_job.make([HuggingFaceCallback(), recorder], **OPTIONS | options)
     trainer.compute_metrics = lambda _: {"age": trainer.state.global_step - 1 or math.nan}
     trainer.model.transformer.peft_config = {"default": Adapter(alpha)}
     change(trainer)
@@ -57,7 +57,7 @@ def launch(name, change=lambda trainer: None, alpha=8, **options):
     except UsageError as refusal:
         error = str(refusal)
     weights, best = faults.digest(trainer.model), trainer.state.best_model_checkpoint
-    kit.note("launch", name=name, error=error, weights=weights, best=best, **vars(watch))
+    kit.note("launch", name=name, error=error, weights=weights, best=best, **vars(recorder))
 
 
 def flip_a_bit(path):

@@ -1,4 +1,7 @@
-"""For test scripts: leaving notes for the test, and waiting for it."""
+"""How a test script talks to its test, through files in the test's ``Lab`` folder.
+
+``note`` records what happened, for ``lab.notes``. ``wait_for`` blocks until ``lab.allow``.
+"""
 
 import json
 import os

@@ -78,12 +78,12 @@ def read(path):
     return torch.load(io.BytesIO(data if data.startswith(b"PK") else base64.b64decode(data)))
 
 
-def save_and_look(self, step, metrics, wish, write, save=run.Run.save):
+def save_and_look(self, step, metrics, retention, write, save=run.Run.save):
     def write_and_look(folder):
         write(folder)
         kit.note("delivered", whole=read(f"{folder}/checkpoint.ckpt")["global_step"] == step)
 
-    save(self, step, metrics, wish, write_and_look)
+    save(self, step, metrics, retention, write_and_look)
 
 
 def launch(name, steps, plugin=None, model=None, scale=1, **options):

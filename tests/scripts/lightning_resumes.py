@@ -1,4 +1,4 @@
-"""Resumes from every checkpoint of many kinds of ``fit``, in one process, with a run of folders."""
+"""Resumes from every checkpoint of many kinds of ``fit``, in one process, against a fake run."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ import kit
 from outlast.integrations import run
 
 
-class Folders:
+class FakeRun:
     """Stands in for the run: it keeps every checkpoint, and resumes from ``chosen``."""
 
     rank, world_size, checkpoint_every, chosen, saved = 0, 1, None, None, []
@@ -26,26 +26,26 @@ class Folders:
         self.warn = lambda text: kit.note("warned", text=text)
         self.agree = self.locate = lambda value: value
         self.gather = lambda value: [value]
-        self.latest = lambda: Folders.chosen
+        self.latest = lambda: FakeRun.chosen
         self.fetch = lambda folder, _: folder
 
-    def save(self, step, metrics, wish, write):
+    def save(self, step, metrics, retention, write):
         write(folder := tempfile.mkdtemp(dir=os.environ["LAB"]))
-        Folders.saved.append((folder, len(Quiet.story)))
+        FakeRun.saved.append((folder, len(Recording.history)))
         kit.note("saved", step=step, age=float(metrics.get("age", step)))
 
 
-class Quiet(Model):
-    story = []
+class Recording(Model):
+    history = []
 
     def saw(self, **fields):
-        self.story.append(fields | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]})
+        self.history.append(fields | {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]})
 
     def validated(self, step, beats):
-        self.story.append({"validated": step})
+        self.history.append({"validated": step})
 
 
-class Manual(Quiet):
+class Manual(Recording):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
@@ -60,7 +60,7 @@ class Manual(Quiet):
         return torch.optim.Adam(self.parameters(), 0.05)
 
 
-class NoPlateau(Quiet):
+class NoPlateau(Recording):
     """Lightning by itself skips that scheduler in the epoch that a ``ckpt_path`` resumes."""
 
     def configure_optimizers(self):
@@ -68,7 +68,7 @@ class NoPlateau(Quiet):
         return optimizers, schedulers[:-1]
 
 
-class Paired(Quiet):
+class Paired(Recording):
     def training_step(self, batch):
         return super().training_step([torch.cat(parts) for parts in zip(*batch, strict=True)])
 
@@ -98,7 +98,7 @@ class Cursor:
 
 class Counting(Rows):
     def __getitem__(self, index):
-        Quiet.story.append({"loaded": index})
+        Recording.history.append({"loaded": index})
         return super().__getitem__(index)
 
 
@@ -112,24 +112,24 @@ def weighted():
 
 
 CASES = {
-    "shuffled": (Quiet, shuffled, dict),
-    "nothing is loaded twice": (Quiet, lambda: data.DataLoader(Counting(10), 2, True), dict),
-    "own generator": (Quiet, weighted, dict),
-    "max_steps": (Quiet, shuffled, lambda: {"max_steps": 5, "max_epochs": -1}),
-    "validation in the epoch": (Quiet, shuffled, lambda: {"val_check_interval": 2}),
+    "shuffled": (Recording, shuffled, dict),
+    "nothing is loaded twice": (Recording, lambda: data.DataLoader(Counting(10), 2, True), dict),
+    "own generator": (Recording, weighted, dict),
+    "max_steps": (Recording, shuffled, lambda: {"max_steps": 5, "max_epochs": -1}),
+    "validation in the epoch": (Recording, shuffled, lambda: {"val_check_interval": 2}),
     "validation across epochs": (
-        Quiet,
+        Recording,
         shuffled,
         lambda: {"val_check_interval": 3, "check_val_every_n_epoch": None},
     ),
-    "reloaded": (Quiet, shuffled, lambda: {"reload_dataloaders_every_n_epochs": 1}),
+    "reloaded": (Recording, shuffled, lambda: {"reload_dataloaders_every_n_epochs": 1}),
     "persistent processes": (
-        Quiet,
+        Recording,
         lambda: shuffled(noise=0, num_workers=1, persistent_workers=True),
         dict,
     ),
-    "stream": (Quiet, lambda: data.DataLoader(Stream(), 2), dict),
-    "stateful": (Quiet, Cursor, dict),
+    "stream": (Recording, lambda: data.DataLoader(Stream(), 2), dict),
+    "stateful": (Recording, Cursor, dict),
     "two loaders": (Paired, lambda: [shuffled(), shuffled(4)], dict),
     "manual": (Manual, shuffled, lambda: {"accumulate_grad_batches": 1}),
     "own checkpoint": (NoPlateau, shuffled, lambda: {"own": 1}),
@@ -139,7 +139,7 @@ CASES = {
         lambda: {"own": 4, "max_epochs": 3, "val_check_interval": 2},
     ),
     "early stop": (
-        Quiet,
+        Recording,
         shuffled,
         lambda: {"max_epochs": 9, "more": [pl.callbacks.EarlyStopping("age", patience=1)]},
     ),
@@ -147,29 +147,29 @@ CASES = {
 
 
 def fit(kind, loader, options, callbacks):
-    Quiet.story, Folders.saved, options = [], [], {"max_epochs": 2} | options()
+    Recording.history, FakeRun.saved, options = [], [], {"max_epochs": 2} | options()
     own = f"own/step={options.pop('own')}.ckpt" if "own" in options else None
     trainer = make(callbacks=[*callbacks, *options.pop("more", [])], **options)
     model = kind()
     model.train_dataloader = loader
     trainer.fit(model, val_dataloaders=data.DataLoader(Rows(2), 2), ckpt_path=own)
-    return [*Quiet.story, faults.digest(model)]
+    return [*Recording.history, faults.digest(model)]
 
 
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 torch.set_num_threads(1)
-run.Run, run.is_there = Folders, lambda: True
+run.Run, run.is_there = FakeRun, lambda: True
 each = pl.callbacks.ModelCheckpoint("own", "{step}", save_top_k=-1, every_n_train_steps=1)
 fit(NoPlateau, shuffled, lambda: {"enable_checkpointing": True}, [each])
 for name, case in CASES.items():
-    Folders.chosen = None
+    FakeRun.chosen = None
     plain = fit(*case, [])
     kit.note("fit", case=name, got=fit(*case, [LightningCallback(checkpoint_every=1)]), want=plain)
-    for folder, told in Folders.saved:
-        Folders.chosen = folder
+    for folder, told in FakeRun.saved:
+        FakeRun.chosen = folder
         got = fit(*case, [LightningCallback(checkpoint_every=1)])
         kit.note("resumed", case=name, got=got, want=plain[told:], told=told)
-Folders.chosen = folder  # The early stop's last.
+FakeRun.chosen = folder  # The early stop's last.
 again = fit(*CASES["early stop"], [LightningCallback(resume_after_early_stop=True)])
 kit.note("trained_on", steps=[line["step"] for line in again[:-1] if "step" in line])

@@ -18,7 +18,7 @@ faulty = node in options.get("faulty", [])
 seen = []
 
 
-class Spy:
+class FailsOnLoad:
     def state_dict(self):
         return {}
 
@@ -32,7 +32,7 @@ def strike(kind):
     if kind == "once" and not kit.once(f"fault-{node}"):
         return
     for other in options["faulty"] if kind == "once" else ():
-        kit.wait_for(f"fault-{other}")  # Or this error could interrupt it before its own.
+        kit.wait_for(f"fault-{other}")  # Otherwise our error could interrupt that node first.
     kit.note("fault", node=node)
     if kind in ("once", "always"):
         raise RuntimeError("a planted error")
@@ -85,7 +85,7 @@ def train(state):
 kit.note("started", node=node)
 data = outlast.Data(NUMBERS, 4, shuffle=False)
 try:
-    result = train(outlast.State(total=0, taken=0, spy=Spy(), data=data))
+    result = train(outlast.State(total=0, taken=0, spy=FailsOnLoad(), data=data))
 except outlast.JoinTimeout as error:
     kit.note("join timeout", text=str(error))
     raise

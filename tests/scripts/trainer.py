@@ -60,7 +60,7 @@ def fail(how):
 
 
 def cut_connections():
-    """As a network fails: every process lives on."""
+    """Breaks every TCP connection and kills no process, as a network failure would."""
     for connection in psutil.Process().net_connections("tcp"):
         if connection.raddr:
             with socket.socket(fileno=os.dup(connection.fd)) as sock, contextlib.suppress(OSError):
@@ -96,7 +96,7 @@ class Model(nn.Module):
         return self.last(self.middle(x).relu())
 
 
-class Spy:
+class FaultOnLoad:
     """A field whose loading shows that a state is being passed on."""
 
     def state_dict(self):
@@ -142,7 +142,7 @@ def build():
     )
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 6], 0.5)
     return outlast.State(
-        model=model, optimizer=optimizer, schedule=schedule, data=data, spy=Spy(), **extras
+        model=model, optimizer=optimizer, schedule=schedule, data=data, spy=FaultOnLoad(), **extras
     )
 
 
@@ -194,7 +194,7 @@ def train(state):
         model = outlast.ddp(state.model, bucket_cap_mb=0.002)
     for step in state.data:
         now["step"] = state.step
-        if options.get("lockstep"):  # A fault finds all in its step, their snapshots delivered.
+        if options.get("lockstep"):  # At a fault, all are in one step with their snapshots staged.
             state._steps._stager.finish()
             dist.barrier()
         if state.step == options.get("pause_at"):
@@ -237,7 +237,7 @@ def train(state):
 
 
 def die_while_forming():
-    """After this rank has told the others its address, and before it has connected to them."""
+    """Adds fault points after this rank has published its address and before it has connected."""
     from outlast.worker.comm import process_groups
     from outlast.worker.comm.store import GenerationStore
 

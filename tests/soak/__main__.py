@@ -1,6 +1,7 @@
 """``python -m soak fixed|elastic FAULTS SEED``, in a mount namespace of its own."""
 
 import collections
+import os
 import random
 import shutil
 import signal
@@ -15,22 +16,23 @@ import torch
 
 import outlast
 from outlast.system import processes
-from soak.faults import VETERAN, WEIGHTS
+from soak.faults import LONG_LIVED, WEIGHTS
 from soak.site import JOB, NODES, Site
-from support.runs import SCRIPTS, Lab, is_alive, wait_until
+from support.runs import SCRIPTS, Lab, wait_until
+from support.warm import templates
 
 sys.path.insert(0, str(SCRIPTS))
 GROWTH_MIB = 8
-SPARE_DESCRIPTORS = 12  # A save, a lease and a link may be open at one look and not at another.
+SPARE_DESCRIPTORS = 12  # A save, a lease and a link are open only some of the time.
 
 
-class Watch:
+class Invariants:
     """The promises, checked after every fault."""
 
     def __init__(self, site):
         self._site = site
         self._committed = 0, ""
-        self.looks = []  # The veteran agent's memory in MiB, and its descriptors.
+        self.usage = []  # The long-lived agent's memory in MiB, and its descriptors.
 
     def check(self):
         site = self._site
@@ -43,19 +45,19 @@ class Watch:
             assert latest.step >= self._committed[0] or excused, "a committed checkpoint is lost"
             self._committed = latest.step, latest.attempt
             wait_until(lambda: self._verifies_or_has_gone(latest), f"{latest.name} is damaged", 10)
-        wait_until(self._no_process_is_astray, lambda: f"leaked: {self._descendants()}", 20)
-        agent = psutil.Process(site.cluster.nodes[VETERAN].pid)
-        self.looks.append((agent.memory_info().rss / 2**20, agent.num_fds()))
+        wait_until(self._no_process_has_leaked, lambda: f"leaked: {self._descendants()}", 20)
+        agent = psutil.Process(site.cluster.nodes[LONG_LIVED].pid)
+        self.usage.append((agent.memory_info().rss / 2**20, agent.num_fds()))
 
-    def check_flat(self):
-        """The last quarter beside the first half, in which the veteran has also led."""
-        quarter = max(len(self.looks) // 4, 1)
-        early, late = self.looks[: 2 * quarter], self.looks[-quarter:]
+    def check_no_growth(self):
+        """Compares the last quarter with the first half, when that agent has also been leader."""
+        quarter = max(len(self.usage) // 4, 1)
+        early, late = self.usage[: 2 * quarter], self.usage[-quarter:]
         memory, descriptors = (
-            (max(look[i] for look in early), min(look[i] for look in late)) for i in (0, 1)
+            (max(row[i] for row in early), min(row[i] for row in late)) for i in (0, 1)
         )
-        assert memory[1] < memory[0] + GROWTH_MIB, self.looks
-        assert descriptors[1] <= descriptors[0] + SPARE_DESCRIPTORS, self.looks
+        assert memory[1] < memory[0] + GROWTH_MIB, self.usage
+        assert descriptors[1] <= descriptors[0] + SPARE_DESCRIPTORS, self.usage
         return "the oldest agent: {:.0f} to {:.0f} MiB, {} to {} descriptors".format(
             *memory, *descriptors
         )
@@ -67,10 +69,9 @@ class Watch:
         return good or site.journal.entries.get(entry.name) != entry
 
     def _descendants(self):
-        processes_below = psutil.Process().children(recursive=True)
-        return [process for process in processes_below if is_alive(process.pid)]
+        return processes.Walk(os.getpid(), lambda child: child.pid in templates.pids()).found
 
-    def _no_process_is_astray(self):
+    def _no_process_has_leaked(self):
         """A node has an agent, a fork server and at most a worker. A namespace has its holder."""
         workers = len(list(filter(None, map(self._site.worker, NODES))))
         return len(self._descendants()) == 2 * len(NODES) + workers + len(NODES) + 1
@@ -90,41 +91,44 @@ def check_samples(site):
 
 def check_weights(site, folder):
     soaked = outlast.load(site.lab.run_dir)
-    calm = Lab(folder / "undisturbed")
-    calm.folder.mkdir()
-    run = calm.start("--nproc-per-node", len(NODES), JOB, soaked["step"])
+    reference = Lab(folder / "undisturbed")
+    reference.folder.mkdir()
+    run = reference.start("--nproc-per-node", len(NODES), JOB, soaked["step"])
     assert run.process.wait() == 0, run.output
-    weights = outlast.load(calm.run_dir)["model"]
+    weights = outlast.load(reference.run_dir)["model"]
     assert all(torch.equal(weights[name], soaked["model"][name]) for name in weights)
     return soaked["step"]
 
 
 def soak(folder, faults, seed, *, fixed):
-    chance, fired = random.Random(f"{seed} {fixed}"), collections.Counter()
+    rng, fired = random.Random(f"{seed} {fixed}"), collections.Counter()
     # Each kind comes once early, so that a short soak has met them all by its 11th fault.
-    opening = chance.sample(list(WEIGHTS), len(WEIGHTS))
-    plan = [*opening, *chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)][:faults]
+    opening = rng.sample(list(WEIGHTS), len(WEIGHTS))
+    plan = [*opening, *rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)][:faults]
     site = Site(Lab(folder), fixed=fixed)
+    templates.enable(site.lab.environment)
     try:
         site.start(NODES)
         site.await_training()
         wait_until(lambda: len(site.lab.checkpoints()) >= 2, "the first checkpoints")
-        watch = Watch(site)
+        invariants = Invariants(site)
         for number, fault in enumerate(plan, 1):
             began = time.monotonic()
             print(f"{number:5} {fault.__name__:24}", end="", flush=True)
-            time.sleep(chance.uniform(0, 0.06))  # So that it may strike anywhere in a step.
-            fault(site, chance)
+            time.sleep(rng.uniform(0, 0.06))  # So that it may strike anywhere in a step.
+            fault(site, rng)
             site.await_training()
-            watch.check()
+            invariants.check()
             fired[fault.__name__] += 1
             print(f"{time.monotonic() - began:5.1f} s, then {site.size} workers", flush=True)
-        flat = watch.check_flat()
-        site.cluster.nodes[VETERAN].signal(signal.SIGUSR1)
+        growth = invariants.check_no_growth()
+        site.cluster.nodes[LONG_LIVED].signal(signal.SIGUSR1)
         site.cluster.exit(NODES, 75)
         check_samples(site)
         same = f"; bit-identical at step {check_weights(site, folder)}" if fixed else ""
-        print(f"{'fixed' if fixed else 'elastic'} size: {fired.total()} faults held; {flat}{same}")
+        print(
+            f"{'fixed' if fixed else 'elastic'} size: {fired.total()} faults held; {growth}{same}"
+        )
     except BaseException:
         shutil.copytree(
             site.lab.run_dir, folder / "run", ignore=shutil.ignore_patterns("*.safetensors")
@@ -132,11 +136,12 @@ def soak(folder, faults, seed, *, fixed):
         raise
     finally:
         site.close()
+        templates.close()
         subprocess.run(["umount", "--lazy", site.disk], check=True)
 
 
 def main(size, faults, seed):
-    processes.adopt_orphans()  # So that nothing that leaks can get out of sight.
+    processes.adopt_orphans()  # A leaked process then stays our descendant, and is found.
     folder = Path(tempfile.mkdtemp(prefix="outlast-soak-"))
     print(f"seed {seed}; if it fails, see {folder}")
     soak(folder, int(faults), int(seed), fixed={"fixed": True, "elastic": False}[size])

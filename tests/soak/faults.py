@@ -10,63 +10,63 @@ import psutil
 from soak.site import NODES
 from support.runs import is_alive, wait_until
 
-VETERAN = "c"  # Its agent is never ended, so that a leak in it would add up.
-MORTAL = NODES.replace(VETERAN, "")
+LONG_LIVED = "c"  # Its agent is never ended, so that a leak in it would add up.
+RESTARTED = NODES.replace(LONG_LIVED, "")
 
 
-def kill_worker(site, chance):
-    worker = site.any_worker(chance)
+def kill_worker(site, rng):
+    worker = site.any_worker(rng)
     worker.kill()
     wait_until(lambda: not is_alive(worker.pid), "the worker lives")
 
 
-def freeze_worker(site, chance):
-    worker = site.any_worker(chance)
+def freeze_worker(site, rng):
+    worker = site.any_worker(rng)
     worker.suspend()
     wait_until(lambda: not is_alive(worker.pid), lambda: f"it stays frozen:\n{site.consoles()}")
 
 
-def kill_agent(site, chance, name=None):
-    name = name or chance.choice(MORTAL)
+def kill_agent(site, rng, name=None):
+    name = name or rng.choice(RESTARTED)
     site.cluster.nodes[name].signal(signal.SIGKILL)
     site.restart(name, -signal.SIGKILL)
 
 
-def kill_coordinator(site, chance):
+def kill_coordinator(site, rng):
     leader = site.leader()
-    if leader == VETERAN:
-        freeze_coordinator(site, chance)
+    if leader == LONG_LIVED:
+        freeze_coordinator(site, rng)
     else:
-        kill_agent(site, chance, leader)
+        kill_agent(site, rng, leader)
 
 
-def freeze_agent(site, chance, name=None):
-    name, said = name or site.any_member(chance), site.said_so_far()
+def freeze_agent(site, rng, name=None):
+    name, said = name or site.any_member(rng), site.said_so_far()
     leads = name == site.leader()
     site.cluster.signal_all_of(name, signal.SIGSTOP)
     site.await_said("has taken over" if leads else "was lost", said)
     site.cluster.signal_all_of(name, signal.SIGCONT)
 
 
-def freeze_coordinator(site, chance):
-    freeze_agent(site, chance, site.leader())
+def freeze_coordinator(site, rng):
+    freeze_agent(site, rng, site.leader())
 
 
-def partition(site, chance):
-    name, said = site.any_member(chance), site.said_so_far()
+def partition(site, rng):
+    name, said = site.any_member(rng), site.said_so_far()
     site.hosts.cut(name, NODES.replace(name, ""))
     site.await_said("lost the coordinator", said)
-    time.sleep(chance.uniform(0, 3))  # How long it lasts is part of the fault.
+    time.sleep(rng.uniform(0, 3))  # How long it lasts is part of the fault.
     site.hosts.heal()
 
 
-def drain_and_join(site, chance):
-    name = site.any_member(chance, MORTAL)
+def drain_and_join(site, rng):
+    name = site.any_member(rng, RESTARTED)
     site.cluster.nodes[name].signal(signal.SIGTERM)
     site.restart(name, 75)
 
 
-def fill_disk(site, chance):
+def fill_disk(site, rng):
     ballast, said = site.disk / "ballast", site.said_so_far()
     with ballast.open("wb", buffering=0) as file:
 
@@ -78,12 +78,12 @@ def fill_disk(site, chance):
             return any("No space left" in nodes[n].output[at:] for n, at in said.items())
 
         wait_until(refill_and_look, lambda: f"no save failed:\n{site.consoles()}")
-    if chance.random() < 0.5:
-        kill_worker(site, chance)
+    if rng.random() < 0.5:
+        kill_worker(site, rng)
     ballast.unlink()
 
 
-def damage_checkpoint(site, chance):
+def damage_checkpoint(site, rng):
     """Every worker and two parts of the snapshot go too, so that the job must read storage."""
 
     def two_are_good():
@@ -98,7 +98,7 @@ def damage_checkpoint(site, chance):
         return any(int(path.name.rpartition("-")[2]) > step for path in staged)
 
     def freeze_between_saves():
-        """If the veteran led, it would commit a staged one on waking, and read that."""
+        """If the long-lived node led, it would commit a staged one on waking, and read that."""
         if a_newer_is_staged():
             return False
         for name in NODES:
@@ -116,34 +116,34 @@ def damage_checkpoint(site, chance):
     *older, newest = site.journal.entries.values()
     files = sorted((site.lab.run_dir / newest.folder).glob("*"))
     if files and older:
-        with chance.choice(files).open("r+b") as file:
-            at = chance.randrange(os.fstat(file.fileno()).st_size - 1)
+        with rng.choice(files).open("r+b") as file:
+            at = rng.randrange(os.fstat(file.fileno()).st_size - 1)
             os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
         site.damaged.add(newest.attempt)
     for worker in filter(None, map(site.worker, NODES)):
         worker.kill()
-    said = {VETERAN: site.said_so_far()[VETERAN]} | dict.fromkeys(MORTAL, 0)
-    for name in MORTAL:
+    said = {LONG_LIVED: site.said_so_far()[LONG_LIVED]} | dict.fromkeys(RESTARTED, 0)
+    for name in RESTARTED:
         servers = site.cluster.nodes[name].descendants()
         site.cluster.nodes[name].signal(signal.SIGKILL)
         for process in servers:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
-    site.cluster.signal_all_of(VETERAN, signal.SIGCONT)
-    for name in MORTAL:
+    site.cluster.signal_all_of(LONG_LIVED, signal.SIGCONT)
+    for name in RESTARTED:
         site.restart(name, -signal.SIGKILL)
     if newest.attempt in site.damaged:
         site.await_said(f"not using checkpoint {newest.name}", said)
 
 
-def strike_during_recovery(site, chance):
-    kill_worker(site, chance)
-    for _ in range(chance.randint(1, 3)):
-        time.sleep(chance.uniform(0, 0.15))
-        if chance.random() < 0.04:
-            return kill_agent(site, chance)
+def strike_during_recovery(site, rng):
+    kill_worker(site, rng)
+    for _ in range(rng.randint(1, 3)):
+        time.sleep(rng.uniform(0, 0.15))
+        if rng.random() < 0.04:
+            return kill_agent(site, rng)
         with contextlib.suppress(psutil.NoSuchProcess):
-            site.any_worker(chance).kill()
+            site.any_worker(rng).kill()
     return None
 
 

@@ -14,7 +14,7 @@ NODES = "abc"
 NODE_TIMEOUT_S = 4
 HANG_TIMEOUT_S = 4
 DISK_MIB = 96
-BENCHED = "leaving it out"
+BLOCKLISTED = "leaving it out"
 JOB = SCRIPTS / "soaked_gpt.py"
 
 
@@ -62,18 +62,18 @@ class Site:
                 return next((w for w in server.children() if is_alive(w.pid)), None)
         return None
 
-    def any_worker(self, chance):
+    def any_worker(self, rng):
         workers = wait_until(lambda: list(filter(None, map(self.worker, NODES))), "no worker")
-        return chance.choice(workers)
+        return rng.choice(workers)
 
-    def any_member(self, chance, names=NODES):
+    def any_member(self, rng, names=NODES):
         """While two nodes are enough, the third may be starting, and would show no fault."""
-        return chance.choice(wait_until(lambda: list(filter(self.worker, names)), "no worker"))
+        return rng.choice(wait_until(lambda: list(filter(self.worker, names)), "no worker"))
 
     def least_size(self):
         """An elastic job leaves out a node that keeps failing, until its coordinator changes."""
         said = self.cluster.nodes[self.leader()].output.rpartition("has taken over")[2]
-        return 2 if not self.fixed and BENCHED in said else 3
+        return 2 if not self.fixed and BLOCKLISTED in said else 3
 
     def read_samples(self):
         """Returns the new lines: step, rank, size, pid."""

@@ -17,7 +17,7 @@ def numbers(**options):
 
 
 class Cluster:
-    """Nodes are named by letters. The first that is started leads."""
+    """Nodes are named by letters. The first that is started runs the coordinator."""
 
     def __init__(self, lab, hosts=None):
         self.lab = lab
@@ -42,7 +42,7 @@ class Cluster:
             self.nodes[name].exits(code)
 
     def results(self, total=410):
-        """By node, after checking that every worker that finished has the total."""
+        """Checks that every worker that finished has the total, and returns the results by node."""
         results = self.lab.notes("result")
         assert {result["total"] for result in results} == {total}, self.lab.consoles()
         return {result["node"]: result for result in results}
@@ -52,7 +52,7 @@ class Cluster:
         others = run.descendants()
         run.signal(number)
         for process in others:
-            if number != signal.SIGKILL:  # The fork server sees to that.
+            if number != signal.SIGKILL:  # The fork server kills them when its agent dies.
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
 
@@ -60,7 +60,7 @@ class Cluster:
 class Hosts:
     """Namespaces on a bridge, which lies in a namespace too: nothing touches the real network.
 
-    Each is held by a process, and so vanishes with the test whatever becomes of that.
+    A child process holds each namespace, so it vanishes even if the test is killed.
     """
 
     def __init__(self, names):

@@ -7,7 +7,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127
 
 
 def forking_torchrun(*modules):
-    """It imports them once for all its workers, who then run with ``OMP_NUM_THREADS=1``."""
+    """A torchrun command that imports the modules once, and forks workers of one thread each."""
     code = f"import {', '.join(modules)}, torch.distributed.run as run; run.main()"
     flags = ["--master-addr", "127.0.0.1", "--start-method", "fork", "--run-path"]
     return ["env", "OMP_NUM_THREADS=1", sys.executable, "-c", code, *flags]

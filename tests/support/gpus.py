@@ -34,7 +34,8 @@ def share_gpus(lab):
 
 
 def beside(lab):
-    other = Lab(lab.folder / "calm")
+    """A second lab, for the undisturbed run."""
+    other = Lab(lab.folder / "reference")
     other.folder.mkdir()
     other.runs = lab.runs  # They end with the test.
     return other
@@ -42,10 +43,10 @@ def beside(lab):
 
 def survive(lab, workers, faults, *flags, **options):
     """Trains with the faults and without, and checks that the two give the same bits."""
-    calm, options = beside(lab), {"device": "cuda"} | options
-    undisturbed = calm.start(*on_gpus(calm, workers), *trainer(**options))
+    reference, options = beside(lab), {"device": "cuda"} | options
+    undisturbed = reference.start(*on_gpus(reference, workers), *trainer(**options))
     run = lab.run(*on_gpus(lab, workers), *flags, *trainer(faults=faults, **options))
     undisturbed.exits()
     assert len(lab.notes("fault")) == len(faults)
-    assert result(lab)["digest"] == result(calm)["digest"]
+    assert result(lab)["digest"] == result(reference)["digest"]
     return run

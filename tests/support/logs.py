@@ -1,4 +1,4 @@
-"""Event logs of runs that never ran."""
+"""Writes event logs without running a job."""
 
 import msgspec
 
@@ -43,8 +43,8 @@ class Log:
         return self
 
     def fail(self, rank, host, error="ValueError: no", recovery_s=0.2, back_to=None):
-        death = ExitStatus(1, error=ExceptionInfo(error, f"Traceback:\n{error}"), step=self.step)
-        self.add(r.WorkerFailed(Failure(rank, host, death), [], "replacing it"))
+        status = ExitStatus(1, error=ExceptionInfo(error, f"Traceback:\n{error}"), step=self.step)
+        self.add(r.WorkerFailed(Failure(rank, host, status), [], "replacing it"))
         self.sample("recovery")
         self.step = self.step if back_to is None else back_to
         self.add(r.Recovered(1, 2, self.step, "peers", recovery_s), after=recovery_s)

@@ -6,11 +6,11 @@ from support.needs import need_namespaces, need_program
 
 
 class Loopback:
-    """A process holds its namespace, and ends with the test's own, whatever becomes of that."""
+    """A child process holds the namespace, so it vanishes even if the test is killed."""
 
     def __init__(self, lab):
         need_namespaces("--net")
-        self.lifeline, self._our_end = os.pipe()  # Reading it waits for the end.
+        self.lifeline, self._our_end = os.pipe()  # A read blocks until the test closes it or dies.
         line = f"{need_program('ip', 'iproute2')} link set lo up && echo isolated && exec cat"
         self._holder = lab.spawn("unshare", "--net", "sh", "-c", line, stdin=self.lifeline)
         self._holder.wait_for("isolated")

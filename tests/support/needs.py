@@ -1,4 +1,4 @@
-"""What a test needs from the machine. In CI a lack fails the test; elsewhere it skips it."""
+"""What a test needs from the machine. If it is missing, CI fails and other runs skip."""
 
 import os
 import shutil

@@ -29,12 +29,12 @@ class RayCluster:
         self.nodes = {}
         self._network = Loopback(lab)
         (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")
-        # As with only our extra installed: Ray then leaves out its slowest helpers.
+        # Without opencensus, as in a plain install, Ray does not start its slowest helpers.
         lean = lab.script("raise ImportError('not in a plain Ray')", "lean/opencensus.py").parent
         self._environment = self._network.environment | {
             "PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{ROOT / 'tests'}:{lean}",
             "OUTLAST_TOKEN": None,
-            "CUDA_VISIBLE_DEVICES": "0,1",  # Ray deals them out, and nothing opens one.
+            "CUDA_VISIBLE_DEVICES": "0,1",  # Ray assigns these, but nothing opens a GPU.
             "RAY_ADDRESS": None,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -74,7 +74,7 @@ class RayCluster:
         self.nodes[name].wait_for("node is up")
 
     def remove(self, name):
-        """As a power cut would."""
+        """Kills all of the node's processes at once, as a power cut would."""
         node = self.nodes.pop(name)
         pids = [process.pid for process in node.descendants()]
         node.signal(signal.SIGKILL)
@@ -93,7 +93,7 @@ class RayCluster:
         )
 
     def alone(self, *arguments):
-        """Runs Python on a machine of that network that is no node."""
+        """Runs Python on a machine of that network that is not in the cluster."""
         line = f"mount -t tmpfs none /dev/shm && {shlex.join([sys.executable, *arguments])}"
         return self._lab.spawn(*self._machine, "bash", "-c", line, env=self._environment)
 

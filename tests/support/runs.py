@@ -17,15 +17,10 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 OUTLAST = [sys.executable, "-m", "outlast"]
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 150))
-# torch sets TORCHINDUCTOR_CACHE_DIR in a test's own process.
 _NOT_INHERITED = (
-    "GLOO_",
-    "PET_",
-    "OMP_",
-    "SLURM_",
-    "KUBERNETES_",
-    "JOB_COMPLETION_",
-    "TORCHINDUCTOR_",
+    *("GLOO_", "PET_", "OMP_", "SLURM_", "KUBERNETES_", "JOB_COMPLETION_"),
+    "TORCHINDUCTOR_CACHE_DIR",  # torch sets it in pytest's own process.
+    "PYTHONDONTWRITEBYTECODE",  # Every launch would compile torch again.
 )
 
 
@@ -46,7 +41,7 @@ def is_alive(pid):
 
 
 def free_port():
-    """One below the kernel's ephemeral range, so that no connection takes it meanwhile."""
+    """A port below the kernel's ephemeral range, so that no connection takes it meanwhile."""
     while True:
         port = 10_000 + int.from_bytes(os.urandom(2)) % 20_000
         with socket.socket() as trial:
@@ -68,7 +63,7 @@ def matching(records, **fields):
 
 
 def differences(ours, theirs):
-    """Of two lists of dicts. Whole environments do not belong in a test's output."""
+    """The entries in which two lists of dicts differ, so that no whole environment is printed."""
     return [
         (key, one.get(key), other.get(key))
         for one, other in zip(ours, theirs, strict=True)
@@ -78,6 +73,8 @@ def differences(ours, theirs):
 
 
 class Run:
+    """A process that a test has started, with its output in a file."""
+
     def __init__(self, command, log, cold=False, **options):
         """With ``cold``, a launch imports torch itself: see ``support.warm``."""
         self._log = log
@@ -93,7 +90,7 @@ class Run:
 
     @property
     def said(self):
-        """The launcher's own lines."""
+        """The lines that Outlast itself printed, without their prefix."""
         return [line[9:] for line in self.output.splitlines() if line.startswith("outlast: ")]
 
     def descendants(self):
@@ -117,7 +114,10 @@ class Run:
 
 
 class Lab:
-    """A folder with scripts, a run folder, and the notes that the scripts leave."""
+    """A test's scratch folder, with its scripts, its run folder and the processes started there.
+
+    Scripts tell the test what they did with ``kit.note``, which ``notes`` reads.
+    """
 
     def __init__(self, folder):
         self.folder = folder
@@ -139,17 +139,20 @@ class Lab:
         return path
 
     def spawn(self, *command, env=None, **options):
+        """Starts any command. ``env`` adds variables, and removes those whose value is None."""
         merged = {k: v for k, v in (self.environment | (env or {})).items() if v is not None}
         log = self.folder / f"console-{len(self.runs)}.txt"
         self.runs.append(Run(command, log, env=merged, **{"cwd": self.folder} | options))
         return self.runs[-1]
 
     def start(self, *arguments, run_dir=True, prefix=(), **options):
+        """Starts ``outlast run``. ``prefix`` is a command that runs it, such as ``nsenter``."""
         folder = self.run_dir if run_dir is True else run_dir
         flags = ["--run-dir", folder] if folder else []
         return self.spawn(*prefix, *OUTLAST, "run", *flags, *arguments, **options)
 
     def run(self, *arguments, code=0, **options):
+        """Runs ``outlast run`` to its end, and checks the exit code."""
         return self.start(*arguments, **options).exits(code)
 
     def notes(self, what=None, **fields):

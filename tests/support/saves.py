@@ -14,7 +14,7 @@ def launcher(size, *habits):
 
 
 def plant(folder, *, whole=True):
-    """A checkpoint such as the saver writes."""
+    """Writes a checkpoint as ``saver.py`` does, whole or truncated."""
     folder.mkdir(parents=True)
     header = json.dumps({"w": {"dtype": "U8", "shape": [64], "data_offsets": [0, 64]}}).encode()
     data = struct.pack("<Q", len(header)) + header + bytes(64 if whole else 9)

@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes, in namespaces of its own: it sees only loopback, and ends as one."""
+"""A real Slurm of two nodes, in its own namespaces, with only loopback for a network."""
 
 import os
 import re
@@ -48,7 +48,7 @@ PartitionName=cancelling PreemptMode=CANCEL
 PartitionName=urgent PriorityTier=2 PreemptMode=OFF
 """
 
-# As PID 1 the shell reaps what Slurm orphans, and takes everything along when its input closes.
+# As PID 1 the shell reaps what Slurm orphans, and its exit kills everything else.
 _BOOT = """\
 set -e
 ip link set lo up
@@ -160,7 +160,7 @@ class BatchJob:
         self.wait_until(lambda: text in self.output, f"no {text!r}")
 
     def ends(self, state, *, restarts=0):
-        """Waits until Slurm has let go of it for good."""
+        """Waits until the job has ended and will not be requeued, and checks how it ended."""
         over = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"}
         self.wait_until(lambda: self.facts["JobState"] in over, "it did not end")
         facts = self.facts

@@ -20,13 +20,13 @@ def result(lab):
 
 
 def samples_by_step(lab):
-    """Each step's samples, as of the last time that it was made."""
-    made = {}
+    """Each step's samples, from the last time that the step ran."""
+    notes = {}
     for note in lab.notes("step"):
-        made.setdefault(note["step"], {})[note["rank"]] = note
+        notes.setdefault(note["step"], {})[note["rank"]] = note
     return {
         step: sorted(i for note in by_rank.values() for i in note["seen"])
-        for step, by_rank in made.items()
+        for step, by_rank in notes.items()
     }
 
 

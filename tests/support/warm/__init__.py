@@ -26,7 +26,8 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from unittest import mock
+
+import pytest
 
 from outlast.agent.workers.preload import look_at
 from outlast.forkserver.protocol import INTERPRETER, Program
@@ -46,7 +47,8 @@ class Templates:
 
     def enable(self, variables):
         """Launches with these variables may be warm. This process must be a subreaper."""
-        self._variables = dict(variables)
+        if not os.environ.get("TEST_COLD"):
+            self._variables = dict(variables)
 
     def pids(self):
         return {process.pid for process, _ in self._templates.values()}
@@ -61,8 +63,9 @@ class Templates:
 
     def close(self):
         for process, channel in self._templates.values():
-            channel.close()
+            process.kill()
             process.communicate()
+            channel.close()
 
     def _choose(self, command, options):
         if command[0] == "nsenter" and command[1].startswith("--net="):
@@ -91,7 +94,8 @@ def _preloaded_modules(command, cwd, variables):
     script = next((Path(cwd, word) for word in command if word.endswith(".py")), None)
     if script is None or {"--no-python", "--no-preload"} & set(command):
         return ()
-    with mock.patch.dict(os.environ, PYTHONPATH=variables["PYTHONPATH"]):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", variables["PYTHONPATH"])
         plan = look_at(Program("script", [str(script)]), str(script.parent))
     return tuple(name for name in _HEAVY if name in plan.modules)
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.runs import differences
 
-pytestmark = pytest.mark.skipif("TEST_COLD" in os.environ, reason="every launch is cold")
+pytestmark = pytest.mark.skipif(bool(os.environ.get("TEST_COLD")), reason="every launch is cold")
 
 SCRIPT = """
     import atexit, os, signal, sys, threading, traceback
