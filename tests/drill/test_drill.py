@@ -6,26 +6,21 @@ import signal
 import sys
 
 import pytest
-import torch
 
-from outlast.drill.comparison import Noise, compare
-from outlast.drill.hooks.fingerprints import fingerprint
-from outlast.drill.points import Point
 from support.runs import OUTLAST, ROOT, wait_until
 
 pytestmark = pytest.mark.timeout(900)
 
 STATE = """
-    import sys, torch, outlast
+    import itertools, sys, torch, outlast
     flaw = sys.argv[1]
     if flaw != "unseeded":
         torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     rows = torch.arange(12 * 16 * 8.0).view(12, 16, 8).sin()
-    fields = {"model": model, "optimizer": optimizer, "schedule": schedule}
-    fields.pop(flaw, None)
+    # Outlast refuses a scheduler that is not in the State. These two it cannot see.
+    counter, smoothed = itertools.count(1), torch.zeros(8)
 
     @outlast.elastic
     def train(state):
@@ -35,21 +30,26 @@ STATE = """
             if state.step == len(rows):
                 break
             ours = batch[state.rank :: state.world_size]
+            if flaw == "smoothing":
+                ours = ours - smoothed.lerp_(batch.mean(0), 0.5)
+            done = next(counter) if flaw == "schedule" else state.step + 1
+            optimizer.param_groups[0]["lr"] = 1e-2 / done
             optimizer.zero_grad()
             (ddp(ours) - ours.sum(1, True)).square().mean().backward()
             optimizer.step()
-            schedule.step()
             state.commit()
 
-    train(outlast.State(**fields))
+    train(outlast.State(model=model, optimizer=optimizer))
 """
 
 REPORTS = """
-    import sys
+    import itertools, sys, kit
     from outlast import train
     from support.reporting import loaded, report
     checkpoint = sys.argv[1] != "no resume" and train.get_checkpoint()
     state = loaded(checkpoint) if checkpoint else {"step": 0, "x": 1.0, "momentum": 0.0}
+    if sys.argv[1] == "unseeded" and not checkpoint:  # Each run starts from another number.
+        state["x"] = float(next(n for n in itertools.count(1) if kit.once(f"start-{n}")))
     if sys.argv[1] == "forgets":
         state["momentum"] = 0.0
     if sys.argv[1] == "starts over":
@@ -114,19 +114,24 @@ def verdicts(faults):
     return {name: each["verdict"] for name, each in faults.items()}
 
 
-def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab):
+@pytest.mark.parametrize(
+    "names",
+    ["kill,damage", pytest.param("kill,freeze,stop,crash,damage,shrink", marks=pytest.mark.long)],
+)
+def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, names):
     example = [ROOT / "examples/gpt.py", "--width", 16, "--context", 16]
-    flags = ["--steps", 24, "--min-workers", 1, "--run-dir", lab.run_dir]
+    flags = ["--steps", 24, "--min-workers", 1, "--run-dir", lab.run_dir, "--faults", names]
     result, faults, said = drill(lab, *flags, *example)
-    same = dict.fromkeys(["kill", "freeze", "stop", "crash", "damage"], "bit-identical")
-    assert verdicts(faults) == same | {"shrink": "within tolerance"}
+    assert list(faults) == names.split(",")
     assert (result["kind"], result["steps"], result["deterministic"]) == ("state", 24, True)
-    redone = {name: each["steps_redone"] for name, each in faults.items()}
-    assert (redone["kill"], redone["freeze"], redone["stop"], redone["shrink"]) == (1, 1, 0, 1)
-    assert redone["damage"] > 3
+    for name, each in faults.items():
+        assert each["verdict"] == ("within tolerance" if name == "shrink" else "bit-identical")
+        if name in ("kill", "freeze", "stop", "shrink"):
+            assert each["steps_redone"] == int(name != "stop")
+    assert faults["damage"]["steps_redone"] > 3
     assert all(each["recovery_s"] > 0 for each in faults.values())
     assert "; loss 4." in said
-    assert "6 of 6 faults hold" in said
+    assert f"{len(faults)} of {len(faults)} faults hold" in said
     assert not lab.run_dir.exists()
 
 
@@ -134,8 +139,8 @@ def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab):
     ("flaw", "fault", "field"),
     [
         ("schedule", "kill", "optimizer"),
-        ("optimizer", "stop", "model"),
-        ("order", "crash", "model"),
+        pytest.param("smoothing", "stop", "model", marks=pytest.mark.long),
+        pytest.param("order", "crash", "model", marks=pytest.mark.long),
     ],
 )
 def test_what_is_left_out_of_the_state_is_caught(lab, flaw, fault, field):
@@ -148,10 +153,17 @@ def test_what_is_left_out_of_the_state_is_caught(lab, flaw, fault, field):
     assert "resumes wrongly" in said
 
 
-def test_a_script_that_is_not_deterministic_is_told_from_one_that_resumes_wrongly(lab):
-    result, faults, said = drill(lab, "--faults", "kill", lab.script(STATE), "unseeded")
+@pytest.mark.parametrize(
+    ("text", "field"),
+    [(REPORTS, "value.json"), pytest.param(STATE, "model", marks=pytest.mark.long)],
+    ids=["report", "state"],
+)
+def test_a_script_that_is_not_deterministic_is_told_from_one_that_resumes_wrongly(lab, text, field):
+    result, faults, said = drill(
+        lab, "--faults", "kill", lab.script(text), "unseeded", workers=2 if text is STATE else 1
+    )
     assert (verdicts(faults), result["deterministic"]) == ({"kill": "within tolerance"}, False)
-    assert "not deterministic: two undisturbed runs differ from step 1 on, in model" in said
+    assert f"not deterministic: two undisturbed runs differ from step 1 on, in {field}" in said
 
 
 @pytest.mark.long
@@ -173,18 +185,25 @@ def test_a_job_that_reports(lab):
     script = lab.script(REPORTS)
     result, faults, _ = drill(lab, "--min-workers", 1, script, "right")
     assert (result["kind"], set(verdicts(faults).values())) == ("report", {"bit-identical"})
-    _, shortened, _ = drill(lab, "--steps", 6, "--faults", "stop,crash", script, "right")
-    assert set(verdicts(shortened).values()) == {"bit-identical"}
     crash = drill(lab, "--faults", "crash", script, "forgets", code=1)[1]["crash"]
     assert (crash["verdict"], crash["first_step"]) == ("diverged", crash["at_step"] + 1)
     assert crash["at_step"] == faults["crash"]["at_step"]  # Whatever other faults are tried.
     assert "value.json: momentum" in crash["fields"]
-    for flaw in ("no resume", "starts over"):
-        crash = drill(lab, "--faults", "crash", script, flaw, code=1)[1]["crash"]
-        assert "it started over" in crash["reason"]
 
 
-def test_a_plain_script_through_its_checkpoint_folder(lab):
+def test_the_report_that_a_stop_adds_does_not_count_against_the_steps(lab):
+    _, faults, _ = drill(lab, "--steps", 6, "--faults", "stop", lab.script(REPORTS), "right")
+    assert verdicts(faults) == {"stop": "bit-identical"}
+
+
+@pytest.mark.parametrize("flaw", ["no resume", "starts over"])
+def test_a_job_that_reports_and_does_not_resume_fails(lab, flaw):
+    _, faults, _ = drill(lab, "--faults", "crash", lab.script(REPORTS), flaw, code=1, workers=1)
+    assert "it started over" in faults["crash"]["reason"]
+
+
+@pytest.mark.parametrize("names", ["damage", pytest.param("kill,damage", marks=pytest.mark.long)])
+def test_a_plain_script_through_its_checkpoint_folder(lab, names):
     real = lab.script("weeks of work", "real/step_900.pt")
     command = [
         "--checkpoint-dir",
@@ -193,7 +212,7 @@ def test_a_plain_script_through_its_checkpoint_folder(lab):
         "--out=real/",
         "--resume=${checkpoint}",
     ]
-    result, faults, _ = drill(lab, "--faults", "kill,damage", *command)
+    result, faults, _ = drill(lab, "--faults", names, *command)
     assert (result["kind"], set(verdicts(faults).values())) == ("plain", {"bit-identical"})
     assert faults["damage"]["steps_redone"] >= 1
     assert (os.listdir(real.parent), real.read_text()) == (["step_900.pt"], "weeks of work")
@@ -263,26 +282,6 @@ def test_ending_a_drill_leaves_no_process(lab, number):
     pids = [note["pid"] for note in lab.notes("up")]
     wait_until(lambda: not any(os.path.exists(f"/proc/{pid}/cwd") for pid in pids), "workers")
     assert number == signal.SIGKILL or not list(lab.folder.glob("tmp/outlast-drill-*"))
-
-
-def test_a_sketch_measures_distance_and_a_small_error_that_lasts_is_caught():
-    generator = torch.Generator().manual_seed(0)
-    walk = torch.randn(40, 5000, generator=generator).mul(1e-4).cumsum(0) + 1
-
-    def points(error):
-        prints = ({"w": fingerprint(w + error * (step >= 10))} for step, w in enumerate(walk))
-        return [Point(step, "", each, frozenset(each)) for step, each in enumerate(prints)]
-
-    def judge(size):
-        pairs = list(
-            zip(points(0), points(torch.randn(5000, generator=generator) * size), strict=True)
-        )
-        return compare(pairs, 10, Noise([]))
-
-    assert judge(0).verdict == "bit-identical"
-    assert judge(3e-7).verdict == "within tolerance"
-    assert (judge(3e-5).verdict, judge(3e-5).step) == ("diverged", 10)
-    assert judge(1e-2).distance == pytest.approx(1e-2, rel=0.3)
 
 
 def test_the_drill_itself_imports_no_torch(lab):

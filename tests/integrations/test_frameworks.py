@@ -6,7 +6,7 @@ import pytest
 
 from outlast.agent.workers import preload
 from outlast.forkserver.protocol import Program
-from support.frameworks import QUIET, TORCHRUN, first_steps, history
+from support.frameworks import QUIET, TORCHRUN, first_steps, forking_torchrun, history
 from support.runs import free_port
 
 TWO = ["--nproc-per-node", 2]
@@ -40,7 +40,7 @@ set_seed(0)
 options = dict(max_steps=4, save_steps=2, per_device_train_batch_size=2, report_to="none")
 trainer = Trainer(Model(4, 1), TrainingArguments(f"out{tag}", use_cpu=True, **options), None, rows)
 trainer.train(resume)
-assert preloaded == (not tag)
+assert preloaded
 """,
     "accelerate": """
 import accelerate
@@ -86,12 +86,15 @@ trainer.fit(model, torch.utils.data.DataLoader(rows, 4), ckpt_path=resume)
 }
 
 
-@pytest.mark.parametrize("framework", UNCHANGED)
+@pytest.mark.parametrize(
+    "framework",
+    [pytest.param(name, marks=[pytest.mark.long] * (name != "trainer")) for name in UNCHANGED],
+)
 def test_an_unchanged_script_resumes_after_a_kill_and_trains_as_under_torchrun(lab, framework):
     script = lab.script(OPENING + UNCHANGED[framework])
-    calm = lab.spawn(
-        *TORCHRUN, "--master-port", free_port(), *TWO, script, env=QUIET | {"TAG": "c"}
-    )
+    torchrun = forking_torchrun("transformers.trainer") if framework == "trainer" else TORCHRUN
+    port = ["--master-port", free_port()]
+    calm = lab.spawn(*torchrun, *port, *TWO, script, env=QUIET | {"TAG": "c"})
     flags = ["--max-restarts", 1, "--checkpoint-dir", "out"]
     lab.run(*TWO, *flags, script, "--resume=${checkpoint}", env=QUIET | ON_CPU)
     calm.exits()

@@ -11,7 +11,7 @@ import pytest
 
 import outlast
 from support.bucket import Bucket
-from support.frameworks import QUIET, TORCHRUN, committed, first_steps, history
+from support.frameworks import QUIET, committed, first_steps, forking_torchrun, history
 from support.needs import need
 from support.runs import ROOT, SCRIPTS, free_port
 
@@ -28,19 +28,26 @@ BEST_FIRST = {
 }
 
 
-@pytest.mark.long
-def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_torchrun(lab):
-    port = ["--master-port", free_port()]
-    calm = lab.spawn(*TORCHRUN, *port, *TWO, JOB, json.dumps(BEST_FIRST), env=QUIET | {"TAG": "c"})
-    options = json.dumps(BEST_FIRST | {"enable_jit_checkpoint": True})
-    # In the middle of an epoch, at the end of one, and at the very last step.
-    faults = QUIET | {"FAULTS": "stop:4 kill:5 stop:6 stop:8"}
-    for code in (75, 75, 75, 0):
-        lab.run(*TWO, JOB, options, env=faults, code=code)
+@pytest.mark.parametrize(
+    ("faults", "began_with"),
+    [
+        ("stop:4 kill:5", [1, 5, 5]),
+        # Also at the end of an epoch, and at the very last step.
+        pytest.param("stop:4 kill:5 stop:6 stop:8", [1, 5, 5, 7], marks=pytest.mark.long),
+    ],
+)
+def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_torchrun(
+    lab, faults, began_with
+):
+    torchrun = [*forking_torchrun("transformers.trainer"), "--master-port", free_port()]
+    calm = lab.spawn(*torchrun, *TWO, JOB, json.dumps(BEST_FIRST), env=QUIET | {"TAG": "c"})
+    options, stops = json.dumps(BEST_FIRST | {"enable_jit_checkpoint": True}), faults.count("stop")
+    for code in [75] * stops + [0]:
+        lab.run(*TWO, JOB, options, env=QUIET | {"FAULTS": faults}, code=code)
     calm.exits()
 
-    assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 6)
-    assert first_steps(lab) == [1, 5, 5, 7]
+    assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2 * stops)
+    assert first_steps(lab) == began_with
     assert len(history(lab)) == 16
     assert history(lab) == history(lab, "c")
     assert committed(lab) == [3, 4, 6, 8]
@@ -238,6 +245,7 @@ def test_with_peft_another_alpha_or_base_model_is_refused(lab):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_distilgpt2_ends_with_the_same_loss_through_a_kill_and_a_stop(lab):
     download = """
         import huggingface_hub

@@ -170,6 +170,7 @@ def test_any_checkpoint_io_gives_whole_checkpoints_and_a_changed_recipe_is_told_
     assert "token" not in warnings
 
 
+@pytest.mark.long
 def test_the_example_learns_and_keeps_its_best(lab):
     example = ROOT / "examples/lightning_classifier.py"
     lab.run(*TWO, "--keep", 1, "--score", "accuracy:max", example, "--epochs", 3)

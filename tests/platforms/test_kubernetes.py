@@ -46,6 +46,7 @@ def test_the_manifests_fit_each_other():
     assert claim == found["PersistentVolumeClaim"]["metadata"]["name"]
 
 
+@pytest.mark.long
 def test_evicting_each_pod_in_turn_gives_the_same_weights(job, lab):
     script = trainer(steps=80, slow=1)
     pods = [job.start(index, *script) for index in range(2)]

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from outlast.platforms.launch_builder import build_launch
+from outlast.platforms.launchers.torchrun import Torchrun
 from support.needs import need
 from support.runs import ROOT, differences, free_port
 
@@ -105,7 +107,7 @@ def test_when_trainer_0_fails_the_others_never_reach_their_next_line(lab):
     assert not lab.notes("next line")
 
 
-def test_a_scripts_own_launcher_flag_is_left_to_it(lab):
-    script = lab.script("import kit, sys; kit.note('argv', argv=sys.argv[1:])")
-    lab.run("--no-python", sys.executable, script, "--launcher", "paddle")
-    assert lab.notes("argv")[0]["argv"] == ["--launcher", "paddle"]
+def test_a_scripts_own_launcher_flag_is_left_to_it():
+    launch = build_launch(["--no-python", sys.executable, "train.py", "--launcher", "paddle"])
+    assert isinstance(launch.launcher, Torchrun)
+    assert launch.program.argv[1:] == ["train.py", "--launcher", "paddle"]

@@ -45,6 +45,22 @@ def places(job):
     return sorted((n["rank"], int(n["WORLD_SIZE"]), n["SLURMD_NODENAME"]) for n in notes)
 
 
+def test_the_example_is_preempted_and_resumes_in_the_jobs_own_folder(slurm, lab):
+    job = slurm.submit(ROOT / "examples/slurm/train.sbatch", COUNTER, "report", "it")
+    job.wait_until(lambda: lab.notes("reporting", step=2), "no step")
+    slurm.preempt()
+    job.wait_for(f"requeued Slurm job {job.id}: it was preempted")
+    job.ends("COMPLETED", restarts=1)
+
+    assert job.output.count("Slurm job") == 1
+    (folder,) = (lab.folder / "outlast-runs").iterdir()
+    assert folder.name.startswith(f"slurm-{job.id}-counter-")
+    steps = [note["step"] for note in lab.notes("reporting", rank=0)]
+    assert steps == list(range(1, len(steps) + 1))
+    assert [note["step"] for note in lab.notes("began", rank=0)] == [0, steps[-2]]
+
+
+@pytest.mark.long
 def test_the_example_is_preempted_and_resumes_to_the_same_weights(slurm, lab):
     job = slurm.submit(ROOT / "examples/slurm/train.sbatch", *trainer(steps=80, slow=1))
     job.wait_until(lambda: lab.notes("step", step=2), "no step")
@@ -53,9 +69,7 @@ def test_the_example_is_preempted_and_resumes_to_the_same_weights(slurm, lab):
     lab.allow("hurry")
     job.ends("COMPLETED", restarts=1)
 
-    assert job.output.count("Slurm job") == 1
     (lab.run_dir,) = (lab.folder / "outlast-runs").iterdir()
-    assert lab.run_dir.name.startswith(f"slurm-{job.id}-trainer-")
     assert [event["source"] for event in lab.events("group_formed")] == ["script", "storage"]
     assert [note["step"] for note in lab.notes("step", rank=1)] == list(range(1, 81))
     assert result(lab)["digest"] == undisturbed(2, steps=80)["digest"]
@@ -75,6 +89,7 @@ def test_preemptions_with_no_grace_time(slurm):
     assert "it was preempted" in jobs["cancelling"].output
 
 
+@pytest.mark.long
 def test_the_time_limit_with_a_warning_and_without(slurm, lab):
     """Three jobs at once, since Slurm looks for warnings that are due only twice a minute."""
     options = "--time=600", "--signal=USR1@6000"
@@ -109,7 +124,7 @@ def test_the_time_limit_with_a_warning_and_without(slurm, lab):
 
 def test_scancel_saves_and_does_not_requeue(slurm, lab):
     script = shlex.join(map(str, trainer(steps=80, slow=1, loaders=1)))
-    job = slurm.submit_lines(f"srun outlast run --run-dir run {script}")
+    job = slurm.submit_lines(f"srun outlast run --run-dir run {script}", "--nodes=1")
     job.wait_until(lambda: lab.notes("step", step=2), "no step")
     slurm.ask("scancel", job.id)
     job.ends("CANCELLED")
@@ -191,6 +206,11 @@ def test_ways_to_launch(slurm, lab):
     for folder in folders:
         assert len(matching(read_lines(folder / "events.jsonl"), event="run_started")) == 1
 
+    crowded = slurm.submit_lines("srun outlast run script.py", "--ntasks-per-node=2").ends("FAILED")
+    assert "srun has started 4 tasks on 2 nodes" in crowded.output
+    assert "--ntasks-per-node=1" in crowded.output
+    assert (crowded.facts["ExitCode"], places(crowded)) == ("2:0", [])
+
 
 def test_shells_in_an_allocation_run_on_their_own_node(slurm, lab):
     lab.script(WHERE)
@@ -217,12 +237,3 @@ def test_node_names_that_only_slurm_knows(slurm, lab):
     slurm.publish({})
     job = slurm.submit_lines("srun outlast run script.py")
     assert places(job.ends("COMPLETED")) == [(0, 2, "node08"), (1, 2, "node09")]
-
-
-def test_a_task_for_each_gpu_is_refused(slurm, lab):
-    lab.script(WHERE)
-    job = slurm.submit_lines("srun outlast run script.py", "--ntasks-per-node=2").ends("FAILED")
-    assert "srun has started 4 tasks on 2 nodes" in job.output
-    assert "--ntasks-per-node=1" in job.output
-    assert job.facts["ExitCode"] == "2:0"
-    assert not lab.notes("where")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import outlast
-from outlast.stopping import state_file
+from outlast.stopping import foreign, state_file
 from support.needs import need_namespaces
 from support.runs import free_port, wait_until
 from support.saves import SAVER, launcher, plant, start_stop
@@ -103,7 +103,8 @@ def test_outlast_run_as_pid_1_is_asked_through_its_folder(lab, docker, mounts):
     job.exits(75)
 
 
-def test_a_job_that_was_started_with_exec_is_found_in_its_container(lab, docker):
+def test_a_job_that_was_started_with_exec_is_found_in_its_container(lab, docker, monkeypatch):
+    monkeypatch.setattr(foreign, "_LINGER_S", 0.2)  # The container itself never exits.
     box, pid = contain(lab, "sleep", 1000)
     wait_until(lambda: psutil.Process(pid).name() == "sleep", "the container")
     job = lab.spawn("nsenter", "--target", pid, "--pid", *launcher(2))

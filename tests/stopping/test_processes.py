@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 import outlast
+from outlast.stopping import foreign
 from outlast.verification import series
 from support.needs import need, need_program
 from support.runs import is_alive, wait_until
@@ -238,7 +239,8 @@ def test_no_checkpoint_expects_none(lab):
     assert outlast.stop(pid=launch(lab, 1, "forgetful").pid, no_checkpoint=True).exit_code == 0
 
 
-def test_9_processes_that_outlive_their_launcher_are_reported_and_left(lab):
+def test_9_processes_that_outlive_their_launcher_are_reported_and_left(lab, monkeypatch):
+    monkeypatch.setattr(foreign, "_LINGER_S", 0.2)
     found = outlast.stop(pid=launch(lab, 1, "untidy").pid)
     loader = lab.notes("up")[0]["loader"]
     assert (found.exit_code, found.survivors) == (9, (loader,))

@@ -172,6 +172,7 @@ def test_losing_every_agent_counts_too_and_ending_the_driver_leaves_nothing(ray,
     assert "worker_failed" not in events
 
 
+@pytest.mark.long
 def test_the_example_trains_on_two_nodes(ray, lab):
     start(ray, a=1, b=1)
     output = ray.drive(ROOT / "examples/ray_cluster.py", lab.folder, "--epochs=3").exits().output

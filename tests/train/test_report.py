@@ -201,10 +201,6 @@ def test_an_upload_outlives_a_siblings_failure(notebook, mode, failure):
     assert caught.value.result.metrics == {"n": 1}
 
 
-def escaping():
-    report({}, checkpoint_dir_name="../../outside")
-
-
 def conflicting():
     report({}, f"rank {rank()}")
 
@@ -217,14 +213,6 @@ def uneven():
 def apart():
     place = train.get_context().get_storage().build_checkpoint_path_from_name(f"own{rank()}")
     train.report({}, Checkpoint(place), checkpoint_upload_mode=Mode.NO_UPLOAD)
-
-
-def huge():
-    train.report({"text": "x" * 2**20})
-
-
-def unstorable():
-    train.report({"when": object()})
 
 
 def vanishing():
@@ -245,12 +233,9 @@ def with_a_pipe():
 @pytest.mark.parametrize(
     ("mistake", "text"),
     [
-        (escaping, "checkpoint_dir_name must be the name of one folder"),
         (conflicting, r"value\.json .*with different contents"),
         (uneven, "rank 0 finished after 2 reports, and rank 1 reported once more"),
         (apart, "different folders"),
-        (huge, "the limit is 1 MiB"),
-        (unstorable, "'when' is a object, which cannot be stored"),
         (vanishing, "The checkpoint to upload is gone"),
         (with_a_pipe, "pipe"),
     ],
@@ -264,8 +249,21 @@ def test_a_mistake_is_named_and_nothing_committed_is_lost(notebook, mistake, tex
     with pytest.raises(train.WorkerGroupError, match=text):
         fit(notebook, function, 2, kept=(1,))
     assert notebook.checkpoints() == ["good"]
-    assert fit(notebook, lambda: loaded(train.get_checkpoint())).return_value == {"n": 1}
-    assert not (notebook.folder / "outside").exists()
+    assert loaded(train.Result.from_path(notebook.run_dir).checkpoint) == {"n": 1}
+
+
+@pytest.mark.parametrize(
+    ("metrics", "options", "text"),
+    [
+        ({}, {"checkpoint_dir_name": "../../outside"}, "must be the name of one folder"),
+        ({"text": "x" * 2**20}, {}, "the limit is 1 MiB"),
+        ({"when": object()}, {}, "'when' is a object, which cannot be stored"),
+    ],
+    ids=["escaping", "huge", "unstorable"],
+)
+def test_bad_arguments_are_refused_before_anything_is_sent(tmp_path, metrics, options, text):
+    with pytest.raises(outlast.UsageError, match=text):
+        train.report(metrics, Checkpoint(tmp_path), **options)
 
 
 def test_a_folder_that_retention_has_deleted_is_not_reported_again(notebook):
@@ -504,7 +502,7 @@ def test_in_object_storage(lab):
             for number in (number + 1, number + 2):
                 os.makedirs(folder := f"local{number}-{rank()}/deep")
                 with open(f"{folder}/big{rank()}", "wb") as file:
-                    file.write(bytes([number]) * 17 * 2**20 * rank())
+                    file.write(bytes([number]) * 17 * 2**20 * (rank() == 1 and number == 4))
                 with open(f"{folder}/../value.json", "w") as file:
                     file.write(str(number))
                 checkpoint = train.Checkpoint(os.path.dirname(folder))

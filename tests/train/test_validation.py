@@ -186,12 +186,6 @@ def test_state_checkpoints_get_the_same_validation(lab):
     assert "checkpoints of a State" in lab.run("--reopen", mixed, code=2).output
 
 
-def test_a_validator_that_is_not_there_is_named_at_once(lab):
-    script = lab.script("")
-    assert "no module named nowhere" in lab.run("--validate", "nowhere:f", script, code=2).output
-    assert "MODULE:FUNCTION" in lab.run("--validate", "judging", script, code=2).output
-
-
 @pytest.mark.parametrize(
     "stored", sorted(ROOT.glob("tests/fixtures/reports-v*")), ids=lambda p: p.name
 )

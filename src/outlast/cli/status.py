@@ -30,7 +30,7 @@ def main(argv: list[str]) -> int:
     add("--stacks", action="store_true", help="with each rank's Python stack, as it is now")
     args = parser.parse_args(argv)
     gc.set_threshold(1_000_000)  # The history has no cycles, so collecting is wasted time.
-    read_status = _status_reader(args.run_dir or _default_run(), with_stacks=args.stacks)
+    read_status = status_reader(args.run_dir or _default_run(), with_stacks=args.stacks)
     if args.json:
         for status in _changes(read_status) if args.watch else [read_status()]:
             data = msgspec.json.encode(status)
@@ -60,7 +60,7 @@ def _default_run() -> str:
     return live.popitem()[1] if live else os.path.dirname(max(logs, key=os.path.getmtime))
 
 
-def _status_reader(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
+def status_reader(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
     """Returns a function that reads the run's new events, and gives its status."""
     from outlast.coordinator.election.observer import RunObserver
     from outlast.history import status
