@@ -105,7 +105,7 @@ def test_a_live_run_and_then_its_end(lab):
     last = json.loads(watch.exits(0).output.splitlines()[-1])
     assert (last["state"], last["exit_code"], last["step"]) == ("finished", 0, 8)
     assert "needs a live run" in shown(lab, "--stacks", code=1)
-    documented = (ROOT / "docs/status.md").read_text()
+    documented = (ROOT / "docs/monitoring.md").read_text()
     parts = [live, live["goodput"], live["goodput"]["parts_s"], failure, stacks[0]]
     for key in {key for part in [*parts, *live["nodes"], *live["checkpoints"]] for key in part}:
         assert f"`{key}`" in documented
@@ -302,7 +302,7 @@ def test_metrics_are_served_on_loopback(lab):
     assert (found["outlast_failures_total",], found["outlast_workers",]) == (1, 2)
     assert found["outlast_time_seconds", "useful"] > 0
     assert found["outlast_metric", 'odd "name"\n'] == 1
-    documented = (ROOT / "docs/status.md").read_text()
+    documented = (ROOT / "docs/monitoring.md").read_text()
     assert all(f"`{name.removeprefix('outlast_')}`" in documented for name, *_ in found)
     taken = lab.run(
         "--metrics-port", port, lab.folder / "script.py", run_dir=lab.folder / "b", code=2

@@ -1,4 +1,4 @@
-"""Compares a run that had a fault with the baseline. ``docs/drill.md`` has the rules."""
+"""Compares a run that had a fault with the baseline. ``docs/reliability.md`` has the rules."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Splits a run's wall time by what it was spent on. ``docs/status.md`` gives the rules."""
+"""Splits a run's wall time by what it was spent on. ``docs/monitoring.md`` gives the rules."""
 
 from typing import Literal
 

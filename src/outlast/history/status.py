@@ -1,4 +1,4 @@
-"""A run's status as plain data. ``docs/status.md`` lists the keys, and none is ever removed."""
+"""A run's status as plain data. ``docs/monitoring.md`` lists the keys. None is ever removed."""
 
 import time
 from collections import Counter

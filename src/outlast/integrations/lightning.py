@@ -1,9 +1,8 @@
 """The callback for Lightning's ``Trainer``, from ``lightning`` or ``pytorch_lightning``.
 
-No hook of Lightning's lies between two batches, after the validation and the schedulers and before
-the next fetch, and only there is a checkpoint exact. So this wraps a few methods of the trainer's
-own loops. This module, ``positions`` and ``checkpoint_io`` hold every private name of Lightning's
-that is used.
+A checkpoint is exact only between two batches: after the validation and the schedulers, and before
+the next fetch. Lightning has no hook there, so this wraps a few methods of its loops. Every private
+name of Lightning's that we use is here, in ``lightning_position`` or in ``checkpoint_io``.
 """
 
 import functools
@@ -21,7 +20,7 @@ import torch
 from outlast.core.checkpointing.catalog import DEFAULT_KEEP
 from outlast.errors import UsageError
 from outlast.integrations import checkpoint_io, run, settings
-from outlast.integrations.positions import LoopPosition
+from outlast.integrations.lightning_position import LoopPosition
 from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
 from outlast.integrations.schedule import Schedule, crossed
 from outlast.platforms import flags

@@ -105,7 +105,8 @@ class ProcessTree:
             return True
         if root := self._shared_groups.get(process.group):
             # The root shares this group with whoever started it, and with that process's other
-            # children. Only the orphans that are younger than the root count as the job's.
+            # children. Only orphans younger than the root count as the job's. If the caller is in
+            # the group too, ``_forget_emptied`` has dropped it, and none count.
             parent = table.get(process.parent)
             orphan = parent is None or parent.group != process.group
             if orphan and process.pid != process.group and process.started >= root.started:

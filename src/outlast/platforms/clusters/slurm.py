@@ -158,7 +158,10 @@ def _is_in_shell() -> bool:
 
 
 def _is_interactive() -> bool:
-    """Whether the run was started by hand inside the job. A requeue would not start it again."""
+    """Whether the run was started by hand inside the job. A requeue would not start it again.
+
+    A further ``srun`` from such a shell looks like one of the batch script's, and is not detected.
+    """
     name = _step_name()
     if name and not name.isdigit():  # A batch script may have the variables of such a shell.
         return name != "batch"
