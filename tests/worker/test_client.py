@@ -8,7 +8,7 @@ import outlast
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 from outlast.worker.client import AgentClient
-from outlast.worker.control import ElasticClient
+from outlast.worker.elastic_client import ElasticClient
 from support.runs import wait_until
 
 

@@ -11,6 +11,7 @@ from outlast.protocol.messages import (
     BuffersPrepared,
     DecideStep,
     Digests,
+    FieldsDiffer,
     FromOwnWorker,
     Heartbeat,
     ProposeStep,
@@ -57,6 +58,7 @@ class AgentClient:
         self.send = agent.send
         self.step = 0  # The number of the last step boundary that was passed.
         self.broken = False  # The process group was interrupted. Only an elastic worker's can be.
+        self.differing_fields: list[str] = []  # All that ``FieldsDiffer`` has named.
         self._changed = threading.Condition()  # Guards all state, the subclass's too.
         self._replies: dict[type, Any] = {}
         self._waiting = False
@@ -118,6 +120,8 @@ class AgentClient:
             case DecideStep():
                 self._held = False
                 self._on_step_decided(message.step, message.purposes)
+            case FieldsDiffer():
+                self.differing_fields = self.differing_fields + message.fields
             case BufferGranted() | BuffersPrepared() | Restore():
                 self._replies[type(message)] = message
 

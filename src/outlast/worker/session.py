@@ -31,7 +31,7 @@ from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.client import AgentConnection
 from outlast.worker.comm.ddp import DDPTracker
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
-from outlast.worker.control import ElasticClient
+from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import kinds
 from outlast.worker.local_agent import LocalAgent
 from outlast.worker.pytorch import gpu, patches

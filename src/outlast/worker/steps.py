@@ -20,7 +20,7 @@ from outlast.worker.checks import post_commit
 from outlast.worker.checks.digest_log import DigestLog
 from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.comm import torch_private
-from outlast.worker.control import ElasticClient
+from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
 from outlast.worker.pytorch import patches
 from outlast.worker.snapshot.saver import CommitSaver

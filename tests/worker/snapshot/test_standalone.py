@@ -1,7 +1,7 @@
 """A job without ``@elastic`` stages snapshots, and restores one after all its workers restart."""
 
 JOB = """
-    import kit, outlast, torch, torch.distributed as dist
+    import time, kit, outlast, torch, torch.distributed as dist
     from outlast.worker import link
     from outlast.worker.client import AgentClient
     from outlast.worker.snapshot.standalone import SnapshotClient
@@ -13,7 +13,8 @@ JOB = """
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
         optimizer = torch.optim.Adam(model.parameters(), 0.1)
-        return outlast.State(model=model, optimizer=optimizer, seen=outlast.PerRank([]))
+        own = {"seen": outlast.PerRank([]), "undeclared": torch.zeros(2)}
+        return outlast.State(model=model, optimizer=optimizer, **own)
 
     def train(state, start, after_step):
         wrapped = torch.nn.parallel.DistributedDataParallel(state.model)
@@ -22,18 +23,23 @@ JOB = """
             wrapped(torch.arange(4.0).add(step + rank).sin()).square().backward()
             state.optimizer.step()
             state.seen.append([step, rank])
+            state.undeclared += rank
             after_step(step)
-        return [state.seen, [weight.tolist() for weight in state.model.parameters()]]
+        return [state.seen, [t.tolist() for t in (state.undeclared, *state.model.parameters())]]
 
     def after_step(step):
+        if step == 2:  # This snapshot shows that a field differs between ranks.
+            snapshots.stage(step)
+            while not client.differing_fields:
+                time.sleep(0.005)
         if step == 3:
             snapshots.stage(step)
             snapshots.close()
         if (step, rank) == (5, 1) and kit.once("kill"):
             kit.die()
 
-    state = build()
-    snapshots = SnapshotClient(AgentClient(link.attach()), state)
+    state, client = build(), AgentClient(link.attach())
+    snapshots = SnapshotClient(client, state)
     start = snapshots.restore()
     kit.note("started", step=start)
     got = train(state, start or 0, after_step)

@@ -20,7 +20,7 @@ from outlast.protocol.messages import InitGroup
 from outlast.worker.comm import torch_private
 from outlast.worker.comm.store import GenerationStore
 from outlast.worker.comm.waits import interruptible, run_in_thread
-from outlast.worker.control import ElasticClient
+from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.pytorch import patches
 
 _DROP_TIMEOUT_S = 1.0

@@ -5,7 +5,7 @@ from datetime import timedelta
 from torch.distributed import DistStoreError, Store  # type: ignore[attr-defined]
 
 from outlast.protocol.messages import InitGroup
-from outlast.worker.control import ElasticClient, Operation
+from outlast.worker.elastic_client import ElasticClient, Operation
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 

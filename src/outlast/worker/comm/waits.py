@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from outlast.errors import Regroup
 from outlast.worker.comm import torch_private
-from outlast.worker.control import ElasticClient
+from outlast.worker.elastic_client import ElasticClient
 
 T = TypeVar("T")
 _POLL_INTERVAL = timedelta(seconds=0.1)

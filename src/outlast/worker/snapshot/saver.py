@@ -2,7 +2,7 @@
 
 from outlast.protocol.messages import InitGroup, SnapshotStaged, StageSnapshot, StateRevised
 from outlast.protocol.values import StateVersion
-from outlast.worker.control import ElasticClient
+from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.heartbeat import vitals
 from outlast.worker.snapshot.staging import Need, Stager
 from outlast.worker.state import per_rank, structure

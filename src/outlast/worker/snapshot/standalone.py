@@ -16,8 +16,11 @@ class SnapshotClient:
     """Keeps a ``State`` in the agents' memory, across restarts of all workers.
 
     Every rank creates one once the default process group exists, calls ``restore`` once, and then
-    calls ``stage`` at the same steps as the others. Random generators are saved only if they are
-    fields. In a reporting job, ``client`` is the session's ``Channel``.
+    calls ``stage`` at the same steps as the others. In a reporting job, ``client`` is the session's
+    ``Channel``. Random generators are saved only if they are fields.
+
+    If a field that is not ``PerRank`` turns out to differ between ranks, the coordinator drops that
+    snapshot, and in later ones each rank saves its own.
     """
 
     def __init__(self, client: AgentClient, state: State) -> None:
@@ -43,6 +46,7 @@ class SnapshotClient:
         structure.check_kinds(self._fields)
         flat = self._flat = flatten(self._fields, step, launch.rank, self._flat)
         structure.check_structure(self._fields, flat)
+        per_rank.mark_differing(self._fields, flat, self._client.differing_fields)
         version = StateVersion(launch.term, launch.generation, step)
         command = StageSnapshot(version, launch.rank, launch.world_size, durable=False)
         loan = StateLoan(flat)
