@@ -90,7 +90,7 @@ def test_loaders_a_rebuilt_state_and_a_collective_after_the_update_cost_no_more_
     lab.run(*FOUR, *trainer(faults=faults, loaders=2, factory=True, late_collective=True))
     assert result(lab)["digest"] == undisturbed()["digest"]
     assert_only_the_killed_were_replaced(lab, faults)
-    assert [event["source"] for event in lab.events("recovered")] == ["peers"] * 3
+    assert {event["source"] for event in lab.events("group_formed")} == {"script", "peers"}
 
 
 def test_when_every_rank_is_dirty_all_go_back_to_the_snapshot(lab):
