@@ -1,35 +1,16 @@
-"""``--checkpoint-every`` and its kin, in a script without an ``@elastic`` function."""
+"""When a framework's callback saves, under ``--checkpoint-every``."""
 
 import time
 import types
 
 import pytest
 
+from outlast.integrations.schedule import Schedule
 from outlast.protocol.values import Cadence
-
-REPORTS = """
-    import tempfile
-    from outlast import train
-
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as folder:
-            open(f"{folder}/weights", "w").close()
-            train.report({"loss": 1}, train.Checkpoint(folder))
-"""
-FLAGS = ["--checkpoint-every", "5m", "--regroup-timeout", 9, "--snapshot-every", "1s"]
-
-
-@pytest.mark.parametrize("flags", [FLAGS, []], ids=["given", "left out"])
-@pytest.mark.parametrize("text", ["pass", REPORTS], ids=["plain", "reports"])
-def test_each_flag_without_effect_is_named_once(lab, text, flags):
-    run = lab.run("--nproc-per-node", 2, *flags, lab.script(text))
-    assert sorted(line.split()[1] for line in run.said if "no effect" in line) == flags[::2]
 
 
 @pytest.mark.parametrize("step_s", [0.01, 0.7, 25])
 def test_a_save_by_the_clock_is_on_time_and_seldom_agreed(monkeypatch, step_s):
-    from outlast.integrations.schedule import Schedule
-
     step, agreed, saves = 0, [], []
     monkeypatch.setattr(time, "monotonic", lambda: step * step_s)
     run = types.SimpleNamespace(agree=lambda value: agreed.append(step) or value)

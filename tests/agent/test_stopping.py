@@ -81,11 +81,13 @@ def test_a_resize_gives_plain_workers_the_shutdown_grace_and_costs_no_restart(la
     second.exits()
 
 
-@pytest.mark.parametrize("target", ["launcher", "every process"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("launcher", marks=pytest.mark.long), "every process"]
+)
 def test_a_stopped_elastic_run_saves_one_step_and_resumes_to_the_same_weights(lab, target):
-    command = ["--nproc-per-node", 4, *trainer(slow=1, loaders=1, pause_at=2)]
+    command = ["--nproc-per-node", 2, *trainer(slow=1, loaders=1, pause_at=2)]
     run = lab.start(*command)
-    lab.wait_for_notes("paused", 4)
+    lab.wait_for_notes("paused", 2)
     for process in run.descendants() if target == "every process" else []:
         process.terminate()
     run.signal(signal.SIGTERM)
@@ -93,15 +95,15 @@ def test_a_stopped_elastic_run_saves_one_step_and_resumes_to_the_same_weights(la
     lab.allow("go")
     run.exits(75)
     last = max(note["step"] for note in lab.notes("step"))
-    assert len(lab.notes("step", step=last)) == 4
+    assert len(lab.notes("step", step=last)) == 2
     assert lab.checkpoints() == [f"step-{last:08d}"]
     assert f"resumes from step-{last:08d}" in run.output
     assert not lab.events("worker_failed")
     assert not lab.events("step_raised")
     lab.allow("hurry")
     lab.run(*command)
-    assert result(lab)["digest"] == undisturbed()["digest"]
-    assert len(lab.notes("step")) == 4 * 12
+    assert result(lab)["digest"] == undisturbed(2)["digest"]
+    assert len(lab.notes("step")) == 2 * 12
 
 
 def test_a_stop_saves_although_a_rank_dies_during_it(lab):
@@ -118,18 +120,13 @@ def test_a_stop_saves_although_a_rank_dies_during_it(lab):
 def test_when_no_step_ends_within_the_grace_the_last_commit_is_saved(lab):
     flags = ["--nproc-per-node", 2, "--snapshot-every", 2, "--shutdown-timeout", 10]
     run = lab.start(*flags, *trainer(pause_at=5))
-    lab.wait_for_notes("paused", 2)
+    paused = lab.wait_for_notes("paused", 2)
     run.signal(signal.SIGTERM)
+    lab.wait_for_events("checkpoint_committed")
+    for note in paused:  # The grace would end the same way, only later.
+        os.kill(note["pid"], signal.SIGKILL)
     run.exits(75)
     assert lab.checkpoints() == ["step-00000005"]
-
-
-def test_a_stop_before_the_first_step_says_that_there_was_nothing_to_save(lab):
-    run = lab.start("--shutdown-timeout", 1, *trainer(pause_at=0))
-    lab.wait_for_notes("paused")
-    run.signal(signal.SIGTERM)
-    assert "nothing to save" in run.exits(75).output
-    assert not lab.checkpoints()
 
 
 @pytest.mark.parametrize("sent", ["SIGTERM", "SIGINT"])

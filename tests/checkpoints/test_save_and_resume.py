@@ -82,24 +82,35 @@ def test_a_checkpoints_metrics_are_that_steps_mean_over_the_ranks(lab):
     assert curve == [(1, expected | {"mean": 3.5}), (2, expected)]
 
 
-@pytest.mark.parametrize(
-    ("file", "damage"),
-    [
-        ("shard-00001-of-00002.safetensors", flip_a_bit),
-        (
-            "shard-00000-of-00002.safetensors",
-            lambda path: os.truncate(path, path.stat().st_size - 1),
-        ),
-        ("shard-00001-of-00002.safetensors", os.unlink),
-        ("outlast.json", flip_a_bit),
-    ],
-    ids=["flipped bit", "cut shard", "missing shard", "manifest"],
-)
-def test_damage_is_named_and_the_older_checkpoint_is_used(lab, copy, file, damage):
-    path = copy / "checkpoints/step-00000009" / file
-    damage(path)
+DAMAGE = {
+    "flipped bit": ("shard-00001-of-00002.safetensors", flip_a_bit),
+    "cut shard": (
+        "shard-00000-of-00002.safetensors",
+        lambda path: os.truncate(path, path.stat().st_size - 1),
+    ),
+    "missing shard": ("shard-00001-of-00002.safetensors", os.unlink),
+    "manifest": ("outlast.json", flip_a_bit),
+}
+
+
+def damage(run_dir, kind):
+    file, harm = DAMAGE[kind]
+    harm(path := run_dir / "checkpoints/step-00000009" / file)
+    return path
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_load_names_the_damage_and_gives_the_older_checkpoint(copy, kind):
+    path = damage(copy, kind)
     with pytest.warns(UserWarning, match=path.name):
         assert outlast.load(copy)["step"] == 6
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k == "flipped bit" else pytest.param(k, marks=pytest.mark.long) for k in DAMAGE]
+)
+def test_damage_is_named_and_the_older_checkpoint_is_used(lab, copy, kind):
+    path = damage(copy, kind)
     run = lab.run(*TWO, *trainer(save_at=[9]))
     assert any("WARNING" in line and str(path) in line for line in run.said)
     assert {note["step"] for note in lab.notes("entered")} == {6}
@@ -225,6 +236,7 @@ def test_a_save_that_began_finishes_although_the_workers_die(lab):
     assert outlast.load(lab.run_dir / "checkpoints/step-00000004")["step"] == 4
 
 
+@pytest.mark.long
 def test_slow_storage_skips_periodic_saves_and_says_so(lab):
     run = lab.start(*TWO, "--checkpoint-every", 1, *trainer(), env=with_site(lab, SLOW_STORAGE))
     lab.wait_for_notes("step", 2, step=12)
@@ -369,13 +381,6 @@ def test_per_rank_fields_stay_with_their_rank_through_a_kill_and_a_resume(lab):
     assert outlast.load(lab.run_dir)["own"] == [5, 110, 203]
 
 
-@pytest.mark.parametrize("path", ["absent", ".", "run"])
-def test_load_says_why_it_finds_no_checkpoint(lab, path):
-    lab.run("--no-python", "true")
-    with pytest.raises(outlast.CheckpointError, match=r"not exist|no run folder|no checkpoint yet"):
-        outlast.load(lab.folder / path)
-
-
 @pytest.mark.long
 def test_a_run_in_s3_resumes_deletes_and_outlasts_failing_uploads(lab):
     bucket = Bucket(lab)
@@ -412,12 +417,12 @@ def test_a_copy_that_training_waits_for_is_whole_and_checked_on_both_its_threads
 
         @outlast.elastic
         def train(state):
-            state.commit(checkpoint=True)
-            for weight in list(state.model.values())[60:64]:
-                weight.data[-1], was = float("nan"), weight[-1].item()
+            weights = list(state.model.values())
+            last = [weight[-1].item() for weight in weights]
+            for poisoned in (None, 60, 61, 62, 63, None):
+                for n in range(60, 64):
+                    weights[n].data[-1] = torch.nan if n == poisoned else last[n]
                 state.commit(checkpoint=True)
-                weight.data[-1] = was
-            state.commit(checkpoint=True)
 
         train(outlast.State(model=torch.nn.ParameterDict(values)))
     """
@@ -426,3 +431,14 @@ def test_a_copy_that_training_waits_for_is_whole_and_checked_on_both_its_threads
     assert flags == [True, False, False, False, False, True]
     saved = outlast.load(lab.run_dir)["model"]
     assert all(saved[f"p{n}"].equal(torch.arange(2.0**17) + n) for n in range(128))
+
+
+def test_load_says_why_it_finds_no_checkpoint(lab):
+    lab.run("--no-python", "true")
+    for path, why in {
+        "absent": "not exist",
+        ".": "no run folder",
+        "run": "no checkpoint yet",
+    }.items():
+        with pytest.raises(outlast.CheckpointError, match=why):
+            outlast.load(lab.folder / path)

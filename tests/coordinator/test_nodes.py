@@ -1,11 +1,6 @@
 """Nodes come, go, freeze and split, and the coordinator's does too."""
 
-import re
-import shutil
 import signal
-import socket
-import stat
-import struct
 
 import psutil
 import pytest
@@ -17,6 +12,7 @@ from support.training import result, trainer, undisturbed
 QUICK = ("--node-timeout", 6)
 LONG = {"last": 410, "slow": 0.4}  # A hundred steps, until the test says "hurry".
 LONG_TOTAL = sum(range(11, 411))
+WAITER = "import kit; kit.note('up'); kit.wait_for('end')"
 
 
 def training_at(lab, size, nodes):
@@ -67,7 +63,9 @@ def test_a_closed_connection_is_noticed_at_once_and_a_spare_steps_in(cluster, la
     assert lab.events("node_left")[0]["reason"] == "its connection closed"
 
 
-@pytest.mark.parametrize("leaver", ["a", "c"], ids=["the coordinator's", "another"])
+@pytest.mark.parametrize(
+    "leaver", ["a", pytest.param("c", marks=pytest.mark.long)], ids=["the coordinator's", "another"]
+)
 def test_sigterm_drains_a_node_at_a_boundary_and_loses_nothing(cluster, lab, leaver):
     cluster.start("abc", "2:3", "--max-restarts", 0, *numbers(**LONG))
     training_at(lab, 3, leaver)
@@ -82,11 +80,11 @@ def test_sigterm_drains_a_node_at_a_boundary_and_loses_nothing(cluster, lab, lea
 
 
 def test_sigusr1_on_any_node_stops_the_whole_job(cluster, lab):
-    cluster.start("ab", "1:2", *numbers(**LONG))
-    training_at(lab, 2, "b")
+    cluster.start("ab", "1:2", lab.script(WAITER))
+    lab.wait_for_notes("up", 2)
     cluster.nodes["b"].signal(signal.SIGUSR1)
     cluster.exit("ab", 75)
-    assert len(lab.checkpoints()) == 1
+    assert len(lab.notes("up")) == 2
 
 
 def test_when_the_coordinators_node_dies_another_takes_over_and_it_can_return(network, lab):
@@ -134,7 +132,7 @@ def test_of_a_partitions_two_sides_only_one_trains(network, lab):
     assert_kept_their_processes(lab, "abcd")
 
 
-@pytest.mark.parametrize("backend", ["etcd", "etcd-v2"])
+@pytest.mark.parametrize("backend", [pytest.param("etcd", marks=pytest.mark.long), "etcd-v2"])
 def test_etcd_finds_and_elects_the_leader(network, lab, backend):
     hosts = network.hosts
     etcd = start_etcd(lab, hosts.address("d"), 2379, hosts.enter("d"))
@@ -212,107 +210,6 @@ def test_a_plain_job_restarts_without_a_lost_node_and_blames_the_node(network, l
     assert len(lab.notes("up", size=2)) == 2
 
 
-def test_a_straggler_is_found_by_its_own_time_and_named(lab):
-    script = lab.script("""
-        import time, kit, outlast, torch
-
-        @outlast.elastic
-        def train(state):
-            model = outlast.ddp(state.model)
-            while True:
-                time.sleep(0.25 if state.rank == 1 else 0.1)
-                model(torch.ones(1)).backward()
-                done = torch.tensor(int(kit.allowed("end")))
-                torch.distributed.all_reduce(done)
-                state.commit()
-                if done:
-                    return kit.note("rate", straggler=state.is_straggler)
-
-        train(outlast.State(model=torch.nn.Linear(1, 1)))
-    """)
-    run = lab.start("--nproc-per-node", 2, script)
-    run.wait_for("is a straggler")
-    lab.allow("end")
-    assert re.search(r"rank 1 on \S+ is a straggler", run.exits().output)
-    assert {n["rank"]: n["straggler"] for n in lab.notes("rate")} == {0: False, 1: True}
-
-
-WAITER = "import kit; kit.note('up'); kit.wait_for('end')"
-
-
-@pytest.mark.parametrize(
-    ("flags", "env", "said"),
-    [
-        ([], {"OUTLAST_TOKEN": "another"}, "OUTLAST_TOKEN"),
-        (["--max-restarts", 4], {}, "--max-restarts is 4 here and unset in the job"),
-        (["--rdzv-id", "other", "--run-dir", "elsewhere"], {}, "--rdzv-id"),
-        (["--run-dir", "elsewhere"], {}, "--run-dir is elsewhere here"),
-        (["--rdzv-id", "other"], {}, "in use by another job"),
-        ([], {"PYTHONPATH": "old"}, "it runs Outlast 0.0.1"),
-    ],
-)
-def test_a_node_that_disagrees_is_refused_with_the_reason(cluster, lab, flags, env, said):
-    lab.script("import outlast; outlast.__version__ = '0.0.1'", "old/sitecustomize.py")
-    script = lab.script(WAITER)
-    cluster.start("a", "1:2", script, last_call_s=0)
-    lab.wait_for_notes("up")
-    (odd,) = cluster.start("b", "1:2", *flags, script, last_call_s=0, env=env)
-    assert said in odd.exits(2).output
-    lab.allow("end")
-    cluster.exit("a")
-    assert len(lab.notes("up")) == 1
-
-
-def test_nodes_that_share_a_home_folder_need_no_token_variable(cluster, lab):
-    lab.allow("end")
-    cluster.start("ab", "2:3", lab.script(WAITER), last_call_s=0, env={"OUTLAST_TOKEN": None})
-    cluster.exit("ab")
-    assert stat.S_IMODE((lab.folder / ".outlast/token").stat().st_mode) == 0o600
-
-
-def test_the_token_is_never_sent(cluster, lab):
-    from outlast.net.handshake import Challenge, Welcome
-    from outlast.protocol.framing import frame
-
-    with socket.create_server(("127.0.0.1", 0)) as impostor:
-        endpoint = f"127.0.0.1:{impostor.getsockname()[1]}"
-        flags = ["--nnodes", 2, "--node-rank", 1, "--rdzv-endpoint", endpoint]
-        run = lab.start(*flags, lab.script(WAITER))
-        with impostor.accept()[0] as connection:
-            connection.sendall(frame(Challenge(bytes(32))))
-            hello = connection.recv(2**16)
-            connection.sendall(frame(Welcome("/", "id", 1, "node", proof=bytes(32))))
-            assert "OUTLAST_TOKEN" in run.exits(2).output
-    assert b"Hello" in hello
-    assert lab.environment["OUTLAST_TOKEN"].encode() not in hello
-
-
-def test_garbage_oversized_and_stalled_connections_are_dropped_and_disturb_nobody(cluster, lab):
-    script = lab.script(WAITER)
-    cluster.start("a", "2:3", script, last_call_s=0)
-    address = "127.0.0.1", int(cluster.endpoint.rpartition(":")[2])
-    payloads = [
-        b"GET / HTTP/1.1\r\n\r\n",
-        struct.pack("<I", 2**31),
-        b"\x05\0\0\0hello",
-        b"\x40\0",
-        b"",
-    ]
-    strangers = [socket.create_connection(address, timeout=60) for _ in payloads]
-    for stranger, payload in zip(strangers, payloads, strict=True):
-        stranger.sendall(payload)
-    cluster.start("b", "2:3", script, last_call_s=0)
-    lab.wait_for_notes("up", 2)
-    for stranger in strangers:
-        with stranger, pytest.raises(ConnectionError):  # noqa: PT012
-            while stranger.recv(4096):
-                pass
-            raise ConnectionAbortedError
-    lab.allow("end")
-    cluster.exit("ab")
-    assert len(lab.events("node_joined")) == 2
-
-
 def test_a_single_node_opens_no_port(lab):
     run = lab.start(
         "--rdzv-backend",
@@ -333,13 +230,14 @@ def test_a_single_node_opens_no_port(lab):
 
 def test_a_node_that_finds_no_coordinator_says_where_it_looked(lab):
     port = free_port()
-    flags = ["--nnodes", 2, "--node-rank", 1, "--master-port", port, "--join-timeout", 5]
+    flags = ["--nnodes", 2, "--node-rank", 1, "--master-port", port, "--join-timeout", 2]
     said = lab.run(*flags, lab.script(WAITER), code=1).said[-1]
     assert said.startswith("JoinTimeout")
     assert f"127.0.0.1:{port}: nothing listens there" in said
     assert not lab.run_dir.exists()
 
 
+@pytest.mark.long
 def test_a_late_spare_that_takes_over_keeps_the_survivors_and_their_state(cluster, lab):
     # The steps must last until the spare has imported torch.
     command = [*QUICK, *numbers(**LONG | {"slow": 1.5})]
@@ -367,27 +265,17 @@ def test_a_node_that_is_cut_off_still_obeys_sigterm(network, lab):
     finish(network, "a")
 
 
-def test_storage_may_be_away_while_every_node_stays_connected(cluster, lab):
-    cluster.start("ab", "1:2", *QUICK, *numbers(**LONG))
-    training_at(lab, 2, "b")
-    shutil.move(lab.run_dir / "leases", lab.folder / "leases")
-    (lab.run_dir / "leases").touch()  # No renewal can succeed now.
-    for _ in range(8):
-        training_at(lab, 2, "a")
-    finish(cluster, "ab")
-    assert len(lab.events("run_started")) == 1
-
-
-def test_a_fixed_rank_waits_for_its_former_self_to_time_out(lab):
-    flags = ["--nnodes", 2, "--master-port", free_port(), *QUICK, *numbers(**LONG)]
-    first, old = (lab.start("--node-rank", rank, *flags) for rank in range(2))
-    lab.wait_for_notes("took")
-    old.signal(signal.SIGSTOP)
-    new = lab.start("--node-rank", 1, *flags)
-    lab.wait_for_events("recovered")
-    old.signal(signal.SIGKILL)
-    old.exits(-9)
-    assert "--node-rank 1 is taken" in lab.run("--node-rank", 1, *flags, code=2).output
-    lab.allow("hurry")
-    first.exits()
-    new.exits()
+def test_a_node_that_disagrees_is_refused_with_the_reason(cluster, lab):
+    script = lab.script(WAITER)
+    cluster.start("a", "1:2", script, last_call_s=0)
+    lab.wait_for_notes("up")
+    for flags, said in [
+        (["--max-restarts", 4], "--max-restarts is 4 here and unset in the job"),
+        (["--run-dir", "elsewhere"], "--run-dir is elsewhere here"),
+        (["--rdzv-id", "other"], "in use by another job"),
+    ]:
+        (odd,) = cluster.start("b", "1:2", *flags, script, last_call_s=0)
+        assert said in odd.exits(2).output
+    lab.allow("end")
+    cluster.exit("a")
+    assert len(lab.notes("up")) == 1

@@ -20,7 +20,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("fate", ["moved", "deleted"])
+@pytest.mark.parametrize("fate", ["moved", pytest.param("deleted", marks=pytest.mark.long)])
 def test_a_run_whose_path_another_has_taken_ends_and_leaves_that_one_alone(lab, fate):
     script = lab.script("""
         import pathlib, sys, kit

@@ -48,7 +48,7 @@ def pipe():
 
 @pytest.fixture
 def writer_to(pipe):
-    """Makes outlets whose threads are done before the pipe's descriptor can be used again."""
+    """Makes writers whose threads are done before the pipe's descriptor can be used again."""
     made = []
     yield (
         lambda *arguments, **options: (
@@ -56,7 +56,7 @@ def writer_to(pipe):
         )
     )
     pipe[0].close()
-    wait_until(lambda: all(console_writer.idle for console_writer in made), "the outlets")
+    wait_until(lambda: all(console_writer.idle for console_writer in made), "the writers")
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_a_flood_gives_way_to_a_reader_that_keeps_up_and_only_once_to_one_that_d
             console_writer.post(bytes(5000))
         return console_writer
 
-    assert flood(pipe[1].fileno()).missed_bytes > 0  # With a turn for each post, 15 minutes.
+    assert flood(pipe[1].fileno()).missed_bytes > 0  # Waiting at each post would take 15 minutes.
     monkeypatch.setattr("outlast.agent.logs.writer._THROTTLE_S", 100)
     with open(tmp_path / "console", "wb") as file:
         console_writer = flood(file.fileno())
@@ -162,10 +162,13 @@ def test_what_a_full_disk_refuses_is_told_when_it_has_room_again(tmp_path):
     assert (tmp_path / "roomy").read_bytes() == b"missed 8\nthree\n"
 
 
-def test_a_pipe_that_nobody_reads_holds_up_neither_the_workers_nor_the_exit(lab, talker, pipe):
+def test_a_pipe_that_nobody_reads_holds_up_neither_the_workers_nor_the_exit(
+    lab, impatient, talker, pipe
+):
     reader, writer = pipe
     lines = 5 * BACKLOG_BYTES // LINE // 100 * 100
-    run = lab.start("--hang-timeout", 30, talker, lines, "stdout", stdout=writer)
+    flags = "--run-dir", lab.run_dir, "--hang-timeout", 30
+    run = lab.spawn(*impatient, "run", *flags, talker, lines, "stdout", stdout=writer)
     writer.close()
     lab.wait_for_notes("talked")
     assert psutil.Process(run.pid).memory_info().rss < 4 * BACKLOG_BYTES
@@ -182,10 +185,11 @@ def test_a_pipe_that_nobody_reads_holds_up_neither_the_workers_nor_the_exit(lab,
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--bare"], marks=pytest.mark.long)])
-def test_a_frozen_terminal_holds_up_no_stop(lab, talker, frozen, flags):
-    run = lab.start(*flags, talker, 3000, "stdout", "stderr", **frozen)
+def test_a_frozen_terminal_holds_up_no_stop(lab, impatient, talker, frozen, flags):
+    command = [*impatient, "run", "--run-dir", lab.run_dir, *flags]
+    run = lab.spawn(*command, talker, 3000, "stdout", "stderr", **frozen)
     lab.wait_for_notes("talked")
-    stop = lab.spawn(*OUTLAST, "stop", lab.run_dir, "--no-checkpoint", stderr=frozen["stderr"])
+    stop = lab.spawn(*impatient, "stop", lab.run_dir, "--no-checkpoint", stderr=frozen["stderr"])
     run.exits(75)
     stop.exits(0)
     assert lab.notes("saved")

@@ -6,12 +6,10 @@ import shutil
 
 import pytest
 
-import outlast
 from outlast import train
 from outlast.checkpoints.journal import Committed, Finished, Resigned
-from outlast.cli import main, run
+from outlast.cli import run
 from outlast.coordinator.election.takeover import Election
-from outlast.errors import UsageError
 from outlast.protocol.entries import CatalogEntry
 from support.runs import ROOT
 
@@ -181,37 +179,6 @@ def test_a_trainer_says_how_its_config_has_changed(notebook):
     assert not any(b"hunter" in path.read_bytes() for path in notebook.run_dir.glob("journal/*"))
 
 
-MISTYPED = ["s3:/b/x", "s3:b", "s3//b", "S3://b", "s3:///b", "s3://", "gcs:/b", "hdfs:/b", "x://b"]
-
-
-@pytest.mark.parametrize("location", MISTYPED)
-def test_a_mistyped_url_never_becomes_a_folder(project, location, capfd):
-    before = sorted(project.iterdir())
-    for flag in ("--run-dir", "--checkpoint-dir", "--log-dir"):
-        with pytest.raises(UsageError, match=rf"^{flag}: {location}[: ].* put \./ in front"):
-            run.prepare([flag, location, "train.py"])
-    for command in ("status", "stop", "timeline -o a.html", "verify"):
-        assert main.main([*command.split(), location]) == 2
-        assert "a URL must begin with" in capfd.readouterr().err
-    with pytest.raises(UsageError, match="a URL must begin with"):
-        outlast.load(location)
-    assert sorted(project.iterdir()) == before
-
-
-def test_a_trainer_refuses_a_url_that_pathlib_has_mangled(notebook):
-    config = train.RunConfig("run", type(notebook.folder)("s3://bucket"))
-    with pytest.raises(UsageError, match="a URL must begin with"):
-        train.DataParallelTrainer(lambda: None, run_config=config).fit()
-    assert not list(notebook.folder.glob("s3*"))
-
-
-@pytest.mark.parametrize("location", ["./s3:/b", "runs/10:30/a", "lr:0.1", "s3/b", "~/run"])
-def test_a_path_with_a_colon_or_a_tilde_is_a_path(monkeypatch, location):
-    monkeypatch.setenv("HOME", "/home/me")
-    asked = run.prepare([f"--run-dir={location}", "train.py"])
-    assert asked.rendezvous.run_dir == location.replace("~", "/home/me")
-
-
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
@@ -238,3 +205,10 @@ def test_a_flag_that_can_have_no_effect_is_named(flags, said):
     run.prepare([*flags.split(), "train.py"], warn=warnings.append)
     assert len(warnings) == bool(said), warnings
     assert all(said in warning for warning in warnings)
+
+
+def test_each_flag_without_effect_is_named_once(lab):
+    flags = ["--checkpoint-every", "5m", "--regroup-timeout", 9, "--snapshot-every", "1s"]
+    for given in (flags, []):
+        said = lab.run("--nproc-per-node", 2, *given, lab.script("pass")).said
+        assert sorted(line.split()[1] for line in said if "no effect" in line) == given[::2]

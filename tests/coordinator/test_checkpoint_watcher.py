@@ -1,13 +1,18 @@
 """``run --checkpoint-dir`` and ``${checkpoint}``: an unchanged script resumes from a good one."""
 
+import asyncio
 import os
 import signal
 
 import pytest
 
 from outlast import UsageError
+from outlast.coordinator.checkpoint_watcher import CheckpointWatcher
+from outlast.core.actions import ScriptSaved, VerifyScriptCheckpoints
 from outlast.platforms import resuming
+from outlast.protocol.values import Settings
 from support.foreign import save, weights
+from support.runs import PATIENCE_S
 from support.saves import SAVER, plant
 
 RESUME = "--resume=${checkpoint}"
@@ -116,21 +121,6 @@ def test_a_stopped_run_says_whether_a_new_checkpoint_verifies(lab, habit, verdic
     assert verdict in run.exits(75).said[-1]
 
 
-def test_a_new_checkpoint_counts_as_progress(lab):
-    script = """
-        import time, kit, outlast, saver
-        outlast.heartbeat()
-        for step in range(80):
-            saver.write(step)
-            time.sleep(0.1)
-        kit.note("idle")
-        kit.sleep_for_ever()
-    """
-    run = lab.run("--hang-timeout", 5, *FLAGS, lab.script(script), code=1)
-    assert lab.notes("idle")
-    assert "no progress for 5 s" in run.output
-
-
 @pytest.mark.parametrize(
     ("given", "without"),
     [
@@ -155,3 +145,18 @@ def test_with_no_checkpoint_the_argument_is_dropped_whole(given, without):
 def test_uses_that_would_start_over_without_a_word_are_refused(argument, folder, complaint):
     with pytest.raises(UsageError, match=complaint):
         resuming.is_asked_for(["train.py", argument], folder)
+
+
+def test_a_new_checkpoint_is_reported_as_progress(tmp_path):
+    async def main():
+        events = asyncio.Queue()
+        settings = Settings(checkpoint_dir=str(tmp_path), hang_timeout_s=0.04)
+        watcher = CheckpointWatcher(settings, events.put_nowait, print)
+        serving = asyncio.create_task(watcher.serve())
+        watcher.ask(VerifyScriptCheckpoints("launch"))
+        await events.get()  # It has seen the empty folder.
+        plant(tmp_path / "step-1")
+        assert await events.get() == ScriptSaved()
+        serving.cancel()
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE_S))

@@ -1,4 +1,4 @@
-"""The leader's seat, between rivals on one machine."""
+"""The leader's lease, between two rivals."""
 
 import pytest
 
@@ -16,9 +16,9 @@ def leases(tmp_path):
         lease.resign(Resigned(None))
 
 
-def acquire(leases, node):
+def acquire(leases, node, machine=None):
     leases[node].journal.refresh()
-    where = {"host": "h", "pid": 1, "machine": machine_id(), "address": "", "port": 0}
+    where = {"host": "h", "pid": 1, "machine": machine or machine_id(), "address": "", "port": 0}
     assert leases[node].acquire(Leader(run_id="r", node=node, job="j", lease_s=600, **where))
 
 
@@ -34,3 +34,17 @@ def test_a_lease_that_a_slow_rival_removes_is_locked_again(leases, tmp_path):
     (tmp_path / "leases/a").unlink()
     assert leases["a"].renew()
     assert leases["b"].observe() is LeaseState.HELD
+
+
+def test_a_standby_takes_over_after_a_lease_period_with_no_renewal(leases, monkeypatch):
+    def observed_at(time_s):
+        monkeypatch.setattr("outlast.coordinator.election.lease.clock", lambda: time_s)
+        return leases["b"].observe()
+
+    acquire(leases, "a", machine="another")  # So no file lock can tell.
+    assert observed_at(0) is LeaseState.UNKNOWN
+    assert leases["a"].renew()
+    assert observed_at(500) is observed_at(1099) is LeaseState.HELD
+    assert observed_at(1100) is LeaseState.FREE
+    acquire(leases, "b")
+    assert not leases["a"].renew()

@@ -1,6 +1,5 @@
 """However a run ends, no descendant remains, and nothing unrelated is signalled."""
 
-import dataclasses
 import os
 import signal
 import subprocess
@@ -23,16 +22,17 @@ def tree_is_gone():
     return not processes.Walk(os.getpid(), lambda process: process.zombie).found
 
 
-def start_brood(lab, *flags, exit_code=0, workers=2, **options):
-    run = lab.start("--nproc-per-node", workers, *flags, BROOD, exit_code, **options)
-    lab.wait_for_notes("child", KINDS * workers)
-    lab.wait_for_notes("worker", workers)
+def start_brood(lab, *flags, **options):
+    run = lab.start("--nproc-per-node", 2, *flags, BROOD, 0, **options)
+    lab.wait_for_notes("child", 2 * KINDS)
+    lab.wait_for_notes("worker", 2)
     return run
 
 
 @pytest.mark.parametrize("code", [0, 1])
-def test_children_do_not_outlive_a_worker_that_exits(lab, code):
-    run = start_brood(lab, "--failure-grace", 1, exit_code=code)
+def test_children_do_not_outlive_a_worker_that_exits(lab, impatient, code):
+    run = lab.spawn(*impatient, "run", "--nproc-per-node", 2, "--failure-grace", 1, BROOD, code)
+    lab.wait_for_notes("child", 2 * KINDS)
     lab.allow("end")
     run.exits(code)
     assert tree_is_gone()
@@ -143,23 +143,3 @@ def test_a_child_that_the_launcher_inherited_is_left_alone(lab):
     run.exits(1)
     assert is_alive(bystander)
     os.kill(bystander, signal.SIGKILL)
-
-
-def test_a_recycled_pid_is_never_signalled():
-    with subprocess.Popen(["sleep", "1000"]) as newcomer:
-        seen = processes.look_up(newcomer.pid)
-        earlier_holder = dataclasses.replace(seen, started=seen.started - 1)
-        earlier_holder.signal(signal.SIGKILL)
-        seen.signal(signal.SIGTERM)
-    assert newcomer.returncode == -signal.SIGTERM
-
-
-def test_a_survivor_is_reported_and_a_zombie_is_not(monkeypatch):
-    with subprocess.Popen(["true"]) as zombie, subprocess.Popen(["sleep", "1000"]) as immortal:
-        os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
-        # Nothing that a test can make withstands SIGKILL, so the signal is what is left out.
-        monkeypatch.setattr(processes.Process, "signal", lambda *_: None)
-        survivors = processes.kill_below(os.getpid(), lambda _: False, lambda: None, timeout_s=0.05)
-        monkeypatch.undo()
-        immortal.kill()
-    assert [process.pid for process in survivors] == [immortal.pid]

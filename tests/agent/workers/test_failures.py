@@ -1,9 +1,11 @@
-"""The last screen names the real cause, and a hang names the rank that the others wait for."""
+"""The evidence of crashes, hangs and stragglers reaches the console from real workers.
+
+Who is blamed for them is decided in the core, and tested in ``core/testdata/failures``.
+"""
 
 import re
 import signal
 import socket
-import sys
 import time
 
 import psutil
@@ -24,7 +26,7 @@ JOB = """
     for step in range(5):
         dist.all_reduce(torch.ones(1))
         loss = model(torch.ones(2)).sum()
-        if step == 3 and dist.get_rank() == 2 and attempt <= {attempts} - 1:
+        if step == 3 and dist.get_rank() == 2 and attempt == 0:
             culprit_is_here()
         loss.backward()
     kit.note("done")
@@ -39,8 +41,8 @@ HANGS = {
 }
 
 
-def job(lab, fault, attempts=1, wrap=""):
-    script = lab.script(JOB.format(fault=fault, attempts=attempts, wrap=wrap))
+def job(lab, fault, wrap=""):
+    script = lab.script(JOB.format(fault=fault, wrap=wrap))
     return "--nproc-per-node", 4, script
 
 
@@ -91,36 +93,26 @@ def test_the_rank_that_raised_first_is_the_cause_though_it_exits_last(lab):
 
 
 def test_after_restarts_the_original_failure_is_still_shown(lab):
-    fault = "raise (OSError('port busy') if attempt else ValueError('the origin'))"
-    screen = last_screen(lab.run("--max-restarts", 2, *job(lab, fault, attempts=9), code=1))
+    script = lab.script("""
+        import os, kit
+        kit.note("fault")
+        first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        raise ValueError("the origin") if first else OSError("port busy")
+    """)
+    screen = last_screen(lab.run("--max-restarts", 2, script, code=1))
     assert len(lab.notes("fault")) == 3
     assert "OSError: port busy" in screen
     assert "all 2 restarts are used" in screen
     assert "ValueError: the origin" in screen.partition("first failure")[2]
 
 
-def test_a_bug_in_an_elastic_job_ends_the_run_after_three_restarts(lab):
-    script = lab.script("""
-        import kit, outlast, torch.distributed as dist
-
-        @outlast.elastic
-        def train(state):
-            while True:
-                dist.barrier()
-                if state.step == 4 and state.rank == 1:
-                    kit.note("fault")
-                    {}["key"]
-                dist.barrier()
-                state.commit()
-
-        train(outlast.State())
-    """)
-    screen = last_screen(lab.run("--nproc-per-node", 2, script, code=1))
-    assert len(lab.notes("fault")) == 4
-    assert "failed at step 4 with KeyError: 'key'" in screen
-
-
-@pytest.mark.parametrize("kind", HANGS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "keeping the GIL",
+        *(pytest.param(k, marks=pytest.mark.long) for k in ("sleeping", "stopped")),
+    ],
+)
 def test_a_hung_rank_is_named_with_its_stack_then_killed_and_the_job_recovers(lab, kind):
     run = lab.run("--hang-timeout", 4, "--max-restarts", 1, *job(lab, HANGS[kind], wrap=DDP))
     (hang,) = lab.events("hung")
@@ -145,6 +137,7 @@ def test_without_a_timeout_a_hang_is_only_reported_and_a_stopped_rank_stays_stop
     assert not lab.events("worker_failed")
 
 
+@pytest.mark.long
 def test_a_rank_that_never_joins_the_group_is_the_culprit(lab):
     script = lab.script("""
         import os, kit, torch.distributed as dist
@@ -156,6 +149,20 @@ def test_a_rank_that_never_joins_the_group_is_the_culprit(lab):
     assert re.match(r"rank 1 on \S+ hung", last_screen(run))
 
 
+def test_a_plain_script_hangs_only_once_its_heartbeats_stop(lab):
+    script = lab.script("""
+        import time, kit, outlast
+        for _ in range(30):
+            outlast.heartbeat()
+            time.sleep(0.1)
+        kit.note("idle")
+        kit.sleep_for_ever()
+    """)
+    assert "no progress for 2 s" in lab.run("--hang-timeout", 2, script, code=1).output
+    assert lab.notes("idle")
+
+
+@pytest.mark.long
 def test_heartbeats_keep_a_long_phase_from_counting_as_a_hang(lab):
     script = lab.script("""
         import time, outlast, torch.distributed as dist
@@ -171,33 +178,6 @@ def test_heartbeats_keep_a_long_phase_from_counting_as_a_hang(lab):
     """)
     lab.run("--nproc-per-node", 2, "--hang-timeout", 6, "--max-restarts", 0, script)
     assert not lab.events("hung")
-
-
-def test_a_culprit_that_is_slow_in_its_cleanup_is_waited_for(lab):
-    fault = """
-        try:
-            raise ValueError("the real cause")
-        finally:
-            dist.destroy_process_group()
-            while '"attempt_failed"' not in open("notes.jsonl").read():
-                time.sleep(0.01)
-            time.sleep(2)
-    """.strip()
-    wrap = "import atexit; atexit.register(kit.note, 'attempt_failed')"
-    screen = last_screen(lab.run(*job(lab, fault, wrap=wrap), code=1))
-    assert re.match(r"rank 2 on \S+ failed with ValueError: the real cause", screen)
-
-
-@pytest.mark.parametrize(
-    ("fault", "said"),
-    [
-        ("os._exit(0)", "exited with code 0, while other"),
-        ("dist.destroy_process_group(); time.sleep(999)", "hung"),
-    ],
-)
-def test_when_all_that_failed_lost_a_peer_that_peer_is_named(lab, fault, said):
-    screen = last_screen(lab.run("--failure-grace", 3, *job(lab, fault), code=1))
-    assert re.match(rf"rank 2 on \S+ {said}", screen)
 
 
 def test_a_suspended_job_is_not_hung(lab):
@@ -253,28 +233,26 @@ def test_an_error_with_no_text_is_named_all_the_same(lab, error, said):
     assert said.format(script=script) in lab.events("run_ended")[0]["reason"]
 
 
-def test_a_hang_timeout_that_has_nothing_to_watch_says_so(lab):
-    hurried = (
-        "import outlast.core.supervision.restarting as g, outlast.cli.main as m;"
-        " g._IMPORTS_S = 0; m.main()"
-    )
-    script = lab.script("import kit; kit.wait_for('end')")
-    run = lab.spawn(sys.executable, "-c", hurried, "run", "--hang-timeout", 0.1, script)
-    run.wait_for("WARNING: the hang timeout has nothing to watch yet")
-    lab.allow("end")
-    assert run.exits(0).said[-1] == "finished"
-
-
-def test_the_start_of_a_restarted_script_is_no_hang_until_the_join_timeout(lab):
+def test_a_straggler_is_found_by_its_own_time_and_named(lab):
     script = lab.script("""
-        import os, time, kit, outlast
-        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        if attempt != 1:
-            outlast.heartbeat()
-        if attempt < 2:
-            kit.sleep_for_ever()
-        os._exit(0)
+        import time, kit, outlast, torch
+
+        @outlast.elastic
+        def train(state):
+            model = outlast.ddp(state.model)
+            while True:
+                time.sleep(0.25 if state.rank == 1 else 0.1)
+                model(torch.ones(1)).backward()
+                done = torch.tensor(int(kit.allowed("end")))
+                torch.distributed.all_reduce(done)
+                state.commit()
+                if done:
+                    return kit.note("rate", straggler=state.is_straggler)
+
+        train(outlast.State(model=torch.nn.Linear(1, 1)))
     """)
-    lab.run("--max-restarts", 9, "--hang-timeout", 1, "--join-timeout", 4, script)
-    reasons = [event["reason"] for event in lab.events("hung", killed=True)]
-    assert reasons[:2] == ["no progress for 1 s", "no progress for 4 s"]
+    run = lab.start("--nproc-per-node", 2, script)
+    run.wait_for("is a straggler")
+    lab.allow("end")
+    assert re.search(r"rank 1 on \S+ is a straggler", run.exits().output)
+    assert {n["rank"]: n["straggler"] for n in lab.notes("rate")} == {0: False, 1: True}

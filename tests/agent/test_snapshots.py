@@ -1,0 +1,63 @@
+"""The agent's snapshot buffers, with no worker process."""
+
+import asyncio
+from unittest import mock
+
+from outlast.agent import snapshots
+from outlast.agent.workers.manager import WorkerManager
+from outlast.protocol import messages as m
+from outlast.protocol.values import StateVersion
+
+
+def version(step):
+    return StateVersion(1, 0, step)
+
+
+async def acquire(store, step, need="periodic"):
+    return await store.acquire("worker", 0, m.AcquireBuffer(version(step), 0, 1, 100, need), "")
+
+
+async def stage(store, step):
+    granted = await acquire(store, step)
+    assert granted.problem is None
+    store.on_staged(m.SnapshotStaged(version(step), 0, durable=False))
+    return granted.path
+
+
+def test_a_restarted_worker_is_given_the_kept_snapshot_and_joins_no_group():
+    async def main():
+        store = snapshots.SnapshotStore(print)
+        kept = await stage(store, 1)
+        store.keep(version(1), {0})
+        unfinished = (await acquire(store, 2)).path
+        store.on_exit("worker")
+        store.forget_pending()  # The coordinator is lost as well.
+        assert store.held() == [m.HeldSnapshot(version(1), [0], 1)]
+
+        manager = WorkerManager(None, None, store, report=None, on_signal=None, say=None, run=None)
+        child = mock.Mock(member=False, released=False)
+        manager.send(child, m.Restore(1, 1, 0, 1, m.FromMemory(version(1), [0])))
+        assert child.send.call_args.args[0].buffers == {0: kept}
+        assert not child.member
+        assert not manager.elastic
+        assert await stage(store, 2) == unfinished
+
+    asyncio.run(main())
+
+
+def test_while_both_buffers_are_busy_a_periodic_save_is_skipped_and_a_needed_one_waits(monkeypatch):
+    monkeypatch.setattr(snapshots, "_BUFFER_WAIT_S", 0.01)
+
+    async def main():
+        store = snapshots.SnapshotStore(print)
+        first = await stage(store, 1)
+        store.pin(version(1), pinned=True)  # It is on its way to storage.
+        await stage(store, 2)
+        store.keep(version(2), {0})
+        needed = asyncio.create_task(acquire(store, 4, "must"))
+        assert "storage is still busy" in (await acquire(store, 3)).problem
+        assert not needed.done()
+        store.pin(version(1), pinned=False)
+        assert (await needed).path == first
+
+    asyncio.run(main())
