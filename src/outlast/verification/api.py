@@ -8,8 +8,8 @@ from typing import NamedTuple
 from outlast.checkpoints.manifest import MANIFEST
 from outlast.core.failures.root_cause import count
 from outlast.errors import Unreadable, UsageError
-from outlast.verification import detection, other_files
-from outlast.verification.checks import leftovers, naming
+from outlast.verification import detection, leftovers, other_files
+from outlast.verification.checks import naming
 from outlast.verification.checks.inspection import Inspection, Progress, Workers
 from outlast.verification.expectations import Expectations
 from outlast.verification.readers.files import Damage, Place, clip

@@ -1,6 +1,7 @@
 """What a folder of checkpoints holds besides the ones that were judged."""
 
-from outlast.verification.checks import leftovers, naming
+from outlast.verification import leftovers
+from outlast.verification.checks import naming
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.formats import loose
 from outlast.verification.series import Candidate, Series
