@@ -17,6 +17,7 @@ from outlast.core.context import Context
 from outlast.core.membership.failover import Succession
 from outlast.core.membership.nodes import Node, Worker
 from outlast.core.outcome import JobResult, Outcome
+from outlast.core.snapshots.save_on_exit import SaveOnExit
 from outlast.core.supervision.elastic import ElasticSupervisor
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.restarting import RestartingSupervisor
@@ -56,6 +57,7 @@ class Job:
         self._restarting = RestartingSupervisor(self._parts, self._reports)
         self._supervisor: Supervisor = self._restarting
         self._phase = Phase.RENDEZVOUS
+        self._save_on_exit = SaveOnExit(self._context, self._parts.snapshots, {})
         self._parts.progress.recovering = succession != "none"
 
     @property
@@ -390,14 +392,37 @@ class Job:
         self._restarting.end()
         if self.outcome.result is None:
             self._phase = Phase.RENDEZVOUS
-        elif parts.script_checkpoints.may_close() and not parts.validations.delay_the_end():
+            return
+        if not self.outcome.failed or parts.checkpoints.last_problem is None:
+            if not self._save_snapshot():
+                return
+            if self.outcome.stopped and self._has_state and self._save_on_exit.unsaved:
+                self._save_on_exit.fail(self.outcome.result)
+        if parts.script_checkpoints.may_close() and not parts.validations.delay_the_end():
             self._end(self.outcome.result, trained_to_the_end=finished)
+
+    @property
+    def _has_state(self) -> bool:
+        """Whether a snapshot, written to storage, is a checkpoint that the script can resume."""
+        return self.furthest_step is not None and self.catalog.kind != "files"
+
+    def _save_snapshot(self) -> bool:
+        """Returns whether that is over.
+
+        While all workers of an elastic job restart, the agents' snapshot is the only copy of its
+        newest state. It must reach storage before the job ends, or a node that holds a part leaves.
+        """
+        restarting = self._supervisor is self._restarting
+        return not (restarting and self._has_state) or self._save_on_exit.save(durable=True)
 
     def _dismiss_drained_nodes(self) -> None:
         """Each goes once it has no worker left, and no checkpoint needs it any more."""
         parts = self._parts
         for node in list(self._context.membership.draining.values()):
             if node.workers or parts.writer.needs(node) or parts.uploads.open or self._closed:
+                continue
+            snapshot = parts.snapshots.latest
+            if snapshot is not None and node in snapshot.nodes and not self._save_snapshot():
                 continue
             hands_over = node.id == self._context.own_node
             if not hands_over or not (parts.committing or self._phase is Phase.STOPPING):
@@ -411,7 +436,8 @@ class Job:
         if saves and not trained_to_the_end and result.code != ExitCode.USAGE:
             reached = parts.failures.budget.furthest_step if script.is_elastic else 0
             if (latest := self.catalog.latest()) or not self.catalog.had_any:
-                reason += ("\n  " if "\n" in reason else ". ") + resume_hint(latest, reached)
+                separator = "\n  " if "\n" in reason else " " if reason.endswith(".") else ". "
+                reason += separator + resume_hint(latest, reached)
         self._log_progress(force=True)
         self._context.log(records.RunEnded(result.code, reason))
         blamed = result.exit_status, result.rank

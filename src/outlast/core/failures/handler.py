@@ -44,6 +44,8 @@ class FailureHandler:
             context.log(WorkerFailed(cause, victims, _in_words("restarting", decision)))
             self._placement.note_failure(worker.node, lost=False)
             self._placement.block_if_due(worker.node)
+        elif decision.allowed and not context.outcome.decided:
+            context.log(Waiting(f"restarting all workers ({decision.reason})"))
         return None if decision.allowed else self._result(decision, cause)
 
     def on_worker_failed(

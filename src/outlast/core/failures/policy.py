@@ -17,6 +17,8 @@ class Decision:
 
 def spent(limit: int) -> str:
     """Why there is no restart beyond ``limit``."""
+    if limit == 1:
+        return "the only restart is used"
     return f"all {limit} restarts are used" if limit else "--max-restarts is 0"
 
 

@@ -2,6 +2,7 @@
 
 from outlast.core.context import Context
 from outlast.core.membership.nodes import Worker
+from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
 from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.protocol.messages import Quiesced
@@ -60,6 +61,11 @@ class SaveOnExit:
             self._writer.write(snapshot)
             return False
         return True
+
+    def fail(self, result: JobResult) -> None:
+        """The job would have ended well, but its state is ``unsaved``."""
+        problem = self._checkpoints.last_problem
+        self._context.outcome.fail(f"{result.reason}, but its last checkpoint failed: {problem}")
 
     def _first_try(self, *attempt: object) -> bool:
         first = attempt not in self._tried

@@ -47,6 +47,8 @@ class ElasticSupervisor(Supervisor):
         self._workers.starting.update(dict.fromkeys(context.membership.workers.values()))
         self._generation: Generation | None = None  # The latest, even if it is broken.
         self._own_group = False  # The script made the process group, so it cannot be formed anew.
+        self._as_launched = True  # No worker has come or gone since the launch, or has trained.
+        self._adopted = False  # Some workers were started by an earlier launch or coordinator.
         self._step: int | None = None  # The furthest of this generation.
         self._has_trained = False
         self._curve = Curve(context.now)
@@ -79,6 +81,7 @@ class ElasticSupervisor(Supervisor):
                 context.dismiss(worker, None, 0)
             return
         self._parts.placement.adopt(node)
+        self._adopted, self._as_launched = True, False
         for survivor in node.join.survivors:
             worker, quiesced = context.membership.workers[survivor.worker], survivor.parked
             worker.stepped = survivor.member or (quiesced is not None and bool(quiesced.stamp))
@@ -159,6 +162,7 @@ class ElasticSupervisor(Supervisor):
         self.note_failure()
 
     def on_worker_lost(self, worker: Worker) -> None:
+        self._as_launched = False
         self._stop_save.forget(worker)
         member = self._workers.remove(worker)
         if member or not isinstance(self._phase, Training):
@@ -242,7 +246,9 @@ class ElasticSupervisor(Supervisor):
     def advance(self) -> Next:
         context, outcome = self._context, self._context.outcome
         if not outcome.decided and not self._own_group:
-            self._workers.starting.update(dict.fromkeys(self._parts.placement.replenish()))
+            for worker in self._parts.placement.replenish():
+                self._workers.starting[worker] = None
+                self._as_launched = False
         if outcome.decided and isinstance(self._phase, Restarting):
             self._phase = Interrupted(context.deadline())
         if not isinstance(self._phase, Restarting):
@@ -364,8 +370,9 @@ class ElasticSupervisor(Supervisor):
 
     def _regroup(self) -> None:
         context, parts, quiesced = self._context, self._parts, self._workers.quiesced
-        rebuild = self._own_group and self._generation is not None
-        if not self._has_enough_workers() or not self._has_saved(rebuild=rebuild):
+        # A process group that the script made serves only the launch that made it, and only once.
+        rebuild = self._own_group and not self._as_launched
+        if not (rebuild or self._has_enough_workers()) or not self._has_saved(rebuild=rebuild):
             return
         catalog, ranked = parts.checkpoints.catalog, assign_ranks(list(quiesced))
         decision = restore_sources.choose(
@@ -405,6 +412,10 @@ class ElasticSupervisor(Supervisor):
     def _has_saved(self, *, rebuild: bool) -> bool:
         """Starts the saves that must come before a new generation. Returns whether it may form."""
         snapshots = self._parts.snapshots
+        if snapshots.staging:
+            return False
+        if rebuild and len(self._workers.quiesced) < self._context.min_workers:
+            return self._save_on_exit.save(durable=True)  # The wait for nodes may be long.
         if snapshots.checkpoint_owed and not self._parts.writer.writes:
             snapshots.checkpoint_owed = False
             # Only the copy into memory is waited for. It is written while training goes on.
@@ -418,7 +429,7 @@ class ElasticSupervisor(Supervisor):
         self, ranked: list[Worker], decision: restore_sources.RestoreDecision
     ) -> None:
         context, before, quiesced = self._context, self._generation, self._workers.quiesced
-        if before is not None or not all(each.cause == "start" for each in quiesced.values()):
+        if before is not None or self._adopted:
             context.generation += 1  # The first group of a launch has that launch's number.
         self._flush_curve()
         self._curve.begin(len(ranked))
@@ -427,14 +438,15 @@ class ElasticSupervisor(Supervisor):
         self._generation = new = Generation(self._parts, ranked, decision, snapshot_first=renew)
         if before is None or before.members != ranked or new.origin != "peers":
             size = len(ranked), len(new.nodes)
-            resized = before is not None and len(before.members) != len(ranked)
+            sizes = [len(before.members)] if before else [each.ranks for each in quiesced.values()]
+            resized = any(ranks not in (0, len(ranked)) for ranks in sizes)
             context.log(
                 records.GroupFormed(context.generation, *size, decision.step, new.origin, resized)
             )
         self._phase = Training(new, context.deadline())
         self._workers.training, self._step = dict.fromkeys(ranked), decision.step
         quiesced.clear()
-        self._cause_known = False
+        self._cause_known = self._as_launched = False
         self._unexplained += 1
         self._save_on_exit.begin()
         self._stop_save.cancel()
@@ -477,8 +489,7 @@ class ElasticSupervisor(Supervisor):
             return  # So that @elastic can raise it.
         self._flush_curve()
         if not context.outcome.failed and self._save_on_exit.unsaved:
-            problem = self._parts.checkpoints.last_problem
-            context.outcome.fail(f"{result.reason}, but its last checkpoint failed: {problem}")
+            self._save_on_exit.fail(result)
         elif result.code == ExitCode.FINISHED:
             context.actions.append(MarkFinished())
         # Even after a failed save, a script gets the chance to store its result by itself.

@@ -18,9 +18,9 @@ from outlast.core.supervision.supervisor import Next, Supervisor
 from outlast.core.telemetry import elastic_flags
 from outlast.protocol import messages as m
 from outlast.protocol.records import Activity, Waiting, WorkerFailed
-from outlast.protocol.values import ExceptionInfo, ExitCode, Failure
+from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure
 
-CULPRIT_PATIENCE_S = 20.0
+CULPRIT_PATIENCE_S = 20.0  # For the culprit's own error, while only its victims have failed.
 _IMPORTS_S = 60.0
 _UNWATCHED = (
     "the hang timeout has nothing to watch yet: no rank has been seen to use torch.distributed,"
@@ -138,7 +138,7 @@ class RestartingSupervisor(Supervisor):
         elif context.outcome.finished and worker.stepped and worker.node.drain_signal:
             reason = f"training is saved, but a stop cut short what rank {worker.rank} did after it"
             context.outcome.correct(JobResult(ExitCode.STOPPED, reason))
-        elif status.error is not None and _is_crash(status.error):
+        elif _is_crash(status):
             context.log(WorkerFailed(failure, [], "it was being stopped, and may not have saved"))
 
     def on_node_lost(self, node: Node, reason: str) -> None:
@@ -300,6 +300,9 @@ class RestartingSupervisor(Supervisor):
         return count(len(pending), "validation") if pending and context.outcome.decided else ""
 
 
-def _is_crash(error: ExceptionInfo) -> bool:
+def _is_crash(status: ExitStatus) -> bool:
+    """Whether a worker that was being stopped died of something else."""
+    if (error := status.error) is None:
+        return status.out_of_memory or status.signal in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
     expected = error.summary.startswith(("KeyboardInterrupt", "outlast.errors."))
     return bool(error.traceback) and not (expected or error.lost_peer or error.refusal)

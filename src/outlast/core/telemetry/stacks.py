@@ -19,8 +19,9 @@ class StackCollector:
 
     def ask(self, request: str) -> None:
         if not self._requests:
-            self._awaited = set(self._context.membership.workers.values())
-            for worker in self._awaited:
+            workers = self._context.membership.workers.values()
+            self._awaited = set(workers)
+            for worker in workers:
                 self._context.send(worker.node, DumpStack(worker.id, kill=False))
         self._requests.append(request)
 
