@@ -419,6 +419,7 @@ class FailoverState(Message):
     heirs: int = 0
     is_heir: bool = False
     address: str = ""
+    own_group: bool = False  # A worker that is stuck in such a group cannot say so itself.
 
 
 class Join(Message):

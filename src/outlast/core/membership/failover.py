@@ -31,6 +31,7 @@ class Failover:
         context, recalled = self._context, node.join.standing
         context.script.declares_elastic |= node.join.declared
         context.script.reports |= node.join.reporting
+        context.script.own_group |= recalled.own_group
         context.restarts = max(context.restarts, recalled.restarts)
         if self._members is None:
             context.generation = max(context.generation, recalled.generation)
@@ -65,5 +66,5 @@ class Failover:
         context = self._context
         if self._members is not None:
             members = len(self._members), node.id in self._members
-            state = FailoverState(context.generation, context.restarts, *members, node.address)
-            context.send(node, state)
+            counts, own_group = (context.generation, context.restarts), context.script.own_group
+            context.send(node, FailoverState(*counts, *members, node.address, own_group))

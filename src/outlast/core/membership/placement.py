@@ -75,6 +75,12 @@ class Placement:
         self._context.membership.activate(node)
         self._vacant[node] = None
         self._rank_plan = None
+        # If the job was waiting to restart all workers, it now goes on with these instead. So the
+        # other working nodes, whose workers have all been stopped, need new ones.
+        for other in self._context.membership.active.values():
+            if not other.workers and not other.vacancies:
+                other.vacancies = dict.fromkeys(range(other.size))
+                self._vacant[other] = None
 
     def vacate(self, worker: Worker) -> None:
         worker.node.vacancies[worker.local_rank] = worker.rank

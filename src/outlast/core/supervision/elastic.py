@@ -46,7 +46,6 @@ class ElasticSupervisor(Supervisor):
         self._workers = WorkerGroup(context)
         self._workers.starting.update(dict.fromkeys(context.membership.workers.values()))
         self._generation: Generation | None = None  # The latest, even if it is broken.
-        self._own_group = False  # The script made the process group, so it cannot be formed anew.
         self._as_launched = True  # No worker has come or gone since the launch, or has trained.
         self._adopted = False  # Some workers were started by an earlier launch or coordinator.
         self._step: int | None = None  # The furthest of this generation.
@@ -181,7 +180,7 @@ class ElasticSupervisor(Supervisor):
         newcomer = worker in workers.starting
         workers.remove(worker)
         workers.quiesced[worker] = quiesced
-        self._own_group |= quiesced.own_group
+        self._context.script.own_group |= quiesced.own_group
         if newcomer:
             if isinstance(phase, Training):
                 phase.newcomers += 1
@@ -262,6 +261,10 @@ class ElasticSupervisor(Supervisor):
                 runs_on = outcome.finished and context.membership.workers
                 return Next.FINISH_SCRIPT if runs_on else Next.AWAIT_EXITS
         return Next.CONTINUE
+
+    @property
+    def _own_group(self) -> bool:
+        return self._context.script.own_group
 
     @property
     def _below_minimum(self) -> bool:
