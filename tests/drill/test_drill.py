@@ -20,7 +20,7 @@ STATE = """
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     rows = torch.arange(12 * 16 * 8.0).view(12, 16, 8).sin()
     # Outlast refuses a scheduler that is not in the State. These two it cannot see.
-    counter, smoothed = itertools.count(1), torch.zeros(8)
+    counter, scale = itertools.count(1), torch.ones(8)
 
     @outlast.elastic
     def train(state):
@@ -30,8 +30,8 @@ STATE = """
             if state.step == len(rows):
                 break
             ours = batch[state.rank :: state.world_size]
-            if flaw == "smoothing":
-                ours = ours - smoothed.lerp_(batch.mean(0), 0.5)
+            if flaw == "scale":
+                ours = ours * scale.add_(0.5)
             done = next(counter) if flaw == "schedule" else state.step + 1
             optimizer.param_groups[0]["lr"] = 1e-2 / done
             optimizer.zero_grad()
@@ -139,7 +139,7 @@ def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, na
     ("flaw", "fault", "field"),
     [
         ("schedule", "kill", "optimizer"),
-        pytest.param("smoothing", "stop", "model", marks=pytest.mark.long),
+        pytest.param("scale", "stop", "model", marks=pytest.mark.long),
         pytest.param("order", "crash", "model", marks=pytest.mark.long),
     ],
 )

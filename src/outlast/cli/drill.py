@@ -71,7 +71,7 @@ def main(argv: list[str]) -> int:
             if reason := runner.skip_reason(name):
                 raise UsageError(f"--faults {name}: {reason}")
         say(_baseline_line(runner), "")
-        say(f"\n{'fault':8}{'strikes':24}{'recovery':>9}{'redone':>8}  verdict", "bold")
+        say(f"\n{'fault':8}{'injected':24}{'recovery':>9}{'redone':>8}  verdict", "bold")
         results = []
         for name in dict.fromkeys(values["faults"] or _FAULTS):
             results.append(result := runner.try_fault(name))

@@ -1,4 +1,4 @@
-"""A trainer's worker: ``python -m outlast.train.launch.entry WORK EVENTS VALUE``."""
+"""A trainer's worker process. Its arguments are ``WORK EVENTS VALUE``."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A trainer's agent: ``python -m outlast.train.launch.host PARENT SPEC WORK EVENTS VALUE``."""
+"""A trainer's agent process. Its arguments are ``PARENT SPEC WORK EVENTS VALUE``."""
 
 import dataclasses
 import signal

@@ -1,4 +1,4 @@
-"""One validation: ``python -m outlast.train.launch.validating SOURCE WHAT PATH TASK_FILE``.
+"""The process of one validation. Its arguments are ``SOURCE WHAT PATH TASK_FILE``.
 
 With the source ``work``, WHAT is a trainer's payload file. With ``name``, it names the function of
 ``--validate``. TASK_FILE holds the task, and is overwritten with the result.
