@@ -19,10 +19,7 @@ FAULTS = ["crash", "pause", "cut", "takeover", "drain", "stop", "kill", "raise",
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind, request):
-    if kind == "own group":
-        reason = "such a job is not restarted after a takeover, or once it was short of nodes"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=Violation, strict=True))
+def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind):
     faults = sum((simulate(seed, kind) for seed in SEEDS), collections.Counter())
     assert all(faults[fault] > 10 for fault in FAULTS), faults
     assert faults["restore"] > 10 or kind != "snapshots"
@@ -93,7 +90,11 @@ def giving_only_rank_0_the_snapshot(handle, event):
         ("replicated", overlooking(m.Quiesced, stamp=None), "costs one step|costs no step|saved"),
         ("sharded", overlooking(m.Quiesced, divided=False), "another's shard|from each rank"),
         ("per rank", overlooking(m.Quiesced, private=False), "own values|from each rank"),
-        ("own group", overlooking(m.Quiesced, own_group=False), "a script's own group"),
+        (
+            "own group",
+            overlooking(m.Quiesced, own_group=False),
+            "keeps its members|every wait ends",
+        ),
         ("reporting", not_waiting_for_the_second_workers_upload, "a checkpoint is whole"),
         ("reporting", overlooking(r.Scanned, damage=None), "only a good checkpoint is resumed"),
         ("snapshots", giving_only_rank_0_the_snapshot, "all ranks restore one snapshot"),

@@ -71,10 +71,10 @@ class ElasticWorker(Worker):
     def start(self):
         world = self.world
         if world.kind == "own group" and not self.gone:
-            world.require(not self.spawn.elastic, "no worker starts alone for a script's own group")
-            arrived = world.launches[self.launch]
+            # It waits in init_process_group, and for ever if it was started into a running job.
+            arrived = set() if self.spawn.elastic else world.launches[self.launch]
             arrived.add(self.rank)
-            if len(arrived) < self.spawn.world_size:  # It waits in init_process_group.
+            if len(arrived) < self.spawn.world_size:
                 self.wait_for_peers(broken=False)
                 self.agent.later(STEP_S, self.start)
                 return
