@@ -53,9 +53,6 @@ def _warm_launches(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_leaked_process():
-    def is_template(process):
-        return process.pid in templates.pids()
-
     def reap():
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -63,12 +60,12 @@ def _no_leaked_process():
 
     yield
     deadline = time.monotonic() + 2  # A fork server may take this long once its agent is killed.
-    while leaked := processes.Walk(os.getpid(), is_template).found:
+    while leaked := processes.Walk(os.getpid(), templates.includes).found:
         if time.monotonic() > deadline:
             break
         time.sleep(0.01)
     names = [f"{process.pid} {process.command()}" for process in leaked]
-    processes.kill_below(os.getpid(), is_template, reap)
+    processes.kill_below(os.getpid(), templates.includes, reap)
     assert not names, f"leaked processes: {names}"
 
 

@@ -69,7 +69,7 @@ class Invariants:
         return good or site.journal.entries.get(entry.name) != entry
 
     def _descendants(self):
-        return processes.Walk(os.getpid(), lambda child: child.pid in templates.pids()).found
+        return processes.Walk(os.getpid(), templates.includes).found
 
     def _no_process_has_leaked(self):
         """A node has an agent, a fork server and at most a worker. A namespace has its holder."""

@@ -50,8 +50,9 @@ class Templates:
         if not os.environ.get("TEST_COLD"):
             self._variables = dict(variables)
 
-    def pids(self):
-        return {process.pid for process, _ in self._templates.values()}
+    def includes(self, process):
+        """Templates are children of pytest, so a test that lists those must leave them out."""
+        return any(process.pid == template.pid for template, _ in self._templates.values())
 
     def popen(self, command, **options):
         """As ``subprocess.Popen``, but warm where that makes no difference."""
