@@ -168,8 +168,11 @@ class Job:
             return
         # Workers outlive a coordinator only inside an @elastic function. Even if the job is
         # stopping, a successor takes them in, because they hold the state that it must save.
+        # Workers that are all still starting hold none. They may be blocked in making a process
+        # group with the lost node's workers, so they are no reason to go on without a restart.
         running = self._phase is Phase.RUNNING and not context.outcome.decided
-        if running or self._phase is Phase.RENDEZVOUS:
+        started = any(survivor.member or survivor.parked for survivor in join.survivors)
+        if started and (running or self._phase is Phase.RENDEZVOUS):
             self._supervise_elastically(disrupted=parts.failover.succession != "handover")
         for survivor in join.survivors:
             worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
