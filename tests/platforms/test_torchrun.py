@@ -237,7 +237,7 @@ def test_a_forked_worker_ends_and_spawns_as_a_fresh_one_does(lab):
     script.write_text(
         script.read_text().replace('"torch" in sys.modules', '"torch" in vars(sys)["modules"]')
     )
-    lab.run("--nproc-per-node", 2, script)
+    lab.run("--nproc-per-node", 2, script, cold=True)
     first, second = lab.notes("draws")
     assert first["preloaded"]
     assert all(a != b for a, b in zip(first["draws"], second["draws"], strict=True))

@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 from outlast.system import processes
+from support.warm import templates
 
 
 def test_a_recycled_pid_is_never_signalled():
@@ -22,7 +23,9 @@ def test_a_survivor_is_reported_and_a_zombie_is_not(monkeypatch):
         os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
         # Nothing that a test can make withstands SIGKILL, so the signal is what is left out.
         monkeypatch.setattr(processes.Process, "signal", lambda *_: None)
-        survivors = processes.kill_below(os.getpid(), lambda _: False, lambda: None, timeout_s=0.05)
+        survivors = processes.kill_below(
+            os.getpid(), templates.includes, lambda: None, timeout_s=0.05
+        )
         monkeypatch.undo()
         immortal.kill()
     assert [process.pid for process in survivors] == [immortal.pid]

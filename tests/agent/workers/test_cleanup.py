@@ -11,6 +11,7 @@ import pytest
 from outlast.system import processes
 from support.needs import need_namespaces
 from support.runs import OUTLAST, SCRIPTS, is_alive, wait_until
+from support.warm import templates
 
 BROOD = SCRIPTS / "brood.py"
 KINDS = 5
@@ -19,7 +20,7 @@ KINDS = 5
 def tree_is_gone():
     """The test process adopts every orphan, so a process that hops from pid to pid shows here."""
     subprocess.run(["true"])
-    return not processes.Walk(os.getpid(), lambda process: process.zombie).found
+    return not processes.Walk(os.getpid(), lambda p: p.zombie or templates.includes(p)).found
 
 
 def start_brood(lab, *flags, **options):
@@ -60,7 +61,7 @@ def test_nothing_outlives_a_killed_agent_or_fork_server(lab, victim):
 
 
 def test_an_agent_killed_while_torch_is_preloaded_leaves_nothing(lab):
-    run = lab.start(lab.script("import torch, kit; kit.sleep_for_ever()"))
+    run = lab.start(lab.script("import torch, kit; kit.sleep_for_ever()"), cold=True)
     lab.wait_for_events("workers_launched")
     run.signal(signal.SIGKILL)
     run.exits(-9)
