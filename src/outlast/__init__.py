@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from outlast.stopping.options import StopResult
     from outlast.verification.api import verify
     from outlast.verification.verdict import Problem, Verification
-    from outlast.worker.comm.ddp import ddp
     from outlast.worker.data.batches import Data, Step, shard
+    from outlast.worker.ddp import ddp
     from outlast.worker.elastic import elastic
     from outlast.worker.heartbeat import heartbeat
     from outlast.worker.snapshot.loading import load
@@ -64,7 +64,7 @@ _HOMES = {
     "Step": "worker.data.batches",
     "StopResult": "stopping.options",
     "Verification": "verification.verdict",
-    "ddp": "worker.comm.ddp",
+    "ddp": "worker.ddp",
     "elastic": "worker.elastic",
     "heartbeat": "worker.heartbeat",
     "load": "worker.snapshot.loading",

@@ -17,7 +17,7 @@ from transformers import (
 import faults
 import kit
 from outlast.integrations import HuggingFaceCallback
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 
 TAG = os.environ.get("TAG", "")
 
@@ -40,8 +40,8 @@ class Noting(Trainer):
         return loss
 
     def evaluate(self, **options):
-        before, metrics = vitals.beats, super().evaluate(**options)
-        kit.note("evaluated", tag=TAG, step=self.state.global_step, beats=vitals.beats - before)
+        before, metrics = progress.beats, super().evaluate(**options)
+        kit.note("evaluated", tag=TAG, step=self.state.global_step, beats=progress.beats - before)
         return metrics
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 import faults
 import kit
 from outlast.integrations import LightningCallback
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 
 pl = importlib.import_module(os.environ.get("PACKAGE", "lightning.pytorch"))
 TAG = os.environ.get("TAG", "")
@@ -47,11 +47,11 @@ class Model(pl.LightningModule):
         self.log("age", float(self.global_step), sync_dist=True, batch_size=1)
 
     def on_validation_start(self):
-        self.beats = vitals.beats
+        self.beats = progress.beats
 
     def on_validation_end(self):
         if not self.trainer.sanity_checking:
-            self.validated(step=self.global_step, beats=vitals.beats - self.beats)
+            self.validated(step=self.global_step, beats=progress.beats - self.beats)
 
     def validated(self, **fields):
         kit.note("validated", tag=TAG, **fields)

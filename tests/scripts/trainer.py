@@ -23,7 +23,7 @@ from torch import nn
 
 import kit
 import outlast
-from outlast.worker.comm import torch_private
+from outlast.worker.pytorch import torch_private
 
 options = json.loads(sys.argv[1]) if sys.argv[1:] else {}
 device = torch.device(options.get("device", "cpu"))

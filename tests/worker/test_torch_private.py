@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from outlast.worker.comm import torch_private
-from outlast.worker.pytorch import patches
+from outlast.worker.pytorch import patches, torch_private
 from outlast.worker.state import seeding
 from support.runs import ROOT
 
@@ -122,7 +121,7 @@ def test_the_env_rendezvous_makes_its_store_through_the_wrapped_function(monkeyp
     monkeypatch.setattr(module, "_create_c10d_store", lambda *args: calls.append(args[:3]))
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", "1")
-    torch_private.connect_to_store_promptly()
+    patches.connect_to_store_promptly()
     next(dist.rendezvous("env://", 0, 2))
     assert calls == [("127.0.0.1", 1, 0)]
 

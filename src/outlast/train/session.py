@@ -89,7 +89,7 @@ class TrainSession:
         if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
             self._uploads.put(lambda: self._upload_and_confirm(request, step, passed.folder))
         elif request.checkpoint is not None:
-            with heartbeat.vitals.saving():
+            with heartbeat.progress.saving():
                 if request.mode is CheckpointUploadMode.SYNC:
                     self.flush()
                 self._upload_and_confirm(request, step, passed.folder)

@@ -196,7 +196,7 @@ class TorchTrainer(DataParallelTrainer):
         self._torch_config = torch_config or TorchConfig()
 
 
-_TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.comm.torch_private"]
+_TORCH = ["torch", "numpy.random", "torch._dynamo", "outlast.worker.pytorch.torch_private"]
 _ENGINES = ("local", "ray")
 _NOTHING_STORED = (
     "with num_workers=0 nothing is stored: checkpoint_config and validation_config have no effect"

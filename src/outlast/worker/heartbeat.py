@@ -56,7 +56,7 @@ class Progress:
             self._saving = self.saving_s, None
 
 
-vitals = Progress()
+progress = Progress()
 _reporter: Reporter | None = None
 _started_in: int | None = None
 
@@ -67,7 +67,7 @@ def heartbeat() -> None:
     It keeps the job from counting as hung. In an ``@elastic`` function it also raises ``Regroup``
     if the other workers are waiting to regroup.
     """
-    vitals.beats += 1
+    progress.beats += 1
     if (reporter := _reporter) is not None:
         reporter.check_interruption()
 
@@ -111,9 +111,9 @@ def start(link: AgentLink) -> None:
 
 def hasten_rendezvous() -> None:
     if _distributed_is_loaded():
-        from outlast.worker.comm import torch_private
+        from outlast.worker.pytorch import patches
 
-        torch_private.connect_to_store_promptly()
+        patches.connect_to_store_promptly()
 
 
 def describe(error: BaseException) -> ExceptionInfo:
@@ -158,17 +158,17 @@ def _sendable(text: str) -> str:
 
 def _measure(main_thread: int | None) -> Heartbeat:
     if not _distributed_is_loaded():
-        return Heartbeat(beats=vitals.beats, saving_s=vitals.saving_s)
-    from outlast.worker.comm import torch_private
+        return Heartbeat(beats=progress.beats, saving_s=progress.saving_s)
+    from outlast.worker.pytorch import torch_private
 
     frame, waiting = sys._current_frames().get(main_thread or 0), False
     while frame is not None and not waiting:
         waiting, frame = frame.f_code.co_filename.endswith("distributed_c10d.py"), frame.f_back
     return Heartbeat(
-        beats=vitals.beats,
+        beats=progress.beats,
         collectives=torch_private.collectives(),
         waiting=waiting,
-        saving_s=vitals.saving_s,
+        saving_s=progress.saving_s,
     )
 
 

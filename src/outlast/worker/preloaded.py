@@ -4,9 +4,9 @@ import torch.profiler
 import torch.utils.data
 
 from outlast.storage import local
-from outlast.worker import elastic
-from outlast.worker.comm import ddp, torch_private
+from outlast.worker import ddp, elastic
 from outlast.worker.data import batches
+from outlast.worker.pytorch import torch_private
 from outlast.worker.snapshot import loading
 
 __all__ = ["batches", "ddp", "elastic", "loading", "local", "torch"]

@@ -29,8 +29,8 @@ from outlast.protocol.values import ExceptionInfo, ExitCode
 from outlast.worker import heartbeat, signals, steps
 from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.client import AgentConnection
-from outlast.worker.comm.ddp import DDPTracker
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
+from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import kinds
 from outlast.worker.local_agent import LocalAgent
@@ -301,7 +301,7 @@ class ElasticSession:
 
     def _send_last_heartbeat(self) -> None:
         if self._steps is not None and not self._local:
-            progress = heartbeat.vitals
+            progress = heartbeat.progress
             last = Heartbeat(beats=progress.beats, waiting=True, saving_s=progress.saving_s)
             self._client.send(self._steps.extend_heartbeat(last, last=True))
 

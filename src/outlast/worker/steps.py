@@ -19,10 +19,9 @@ from outlast.protocol.messages import Heartbeat, InitGroup, StateRefused, Steppe
 from outlast.worker.checks import post_commit
 from outlast.worker.checks.digest_log import DigestLog
 from outlast.worker.checks.missing_fields import MissingFieldCheck
-from outlast.worker.comm import torch_private
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
-from outlast.worker.pytorch import patches
+from outlast.worker.pytorch import patches, torch_private
 from outlast.worker.snapshot.saver import CommitSaver
 from outlast.worker.snapshot.staging import Stager
 from outlast.worker.state import per_rank, seeding, structure
@@ -49,7 +48,7 @@ class Steps:
         state_fields: StateFields,
         spec: InitGroup,
         device: torch.device,
-        control: ElasticClient,
+        client: ElasticClient,
         committed: CommittedState,
         stager: Stager,
         missing_fields: MissingFieldCheck,
@@ -62,12 +61,12 @@ class Steps:
         self.spec = spec
         self.device = device
         self.timer = StepTimer(device)
-        self.saver = CommitSaver(state_fields, spec, control, committed, stager, seed)
-        self.check_interruption = control.check_interruption
+        self.saver = CommitSaver(state_fields, spec, client, committed, stager, seed)
+        self.check_interruption = client.check_interruption
         self.active = False  # The function is running, and its commits count.
         self.data_loops = 0  # How many loops over a ``Data`` field are open.
         self.leaving = False  # All ranks quiesce after this step, or the script asked to regroup.
-        self._control = control
+        self._client = client
         self._committed = committed
         self._stager = stager
         self._missing_fields = missing_fields
@@ -77,7 +76,7 @@ class Steps:
         self._uses_data = False
         self._recorded: Recorded = {}
         self._loaders_in_step = 0
-        self._digests = DigestLog(state_fields, spec, control.agent)
+        self._digests = DigestLog(state_fields, spec, client.agent)
         self._drill_hook = _drill_hook()
         self._nccl = "nccl" in dist.get_backend()
         self._synced_collectives: dict[str, int] | None = None
@@ -90,7 +89,7 @@ class Steps:
     def relative_rate(self) -> float | None:
         if (rate := self._rate) is None:
             return None
-        fastest = max(self._control.fastest_rate, rate)
+        fastest = max(self._client.fastest_rate, rate)
         return rate / fastest if fastest else 1.0
 
     @property
@@ -138,7 +137,7 @@ class Steps:
         rate: float | EllipsisType | None,
         regroup: bool,
     ) -> bool:
-        spec, control, committed, saver = self.spec, self._control, self._committed, self.saver
+        spec, client, committed, saver = self.spec, self._client, self._committed, self.saver
         post_commit.forget()
         given = {} if metrics is None else freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
@@ -155,11 +154,11 @@ class Steps:
             saver.on_commit()
         step, self._recorded = flat.step, {}
         self._check_restorable(flat)
-        control.agent.publish_step(step)
-        purposes = control.pass_boundary()
+        client.agent.publish_step(step)
+        purposes = client.pass_boundary()
         self._unreported.append((step, StepMetrics(flat.recorded, given if spec.rank == 0 else {})))
         if step == spec.step + 1:
-            control.send(Stepped(spec.generation, step))
+            client.send(Stepped(spec.generation, step))
             own = per_rank.own_fields(self.state_fields, flat)
             self._stager.prepare(flat, spec.world_size, own)
         self.leaving |= regroup or "park" in purposes
@@ -234,12 +233,12 @@ class Steps:
         if self._nccl:
             on_gpu = self.device.type == "cuda"
             torch.cuda.current_stream(self.device if on_gpu else None).synchronize()
-        if self._control.broken or self._has_lost_a_peer():
+        if self._client.broken or self._has_lost_a_peer():
             raise Regroup
         self._synced_collectives = entered
 
     def warn(self, text: str) -> None:
-        self._control.send(Warn(text))
+        self._client.send(Warn(text))
 
     def on_fields_differ(self, names: list[str]) -> None:
         """Runs on the control thread. It reads names only, and no tensors, so it needs no lock."""
@@ -247,7 +246,7 @@ class Steps:
             return
         new = per_rank.mark_differing(self.state_fields, flat, names)
         if reason := per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable):
-            self._control.send(StateRefused(reason))
+            self._client.send(StateRefused(reason))
         elif new and self.spec.rank == 0:
             self.warn(per_rank.differing_warning(new))
 
@@ -286,7 +285,7 @@ class Steps:
         if (flat := self._committed.flat) is not None:
             self._digests.add(flat)
         self.saver.stage_if_due()
-        if more and (self.leaving or self._control.interrupted):
+        if more and (self.leaving or self._client.interrupted):
             raise Regroup
         if more:
             self._begin_step()

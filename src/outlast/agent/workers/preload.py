@@ -61,7 +61,9 @@ def look_at(program: Program, search_path: str) -> PreloadPlan:
         if needs_compiler and not _COMPILER_SETTING.search(text):
             modules.append("torch._dynamo")  # The first optimizer imports it, as slowly as torch.
         modules.append(
-            "outlast.worker.preloaded" if "outlast" in text else "outlast.worker.comm.torch_private"
+            "outlast.worker.preloaded"
+            if "outlast" in text
+            else "outlast.worker.pytorch.torch_private"
         )
         modules += ["outlast.train"] * bool(re.search(r"outlast(\.| import )(train|integr)", text))
         # Only its top: what lies below imports packages that may touch a GPU. Lightning reads RANK.

@@ -83,7 +83,7 @@ class _Walk:
 
     def _add_tensor(self, path: str, tensor: Any) -> None:
         from outlast.drill.hooks import sketches
-        from outlast.worker.comm import tensors
+        from outlast.worker.pytorch import tensors
 
         if not tensor.ndim:
             self.add(path, tensors.local(tensor).item(), 0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from outlast.worker.comm import tensors
+from outlast.worker.pytorch import tensors
 
 BUCKETS = 61  # A prime, so that no usual row length lines up with it.
 _CHUNK = BUCKETS * 2**16

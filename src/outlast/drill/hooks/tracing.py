@@ -10,7 +10,7 @@ import msgspec
 from outlast.drill.hooks.fingerprints import Fingerprint
 from outlast.protocol.framing import frame
 from outlast.protocol.values import Value
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 
 VARIABLE = "OUTLAST_DRILL"
 TRACE, RELEASED = "trace", "released"
@@ -61,7 +61,7 @@ class Tracer:
         with open(f"{folder}/{TRACE}", "ab", buffering=0) as file:
             file.write(frame(Row(kind, step, *place, os.getpid(), time.time(), holds, fields)))
         while last or (gated and not os.path.exists(f"{folder}/{RELEASED}")):
-            vitals.beats += 1
+            progress.beats += 1
             time.sleep(0.002)
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from outlast.protocol.messages import Digests, DigestsReported, InitGroup
 from outlast.protocol.values import StateVersion
 from outlast.worker.client import AgentConnection
-from outlast.worker.comm import torch_private
+from outlast.worker.pytorch import torch_private
 from outlast.worker.state.digests import Digest, DigestSampler
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.state_fields import StateFields

@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
 from outlast.errors import StateError
-from outlast.worker.comm import torch_private
 from outlast.worker.fields import kinds, nested, optimizers
+from outlast.worker.pytorch import torch_private
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.state_fields import StateFields
 

@@ -17,11 +17,10 @@ import torch.distributed as dist
 
 from outlast.errors import Regroup
 from outlast.protocol.messages import InitGroup
-from outlast.worker.comm import torch_private
 from outlast.worker.comm.store import GenerationStore
 from outlast.worker.comm.waits import interruptible, run_in_thread
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.pytorch import patches
+from outlast.worker.pytorch import patches, torch_private
 
 _DROP_TIMEOUT_S = 1.0
 

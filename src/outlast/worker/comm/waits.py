@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from outlast.errors import Regroup
-from outlast.worker.comm import torch_private
 from outlast.worker.elastic_client import ElasticClient
+from outlast.worker.pytorch import torch_private
 
 T = TypeVar("T")
 _POLL_INTERVAL = timedelta(seconds=0.1)

@@ -14,11 +14,11 @@ import xxhash
 from torch.utils.data import IterableDataset
 
 from outlast.errors import UsageError
-from outlast.worker.comm import tensors
 from outlast.worker.data import sampler
 from outlast.worker.data.sampler import SamplingPlan
 from outlast.worker.data.split_streams import Gather
 from outlast.worker.fields import nested
+from outlast.worker.pytorch import tensors
 from outlast.worker.state import seeding
 
 _SAMPLES = 16

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from outlast.errors import UsageError
 from outlast.worker import signals
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 from outlast.worker.state import seeding
 
 _OWN_OPTIONS = {"dataset", "batch_size", "sampler", "batch_sampler", "generator", "in_order"}
@@ -137,7 +137,7 @@ def stream_items(
         if index >= offset:
             yield item
         else:
-            vitals.beats += 1  # A long skip is not a hang.
+            progress.beats += 1  # A long skip is not a hang.
 
 
 def is_in_memory(dataset: Any) -> bool:

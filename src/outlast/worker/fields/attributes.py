@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from outlast.checkpoints.shards import Field
-from outlast.worker.comm import tensors, torch_private
+from outlast.worker.pytorch import tensors, torch_private
 
 _SCALARS = (bool, int, float, str)
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from outlast.worker.comm import torch_private
 from outlast.worker.fields import kinds, leaves, nested, objects, optimizers
 from outlast.worker.fields.attributes import Attributes
 from outlast.worker.fields.gradients import Gradients
+from outlast.worker.pytorch import torch_private
 
 PARAMETERS = "(parameters)"  # Among an optimizer's settings: a checksum of their names.
 

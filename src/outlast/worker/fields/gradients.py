@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from outlast.worker.comm import tensors, torch_private
+from outlast.worker.pytorch import tensors, torch_private
 
 _USED, _UNUSED, _ZEROED, _PENDING = "adds to used", "adds to unused", "zeroes", "has unused"
 

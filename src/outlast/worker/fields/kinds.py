@@ -8,8 +8,8 @@ import torch
 
 from outlast.errors import OutlastError, StateError
 from outlast.worker import heartbeat
-from outlast.worker.comm import torch_private
 from outlast.worker.fields import optimizers
+from outlast.worker.pytorch import torch_private
 
 
 def kind_of(value: object) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from outlast.worker.comm import tensors
 from outlast.worker.fields import codec
+from outlast.worker.pytorch import tensors
 
 _MAX_SETTINGS = 1024
 _SHORT = 8  # A longer list is data, not a setting.

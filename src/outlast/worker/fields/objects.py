@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from outlast.errors import StateError
-from outlast.worker.comm import torch_private
 from outlast.worker.fields import kinds, leaves
+from outlast.worker.pytorch import torch_private
 
 _TRIAL_BYTES = 2**20
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)

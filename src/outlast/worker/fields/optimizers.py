@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from outlast.errors import StateError
-from outlast.worker.comm import torch_private
+from outlast.worker.pytorch import torch_private
 
 Members = list[list[str]]  # By group: each parameter's name, "=" and a weight's name, or "".
 _PER_PARAMETER = ("params", "param_names")

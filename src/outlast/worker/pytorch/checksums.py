@@ -5,7 +5,7 @@ import ctypes
 import torch
 import xxhash
 
-from outlast.worker.comm import tensors
+from outlast.worker.pytorch import tensors
 
 SAMPLE_BYTES = 128
 _SMALL_BYTES = 2**16

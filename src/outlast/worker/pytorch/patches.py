@@ -6,6 +6,9 @@ may use torch's private names, and ``tests/worker`` checks that they still work.
 
 import contextlib
 import functools
+import socket
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -53,6 +56,27 @@ def gloo_made_by(make: Callable[[Callable[[], Any]], Any]) -> AbstractContextMan
         return Delegating("ProcessGroupGloo", (), {})
 
     return _wrapped(distributed_c10d, "ProcessGroupGloo", wrap)
+
+
+def connect_to_store_promptly() -> None:
+    """Polls until rank 0 serves the store. torch would back off for up to a second."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    create = rendezvous._create_c10d_store
+
+    @functools.wraps(create)
+    def create_when_served(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        began = time.monotonic()
+        while rank != 0 and (waited_s := time.monotonic() - began) < 5:
+            try:
+                socket.create_connection((hostname, port), timeout=1).close()
+                break
+            except ConnectionRefusedError:
+                time.sleep(0.002 + waited_s / 20)
+            except (OSError, OverflowError, ValueError):
+                break
+        return create(hostname, port, rank, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_when_served
 
 
 # DistributedDataParallel.

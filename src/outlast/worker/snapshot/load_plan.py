@@ -9,9 +9,9 @@ import torch
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout, Piece
 from outlast.checkpoints.tiles import Tiles, overlap
-from outlast.worker.comm import tensors
 from outlast.worker.fields import codec
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
+from outlast.worker.pytorch import tensors
 
 _BATCH_BYTES = 256 * 2**20
 
@@ -92,7 +92,7 @@ def read_from(reader: CheckpointReader, files: list[str], reads: list[ReadItem])
         reader.fill((files[w.part], w.offset, b) for w, b in zip(batch, buffers, strict=True))
         for read in batch:
             read.finish()
-        vitals.beats += 1
+        progress.beats += 1
 
 
 def _batches(reads: list[ReadItem]) -> Iterator[list[ReadItem]]:

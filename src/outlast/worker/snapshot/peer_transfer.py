@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from outlast.errors import Regroup
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 
 _SMALL_BYTES = 256 * 1024  # Smaller pieces travel together.
 _BUNDLE_BYTES = 8 * 2**20
@@ -96,7 +96,7 @@ class Exchange:
         for work in works:
             work.wait()
             self._synchronize()
-            vitals.beats += 1
+            progress.beats += 1
 
     def _synchronize(self) -> None:
         """NCCL only queues operations, and when it is aborted they end without an error."""

@@ -17,9 +17,9 @@ from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, Restor
 from outlast.storage.base import open_storage
 from outlast.worker.checks import changed_settings
 from outlast.worker.client import AgentClient
-from outlast.worker.comm import tensors
 from outlast.worker.fields import kinds
 from outlast.worker.link import buffer_file
+from outlast.worker.pytorch import tensors
 from outlast.worker.snapshot import load_plan
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
 from outlast.worker.snapshot.peer_transfer import Exchange, Move

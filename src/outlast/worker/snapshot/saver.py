@@ -3,7 +3,7 @@
 from outlast.protocol.messages import InitGroup, SnapshotStaged, StageSnapshot, StateRevised
 from outlast.protocol.values import StateVersion
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 from outlast.worker.snapshot.staging import Need, Stager
 from outlast.worker.state import per_rank, structure
 from outlast.worker.state.committed import CommittedState, Phase
@@ -82,7 +82,7 @@ class CommitSaver:
         rely on the checkpoint.
         """
         self._due, self._saved_early = None, self._committed.phase is Phase.POST_COMMIT
-        with vitals.saving():
+        with progress.saving():
             self.stage("must")
             succeeded = self._client.await_save_result(self.version).problem is None
         self._saved_early &= succeeded
@@ -100,7 +100,7 @@ class CommitSaver:
         elif save_changes and self._saved_early:
             self._client.send(StateRevised(self.version, waits=can_wait))
             if can_wait:
-                with vitals.saving():
+                with progress.saving():
                     self._client.await_save_result(self.version)
         self._saved_early = False
 

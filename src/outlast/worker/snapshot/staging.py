@@ -28,9 +28,8 @@ from outlast.protocol.messages import (
 )
 from outlast.protocol.values import StateVersion
 from outlast.worker.client import AgentClient
-from outlast.worker.comm import tensors
 from outlast.worker.link import buffer_file
-from outlast.worker.pytorch import gpu
+from outlast.worker.pytorch import gpu, tensors
 from outlast.worker.snapshot import pages
 from outlast.worker.state import digests, per_rank
 from outlast.worker.state.flat_state import FlatState

@@ -10,8 +10,8 @@ import torch
 
 from outlast.checkpoints.export import WholeTensors
 from outlast.checkpoints.shards import Piece
-from outlast.worker.comm import tensors, torch_private
 from outlast.worker.fields import codec
+from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.snapshot import loading
 
 _ALIGNMENT = 64  # For torch.load(mmap=True).

@@ -25,9 +25,9 @@ import torch
 
 from outlast.checkpoints.shards import Field
 from outlast.protocol.values import Metrics
-from outlast.worker.comm import torch_private
 from outlast.worker.fields import kinds
 from outlast.worker.fields.gradients import Gradients
+from outlast.worker.pytorch import torch_private
 from outlast.worker.state import per_rank, structure
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten, has_changed, note_fingerprints

@@ -10,8 +10,8 @@ import torch
 from outlast.core.failures.stragglers import STRAGGLER_BELOW
 from outlast.errors import StateError
 from outlast.protocol.messages import InitGroup
-from outlast.worker.comm import tensors
 from outlast.worker.fields import codec, kinds
+from outlast.worker.pytorch import tensors
 from outlast.worker.state.state_fields import StateFields
 
 

@@ -12,8 +12,7 @@ import msgspec
 import xxhash
 
 from outlast.protocol.messages import Digests
-from outlast.worker.comm import tensors
-from outlast.worker.pytorch import checksums, gpu
+from outlast.worker.pytorch import checksums, gpu, tensors
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 
 # BatchNorm's buffers, also where an object such as an EMA holds a copy of them.

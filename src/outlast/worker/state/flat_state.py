@@ -8,8 +8,8 @@ import torch
 
 from outlast.checkpoints.shards import Field
 from outlast.protocol.values import Metrics
-from outlast.worker.comm import tensors
 from outlast.worker.fields import codec
+from outlast.worker.pytorch import tensors
 
 GRADIENTS = "outlast-gradients"  # A field of Outlast's own. No State can have that name.
 

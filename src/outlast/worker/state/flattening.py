@@ -12,9 +12,9 @@ import msgspec
 import torch
 
 from outlast.checkpoints.shards import Field
-from outlast.worker.comm import tensors, torch_private
 from outlast.worker.fields import codec, kinds, optimizers
 from outlast.worker.fields.declaration import Declaration
+from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.state.flat_state import GRADIENTS, FlatState, LayoutCache, ModuleCache
 from outlast.worker.state.state_fields import StateFields
 

@@ -7,9 +7,9 @@ import torch
 
 from outlast.checkpoints.shards import Field
 from outlast.errors import StateError
-from outlast.worker.comm import tensors, torch_private
 from outlast.worker.fields import kinds, nested, objects, optimizers
 from outlast.worker.fields.declaration import PARAMETERS, Declaration
+from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 from outlast.worker.state.flattening import flatten, unnamed

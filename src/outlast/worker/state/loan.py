@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from outlast.worker.heartbeat import vitals
+from outlast.worker.heartbeat import progress
 from outlast.worker.state.flat_state import FlatState
 
 
@@ -27,5 +27,5 @@ class StateLoan:
     def wait(self) -> None:
         if not self._released.is_set():
             self.awaited = True
-            with vitals.saving():
+            with progress.saving():
                 self._released.wait()

@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from outlast.worker.comm import tensors, torch_private
-from outlast.worker.pytorch import checksums
+from outlast.worker.pytorch import checksums, tensors, torch_private
 
 _SAMPLE = checksums.SAMPLE_BYTES
 _IS_CPU, _IS_CUDA, _NBYTES = map(operator.attrgetter, ("is_cpu", "is_cuda", "nbytes"))

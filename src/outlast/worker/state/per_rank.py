@@ -8,8 +8,8 @@ import torch
 
 from outlast.checkpoints.shards import Field, Layout, Resize
 from outlast.errors import StateError
-from outlast.worker.comm import torch_private
 from outlast.worker.fields import optimizers
+from outlast.worker.pytorch import torch_private
 from outlast.worker.state import digests
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 from outlast.worker.state.state_fields import InitialDigest, StateFields

@@ -5,10 +5,10 @@ import functools
 import torch
 
 from outlast.errors import StateError
-from outlast.worker.comm import tensors, torch_private
 from outlast.worker.fields import kinds, optimizers
 from outlast.worker.fields.declaration import PARAMETERS, Declaration, shapes_of, type_of
 from outlast.worker.fields.gradients import Gradients
+from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 from outlast.worker.state.flattening import flatten
 from outlast.worker.state.state_fields import StateFields

@@ -9,8 +9,7 @@ import torch
 from outlast.core.telemetry import metrics as plain
 from outlast.errors import UsageError
 from outlast.protocol.values import Metrics
-from outlast.worker.comm import tensors
-from outlast.worker.pytorch import gpu
+from outlast.worker.pytorch import gpu, tensors
 
 Recorded = dict[str, list[torch.Tensor | float]]
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from outlast.worker.comm import torch_private
-from outlast.worker.pytorch import patches
+from outlast.worker.pytorch import patches, torch_private
 
 _WINDOW_STEPS = 50
 _FLOOR_S = 0.005  # Shorter steps differ by scheduling noise, and not by the ranks' speed.

@@ -4,11 +4,8 @@ A test in ``tests/worker`` fails when a release of torch changes one of them.
 """
 
 import contextlib
-import functools
 import operator
-import socket
 import sys
-import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -79,27 +76,6 @@ def forget_meshes() -> None:
             debug._clear_sharding_prop_cache()
         else:  # torch 2.9.
             DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
-
-
-def connect_to_store_promptly() -> None:
-    """Polls until rank 0 serves the store. torch would back off for up to a second."""
-    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    create = rendezvous._create_c10d_store
-
-    @functools.wraps(create)
-    def create_when_served(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
-        began = time.monotonic()
-        while rank != 0 and (waited_s := time.monotonic() - began) < 5:
-            try:
-                socket.create_connection((hostname, port), timeout=1).close()
-                break
-            except ConnectionRefusedError:
-                time.sleep(0.002 + waited_s / 20)
-            except (OSError, OverflowError, ValueError):
-                break
-        return create(hostname, port, rank, *args, **kwargs)
-
-    rendezvous._create_c10d_store = create_when_served
 
 
 # DistributedDataParallel.

@@ -7,7 +7,7 @@ import torch
 
 from outlast.checkpoints.shards import Piece
 from outlast.errors import StateError
-from outlast.worker.comm import torch_private
+from outlast.worker.pytorch import torch_private
 
 _TORCH_NAMES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16",

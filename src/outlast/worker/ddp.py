@@ -10,9 +10,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from outlast.worker import steps
-from outlast.worker.comm import torch_private, waits
+from outlast.worker.comm import waits
 from outlast.worker.fields import kinds
-from outlast.worker.pytorch import patches
+from outlast.worker.pytorch import patches, torch_private
 from outlast.worker.state.committed import CommittedState
 from outlast.worker.state.state_fields import StateFields
 
