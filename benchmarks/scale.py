@@ -67,7 +67,7 @@ async def with_sockets(nodes, port, settings):
 
     async def connect(number):
         _, link = await loop.create_connection(
-            lambda: SocketLink(handshake.COORDINATOR_GREETINGS), "127.0.0.1", port
+            lambda: SocketLink(handshake.COORDINATOR_MESSAGES), "127.0.0.1", port
         )
         await handshake.introduce(link, b"benchmark", f"node{number}", settings)
         link.trust(m.AgentCommand, settings.node_timeout_s)

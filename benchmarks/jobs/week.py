@@ -121,7 +121,7 @@ class Week:
         (self.folder / "events.jsonl").write_bytes(b"".join(self.lines))
         for slot, record in enumerate(self.records, 1):
             (self.folder / journal.JOURNAL / f"{slot:010}.json").write_bytes(
-                checksummed.seal(record)
+                checksummed.encode(record)
             )
 
 

@@ -352,7 +352,7 @@ def test_mangled_bytes_give_an_error_and_nothing_else(noise, at, cut):
         layout = None
     assert layout is None or layout.size_bytes > 100
     with pytest.raises(CheckpointError):
-        checksummed.unseal(data, JournalRecord, "file")
+        checksummed.decode(data, JournalRecord, "file")
 
 
 @pytest.mark.parametrize("boxes", [[(0, 2), (2, 0), (2, 2)], [(0, 2), (1, 2)], [(0, 2)]])

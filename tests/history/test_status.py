@@ -49,7 +49,7 @@ def test_checkpoints_are_found_wherever_they_may_lie(tmp_path, renames):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / "outlast.json").touch()
     storage = LocalStorage(str(tmp_path))
-    storage.renames = renames
+    storage.is_local = renames
     names = ["../beside", "epoch.2", "step-00000007", "epoch", "../gone", "beside"]
     assert missing_checkpoints.find(storage, names) == {"epoch", "../gone", "beside"}
 

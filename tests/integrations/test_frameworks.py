@@ -115,7 +115,7 @@ def test_an_unchanged_script_resumes_after_a_kill_and_trains_as_under_torchrun(l
     ],
 )
 def test_only_what_no_setting_of_the_scripts_could_reach_is_preloaded(lab, text, expected):
-    outlook = preload.look_at(Program("script", [str(lab.script(text))]), str(lab.folder))
+    outlook = preload.plan_for(Program("script", [str(lab.script(text))]), str(lab.folder))
     assert {"torch", "transformers", "lightning", "accelerate"} & {*outlook.modules} == expected
 
 

@@ -44,7 +44,7 @@ async def coordinator():
 
 async def join(port, token=TOKEN, settings=SETTINGS):
     _, link = await asyncio.get_running_loop().create_connection(
-        lambda: SocketLink(handshake.COORDINATOR_GREETINGS), "127.0.0.1", port
+        lambda: SocketLink(handshake.COORDINATOR_MESSAGES), "127.0.0.1", port
     )
     try:
         return await handshake.introduce(link, token, "node", settings)

@@ -285,7 +285,7 @@ def test_only_the_run_s_own_job_is_requeued(lab, prepare, in_job, monkeypatch, v
     monkeypatch.setattr(os, "isatty", lambda _: "SLURM_PTY_PORT" in variables)
     (lab.folder / "record").write_text(record())
     scheduler = prepare(in_job | variables).rendezvous.scheduler
-    assert text in scheduler.conclude(StopCause("time", True, False))
+    assert text in scheduler.requeue_if_needed(StopCause("time", True, False))
 
 
 def test_a_busy_controller_is_asked_again(lab, in_job):

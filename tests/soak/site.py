@@ -6,7 +6,7 @@ import subprocess
 import psutil
 
 from outlast.checkpoints.journal import Journal
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from support.cluster import Cluster, Hosts
 from support.runs import SCRIPTS, is_alive, wait_until
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.checkpoints import folders
+from outlast.agent import scanner
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.protocol.entries import CatalogEntry, RetentionHint
 from outlast.protocol.values import Score
@@ -30,12 +30,16 @@ EDGES = st.sampled_from([0, 0, 1, 0x7B, 0x7C, 0x7E, 0x7F, 0x80, 0xE0, 0xF0, 0xFC
 def test_raw_floats_are_judged_as_torch_does(dtype, data):
     values = torch.frombuffer(bytearray(data), dtype=DTYPES[dtype]).double()
     kinds = {"NaN": values.isnan(), "inf": values.isposinf(), "-inf": values.isneginf()}
-    assert floats.oddities(bytearray(data), dtype) == {kind for kind in kinds if kinds[kind].any()}
+    assert floats.non_finite_kinds(bytearray(data), dtype) == {
+        kind for kind in kinds if kinds[kind].any()
+    }
 
 
 def found(folder):
     """By two nodes, each with its share."""
-    scans = [folders.scan(LocalStorage(folder.parent), folder.name, part, 2, []) for part in (0, 1)]
+    scans = [
+        scanner.scan_files(LocalStorage(folder.parent), folder.name, part, 2, []) for part in (0, 1)
+    ]
     return [file.nonfinite for scan in scans for file in scan.values() if file.nonfinite]
 
 

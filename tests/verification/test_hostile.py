@@ -233,7 +233,7 @@ def test_mutated_checkpoints_of_every_format_give_a_verdict(tmp_path):
                 rezip(file, **{"data.pkl": mutated(data, rng)})
             elif file.suffix == ".json" and folder.name == "outlast" and rng.random() < 0.6:
                 body = mutated(whole[whole.index(b'"body":') + 7 : -2], rng)
-                file.write_bytes(checksummed.seal(checksummed.msgspec.Raw(body)))
+                file.write_bytes(checksummed.encode(checksummed.msgspec.Raw(body)))
             else:
                 file.write_bytes(mutated(whole, rng))
             try:

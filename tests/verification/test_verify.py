@@ -45,7 +45,7 @@ def commit(run, folder, sums, **fields):
     fields = {"name": "later", "step": 3, "attempt": "9", "finite": True, "metrics": {}} | fields
     manifest = Manifest(files=sums, **fields)
     (run / folder).mkdir(parents=True, exist_ok=True)
-    (run / folder / "outlast.json").write_bytes(checksummed.seal(manifest))
+    (run / folder / "outlast.json").write_bytes(checksummed.encode(manifest))
     journal = Journal(LocalStorage(run))
     journal.refresh()
     journal.append(Committed(manifest.entry(folder), folder))

@@ -70,7 +70,7 @@ class Agent:
         )
         path = search_path(program.kind, program.argv[0])
         self._preload_plan = (
-            preload.look_at(program, path)
+            preload.plan_for(program, path)
             if launch.modules is None
             else preload.PreloadPlan(launch.modules, elastic=False)
         )

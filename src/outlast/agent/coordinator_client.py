@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from outlast.coordinator.election.leader import RendezvousConfig
+from outlast.coordinator.election.config import RendezvousConfig
 from outlast.coordinator.election.takeover import Election, LeaderView, NodeExit
 from outlast.coordinator.server import Coordinator
 from outlast.errors import UsageError, describe
@@ -117,7 +117,7 @@ class CoordinatorClient:
             timeout_s = min(self._settings.node_timeout_s, 10)
             async with asyncio.timeout(timeout_s / 3 if self.election.has_joined else timeout_s):
                 _, link = await self._loop.create_connection(
-                    lambda: SocketLink(handshake.COORDINATOR_GREETINGS),
+                    lambda: SocketLink(handshake.COORDINATOR_MESSAGES),
                     endpoint.host,
                     endpoint.port,
                 )

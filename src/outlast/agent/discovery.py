@@ -32,7 +32,7 @@ class DiscoveryFile:
         os.close(self._fd)
 
 
-def read_sign(process: Process) -> DiscoveryRecord | None:
+def read_discovery_record(process: Process) -> DiscoveryRecord | None:
     """Returns None unless the process is an agent whose open files we may read."""
     folder = f"/proc/{process.pid}/fd"
     with contextlib.suppress(OSError), os.scandir(folder) as entries:

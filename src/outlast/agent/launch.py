@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from outlast.coordinator.election.leader import RendezvousConfig
+from outlast.coordinator.election.config import RendezvousConfig
 from outlast.forkserver.protocol import Program
 from outlast.protocol.messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 
-from outlast.coordinator.election.leader import default_root
+from outlast.coordinator.election.config import default_root
 from outlast.storage.base import Storage
 
 

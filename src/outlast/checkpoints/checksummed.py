@@ -39,13 +39,13 @@ def _checksum(version: int, body: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(body, seed=version % 2**32)
 
 
-def seal(document: object) -> bytes:
+def encode(document: object) -> bytes:
     body = msgspec.json.encode(document)
     envelope = _Envelope(FORMAT_VERSION, _checksum(FORMAT_VERSION, body), msgspec.Raw(body))
     return msgspec.json.encode(envelope) + b"\n"
 
 
-def unseal(data: bytes, kind: Any, path: str) -> Any:
+def decode(data: bytes, kind: Any, path: str) -> Any:
     """Decodes a document of the type ``kind``; errors name ``path``."""
     try:
         envelope = _decoder(_Envelope).decode(data)

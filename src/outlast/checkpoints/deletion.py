@@ -21,7 +21,7 @@ def remove_checkpoint(journal: Journal, record: Deleted, temporary: Callable[[st
     storage = journal.storage
     if not layout.may_hold_checkpoint(record.folder):
         return  # A damaged or forged record must not make us delete anything else.
-    if not storage.renames:
+    if not storage.supports_rename:
         # An interrupted removal may have deleted the manifest already.
         ours = journal.reserved.get(record.folder)
         no_manifest = not storage.exists(f"{record.folder}/{MANIFEST}")

@@ -10,7 +10,6 @@ import xxhash
 
 from outlast.checkpoints.manifest import MANIFEST, SEGMENT_BYTES, CheckpointReader
 from outlast.errors import CheckpointError, UsageError
-from outlast.protocol.report_messages import FileScan
 from outlast.protocol.values import FileSum
 from outlast.storage.base import Storage
 
@@ -92,28 +91,19 @@ def download(
     _map_parallel(copy, sizes)
 
 
-def scan(
-    storage: Storage, folder: str, part: int, parts: int, known: Collection[str]
-) -> dict[str, FileScan]:
-    """Reads a share of the files for weights that are not finite.
-
-    Those that are not ``known``, a script has put in place itself: it sums them up and syncs them.
-    """
-    from outlast.verification import finiteness  # Most launches need none of the formats.
-    from outlast.verification.readers.files import Place
-
-    sizes = listing(storage, folder)
-    share = _names_of_part(sizes, part, parts)
+def checksum_and_sync(
+    storage: Storage, folder: str, sizes: dict[str, int], known: Collection[str]
+) -> dict[str, FileSum]:
+    """For the files that a script has put in place itself: those that are not ``known``."""
     sums = _map_parallel(
         lambda name: _ChecksummedFile(
             storage, f"{folder}/{name}", sizes[name], _no_tick
         ).checksum(),
-        [name for name in share if name not in known],
+        [name for name in sizes if name not in known],
     )
     if sums or not known:
         storage.sync(folder, sums)
-    odd = finiteness.find(Place(storage, folder), [name for name in share if sizes[name]])
-    return {name: FileScan(sums.get(name), odd.get(name)) for name in sums.keys() | odd.keys()}
+    return sums
 
 
 def check(
@@ -131,14 +121,14 @@ def check(
         for _ in _verified_chunks(reader, name, tick):
             pass
 
-    _map_parallel(read, _names_of_part(reader.manifest.files, part, parts))
+    _map_parallel(read, names_of_part(reader.manifest.files, part, parts))
 
 
 def check_sizes(reader: CheckpointReader) -> None:
     _map_parallel(reader.require_size, reader.manifest.files)
 
 
-def _names_of_part(names: Iterable[str], part: int, parts: int) -> list[str]:
+def names_of_part(names: Iterable[str], part: int, parts: int) -> list[str]:
     return [name for name in names if zlib.crc32(name.encode()) % parts == part]
 
 

@@ -159,7 +159,7 @@ class Journal:
         if slot != self.length + 1:
             self.damage.append(f"{self.storage.locate(_path(self.length + 1))} is missing")
         try:
-            record = checksummed.unseal(data, JournalRecord, where)
+            record = checksummed.decode(data, JournalRecord, where)
         except CheckpointError as error:
             self.damage.append(str(error))
             self.length = slot
@@ -186,7 +186,7 @@ class Journal:
                     continue
                 if data is not None:
                     with contextlib.suppress(checksummed.NewerFormat):
-                        checksummed.unseal(data, JournalRecord, _path(slot))
+                        checksummed.decode(data, JournalRecord, _path(slot))
                 where = self.storage.location
                 raise RunFolderGone(f"the run folder {where} has been deleted or replaced")
 
@@ -211,7 +211,7 @@ class Journal:
         """Whether the next record is a rival's. Safe beside an ``append`` in another thread."""
         term, path = self.term, _path(self.length + 1)
         try:
-            record = checksummed.unseal(self.storage.read(path), JournalRecord, path)
+            record = checksummed.decode(self.storage.read(path), JournalRecord, path)
         except (FileNotFoundError, CheckpointError):
             return False
         except checksummed.NewerFormat:
@@ -226,10 +226,10 @@ class Journal:
         """
         self.require_same_run()
         if (unconfirmed := self._unconfirmed) is not None:
-            data = checksummed.seal(unconfirmed)
+            data = checksummed.encode(unconfirmed)
             if self._read_if_there(self.length + 1) == data:
                 self._advance(self.length + 1, unconfirmed, data)
-        self._unconfirmed, data = record, checksummed.seal(record)
+        self._unconfirmed, data = record, checksummed.encode(record)
         created = self.storage.create(_path(self.length + 1), data)
         self._unconfirmed = None
         if not created:

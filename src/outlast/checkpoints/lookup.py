@@ -10,7 +10,7 @@ from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.store import catalog_of
 from outlast.checkpoints.unlisted import find_unlisted
 from outlast.errors import CheckpointError, Unreadable
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 
 T = TypeVar("T")
 

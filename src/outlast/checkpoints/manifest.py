@@ -60,7 +60,7 @@ def write_manifest(
         run_id=run_id,
         run_dir=run_dir,
     )
-    storage.replace(f"{folder}/{MANIFEST}", checksummed.seal(manifest))
+    storage.replace(f"{folder}/{MANIFEST}", checksummed.encode(manifest))
 
 
 def write_shard(storage: Storage, path: str, buffer: memoryview) -> FileSum:
@@ -93,7 +93,7 @@ class CheckpointReader:
             if storage.size(path) > checksummed.MAX_BYTES:
                 raise CheckpointError(f"{self.locate(MANIFEST)} is damaged: it is too large")
             data = storage.read(path)
-        self.manifest: Manifest = checksummed.unseal(data, Manifest, self.locate(MANIFEST))
+        self.manifest: Manifest = checksummed.decode(data, Manifest, self.locate(MANIFEST))
         for name, file in self.manifest.files.items():
             lengths = [length for length, _ in file.segments]
             self._starts[name] = [0, *itertools.accumulate(lengths)]

@@ -18,7 +18,7 @@ from outlast.checkpoints.unlisted import UnlistedCheckpoints, find_unlisted, req
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import FileSum
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 
 
 class CheckpointStore:
@@ -36,7 +36,7 @@ class CheckpointStore:
         journal, storage = self._journal, self._storage
         storage.can_rename(STAGING, CHECKPOINTS)  # Fails at a link that leads nowhere.
         deletion.remove_temporaries(journal)
-        if journal.last_commit is not None and storage.renames:
+        if journal.last_commit is not None and storage.supports_rename:
             self._publish(journal.last_commit)
         for deleted in journal.deleted.values():
             deletion.remove_checkpoint(journal, deleted, self._temporary)
@@ -64,7 +64,7 @@ class CheckpointStore:
         An upload to object storage replaces what is there, so no name is used twice there: a node
         that was cut off may still be writing.
         """
-        taken = self._in_use if self._storage.renames else self._journal.reserved
+        taken = self._in_use if self._storage.supports_rename else self._journal.reserved
         return self._reserve(name, taken)
 
     def _reserve(self, name: str, taken: Container[str]) -> str:

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
         print(f"\n{title}'s flags:", *command_line.describe(launcher_flags), sep="\n")
         return 0
 
-    from outlast.agent import node
+    from outlast.agent import entrypoint
     from outlast.agent.logs import logger
     from outlast.drill.hooks import tracing
     from outlast.platforms.launch_builder import build_launch
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
 
     # A drill's runs ignore the scheduler. Otherwise its stop could requeue the user's allocation.
     scheduled = tracing.VARIABLE not in os.environ
-    return node.run(build_launch(argv, scheduled=scheduled, warn=warn)).code
+    return entrypoint.run(build_launch(argv, scheduled=scheduled, warn=warn)).code
 
 
 def prepare(argv: list[str], **options: Any) -> Any:

@@ -65,7 +65,7 @@ def status_reader(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, 
     from outlast.coordinator.election.observer import RunObserver
     from outlast.history import status
     from outlast.history.run_history import RunHistory
-    from outlast.storage.base import open_storage
+    from outlast.storage.factory import open_storage
 
     storage = open_storage(run_dir)
     history, observer = RunHistory(storage), RunObserver(storage)

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     from outlast.errors import describe
     from outlast.history.run_history import RunHistory
     from outlast.history.status import state_of
-    from outlast.storage.base import open_storage
+    from outlast.storage.factory import open_storage
     from outlast.timeline.document import render
 
     _check_output(args.output)

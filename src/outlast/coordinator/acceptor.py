@@ -52,7 +52,7 @@ class Acceptor:
                 connection, _ = await loop.sock_accept(self._listener.socket)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 await loop.connect_accepted_socket(
-                    lambda: SocketLink(handshake.AGENT_GREETINGS, self._on_connection), connection
+                    lambda: SocketLink(handshake.AGENT_MESSAGES, self._on_connection), connection
                 )
             except OSError:  # Out of descriptors, or it has hung up already.
                 await asyncio.sleep(0.05)

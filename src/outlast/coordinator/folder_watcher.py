@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from outlast.checkpoints.journal import Journal, RunFolderGone
-from outlast.coordinator.mailbox import look_every_s
+from outlast.coordinator.mailbox import poll_interval_s
 from outlast.system.executor import SerialExecutor
 
 
@@ -25,7 +25,7 @@ async def watch(journal: Journal, on_gone: Callable[[RunFolderGone], None]) -> N
     executor = SerialExecutor("outlast-folder")
     try:
         while True:
-            await asyncio.sleep(look_every_s(journal.storage))
+            await asyncio.sleep(poll_interval_s(journal.storage))
             try:
                 await executor.run(lambda: require_in_place(journal))
             except RunFolderGone as gone:

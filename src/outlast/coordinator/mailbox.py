@@ -21,7 +21,7 @@ class _Request(Value, tag_field="request", omit_defaults=False):
     pass
 
 
-class Stop(_Request, tag="stop"):
+class StopRequest(_Request, tag="stop"):
     """Stop the whole job. With ``kill``, the workers' grace is over."""
 
     signal: str  # For a plain script that has no --stop-signal.
@@ -29,13 +29,13 @@ class Stop(_Request, tag="stop"):
     kill: bool = False
 
 
-class Stacks(_Request, tag="stacks"):
+class StacksRequest(_Request, tag="stacks"):
     """Write every worker's stack to ``reply_path(name)``. Whoever asks removes that."""
 
     name: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
 
 
-Request = Stop | Stacks
+Request = StopRequest | StacksRequest
 
 
 def reply_path(name: str) -> str:
@@ -45,12 +45,12 @@ def reply_path(name: str) -> str:
 def post(storage: Storage, launch: str, request: Request) -> str:
     """Blocks. Returns the request's path in the run folder."""
     path = f"{REQUESTS}/{launch}-{secrets.token_hex(8)}.json"
-    storage.create(path, checksummed.seal(request))
+    storage.create(path, checksummed.encode(request))
     return path
 
 
 def reply(storage: Storage, name: str, answer: object) -> None:
-    storage.create(reply_path(name), checksummed.seal(answer))
+    storage.create(reply_path(name), checksummed.encode(answer))
 
 
 def withdraw(storage: Storage, path: str) -> None:
@@ -58,5 +58,5 @@ def withdraw(storage: Storage, path: str) -> None:
         storage.remove(path)
 
 
-def look_every_s(storage: Storage) -> float:
+def poll_interval_s(storage: Storage) -> float:
     return 0.5 if storage.is_local else 2.0  # Object stores charge for each listing.

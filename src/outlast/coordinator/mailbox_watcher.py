@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 from outlast.checkpoints import checksummed
-from outlast.coordinator.mailbox import REQUESTS, Request, look_every_s, withdraw
+from outlast.coordinator.mailbox import REQUESTS, Request, poll_interval_s, withdraw
 from outlast.errors import OutlastError
 from outlast.storage.base import Storage
 from outlast.system.executor import SerialExecutor
@@ -28,7 +28,7 @@ class MailboxWatcher:
                 waiting += await executor.run(self._collect)
                 while waiting and ready():
                     on_request(waiting.pop(0))
-                await asyncio.sleep(look_every_s(self._storage))
+                await asyncio.sleep(poll_interval_s(self._storage))
         finally:
             await executor.finish(0)
 
@@ -42,7 +42,7 @@ class MailboxWatcher:
                     # One that is damaged, or from a later release, is not for us.
                     with contextlib.suppress(OutlastError, FileNotFoundError, IsADirectoryError):
                         if storage.size(path) <= _LARGEST_BYTES:
-                            requests.append(checksummed.unseal(storage.read(path), Request, path))
+                            requests.append(checksummed.decode(storage.read(path), Request, path))
                 elif not self._removed_stale and name.endswith(".json"):
                     # Remove other launches' requests only at the first poll. Later we may have been
                     # deposed without knowing it, and the request may be for our successor.

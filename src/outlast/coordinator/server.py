@@ -16,7 +16,7 @@ from outlast.coordinator.acceptor import Acceptor
 from outlast.coordinator.election.renewal import LeaseRenewer
 from outlast.coordinator.election.takeover import Election
 from outlast.coordinator.event_log import EventLog
-from outlast.coordinator.mailbox import Request, Stacks, reply
+from outlast.coordinator.mailbox import Request, StacksRequest, reply
 from outlast.coordinator.mailbox_watcher import MailboxWatcher
 from outlast.coordinator.time_limit import Scheduler, TimeLimitWatcher
 from outlast.core import actions as a
@@ -164,7 +164,7 @@ class Coordinator:
             elif self._time_limit is not None and code is ExitCode.STOPPED:
                 # Requeue before dismissing the nodes: a scheduler may kill all of them once the
                 # first has exited.
-                await self._time_limit.conclude()
+                await self._time_limit.requeue_if_needed()
         self._renewer.stop()
         for link in self._links.values():
             if self._dismissal is not None:
@@ -242,7 +242,7 @@ class Coordinator:
             self._timer = self._loop.call_at(deadline, self._on_timer)
 
     def _on_request(self, request: Request) -> None:
-        if isinstance(request, Stacks):
+        if isinstance(request, StacksRequest):
             self._handle(a.StacksAsked(request.name))
         else:
             self._handle(a.StopAsked(request.signal, request.host, request.kill))

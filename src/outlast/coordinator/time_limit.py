@@ -35,10 +35,10 @@ class Scheduler(Protocol):
 
     stops_any_script: bool  # The user has asked for a stop before the limit.
 
-    def allowance(self) -> TimeLimit | None:
+    def time_limit(self) -> TimeLimit | None:
         """Returns None if there is no limit. Raises ``OSError`` if it cannot tell."""
 
-    def conclude(self, stop: StopCause) -> str:
+    def requeue_if_needed(self, stop: StopCause) -> str:
         """Requeues the job, if the stop calls for that. Returns a line for the console."""
 
 
@@ -96,11 +96,11 @@ class TimeLimitWatcher:
         finally:
             await executor.finish(0)
 
-    async def conclude(self) -> None:
+    async def requeue_if_needed(self) -> None:
         """Requeues a stopped job, if need be. Call it once all its saves are durable."""
         stop = StopCause(self._cause or "signal", self._saves, self._is_fruitless)
         executor = SerialExecutor("outlast-scheduler")
-        self._say(await executor.run(lambda: self._scheduler.conclude(stop)))
+        self._say(await executor.run(lambda: self._scheduler.requeue_if_needed(stop)))
         await executor.finish(0)
 
     @property
@@ -136,14 +136,14 @@ class TimeLimitWatcher:
 
     async def _refresh_limit(self, executor: SerialExecutor) -> None:
         try:
-            allowance = await executor.run(self._scheduler.allowance)
+            time_limit = await executor.run(self._scheduler.time_limit)
         except OSError as error:  # Keep the last known limit.
             if not self._warned:
                 self._say(f"WARNING: cannot learn the job's time limit: {error}")
             self._warned = True
             return
         now = asyncio.get_running_loop().time()
-        if allowance is not None:
-            self._ends_at, self._margin_s = now + allowance.left_s, allowance.margin_s
+        if time_limit is not None:
+            self._ends_at, self._margin_s = now + time_limit.left_s, time_limit.margin_s
         elif not self._is_stopping_for_limit:
             self._ends_at = math.inf

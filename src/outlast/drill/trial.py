@@ -17,7 +17,7 @@ from outlast.drill.hooks.tracing import Row, TracePlan
 from outlast.errors import OutlastError
 from outlast.history.run_history import RunHistory
 from outlast.protocol.framing import Frames
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.system import processes
 from outlast.verification.api import newest_saved, verify
 from outlast.verification.inventory import Inventory

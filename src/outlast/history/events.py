@@ -50,7 +50,7 @@ class EventReader:
         """
         self._check_version(self._version)
         size = self._storage.size(EVENTS)
-        chunk_bytes = _LOCAL_READ_BYTES if self._storage.renames else _REQUEST_BYTES
+        chunk_bytes = _LOCAL_READ_BYTES if self._storage.is_local else _REQUEST_BYTES
         while self._offset < size:
             chunk = bytearray(min(size - self._offset, chunk_bytes))
             try:

@@ -16,7 +16,7 @@ def find(storage: Storage, names: Collection[str]) -> set[str]:
 
 
 def _find(storage: Storage, names: Collection[str]) -> set[str]:
-    if storage.renames:
+    if storage.is_local:
         return {name for name in names if not storage.exists(f"{_folder(name)}/{MANIFEST}")}
     # In object storage, list the folder once instead of asking for each checkpoint. There, a step
     # that was saved twice has a number appended to its name.

@@ -19,12 +19,12 @@ def ask(journal: Journal) -> list[Stack]:
     reply, deadline = mailbox.reply_path(name), time.monotonic() + _TIMEOUT_S
     to_remove = [reply]
     try:
-        to_remove.append(mailbox.post(storage, journal.leader.launch, mailbox.Stacks(name)))
+        to_remove.append(mailbox.post(storage, journal.leader.launch, mailbox.StacksRequest(name)))
         while not storage.exists(reply):
             if time.monotonic() > deadline:
                 raise OutlastError(f"--stacks: the coordinator gave no answer in {_TIMEOUT_S:g} s")
-            time.sleep(mailbox.look_every_s(storage) / 10)
-        stacks: list[Stack] = checksummed.unseal(storage.read(reply), list[Stack], reply)
+            time.sleep(mailbox.poll_interval_s(storage) / 10)
+        stacks: list[Stack] = checksummed.decode(storage.read(reply), list[Stack], reply)
         return stacks
     except OSError as error:
         raise OutlastError(f"--stacks must write to the run's folder: {describe(error)}") from None

@@ -36,7 +36,7 @@ def state_of(history: RunHistory, observer: RunObserver) -> str:
         code = ExitCode.STOPPED if resigned.exit_code is None else resigned.exit_code
         return _STATES.get(code, "failed")
     # With several nodes, a vacant lease is no crash: a standby may be about to take over.
-    dead = liveness is Liveness.CRASHED or (observer.seat_is_vacant and len(history.present) < 2)
+    dead = liveness is Liveness.CRASHED or (observer.leader_is_gone and len(history.present) < 2)
     return "crashed" if dead or _log_is_overdue(history) else "running"
 
 

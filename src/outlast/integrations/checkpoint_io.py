@@ -9,7 +9,7 @@ from typing import Any
 
 from outlast.checkpoints import folders
 from outlast.errors import UsageError
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.worker.heartbeat import heartbeat
 
 PATIENCE_S = 60.0

@@ -19,7 +19,8 @@ from outlast.protocol.entries import CatalogEntry, RetentionHint, ValidationTask
 from outlast.protocol.messages import Warn
 from outlast.protocol.report_messages import MetricsLogged
 from outlast.protocol.values import Cadence, Metrics
-from outlast.storage.base import is_url, open_storage
+from outlast.storage.base import is_url
+from outlast.storage.factory import open_storage
 from outlast.train import functions
 from outlast.train.checkpoint import Checkpoint, stored
 from outlast.train.configs import CheckpointUploadMode

@@ -40,8 +40,8 @@ class Refusal(Message):
     reason: str
 
 
-AGENT_GREETINGS = Hello
-COORDINATOR_GREETINGS = Challenge | Welcome | Refusal
+AGENT_MESSAGES = Hello
+COORDINATOR_MESSAGES = Challenge | Welcome | Refusal
 
 _MISMATCH = (
     "this node's token is not the coordinator's. Set OUTLAST_TOKEN to the same secret on every"

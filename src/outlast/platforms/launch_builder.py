@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.agent.launch import Launch
-from outlast.coordinator import recipes
+from outlast.coordinator import launch_command
 from outlast.errors import UsageError
 from outlast.platforms import command_line, programs, resuming, run_flags, unused_flags
 from outlast.platforms.clusters import kubernetes, slurm
@@ -83,7 +83,7 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         for key in _REMEMBERED
         if values[key] is not None and values[key] is not False
     }
-    recipe = recipes.describe(command, remembered, module=bool(values.get("module")))
+    recipe = launch_command.describe(command, remembered, module=bool(values.get("module")))
     launch = dataclasses.replace(
         with_rendezvous(launch, recipe=recipe), metrics_at=values["metrics_port"]
     )

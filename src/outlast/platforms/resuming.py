@@ -5,7 +5,8 @@ import os
 import re
 
 from outlast.errors import UsageError
-from outlast.storage.base import is_url, open_storage
+from outlast.storage.base import is_url
+from outlast.storage.factory import open_storage
 
 PLACEHOLDER = "${checkpoint}"
 _EMPTIED = re.compile(r"[-+\w.]*(resum|checkpoint|ckpt|load)[-\w.]*=", re.IGNORECASE)

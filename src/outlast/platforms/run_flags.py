@@ -8,7 +8,8 @@ from outlast.platforms import command_line, flags, resuming
 from outlast.platforms.command_line import LAUNCHER_FLAGS
 from outlast.platforms.flags import Flag
 from outlast.protocol.values import Score
-from outlast.storage.base import is_url, open_storage
+from outlast.storage.base import is_url
+from outlast.storage.factory import open_storage
 
 
 def _score(text: str) -> Score:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from outlast.agent.discovery import DiscoveryRecord, read_sign
+from outlast.agent.discovery import DiscoveryRecord, read_discovery_record
 from outlast.stopping.paths import folder_identity
 from outlast.system import processes
 from outlast.system.processes import Process
@@ -24,7 +24,7 @@ class RunningAgent:
 
 
 def among(candidates: Iterable[Process]) -> list[RunningAgent]:
-    records = ((process, read_sign(process)) for process in candidates)
+    records = ((process, read_discovery_record(process)) for process in candidates)
     return [RunningAgent(process, record) for process, record in records if record is not None]
 
 

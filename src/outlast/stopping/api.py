@@ -20,7 +20,7 @@ from outlast.stopping.foreign import ForeignJob
 from outlast.stopping.options import StopOptions, StopOutcome, StopResult, result
 from outlast.stopping.outlast_run import OutlastRun
 from outlast.stopping.paths import PathResolver, folder_identity
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.system import processes
 from outlast.system.processes import Process
 

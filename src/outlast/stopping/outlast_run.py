@@ -14,7 +14,7 @@ from outlast.protocol.values import ExitCode
 from outlast.stopping.checkpoint_check import CheckpointCheck, after_kill, result_of, with_survivors
 from outlast.stopping.options import POLL_S, StopOptions, StopOutcome, StopResult, WaitTimer, result
 from outlast.stopping.process_tree import ProcessTree
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.system.processes import Process
 from outlast.verification.api import examine
 
@@ -77,7 +77,7 @@ class OutlastRun:
         return with_survivors(found, survivors, why)
 
     def _post(self, *, kill: bool) -> None:
-        request = mailbox.Stop(self._options.signal, socket.gethostname(), kill)
+        request = mailbox.StopRequest(self._options.signal, socket.gethostname(), kill)
         self._requests.append(mailbox.post(self._storage, self._launch, request))
 
     def _has_ended(self) -> bool:
@@ -97,7 +97,7 @@ class OutlastRun:
         return leader is not None and leader.launch != self._launch
 
     def _wait(self, timer: WaitTimer, check: CheckpointCheck) -> bool:
-        journal, pause_s = self._journal, POLL_S if self._storage.renames else 1
+        journal, pause_s = self._journal, POLL_S if self._storage.is_local else 1
         while not self._has_ended():
             if timer.expired:
                 return False

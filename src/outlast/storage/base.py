@@ -4,8 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
-from outlast.errors import UsageError
-
 # Also what was meant as a URL: s3:/bucket, as pathlib spells it, s3:bucket and s3//bucket.
 _URL = re.compile(r".*://|[a-z][-+.a-z0-9]*:[/\\]|(s3a?|gc?s|az)(:|//)", re.IGNORECASE)
 
@@ -15,7 +13,7 @@ class Storage(ABC):
 
     location: str
     is_local: bool  # Whether ``locate`` gives a path that this machine can open.
-    renames: bool  # Whether a folder can be renamed atomically.
+    supports_rename: bool  # Whether a folder can be renamed atomically.
 
     def locate(self, path: str) -> str:
         return f"{self.location}/{path}" if path else self.location
@@ -66,12 +64,12 @@ class Storage(ABC):
         """Removes a file or a whole folder, if it is there."""
 
     def rename(self, source: str, target: str) -> None:
-        """Durably moves a folder to where there is none. Only where ``renames`` is true."""
+        """Durably moves a folder to where there is none. Only where ``supports_rename`` is true."""
         raise OSError(f"{self.location} cannot rename")
 
     def can_rename(self, source: str, target: str) -> bool:
         """Whether ``rename`` can move what is in one folder to the other. Neither need exist."""
-        return self.renames
+        return self.supports_rename
 
     def hold(self) -> None:  # noqa: B027
         """From now on ``locate`` follows the root folder if that is moved, where it can."""
@@ -92,20 +90,3 @@ def is_url(location: str) -> bool:
 def lies_in(inner: str, outer: str) -> bool:
     """Whether ``inner`` is ``outer`` or below it. It compares only the text."""
     return f"{inner}/".startswith(f"{outer.rstrip('/')}/")
-
-
-def open_storage(location: str) -> Storage:
-    if not is_url(location):
-        from outlast.storage.local import LocalStorage
-
-        return LocalStorage(location)
-    if not re.match(r"(s3|gs|az)://[^/]", location):
-        raise UsageError(
-            f"{location}: a URL must begin with s3://, gs:// or az://, and then name a bucket."
-            " For a local folder of that name, put ./ in front."
-        )
-    try:
-        from outlast.storage.cloud import CloudStorage
-    except ImportError:
-        raise UsageError(f"{location} needs Outlast's `cloud` extra (obstore)") from None
-    return CloudStorage(location)

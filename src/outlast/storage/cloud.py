@@ -19,7 +19,7 @@ _PARALLEL_PARTS = 8
 
 class CloudStorage(Storage):
     is_local = False
-    renames = False
+    supports_rename = False
 
     def __init__(self, url: str) -> None:
         self.location = url.rstrip("/")

@@ -19,7 +19,7 @@ _DIRECT_FROM_BYTES = 2**20
 
 class LocalStorage(Storage):
     is_local = True
-    renames = True
+    supports_rename = True
 
     def __init__(self, root: str) -> None:
         self.location = os.path.abspath(root)

@@ -14,7 +14,8 @@ from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.core.telemetry.metrics import thaw
 from outlast.errors import CheckpointError, UsageError
 from outlast.protocol.entries import CatalogEntry
-from outlast.storage.base import is_url, open_storage
+from outlast.storage.base import is_url
+from outlast.storage.factory import open_storage
 from outlast.worker.heartbeat import heartbeat
 
 

@@ -12,7 +12,7 @@ from outlast.core.telemetry.metrics import scalars, thaw
 from outlast.errors import CheckpointError, OutlastError, Unreadable, UsageError
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import Score
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.train.checkpoint import Checkpoint, reported, require_intact
 
 

@@ -8,7 +8,8 @@ from outlast.checkpoints.layout import CHECKPOINTS, OWN_NAMES, may_hold_checkpoi
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.errors import CheckpointError, UsageError
 from outlast.protocol.values import FileSum
-from outlast.storage.base import is_url, lies_in, open_storage
+from outlast.storage.base import is_url, lies_in
+from outlast.storage.factory import open_storage
 from outlast.train.checkpoint import Checkpoint, resolved
 from outlast.train.configs import require_folder_name
 from outlast.worker.heartbeat import heartbeat

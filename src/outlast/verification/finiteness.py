@@ -99,7 +99,10 @@ def _first_non_finite(chunks: Iterable[memoryview | bytes], spans: list[_Span]) 
         while ahead and ahead[-1].start < at + len(data):
             begun.append(ahead.pop())
         for key, dtype, start, end, forbidden in begun:
-            if kinds := floats.oddities(data[max(start - at, 0) : end - at], dtype) & forbidden:
+            if (
+                kinds := floats.non_finite_kinds(data[max(start - at, 0) : end - at], dtype)
+                & forbidden
+            ):
                 return f"has {min(kinds)}" + (f" in {clip(key)}" if key else "")
         at += len(data)
         begun = [span for span in begun if span.end > at]

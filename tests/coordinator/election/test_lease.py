@@ -4,7 +4,7 @@ import pytest
 
 from outlast.checkpoints.journal import Leader, Resigned
 from outlast.coordinator.election.lease import Lease, LeaseState, machine_id
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ from pathlib import Path
 
 import pytest
 
-from outlast.agent.workers.preload import look_at
+from outlast.agent.workers.preload import plan_for
 from outlast.forkserver.protocol import INTERPRETER, Program
 from support.warm.site import handover
 
@@ -97,7 +97,7 @@ def _preloaded_modules(command, cwd, variables):
         return ()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", variables["PYTHONPATH"])
-        plan = look_at(Program("script", [str(script)]), str(script.parent))
+        plan = plan_for(Program("script", [str(script)]), str(script.parent))
     return tuple(name for name in _HEAVY if name in plan.modules)
 
 

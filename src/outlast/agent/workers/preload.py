@@ -42,7 +42,7 @@ class PreloadPlan:
     elastic: bool
 
 
-def look_at(program: Program, search_path: str) -> PreloadPlan:
+def plan_for(program: Program, search_path: str) -> PreloadPlan:
     if program.kind == "command":
         return PreloadPlan([], elastic=False)
     scan = _ImportScanner(search_path)

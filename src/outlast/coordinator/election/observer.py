@@ -4,7 +4,7 @@ import time
 from enum import Enum, auto
 
 from outlast.coordinator.election.lease import Lease, LeaseState, clock
-from outlast.coordinator.mailbox import look_every_s
+from outlast.coordinator.mailbox import poll_interval_s
 from outlast.storage.base import Storage
 
 
@@ -25,7 +25,7 @@ class RunObserver:
         self._vacant: tuple[int, float] | None = None  # The term that ended, and when we saw that.
 
     @property
-    def seat_is_vacant(self) -> bool:
+    def leader_is_gone(self) -> bool:
         """At the last look the coordinator was gone, though another node may yet take over."""
         return self._vacant is not None and self._vacant[0] == self.journal.term
 
@@ -62,5 +62,5 @@ class RunObserver:
         within a sixth of its ``--node-timeout``, and a crash within three times that timeout.
         """
         while (liveness := self.look()) is Liveness.UNKNOWN:
-            time.sleep(look_every_s(self.journal.storage) / 2)
+            time.sleep(poll_interval_s(self.journal.storage) / 2)
         return liveness

@@ -25,15 +25,15 @@ from outlast.checkpoints.journal import (
     RunFolderGone,
 )
 from outlast.checkpoints.unlisted import require_own_checkpoints
-from outlast.coordinator import recipes
+from outlast.coordinator import launch_command
+from outlast.coordinator.election.config import RendezvousConfig, default_root
 from outlast.coordinator.election.etcd_lease import EtcdLease
-from outlast.coordinator.election.leader import RendezvousConfig, default_root
 from outlast.coordinator.election.lease import Lease, LeaseState, clock, machine_id
 from outlast.core.membership.failover import Succession
 from outlast.errors import UsageError
 from outlast.net.handshake import Welcome
 from outlast.protocol.values import ExitCode, Settings
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 
 # A leader acts for only this share of its lease, so that it stops before a standby takes over.
 LEASE_TRUST = 0.8
@@ -158,7 +158,7 @@ class Election:
         if self._etcd is not None:
             self.journal.refresh()
         self.resume_warnings = (
-            [] if self.has_joined else recipes.resume_warnings(self.journal, self._recipe)
+            [] if self.has_joined else launch_command.resume_warnings(self.journal, self._recipe)
         )
         if not self.has_joined:
             leader = msgspec.structs.replace(leader, recipe=self._recipe)
@@ -220,17 +220,19 @@ class Election:
 
     @property
     def _recipe(self) -> LaunchCommand:
-        return recipes.with_run_dir(self._rendezvous.recipe, self.journal.storage.location)
+        return launch_command.with_run_dir(self._rendezvous.recipe, self.journal.storage.location)
 
     def _refusal(self, journal: Journal) -> NodeExit | None:
         """Why a node that has just started must run nothing in this folder, if so."""
         if not self._rendezvous.reopen:
             # Other node ranks may have arguments of their own. The recorded ones are rank 0's.
             by_arguments = not self._rendezvous.node_rank
-            if refusal := recipes.refusal(journal, self._recipe, by_arguments=by_arguments):
+            if refusal := launch_command.refusal(journal, self._recipe, by_arguments=by_arguments):
                 return NodeExit(ExitCode.USAGE, refusal)
             if journal.finished_at:
-                return NodeExit(ExitCode.FINISHED, recipes.finished_message(journal, self._recipe))
+                return NodeExit(
+                    ExitCode.FINISHED, launch_command.finished_message(journal, self._recipe)
+                )
         if journal.recipe is not None and journal.entries:  # This may be a copy of that folder.
             require_own_checkpoints(journal.storage.location, journal.recipe.run_dir)
         return None

@@ -109,7 +109,7 @@ class SlurmScheduler:
             self._name = f"{array}_{element}"
         self.stops_any_script = bool(stop_before_s)
 
-    def allowance(self) -> TimeLimit | None:
+    def time_limit(self) -> TimeLimit | None:
         if self._stop_before_s == 0:
             return None
         try:
@@ -126,7 +126,7 @@ class SlurmScheduler:
         margin_s = self._stop_before_s or min(LONGEST_MARGIN_S, limit_s / 10)
         return TimeLimit(limit_s - used_s, margin_s if margin_s < limit_s else limit_s / 2)
 
-    def conclude(self, stop: StopCause) -> str:
+    def requeue_if_needed(self, stop: StopCause) -> str:
         name = self._name
         if stop.cause == "command" or self._never_requeues:
             why = self._never_requeues or "outlast stop ended it"

@@ -15,7 +15,7 @@ import psutil
 from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
 from outlast.checkpoints.journal import Journal
-from outlast.coordinator.election.leader import DEFAULT_ROOT, may_use_default_root
+from outlast.coordinator.election.config import DEFAULT_ROOT, may_use_default_root
 from outlast.core.failures.root_cause import count
 from outlast.errors import CheckpointError, UsageError
 from outlast.platforms import devices, flags

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from outlast.agent.launch import Launch, Route, WorkerPlan
-from outlast.coordinator.election.leader import RendezvousConfig
+from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
 from outlast.net import endpoints
 from outlast.platforms import devices, programs, resuming

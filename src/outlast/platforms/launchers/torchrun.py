@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from outlast.agent.launch import Launch, Route, WorkerPlan
-from outlast.coordinator.election.leader import RendezvousConfig
+from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program
 from outlast.net.endpoints import Endpoint

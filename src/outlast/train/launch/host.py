@@ -6,8 +6,8 @@ import sys
 
 import msgspec
 
-from outlast.agent import node
-from outlast.coordinator import recipes
+from outlast.agent import entrypoint
+from outlast.coordinator import launch_command
 from outlast.errors import OutlastError, UsageError
 from outlast.forkserver.protocol import Program
 from outlast.platforms.launch_builder import build_launch
@@ -32,7 +32,9 @@ def main(parent: str, spec_path: str, work: str, events: str, value: str) -> Non
         settings = msgspec.structs.replace(launch.settings, max_workers=spec.max_workers)
         # Record the user's function as the command. The real one is our entry point, whose
         # arguments differ in every launch.
-        recipe = recipes.describe(spec.command, launch.rendezvous.recipe.settings, module=True)
+        recipe = launch_command.describe(
+            spec.command, launch.rendezvous.recipe.settings, module=True
+        )
         launch = dataclasses.replace(
             with_rendezvous(launch, recipe=msgspec.structs.replace(recipe, is_function=True)),
             settings=settings,
@@ -47,7 +49,7 @@ def main(parent: str, spec_path: str, work: str, events: str, value: str) -> Non
                 settings=msgspec.structs.replace(launch.settings, validation=validation),
                 validator=Program("module", ["outlast.train.launch.validating", "work", work]),
             )
-        dismiss = node.run(launch)
+        dismiss = entrypoint.run(launch)
     except OutlastError as error:
         code = ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED
         dismiss = Dismiss(code, str(error))

@@ -14,7 +14,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from outlast.core.membership.blocklist import Blocklist
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload
 from outlast.train.on_ray import placement

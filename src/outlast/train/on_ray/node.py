@@ -18,7 +18,7 @@ from outlast.errors import UsageError, describe
 from outlast.net.endpoints import reserve_port
 from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExitCode
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.train.launch.agent_process import AgentProcess, AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload, RayAccess, WorkersStarted
 

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 
 from outlast.errors import Unreadable
-from outlast.storage.base import Storage, is_url, open_storage
+from outlast.storage.base import Storage, is_url
+from outlast.storage.factory import open_storage
 from outlast.storage.local import LocalStorage
 
 MAX_METADATA_BYTES = 256 * 2**20

@@ -20,7 +20,7 @@ DTYPES = frozenset(_EXPONENTS)
 _SIGN = 0x80
 
 
-def oddities(data: bytearray, dtype: str) -> set[NonFinite]:
+def non_finite_kinds(data: bytearray, dtype: str) -> set[NonFinite]:
     """``data`` is a whole number of elements. A bytearray is sliced twice as fast as bytes."""
     exponent = _EXPONENTS[dtype]
     width = len(exponent)

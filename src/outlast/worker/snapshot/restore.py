@@ -14,7 +14,7 @@ from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Contents, Field, Layout, Piece
 from outlast.errors import CheckpointError, StateError
 from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, RestoreSource, Warn
-from outlast.storage.base import open_storage
+from outlast.storage.factory import open_storage
 from outlast.worker.checks import changed_settings
 from outlast.worker.client import AgentClient
 from outlast.worker.fields import kinds
