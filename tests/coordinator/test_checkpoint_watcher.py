@@ -9,7 +9,7 @@ import pytest
 from outlast import UsageError
 from outlast.coordinator.checkpoint_watcher import CheckpointWatcher
 from outlast.core.actions import ScriptSaved, VerifyScriptCheckpoints
-from outlast.platforms import resuming
+from outlast.platforms import checkpoint_argument
 from outlast.protocol.values import Settings
 from support.foreign import save, weights
 from support.runs import PATIENCE_S
@@ -131,7 +131,7 @@ def test_a_stopped_run_says_whether_a_new_checkpoint_verifies(lab, habit, verdic
     ],
 )
 def test_with_no_checkpoint_the_argument_is_dropped_whole(given, without):
-    assert resuming.fill(["train.py", *given], None) == ["train.py", *without]
+    assert checkpoint_argument.fill(["train.py", *given], None) == ["train.py", *without]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_with_no_checkpoint_the_argument_is_dropped_whole(given, without):
 )
 def test_uses_that_would_start_over_without_a_word_are_refused(argument, folder, complaint):
     with pytest.raises(UsageError, match=complaint):
-        resuming.is_asked_for(["train.py", argument], folder)
+        checkpoint_argument.is_used(["train.py", argument], folder)
 
 
 def test_a_new_checkpoint_is_reported_as_progress(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 
 from outlast import train
 from outlast.checkpoints.journal import Committed, Finished, Resigned
-from outlast.cli import run
 from outlast.coordinator.election.takeover import Election
+from outlast.platforms.launch_builder import build_launch
 from outlast.protocol.entries import CatalogEntry
 from support.runs import ROOT
 
@@ -26,7 +26,7 @@ def project(tmp_path, monkeypatch):
 def launch(line, *, commits="", ends=75):
     """A launch's dealings with the journal. Returns its exit code, and what it says."""
     words = shlex.split(line)
-    asked = run.prepare(["--run-dir", "run"] * ("--run-dir" not in words) + words)
+    asked = build_launch(["--run-dir", "run"] * ("--run-dir" not in words) + words)
     election = Election(asked.rendezvous, asked.settings, "node")
     if over := election.observe().node_exit:
         return over.code, over.text
@@ -202,7 +202,7 @@ def test_a_trainer_says_how_its_config_has_changed(notebook):
 )
 def test_a_flag_that_can_have_no_effect_is_named(flags, said):
     warnings = []
-    run.prepare([*flags.split(), "train.py"], warn=warnings.append)
+    build_launch([*flags.split(), "train.py"], warn=warnings.append)
     assert len(warnings) == bool(said), warnings
     assert all(said in warning for warning in warnings)
 

@@ -27,7 +27,9 @@ import safetensors.torch
 import torch
 
 import outlast
-from outlast.cli import drill, parsing, run
+from outlast.cli import drill
+from outlast.platforms import command_line, run_flags
+from outlast.platforms.launch_builder import build_launch
 from outlast.platforms.launchers import torchrun_flags
 from support import foreign
 from support.manual import PAGES, Quote, blocks, parser_of, snippets
@@ -141,11 +143,11 @@ def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook)
     notebook.script("", "train.py")
     match words:
         case ["outlast", "run", *rest]:
-            run.prepare(rest)
+            build_launch(rest)
         case ["outlast", "drill", *rest]:
-            tables = [torchrun_flags.FLAGS, run.FLAGS, drill.FLAGS]
-            found, _ = parsing.scan(rest, tables)
-            parsing.values([flag for flag, _ in found], found, variables_win=False)
+            tables = [torchrun_flags.FLAGS, run_flags.FLAGS, drill.FLAGS]
+            found, _ = command_line.scan(rest, tables)
+            command_line.values([flag for flag, _ in found], found, variables_win=False)
         case ["outlast", command, *rest]:
             parser_of(command).parse_args(rest)
         case ["make", *_, target]:

@@ -10,14 +10,16 @@ import re
 import pytest
 
 from outlast.checkpoints.layout import OWN_NAMES
-from outlast.cli import drill, main, run
+from outlast.cli import drill, main
+from outlast.platforms import run_flags
+from outlast.platforms.launch_builder import build_launch
 from outlast.platforms.launchers import paddle_flags, torchrun_flags
 from outlast.stopping.options import StopOutcome
 from support.manual import PAGES, parser_of
 from support.runs import ROOT
 
 SOURCE = ROOT / "src/outlast"
-TABLES = {"`outlast run`": run.FLAGS, "`outlast drill`": drill.FLAGS}
+TABLES = {"`outlast run`": run_flags.FLAGS, "`outlast drill`": drill.FLAGS}
 LAUNCHERS = {"torchrun's flags": torchrun_flags.FLAGS, "Paddle's flags": paddle_flags.FLAGS}
 ARGPARSED = ["stop", "verify", "status", "timeline", "export"]
 # Users get these and do not make them, so their constructors are not public.
@@ -71,7 +73,7 @@ def test_the_flags_of_commands_that_name_a_script(heading):
         if flag.default or not default:
             assert default == (flag.default or None), flag.name
         else:  # It is filled in after parsing.
-            given, unset = (run.prepare([*w, __file__]) for w in ([flag.name, default], []))
+            given, unset = (build_launch([*w, __file__]) for w in ([flag.name, default], []))
             assert given.settings == unset.settings, flag.name
 
 

@@ -30,7 +30,7 @@ def test_the_metrics_and_the_timeline_know_of_failed_saves_and_missing_checkpoin
 
     names = "checkpoint_step", "checkpoints_usable", "checkpoints_missing", "failing_saves"
     assert gauges(*names) == [1, 1, 1, 1]
-    drawn = page_data.describe(log.story().take_stock(), "running")
+    drawn = page_data.describe(log.history().check_storage(), "running")
     assert [each["fate"] for each in drawn["checkpoints"]] == ["kept", "damaged", "missing"]
     assert drawn["alarms"] == [
         "Saving fails: the last save failed at step 4: no room",
@@ -56,7 +56,7 @@ def test_checkpoints_are_found_wherever_they_may_lie(tmp_path, renames):
 
 def test_a_warning_that_is_given_once_is_not_crowded_out(tmp_path):
     log = Log(tmp_path).launch("a").add(r.Warned("the rate differs"), r.Warned("so does\nmore"))
-    history = log.add(*[r.StragglerFound(0, "a", 0.5)] * 500).end().story()
+    history = log.add(*[r.StragglerFound(0, "a", 0.5)] * 500).end().history()
     lines = screen(history, "finished")
     section = lines[lines.index("502 warnings") + 2 :][:4]
     assert [line[19:] for line in section[:2]] == ["the rate differs", "so does"]
@@ -68,7 +68,7 @@ def test_a_warning_that_is_given_once_is_not_crowded_out(tmp_path):
 
 
 def test_a_live_run_that_cannot_even_write_its_log_says_so(tmp_path, monkeypatch):
-    history = Log(tmp_path).launch("a").train(3).story()
+    history = Log(tmp_path).launch("a").train(3).history()
     for silent_s, told in ((1, False), (100, True)):
         monkeypatch.setattr("time.time", lambda now=history.time + silent_s: now)
         assert ("it has logged nothing" in screen(history, "running")[1]) == told

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from outlast.integrations.schedule import Schedule
+from outlast.integrations.schedule import SaveSchedule
 from outlast.protocol.values import Cadence
 
 
@@ -13,8 +13,8 @@ from outlast.protocol.values import Cadence
 def test_a_save_by_the_clock_is_on_time_and_seldom_agreed(monkeypatch, step_s):
     step, agreed, saves = 0, [], []
     monkeypatch.setattr(time, "monotonic", lambda: step * step_s)
-    run = types.SimpleNamespace(agree=lambda value: agreed.append(step) or value)
-    schedule = Schedule(run, Cadence(seconds=60), 0)
+    run = types.SimpleNamespace(broadcast=lambda value: agreed.append(step) or value)
+    schedule = SaveSchedule(run, Cadence(seconds=60), 0)
     while len(saves) < 2:
         step += 1
         if schedule.is_due(step):

@@ -78,7 +78,7 @@ def read(path):
     return torch.load(io.BytesIO(data if data.startswith(b"PK") else base64.b64decode(data)))
 
 
-def save_and_look(self, step, metrics, retention, write, save=run.Run.save):
+def save_and_look(self, step, metrics, retention, write, save=run.RunClient.save):
     def write_and_look(folder):
         write(folder)
         kit.note("delivered", whole=read(f"{folder}/checkpoint.ckpt")["global_step"] == step)
@@ -101,7 +101,7 @@ def launch(name, steps, plugin=None, model=None, scale=1, **options):
 
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
-run.Run.save = save_and_look
+run.RunClient.save = save_and_look
 launch("async", 3, plugins.AsyncCheckpointIO(Slow()))
 launch("thread", 5, Threaded())
 launch("encoded", 6, Encoded())

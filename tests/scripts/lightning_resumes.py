@@ -20,11 +20,11 @@ class FakeRun:
     rank, world_size, checkpoint_every, chosen, saved = 0, 1, None, None, []
 
     def __init__(self, *_):
-        self.claim = self.close = self.drop_download = self.log = lambda *_: None
+        self.mark_trained = self.close = self.drop_download = self.log = lambda *_: None
         self.should_stop = self.is_stopping = lambda: False
-        self.pass_over = lambda step: kit.note("passed_over", step=step)
+        self.explain_early_stop = lambda step: kit.note("passed_over", step=step)
         self.warn = lambda text: kit.note("warned", text=text)
-        self.agree = self.locate = lambda value: value
+        self.broadcast = self.locate = lambda value: value
         self.gather = lambda value: [value]
         self.latest = lambda: FakeRun.chosen
         self.fetch = lambda folder, _: folder
@@ -159,7 +159,7 @@ def fit(kind, loader, options, callbacks):
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 torch.set_num_threads(1)
-run.Run, run.is_there = FakeRun, lambda: True
+run.RunClient, run.is_attached = FakeRun, lambda: True
 each = pl.callbacks.ModelCheckpoint("own", "{step}", save_top_k=-1, every_n_train_steps=1)
 fit(NoPlateau, shuffled, lambda: {"enable_checkpointing": True}, [each])
 for name, case in CASES.items():

@@ -4,8 +4,9 @@ import pytest
 
 import outlast
 from outlast import train
-from outlast.cli import main, run
+from outlast.cli import main
 from outlast.errors import UsageError
+from outlast.platforms.launch_builder import build_launch
 
 MISTYPED = ["s3:/b/x", "s3:b", "s3//b", "S3://b", "s3:///b", "s3://", "gcs:/b", "hdfs:/b", "x://b"]
 
@@ -22,7 +23,7 @@ def test_a_mistyped_url_never_becomes_a_folder(project, location, capfd):
     before = sorted(project.iterdir())
     for flag in ("--run-dir", "--checkpoint-dir", "--log-dir"):
         with pytest.raises(UsageError, match=rf"^{flag}: {location}[: ].* put \./ in front"):
-            run.prepare([flag, location, "train.py"])
+            build_launch([flag, location, "train.py"])
     for command in ("status", "stop", "timeline -o a.html", "verify"):
         assert main.main([*command.split(), location]) == 2
         assert "a URL must begin with" in capfd.readouterr().err
@@ -41,5 +42,5 @@ def test_a_trainer_refuses_a_url_that_pathlib_has_mangled(notebook):
 @pytest.mark.parametrize("location", ["./s3:/b", "runs/10:30/a", "lr:0.1", "s3/b", "~/run"])
 def test_a_path_with_a_colon_or_a_tilde_is_a_path(monkeypatch, location):
     monkeypatch.setenv("HOME", "/home/me")
-    asked = run.prepare([f"--run-dir={location}", "train.py"])
+    asked = build_launch([f"--run-dir={location}", "train.py"])
     assert asked.rendezvous.run_dir == location.replace("~", "/home/me")

@@ -59,5 +59,5 @@ class Log:
     def end(self, code=0, reason="finished"):
         return self.add(r.RunEnded(code, reason))
 
-    def story(self):
+    def history(self):
         return RunHistory(LocalStorage(str(self.folder))).refresh()

@@ -17,7 +17,7 @@ from support.needs import need_namespaces
 from support.runs import ROOT, is_alive, wait_until
 
 _PORT = 6379
-_OURS = ("outlast.train.launch.host", "outlast.forkserver", "ray::outlast", "ray::Node")
+_OURS = ("outlast.train.launch.agent_main", "outlast.forkserver", "ray::outlast", "ray::Node")
 
 
 class RayCluster:

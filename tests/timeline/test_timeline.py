@@ -21,7 +21,7 @@ def log(tmp_path):
 
 
 def drawn(log):
-    return page_data.describe(log.story(), "finished")
+    return page_data.describe(log.history(), "finished")
 
 
 def test_the_page_replaces_an_older_one_and_leaves_nothing_else(log, tmp_path, capfd):
@@ -79,7 +79,7 @@ def test_a_host_keeps_its_lane_and_nodes_that_share_one_get_their_own(log):
     log.add(r.NodeLeft("0", "n10", "drained", lost=False)).add(r.NodeJoined("back", "n10", 1))
     log.add(r.NodeJoined("early", "n2", 1)).add(r.NodeLeft("1", "n2", "silent", True), after=10)
     log.add(r.NodeLeft("3", "twin", "silent", lost=True)).add(r.NodeJoined("again", "twin", 1))
-    nodes = [[span.node for span in lane.spans] for lane in lanes_of(log.story().spans)]
+    nodes = [[span.node for span in lane.spans] for lane in lanes_of(log.history().spans)]
     assert nodes == [["1", "early"], ["0", "back"], ["2"], ["3", "again"]]
     data = drawn(log)
     assert [lane["name"] for lane in data["lanes"]] == ["n2", "n10", "twin #1", "twin #2"]
@@ -115,7 +115,7 @@ def test_downsampling_keeps_the_ends_the_extremes_and_what_is_not_finite(values,
 
 
 def test_a_long_curve_is_thinned_and_keeps_its_one_spike(log):
-    history = log.launch("a").story()
+    history = log.launch("a").history()
     ordinary, spike = {"loss": 2.0}, {"loss": 9.0}
     history.curve = [
         (history.time + step, r.Progressed(step, spike if step == 65_432 else ordinary))

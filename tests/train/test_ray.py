@@ -48,7 +48,7 @@ def test_workers_are_placed_by_resources_and_use_the_clusters_actors(ray, lab):
     (holding,) = lab.wait_for_notes("holding")
     free = {name: holding["free"].get(name, 0) for name in ("CPU", "GPU", "tape")}
     assert free == {"CPU": 0, "GPU": 1.5, "tape": 1}
-    agents = ray.processes(kinds=["outlast.train.launch.host"])
+    agents = ray.processes(kinds=["outlast.train.launch.agent_main"])
     assert len(agents) == 2
     for agent in agents:
         (fork_server,) = agent.children()
@@ -100,7 +100,7 @@ def test_a_lost_node_is_replaced_and_counts_as_a_failure(ray, lab):
     assert len(lab.events("run_started", takeover=True)) == 1
 
     doomed = [process.pid for process in ray.processes("d")]
-    (agent,) = ray.processes("d", ["outlast.train.launch.host"])
+    (agent,) = ray.processes("d", ["outlast.train.launch.agent_main"])
     agent.parent().kill()  # Its actor. The node stays, and has room again.
     wait_until(lambda: not any(map(is_alive, doomed)), "the actor's processes are left")
     nodes, later = launch(lab, 4, 2)
@@ -147,10 +147,10 @@ def test_losing_every_agent_counts_too_and_ending_the_driver_leaves_nothing(ray,
     start(ray, a=1)
     driver = ray.drive(DRIVER, "alone")
     launch(lab, 0, 1)
-    (agent,) = ray.processes(kinds=["outlast.train.launch.host"])
+    (agent,) = ray.processes(kinds=["outlast.train.launch.agent_main"])
     agent.kill()
     assert launch(lab, 1, 1)[1] > 1
-    (agent,) = ray.processes(kinds=["outlast.train.launch.host"])
+    (agent,) = ray.processes(kinds=["outlast.train.launch.agent_main"])
     agent.parent().kill()
     assert "its actor has died" in ended(lab)["text"]
     assert "all 1 restarts are used" in ended(lab)["text"]
@@ -159,7 +159,7 @@ def test_losing_every_agent_counts_too_and_ending_the_driver_leaves_nothing(ray,
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL):
         driver = ray.drive(DRIVER, "signalled", number.name)
         launch(lab, 0, 2, number.name)
-        (agent,) = ray.processes(kinds=["outlast.train.launch.host"])
+        (agent,) = ray.processes(kinds=["outlast.train.launch.agent_main"])
         tree = [process.pid for process in (agent, *agent.children(recursive=True))]
         psutil.Process(driver.pid).children()[0].send_signal(number)
         code = driver.process.wait(PATIENCE_S)

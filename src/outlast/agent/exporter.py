@@ -31,7 +31,7 @@ class Exporter:
                 self._history = RunHistory(storage)
             history = self._history
             with contextlib.suppress(OutlastError):  # Stale data shows in its timestamp.
-                history = history and history.take_stock()
+                history = history and history.check_storage()
             return list(_metrics(history)) if history and history.start else []
 
 

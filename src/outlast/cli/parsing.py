@@ -4,7 +4,6 @@ import argparse
 from typing import Any, NoReturn
 
 from outlast.errors import UsageError
-from outlast.platforms.command_line import scan, values  # noqa: F401
 
 
 class Parser(argparse.ArgumentParser):

@@ -116,7 +116,7 @@ class RunHistory:
         lost = saved.name in self.missing and saved.fate in ("kept", "damaged")
         return "missing" if lost else saved.fate
 
-    def take_stock(self) -> "RunHistory":
+    def check_storage(self) -> "RunHistory":
         """Refreshes, and finds the checkpoints that are gone though the log does not say so."""
         before = dict(self.refresh()._kept)
         absent = missing_checkpoints.find(self.storage, before)

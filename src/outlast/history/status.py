@@ -26,7 +26,7 @@ def state_of(history: RunHistory, observer: RunObserver) -> str:
     if not observer.journal.length and (start := history.refresh().start) is not None:
         observer.journal.skim(start.term)
     liveness = observer.look()
-    history.take_stock()
+    history.check_storage()
     resigned = observer.journal.resigned
     if history.end is not None and liveness is not Liveness.LIVE:
         return _STATES.get(history.end.exit_code, "failed")

@@ -16,7 +16,7 @@ from transformers import Trainer, TrainerCallback
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.integrations import run, settings
 from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
-from outlast.integrations.schedule import Schedule
+from outlast.integrations.schedule import SaveSchedule
 from outlast.protocol.entries import RetentionHint
 from outlast.protocol.values import Cadence
 from outlast.system.requirements import require_supported
@@ -71,7 +71,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._training is not None:
             self._training.move_to_end()
-        elif run.is_there():
+        elif run.is_attached():
             raise UsageError(
                 "HuggingFaceCallback has no access to its Trainer, so it cannot resume. Pass it in"
                 " Trainer(callbacks=[...]), or use"
@@ -84,7 +84,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
     on_substep_end = on_prediction_step
 
     def _attach(self, trainer: Trainer) -> None:
-        if not run.is_there():
+        if not run.is_attached():
             return
         require_supported("HuggingFaceCallback", "torch", "transformers", "accelerate")
         train = trainer.train
@@ -111,10 +111,10 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             raise UsageError("a run cannot resume without the optimizer: unset save_only_model")
         _disable_jit_checkpoints(trainer)
         _allow_loading_to_numbered_cpus()
-        self._run = run.Run(args.world_size, _ADVICE, args.output_dir)
-        self._run.claim()
+        self._run = run.RunClient(args.world_size, _ADVICE, args.output_dir)
+        self._run.mark_trained()
         self._recipe = TrainingRecipe(self._run)
-        self._schedule = Schedule(self._run, Cadence(), 0)
+        self._schedule = SaveSchedule(self._run, Cadence(), 0)
         self._saved_step = 0
         self._best_step: int | None = None
         self._logged: tuple[int, dict[str, Any]] = 0, {}
@@ -157,7 +157,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
                 " starts from step 0: it must pass resume_from_checkpoint on to Trainer.train"
             )
         step = self._saved_step = state.global_step
-        self._schedule = Schedule(self._run, self._run.checkpoint_every or Cadence(), step)
+        self._schedule = SaveSchedule(self._run, self._run.checkpoint_every or Cadence(), step)
         stopped_early = self._finished
         self._finished |= step >= state.max_steps > 0
         # With a length in epochs, more data raises max_steps. That does not count as a request to
@@ -167,7 +167,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
             finished=self._finished or was_finished, overshot=step > state.max_steps
         )
         if stopped_early:
-            self._run.pass_over(step)
+            self._run.explain_early_stop(step)
         self._set_best_path(state)
         if self._finished:  # The Trainer would make one more step before it checked the flag.
             control.should_training_stop = True

@@ -22,7 +22,7 @@ from outlast.errors import UsageError
 from outlast.integrations import checkpoint_io, run, settings
 from outlast.integrations.lightning_position import LoopPosition
 from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
-from outlast.integrations.schedule import Schedule, crossed
+from outlast.integrations.schedule import SaveSchedule, crossed
 from outlast.platforms import flags
 from outlast.protocol.entries import RetentionHint
 from outlast.protocol.values import Cadence
@@ -77,7 +77,7 @@ class LightningCallback(_Callback):  # type: ignore[misc]
         LightningCallback.__bases__ = tuple(sys.modules[name].Callback for name in _imported())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit" and run.is_there() and not trainer.fast_dev_run:
+        if stage == "fit" and run.is_attached() and not trainer.fast_dev_run:
             unified = settings.is_from_package(trainer, "lightning")
             package = "lightning" if unified else "pytorch_lightning"
             require_supported("LightningCallback", "torch", package)
@@ -117,7 +117,7 @@ class _Fit:
             cadence,
             resume_after_early_stop,
         )
-        self._run = run.Run(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
+        self._run = run.RunClient(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
         self._position = LoopPosition(trainer)
         self._wrapped: list[tuple[object, str]] = []
         self._resume: dict[str, Any] | None = None  # What this rank saved beside Lightning's file.
@@ -125,7 +125,7 @@ class _Fit:
             False  # The script has passed weights_only=False, or has been warned.
         )
         self._first_step = self._step = self._saved_step = 0
-        self._schedule = Schedule(self._run, cadence, 0)
+        self._schedule = SaveSchedule(self._run, cadence, 0)
         self._recipe = TrainingRecipe(self._run)
         self._load_options: dict[str, Any] = {}
         self._before_validation: dict[str, Any] = {}
@@ -140,10 +140,10 @@ class _Fit:
         self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._position.on_open)
 
     def begin(self) -> None:
-        self._run.claim()
+        self._run.mark_trained()
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._first_step = self._step = self._saved_step = trainer.global_step
-        self._schedule = Schedule(self._run, self._choose_cadence(), trainer.global_step)
+        self._schedule = SaveSchedule(self._run, self._choose_cadence(), trainer.global_step)
         self._wrap(loop, "on_advance_start", self._before_epoch)
         self._wrap(loop.epoch_loop, "on_run_start", self._position.on_reopen)
         self._wrap(loop.epoch_loop, "advance", self._before_batch)
@@ -157,9 +157,9 @@ class _Fit:
         for owner, name in self._wrapped:
             vars(owner).pop(name, None)
         if self._resume is not None and self._trainer.fit_loop.done:  # There was nothing left.
-            self._run.claim()
+            self._run.mark_trained()
             if self._trainer.should_stop:
-                self._run.pass_over(self._trainer.global_step)
+                self._run.explain_early_stop(self._trainer.global_step)
         self._run.close()
 
     def on_validation_start(self) -> None:
@@ -222,7 +222,7 @@ class _Fit:
             batch = {"batch_size": Setting(sizes if sizes[1:] else sizes[0], Role.APPLIED)}
             self._recipe.add(batch | settings.of_data(self._run, datasets))
         self._recipe.check_changes(
-            finished=self._run.agree(self._resume is not None and loop.done),
+            finished=self._run.broadcast(self._resume is not None and loop.done),
             overshot=0 <= trainer.max_steps < trainer.global_step
             or 0 <= trainer.max_epochs < trainer.current_epoch,
         )

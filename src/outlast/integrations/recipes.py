@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from outlast.errors import UsageError
-from outlast.integrations.run import Run
+from outlast.integrations.run import RunClient
 
 FILE = "recipe.json"
 _MAX_LISTED = 8
@@ -46,7 +46,7 @@ SettingsByName = dict[str, Setting]
 class TrainingRecipe:
     """Rank 0's settings count. All ranks make the same calls, and raise the same errors."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunClient) -> None:
         self._run = run
         self._current: SettingsByName = {}
         self._began: dict[str, Any] = {}
@@ -74,7 +74,7 @@ class TrainingRecipe:
 
     @property
     def length_changed(self) -> bool:
-        return self._run.agree(bool(self._changed(self._last, [Role.LENGTH])))
+        return self._run.broadcast(bool(self._changed(self._last, [Role.LENGTH])))
 
     def check_changes(self, *, finished: bool, overshot: bool) -> None:
         """Warns of changed settings, or refuses them if nothing is left to train.
@@ -115,7 +115,7 @@ class TrainingRecipe:
         }
 
     def _refuse(self, changed: dict[str, Any], problem: str, advice: str) -> None:
-        if listed := self._run.agree(self._list(changed)):
+        if listed := self._run.broadcast(self._list(changed)):
             raise UsageError(f"{problem}: {listed}. {advice}")
 
     def _list(self, changed: dict[str, Any]) -> str:

@@ -33,12 +33,12 @@ T = TypeVar("T")
 _claimed = False
 
 
-def is_there() -> bool:
+def is_attached() -> bool:
     """Whether there is a run. False under plain ``python``, torchrun and ``num_workers=0``."""
     return not functions.local_sessions and link.attach() is not None
 
 
-class Run:
+class RunClient:
     """Every rank must make the same calls in the same order, except for ``log``."""
 
     def __init__(self, world_size: int, advice: str, work_dir: str) -> None:
@@ -67,12 +67,12 @@ class Run:
         self._scratch = f"{work_dir}/.outlast-{tag}-{context.get_node_rank()}"
         self._remove(self._scratch)  # Left by an earlier launch.
 
-    def claim(self) -> None:
+    def mark_trained(self) -> None:
         """Marks this process as having trained, so that a second training is refused."""
         global _claimed
         _claimed = True
 
-    def pass_over(self, step: int) -> None:
+    def explain_early_stop(self, step: int) -> None:
         """Tells the user that nothing is trained, because the script ended the run early."""
         if self.rank == 0:
             print(
@@ -96,7 +96,7 @@ class Run:
             return [value]
         return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
 
-    def agree(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Returns rank 0's value on every rank."""
         return self.gather(value)[0]
 

@@ -2,16 +2,16 @@
 
 import time
 
-from outlast.integrations.run import Run
+from outlast.integrations.run import RunClient
 from outlast.protocol.values import Cadence
 
 _AGREE_EVERY_S = 1.0
 
 
-class Schedule:
+class SaveSchedule:
     """All ranks ask at the same steps, and get the same answers."""
 
-    def __init__(self, run: Run, cadence: Cadence, step: int) -> None:
+    def __init__(self, run: RunClient, cadence: Cadence, step: int) -> None:
         self._run, self._cadence = run, cadence
         self.note_save(step)
 
@@ -29,7 +29,7 @@ class Schedule:
         spent_s = max(time.monotonic() - self._saved_at, 1e-9)
         left_s = self._cadence.seconds - spent_s
         steps = int(min(left_s, _AGREE_EVERY_S) / spent_s * (step - self._saved_step))
-        due, self._next_check = self._run.agree((left_s <= 0, step + steps))
+        due, self._next_check = self._run.broadcast((left_s <= 0, step + steps))
         return due
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from outlast.agent.launch import Launch
 from outlast.coordinator import launch_command
 from outlast.errors import UsageError
-from outlast.platforms import command_line, programs, resuming, run_flags, unused_flags
+from outlast.platforms import checkpoint_argument, command_line, programs, run_flags, unused_flags
 from outlast.platforms.clusters import kubernetes, slurm
 from outlast.platforms.launchers import paddle, torchrun
 from outlast.platforms.request import LaunchRequest, with_rendezvous
@@ -69,7 +69,7 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         failure_grace_s=values["failure_grace"],
         stop_signal=values["stop_signal"],
         checkpoint_dir=values["checkpoint_dir"],
-        passes_checkpoint=resuming.is_asked_for(command, values["checkpoint_dir"]),
+        passes_checkpoint=checkpoint_argument.is_used(command, values["checkpoint_dir"]),
     )
     if launcher != "torchrun" and values["bare"]:
         raise UsageError(f"--bare and --launcher {launcher} cannot be used together")

@@ -43,7 +43,7 @@ def validator(target: tuple[str, str], program: Program) -> Program:
     if not top or (home is None and not any(f.find_spec(top, None) for f in sys.meta_path)):
         raise UsageError(f"--validate: there is no module named {name}")
     what = f"{home or os.getcwd()}:{name}:{function}"
-    return Program("module", ["outlast.train.launch.validating", "name", what])
+    return Program("module", ["outlast.train.launch.validator_main", "name", what])
 
 
 def command(argv: list[str]) -> Program:

@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from outlast.errors import UsageError
-from outlast.platforms import command_line, flags, resuming
+from outlast.platforms import checkpoint_argument, command_line, flags
 from outlast.platforms.command_line import LAUNCHER_FLAGS
 from outlast.platforms.flags import Flag
 from outlast.protocol.values import Score
@@ -88,7 +88,7 @@ FLAGS = [
     Flag("--failure-grace", flags.seconds, "for the siblings of a failed worker", "30s", "T"),
     Flag(
         "--checkpoint-dir",
-        resuming.folder,
+        checkpoint_argument.parse_folder,
         "where a plain script saves; '${checkpoint}' in its arguments becomes the newest one there"
         " that verifies",
         metavar="DIR",

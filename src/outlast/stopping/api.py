@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from outlast.errors import UsageError, describe
-from outlast.platforms import flags, resuming
+from outlast.platforms import checkpoint_argument, flags
 from outlast.platforms.clusters import containers
 from outlast.platforms.clusters.containers import Container
 from outlast.stopping import agents, state_file
@@ -263,5 +263,5 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def _folder(text: str) -> str:
     """Keeps a relative path relative, because it may be meant inside a container."""
-    resuming.folder(text)
+    checkpoint_argument.parse_folder(text)
     return os.path.expanduser(text)

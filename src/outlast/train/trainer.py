@@ -24,7 +24,7 @@ from outlast.train.configs import (
     require_type,
 )
 from outlast.train.context import LocalTrainContext
-from outlast.train.launch import engines, payloads, recipe, running
+from outlast.train.launch import engines, payloads, recipe, train_fn
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.failures import error_of
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload
@@ -45,7 +45,7 @@ class DataParallelTrainer:
         validation_config: ValidationConfig | None = None,
         engine: Literal["local", "ray"] = "local",
     ) -> None:
-        running.takes_config(train_loop_per_worker)
+        train_fn.takes_config(train_loop_per_worker)
         require_type("scaling_config", scaling_config, ScalingConfig)
         require_type("run_config", run_config, RunConfig)
         require_type("validation_config", validation_config, ValidationConfig)
@@ -132,8 +132,8 @@ class DataParallelTrainer:
         functions.local_sessions.append(session)
         try:
             gpus = self.scaling_config.num_gpus_per_worker
-            with running.process_group(self._torch_config, gpus, session.context):
-                value = running.call(self.train_loop_per_worker, self.train_loop_config)
+            with train_fn.process_group(self._torch_config, gpus, session.context):
+                value = train_fn.call(self.train_loop_per_worker, self.train_loop_config)
         finally:
             functions.local_sessions.remove(session)
         metrics = session.last.given_metrics if session.last else None

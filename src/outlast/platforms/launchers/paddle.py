@@ -12,7 +12,7 @@ from outlast.agent.launch import Launch, Route, WorkerPlan
 from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
 from outlast.net import endpoints
-from outlast.platforms import devices, programs, resuming
+from outlast.platforms import checkpoint_argument, devices, programs
 from outlast.protocol.messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
 
@@ -146,7 +146,7 @@ class Paddle:
             if proxy in os.environ:
                 variables |= {proxy: None, f"{proxy}_original": os.environ[proxy]}
         route = Route(console=local_rank == 0, file=f"{self._log_dir}/workerlog.{local_rank}")
-        argv = resuming.fill(self._argv, spawn.checkpoint)
+        argv = checkpoint_argument.fill(self._argv, spawn.checkpoint)
         return WorkerPlan(argv=argv, environment=variables, stdout=route, stderr=route)
 
     def record_failure(self, status: ExitStatus) -> None:

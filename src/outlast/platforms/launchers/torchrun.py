@@ -20,7 +20,7 @@ from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program
 from outlast.net.endpoints import Endpoint
-from outlast.platforms import devices, flags, programs, resuming
+from outlast.platforms import checkpoint_argument, devices, flags, programs
 from outlast.protocol.messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
 
@@ -164,7 +164,7 @@ class Torchrun:
             attempt = f"{root}/{self._folder}/attempt_{spawn.restarts}"
         stdout, stderr = (self._route(spawn, attempt, *s) for s in ((1, "stdout"), (2, "stderr")))
         if not self.ranked:
-            argv = resuming.fill(self._argv, spawn.checkpoint)
+            argv = checkpoint_argument.fill(self._argv, spawn.checkpoint)
             return WorkerPlan(argv=argv, stdout=stdout, stderr=stderr)
         error_file = None
         if attempt is not None:
@@ -194,7 +194,9 @@ class Torchrun:
         if values["virtual_local_rank"]:
             gpu = local_rank if self._gpus is None else self._gpus[local_rank]
             variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}
-        argv = resuming.fill(self._argv, spawn.checkpoint and spawn.checkpoint.replace("$", "$$"))
+        argv = checkpoint_argument.fill(
+            self._argv, spawn.checkpoint and spawn.checkpoint.replace("$", "$$")
+        )
         arguments = [Template(a).safe_substitute(local_rank=local_rank) for a in argv[1:]]
         return WorkerPlan(
             argv=[self._argv[0], *arguments],

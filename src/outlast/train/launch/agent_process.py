@@ -50,7 +50,14 @@ class AgentProcess:
         streams = (sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__)
         stdout, stderr = (None if now is real else subprocess.PIPE for now, real in streams)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "outlast.train.launch.host", str(os.getpid()), *paths],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "outlast.train.launch.agent_main",
+                str(os.getpid()),
+                *paths,
+            ],
             env=inherited | spec.environment,
             stdin=subprocess.DEVNULL,
             stdout=stdout,

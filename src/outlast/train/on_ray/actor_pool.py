@@ -19,7 +19,7 @@ from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload
 from outlast.train.on_ray import placement
 from outlast.train.on_ray.node import AgentProgress, NodeActor
-from outlast.train.on_ray.placement import Resources, Room
+from outlast.train.on_ray.placement import RayNode, Resources
 
 _START_S = 60.0  # Doubled whenever it runs out: a runtime environment can take long to install.
 _FINISH_S = 20.0
@@ -28,7 +28,7 @@ _REQUEST_AFTER_S = 2.0  # Ray's count of free resources lags, so wait before ask
 
 @dataclass(eq=False)
 class PoolActor:
-    node_info: Room
+    node_info: RayNode
     workers: int
     actor: Any
     call: Any  # The pending remote call, if any.
@@ -78,7 +78,7 @@ class ActorPool:
     def all_ready(self) -> bool:
         return all(member.port is not None for member in self.members)
 
-    def free_nodes(self) -> list[Room]:
+    def free_nodes(self) -> list[RayNode]:
         """The nodes that may get an actor now, with their free resources."""
         try:
             nodes, free = ray.nodes(), available_resources_per_node()
@@ -89,13 +89,13 @@ class ActorPool:
             member.node_info.node for member in self.members if member.port is None
         }
         return [
-            Room(name, node["NodeManagerAddress"], free.get(name, {}))
+            RayNode(name, node["NodeManagerAddress"], free.get(name, {}))
             for node in nodes
             if node["Alive"] and (name := node["NodeID"]) not in busy
             if self._blocklist.until(name) <= now
         ]
 
-    def add_actor(self, node_info: Room, workers: int) -> None:
+    def add_actor(self, node_info: RayNode, workers: int) -> None:
         """Starts an actor on a node. Raises ``OSError`` if the run's folder cannot be written."""
         if self._probe is None:
             probe = f".probe-{secrets.token_hex(8)}"

@@ -11,7 +11,7 @@ _RESOLUTION = 1e-4  # The smallest amount of a resource that Ray tracks.
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class RayNode:
     node: str
     address: str
     free: Resources
@@ -31,7 +31,7 @@ def claim(needs: Resources, workers: int) -> Resources:
     return total
 
 
-def plan(nodes: list[Room], needs: Resources, wanted: int) -> list[tuple[Room, int]]:
+def plan(nodes: list[RayNode], needs: Resources, wanted: int) -> list[tuple[RayNode, int]]:
     """Up to ``wanted`` workers, on as few nodes as possible."""
     fits = [(node_info, _capacity(node_info, needs, wanted)) for node_info in nodes]
     chosen = []
@@ -42,7 +42,7 @@ def plan(nodes: list[Room], needs: Resources, wanted: int) -> list[tuple[Room, i
     return chosen
 
 
-def shortfall(nodes: list[Room], needs: Resources, missing: int) -> str:
+def shortfall(nodes: list[RayNode], needs: Resources, missing: int) -> str:
     fit = sum(workers for _, workers in plan(nodes, needs, missing))
     free = {name: sum(node_info.free.get(name, 0) for node_info in nodes) for name in needs}
     return (
@@ -51,7 +51,7 @@ def shortfall(nodes: list[Room], needs: Resources, missing: int) -> str:
     )
 
 
-def _capacity(node_info: Room, needs: Resources, most: int) -> int:
+def _capacity(node_info: RayNode, needs: Resources, most: int) -> int:
     free = {name: node_info.free.get(name, 0) + _RESOLUTION / 2 for name in needs}
     workers = min([most, *(int(free[name] / amount) for name, amount in needs.items())])
     while workers and any(amount > free[name] for name, amount in claim(needs, workers).items()):

@@ -27,7 +27,7 @@ def main(parent: str, spec_path: str, work: str, events: str, value: str) -> Non
         spec = msgspec.msgpack.decode(file.read(), type=payloads.AgentSpec)
     try:
         launch = build_launch(
-            [*spec.flags, "-m", "outlast.train.launch.entry", work, events, value]
+            [*spec.flags, "-m", "outlast.train.launch.worker_main", work, events, value]
         )
         settings = msgspec.structs.replace(launch.settings, max_workers=spec.max_workers)
         # Record the user's function as the command. The real one is our entry point, whose
@@ -47,7 +47,7 @@ def main(parent: str, spec_path: str, work: str, events: str, value: str) -> Non
             launch = dataclasses.replace(
                 launch,
                 settings=msgspec.structs.replace(launch.settings, validation=validation),
-                validator=Program("module", ["outlast.train.launch.validating", "work", work]),
+                validator=Program("module", ["outlast.train.launch.validator_main", "work", work]),
             )
         dismiss = entrypoint.run(launch)
     except OutlastError as error:

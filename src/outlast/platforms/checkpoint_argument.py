@@ -12,7 +12,7 @@ PLACEHOLDER = "${checkpoint}"
 _EMPTIED = re.compile(r"[-+\w.]*(resum|checkpoint|ckpt|load)[-\w.]*=", re.IGNORECASE)
 
 
-def folder(text: str) -> str:
+def parse_folder(text: str) -> str:
     """Parses ``--checkpoint-dir``. It need not exist yet."""
     if not text or not text.isprintable():
         raise ValueError("a path or a URL")
@@ -23,7 +23,7 @@ def folder(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def is_asked_for(argv: list[str], checkpoint_dir: str | None) -> bool:
+def is_used(argv: list[str], checkpoint_dir: str | None) -> bool:
     """Whether the arguments use the placeholder. Refuses uses that would silently not resume."""
     uses = [argument for argument in argv[1:] if PLACEHOLDER in argument]
     if uses and checkpoint_dir is None:

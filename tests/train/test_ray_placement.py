@@ -20,5 +20,5 @@ from outlast.train.on_ray import placement
 )
 def test_workers_go_to_as_few_nodes_as_have_room(needs, free, wanted, placed):
     needs = placement.needs_of(train.ScalingConfig(1, "GPU" in (needs or {}), needs))
-    rooms = [placement.Room(str(n), f"127.0.0.{n}", each) for n, each in enumerate(free)]
+    rooms = [placement.RayNode(str(n), f"127.0.0.{n}", each) for n, each in enumerate(free)]
     assert {room.node: n for room, n in placement.plan(rooms, needs, wanted)} == placed

@@ -17,7 +17,7 @@ from outlast.protocol.report_messages import Validate, Validated
 from outlast.train.checkpoint import note_intact, require_intact, stored
 from outlast.train.configs import ValidationConfig
 from outlast.train.functions import plain_value
-from outlast.train.launch import running
+from outlast.train.launch import train_fn
 from outlast.worker import heartbeat
 
 
@@ -48,7 +48,7 @@ def main(source: str, what: str, path: str, task_path: str) -> None:
 
 
 def _from_work(path: str) -> ValidationConfig:
-    config: ValidationConfig = pickle.loads(running.open_work(path).validation or b"")
+    config: ValidationConfig = pickle.loads(train_fn.open_work(path).validation or b"")
     return config
 
 

@@ -9,7 +9,7 @@ import cloudpickle
 
 from outlast.errors import UsageError
 from outlast.train import functions
-from outlast.train.launch import payloads, running
+from outlast.train.launch import payloads, train_fn
 from outlast.worker import heartbeat
 
 
@@ -31,10 +31,10 @@ def main(work_path: str, events: str, value_path: str) -> None:
         payloads.post(events, payloads.WorkersStarted(int(restarts)))
     del sys.argv[1:]  # A function that parses its command line finds it empty.
     try:
-        work = running.open_work(work_path)
+        work = train_fn.open_work(work_path)
         function, config, torch_config = pickle.loads(work.training)
-        with running.process_group(torch_config, work.gpus_per_worker, session.context):
-            value = running.call(function, config)
+        with train_fn.process_group(torch_config, work.gpus_per_worker, session.context):
+            value = train_fn.call(function, config)
             session.flush()  # An upload may need the group.
         if rank == 0:
             with open(value_path, "wb") as file:
