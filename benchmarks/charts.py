@@ -1,7 +1,7 @@
-"""The charts of docs/performance.md."""
+"""The charts of benchmarks/README.md."""
 
 import matplotlib.pyplot as plt
-from common import DOCS
+from common import HERE
 
 
 def draw(results):
@@ -16,4 +16,4 @@ def draw(results):
     left.invert_yaxis()
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "performance.png", dpi=100)
+    figure.savefig(HERE / "performance.png", dpi=100)

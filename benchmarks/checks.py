@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import tempfile
 
-from common import DOCS, JOBS, LAUNCHES, OUTLAST, row
+from common import HERE, JOBS, LAUNCHES, OUTLAST, row
 
 UNCHECKED = "fde8078"
 MODELS = {"mlp": "1M parameters in 4 weights", "transformer": "1.3M parameters in 144 weights"}
@@ -29,10 +29,10 @@ def launch(model, source):
 
 def main():
     with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", UNCHECKED, "src"], cwd=DOCS.parent)
+        archive = subprocess.check_output(["git", "archive", UNCHECKED, "src"], cwd=HERE.parent)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         for model, name in MODELS.items():
-            sources = DOCS.parent / "src", f"{old}/src"
+            sources = HERE.parent / "src", f"{old}/src"
             pairs = [[launch(model, source) for source in sources] for _ in range(LAUNCHES)]
             # As shares of the rest of the step, since the machine's speed drifts between launches.
             now, before = (

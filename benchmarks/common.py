@@ -9,7 +9,7 @@ from pathlib import Path
 
 JOBS = Path(__file__).with_name("jobs")
 OUTLAST = [sys.executable, "-m", "outlast", "run"]
-DOCS = Path(__file__).parents[1] / "docs"
+HERE = Path(__file__).resolve().parent
 LAUNCHES = int(os.environ.get("BENCH_LAUNCHES", 3))
 rows = []
 

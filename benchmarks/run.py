@@ -1,6 +1,6 @@
 """Measures Outlast beside its peers, in one run: ``python benchmarks/run.py [PART ...]``.
 
-Each part replaces its table in docs/performance.md. Run it on an otherwise idle machine. Scratch
+Each part replaces its table in benchmarks/README.md. Run it on an otherwise idle machine. Scratch
 files go to ``TMPDIR``, which should be a real disk.
 """
 
@@ -11,7 +11,7 @@ import time
 import traceback
 
 import isolation
-from common import DOCS, rows
+from common import HERE, rows
 
 PARTS = (
     "recovery",
@@ -29,7 +29,7 @@ HEAD = "| What | Outlast | Beside | Ratio | Target | |\n|---|---|---|---|---|---
 
 
 def write_table(part):
-    page, mark = DOCS / "performance.md", f"<!-- benchmarks/{part}.py writes this table. -->\n\n"
+    page, mark = HERE / "README.md", f"<!-- benchmarks/{part}.py writes this table. -->\n\n"
     table = mark + "\n".join([HEAD, *rows]) + "\n"
     page.write_text(re.sub(re.escape(mark) + r"(\|.*\n)*", lambda _: table, page.read_text()))
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from outlast.system import processes
-from support.cluster import Cluster, Hosts
+from support.environments.cluster import Cluster, Hosts
 from support.runs import Lab
 from support.warm import templates
 

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from scripts import zoo
+from scripts import every_type
 
 import outlast
 from support.runs import OUTLAST, ROOT, SCRIPTS, Lab, read_lines
@@ -24,7 +24,7 @@ STORED = sorted((ROOT / "tests/fixtures").glob("run-v*"))
 def fresh():
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(Path(folder))
-        lab.run("--nproc-per-node", 2, SCRIPTS / "zoo.py", 2)
+        lab.run("--nproc-per-node", 2, SCRIPTS / "every_type.py", 2)
         yield lab.run_dir
 
 
@@ -36,19 +36,21 @@ def run_dir(request, lab):
 
 def assert_is_the_zoo(fields):
     assert fields["step"] == 2
-    assert fields["plain"] == zoo.plain()
+    assert fields["plain"] == every_type.plain()
     assert fields["own"] == [0, 1]
-    assert fields["tensors"].keys() == zoo.tensors().keys()
-    assert all(zoo.same_bits(fields["tensors"][name], t) for name, t in zoo.tensors().items())
+    assert fields["tensors"].keys() == every_type.tensors().keys()
+    assert all(
+        every_type.same_bits(fields["tensors"][name], t) for name, t in every_type.tensors().items()
+    )
     assert fields["model"]["0.weight"].data_ptr() == fields["model"]["1.weight"].data_ptr()
     assert fields["optimizer"]["state"][0]["step"] == 2
-    zoo.build().model.load_state_dict(fields["model"])
+    every_type.build().model.load_state_dict(fields["model"])
 
 
 def test_a_run_of_each_format_loads_and_resumes(lab, run_dir):
     assert_is_the_zoo(outlast.load(run_dir))
     assert all(event["v"] == 1 for event in read_lines(run_dir / "events.jsonl"))
-    lab.run("--reopen", "--nproc-per-node", 2, SCRIPTS / "zoo.py", 4, "blank")
+    lab.run("--reopen", "--nproc-per-node", 2, SCRIPTS / "every_type.py", 4, "blank")
     rank_0s_samples = [step.indices[0] for step in outlast.Data(range(5), 2, epochs=None, steps=4)]
     assert outlast.load(run_dir)["seen"] == rank_0s_samples
 
@@ -63,7 +65,10 @@ def test_stock_safetensors_and_dcp_read_the_shards(fresh):
     stock = {}
     for path in folder.glob("*.safetensors"):
         stock |= safetensors.torch.load_file(path)
-    assert all(zoo.same_bits(stock[f"tensors.{name}"], t) for name, t in zoo.tensors().items())
+    assert all(
+        every_type.same_bits(stock[f"tensors.{name}"], t)
+        for name, t in every_type.tensors().items()
+    )
     target = {"model": {name: torch.zeros_like(tensor) for name, tensor in ours["model"].items()}}
     with warnings.catch_warnings(action="ignore"):  # It says that there is no process group.
         dcp.load(target, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import outlast
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.needs import need_namespaces
 from support.runs import Lab
 from support.training import result, trainer, undisturbed

@@ -15,7 +15,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from outlast.cli.status import status_reader
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.runs import OUTLAST, ROOT, free_port, wait_until
 
 REPORTING = """

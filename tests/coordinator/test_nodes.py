@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from support.cluster import numbers, start_etcd
+from support.environments.cluster import numbers, start_etcd
 from support.runs import free_port
 from support.training import result, trainer, undisturbed
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import outlast
-from support.bucket import Bucket
-from support.cluster import numbers
+from support.environments.bucket import Bucket
+from support.environments.cluster import numbers
 from support.runs import SCRIPTS
 
-COUNTER = SCRIPTS / "counter.py"
+COUNTER = SCRIPTS / "no_torch/counter.py"
 
 
 def contents(folder):

@@ -5,7 +5,7 @@ The traces hold the core's decisions. These tests show what becomes of them insi
 
 import collections
 
-from support.cluster import numbers
+from support.environments.cluster import numbers
 
 STRICT = ("--max-restarts", 0)
 

@@ -10,12 +10,12 @@ import tempfile
 import pytest
 
 import outlast
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.frameworks import QUIET, committed, first_steps, forking_torchrun, history
 from support.needs import need
 from support.runs import ROOT, SCRIPTS, free_port
 
-JOB = SCRIPTS / "hf_job.py"
+JOB = SCRIPTS / "frameworks/hf_job.py"
 TWO = ["--nproc-per-node", 2]
 BEST_FIRST = {
     "max_steps": 8,
@@ -179,7 +179,14 @@ def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
 
 
 def test_a_changed_recipe_is_told_or_refused_and_only_a_sound_best_model_is_loaded(lab):
-    lab.run("--max-restarts", 0, "--checkpoint-every", 2, SCRIPTS / "hf_launches.py", env=QUIET)
+    lab.run(
+        "--max-restarts",
+        0,
+        "--checkpoint-every",
+        2,
+        SCRIPTS / "frameworks/hf_launches.py",
+        env=QUIET,
+    )
     launches = {note["name"]: note for note in lab.notes("launch")}
 
     def refused(name, *words):

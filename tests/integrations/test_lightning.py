@@ -7,17 +7,17 @@ import sys
 import pytest
 
 import outlast
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.frameworks import committed, first_steps, forking_torchrun, history
 from support.runs import ROOT, SCRIPTS, free_port
 
-JOB = SCRIPTS / "lightning_job.py"
+JOB = SCRIPTS / "frameworks/lightning_job.py"
 TWO = ["--nproc-per-node", 2]
 
 
 @pytest.mark.long
 def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_weights(lab):
-    run = lab.spawn(sys.executable, SCRIPTS / "lightning_resumes.py")
+    run = lab.spawn(sys.executable, SCRIPTS / "frameworks/lightning_resumes.py")
     for count in range(1, 16):  # Together they may take longer than one wait allows.
         lab.wait_for_notes("fit", count)
     run.exits()
@@ -136,7 +136,9 @@ def test_mistakes_are_named_before_they_cost_a_restart(lab):
 
 
 def test_any_checkpoint_io_gives_whole_checkpoints_and_a_changed_recipe_is_told_or_refused(lab):
-    lab.run("--max-restarts", 0, "--checkpoint-every", 2, SCRIPTS / "lightning_launches.py")
+    lab.run(
+        "--max-restarts", 0, "--checkpoint-every", 2, SCRIPTS / "frameworks/lightning_launches.py"
+    )
     launches = {note["name"]: note for note in lab.notes("launch")}
 
     def refused(name, *words):

@@ -6,11 +6,11 @@ import signal
 import kubernetes_validate
 import pytest
 
-from support.pods import IndexedJob, manifests
+from support.environments.pods import IndexedJob, manifests
 from support.runs import SCRIPTS, wait_until
 from support.training import result, trainer, undisturbed
 
-COUNTER = SCRIPTS / "counter.py"
+COUNTER = SCRIPTS / "no_torch/counter.py"
 
 
 @pytest.fixture

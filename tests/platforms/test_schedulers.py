@@ -13,7 +13,7 @@ from outlast.platforms.clusters import hostlist, scontrol, slurm
 from outlast.platforms.launch_builder import build_launch
 from support.runs import SCRIPTS, wait_until
 
-COUNTER = SCRIPTS / "counter.py"
+COUNTER = SCRIPTS / "no_torch/counter.py"
 STEP = {
     "SLURM_JOB_ID": "41",
     "SLURM_JOB_NUM_NODES": "3",

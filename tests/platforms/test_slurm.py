@@ -6,11 +6,11 @@ import time
 
 import pytest
 
+from support.environments.slurm import Slurm
 from support.runs import ROOT, SCRIPTS, matching, read_lines, wait_until
-from support.slurm import Slurm
 from support.training import result, trainer, undisturbed
 
-COUNTER = SCRIPTS / "counter.py"
+COUNTER = SCRIPTS / "no_torch/counter.py"
 WHERE = """
     import os, kit
     names = "WORLD_SIZE MASTER_PORT SLURM_JOB_ID SLURMD_NODENAME".split()

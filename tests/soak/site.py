@@ -7,7 +7,7 @@ import psutil
 
 from outlast.checkpoints.journal import Journal
 from outlast.storage.factory import open_storage
-from support.cluster import Cluster, Hosts
+from support.environments.cluster import Cluster, Hosts
 from support.runs import SCRIPTS, is_alive, wait_until
 
 NODES = "abc"

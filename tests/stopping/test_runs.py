@@ -9,7 +9,7 @@ import pytest
 import outlast
 from outlast.coordinator.election.observer import Liveness, RunObserver
 from outlast.storage.factory import open_storage
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.needs import need_namespaces
 from support.runs import OUTLAST, wait_until
 from support.saves import SAVER, start_stop

@@ -30,7 +30,7 @@ def on_gpus(lab, workers=1):
 
 
 def share_gpus(lab):
-    lab.environment["PYTHONPATH"] = f"{SCRIPTS}:{SCRIPTS / 'shared_gpu'}"
+    lab.environment["PYTHONPATH"] += f":{SCRIPTS / 'shared_gpu'}"
 
 
 def beside(lab):

@@ -125,7 +125,7 @@ class Lab:
         self.runs = []
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         self.environment = inherited | {
-            "PYTHONPATH": str(SCRIPTS),
+            "PYTHONPATH": f"{SCRIPTS}:{SCRIPTS}/frameworks:{SCRIPTS}/no_torch",
             "LAB": str(folder),
             "HOME": str(folder),
             "OUTLAST_TOKEN": "a token for tests",

@@ -1,4 +1,4 @@
-"""Running ``scripts/saver.py``, and stopping it."""
+"""Running ``scripts/no_torch/saver.py``, and stopping it."""
 
 import json
 import struct
@@ -6,11 +6,11 @@ import sys
 
 from support.runs import OUTLAST, SCRIPTS
 
-SAVER = SCRIPTS / "saver.py"
+SAVER = SCRIPTS / "no_torch/saver.py"
 
 
 def launcher(size, *habits):
-    return [sys.executable, SCRIPTS / "launcher.py", size, sys.executable, SAVER, *habits]
+    return [sys.executable, SCRIPTS / "no_torch/launcher.py", size, sys.executable, SAVER, *habits]
 
 
 def plant(folder, *, whole=True):

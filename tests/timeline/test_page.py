@@ -10,7 +10,7 @@ from playwright.sync_api import Error, expect
 
 from outlast.cli.main import main
 from outlast.protocol import records as r
-from support.browser import chromium
+from support.environments.browser import chromium
 from support.logs import Log
 from support.runs import ROOT
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.ray_cluster import RayCluster
+from support.environments.ray_cluster import RayCluster
 from support.runs import PATIENCE_S, ROOT, SCRIPTS, is_alive, read_lines, wait_until
 
 DRIVER = SCRIPTS / "ray_driver.py"

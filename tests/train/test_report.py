@@ -18,7 +18,7 @@ from outlast import train
 from outlast.train import Checkpoint
 from outlast.train import CheckpointConsistencyMode as Consistency
 from outlast.train import CheckpointUploadMode as Mode
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.reporting import fit, listing, loaded, rank, report, report_weight, saved
 from support.runs import OUTLAST, wait_until
 

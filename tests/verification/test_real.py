@@ -22,7 +22,7 @@ def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("written")
     writers = "distributed,accelerate,trainer,lightning"
     subprocess.run(
-        [sys.executable, SCRIPTS / "foreign_writers.py", writers, folder],
+        [sys.executable, SCRIPTS / "frameworks/foreign_writers.py", writers, folder],
         cwd=folder,
         env=os.environ | {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"},
         check=True,

@@ -24,7 +24,7 @@ from outlast.verification.api import examine, newest_good, newest_saved
 from outlast.verification.inventory import Inventory
 from outlast.verification.readers import archives, files
 from support import foreign
-from support.bucket import Bucket
+from support.environments.bucket import Bucket
 from support.foreign import cut, faults, flip, said, save, save_dcp, weights
 from support.runs import OUTLAST, ROOT
 

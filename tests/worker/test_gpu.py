@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import outlast
-from support.cluster import Cluster
+from support.environments.cluster import Cluster
 from support.frameworks import QUIET, first_steps, history
 from support.gpus import beside, on_gpus, pids_on_gpus, share_gpus, survive
 from support.runs import OUTLAST, ROOT, SCRIPTS, wait_until
@@ -229,7 +229,7 @@ def test_a_torch_trainer_puts_its_model_and_batches_on_the_gpu(lab):
 @pytest.mark.parametrize("framework", ["hf", "lightning"])
 def test_the_callbacks_resume_a_gpus_random_stream(lab, framework):
     options = [json.dumps({"max_steps": 8})] * (framework == "hf")
-    command = [*on_gpus(lab), SCRIPTS / f"{framework}_job.py", *options]
+    command = [*on_gpus(lab), SCRIPTS / f"frameworks/{framework}_job.py", *options]
     calm = lab.start(*command, run_dir=lab.folder / "calm", env=QUIET | {"TAG": "calm"})
     for code in (75, 0):
         lab.run(*command, env=QUIET | {"FAULTS": "stop:4"}, code=code)

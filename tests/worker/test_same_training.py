@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from scripts import menu
+from scripts import feature_job
 
 import outlast
 from outlast.worker.comm import process_groups
@@ -28,19 +28,29 @@ def makes_sense(features):
 
 menus = (
     st.tuples(
-        *map(at_most_one, [menu.OPTIMIZERS, menu.SCHEDULERS, menu.DATA, menu.GRADIENTS]),
-        *(st.sampled_from([[], [name]]) for name in menu.REST),
+        *map(
+            at_most_one,
+            [
+                feature_job.OPTIMIZERS,
+                feature_job.SCHEDULERS,
+                feature_job.DATA,
+                feature_job.GRADIENTS,
+            ],
+        ),
+        *(st.sampled_from([[], [name]]) for name in feature_job.REST),
     )
     .map(lambda parts: [name for part in parts for name in part])
     .filter(makes_sense)
 )
-steps = st.integers(0, menu.STEPS - 3)
+steps = st.integers(0, feature_job.STEPS - 3)
 
 
 def train_here(features, strike=lambda *_: False):
-    state = (lambda: menu.build(features)) if "zero" in features else menu.build(features)
+    state = (
+        (lambda: feature_job.build(features)) if "zero" in features else feature_job.build(features)
+    )
     try:
-        return outlast.elastic(menu.train)(state, features, strike)
+        return outlast.elastic(feature_job.train)(state, features, strike)
     finally:
         process_groups.end_kept_groups()
 
@@ -79,7 +89,7 @@ def launch(lab, features, faults=(), *, workers=2, run="run", code=0, flags=()):
         "--max-restarts",
         9,
         *flags,
-        SCRIPTS / "menu.py",
+        SCRIPTS / "feature_job.py",
         options,
     ]
     lab.run(*command, run_dir=run, code=code, env={"RUN": run})
@@ -99,7 +109,7 @@ def assert_faults_change_nothing(lab, features, faults, *, resize_to=None, flags
     assert same, lab.consoles()
     if resize_to is None:
         return expected
-    if menu.FIXED_SIZE.intersection(features):
+    if feature_job.FIXED_SIZE.intersection(features):
         launch(lab, features, faults, workers=resize_to, run="resized", code=2)
         assert "as many workers" in lab.runs[-1].said[-1]
     elif "residual" in features:
@@ -130,7 +140,7 @@ def test_each_rank_gets_back_what_differs_between_ranks(lab):
         lab, features, [*KILLS, ["stop", "forward", 7]], resize_to=3
     )
     for rank, (_, seen) in enumerate(results):
-        assert [number for epoch, number in seen if epoch == 1] == menu.own_numbers(rank)
+        assert [number for epoch, number in seen if epoch == 1] == feature_job.own_numbers(rank)
     said = " ".join(event["text"] for event in lab.events("warned"))
     assert all(name in said for name in ("optimizer", "cursor", "residual", "rows", "data"))
 
@@ -140,14 +150,23 @@ def test_zero_and_gradients_that_span_commits_go_through_a_kill_a_stop_and_a_res
     faults = [["kill", "backward", 4], ["kill", "evaluation", 6], ["stop", "forward", 6]]
     assert_faults_change_nothing(lab, features, faults, resize_to=3)
     saved = outlast.load(lab.run_dir)["optimizer"]
-    torch.optim.AdamW(menu.Model().parameters()).load_state_dict(saved)
+    torch.optim.AdamW(feature_job.Model().parameters()).load_state_dict(saved)
     assert sorted(saved["state"]) == list(range(7))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
     "features",
-    [[name] for name in (*menu.OPTIMIZERS, "forward", *menu.DATA, *menu.GRADIENTS, *menu.REST)],
+    [
+        [name]
+        for name in (
+            *feature_job.OPTIMIZERS,
+            "forward",
+            *feature_job.DATA,
+            *feature_job.GRADIENTS,
+            *feature_job.REST,
+        )
+    ],
     ids=lambda features: features[0],
 )
 def test_each_feature_alone(lab, features):

@@ -8,7 +8,7 @@ import torch
 import outlast
 from support.runs import SCRIPTS
 
-LOOP = SCRIPTS / "habits.py"
+LOOP = SCRIPTS / "loop_habits.py"
 
 
 def final(lab):

@@ -1,7 +1,7 @@
 """One part of a state as a safetensors file: the one byte format of memory and storage.
 
 The header's metadata holds the rest of the state, and where each piece lies in its full tensor.
-``docs/checkpoints.md`` specifies it.
+``docs/formats.md`` specifies it.
 """
 
 import math

@@ -13,7 +13,7 @@ from support.needs import need_namespaces
 from support.runs import OUTLAST, SCRIPTS, is_alive, wait_until
 from support.warm import templates
 
-BROOD = SCRIPTS / "brood.py"
+PROCESS_TREE = SCRIPTS / "no_torch/process_tree.py"
 KINDS = 5
 
 
@@ -23,8 +23,8 @@ def tree_is_gone():
     return not processes.Walk(os.getpid(), lambda p: p.zombie or templates.includes(p)).found
 
 
-def start_brood(lab, *flags, **options):
-    run = lab.start("--nproc-per-node", 2, *flags, BROOD, 0, **options)
+def start_process_tree(lab, *flags, **options):
+    run = lab.start("--nproc-per-node", 2, *flags, PROCESS_TREE, 0, **options)
     lab.wait_for_notes("child", 2 * KINDS)
     lab.wait_for_notes("worker", 2)
     return run
@@ -32,7 +32,9 @@ def start_brood(lab, *flags, **options):
 
 @pytest.mark.parametrize("code", [0, 1])
 def test_children_do_not_outlive_a_worker_that_exits(lab, impatient, code):
-    run = lab.spawn(*impatient, "run", "--nproc-per-node", 2, "--failure-grace", 1, BROOD, code)
+    run = lab.spawn(
+        *impatient, "run", "--nproc-per-node", 2, "--failure-grace", 1, PROCESS_TREE, code
+    )
     lab.wait_for_notes("child", 2 * KINDS)
     lab.allow("end")
     run.exits(code)
@@ -41,7 +43,7 @@ def test_children_do_not_outlive_a_worker_that_exits(lab, impatient, code):
 
 
 def test_children_do_not_outlive_a_stop(lab):
-    run = start_brood(lab, "--shutdown-timeout", 1)
+    run = start_process_tree(lab, "--shutdown-timeout", 1)
     run.signal(signal.SIGTERM)
     run.exits(75)
     assert tree_is_gone()
@@ -49,7 +51,7 @@ def test_children_do_not_outlive_a_stop(lab):
 
 @pytest.mark.parametrize("victim", ["agent", "agent's group", "fork server"])
 def test_nothing_outlives_a_killed_agent_or_fork_server(lab, victim):
-    run = start_brood(lab, start_new_session=True)
+    run = start_process_tree(lab, start_new_session=True)
     if victim == "fork server":
         (server,) = psutil.Process(run.pid).children()
         server.kill()
@@ -70,7 +72,7 @@ def test_an_agent_killed_while_torch_is_preloaded_leaves_nothing(lab):
 
 def test_a_dead_workers_children_are_gone_before_its_replacement_and_a_survivors_stay(lab):
     script = lab.script("""
-        import json, os, brood, kit, psutil, outlast, torch.distributed as dist
+        import json, os, process_tree, kit, psutil, outlast, torch.distributed as dist
 
         def living_children():
             with open("notes.jsonl") as file:
@@ -78,7 +80,7 @@ def test_a_dead_workers_children_are_gone_before_its_replacement_and_a_survivors
             return sorted(n["rank"] for n in notes if psutil.pid_exists(n["pid"]))
 
         if kit.once("first-" + os.environ["RANK"]):
-            brood.breed()
+            process_tree.start_children()
         else:
             kit.note("replacement", living=living_children())
 
@@ -101,7 +103,7 @@ def test_a_dead_workers_children_are_gone_before_its_replacement_and_a_survivors
 
 
 def test_bare_supervises_any_command_and_sets_no_rank(lab):
-    command = f'test -z "$RANK$WORLD_SIZE$MASTER_ADDR" && {sys.executable} {BROOD} 3'
+    command = f'test -z "$RANK$WORLD_SIZE$MASTER_ADDR" && {sys.executable} {PROCESS_TREE} 3'
     run = lab.start("--bare", "sh", "-c", command)
     lab.wait_for_notes("child", KINDS)
     lab.allow("end")
@@ -113,9 +115,9 @@ def test_bare_supervises_any_command_and_sets_no_rank(lab):
 def test_as_pid_1_it_reaps_orphans_stops_gracefully_and_restarts_cleanly(lab, proc):
     need_namespaces("--pid", "--fork", *proc)
     script = lab.script("""
-        import os, signal, sys, brood, kit
+        import os, signal, sys, process_tree, kit
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-            brood.breed()
+            process_tree.start_children()
             kit.wait_for("crash")
             sys.exit(1)
         signal.signal(signal.SIGTERM, lambda *_: (kit.note("saved"), sys.exit()))

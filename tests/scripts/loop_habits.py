@@ -1,4 +1,4 @@
-"""A loop with one habit and one fault in its seventh step: ``habits.py HABIT FAULT``."""
+"""A loop with one habit and one fault in its seventh step: ``loop_habits.py HABIT FAULT``."""
 
 import os
 import sys

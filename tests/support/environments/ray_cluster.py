@@ -12,7 +12,7 @@ import sys
 
 import psutil
 
-from support.loopback import Loopback
+from support.environments.loopback import Loopback
 from support.needs import need_namespaces
 from support.runs import ROOT, is_alive, wait_until
 

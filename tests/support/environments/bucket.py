@@ -2,7 +2,7 @@
 
 import sys
 
-from support.loopback import Loopback
+from support.environments.loopback import Loopback
 
 _SERVER = """
     import werkzeug.serving

@@ -10,7 +10,7 @@ import sys
 
 import yaml
 
-from support.cluster import Hosts
+from support.environments.cluster import Hosts
 from support.needs import need_namespaces
 from support.runs import ROOT, wait_until
 

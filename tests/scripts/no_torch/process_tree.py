@@ -45,7 +45,7 @@ def keep_forking():
 KINDS = 5
 
 
-def breed():
+def start_children():
     for child in (lambda: linger("plain"), in_new_session, daemon, keep_forking):
         fork(child)
     shell = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 1000"], env={}, process_group=0)
@@ -53,7 +53,7 @@ def breed():
 
 
 if __name__ == "__main__":
-    breed()
+    start_children()
     kit.note("worker")
     kit.wait_for("end")
     os._exit(int(sys.argv[1]) if sys.argv[1:] else 0)

@@ -1,4 +1,4 @@
-"""Trains a State that is put together from features: ``menu.py '{"features": [...]}'``.
+"""Trains a State that is put together from features: ``feature_job.py '{"features": [...]}'``.
 
 A fault is [kind, point, step], and strikes the last rank once. A "stop" takes effect at the end of
 that step.
