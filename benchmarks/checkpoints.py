@@ -10,6 +10,7 @@ from common import JOBS, OUTLAST, result_of, row
 
 from outlast.checkpoints.journal import Committed, Journal
 from outlast.checkpoints.store import catalog_of
+from outlast.core.checkpointing import retention
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import Score
 from outlast.storage.local import LocalStorage
@@ -108,7 +109,7 @@ def long_catalog(count):
         def read():
             fresh = Journal(journal.storage)
             fresh.refresh()
-            catalog_of(fresh).surplus(5, Score("loss", "min"))
+            retention.surplus(catalog_of(fresh), 5, Score("loss", "min"))
 
         return min(timeit.repeat(read, "import gc; gc.enable()", number=1, repeat=5))
 

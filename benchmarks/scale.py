@@ -53,7 +53,7 @@ class Puppet:
     def obey(self, command):
         if isinstance(command, m.Spawn):
             return m.FromWorker(command.worker, m.Quiesced("start", pristine=True))
-        report = isinstance(command, m.ToWorker) and self.answer(command.order)
+        report = isinstance(command, m.ToWorker) and self.answer(command.command)
         return m.FromWorker(command.worker, report) if report else None
 
 
@@ -76,7 +76,7 @@ async def with_sockets(nodes, port, settings):
         def obey(command):
             if answer := puppet.obey(command):
                 link.send(answer)
-            elif isinstance(command, m.ToWorker) and isinstance(command.order, m.InitGroup):
+            elif isinstance(command, m.ToWorker) and isinstance(command.command, m.InitGroup):
                 formed.put_nowait(time.perf_counter())
 
         link.start(obey, lambda _: None)

@@ -107,8 +107,8 @@ class Week:
         else:
             frames = "".join(FRAME.format(self.random.randrange(900)) for _ in range(12))
             error = ExceptionInfo(ERROR, f"Traceback (most recent call last):\n{frames}{ERROR}")
-            death = ExitStatus(1, None, error, self.step, f"logs/{place * WORKERS}.log", frames)
-            self.log(r.WorkerFailed(Failure(place * WORKERS, host, death), [], "replacing it"))
+            status = ExitStatus(1, None, error, self.step, f"logs/{place * WORKERS}.log", frames)
+            self.log(r.WorkerFailed(Failure(place * WORKERS, host, status), [], "replacing it"))
             self.sample("recovery")
         self.log(r.GroupFormed(self.generation, size * WORKERS, size, self.step, source, False))
         self.now += 0.2 if source == "peers" else 8

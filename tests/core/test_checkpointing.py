@@ -1,5 +1,6 @@
 """Which checkpoints the catalog keeps. The traces show when it is asked."""
 
+from outlast.core.checkpointing import retention
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import Score
@@ -10,7 +11,7 @@ def entry(step, finite=True, **metrics):
 
 
 def kept(entries, keep=None, score=None):
-    gone = Catalog(entries).surplus(keep, score)
+    gone = retention.surplus(Catalog(entries), keep, score)
     return [entry.step for entry in entries if entry not in gone]
 
 

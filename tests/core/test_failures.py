@@ -5,6 +5,7 @@ import pytest
 from outlast.core.failures import root_cause
 from outlast.core.membership.blocklist import Blocklist
 from outlast.protocol.values import ExitStatus, Failure
+from outlast.wording import name_ranks
 
 
 def test_a_node_that_keeps_failing_is_left_out_for_a_growing_time():
@@ -22,7 +23,7 @@ def test_a_node_that_keeps_failing_is_left_out_for_a_growing_time():
     [([3], "rank 3"), ([2, 0, 1], "ranks 0, 1, 2"), ([0, 2, 3, 4, 5], "ranks 0, 2-5")],
 )
 def test_ranks_are_named_briefly(ranks, text):
-    assert root_cause.name_ranks(ranks) == text
+    assert name_ranks(ranks) == text
 
 
 def test_memory_is_blamed_only_with_evidence(monkeypatch, tmp_path):

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.core.membership.nodes import Node, Worker, assign_ranks
 from outlast.core.membership.store import RendezvousStore
+from outlast.core.nodes import Node, Worker, assign_ranks
 from outlast.protocol.messages import Join, StoreCall
 
 

@@ -39,7 +39,7 @@ def overlooking(kind, **defaults):
 
     def strip(message):
         if isinstance(message, m.FromWorker):
-            return m.FromWorker(message.worker, strip(message.report))
+            return m.FromWorker(message.worker, strip(message.message))
         return replace(message, **defaults) if isinstance(message, kind) else message
 
     def bug(handle, event):
@@ -62,7 +62,7 @@ def waiting_only_for_the_first_node_to_write(handle, event):
     actions = handle(event)
     writes = [x for x in actions if isinstance(x, Send) and isinstance(x.command, m.WriteSnapshot)]
     for node, write in ((each.node, each.command) for each in writes[1:]):
-        actions += handle(Received(node, m.SnapshotWritten(write.stamp, write.folder, {})))
+        actions += handle(Received(node, m.SnapshotWritten(write.version, write.folder, {})))
     return actions
 
 
@@ -87,9 +87,9 @@ def giving_only_rank_0_the_snapshot(handle, event):
     [
         ("replicated", deciding_a_step_too_early, "no rank passed the step"),
         ("replicated", waiting_only_for_the_first_node_to_write, "a checkpoint is whole"),
-        ("replicated", overlooking(m.Quiesced, stamp=None), "costs one step|costs no step|saved"),
+        ("replicated", overlooking(m.Quiesced, version=None), "costs one step|costs no step|saved"),
         ("sharded", overlooking(m.Quiesced, divided=False), "another's shard|from each rank"),
-        ("per rank", overlooking(m.Quiesced, private=False), "own values|from each rank"),
+        ("per rank", overlooking(m.Quiesced, per_rank=False), "own values|from each rank"),
         (
             "own group",
             overlooking(m.Quiesced, own_group=False),

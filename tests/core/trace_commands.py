@@ -159,7 +159,7 @@ class Trace:
             held = [m.HeldSnapshot(node.kept, list(parts), max(parts.values()))] if parts else []
             address = f"192.0.2.{ord(name) - ord('a') + 1}"
             join = m.Join(name, address, workers, 29500, survivors=survivors, held=held)
-            join = replace(join, standing=node.failover, declared=self.kind == "elastic")
+            join = replace(join, failover=node.failover, declared=self.kind == "elastic")
             self.receive(name, replace(join, reporting=self.kind == "reporting", **fields))
 
     def do_lose(self, name, /, *, alive=False):

@@ -296,7 +296,7 @@ def strike(point, state):
         if kind == "stop" and kit.once(f"fault-{number}-{state.rank}"):
             kit.note("fault", kind=kind)
             os.kill(os.getpid(), signal.SIGTERM)
-            while not any("park" in plan for plan in list(state._steps._client._plans.values())):
+            while not any("quiesce" in plan for plan in list(state._steps._client._plans.values())):
                 time.sleep(0.005)
         last = state.rank == state.world_size - 1
         if kind == "kill" and last and kit.once(f"fault-{number}"):

@@ -52,7 +52,7 @@ def take(state, numbers):
     if state.step == options.get("pause_at") and not kit.allowed("go"):
         kit.note("paused", node=node)
         kit.wait_for("go")
-        while "park" not in state._steps._client._plans.get(state.step + 1, ()):
+        while "quiesce" not in state._steps._client._plans.get(state.step + 1, ()):
             time.sleep(0.005)  # The newcomers are logged before all have agreed to take them in.
     dist.barrier()
     fault = options.get("fault") if faulty and state.step == 2 else None

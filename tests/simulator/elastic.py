@@ -121,7 +121,7 @@ class ElasticWorker(Worker):
             self.stage(init.rank, init.world_size, durable=False)
         if step >= self.world.steps:
             self._quiesce("returned")
-        elif "park" in plans:
+        elif "quiesce" in plans:
             self.world.require(group.quiesces_at in (None, step), "all ranks agree on a step")
             group.quiesces_at = step
             self._quiesce("planned")
@@ -185,7 +185,7 @@ class ElasticWorker(Worker):
             pristine=not entered,
             ranks=self.ranks,
             divided=kind == "sharded" and entered,
-            private=kind == "per rank" and entered,
+            per_rank=kind == "per rank" and entered,
             own_group=kind == "own group",
             error=ExceptionInfo("RuntimeError") if cause == "raised" else None,
         )

@@ -145,7 +145,7 @@ class Leader:
             return
         match action:
             case a.Stage():
-                self.handle(a.StagingReady(action.stamp, f"staging/{next(world.names)}"))
+                self.handle(a.StagingReady(action.version, f"staging/{next(world.names)}"))
             case a.Reserve(version, name):
                 self.handle(a.StagingReady(version, f"checkpoints/{name}"))
             case a.Commit(version):
@@ -263,7 +263,7 @@ class Agent:
             held=[m.HeldSnapshot(self.kept, list(kept), next(iter(kept.values()))[0])]
             if kept
             else [],
-            standing=self.failover,
+            failover=self.failover,
         )
         self.report(join)
         if self.draining:
@@ -301,26 +301,26 @@ class Agent:
                 self.report(m.StackDumped(worker.id, "", command.kill))
                 worker.die()
             case m.ToWorker() if worker:
-                worker.obey(command.order)
+                worker.obey(command.command)
             case m.FailoverState():
                 self.failover = command
             case m.KeepSnapshot():
-                self.kept = command.stamp
+                self.kept = command.version
                 self._collect()
             case m.DropSnapshot() if (
-                command.stamp != self.kept and command.stamp not in self.pinned
+                command.version != self.kept and command.version not in self.pinned
             ):
-                self.parts.pop(command.stamp, None)
+                self.parts.pop(command.version, None)
             case m.PinSnapshot():
-                self.pinned.add(command.stamp)
+                self.pinned.add(command.version)
             case m.UnpinSnapshot():
-                self.pinned.discard(command.stamp)
+                self.pinned.discard(command.version)
                 self._collect()
             case m.WriteSnapshot():
                 at = max(self._writer_busy_until, world.now) + world.random.random() * 0.3
                 self._writer_busy_until = at
                 self.later(
-                    at - world.now, self._write, link, command, self.parts.get(command.stamp)
+                    at - world.now, self._write, link, command, self.parts.get(command.version)
                 )
             case r.Scan():
                 self.later(world.delay(), self._scan, link, command)
@@ -346,13 +346,13 @@ class Agent:
     def _write(self, link, command, parts):
         world = self.world
         world.require(parts, "a snapshot stays until it is written")
-        written = m.SnapshotWritten(command.stamp, command.folder, {}, "the disk is full")
+        written = m.SnapshotWritten(command.version, command.folder, {}, "the disk is full")
         if world.now >= self.disk_full_until:
             world.staged[command.folder].update(parts)
             written = m.SnapshotWritten(
-                command.stamp, command.folder, {str(p): FileSum(0, []) for p in parts}
+                command.version, command.folder, {str(p): FileSum(0, []) for p in parts}
             )
-        self.pinned.discard(command.stamp)
+        self.pinned.discard(command.version)
         self._collect()
         if link is self.link:
             self.report(written)

@@ -17,10 +17,10 @@ class Launch(Group):
     def restore(self, members):
         world, resumed = self.world, {worker.checkpoint for worker in members}
         world.require(len(resumed) == 1, "all ranks resume from one checkpoint")
-        sources = {worker.source and worker.source.stamp for worker in members}
+        sources = {worker.source and worker.source.version for worker in members}
         world.require(len(sources) == 1, "all ranks restore one snapshot")
         if source := members[0].source:
-            (state,), step = self.state_in_memory(source), source.stamp.step
+            (state,), step = self.state_in_memory(source), source.version.step
             world.require(world.history[state] == step, "a snapshot holds its step")
             world.require(step > members[0].step, "no snapshot replaces a newer checkpoint")
             for worker in members:

@@ -60,7 +60,7 @@ class Group:
             worker.agent.later(world.random.random() * STEP_S / 2, worker.commit, self, state)
 
     def state_in_memory(self, source):
-        held = [self.members[rank].agent.parts.get(source.stamp, {}) for rank in source.servers]
+        held = [self.members[rank].agent.parts.get(source.version, {}) for rank in source.servers]
         whole = all(part in parts for part, parts in enumerate(held))
         self.world.require(whole, "a snapshot is whole")
         return {parts[part][1] for part, parts in enumerate(held)}

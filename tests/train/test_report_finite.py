@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.agent import scanner
+from outlast.core.checkpointing import retention
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.protocol.entries import CatalogEntry, RetentionHint
 from outlast.protocol.values import Score
@@ -111,7 +112,7 @@ def test_pickled_modules_views_and_files_that_do_not_parse(tmp_path):
 
 
 def kept(entries, keep, score=None):
-    gone = Catalog(entries).surplus(keep, score)
+    gone = retention.surplus(Catalog(entries), keep, score)
     return [each.step for each in entries if each not in gone]
 
 

@@ -8,10 +8,10 @@ import pytest
 import kit
 import outlast
 from outlast import train
-from outlast.core.checkpointing import retention
+from outlast.core.checkpointing import unused_settings
 from outlast.core.checkpointing.catalog import Catalog
+from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.context import Context
-from outlast.core.telemetry import unused_settings
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.records import Warned
 from outlast.protocol.values import Score, Settings, Validation
@@ -90,7 +90,7 @@ def warnings_after(entries, *, end=False, **settings):
     context, catalog, said = Context(Settings(**settings), "run", 1, "node", 0), Catalog(), []
     for entry in entries:
         catalog.add(entry)
-        retention.prune(context, catalog)
+        CheckpointManager(context, catalog).prune()
         if end and entry is entries[-1]:
             unused_settings.check_at_end(context, catalog, asked_to_validate=False)
         records = [getattr(action, "record", None) for action in context.actions]

@@ -115,8 +115,8 @@ class Agent:
                 self._say(self._outcome.result().text)
             await self._drain_console()
             self._discovery.close()
-        if outcome.death is not None:
-            self._launch.launcher.record_failure(outcome.death)
+        if outcome.exit_status is not None:
+            self._launch.launcher.record_failure(outcome.exit_status)
         return outcome
 
     def _say(self, text: str) -> None:
@@ -297,10 +297,10 @@ class Agent:
                 stands_by=launch.rendezvous.replaced,
                 declared=self._preload_plan.elastic or self._manager.elastic,
                 reporting=self._manager.reporting,
-                probed=launch.program.kind != "command" and launch.launcher.ranked,
+                sends_heartbeats=launch.program.kind != "command" and launch.launcher.ranked,
                 survivors=[child.survivor for child in self._manager.children.values()],
                 held=self._snapshots.held(),
-                standing=self._failover_state,
+                failover=self._failover_state,
             )
         )
         if self._drain is not None:
@@ -322,8 +322,8 @@ class Agent:
     def _report(self, message: m.NodeMessage) -> None:
         if self._link is not None:
             self._link.send(message)
-        elif isinstance(message, m.FromWorker) and isinstance(message.report, m.SnapshotStaged):
-            self._snapshots.drop(message.report.stamp)
+        elif isinstance(message, m.FromWorker) and isinstance(message.message, m.SnapshotStaged):
+            self._snapshots.drop(message.message.version)
 
     def _on_command(self, command: m.AgentCommand) -> None:
         manager, snapshots, paths = self._manager, self._snapshots, self._paths
@@ -337,11 +337,11 @@ class Agent:
                 self._failover_state = command
                 manager.address = self._client.address = command.address
             case m.KeepSnapshot():
-                snapshots.keep(command.stamp, {c.local_rank for c in manager.children.values()})
+                snapshots.keep(command.version, {c.local_rank for c in manager.children.values()})
             case m.DropSnapshot():
-                snapshots.drop(command.stamp)
+                snapshots.drop(command.version)
             case m.PinSnapshot() | m.UnpinSnapshot():
-                snapshots.pin(command.stamp, pinned=isinstance(command, m.PinSnapshot))
+                snapshots.pin(command.version, pinned=isinstance(command, m.PinSnapshot))
             case m.WriteSnapshot():
                 self._reply_with(snapshots.write(command, paths.storage))
             case Scan():
@@ -365,7 +365,7 @@ class Agent:
         elif isinstance(command, m.DumpStack):
             self._start_task(self._manager.dump_stack(child, kill=command.kill))
         else:
-            self._manager.send(child, command.order)
+            self._manager.send(child, command.command)
 
     def _reply_with(self, work: Awaitable[m.NodeMessage]) -> None:
         async def answer(link: Link | None) -> None:

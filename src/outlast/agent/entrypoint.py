@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import os
 import signal
 import threading
@@ -40,6 +41,7 @@ def _fix_exit_code(launch: Launch, code: int) -> None:
     for number in launch.handled_signals:
         asyncio.get_running_loop().remove_signal_handler(number)
         signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # The interpreter's last collections would delay the exit by 0.1 s.
     _start_exit_timer(code)
 
 

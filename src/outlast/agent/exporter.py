@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from outlast.core.telemetry.metrics import scalars
 from outlast.errors import OutlastError
 from outlast.history import status
 from outlast.history.run_history import RunHistory
+from outlast.protocol.metrics import scalars
 from outlast.storage.base import Storage
 
 

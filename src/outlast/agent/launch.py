@@ -40,7 +40,7 @@ class Launcher(Protocol):
     def plan(self, spawn: Spawn, scratch: str) -> WorkerPlan:
         """Says how to start one worker. ``scratch`` is a local folder that belongs to the run."""
 
-    def record_failure(self, death: ExitStatus) -> None: ...
+    def record_failure(self, status: ExitStatus) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,7 +96,7 @@ class SnapshotStore:
         timeout_s = 0 if self._congested else _BUFFER_WAIT_S
         try:
             async with asyncio.timeout(None if request.need == "must" else timeout_s):
-                while request.stamp not in self._snapshots and len(self._snapshots) >= 2:
+                while request.version not in self._snapshots and len(self._snapshots) >= 2:
                     self._freed.clear()
                     await self._freed.wait()
         except TimeoutError:
@@ -113,7 +113,7 @@ class SnapshotStore:
             except OSError as error:
                 return BufferGranted(problem=describe(error))
         buffer.in_use = True
-        snapshot = self._snapshots.setdefault(request.stamp, _Snapshot(request.parts))
+        snapshot = self._snapshots.setdefault(request.version, _Snapshot(request.parts))
         snapshot.granted[request.part] = worker, buffer
         snapshot.dropped = False
         return BufferGranted(buffer.path, buffer.on_disk)
@@ -129,7 +129,7 @@ class SnapshotStore:
         return [buffer.path for buffer in sorted(ready, key=lambda buffer: buffer.in_use)]
 
     def on_staged(self, staged: SnapshotStaged) -> None:
-        snapshot = self._snapshots.get(staged.stamp)
+        snapshot = self._snapshots.get(staged.version)
         if snapshot is not None and staged.part in snapshot.granted:
             _, buffer = snapshot.granted.pop(staged.part)
             if staged.problem is None:
@@ -185,9 +185,9 @@ class SnapshotStore:
         return {part: buffer.path for part, buffer in snapshot.filled.items()} if snapshot else {}
 
     async def write(self, command: WriteSnapshot, storage: Storage) -> SnapshotWritten:
-        snapshot = self._snapshots.get(command.stamp)
+        snapshot = self._snapshots.get(command.version)
         if snapshot is None:
-            return SnapshotWritten(command.stamp, command.folder, {}, "its snapshot is gone")
+            return SnapshotWritten(command.version, command.folder, {}, "its snapshot is gone")
         buffers = {shards.file_name(part, snapshot.total): b for part, b in snapshot.filled.items()}
 
         def write_one(name: str) -> FileSum:
@@ -199,10 +199,12 @@ class SnapshotStore:
 
         snapshot.writes += 1
         try:
-            return SnapshotWritten(command.stamp, command.folder, await self._writer.run(write_all))
+            return SnapshotWritten(
+                command.version, command.folder, await self._writer.run(write_all)
+            )
         except (OSError, CheckpointError) as error:
             problem = describe(error) if isinstance(error, OSError) else str(error)
-            return SnapshotWritten(command.stamp, command.folder, {}, problem)
+            return SnapshotWritten(command.version, command.folder, {}, problem)
         finally:
             snapshot.writes -= 1
             snapshot.pinned = False

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from outlast.core.failures.root_cause import count
 from outlast.errors import UsageError
 from outlast.platforms import command_line, flags, run_flags
 from outlast.platforms.flags import Flag
 from outlast.platforms.launchers import torchrun_flags
+from outlast.wording import count
 
 if TYPE_CHECKING:
     from outlast.drill.command import DrillCommand

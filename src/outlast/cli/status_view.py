@@ -7,10 +7,10 @@ from typing import Any
 from rich.text import Text
 
 from outlast.cli.text import table, text
-from outlast.core.failures.root_cause import count, name_ranks
-from outlast.core.telemetry.metrics import scalars
-from outlast.core.telemetry.narration import duration, failing, size
+from outlast.core.telemetry.narration import failing
 from outlast.history.goodput import PARTS
+from outlast.protocol.metrics import scalars
+from outlast.wording import count, duration, name_ranks, size
 
 _MAX_ROWS = 8
 _BAR_WIDTH = 30

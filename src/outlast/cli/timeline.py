@@ -19,12 +19,12 @@ def main(argv: list[str]) -> int:
     from outlast.agent.logs import console
     from outlast.checkpoints.export import replacing
     from outlast.coordinator.election.observer import RunObserver
-    from outlast.core.telemetry.narration import size
     from outlast.errors import describe
     from outlast.history.run_history import RunHistory
     from outlast.history.status import state_of
     from outlast.storage.factory import open_storage
     from outlast.timeline.document import render
+    from outlast.wording import size
 
     _check_output(args.output)
     history = RunHistory(open_storage(args.run_dir))

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from outlast.agent.logs import console
 from outlast.cli.parsing import Parser
-from outlast.core.failures.root_cause import count
-from outlast.core.telemetry.narration import size
 from outlast.errors import UsageError
 from outlast.verification.verdict import Verification
+from outlast.wording import count, size
 
 if TYPE_CHECKING:
     from outlast.verification.checks.inspection import Progress

@@ -146,14 +146,14 @@ class CheckpointWatcher:
             newest = f"; the newest is still {now.newest.path}" if now.newest else ""
             problem = f"no new checkpoint is in {self._folder}{newest}"
             return ScriptCheckpointsVerified(
-                request, problem=problem, fruitless=self._unchanged_since_launch(now)
+                request, problem=problem, nothing_saved=self._unchanged_since_launch(now)
             )
         verdict = now.verify(new, self._progress)
         if verdict.good:
             return ScriptCheckpointsVerified(request, verdict.path)
         problem = f"the new checkpoint is damaged: {verdict.problems[0]}"
         return ScriptCheckpointsVerified(
-            request, problem=problem, fruitless=self._unchanged_since_launch(at_stop)
+            request, problem=problem, nothing_saved=self._unchanged_since_launch(at_stop)
         )
 
     def _unchanged_since_launch(self, inventory: Inventory) -> bool:

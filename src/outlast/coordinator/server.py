@@ -264,13 +264,13 @@ class Coordinator:
             case a.Stage() | a.Reserve():
                 find = store.stage if isinstance(action, a.Stage) else self._reserve
                 self._run_in_store(
-                    lambda: a.StagingReady(action.stamp, find(action.name)),
-                    lambda problem: a.StagingReady(action.stamp, problem=problem),
+                    lambda: a.StagingReady(action.version, find(action.name)),
+                    lambda problem: a.StagingReady(action.version, problem=problem),
                 )
             case a.Commit():
                 self._run_in_store(
                     lambda: self._commit(action),
-                    lambda problem: a.CommitFinished(action.stamp, problem),
+                    lambda problem: a.CommitFinished(action.version, problem),
                 )
             case a.Discard():
                 self._run_in_store(lambda: store.discard(action.folder))
@@ -311,7 +311,7 @@ class Coordinator:
             with contextlib.suppress(OSError):
                 self._store.discard(commit.folder)
             raise
-        return a.CommitFinished(commit.stamp)
+        return a.CommitFinished(commit.version)
 
     def _run_in_store(
         self, call: Callable[[], a.Event | None], failed: Callable[[str], a.Event] | None = None

@@ -27,7 +27,7 @@ class TimeLimit:
 class StopCause:
     cause: Cause
     saves: bool  # The job is known to save at a stop, and to resume.
-    fruitless: bool  # It is known to have made no checkpoint since it was started.
+    nothing_saved: bool  # It is known to have made no checkpoint since it was started.
 
 
 class Scheduler(Protocol):
@@ -98,7 +98,7 @@ class TimeLimitWatcher:
 
     async def requeue_if_needed(self) -> None:
         """Requeues a stopped job, if need be. Call it once all its saves are durable."""
-        stop = StopCause(self._cause or "signal", self._saves, self._is_fruitless)
+        stop = StopCause(self._cause or "signal", self._saves, self._has_saved_nothing)
         executor = SerialExecutor("outlast-scheduler")
         self._say(await executor.run(lambda: self._scheduler.requeue_if_needed(stop)))
         await executor.finish(0)
@@ -111,7 +111,7 @@ class TimeLimitWatcher:
         return bool(told) or self._job.keeps_checkpoints
 
     @property
-    def _is_fruitless(self) -> bool:
+    def _has_saved_nothing(self) -> bool:
         """Whether nothing is new in any place where the job is known to save."""
         job, unchanged = self._job, []
         if job.keeps_checkpoints:

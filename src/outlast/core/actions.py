@@ -25,7 +25,7 @@ class NodeLost:
 class StagingReady:
     """Answers ``Stage`` and ``Reserve``."""
 
-    stamp: StateVersion
+    version: StateVersion
     folder: str = ""
     problem: str | None = None
 
@@ -34,7 +34,7 @@ class StagingReady:
 class CommitFinished:
     """Answers ``Commit``."""
 
-    stamp: StateVersion
+    version: StateVersion
     problem: str | None = None
 
 
@@ -74,11 +74,11 @@ class ScriptSaved:
 class ScriptCheckpointsVerified:
     """Answers ``VerifyScriptCheckpoints``."""
 
-    survey: "VerifyScriptCheckpoints"
+    request: "VerifyScriptCheckpoints"
     checkpoint: str | None = None
     passed_over: tuple[str, ...] = ()  # Newer ones, each with its damage.
     problem: str | None = None
-    fruitless: bool = False  # After a stop: nothing has been saved since the first launch.
+    nothing_saved: bool = False  # After a stop: nothing has been saved since the first launch.
     warnings: tuple[str, ...] = ()  # What the checkpoint lacks, though it is whole.
 
 
@@ -111,7 +111,7 @@ class Log:
 class Stage:
     """Find this attempt at a checkpoint a folder that no other attempt writes to."""
 
-    stamp: StateVersion
+    version: StateVersion
     name: str
 
 
@@ -119,13 +119,13 @@ class Stage:
 class Reserve:
     """Likewise for a report, whose files go straight to where they will stay."""
 
-    stamp: StateVersion
+    version: StateVersion
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    stamp: StateVersion
+    version: StateVersion
     folder: str
     entry: CatalogEntry
     files: dict[str, FileSum]

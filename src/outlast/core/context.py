@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outlast.core.actions import Action, Log, Send
 from outlast.core.clock import Clock, Deadline
-from outlast.core.membership.nodes import Membership, Node, Worker
+from outlast.core.nodes import Membership, Node, Worker
 from outlast.core.outcome import Outcome
 from outlast.protocol.messages import AgentCommand, StopWorker, ToWorker, WorkerCommand
 from outlast.protocol.records import Record, Warned

@@ -15,7 +15,7 @@ from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.components import Components
 from outlast.core.context import Context
 from outlast.core.membership.failover import Succession
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult, Outcome
 from outlast.core.snapshots.save_on_exit import SaveOnExit
 from outlast.core.supervision.elastic import ElasticSupervisor
@@ -171,7 +171,7 @@ class Job:
         # Workers that are all still starting hold none. They may be blocked in making a process
         # group with the lost node's workers, so they are no reason to go on without a restart.
         running = self._phase is Phase.RUNNING and not context.outcome.decided
-        started = any(survivor.member or survivor.parked for survivor in join.survivors)
+        started = any(survivor.member or survivor.quiesced for survivor in join.survivors)
         if started and (running or self._phase is Phase.RENDEZVOUS):
             self._supervise_elastically(disrupted=parts.failover.succession != "handover")
         for survivor in join.survivors:
@@ -195,9 +195,9 @@ class Job:
                 if worker is None or worker.node is not node:
                     return
                 if isinstance(message, m.FromWorker):
-                    self._on_worker_message(worker, message.report)
+                    self._on_worker_message(worker, message.message)
                 elif isinstance(message, m.Exited):
-                    self._on_exit(worker, message.death)
+                    self._on_exit(worker, message.exit_status)
                 else:
                     parts.stacks.on_stack(worker, message.stack)
                     parts.hangs.on_stack(worker, message)
@@ -234,7 +234,7 @@ class Job:
             case m.Stepped():
                 parts.failures.budget.note_step(message.step)
             case m.Quiesced():
-                parts.failures.budget.note_step(message.stamp.step if message.stamp else 0)
+                parts.failures.budget.note_step(message.version.step if message.version else 0)
                 if self._phase is Phase.RUNNING and not worker.dismissed:
                     self._supervise_elastically(own_group=message.own_group)
         parts.snapshots.on_message(worker, message)

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from outlast.core.checkpointing.catalog import DEFAULT_KEEP
+from outlast.core.checkpointing.retention import DEFAULT_KEEP
 from outlast.errors import UsageError
 from outlast.integrations import checkpoint_io, run, settings
 from outlast.integrations.lightning_position import LoopPosition

@@ -13,10 +13,10 @@ import torch.distributed as dist
 import xxhash
 
 from outlast.checkpoints import folders
-from outlast.core.telemetry.metrics import freeze
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.protocol.entries import CatalogEntry, RetentionHint, ValidationTask
 from outlast.protocol.messages import Warn
+from outlast.protocol.metrics import freeze
 from outlast.protocol.report_messages import MetricsLogged
 from outlast.protocol.values import Cadence, Metrics
 from outlast.storage.base import is_url

@@ -36,7 +36,7 @@ class CatalogEntry(Value):
     kind: Kind = "state"
     status: Status = "committed"
     task: ValidationTask | None = None
-    wish: RetentionHint | None = None
+    wish: RetentionHint | None = None  # Stored under this name.
 
 
 def checkpoint_name(step: int) -> str:

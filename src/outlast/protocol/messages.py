@@ -35,20 +35,20 @@ class ElasticDeclared(Message):
 class Quiesced(Message):
     """The worker has left its group, and waits for the coordinator's next command.
 
-    ``stamp`` names the whole state that it holds, if any.
+    ``version`` names the whole state that it holds, if any.
     """
 
     cause: Literal["start", "planned", "interrupted", "raised", "returned"]
-    stamp: StateVersion | None = None
+    version: StateVersion | None = None
     pristine: bool = False  # Its state is still as the script built it.
     ranks: int = 0  # The size of its last group.
     divided: bool = False  # It takes all those ranks to make the state whole.
     own_group: bool = False  # The script made the process group, so it cannot be formed anew.
-    kept: bool = False  # It raised under rollback=False: its state wins.
+    no_rollback: bool = False  # It raised under rollback=False, so all take its state.
     error: ExceptionInfo | None = None
-    private: bool = False  # The state has PerRank fields.
-    revised: bool = False  # The state has changed since any save of this stamp.
-    reweighted: bool = False  # So have its weights, and perhaps on this rank alone.
+    per_rank: bool = False  # The state has PerRank fields.
+    revised: bool = False  # The state has changed since any save of this version.
+    weights_revised: bool = False  # So have its weights, and perhaps on this rank alone.
 
 
 class StateOffered(Message):
@@ -58,7 +58,7 @@ class StateOffered(Message):
 
 
 class DigestsReported(Message):
-    """Digests that cannot wait for a pulse. A dead worker's come from its agent."""
+    """Digests that cannot wait for a heartbeat. A dead worker's come from its agent."""
 
     digests: list[tuple[StateVersion, Digests]]
 
@@ -66,7 +66,7 @@ class DigestsReported(Message):
 class StateRevised(Message):
     """The code after a commit has changed a state that was saved at that commit."""
 
-    stamp: StateVersion
+    version: StateVersion
     waits: bool  # For it to be saved again. Otherwise the next step is saved.
 
 
@@ -99,9 +99,9 @@ class Heartbeat(Message):
     """A few times a second, from a thread that needs the GIL: its absence is evidence too."""
 
     step: int = 0
-    beats: int = 0
-    collectives: dict[str, int] = {}  # By process group.
-    waiting: bool = False
+    beats: int = 0  # Calls of outlast.heartbeat().
+    collectives: dict[str, int] = {}  # How many it has entered, by process group.
+    waiting: bool = False  # For a peer, or for the coordinator.
     saving_s: float = 0  # How long it has waited for checkpoints, in all.
     generation: int = -1
     rate: float | None = None
@@ -119,7 +119,7 @@ class StepHeld(Message):
 class SnapshotStaged(Message):
     """The worker's part of a state is in its agent's memory, or ``problem`` says why not."""
 
-    stamp: StateVersion
+    version: StateVersion
     part: int
     durable: bool
     problem: str | None = None
@@ -128,7 +128,7 @@ class SnapshotStaged(Message):
     cost_s: float = 0
     metrics: Metrics = {}
     recorded: dict[str, float] = {}
-    digests: Digests = {}  # Of every byte, where a pulse's are of samples.
+    digests: Digests = {}  # These cover every byte. A heartbeat's cover samples.
     differing: list[str] = []  # The fields that it saved for itself, after a ``FieldsDiffer``.
     awaited: bool = False  # The worker stays at this step until ``SaveFinished``.
 
@@ -187,7 +187,7 @@ class FromPeers(Message):
 
 
 class FromMemory(Message):
-    stamp: StateVersion
+    version: StateVersion
     servers: list[int]  # For each part, a rank on the node that holds it.
 
 
@@ -252,7 +252,7 @@ class ProposeStep(Message):
     proposal: int
 
 
-Purpose = Literal["snapshot", "checkpoint", "park"]
+Purpose = Literal["snapshot", "checkpoint", "quiesce"]
 
 
 class DecideStep(Message):
@@ -264,25 +264,23 @@ class DecideStep(Message):
 
 
 class StageSnapshot(Message):
-    """Put part ``part`` of ``parts`` of the state named ``stamp`` into the agent's memory.
+    """Put part ``part`` of ``parts`` of the state named ``version`` into the agent's memory.
 
-    Copy 0 is the one that training workers make by themselves, so for it this is a reminder.
+    Workers that train stage copy 0 of a version unasked, so for that copy this is only a reminder.
     """
 
-    stamp: StateVersion
+    version: StateVersion
     part: int
     parts: int
     durable: bool
     undivided: bool = False  # Part 0 takes all the replicated tensors: the ranks' may differ.
-    revision: bool = (
-        False  # It answers ``StateRevised``: wait until the code after the commit has run.
-    )
+    revision: bool = False  # After ``StateRevised``: first let the code after the commit run.
 
 
 class FieldsDiffer(Message):
-    """In the generation of ``stamp``, these fields are not the same on all ranks."""
+    """In the generation of ``version``, these fields are not the same on all ranks."""
 
-    stamp: StateVersion
+    version: StateVersion
     fields: list[str]
 
 
@@ -291,7 +289,7 @@ class QueryState(Message):
 
 
 class SaveFinished(Message):
-    stamp: StateVersion
+    version: StateVersion
     problem: str | None = None
 
 
@@ -359,7 +357,7 @@ class Signalled(Message):
 class AcquireBuffer(Message):
     """Asks for a buffer for one part. ``need`` says how long it is worth waiting for."""
 
-    stamp: StateVersion
+    version: StateVersion
     part: int
     parts: int
     size_bytes: int
@@ -395,14 +393,14 @@ class Survivor(Value):
     worker: str
     local_rank: int
     rank: int
-    member: bool
-    parked: Quiesced | None
+    member: bool  # It is in a process group.
+    quiesced: Quiesced | None
 
 
 class HeldSnapshot(Value):
     """The parts of a snapshot that one agent holds."""
 
-    stamp: StateVersion
+    version: StateVersion
     parts: list[int]
     total: int
     finite: bool = True
@@ -411,13 +409,13 @@ class HeldSnapshot(Value):
 class FailoverState(Message):
     """What an agent must remember for the next coordinator, and where peers can reach it.
 
-    The heirs are the nodes at work, but for the coordinator's own. A successor waits for them.
+    ``members`` counts the active nodes, excluding the coordinator's. A successor waits for them.
     """
 
     generation: int = -1
     restarts: int = 0
-    heirs: int = 0
-    is_heir: bool = False
+    members: int = 0
+    is_member: bool = False
     address: str = ""
     own_group: bool = False  # A worker that is stuck in such a group cannot say so itself.
 
@@ -433,23 +431,23 @@ class Join(Message):
     sees_folder: bool = True
     cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
     stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
-    declared: bool = False
-    reporting: bool = False
-    probed: bool = True  # Its workers send pulses from their start.
+    declared: bool = False  # Its workers have shown an @elastic function.
+    reporting: bool = False  # They use outlast.train.
+    sends_heartbeats: bool = True  # Its workers send heartbeats from their start.
     # What a node that joins again remembers, so that a new coordinator can carry on.
     survivors: list[Survivor] = []
     held: list[HeldSnapshot] = []
-    standing: FailoverState = FailoverState()
+    failover: FailoverState = FailoverState()
 
 
 class FromWorker(Message):
     worker: str
-    report: WorkerMessage
+    message: WorkerMessage
 
 
 class Exited(Message):
     worker: str
-    death: ExitStatus
+    exit_status: ExitStatus
 
 
 class StackDumped(Message):
@@ -461,7 +459,7 @@ class StackDumped(Message):
 class SnapshotWritten(Message):
     """This node's parts of a checkpoint are durable in its staging folder."""
 
-    stamp: StateVersion
+    version: StateVersion
     folder: str
     files: dict[str, FileSum]
     problem: str | None = None
@@ -525,31 +523,31 @@ class DumpStack(Message):
 
 class ToWorker(Message):
     worker: str
-    order: WorkerCommand
+    command: WorkerCommand
 
 
 class KeepSnapshot(Message):
     """This snapshot is whole: older ones may go."""
 
-    stamp: StateVersion
+    version: StateVersion
 
 
 class DropSnapshot(Message):
-    stamp: StateVersion
+    version: StateVersion
 
 
 class PinSnapshot(Message):
     """Keep this snapshot until its ``WriteSnapshot`` is done, or ``UnpinSnapshot`` comes."""
 
-    stamp: StateVersion
+    version: StateVersion
 
 
 class UnpinSnapshot(Message):
-    stamp: StateVersion
+    version: StateVersion
 
 
 class WriteSnapshot(Message):
-    stamp: StateVersion
+    version: StateVersion
     folder: str
 
 
@@ -562,8 +560,8 @@ class Dismiss(Message):
 
     code: ExitCode
     text: str = ""
-    death: ExitStatus | None = None
-    rank: int | None = None  # Whose death that was.
+    exit_status: ExitStatus | None = None  # Of the worker that is to blame.
+    rank: int | None = None  # That worker's.
     damaged: list[str] = []  # Checkpoints that the journal still lists.
     whole_job: bool = False  # Every node is told the same.
 

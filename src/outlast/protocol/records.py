@@ -14,7 +14,7 @@ EVENTS = "events.jsonl"
 EVENTS_VERSION = 1
 
 Activity = Literal["startup", "training", "recovery", "checkpoint", "waiting_for_nodes", "shutdown"]
-Origin = Literal["script", "peers", "memory", "storage"]
+RestoreOrigin = Literal["script", "peers", "memory", "storage"]
 
 
 def _snake_case(name: str) -> str:
@@ -104,7 +104,7 @@ class GroupFormed(Record):
     world_size: int
     nodes: int
     step: int
-    source: Origin
+    source: RestoreOrigin
     resized: bool
 
 
@@ -114,7 +114,7 @@ class Recovered(Record):
     generation: int
     world_size: int
     step: int
-    source: Origin
+    source: RestoreOrigin
     seconds: float
 
 

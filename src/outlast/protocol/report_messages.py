@@ -28,7 +28,7 @@ class BarrierReached(Message):
     offer: RankCheckpoint | None = None
     metrics: Metrics = {}
     step: int | None = None  # A framework's own count, in place of the count of reports.
-    wish: RetentionHint | None = None
+    retention: RetentionHint | None = None
 
 
 class MetricsLogged(Message):

@@ -25,7 +25,7 @@ class ExitCode(IntEnum):
 
 
 class StateVersion(msgspec.Struct, frozen=True, order=True, array_like=True):
-    """Names one version of the training state. A greater stamp is the newer history.
+    """Names one version of the training state. A greater version is the newer history.
 
     Steps alone cannot do that: a step is made again after a fall-back, and a node that was cut off
     may return with steps that the job has since abandoned.
@@ -123,7 +123,7 @@ class ExitStatus(Value):
 
 
 class Failure(Value):
-    """A death that nobody asked for."""
+    """A worker's exit that nobody asked for. It is stored in events, with these field names."""
 
     rank: int
     host: str

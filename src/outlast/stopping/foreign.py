@@ -7,7 +7,6 @@ import signal
 import time
 from dataclasses import replace
 
-from outlast.core.failures.root_cause import count
 from outlast.errors import UsageError
 from outlast.stopping import agents
 from outlast.stopping.agents import RunningAgent
@@ -16,6 +15,7 @@ from outlast.stopping.options import POLL_S, StopOptions, StopOutcome, StopResul
 from outlast.stopping.process_tree import ProcessTree, describe_all, identity
 from outlast.stopping.worker_search import SETTLED_S, WorkerSearch, WorkerSet
 from outlast.system.processes import Process
+from outlast.wording import count
 
 _STEADY_S = 0.5  # A launcher starts its workers within this of each other.
 _LINGER_S = 10.0  # torch's loaders take 5 s to notice that their worker is gone.

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from outlast.core.telemetry.metrics import scalars, storable
 from outlast.history.run_history import RunHistory
+from outlast.protocol.metrics import scalars, storable
 from outlast.protocol.values import Metrics
 from outlast.timeline.text import sanitize
 

@@ -5,15 +5,15 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from outlast.core.failures.root_cause import count, name_ranks
-from outlast.core.telemetry.metrics import scalars
-from outlast.core.telemetry.narration import duration, failing, size
+from outlast.core.telemetry.narration import failing
 from outlast.history import status
 from outlast.history.goodput import PARTS
 from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
+from outlast.protocol.metrics import scalars
 from outlast.timeline import curves
 from outlast.timeline.lanes import Lane, lanes_of
 from outlast.timeline.text import sanitize
+from outlast.wording import count, duration, name_ranks, size
 
 T = TypeVar("T")
 

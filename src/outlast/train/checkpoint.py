@@ -11,9 +11,9 @@ from typing import Any
 
 from outlast.checkpoints import folders
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
-from outlast.core.telemetry.metrics import thaw
 from outlast.errors import CheckpointError, UsageError
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.metrics import thaw
 from outlast.storage.base import is_url
 from outlast.storage.factory import open_storage
 from outlast.worker.heartbeat import heartbeat

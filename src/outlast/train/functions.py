@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
-from outlast.core.telemetry.metrics import freeze
 from outlast.errors import NotInRun, UsageError
 from outlast.protocol.entries import ValidationTask
+from outlast.protocol.metrics import freeze
 from outlast.train import configs
 from outlast.train.checkpoint import Checkpoint, ReportedCheckpoint
 from outlast.train.configs import (

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from outlast.checkpoints.journal import Journal
 from outlast.checkpoints.store import catalog_of
 from outlast.core.checkpointing.catalog import contenders, has_metric
-from outlast.core.telemetry.metrics import scalars, thaw
 from outlast.errors import CheckpointError, OutlastError, Unreadable, UsageError
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.metrics import scalars, thaw
 from outlast.protocol.values import Score
 from outlast.storage.factory import open_storage
 from outlast.train.checkpoint import Checkpoint, reported, require_intact

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from outlast.checkpoints.manifest import MANIFEST
-from outlast.core.failures.root_cause import count
 from outlast.errors import Unreadable, UsageError
 from outlast.verification import detection, leftovers, other_files
 from outlast.verification.checks import naming
@@ -15,6 +14,7 @@ from outlast.verification.expectations import Expectations
 from outlast.verification.readers.files import Damage, Place, clip
 from outlast.verification.series import Candidate, Series, saved_step, series_in
 from outlast.verification.verdict import Problem, Verification
+from outlast.wording import count
 
 _NOTHING = Expectations()
 _UNKNOWN = "holds no file of a format that Outlast can verify"

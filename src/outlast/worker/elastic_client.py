@@ -124,7 +124,7 @@ class ElasticClient(AgentClient):
             self._changed.notify_all()
 
     def _has_save_result(self, version: StateVersion) -> bool:
-        return self._saved is not None and self._saved.stamp.state == version
+        return self._saved is not None and self._saved.version.state == version
 
     def _receive(self, message: ToOwnWorker) -> None:
         match message:

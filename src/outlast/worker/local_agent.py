@@ -40,7 +40,7 @@ class LocalAgent:
         match message:
             case Quiesced(cause="returned"):
                 self._deliver(Release(ExitCode.FINISHED))
-            case Quiesced(stamp=version):
+            case Quiesced(version=version):
                 self._generation += 1
                 self._store = RendezvousStore()
                 source, step = FromPeers([0]), version.step if version else 0
@@ -57,7 +57,7 @@ class LocalAgent:
             case PrepareBuffers():
                 self._deliver(BuffersPrepared([]))
             case SnapshotStaged():
-                self._deliver(SaveFinished(message.stamp, message.problem))
+                self._deliver(SaveFinished(message.version, message.problem))
                 warnings.warn("no checkpoint is saved without `outlast run`", stacklevel=1)
 
     def leave(self, error: ExceptionInfo) -> None:

@@ -283,20 +283,22 @@ class ElasticSession:
     ) -> Quiesced:
         self._send_last_heartbeat()
         held = self._describe_state(cause, usable=self._committed.is_resumable())
-        return msgspec.structs.replace(held, kept=kept, error=error)
+        return msgspec.structs.replace(held, no_rollback=kept, error=error)
 
     def _describe_state(self, cause: Cause, *, usable: bool) -> Quiesced:
         entered, flat = self._steps, self._committed.flat
         return Quiesced(
             cause,
-            stamp=entered.saver.version if entered and usable else None,
+            version=entered.saver.version if entered and usable else None,
             pristine=self._is_as_built(),
             ranks=entered.spec.world_size if entered else 0,
             divided=self._is_divided(),
             own_group=self._own_group,
-            private=bool(flat and flat.own),
+            per_rank=bool(flat and flat.own),
             revised=entered is not None and entered.saver.revised,
-            reweighted=entered is not None and entered.saver.revised and entered.saver.reweighted,
+            weights_revised=entered is not None
+            and entered.saver.revised
+            and entered.saver.weights_revised,
         )
 
     def _send_last_heartbeat(self) -> None:
@@ -351,7 +353,7 @@ class ElasticSession:
                 )
 
     def _on_fields_differ(self, message: FieldsDiffer) -> None:
-        entered, version = self._steps_of(self._client.spec), message.stamp
+        entered, version = self._steps_of(self._client.spec), message.version
         if entered is None:
             return
         if (entered.spec.term, entered.spec.generation) == (version.term, version.generation):

@@ -161,7 +161,7 @@ class Steps:
             client.send(Stepped(spec.generation, step))
             own = per_rank.own_fields(self.state_fields, flat)
             self._stager.prepare(flat, spec.world_size, own)
-        self.leaving |= regroup or "park" in purposes
+        self.leaving |= regroup or "quiesce" in purposes
         if self._drill_hook is not None:
             self._drill_hook(self.state_fields, spec)
         if self._wait_for_all:
@@ -294,8 +294,8 @@ class Steps:
         """Returns whether anything had changed since the commit."""
         self.sync_collectives()
         saved = self.leaving or self.saver.is_due or not self.active
-        changed, reweighted = self._committed.amend(saved=saved)
-        self.saver.on_amendment(changed=changed, reweighted=reweighted)
+        changed, weights_revised = self._committed.amend(saved=saved)
+        self.saver.on_amendment(changed=changed, weights_revised=weights_revised)
         return changed
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from outlast.agent.logs import console
 from outlast.agent.logs.writer import NonBlockingWriter
-from outlast.core.telemetry.narration import size
+from outlast.wording import size
 
 STALL_TIMEOUT_S = 5.0  # How long the exit waits for a reader that reads nothing.
 _FINAL_WRITE_S = 1.0

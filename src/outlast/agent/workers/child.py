@@ -53,7 +53,7 @@ class ChildProcess:
         self.dying = False
         # What a new coordinator needs to know.
         self.member = False
-        self.parked: Quiesced | None = None
+        self.quiesced: Quiesced | None = None
         self.released = False
         self._page = os.memfd_create("outlast-worker")
         os.ftruncate(self._page, PAGE_BYTES)
@@ -73,7 +73,7 @@ class ChildProcess:
 
     @property
     def survivor(self) -> Survivor:
-        return Survivor(self.id, self.local_rank, self.rank, self.member, self.parked)
+        return Survivor(self.id, self.local_rank, self.rank, self.member, self.quiesced)
 
     @property
     def stop_requested(self) -> bool:

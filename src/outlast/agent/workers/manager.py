@@ -88,7 +88,7 @@ class WorkerManager:
 
     def send(self, child: ChildProcess, command: m.WorkerCommand) -> None:
         if isinstance(command, m.InitGroup):
-            child.member, child.parked, child.rank = True, None, command.rank
+            child.member, child.quiesced, child.rank = True, None, command.rank
             if child.output is not None:
                 child.output.log_path, child.output.rank = (
                     self.paths.log(command.rank),
@@ -99,7 +99,7 @@ class WorkerManager:
             command.source, m.FromMemory
         ):
             command = msgspec.structs.replace(
-                command, buffers=self._snapshots.paths(command.source.stamp)
+                command, buffers=self._snapshots.paths(command.source.version)
             )
         child.released |= isinstance(command, m.Release)
         child.send(command)
@@ -210,12 +210,12 @@ class WorkerManager:
             case m.SnapshotStaged():
                 self._snapshots.on_staged(message)
             case m.Quiesced():
-                self.elastic, child.member, child.parked = True, False, message
+                self.elastic, child.member, child.quiesced = True, False, message
             case Registered():
                 self.reporting = True
             case m.WorkerRaised():
                 child.note_error(message.error)
-                child.member, child.parked = False, None
+                child.member, child.quiesced = False, None
         self._report(m.FromWorker(child.id, message))
 
     async def _grant_buffer(self, child: ChildProcess, request: m.AcquireBuffer) -> None:

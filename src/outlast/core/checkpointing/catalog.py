@@ -1,18 +1,15 @@
-"""Which checkpoints a run has, which one a resume takes, and which may go."""
+"""Which checkpoints a run has, which one a resume takes, and how they rank."""
 
 import math
 from collections.abc import Iterable
 
-from outlast.core.failures.root_cause import count
 from outlast.protocol.entries import (
     CatalogEntry,
     Kind,
-    RetentionHint,
 )
 from outlast.protocol.values import Metrics, Score
+from outlast.wording import count
 
-DEFAULT_KEEP = 3
-ALWAYS_KEPT = 2  # So that there is one to fall back to when the latest is damaged.
 _IN_A_TRAINER = ", or a trainer's CheckpointConfig(resume_nonfinite=True)"
 
 
@@ -75,33 +72,6 @@ class Catalog:
             return False
         self._rejected.append(name)
         return True
-
-    def surplus(self, keep: int | None, score: Score | None) -> list[CatalogEntry]:
-        """All but the best ``keep``, the latest, and those that await validation.
-
-        Non-finite ones take no finite one's place.
-        """
-        last = self.latest(nonfinite=True)
-        wish = (last and last.wish) or RetentionHint()
-        keep = keep or wish.keep
-        if last is None or (last.kind == "files" and keep is None):
-            return []
-        entries = self.entries
-        finite = [entry for entry in entries if entry.finite]
-        kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *self.pending.values()]
-        kept += finite[-ALWAYS_KEPT if last.kind == "state" else -1 :]
-        kept += self._wished()
-        names = {entry.name for entry in kept}
-        return [entry for entry in entries if entry.name not in names]
-
-    def _wished(self) -> list[CatalogEntry]:
-        """A framework's best. If that is not finite, the one that was its best before."""
-        entries = self.entries
-        for best in (entry.wish and entry.wish.best for entry in reversed(entries)):
-            named = [entry for entry in entries if entry.step == best]
-            if (finite := [entry for entry in named if entry.finite]) or best is None:
-                return finite
-        return []
 
     def refusal(self) -> str:
         """What to say when there were checkpoints, and ``latest`` finds none."""

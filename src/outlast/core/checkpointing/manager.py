@@ -8,12 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.core import actions as a
-from outlast.core.checkpointing import retention
+from outlast.core.checkpointing import retention, unused_settings
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.context import Context
-from outlast.core.telemetry.metrics import scalars
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.records import CheckpointCommitted, CheckpointFailed, CheckpointRejected
+from outlast.protocol.metrics import scalars
+from outlast.protocol.records import (
+    CheckpointCommitted,
+    CheckpointDeleted,
+    CheckpointFailed,
+    CheckpointRejected,
+)
 from outlast.protocol.values import FileSum, StateVersion
 
 
@@ -44,12 +49,12 @@ class CheckpointManager:
     def open_folder(
         self, request: a.Stage | a.Reserve, ready: Callable[[a.StagingReady], None]
     ) -> None:
-        self._opening.append((request.stamp, ready))
+        self._opening.append((request.version, ready))
         self._context.actions.append(request)
 
     def on_staging_ready(self, event: a.StagingReady) -> None:
         # A snapshot whose write failed may be written again, so a version can be listed twice.
-        index = [version for version, _ in self._opening].index(event.stamp)
+        index = [version for version, _ in self._opening].index(event.version)
         _, ready = self._opening.pop(index)
         ready(event)
 
@@ -68,7 +73,7 @@ class CheckpointManager:
         self._context.actions.append(a.Commit(version, folder, entry, files, self.catalog.rejected))
 
     def on_commit_finished(self, event: a.CommitFinished) -> None:
-        context, commit = self._context, self._committing.pop(event.stamp)
+        context, commit = self._context, self._committing.pop(event.version)
         if event.problem is None:
             entry, self.last_problem = commit.entry, None
             reported = entry.kind == "files"
@@ -103,4 +108,13 @@ class CheckpointManager:
         return news
 
     def prune(self) -> None:
-        retention.prune(self._context, self.catalog)
+        """Deletes what the retention policy no longer keeps."""
+        context, catalog = self._context, self.catalog
+        surplus = retention.surplus(catalog, context.settings.keep, context.settings.score)
+        unused_settings.check_score(context, catalog, overdue=bool(surplus) and not catalog.pending)
+        for old in surplus:
+            catalog.remove(old.name)
+            if old.kind == "files":
+                catalog.pruned.add(old.folder)
+            context.actions.append(a.Delete(old))
+            context.log(CheckpointDeleted(old.name))

@@ -6,7 +6,7 @@ from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.checkpointing.scans import ScanResult, Scans
 from outlast.core.checkpointing.uploads import Uploads
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.records import Resumed
 from outlast.protocol.report_messages import CatalogReply, QueryCatalog

@@ -1,18 +1,39 @@
-"""Deletes what the catalog no longer needs."""
+"""The retention policy: when a checkpoint is deleted.
 
-from outlast.core.actions import Delete
-from outlast.core.checkpointing.catalog import Catalog
-from outlast.core.context import Context
-from outlast.core.telemetry import unused_settings
-from outlast.protocol.records import CheckpointDeleted
+``CheckpointManager.prune`` asks it after each commit and each validation, so a checkpoint goes only
+once a newer one is durable. ``checkpoints/deletion.py`` then removes the files.
+"""
+
+from outlast.core.checkpointing.catalog import Catalog, ranked
+from outlast.protocol.entries import CatalogEntry, RetentionHint
+from outlast.protocol.values import Score
+
+DEFAULT_KEEP = 3
+ALWAYS_KEPT = 2  # So that there is one to fall back to when the latest is damaged.
 
 
-def prune(context: Context, catalog: Catalog) -> None:
-    surplus = catalog.surplus(context.settings.keep, context.settings.score)
-    unused_settings.check_score(context, catalog, overdue=bool(surplus) and not catalog.pending)
-    for old in surplus:
-        catalog.remove(old.name)
-        if old.kind == "files":
-            catalog.pruned.add(old.folder)
-        context.actions.append(Delete(old))
-        context.log(CheckpointDeleted(old.name))
+def surplus(catalog: Catalog, keep: int | None, score: Score | None) -> list[CatalogEntry]:
+    """All but the best ``keep``, the latest, a framework's best, and those awaiting validation.
+
+    A checkpoint with NaN or infinite weights takes no finite one's place.
+    """
+    last = catalog.latest(nonfinite=True)
+    keep = keep or ((last and last.wish) or RetentionHint()).keep
+    if last is None or (last.kind == "files" and keep is None):
+        return []  # As in Ray Train, reported checkpoints all stay unless a limit is set.
+    entries = catalog.entries
+    finite = [entry for entry in entries if entry.finite]
+    kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *catalog.pending.values()]
+    kept += finite[-ALWAYS_KEPT if last.kind == "state" else -1 :]
+    kept += _frameworks_best(entries)
+    names = {entry.name for entry in kept}
+    return [entry for entry in entries if entry.name not in names]
+
+
+def _frameworks_best(entries: list[CatalogEntry]) -> list[CatalogEntry]:
+    """If that is not finite, the one that was its best before."""
+    for best in (entry.wish and entry.wish.best for entry in reversed(entries)):
+        named = [entry for entry in entries if entry.step == best]
+        if (finite := [entry for entry in named if entry.finite]) or best is None:
+            return finite
+    return []

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Node
+from outlast.core.nodes import Node
 from outlast.protocol.report_messages import FileScan, Scan, Scanned
 
 

@@ -18,7 +18,7 @@ class ScriptCheckpoints:
         self.chosen: str | None = None  # What ${checkpoint} stands for in the next launch.
 
     def on_verified(self, answer: ScriptCheckpointsVerified) -> None:
-        if answer.survey is self._asked:
+        if answer.request is self._asked:
             self._answer = answer
 
     def may_launch(self) -> bool:
@@ -28,7 +28,9 @@ class ScriptCheckpoints:
             return True
         nodes = list(context.membership.nodes.values())[: context.settings.max_nodes]
         joins = [node.join for node in nodes]
-        workers = sum(join.workers for join in joins) if all(j.probed for j in joins) else None
+        workers = (
+            sum(join.workers for join in joins) if all(j.sends_heartbeats for j in joins) else None
+        )
         answer = self._verify(VerifyScriptCheckpoints("launch", context.min_workers, workers))
         if answer is None:
             return False
@@ -56,7 +58,7 @@ class ScriptCheckpoints:
             self.verdict = f"WARNING: {answer.problem}"
         elif answer is not None:
             self.verdict = f"The new checkpoint {answer.checkpoint} verifies"
-        self.nothing_saved = answer is not None and answer.fruitless
+        self.nothing_saved = answer is not None and answer.nothing_saved
         return answer is not None
 
     def _verify(self, request: VerifyScriptCheckpoints) -> ScriptCheckpointsVerified | None:

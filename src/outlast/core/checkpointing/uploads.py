@@ -10,7 +10,7 @@ from functools import partial
 from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.checkpointing.scans import ScanResult, Scans
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.entries import CatalogEntry, RetentionHint, ValidationTask, folder_name
 from outlast.protocol.report_messages import UploadFinished
 from outlast.protocol.values import FileSum, Metrics, StateVersion

@@ -7,12 +7,12 @@ import msgspec
 
 from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.context import Context
-from outlast.core.failures.root_cause import count
-from outlast.core.membership.nodes import Node
-from outlast.core.telemetry.metrics import scalars
+from outlast.core.nodes import Node
 from outlast.protocol.entries import CatalogEntry, ValidationTask
+from outlast.protocol.metrics import scalars
 from outlast.protocol.records import CheckpointValidated, Waiting
 from outlast.protocol.report_messages import Validate, Validated
+from outlast.wording import count
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from outlast.core.failures import root_cause
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.values import Failure
 
 

@@ -8,8 +8,8 @@ from outlast.core.failures import policy, root_cause
 from outlast.core.failures.evidence import Evidence
 from outlast.core.failures.policy import Decision, RestartBudget
 from outlast.core.membership.failover import Failover
-from outlast.core.membership.nodes import Worker
 from outlast.core.membership.placement import Placement
+from outlast.core.nodes import Worker
 from outlast.core.outcome import JobResult
 from outlast.protocol.records import Waiting, WorkerFailed
 from outlast.protocol.values import ExitCode, Failure

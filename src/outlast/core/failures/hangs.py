@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 
 from outlast.core.context import Context
-from outlast.core.failures.root_cause import name_ranks
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import DumpStack, Heartbeat, StackDumped
 from outlast.protocol.records import Hung
+from outlast.wording import name_ranks
 
 SILENT_S = 1.0  # Several heartbeats: the process is stopped, or a thread is keeping the GIL.
 

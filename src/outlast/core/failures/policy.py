@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from outlast.core.failures.root_cause import count
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.nodes import Node, Worker
 from outlast.protocol.values import Settings
+from outlast.wording import count
 
 FRUITLESS_RESTARTS = 3
 

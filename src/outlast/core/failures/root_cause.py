@@ -1,9 +1,9 @@
 """Tells the rank that failed from the ranks that it took down, and puts that into words."""
 
 import re
-from collections.abc import Iterable
 
 from outlast.protocol.values import Failure
+from outlast.wording import name_ranks
 
 # What gloo, NCCL and c10d's store say when the other end has gone or fallen silent.
 _LOST_PEER = re.compile(
@@ -79,20 +79,3 @@ def first_line(text: str) -> str:
 
 def indent(text: str) -> str:
     return "\n".join(f"    {line}" for line in text.rstrip().splitlines())
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """For example ``ranks 0, 2, 4-9``."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    names = [f"{r[0]}-{r[-1]}" if len(r) > 3 else ", ".join(map(str, r)) for r in runs]
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(names)}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Collection
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import FastestRate
 from outlast.protocol.records import StragglerFound
 

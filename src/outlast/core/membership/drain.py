@@ -2,7 +2,7 @@
 
 from outlast.core.context import Context
 from outlast.core.membership.failover import Failover
-from outlast.core.membership.nodes import Node
+from outlast.core.nodes import Node
 from outlast.core.outcome import JobResult
 from outlast.protocol.messages import Drain
 from outlast.protocol.records import StopRequested

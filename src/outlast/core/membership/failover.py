@@ -7,7 +7,7 @@ and its successor pieces the job together from what the agents say as they join 
 from typing import Literal
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Node
+from outlast.core.nodes import Node
 from outlast.protocol.messages import FailoverState
 
 Succession = Literal["none", "handover", "crash"]  # How the previous coordinator went.
@@ -28,15 +28,15 @@ class Failover:
 
     def on_join(self, node: Node) -> None:
         """Takes up what the node recalls of earlier coordinators."""
-        context, recalled = self._context, node.join.standing
+        context, recalled = self._context, node.join.failover
         context.script.declares_elastic |= node.join.declared
         context.script.reports |= node.join.reporting
         context.script.own_group |= recalled.own_group
         context.restarts = max(context.restarts, recalled.restarts)
         if self._members is None:
             context.generation = max(context.generation, recalled.generation)
-            self._previous_members = max(self._previous_members, recalled.heirs)
-            self._rejoined += recalled.is_heir
+            self._previous_members = max(self._previous_members, recalled.members)
+            self._rejoined += recalled.is_member
         self._send_state(node)
 
     def awaits_previous_members(self) -> bool:
@@ -55,7 +55,7 @@ class Failover:
         membership = self._context.membership
         if self._members is not None:
             return list(membership.active.values())
-        return [node for node in membership.nodes.values() if node.join.standing.is_heir]
+        return [node for node in membership.nodes.values() if node.join.failover.is_member]
 
     def announce_generation(self, working: list[Node]) -> None:
         self._members = {node.id for node in working} - {self._context.own_node}

@@ -4,13 +4,13 @@ import itertools
 import math
 
 from outlast.core.context import Context
-from outlast.core.failures.root_cause import count
 from outlast.core.membership.blocklist import Blocklist
 from outlast.core.membership.failover import Failover
-from outlast.core.membership.nodes import Node, Worker
 from outlast.core.membership.rank_plan import RankPlan
+from outlast.core.nodes import Node, Worker
 from outlast.protocol.messages import Spawn
 from outlast.protocol.records import NodeBenched, WorkersLaunched
+from outlast.wording import count
 
 
 class Placement:

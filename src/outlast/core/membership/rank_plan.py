@@ -7,7 +7,7 @@ can still change its ranks, and the generation then renews them.
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from outlast.core.membership.nodes import Membership, Node, Worker
+from outlast.core.nodes import Membership, Node, Worker
 
 T = TypeVar("T")
 

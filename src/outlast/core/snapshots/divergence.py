@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import Digests, FieldsDiffer, Quiesced
 from outlast.protocol.values import StateVersion
 
@@ -50,7 +50,7 @@ class DivergenceDetector:
     def mark_divided(self, quiesced: dict[Worker, Quiesced]) -> None:
         """A worker may have quiesced before it heard that its state differs from another's."""
         for worker, holds in quiesced.items() if self._differing or self._lone_first_steps else ():
-            if holds.stamp and not holds.divided and self._may_differ(holds.stamp):
+            if holds.version and not holds.divided and self._may_differ(holds.version):
                 quiesced[worker] = msgspec.structs.replace(holds, divided=True)
 
     def _may_differ(self, version: StateVersion) -> bool:

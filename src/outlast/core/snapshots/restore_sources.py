@@ -6,7 +6,7 @@ memory, a checkpoint in storage, and the script's own initial state.
 
 from dataclasses import dataclass
 
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, Quiesced, RestoreSource
@@ -24,17 +24,17 @@ def newest_whole(quiesced: dict[Worker, Quiesced]) -> tuple[StateVersion, list[W
     version, holders = _newest(quiesced)
     if version is None:
         return None
-    if any(quiesced[worker].divided or quiesced[worker].private for worker in holders):
+    if any(quiesced[worker].divided or quiesced[worker].per_rank for worker in holders):
         return (version, holders) if len(holders) >= quiesced[holders[0]].ranks else None
-    return version, [worker for worker in holders if quiesced[worker].kept][:1] or holders
+    return version, [worker for worker in holders if quiesced[worker].no_rollback][:1] or holders
 
 
 def _newest(quiesced: dict[Worker, Quiesced]) -> tuple[StateVersion | None, list[Worker]]:
     version = max(
-        (each.stamp for each in quiesced.values() if each.stamp is not None), default=None
+        (each.version for each in quiesced.values() if each.version is not None), default=None
     )
     return version, sorted(
-        (w for w, each in quiesced.items() if each.stamp == version), key=lambda w: w.rank
+        (w for w, each in quiesced.items() if each.version == version), key=lambda w: w.rank
     )
 
 
@@ -45,13 +45,13 @@ def _among_peers(
     version, holders = _newest({worker: quiesced[worker] for worker in ranked})
     if version is None or any(quiesced[worker].divided for worker in holders):
         return None
-    if kept := [worker for worker in holders if quiesced[worker].kept]:
+    if kept := [worker for worker in holders if quiesced[worker].no_rollback]:
         return version, kept[:1]
     # No peer has the PerRank fields of a rank that died, or that has missed a commit.
     first = quiesced[holders[0]]
     return (
         None
-        if first.private and not set(ranked[: first.ranks]) <= set(holders)
+        if first.per_rank and not set(ranked[: first.ranks]) <= set(holders)
         else (version, holders)
     )
 
@@ -87,7 +87,7 @@ def choose(
         return RestoreDecision(FromStorage(checkpoint.name, checkpoint.folder), checkpoint.step)
     pristine = [rank for worker, rank in ranks.items() if quiesced[worker].pristine]
     # What is a rank's own can only come from its own run of the script.
-    needed = len(ranked) if any(each.divided or each.private for each in quiesced.values()) else 1
+    needed = len(ranked) if any(each.divided or each.per_rank for each in quiesced.values()) else 1
     if len(pristine) < needed or not may_start_over:
         return None
     return RestoreDecision(FromPeers(pristine[:1], initial=True), 0)

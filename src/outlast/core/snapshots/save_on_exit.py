@@ -1,7 +1,7 @@
 """Saves the state of quiesced workers before it can be lost, trying each way once."""
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
 from outlast.core.snapshots.tracker import SnapshotTracker
@@ -52,7 +52,7 @@ class SaveOnExit:
             if durable and uncopied and not revised and self._stored(version.step):
                 return True
             if (uncopied or revised) and self._first_try(version, durable, *holders):
-                undivided = any(self._quiesced[holder].reweighted for holder in holders)
+                undivided = any(self._quiesced[holder].weights_revised for holder in holders)
                 snapshots.request(version, holders, durable=durable, undivided=undivided)
                 return False
         if not durable or snapshot is None or self._stored(snapshot.version.step):

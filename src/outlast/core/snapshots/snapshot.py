@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.telemetry.metrics import StepMetrics
 from outlast.protocol.messages import Digests, SaveFinished
 from outlast.protocol.values import StateVersion

@@ -5,7 +5,7 @@ or an evaluation. So a side thread of each worker copies the last commit while t
 """
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.core.snapshots.save_on_exit import SaveOnExit
 from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.protocol.messages import QueryState, Quiesced

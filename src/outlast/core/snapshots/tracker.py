@@ -3,7 +3,7 @@
 import itertools
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.snapshots.divergence import DivergenceDetector, merge
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.core.snapshots.writer import SnapshotWriter
@@ -87,7 +87,7 @@ class SnapshotTracker:
         nodes = self._context.membership.nodes
         for item in held:
             snapshot = self._inherited.setdefault(
-                item.stamp, Snapshot(item.stamp, item.total, self._context.now)
+                item.version, Snapshot(item.version, item.total, self._context.now)
             )
             snapshot.holders.update(dict.fromkeys(item.parts, node))
             snapshot.finite &= item.finite
@@ -101,16 +101,16 @@ class SnapshotTracker:
     def _on_revised(self, worker: Worker, revised: m.StateRevised) -> None:
         if not revised.waits:
             self.redo = "checkpoint"
-        elif revised.stamp == self._revised:
+        elif revised.version == self._revised:
             pass  # Another rank was first. This one is answered when it delivers its part.
         elif worker in self._members:
-            self._revised = revised.stamp
-            self.request(revised.stamp, self._members, durable=True, revision=True)
+            self._revised = revised.version
+            self.request(revised.version, self._members, durable=True, revision=True)
         else:
-            self._context.tell(worker, m.SaveFinished(revised.stamp, _BROKE_UP))
+            self._context.tell(worker, m.SaveFinished(revised.version, _BROKE_UP))
 
     def _on_part(self, worker: Worker, part: m.SnapshotStaged) -> None:
-        context, version = self._context, part.stamp
+        context, version = self._context, part.version
         snapshot = self.staging.get(version)
         current = version == StateVersion(context.term, context.generation, version.step)
         if snapshot is None and current and self._members and version not in self._abandoned:

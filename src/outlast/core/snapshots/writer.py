@@ -6,7 +6,7 @@ from functools import partial
 from outlast.core.actions import Stage, StagingReady
 from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Node
+from outlast.core.nodes import Node
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.protocol.entries import CatalogEntry, checkpoint_name
 from outlast.protocol.messages import PinSnapshot, SnapshotWritten, UnpinSnapshot, WriteSnapshot
@@ -43,7 +43,7 @@ class SnapshotWriter:
         snapshot.notify(self._context, problem)
 
     def on_written(self, node: Node, written: SnapshotWritten) -> None:
-        write = self.writes.get(written.stamp)
+        write = self.writes.get(written.version)
         if write is None or write.folder != written.folder:
             self.checkpoints.discard(written.folder)  # It was abandoned meanwhile.
         elif node not in write.awaited:
@@ -61,7 +61,7 @@ class SnapshotWriter:
             self._abandon(write, f"{node.host} left before it had written its part")
 
     def _on_folder(self, ready: StagingReady) -> None:
-        write = self.writes.get(ready.stamp)
+        write = self.writes.get(ready.version)
         if write is None:
             if ready.problem is None:
                 self.checkpoints.discard(ready.folder)
@@ -70,7 +70,7 @@ class SnapshotWriter:
         elif write.folder is None:
             write.folder = ready.folder
             for node in write.snapshot.nodes:
-                self._context.send(node, WriteSnapshot(ready.stamp, ready.folder))
+                self._context.send(node, WriteSnapshot(ready.version, ready.folder))
 
     def _commit(self, write: _Write, staged_in: str) -> None:
         snapshot, version = write.snapshot, write.snapshot.version

@@ -8,8 +8,7 @@ from collections.abc import Collection
 
 from outlast.core.actions import MarkFinished
 from outlast.core.components import Components
-from outlast.core.failures.root_cause import count, name_ranks
-from outlast.core.membership.nodes import Node, Worker, assign_ranks
+from outlast.core.nodes import Node, Worker, assign_ranks
 from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
 from outlast.core.snapshots.save_on_exit import SaveOnExit
@@ -30,6 +29,7 @@ from outlast.core.telemetry.metrics import Curve
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure
+from outlast.wording import count, name_ranks
 
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
 RAISE_GRACE_S = 0.25
@@ -82,8 +82,8 @@ class ElasticSupervisor(Supervisor):
         self._parts.placement.adopt(node)
         self._adopted, self._as_launched = True, False
         for survivor in node.join.survivors:
-            worker, quiesced = context.membership.workers[survivor.worker], survivor.parked
-            worker.stepped = survivor.member or (quiesced is not None and bool(quiesced.stamp))
+            worker, quiesced = context.membership.workers[survivor.worker], survivor.quiesced
+            worker.stepped = survivor.member or (quiesced is not None and bool(quiesced.version))
             if quiesced is None and survivor.member and not isinstance(self._phase, Training):
                 # Its agent has interrupted it. It may hold the newest state, so it is waited for.
                 self._interrupt(0)
@@ -188,7 +188,7 @@ class ElasticSupervisor(Supervisor):
                     context.log(records.WorkersReady(phase.newcomers))
             return
         self._parts.snapshots.on_departure(worker)
-        step = quiesced.stamp.step if quiesced.stamp else None
+        step = quiesced.version.step if quiesced.version else None
         match quiesced.cause:
             case "returned":
                 pass  # The others may have steps left, or code after their loop.
@@ -314,7 +314,7 @@ class ElasticSupervisor(Supervisor):
                 self._await_survivors(phase)
             case Training() as phase:
                 if leaving or self._should_grow(phase):
-                    phase.generation.agreement.want("park")
+                    phase.generation.agreement.want("quiesce")
                 phase.generation.advance()
         if not ending:  # Nothing is killed inside its grace period.
             self._parts.hangs.check(
@@ -345,7 +345,7 @@ class ElasticSupervisor(Supervisor):
             timeout_s = min(timeout_s, context.settings.failure_grace_s)
         # While the late workers hold the only state, they are left to the hang detector.
         if phase.come_back.waited(timeout_s) and (
-            giving_up or any(quiesced.stamp for quiesced in workers.quiesced.values())
+            giving_up or any(quiesced.version for quiesced in workers.quiesced.values())
         ):
             for worker in workers.training:
                 workers.kill(worker, f"it did not come back to regroup within {timeout_s:g} s")
@@ -437,7 +437,7 @@ class ElasticSupervisor(Supervisor):
         self._flush_curve()
         self._curve.begin(len(ranked))
         # After a resize, no snapshot has the PerRank fields as the new ranks hold them.
-        renew = any(each.private and each.ranks != len(ranked) for each in quiesced.values())
+        renew = any(each.per_rank and each.ranks != len(ranked) for each in quiesced.values())
         self._generation = new = Generation(self._parts, ranked, decision, snapshot_first=renew)
         if before is None or before.members != ranked or new.origin != "peers":
             size = len(ranked), len(new.nodes)
@@ -478,7 +478,9 @@ class ElasticSupervisor(Supervisor):
         outcome, workers = self._context.outcome, self._workers
         if not self._save_on_exit.save(durable=True) or workers.raising():
             return
-        step = max((each.stamp.step for each in workers.quiesced.values() if each.stamp), default=0)
+        step = max(
+            (each.version.step for each in workers.quiesced.values() if each.version), default=0
+        )
         outcome.correct(JobResult(ExitCode.FINISHED, f"finished at step {step}"))
         assert outcome.result is not None
         self._wind_down(outcome.result)

@@ -4,12 +4,12 @@ from collections import Counter
 
 from outlast.core.components import Components
 from outlast.core.failures.stragglers import StragglerDetector
-from outlast.core.membership.nodes import Worker
 from outlast.core.membership.store import RendezvousStore
+from outlast.core.nodes import Worker
 from outlast.core.snapshots.restore_sources import RestoreDecision
 from outlast.core.supervision.step_agreement import StepAgreement
 from outlast.protocol.messages import FromMemory, FromPeers, InitGroup, RestoreSource, StoreCall
-from outlast.protocol.records import Origin
+from outlast.protocol.records import RestoreOrigin
 
 
 class Generation:
@@ -74,7 +74,7 @@ class Generation:
         self.agreement.advance()
 
 
-def _origin(source: RestoreSource) -> Origin:
+def _origin(source: RestoreSource) -> RestoreOrigin:
     if isinstance(source, FromPeers):
         return "script" if source.initial else "peers"
     return "memory" if isinstance(source, FromMemory) else "storage"

@@ -3,15 +3,15 @@
 from functools import partial
 
 from outlast.core.actions import Reserve, StagingReady
+from outlast.core.checkpointing import unused_settings
 from outlast.core.checkpointing.queries import CatalogQueries
 from outlast.core.checkpointing.uploads import Upload
 from outlast.core.components import Components
-from outlast.core.failures.root_cause import count, name_ranks
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.core.supervision.step_agreement import StepAgreement
-from outlast.core.telemetry import unused_settings
-from outlast.core.telemetry.metrics import Curve, scalars
+from outlast.core.telemetry.metrics import Curve
 from outlast.protocol.messages import StepHeld, WorkerMessage
+from outlast.protocol.metrics import scalars
 from outlast.protocol.records import Recovered, Waiting
 from outlast.protocol.report_messages import (
     BarrierPassed,
@@ -23,6 +23,7 @@ from outlast.protocol.report_messages import (
     UploadFinished,
 )
 from outlast.protocol.values import Metrics, StateVersion
+from outlast.wording import count, name_ranks
 
 
 class ReportBarrier:
@@ -85,7 +86,7 @@ class ReportBarrier:
         """Has all ranks leave after the next report that has a checkpoint."""
         if self._stop is None:
             self._stop = StepAgreement(self._context, self._members)
-            self._stop.want("park")
+            self._stop.want("quiesce")
             self._context.log(Waiting(f"waiting for the next reported checkpoint, {why}"))
         for worker in self._context.membership.workers.values() if signal else ():
             self._context.tell(worker, Stopping(str(signal)))
@@ -148,7 +149,7 @@ class ReportBarrier:
         version = StateVersion(context.term, context.generation, self._step)
         task = next((offer.task for offer in offers.values() if offer.task), None)
         upload = Upload(
-            version, arrivals[0].metrics, task, set(offers), context.now, arrivals[0].wish
+            version, arrivals[0].metrics, task, set(offers), context.now, arrivals[0].retention
         )
         self._uploads.open[self._step] = upload
         if placed := next((offer.placed for offer in offers.values() if offer.placed), None):

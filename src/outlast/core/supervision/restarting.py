@@ -9,16 +9,16 @@ from outlast.core.clock import Deadline
 from outlast.core.components import Components
 from outlast.core.context import Context
 from outlast.core.failures.evidence import Evidence
-from outlast.core.failures.root_cause import count, name_ranks
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
+from outlast.core.supervision import elastic_flags
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.supervisor import Next, Supervisor
-from outlast.core.telemetry import elastic_flags
 from outlast.protocol import messages as m
 from outlast.protocol.records import Activity, Waiting, WorkerFailed
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure
+from outlast.wording import count, name_ranks
 
 CULPRIT_PATIENCE_S = 20.0  # For the culprit's own error, while only its victims have failed.
 _IMPORTS_S = 60.0
@@ -274,7 +274,7 @@ class RestartingSupervisor(Supervisor):
         if script.reports:
             launch.trains = bool(workers) and self._reports.stepped
         elif workers and not (script.declares_elastic or script.is_elastic):
-            sends_heartbeats = next(iter(workers.values())).node.join.probed
+            sends_heartbeats = next(iter(workers.values())).node.join.sends_heartbeats
             launch.trains |= not sends_heartbeats or parts.progress.has_heard_from(len(workers))
         if launch.trains:
             return "training"

@@ -9,7 +9,7 @@ Training waits only if a rank reaches its next commit within that round trip.
 from collections.abc import Collection
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import DecideStep, ProposeStep, Purpose, StepHeld
 
 EXPIRES_S = 2.0  # A worker that keeps the GIL cannot answer, and must not hold up the others.
@@ -39,7 +39,7 @@ class StepAgreement:
         self._furthest = max(self._furthest, held.step)
         if not self._unanswered:
             self._decide(self._furthest + 1)
-            self.quiescing = "park" in self._wanted
+            self.quiescing = "quiesce" in self._wanted
             self._wanted = []
 
     def advance(self) -> None:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from enum import Enum, auto
 
-from outlast.core.membership.nodes import Node, Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.telemetry.progress import ProgressSource
 from outlast.protocol.messages import Dismiss, Drain, WorkerMessage
 from outlast.protocol.values import ExceptionInfo, Failure

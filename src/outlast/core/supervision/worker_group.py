@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import DumpStack, Quiesced
 
 

@@ -1,8 +1,9 @@
-"""The console's line for a record, and quantities in words."""
+"""The console's line for a record."""
 
 from outlast.core.failures import root_cause
 from outlast.protocol import records as r
 from outlast.protocol.entries import CatalogEntry
+from outlast.wording import count, size
 
 _SOURCES = {
     "script": "the script's own start",
@@ -50,7 +51,7 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
         case r.Recovered():
             return (
                 f"recovered in {record.seconds:.2f} s: step {record.step} is done on"
-                f" {root_cause.count(record.world_size, 'worker')}, with state from"
+                f" {count(record.world_size, 'worker')}, with state from"
                 f" {_SOURCES[record.source]}"
             )
         case r.StragglerFound():
@@ -96,24 +97,7 @@ def failing(count: int, step: int, problem: str) -> str:
 
 
 def _size(workers: int, nodes: int) -> str:
-    return root_cause.count(workers, "worker") + (f" on {nodes} nodes" if nodes > 1 else "")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
-    if minutes < 60:
-        return f"{minutes} m {int(seconds % 60):02} s"
-    return f"{hours} h {minutes % 60:02} m" if hours < 48 else f"{hours // 24} d {hours % 24} h"
-
-
-def size(size_bytes: float) -> str:
-    unit = "bytes"
-    for larger in ("KiB", "MiB", "GiB", "TiB"):
-        if size_bytes >= 1024:
-            size_bytes, unit = size_bytes / 1024, larger
-    return f"{size_bytes:.{0 if unit == 'bytes' else 1}f} {unit}"
+    return count(workers, "worker") + (f" on {nodes} nodes" if nodes > 1 else "")
 
 
 def resume_hint(latest: CatalogEntry | None, reached_step: int) -> str:
@@ -122,5 +106,5 @@ def resume_hint(latest: CatalogEntry | None, reached_step: int) -> str:
     if lost <= 0 and latest is None:
         return "There was nothing to save."
     what = f"resumes from {latest.name}" if latest else "starts from the beginning"
-    loss = f", which loses {root_cause.count(lost, 'step')}" if lost > 0 else ""
+    loss = f", which loses {count(lost, 'step')}" if lost > 0 else ""
     return f"The same --run-dir {what}{loss}."

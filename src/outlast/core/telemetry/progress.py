@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.core.telemetry.metrics import interval_s
 from outlast.protocol.messages import Heartbeat
 from outlast.protocol.records import Activity, RanksAssigned, Sampled

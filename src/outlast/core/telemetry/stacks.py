@@ -2,7 +2,7 @@
 
 from outlast.core.actions import Reply
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import DumpStack
 from outlast.protocol.values import Stack
 

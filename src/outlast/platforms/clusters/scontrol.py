@@ -88,7 +88,7 @@ def decide_requeue(info: JobInfo, stop: StopCause, restarts: int) -> tuple[bool,
     if not stop.saves and not info.preempted:
         advice = "If it does, give --stop-signal or --checkpoint-dir"
         return False, f"{why}, but its script is not known to save and resume. {advice}"
-    if stop.fruitless and not info.preempted:
+    if stop.nothing_saved and not info.preempted:
         return False, f"{why}, but it has made no new checkpoint, and might be requeued for ever"
     return True, why
 

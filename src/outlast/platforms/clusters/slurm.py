@@ -16,7 +16,6 @@ from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
 from outlast.checkpoints.journal import Journal
 from outlast.coordinator.election.config import DEFAULT_ROOT, may_use_default_root
-from outlast.core.failures.root_cause import count
 from outlast.errors import CheckpointError, UsageError
 from outlast.platforms import devices, flags
 from outlast.platforms.clusters import hostlist, scontrol
@@ -24,6 +23,7 @@ from outlast.platforms.flags import variable
 from outlast.platforms.request import LaunchRequest, with_rendezvous
 from outlast.protocol.values import ExitCode
 from outlast.storage.local import LocalStorage
+from outlast.wording import count
 from outlast.worker.link import SHIELD_VARIABLE
 
 _PORTS = range(20_000, 29_000)  # Below torch's defaults, and below those that the kernel gives out.

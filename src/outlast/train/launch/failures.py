@@ -35,7 +35,7 @@ def error_of(results: list[AgentResult]) -> OutlastError:
     failures: dict[int, BaseException] = {}
     if dismiss.rank is not None:
         exceptions = [event for result in results for event in result.exceptions]
-        raised = dismiss.death.error if dismiss.death else None
+        raised = dismiss.exit_status.error if dismiss.exit_status else None
         if raised and (own := [event for event in exceptions if event.rank == dismiss.rank]):
             # A resize starts new workers without counting a restart, so the count alone does not
             # identify the last launch.

@@ -12,7 +12,7 @@ import traceback
 
 import msgspec
 
-from outlast.core.telemetry.metrics import freeze, thaw
+from outlast.protocol.metrics import freeze, thaw
 from outlast.protocol.report_messages import Validate, Validated
 from outlast.train.checkpoint import note_intact, require_intact, stored
 from outlast.train.configs import ValidationConfig

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from outlast.core.failures.root_cause import count
 from outlast.train.configs import ScalingConfig
+from outlast.wording import count
 
 Resources = dict[str, float]
 _RESOLUTION = 1e-4  # The smallest amount of a resource that Ray tracks.

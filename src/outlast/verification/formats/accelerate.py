@@ -5,12 +5,12 @@
 
 import re
 
-from outlast.core.failures.root_cause import count
 from outlast.verification.checks import earlier
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.checks.naming import absent_ranks, step_in
 from outlast.verification.formats import loose
 from outlast.verification.readers.files import Place
+from outlast.wording import count
 
 _RANDOM = "random_states_", ".pkl"
 _CUSTOM = r"custom_checkpoint_(\d+)\.pkl"

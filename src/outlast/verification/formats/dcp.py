@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from outlast.checkpoints.tiles import Box, tiling_fault
-from outlast.core.failures.root_cause import count
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.formats.torch_save import NO_CRCS
 from outlast.verification.readers import pickles, transforms, trees
@@ -21,6 +20,7 @@ from outlast.verification.readers.files import (
     clip,
 )
 from outlast.verification.readers.pickles import InertObject
+from outlast.wording import count
 
 METADATA = ".metadata"
 _RANK_METADATA = re.compile(r"__(\d{1,7})\.metadata")

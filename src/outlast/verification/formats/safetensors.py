@@ -10,10 +10,10 @@ import msgspec
 
 from outlast.checkpoints.shards import ITEM_BYTES, MAX_HEADER_BYTES, ChunkOrigin, HeaderEntry
 from outlast.checkpoints.tiles import Box, tiling_fault
-from outlast.core.failures.root_cause import count
 from outlast.verification.checks.inspection import Inspection
 from outlast.verification.readers import trees
 from outlast.verification.readers.files import Damage, Source, clip
+from outlast.wording import count
 
 SUFFIX = ".safetensors"
 _BITS = {name: 8 * size for name, size in ITEM_BYTES.items()} | {

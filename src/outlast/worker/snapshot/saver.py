@@ -29,7 +29,7 @@ class CommitSaver:
         self._fields, self._spec, self._client = state_fields, spec, client
         self._committed, self._stager, self._seed = committed, stager, seed
         self.revised = False  # The commit has been amended since it was last staged.
-        self.reweighted = False  # One of those amendments changed weights.
+        self.weights_revised = False  # One of those amendments changed weights.
         self._due: Need | None = None
         self._saved_early = False  # The commit was saved before its post-commit code had ended.
         self._postponed: StageSnapshot | None = None  # A command that waits for that code.
@@ -46,8 +46,8 @@ class CommitSaver:
     def on_commit(self) -> None:
         self.revised = self._saved_early = False
 
-    def on_amendment(self, *, changed: bool, reweighted: bool) -> None:
-        self.reweighted = reweighted or (self.reweighted and self.revised)
+    def on_amendment(self, *, changed: bool, weights_revised: bool) -> None:
+        self.weights_revised = weights_revised or (self.weights_revised and self.revised)
         self.revised |= changed
 
     def schedule(self, need: Need) -> None:
@@ -105,7 +105,7 @@ class CommitSaver:
         self._saved_early = False
 
     def on_command(self, command: StageSnapshot) -> None:
-        committed, wanted = self._committed, command.stamp
+        committed, wanted = self._committed, command.version
         with committed.lock:
             if self._stager.last == wanted:
                 return
@@ -127,4 +127,4 @@ class CommitSaver:
 
     def _decline(self, command: StageSnapshot, why: str) -> None:
         problem = f"rank {self._spec.rank} {why}"
-        self._client.send(SnapshotStaged(command.stamp, command.part, command.durable, problem))
+        self._client.send(SnapshotStaged(command.version, command.part, command.durable, problem))

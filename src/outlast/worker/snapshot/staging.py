@@ -100,7 +100,7 @@ class Stager:
 
         ``own`` are the fields that each rank saves for itself.
         """
-        flat, version, part, durable = loan.flat, command.stamp, command.part, command.durable
+        flat, version, part, durable = loan.flat, command.version, command.part, command.durable
 
         def work() -> None:
             began = time.perf_counter()

@@ -34,7 +34,7 @@ class SnapshotClient:
         """Loads the newest snapshot and returns its step, or None if there is none."""
         if (source := self._launch.source) is None:
             return None
-        step = self._fields.step = source.stamp.step
+        step = self._fields.step = source.version.step
         restorer = Restorer(self._fields, self._client, step)
         restorer.restore(source, self._launch.buffers)
         restorer.await_all()

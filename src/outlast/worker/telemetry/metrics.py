@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from outlast.core.telemetry import metrics as plain
 from outlast.errors import UsageError
+from outlast.protocol import metrics as plain
 from outlast.protocol.values import Metrics
 from outlast.worker.pytorch import gpu, tensors
 

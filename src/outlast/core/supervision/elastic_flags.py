@@ -4,7 +4,7 @@ A framework's callback follows ``--checkpoint-every``. For the rest, the user is
 """
 
 from outlast.core.context import Context
-from outlast.core.membership.nodes import Worker
+from outlast.core.nodes import Worker
 from outlast.protocol.messages import SaveEvery, WorkerMessage
 from outlast.protocol.report_messages import BarrierReached, Registered
 from outlast.protocol.values import Settings

@@ -2,7 +2,7 @@
 
 from outlast.core.checkpointing.catalog import Catalog, has_metric
 from outlast.core.context import Context
-from outlast.core.telemetry.metrics import scalars
+from outlast.protocol.metrics import scalars
 from outlast.protocol.values import Settings
 
 _SCORE = "--score (checkpoint_score_attribute)"
