@@ -41,14 +41,14 @@ soak-%: .venv/installed
 	cd tests && TEST_COLD=1 unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED)
 
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	$(BIN)/python -c 'import torch._dynamo, outlast.worker.preloaded, outlast.cli.run'
 	touch $@
 
 # For the tests of --launcher paddle: the base install beside paddlepaddle, with no torch.
 .venv-paddle: pyproject.toml
-	$(PYTHON) -m venv $@
+	test -x $@/bin/pip || $(PYTHON) -m venv $@
 	$@/bin/pip install --quiet --no-compile --editable . paddlepaddle==3.3.1 setuptools
 	touch $@
 
