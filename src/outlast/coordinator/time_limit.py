@@ -1,4 +1,8 @@
-"""A scheduler's time limit: stopping the job before it, and having the job requeued."""
+"""A scheduler's time limit: stopping the job before it, and having the job requeued.
+
+A scheduler ends all nodes once one exits. So the coordinator alone deals with it, and requeues
+after its last write and before it dismisses the nodes.
+"""
 
 import asyncio
 import math

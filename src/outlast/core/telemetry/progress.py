@@ -1,4 +1,7 @@
-"""Notes in the event log what the job is doing: when that changes, and now and then meanwhile."""
+"""Notes in the event log what the job is doing: when that changes, and now and then meanwhile.
+
+The log must not grow with the steps, so the intervals grow, and readers work out the rest.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection

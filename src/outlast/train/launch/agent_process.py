@@ -1,4 +1,7 @@
-"""Starts a trainer's agent as a subprocess, and collects its result."""
+"""Starts a trainer's agent as a subprocess, and collects its result.
+
+The agent cannot run in the trainer's own process, which may have threads and CUDA.
+"""
 
 import codecs
 import contextlib

@@ -1,4 +1,8 @@
-"""Sends each step's digest to the coordinator: in a heartbeat, or via the agent after a crash."""
+"""Sends each step's digest to the coordinator: in a heartbeat, or via the agent after a crash.
+
+Ranks may differ without saying so, and a dead rank cannot be asked. So each leaves the digests of
+its last two steps where its agent can read them, and no step waits for the comparison.
+"""
 
 from collections import deque
 

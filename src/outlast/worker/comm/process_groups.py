@@ -1,4 +1,9 @@
-"""A generation's process groups: forming them, interrupting them, and destroying them."""
+"""A generation's process groups: forming them, interrupting them, and destroying them.
+
+gloo's ``abort`` does nothing, so a gloo group is interrupted by shutting down its sockets. They are
+found in the backend's own epoll set, so the script's sockets are never touched. Forming a group
+cannot be interrupted at all, so it runs on a thread that can be left behind.
+"""
 
 import atexit
 import contextlib

@@ -1,4 +1,7 @@
-"""torch's ``Store``, served by the coordinator. Unlike TCPStore's, its waits can be interrupted."""
+"""torch's ``Store``, served by the coordinator. Unlike TCPStore's, its waits can be interrupted.
+
+It also outlives rank 0, which a TCPStore does not.
+"""
 
 from datetime import timedelta
 
