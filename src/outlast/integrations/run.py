@@ -67,6 +67,15 @@ class RunClient:
         self._scratch = f"{work_dir}/.outlast-{tag}-{context.get_node_rank()}"
         self._remove(self._scratch)  # Left by an earlier launch.
 
+    @property
+    def training(self) -> int:
+        """Which of the script's trainings this is, from 0."""
+        return 0
+
+    def run_step(self, step: int) -> int:
+        """The run's number for a step of this training. It rises through all the trainings."""
+        return step
+
     def mark_trained(self) -> None:
         """Marks this process as having trained, so that a second training is refused."""
         global _claimed

@@ -46,7 +46,7 @@ class TrainSession:
         self._link = link
         self._run = RunFolder(link.run_dir)
         self._storage = StorageContext(self._run)
-        self._channel = Channel(link)
+        self._channel = self.channel = Channel(link)
         self.should_stop, self.is_stopping = self._channel.should_stop, self._channel.is_stopping
         self.ask, self.send, self.validates = self._channel.ask, link.send, link.validates
         self.context = TrainContext(self._storage.experiment_dir_name, self._storage)
