@@ -52,6 +52,7 @@ class Launch:
     workers: int
     preload: bool = True
     modules: list[str] | None = None  # What to preload, where the program's source does not tell.
+    attach: bool = False  # Gives each trainer that the script makes its callback.
     validator: Program | None = None
     metrics_at: tuple[str, int] | None = None
     interrupts_to_kill: int = 2
