@@ -78,6 +78,8 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         raise UsageError(
             f"--min-workers is {settings.min_workers}, and the job has {launch.workers}"
         )
+    if values["attach"]:
+        _check_attach(launcher, launch)
     remembered = {
         f"--{key.replace('_', '-')}": _canonical_text(values[key])
         for key in _REMEMBERED
@@ -85,12 +87,28 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
     }
     recipe = launch_command.describe(command, remembered, module=bool(values.get("module")))
     launch = dataclasses.replace(
-        with_rendezvous(launch, recipe=recipe), metrics_at=values["metrics_port"]
+        with_rendezvous(launch, recipe=recipe),
+        metrics_at=values["metrics_port"],
+        attach=values["attach"],
     )
     if values["validate"] is None:
         return launch
     validator = programs.validator(values["validate"], launch.program)
     return dataclasses.replace(launch, validator=validator)
+
+
+def _check_attach(launcher: str, launch: Launch) -> None:
+    if launcher == "paddle":
+        raise UsageError("--attach serves torch's frameworks, and not --launcher paddle")
+    if not launch.launcher.ranked:
+        raise UsageError(
+            "--attach and --bare cannot be used together: Outlast must start the workers itself"
+        )
+    if launch.program.kind == "command":
+        raise UsageError(
+            "--attach needs a script or a module that Outlast's own Python runs, so it cannot be"
+            " used with --no-python or PYTHON_EXEC"
+        )
 
 
 def _canonical_text(value: object) -> str:

@@ -54,6 +54,7 @@ FLAGS = [
         " ./outlast-runs)",
         metavar="PATH_OR_URL",
     ),
+    Flag("--attach", None, "recover the script's Trainer, Lightning Trainer or Accelerator"),
     Flag("--reopen", None, "train on in a run that has finished"),
     Flag(
         "--min-workers",
