@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import outlast
-from outlast.coordinator.election.observer import Liveness, RunObserver
+from outlast.coordinator.election.liveness import Liveness, RunObserver
 from outlast.storage.factory import open_storage
 from support.environments.bucket import Bucket
 from support.needs import need_namespaces

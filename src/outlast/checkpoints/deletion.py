@@ -1,8 +1,8 @@
 """When and how checkpoints are deleted.
 
 A committed checkpoint is deleted only when the retention policy, ``core.checkpointing.retention``,
-no longer keeps it. ``CheckpointStore.delete`` records that in the journal, and then calls
-``remove_checkpoint``. If the leader dies in between, the next leader calls it again.
+no longer keeps it, or when a new one takes its name. ``CheckpointStore.delete`` records that in the
+journal, and then calls ``remove_checkpoint``. If the leader dies in between, the next leader does.
 
 A save that fails is removed by ``CheckpointStore.discard``. One that a crash cut short is removed
 by the next leader, with the other two functions here.

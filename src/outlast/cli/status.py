@@ -62,7 +62,7 @@ def _default_run() -> str:
 
 def status_reader(run_dir: str, *, with_stacks: bool) -> Callable[[], dict[str, Any]]:
     """Returns a function that reads the run's new events, and gives its status."""
-    from outlast.coordinator.election.observer import RunObserver
+    from outlast.coordinator.election.liveness import RunObserver
     from outlast.history import status
     from outlast.history.run_history import RunHistory
     from outlast.storage.factory import open_storage

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
 
     from outlast.agent.logs import console
     from outlast.checkpoints.export import replacing
-    from outlast.coordinator.election.observer import RunObserver
+    from outlast.coordinator.election.liveness import RunObserver
     from outlast.errors import describe
     from outlast.history.run_history import RunHistory
     from outlast.history.status import state_of

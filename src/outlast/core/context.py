@@ -18,7 +18,7 @@ class ScriptTraits:
     declares_elastic: bool = False  # It has an @elastic function, and will probably call it.
     is_elastic: bool = False  # It has called that function.
     reports: bool = False  # It uses outlast.train.
-    own_group: bool = False  # It makes the process group, which so cannot be formed anew.
+    own_group: bool = False  # It makes the process group, so Outlast cannot rebuild that.
 
 
 class Context:

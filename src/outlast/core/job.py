@@ -17,7 +17,7 @@ from outlast.core.context import Context
 from outlast.core.membership.failover import Succession
 from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult, Outcome
-from outlast.core.snapshots.save_on_exit import SaveOnExit
+from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.supervision.elastic import ElasticSupervisor
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.restarting import RestartingSupervisor
@@ -57,7 +57,7 @@ class Job:
         self._restarting = RestartingSupervisor(self._parts, self._reports)
         self._supervisor: Supervisor = self._restarting
         self._phase = Phase.RENDEZVOUS
-        self._save_on_exit = SaveOnExit(self._context, self._parts.snapshots, {})
+        self._saver = StateSaver(self._context, self._parts.snapshots, {})
         self._parts.progress.recovering = succession != "none"
 
     @property
@@ -396,11 +396,10 @@ class Job:
         if self.outcome.result is None:
             self._phase = Phase.RENDEZVOUS
             return
-        if not self.outcome.failed or parts.checkpoints.last_problem is None:
-            if not self._save_snapshot():
-                return
-            if self.outcome.stopped and self._has_state and self._save_on_exit.unsaved:
-                self._save_on_exit.fail(self.outcome.result)
+        if not self._save_snapshot():
+            return
+        if self.outcome.stopped and self._has_state and self._saver.unsaved:
+            self._saver.fail(self.outcome.result)
         if parts.script_checkpoints.may_close() and not parts.validations.delay_the_end():
             self._end(self.outcome.result, trained_to_the_end=finished)
 
@@ -410,13 +409,12 @@ class Job:
         return self.furthest_step is not None and self.catalog.kind != "files"
 
     def _save_snapshot(self) -> bool:
-        """Returns whether that is over.
+        """Writes the latest snapshot to storage. Returns True when nothing is left to wait for.
 
-        While all workers of an elastic job restart, the agents' snapshot is the only copy of its
-        newest state. It must reach storage before the job ends, or a node that holds a part leaves.
+        It may be the only copy of an elastic job's newest state: while all workers restart, or when
+        a shard's worker has died. So it is written before the job ends or one of its nodes leaves.
         """
-        restarting = self._supervisor is self._restarting
-        return not (restarting and self._has_state) or self._save_on_exit.save(durable=True)
+        return not self._has_state or self._saver.save(durable=True)
 
     def _dismiss_drained_nodes(self) -> None:
         """Each goes once it has no worker left, and no checkpoint needs it any more."""

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from outlast.coordinator.election.observer import Liveness, RunObserver
+from outlast.coordinator.election.liveness import Liveness, RunObserver
 from outlast.core.checkpointing.catalog import score_of
 from outlast.core.telemetry.metrics import interval_s
 from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory

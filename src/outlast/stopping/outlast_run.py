@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from outlast.checkpoints.journal import Resigned
 from outlast.coordinator import mailbox
-from outlast.coordinator.election.observer import Liveness, RunObserver
+from outlast.coordinator.election.liveness import Liveness, RunObserver
 from outlast.errors import UsageError, describe
 from outlast.protocol.values import ExitCode
 from outlast.stopping.checkpoint_check import CheckpointCheck, after_kill, result_of, with_survivors

@@ -1,10 +1,13 @@
-"""How a node finds the leader, or takes over from it.
+"""How a node finds the leader, which is the coordinator, or takes over from it.
 
 Every node that has no coordinator polls ``Election.observe``. A standby may take over when the
 leader has resigned, or when the standby has seen no renewal for one lease period (see ``lease``).
 It then calls ``campaign``, which appends a ``Leader`` record to the journal. Only one node can
 create that record, and the record also fences the former leader. With etcd, a node must win etcd's
 lease first. The winner runs ``coordinator.server``, and the others connect to it.
+
+The polling loop is in ``agent/coordinator_client.py``. ``core/membership/failover.py`` then pieces
+the job together from the nodes that join.
 """
 
 import contextlib

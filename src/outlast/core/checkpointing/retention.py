@@ -31,7 +31,7 @@ def surplus(catalog: Catalog, keep: int | None, score: Score | None) -> list[Cat
 
 
 def _frameworks_best(entries: list[CatalogEntry]) -> list[CatalogEntry]:
-    """If that is not finite, the one that was its best before."""
+    """The checkpoint that the framework calls best, or if that is not finite its previous best."""
     for best in (entry.wish and entry.wish.best for entry in reversed(entries)):
         named = [entry for entry in entries if entry.step == best]
         if (finite := [entry for entry in named if entry.finite]) or best is None:

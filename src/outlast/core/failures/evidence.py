@@ -10,7 +10,7 @@ from outlast.protocol.values import Failure
 
 @dataclass(slots=True)
 class Evidence:
-    """It is true if something has gone wrong."""
+    """Truthy once a worker has failed or a node is lost."""
 
     failures: list[tuple[float, Worker, Failure]] = field(default_factory=list)
     clean_exits: list[tuple[Worker, Failure]] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Evidence:
         return victims and not (raised or self.clean_exits or self.lost_node)
 
     def blame(self) -> tuple[Worker, Failure, list[int]] | None:
-        """The worker at fault, its failure and its victims' ranks. None blames the lost node."""
+        """The worker at fault, its failure and its victims. None if the lost node is the cause."""
         suspects = self.in_order()
         if all(root_cause.is_victim(failure) for _, failure in suspects):
             if self.lost_node is not None:

@@ -72,7 +72,7 @@ class FailureHandler:
         return None
 
     def on_group_restart(self, failed_at: float | None) -> JobResult | None:
-        """All workers of an elastic job must restart. Unless one failed, that is free."""
+        """All workers of an elastic job must restart. Only a failure uses up a restart."""
         self.restarted_at = failed_at
         if failed_at is None:
             return None

@@ -1,4 +1,7 @@
-"""Notices that a job has stopped moving, and finds the ranks that the others wait for."""
+"""Notices that a job has stopped moving, and finds the ranks that the others wait for.
+
+An elastic job also has time limits on starting, regrouping and staging: see ``WorkerGroup.kill``.
+"""
 
 from collections.abc import Callable, Collection
 

@@ -1,4 +1,7 @@
-"""Tells the rank that failed from the ranks that it took down, and puts that into words."""
+"""Tells the rank that failed from the ranks that it took down, and puts that into words.
+
+It judges exits. ``hangs`` decides who is blamed for a hang.
+"""
 
 import re
 

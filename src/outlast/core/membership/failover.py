@@ -51,7 +51,7 @@ class Failover:
         return succession
 
     def working_nodes(self) -> list[Node]:
-        """Until a successor's first launch, the nodes that were working count as its spares."""
+        """The nodes that ran workers. After a takeover, only their own records show that."""
         membership = self._context.membership
         if self._members is not None:
             return list(membership.active.values())

@@ -1,7 +1,9 @@
 """Where a new or surviving worker gets its state.
 
 The newest state wins. Of sources that have it, the order is: peers, a snapshot in the agents'
-memory, a checkpoint in storage, and the script's own initial state.
+memory, a checkpoint in storage, and the script's own initial state. The supervisors
+decide here, and ``worker/snapshot/restore.py`` carries it out. ``Quiesced`` explains what a worker
+says of the state that it holds.
 """
 
 from dataclasses import dataclass
@@ -91,6 +93,14 @@ def choose(
     if len(pristine) < needed or not may_start_over:
         return None
     return RestoreDecision(FromPeers(pristine[:1], initial=True), 0)
+
+
+def passes_over(decision: RestoreDecision | None, snapshot: Snapshot | None) -> bool:
+    """Whether the decision goes back further than a finite snapshot that is still whole."""
+    if snapshot is None or not snapshot.finite or decision is None:
+        return snapshot is not None and snapshot.finite
+    survives = isinstance(decision.source, FromPeers) and not decision.source.initial
+    return not survives and decision.step < snapshot.version.step
 
 
 def choose_for_restart(

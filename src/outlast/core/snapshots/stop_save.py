@@ -6,7 +6,7 @@ or an evaluation. So a side thread of each worker copies the last commit while t
 
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
-from outlast.core.snapshots.save_on_exit import SaveOnExit
+from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.protocol.messages import QueryState, Quiesced
 
@@ -20,7 +20,7 @@ class StopSave:
         self._offers: dict[Worker, Quiesced] = {}
         self._unanswered: set[Worker] | None = None  # None between two rounds of asking.
         self._saving = False
-        self._save_on_exit = SaveOnExit(context, snapshots, self._offers)
+        self._saver = StateSaver(context, snapshots, self._offers)
         self._next_round = context.deadline()
         self._answers = context.deadline()
 
@@ -39,7 +39,7 @@ class StopSave:
                 return
             self._offers.update(quiesced)
             self._saving = True
-        if self._save_on_exit.save(durable=True):
+        if self._saver.save(durable=True):
             self.cancel()
             self._next_round.set(context.now + max(patience_s, 1))
 

@@ -11,7 +11,7 @@ from outlast.core.components import Components
 from outlast.core.nodes import Node, Worker, assign_ranks
 from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
-from outlast.core.snapshots.save_on_exit import SaveOnExit
+from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.snapshots.stop_save import StopSave
 from outlast.core.supervision.generation import Generation
 from outlast.core.supervision.phases import (
@@ -54,7 +54,7 @@ class ElasticSupervisor(Supervisor):
         self._failed_at: float | None = None  # Until all ranks have made a step again.
         self._cause_known = False  # A failure has been seen since this generation was formed.
         self._unexplained = 0  # Generations in a row that broke with no step, and no known cause.
-        self._save_on_exit = SaveOnExit(context, parts.snapshots, self._workers.quiesced)
+        self._saver = StateSaver(context, parts.snapshots, self._workers.quiesced)
         self._stop_save = StopSave(context, parts.snapshots)
         self._shutdown = context.deadline()
         self._staging = context.deadline()
@@ -351,7 +351,7 @@ class ElasticSupervisor(Supervisor):
                 workers.kill(worker, f"it did not come back to regroup within {timeout_s:g} s")
 
     def _kill_slow_stagers(self) -> None:
-        """The hang detector sees only to workers that train."""
+        """Kills quiesced workers that are stuck in staging, which the hang detector ignores."""
         snapshots, limit_s = self._parts.snapshots, self._context.settings.elastic_hang_timeout_s
         if self._workers.training or self._parts.writer.writes or not snapshots.staging:
             self._staging.cancel()
@@ -362,7 +362,7 @@ class ElasticSupervisor(Supervisor):
     def _release_draining_workers(self) -> bool:
         """Returns whether the others can regroup."""
         context, draining = self._context, self._workers.draining()
-        if draining and not self._save_on_exit.save(durable=True):
+        if draining and not self._saver.save(durable=True):
             return False
         for worker in draining:
             self._release(worker, m.Release(ExitCode.STOPPED))
@@ -386,6 +386,10 @@ class ElasticSupervisor(Supervisor):
             may_start_over=not catalog.had_any,
             nonfinite=context.settings.resume_nonfinite,
         )
+        # If a node that holds a part of the snapshot has no worker here, go by way of storage.
+        behind = restore_sources.passes_over(decision, parts.snapshots.latest)
+        if behind and not rebuild and not self._saver.save(durable=True):
+            return
         if any(decision is None or decision.step < version.step for version in parts.writer.writes):
             return  # A newer state is on its way to storage.
         if self._unexplained > UNEXPLAINED_BREAKS:
@@ -409,7 +413,7 @@ class ElasticSupervisor(Supervisor):
             return False
         if short and len(context.membership.workers) == len(workers.quiesced):  # None is exiting.
             self._phase = Regrouping(below_minimum=True)
-            self._save_on_exit.save(durable=True)
+            self._saver.save(durable=True)
         return not short
 
     def _has_saved(self, *, rebuild: bool) -> bool:
@@ -418,15 +422,15 @@ class ElasticSupervisor(Supervisor):
         if snapshots.staging:
             return False
         if rebuild and len(self._workers.quiesced) < self._context.min_workers:
-            return self._save_on_exit.save(durable=True)  # The wait for nodes may be long.
+            return self._saver.save(durable=True)  # The wait for nodes may be long.
         if snapshots.checkpoint_owed and not self._parts.writer.writes:
             snapshots.checkpoint_owed = False
             # Only the copy into memory is waited for. It is written while training goes on.
-            if not self._save_on_exit.save(durable=True) and snapshots.staging:
+            if not self._saver.save(durable=True) and snapshots.staging:
                 return False
         # New processes, and workers that each hold only a part, get the state through a snapshot.
         divided = any(quiesced.divided for quiesced in self._workers.quiesced.values())
-        return not (rebuild or divided) or self._save_on_exit.save(durable=False)
+        return not (rebuild or divided) or self._saver.save(durable=False)
 
     def _begin_generation(
         self, ranked: list[Worker], decision: restore_sources.RestoreDecision
@@ -451,7 +455,7 @@ class ElasticSupervisor(Supervisor):
         quiesced.clear()
         self._cause_known = self._as_launched = False
         self._unexplained += 1
-        self._save_on_exit.begin()
+        self._saver.begin()
         self._stop_save.cancel()
         self._shutdown.cancel()
         self._parts.hangs.reset()
@@ -476,7 +480,7 @@ class ElasticSupervisor(Supervisor):
     def _finish(self) -> None:
         """All have returned. The job has finished once that state is saved, with none lost."""
         outcome, workers = self._context.outcome, self._workers
-        if not self._save_on_exit.save(durable=True) or workers.raising():
+        if not self._saver.save(durable=True) or workers.raising():
             return
         step = max(
             (each.version.step for each in workers.quiesced.values() if each.version), default=0
@@ -487,14 +491,14 @@ class ElasticSupervisor(Supervisor):
 
     def _wind_down(self, result: JobResult) -> None:
         context, workers = self._context, self._workers
-        if not self._save_on_exit.save(durable=True):
+        if not self._saver.save(durable=True):
             return
         grace_s = context.settings.failure_grace_s
         if result.join_timeout and workers.starting and not self._join_timeout.waited(grace_s):
             return  # So that @elastic can raise it.
         self._flush_curve()
-        if not context.outcome.failed and self._save_on_exit.unsaved:
-            self._save_on_exit.fail(result)
+        if not context.outcome.failed and self._saver.unsaved:
+            self._saver.fail(result)
         elif result.code == ExitCode.FINISHED:
             context.actions.append(MarkFinished())
         # Even after a failed save, a script gets the chance to store its result by itself.
@@ -503,6 +507,7 @@ class ElasticSupervisor(Supervisor):
             worker.dismissed = True
         for worker in [*workers.starting, *workers.quiesced]:
             self._release(worker, release)
+        self._parts.snapshots.latest = None  # What could be saved is saved.
         self._phase = Released()
 
     def _release(self, worker: Worker, release: m.Release) -> None:

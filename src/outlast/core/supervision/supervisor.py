@@ -18,7 +18,7 @@ class Next(Enum):
 
 
 class Supervisor(ProgressSource):
-    """Events only update its records. It acts on them in ``advance``, which follows each event."""
+    """Most decisions wait for ``advance``, which follows each event while the job runs."""
 
     @property
     @abstractmethod

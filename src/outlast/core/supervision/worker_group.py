@@ -14,7 +14,8 @@ class WorkerGroup:
         self._context = context
         # Oldest first. A plain dict finds its first key ever more slowly as keys are removed.
         self.starting: OrderedDict[Worker, None] = OrderedDict()
-        self.returning: OrderedDict[Worker, None] = OrderedDict()  # Starting, in an older group.
+        # Those of ``starting`` that were adopted from an older generation, and must quiesce.
+        self.returning: OrderedDict[Worker, None] = OrderedDict()
         self.training: dict[Worker, None] = {}
         self.quiesced: dict[Worker, Quiesced] = {}
         self._start = context.deadline()
@@ -30,7 +31,7 @@ class WorkerGroup:
         return member
 
     def raising(self) -> list[Worker]:
-        """Those that an exception is carrying out. Each is judged once it has exited."""
+        """Workers that have raised and not yet exited. Each is judged once it has exited."""
         return [w for w in self._context.membership.workers.values() if w.error and not w.dismissed]
 
     def draining(self) -> list[Worker]:

@@ -165,7 +165,7 @@ class Data:
             "steps": position.steps,
             "stream": position.stream,
             "length": self._plan.length,
-            "spent": position.spent,
+            "spent": position.exhausted,
             "split_among": self._split_among,
         }
 

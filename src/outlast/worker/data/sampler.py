@@ -1,4 +1,8 @@
-"""Which samples a rank gets in each step, and loading them."""
+"""Which samples a rank gets in each step, and loading them.
+
+Each step takes the next global batch of the epoch's order, which depends only on the seed and the
+epoch. Of that batch, rank r of n gets the samples at positions r, r + n, r + 2n and so on.
+"""
 
 import copy
 import functools
@@ -26,7 +30,7 @@ class Position:
     offset: int = 0  # In samples, so that a resume may change the batch size.
     steps: int = 0
     stream: Any = None  # An iterable dataset's own state.
-    spent: bool = False  # This rank's own stream has ended, and others' have not.
+    exhausted: bool = False  # This rank's own stream has ended, and others' have not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,10 +156,10 @@ def _divide(
 
     ``pick`` gives the index at a position of the global batch.
     """
-    most = math.ceil(total / size)
-    micro = min(plan.micro_batch_size or most, most)
+    max_per_rank = math.ceil(total / size)
+    micro = min(plan.micro_batch_size or max_per_rank, max_per_rank)
     indices = [pick(position) for position in range(rank, total, size)]
-    real = [indices[start : start + micro] for start in range(0, most, micro)]
+    real = [indices[start : start + micro] for start in range(0, max_per_rank, micro)]
     # A filler is as large as a real micro-batch, since BatchNorm refuses a single sample.
     padded = [batch or [pick(position) for position in range(micro)] for batch in real]
     return indices, padded, [len(batch) for batch in real]

@@ -51,9 +51,9 @@ def feed(
             if plan.is_step(coming):
                 # A stream without a state dict is resumed by skipping, which finds its end again,
                 # so it need not be marked as spent.
-                spent = not taken.coming and first is not None
+                exhausted = not taken.coming and first is not None
                 position = Position(
-                    epoch, offset + plan.batch_size, position.steps + 1, taken.stream, spent
+                    epoch, offset + plan.batch_size, position.steps + 1, taken.stream, exhausted
                 )
             else:  # With drop_last, this rank's stream may not have reached its end.
                 position = Position(
@@ -78,13 +78,15 @@ class _RankStream(IterableDataset[Any]):
     ) -> None:
         self._plan, self._start, self._first, self._rank = plan, start, first, rank
         self._share = len(range(rank, plan.batch_size, size))
-        self._most = math.ceil(plan.batch_size / size)
+        self._max_per_rank = math.ceil(plan.batch_size / size)
 
     def __iter__(self) -> Iterator[tuple[sampler.Opaque, list[Any]]]:
         plan, start, share = self._plan, self._start, self._share
-        micro = min(plan.micro_batch_size or self._most, self._most)
+        micro = min(plan.micro_batch_size or self._max_per_rank, self._max_per_rank)
         done = start.offset // plan.batch_size
-        items = iter(()) if start.spent else self._items(start.epoch, done * share, start.stream)
+        items = (
+            iter(()) if start.exhausted else self._items(start.epoch, done * share, start.stream)
+        )
         batch, state = list(itertools.islice(items, share)), start.stream
         for step in itertools.count(done):
             following = []
@@ -92,7 +94,7 @@ class _RankStream(IterableDataset[Any]):
                 state = sampler.stream_state(plan)
                 following = list(itertools.islice(items, share))
                 state = state if following else sampler.stream_state(plan)
-            real = [batch[at : at + micro] for at in range(0, self._most, micro)]
+            real = [batch[at : at + micro] for at in range(0, self._max_per_rank, micro)]
             # The first sample of the step would do, but a rank whose stream has ended has none.
             padded = [each or (batch[:1] or self._filler) * micro for each in real]
             seeding.seed_host(plan.seed, start.epoch, step, self._rank, "collate")

@@ -1,4 +1,7 @@
-"""Loads a state from peers, from a snapshot in the agents' memory, or from a checkpoint."""
+"""Loads a state from peers, from a snapshot in the agents' memory, or from a checkpoint.
+
+``core/snapshots/restore_sources.py`` chooses which.
+"""
 
 import contextlib
 import gc
@@ -74,7 +77,7 @@ class Restorer:
         *,
         pristine: bool = False,
     ) -> int:
-        """Takes this rank's random seed, and returns the state's.
+        """Loads the state and returns its seed, which is ``seed`` if this rank is the source.
 
         ``buffers`` are the parts of a snapshot that this rank's agent holds. ``pristine`` says that
         the state is still as the script built it.

@@ -8,7 +8,7 @@ from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.protocol.messages import Quiesced
 
 
-class SaveOnExit:
+class StateSaver:
     def __init__(
         self, context: Context, snapshots: SnapshotTracker, quiesced: dict[Worker, Quiesced]
     ) -> None:
