@@ -247,6 +247,11 @@ class Trace:
             worker.step = step or worker.step
             self.stage(worker, worker.version, worker.rank, worker.world_size, **fields)
 
+    def do_offer(self, who, /):
+        """A framework's worker has raised, and offers its last commit unasked."""
+        for worker in self.select(who):
+            self.report(worker, m.StateOffered(self.state_of(worker, "interrupted")))
+
     def do_digests(self, who, /, **digests):
         for worker in self.select(who):
             self.report(worker, m.DigestsReported([(worker.version, digests)]))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
-from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, FileSum
+from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, FileSum, StateVersion
 from simulator.workers import Group, Worker
 
 CHECKPOINT_STEPS = 3
@@ -26,7 +26,7 @@ class Launch(Group):
             for worker in members:
                 worker.state, worker.step = state, step
             world.faults["restore"] += 1
-        if set(world.faults) <= {"kill", "kill all", "raise", "hang", "restore"}:
+        if set(world.faults) <= {"kill", "kill all", "raise", "hang", "restore", "rescue"}:
             world.require(members[0].step >= self._step_in_memory(), "a whole snapshot is used")
         for worker in members:
             worker.go_on()
@@ -45,7 +45,7 @@ class ReportingWorker(Worker):
         self.busy = True  # It is not in a collective.
         self.checkpoint = self.source = self.exit_code = None
         self.uploads = set()  # Their folders.
-        self.offers = False
+        self.offers = self.has_committed = False
 
     @property
     def can_hang(self):
@@ -74,7 +74,7 @@ class ReportingWorker(Worker):
         self.busy = True
 
     def commit(self, group, state):
-        self.state, self.step = state, self.step + 1
+        self.state, self.step, self.has_committed = state, self.step + 1, True
         self.offers = self.step % CHECKPOINT_STEPS == 0 or self.step == self.world.steps
         name = f"report-{next(self.world.names)}"
         self.report(m.Heartbeat(beats=self.step))
@@ -103,6 +103,17 @@ class ReportingWorker(Worker):
                 world.require((term, generation, rank, size) == own, "a worker is told its place")
                 self.source = source
                 self._join()
+            case m.QueryState():
+                # A step that is to be reported as a checkpoint is left to that report.
+                whole = self.group and self.step and not self.offers and self.has_committed
+                self.offered = self.state
+                version = StateVersion(*self.launch, self.step) if whole else None
+                self.report(m.StateOffered(m.Quiesced("interrupted", version)))
+            case m.StageSnapshot(version, part, parts):
+                self.state, state = self.offered, self.state
+                self.stage(part, parts, durable=False, version=version)
+                self.state = state
+                world.faults["rescue"] += 1
             case m.ProposeStep():
                 self.report(m.StepHeld(command.proposal, self.step))
             case r.BarrierPassed(None):

@@ -435,7 +435,9 @@ class Job:
         reason = ". ".join(filter(None, [result.reason, parts.script_checkpoints.verdict]))
         saves = script.is_elastic or script.reports
         if saves and not trained_to_the_end and result.code != ExitCode.USAGE:
-            reached = parts.failures.budget.furthest_step if script.is_elastic else 0
+            reached = parts.failures.budget.furthest_step
+            if not script.is_elastic:  # Of a job that reports, only a snapshot shows lost steps.
+                reached = parts.snapshots.latest.version.step if parts.snapshots.latest else 0
             if (latest := self.catalog.latest()) or not self.catalog.had_any:
                 separator = "\n  " if "\n" in reason else " " if reason.endswith(".") else ". "
                 reason += separator + resume_hint(latest, reached)

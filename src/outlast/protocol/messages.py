@@ -52,7 +52,7 @@ class Quiesced(Message):
 
 
 class StateOffered(Message):
-    """Answers ``QueryState``, from a worker that goes on training: what it holds now."""
+    """Answers ``QueryState``. A framework's worker also sends it unasked, when it has raised."""
 
     holds: Quiesced
 
@@ -234,6 +234,7 @@ class Restore(Message):
     rank: int
     world_size: int
     source: FromMemory | None
+    snapshot_every: Cadence | None = None
     buffers: dict[int, str] = {}  # The agent fills this in, as for ``InitGroup``.
 
 
@@ -294,7 +295,7 @@ class SaveFinished(Message):
 
 
 class Release(Message):
-    """Leave the ``@elastic`` function for good."""
+    """Leave the ``@elastic`` function for good. After ``QueryState`` elsewhere: go on."""
 
     code: ExitCode
     join_timeout: str | None = None
@@ -380,8 +381,15 @@ class BuffersPrepared(Message):
     paths: list[str]
 
 
+ALONE = 1  # The ``copy`` of the version that answers ``StageAlone``.
+
+
+class StageAlone(Message):
+    """The coordinator is lost. Stage the last commit as one part, and send ``SnapshotStaged``."""
+
+
 FromOwnWorker = WorkerMessage | Attach | Signalled | AcquireBuffer | PrepareBuffers
-ToOwnWorker = WorkerCommand | Attached | BufferGranted | BuffersPrepared | train.Halt
+ToOwnWorker = WorkerCommand | Attached | BufferGranted | BuffersPrepared | StageAlone | train.Halt
 
 
 # From an agent to the coordinator.

@@ -11,7 +11,6 @@ from outlast.protocol.messages import (
     BuffersPrepared,
     DecideStep,
     Digests,
-    FieldsDiffer,
     FromOwnWorker,
     Heartbeat,
     ProposeStep,
@@ -58,7 +57,7 @@ class AgentClient:
         self.send = agent.send
         self.step = 0  # The number of the last step boundary that was passed.
         self.broken = False  # The process group was interrupted. Only an elastic worker's can be.
-        self.differing_fields: list[str] = []  # All that ``FieldsDiffer`` has named.
+        self.on_command: Callable[[ToOwnWorker], None] = lambda _: None  # For all other messages.
         self._changed = threading.Condition()  # Guards all state, the subclass's too.
         self._replies: dict[type, Any] = {}
         self._waiting = False
@@ -120,10 +119,10 @@ class AgentClient:
             case DecideStep():
                 self._held = False
                 self._on_step_decided(message.step, message.purposes)
-            case FieldsDiffer():
-                self.differing_fields = self.differing_fields + message.fields
             case BufferGranted() | BuffersPrepared() | Restore():
                 self._replies[type(message)] = message
+            case _:
+                self.on_command(message)
 
     def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
         """``step`` is None if the proposal expired."""

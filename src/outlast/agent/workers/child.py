@@ -54,6 +54,7 @@ class ChildProcess:
         # What a new coordinator needs to know.
         self.member = False
         self.quiesced: Quiesced | None = None
+        self.takes_snapshots = False  # Outside any @elastic function.
         self.released = False
         self._page = os.memfd_create("outlast-worker")
         os.ftruncate(self._page, PAGE_BYTES)

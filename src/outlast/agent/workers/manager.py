@@ -17,6 +17,7 @@ from outlast.agent.run_paths import RunPaths
 from outlast.agent.snapshots import SnapshotStore
 from outlast.agent.workers.child import ChildProcess, until
 from outlast.agent.workers.fork_client import ForkServer
+from outlast.core.snapshots import rescue
 from outlast.errors import describe
 from outlast.net.endpoints import interface_of
 from outlast.net.links import SocketLink
@@ -52,6 +53,7 @@ class WorkerManager:
         self._server: asyncio.Server | None = None
         self._changed = asyncio.Event()
         self._last_outputs: list[ChildProcess] = []
+        self._last_holder: ChildProcess | None = None
         self.oom = OomDetector()
         self.children: dict[str, ChildProcess] = {}
         self.elastic = False
@@ -101,7 +103,7 @@ class WorkerManager:
             command = msgspec.structs.replace(
                 command, buffers=self._snapshots.paths(command.source.version)
             )
-        child.released |= isinstance(command, m.Release)
+        child.released |= isinstance(command, m.Release) and not child.takes_snapshots
         child.send(command)
 
     async def dump_stack(self, child: ChildProcess, *, kill: bool) -> None:
@@ -111,11 +113,18 @@ class WorkerManager:
 
     def on_coordinator_lost(self) -> None:
         """Stops training. If this is a partition, the other side may be about to train on."""
+        grace_s = self._launch.settings.failure_grace_s
+        # Workers that restart would lose their state. So one of them first leaves it with us.
+        holders = (c for c in self.children.values() if c.takes_snapshots and not c.dying)
+        self._last_holder = next(holders, None)
         for child in self.children.values():
             if child.released:
                 continue
-            if not self.elastic:
-                child.end("SIGTERM", self._launch.settings.failure_grace_s)
+            if child is self._last_holder:
+                child.send(m.StageAlone())
+                child.end(None, max(grace_s, rescue.LIMIT_S))
+            elif not self.elastic:
+                child.end("SIGTERM", grace_s)
             elif child.member:
                 child.send(m.Interrupt())
 
@@ -209,6 +218,12 @@ class WorkerManager:
                 return
             case m.SnapshotStaged():
                 self._snapshots.on_staged(message)
+                if child is self._last_holder and message.version.copy == m.ALONE:
+                    if message.problem is None:
+                        self._snapshots.keep(message.version, {child.local_rank})
+                    child.end("SIGTERM", self._launch.settings.failure_grace_s)
+            case m.RequestRestore():
+                child.takes_snapshots = True
             case m.Quiesced():
                 self.elastic, child.member, child.quiesced = True, False, message
             case Registered():

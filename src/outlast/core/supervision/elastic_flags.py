@@ -12,26 +12,39 @@ from outlast.protocol.values import Settings
 _DEFAULTS = Settings()
 
 
-def on_message(context: Context, worker: Worker, message: WorkerMessage) -> None:
+def on_message(
+    context: Context, worker: Worker, message: WorkerMessage, *, takes_snapshots: bool
+) -> None:
+    settings = context.settings
     match message:
         case Registered():
-            _warn_of_recovery_flags(context)
-            if context.settings.checkpoint_every_given:
-                context.tell(worker, SaveEvery(context.settings.checkpoint_every))
-        case BarrierReached(step=None) if context.settings.checkpoint_every_given:
-            # A callback's reports have a step, so this one is the script's own.
-            context.warn("--checkpoint-every has no effect: this script saves by its own report()")
+            _warn_of_regroup_timeout(context)
+            if settings.checkpoint_every_given:
+                context.tell(worker, SaveEvery(settings.checkpoint_every))
+        case BarrierReached():
+            if not takes_snapshots:
+                _warn_of_snapshot_every(context)
+            if settings.checkpoint_every_given and message.step is None:  # A callback gives a step.
+                context.warn(
+                    "--checkpoint-every has no effect: this script saves by its own report()"
+                )
 
 
 def on_plain_end(context: Context) -> None:
     """Until it ends, a script may yet come to use Outlast."""
-    _warn_of_recovery_flags(context)
+    _warn_of_snapshot_every(context)
+    _warn_of_regroup_timeout(context)
     if context.settings.checkpoint_every_given:
         context.warn("--checkpoint-every has no effect without an @elastic function or a callback")
 
 
-def _warn_of_recovery_flags(context: Context) -> None:
+def _warn_of_snapshot_every(context: Context) -> None:
     if context.settings.snapshot_every is not None:
-        context.warn("--snapshot-every has no effect without an @elastic function")
+        context.warn(
+            "--snapshot-every has no effect without an @elastic function, or a callback under DDP"
+        )
+
+
+def _warn_of_regroup_timeout(context: Context) -> None:
     if context.settings.regroup_timeout_s != _DEFAULTS.regroup_timeout_s:
         context.warn("--regroup-timeout has no effect without an @elastic function")

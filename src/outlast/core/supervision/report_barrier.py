@@ -45,6 +45,7 @@ class ReportBarrier:
         self._arrivals: dict[Worker, BarrierReached] = {}
         self._gone: list[tuple[Worker, bool]] = []  # Each with whether it had simply finished.
         self._count = 0
+        self.from_memory = False  # This launch starts from a snapshot.
         self._step = 0
         self._stop: StepAgreement | None = None
         if self._members:
@@ -184,7 +185,7 @@ class ReportBarrier:
                     context.generation,
                     len(self._members),
                     self._step,
-                    "storage" if resumed else "script",
+                    "memory" if self.from_memory else "storage" if resumed else "script",
                     round(context.now - failed_at, 4),
                 )
             )

@@ -12,6 +12,7 @@ from outlast.core.failures.evidence import Evidence
 from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
+from outlast.core.snapshots.rescue import Rescue
 from outlast.core.supervision import elastic_flags
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.supervisor import Next, Supervisor
@@ -34,7 +35,8 @@ class _Launch:
     def __init__(self, context: Context, members: Iterable[Worker] = ()) -> None:
         self.members = list(members)  # In rank order.
         self.trains = False  # They have got as far as training.
-        self.takes_snapshots = False
+        self.snapshot_takers: dict[Worker, None] = {}
+        self.rescue: Rescue | None = None
         self.restore_from: m.FromMemory | None = None
         self.newcomers = Deadline(context.clock)
         self.culprit = Deadline(context.clock)
@@ -65,6 +67,8 @@ class RestartingSupervisor(Supervisor):
     def end(self) -> None:
         """Every worker is gone, so all the evidence is in. Decides on a restart, if one failed."""
         self._reports.clear()
+        if (snapshot := self._parts.snapshots.latest) is not None:
+            self._parts.failures.budget.note_step(snapshot.version.step)
         evidence, self.evidence = self.evidence, Evidence()
         if not evidence:
             return
@@ -97,24 +101,48 @@ class RestartingSupervisor(Supervisor):
     def on_message(self, worker: Worker, message: m.WorkerMessage) -> None:
         if isinstance(message, m.RequestRestore):
             self._answer_restore(worker)
-        elastic_flags.on_message(self._context, worker, message)
+        elif isinstance(message, m.StateOffered):
+            self._rescue().on_offered(worker, message.holds)
+        takes_snapshots = bool(self._launch.snapshot_takers)
+        elastic_flags.on_message(self._context, worker, message, takes_snapshots=takes_snapshots)
         self._reports.on_message(worker, message)
 
     def _answer_restore(self, worker: Worker) -> None:
         """The first request decides for the whole launch, so that all ranks take one state."""
         context, launch, snapshots = self._context, self._launch, self._parts.snapshots
-        if not launch.takes_snapshots:
-            launch.takes_snapshots = True
+        if not launch.snapshot_takers:
             launch.restore_from = restore_sources.choose_for_restart(
                 launch.members,
                 snapshots.latest,
                 self._parts.checkpoints.resumable(),
                 nonfinite=context.settings.resume_nonfinite,
             )
-            if len(launch.members) == len(context.membership.workers):
-                snapshots.begin(launch.members)
+            self._reports.from_memory = launch.restore_from is not None
+        if launch.rescue is not None and launch.rescue.over and not self.evidence:
+            launch.rescue = None  # The script has caught its exception, and trains again.
+        if launch.rescue is None and len(launch.members) == len(context.membership.workers):
+            snapshots.begin(launch.members)
+        launch.snapshot_takers[worker] = None
         place = context.term, context.generation, worker.rank, len(launch.members)
-        context.tell(worker, m.Restore(*place, launch.restore_from))
+        context.tell(
+            worker, m.Restore(*place, launch.restore_from, context.settings.snapshot_every)
+        )
+
+    def _rescue(self) -> Rescue:
+        """Starts one, unless this failure has one."""
+        context, launch = self._context, self._launch
+        if launch.rescue is None:
+            # Workers that are being stopped save a checkpoint, and the job may not restart at all.
+            wanted = not context.outcome.decided
+            alive = [w for w in launch.snapshot_takers if w.id in context.membership.workers]
+            workers = [worker for worker in alive if wanted and not worker.dismissed]
+            launch.rescue = Rescue(context, self._parts.snapshots, workers)
+        return launch.rescue
+
+    def _forget(self, worker: Worker) -> None:
+        self._parts.snapshots.on_departure(worker)
+        if self._launch.rescue is not None:
+            self._launch.rescue.forget(worker)
 
     def on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
         # An upload, or a thread that is no daemon, can keep the worker from ever exiting.
@@ -126,7 +154,7 @@ class RestartingSupervisor(Supervisor):
     def on_exit(self, worker: Worker, failure: Failure) -> None:
         context, status = self._context, failure.death
         self._reports.on_exit(worker, clean=status.clean)
-        self._parts.snapshots.on_departure(worker)
+        self._forget(worker)
         if status.clean:
             if not worker.dismissed:
                 self.evidence.clean_exits.append((worker, failure))
@@ -147,7 +175,7 @@ class RestartingSupervisor(Supervisor):
 
     def on_worker_lost(self, worker: Worker) -> None:
         self._reports.on_exit(worker, clean=False)
-        self._parts.snapshots.on_departure(worker)
+        self._forget(worker)
 
     def on_drain(self, node: Node, drain: m.Drain) -> Next:
         context, settings = self._context, self._context.settings
@@ -161,13 +189,22 @@ class RestartingSupervisor(Supervisor):
         if not node.workers and not context.outcome.decided:
             return Next.CONTINUE
         signal = settings.stop_signal or drain.signal
-        if not self._reports.active or self.evidence:
+        if self._launch.rescue is not None and not self._launch.rescue.over:
+            if context.outcome.decided:
+                self._launch.rescue.release()
+            else:  # Only this node goes. The restart can use what the others save.
+                return Next.CONTINUE
+        # Workers that are starting after a failure can still turn the snapshot into a checkpoint.
+        saves = self._reports.active or (context.script.reports and self._has_unsaved_snapshot)
+        if not saves or self.evidence:
             return self._stop_all(signal, settings.shutdown_timeout_s)
         self._reports.stop_at_checkpoint(signal, f"for up to {settings.shutdown_timeout_s:g} s")
         return self._stop_all(None, settings.shutdown_timeout_s)
 
     def advance(self) -> Next:
         context, settings, outcome = self._context, self._context.settings, self._context.outcome
+        if (self.evidence or self._launch.rescue) and not self._rescue().advance():
+            return Next.CONTINUE
         if (self.evidence or outcome.failed) and self._awaits_uploads():
             return Next.CONTINUE
         if self.evidence:
@@ -195,6 +232,11 @@ class RestartingSupervisor(Supervisor):
             self._reports.stop_at_checkpoint(None, "to take in more nodes")
         self._watch_for_hangs()
         return Next.CONTINUE
+
+    @property
+    def _has_unsaved_snapshot(self) -> bool:
+        snapshot, checkpoint = self._parts.snapshots.latest, self._parts.checkpoints.resumable()
+        return snapshot is not None and (not checkpoint or checkpoint.step < snapshot.version.step)
 
     def _watch_for_hangs(self) -> None:
         context, settings, hangs = self._context, self._context.settings, self._parts.hangs

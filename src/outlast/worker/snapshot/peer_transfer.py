@@ -27,8 +27,9 @@ class Exchange:
 
     def __init__(self, aborted: Callable[[], bool] = lambda: False) -> None:
         self._aborted = aborted
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        on_gpu = "nccl" in dist.get_backend()
+        grouped = dist.is_initialized()  # A framework makes no group for a lone worker.
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
+        on_gpu = grouped and "nccl" in dist.get_backend()
         self._device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
@@ -46,6 +47,8 @@ class Exchange:
         return buffer.cpu().numpy().tobytes()
 
     def gather(self, data: bytes) -> list[bytes]:
+        if self.world_size == 1:
+            return [data]
         size = torch.tensor([len(data)], device=self._device)
         sizes = [torch.empty_like(size) for _ in range(self.world_size)]
         dist.all_gather(sizes, size)

@@ -44,8 +44,41 @@ class _PeerManifest(msgspec.Struct):
     replicated: set[str]
 
 
+class SnapshotReader:
+    """Reads a snapshot from the agents' memory. All ranks make the same calls together."""
+
+    def __init__(self, exchange: Exchange, source: FromMemory, paths: dict[int, str]) -> None:
+        """``paths`` are the parts that this rank's agent holds."""
+        self._exchange, self._servers = exchange, source.servers
+        self._buffers = {part: _map(path) for part, path in paths.items()}
+        served = [part for part, rank in enumerate(source.servers) if rank == exchange.rank]
+        layouts = {part: _layout(self._buffers[part]) for part in served}
+        for encoded in exchange.gather(msgspec.msgpack.encode(layouts)):
+            layouts |= msgspec.msgpack.decode(encoded, type=dict[int, Layout])
+        self.layouts = [layouts[part] for part in sorted(layouts)]
+
+    def fetch(self, reads: list[ReadItem]) -> None:
+        exchange, local = self._exchange, self._buffers
+        remote = {(r.part, r.offset, r.piece.size_bytes): r for r in reads if r.part not in local}
+        targets: dict[tuple[int, int, int], list[int]] = {}
+        for rank, encoded in enumerate(exchange.gather(msgspec.msgpack.encode(list(remote)))):
+            for key in msgspec.msgpack.decode(encoded, type=list[tuple[int, int, int]]):
+                targets.setdefault(key, []).append(rank)
+        exchange.move(
+            [Move(key, key[2], self._servers[key[0]], tuple(to)) for key, to in targets.items()],
+            lambda key: remote[key].buffer(on_host=False) if key in remote else self._stored(*key),
+        )
+        for read in reads:
+            if read.part in local:
+                read.take(self._stored(read.part, read.offset, read.piece.size_bytes))
+            read.finish()
+
+    def _stored(self, part: int, offset: int, size_bytes: int) -> torch.Tensor:
+        return self._buffers[part][offset : offset + size_bytes]
+
+
 class Restorer:
-    """Serves one restore, for any kind of job.
+    """Serves one restore of a ``State``.
 
     Every rank of the default process group runs one at the same time.
     """
@@ -164,35 +197,8 @@ class Restorer:
         )
 
     def _from_memory(self, source: FromMemory, paths: dict[int, str]) -> int:
-        exchange, servers = self._exchange, source.servers
-        buffers = {part: _map(path) for part, path in paths.items()}
-        layouts = {part: _layout(buffer) for part, buffer in buffers.items()}
-        served = {part: layouts[part] for part, rank in enumerate(servers) if rank == exchange.rank}
-        for encoded in exchange.gather(msgspec.msgpack.encode(served)):
-            layouts |= msgspec.msgpack.decode(encoded, type=dict[int, Layout])
-
-        def stored(part: int, offset: int, size_bytes: int) -> torch.Tensor:
-            return buffers[part][offset : offset + size_bytes]
-
-        def fetch(reads: list[ReadItem]) -> None:
-            remote = {
-                (w.part, w.offset, w.piece.size_bytes): w for w in reads if w.part not in buffers
-            }
-            targets: dict[tuple[int, int, int], list[int]] = {}
-            for rank, encoded in enumerate(exchange.gather(msgspec.msgpack.encode(list(remote)))):
-                for key in msgspec.msgpack.decode(encoded, type=list[tuple[int, int, int]]):
-                    targets.setdefault(key, []).append(rank)
-            moves = [Move(key, key[2], servers[key[0]], tuple(to)) for key, to in targets.items()]
-            exchange.move(
-                moves,
-                lambda key: remote[key].buffer(on_host=False) if key in remote else stored(*key),
-            )
-            for read in reads:
-                if read.part in buffers:
-                    read.take(stored(read.part, read.offset, read.piece.size_bytes))
-                read.finish()
-
-        return self._load([layouts[part] for part in sorted(layouts)], fetch, "the snapshot", {})
+        reader = SnapshotReader(self._exchange, source, paths)
+        return self._load(reader.layouts, reader.fetch, "the snapshot", {})
 
     def _from_storage(self, source: FromStorage) -> int:
         reader = CheckpointReader(open_storage(self._run_dir), source.folder)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from outlast.worker.heartbeat import progress
+from outlast.worker.pytorch import gpu
 from outlast.worker.state.flat_state import FlatState
 
 
@@ -18,6 +19,7 @@ class StateLoan:
     def __init__(self, flat: FlatState, is_clean: Callable[[], bool] = lambda: True) -> None:
         self.flat = flat
         self.is_clean = is_clean
+        self.ready: gpu.Marks | None = None  # Set if the GPU may be stuck in later work.
         self.awaited = False  # Training is blocked on the reader, which may then use its CPU core.
         self._released = threading.Event()
 
