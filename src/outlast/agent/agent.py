@@ -296,6 +296,7 @@ class Agent:
                 cannot_save=launch.cannot_save,
                 stands_by=launch.rendezvous.replaced,
                 declared=self._preload_plan.elastic or self._manager.elastic,
+                attach=launch.attach,
                 reporting=self._manager.reporting,
                 sends_heartbeats=launch.program.kind != "command" and launch.launcher.ranked,
                 survivors=[child.survivor for child in self._manager.children.values()],

@@ -17,6 +17,7 @@ class ScriptTraits:
 
     declares_elastic: bool = False  # It has an @elastic function, and will probably call it.
     is_elastic: bool = False  # It has called that function.
+    attached: bool = False  # With --attach, it will probably report.
     reports: bool = False  # It uses outlast.train.
     own_group: bool = False  # It makes the process group, so Outlast cannot rebuild that.
 

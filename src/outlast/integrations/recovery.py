@@ -45,6 +45,7 @@ class _Commit:
     records: rank_records.Records
     weights: MutationDetector
     ready: gpu.Marks  # The GPU reaches these when the update is done.
+    copied_shapes: set[torch.Size]  # Of the weights, if ``build`` gives copies of them.
 
     def is_intact(self) -> bool:
         """A callback may change the weights between updates, say to evaluate their average."""
@@ -123,21 +124,23 @@ class Recovery:
         self._snapshot_due = self._records.share(own, self._is_time_for_snapshot())
         self._withdraw(updating=True)
 
-    def commit(self, step: int, build: Callable[[], Any]) -> None:
+    def commit(self, step: int, build: Callable[[], Any], *, copied: bool = False) -> None:
         """The update is done. Until the next ``before_update``, ``build`` may be called.
 
         It returns the replicated state of ``step`` as any picklable tree with tensors. It may run
         on another thread, in the middle of the next step or of an evaluation, so it must use no
         collective. It may read the live weights and the optimizer's tensors. Whatever else changes
-        before the next update must have been copied by now.
+        before the next update must have been copied by now. With ``copied``, the weights have been
+        too, so the commit stays valid if the live ones change.
 
         A step may be committed again, after another ``before_update``, say once it is evaluated.
         """
         global _has_trained
         _has_trained = True
         weights = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
-        detector = MutationDetector(weights, [], [])
-        commit = _Commit(step, build, self._records.records, detector, gpu.mark(weights))
+        detector = MutationDetector([] if copied else weights, [], [])
+        shapes = {weight.shape for weight in weights if copied}
+        commit = _Commit(step, build, self._records.records, detector, gpu.mark(weights), shapes)
         cadence, launch = self._launch.snapshot_every, self._launch
         due = step % cadence.steps == 0 if cadence and cadence.steps else self._snapshot_due
         with self._changed:
@@ -161,7 +164,7 @@ class Recovery:
     def _withdraw(self, *, updating: bool) -> None:
         """Gives up the last commit, once no rescue needs it and no thread reads it."""
         with self._changed:
-            if self._held:
+            if self._held and self._commit is not None:
                 with progress.saving():
                     self._changed.wait_for(lambda: not self._held, rescue.LIMIT_S)
             self._commit, self._updating = None, updating
@@ -218,7 +221,7 @@ class Recovery:
             with gpu.side_stream(commit.ready, "snapshot"):
                 tree = commit.step, commit.build(), commit.records
                 place = self._run.training, version.step, self._launch.rank
-                flat = trees.flatten(tree, *place, self._trained_storages())
+                flat = trees.flatten(tree, *place, self._trained_storages(), commit.copied_shapes)
         except Exception as error:
             self._run.warn(f"a snapshot could not be taken, so a failure may cost more: {error!r}")
             self._client.send(m.SnapshotStaged(version, command.part, False, repr(error)))

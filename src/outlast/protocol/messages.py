@@ -440,6 +440,7 @@ class Join(Message):
     cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
     stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
     declared: bool = False  # Its workers have shown an @elastic function.
+    attach: bool = False  # It was given --attach.
     reporting: bool = False  # They use outlast.train.
     sends_heartbeats: bool = True  # Its workers send heartbeats from their start.
     # What a node that joins again remembers, so that a new coordinator can carry on.

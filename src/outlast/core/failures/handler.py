@@ -105,9 +105,10 @@ class FailureHandler:
 
     def _spend_restart(self, worker: Worker | None) -> Decision:
         context, script = self._context, self._context.script
-        # A script that has yet to reach its @elastic function is restarted after a signal, as it
-        # would be later on. An exception there is a bug that would only happen again.
-        early = script.declares_elastic and (worker is None or not worker.error)
+        # A script that has yet to reach its @elastic function or its Trainer is restarted after a
+        # signal, as it would be later on. An exception there would only happen again.
+        expected = script.declares_elastic or script.attached
+        early = expected and (worker is None or not worker.error)
         decision = self.budget.decide(
             context.restarts,
             worker,

@@ -30,6 +30,7 @@ class Failover:
         """Takes up what the node recalls of earlier coordinators."""
         context, recalled = self._context, node.join.failover
         context.script.declares_elastic |= node.join.declared
+        context.script.attached |= node.join.attach
         context.script.reports |= node.join.reporting
         context.script.own_group |= recalled.own_group
         context.restarts = max(context.restarts, recalled.restarts)

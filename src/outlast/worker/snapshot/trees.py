@@ -22,10 +22,18 @@ from outlast.worker.state.flat_state import FlatState
 _LABEL, _TREE = "label", "tree"
 
 
-def flatten(tree: Any, label: int, step: int, rank: int, trained: Collection[int]) -> FlatState:
+def flatten(
+    tree: Any,
+    label: int,
+    step: int,
+    rank: int,
+    trained: Collection[int],
+    copied: Collection[torch.Size],
+) -> FlatState:
     """It copies no tensor. ``trained`` has the storage ids of those that all ranks have alike.
 
-    The ranks share those out among their parts, and they must be finite. Part 0 has all the rest.
+    The ranks share those out among their parts, and they must be finite. Part 0 has all the rest,
+    of which those with a shape in ``copied`` are taken for copies of weights, which must be finite.
     """
     flat = FlatState(step, rank, compared=False)
     found: list[torch.Tensor] = []
@@ -47,6 +55,9 @@ def flatten(tree: Any, label: int, step: int, rank: int, trained: Collection[int
         flat.tensors[name], flat.field_of[name] = tensor.detach(), _TREE
         if shared:
             flat.owned.add(name)
+        elif tensor.shape in copied and tensor.numel() > 1:
+            flat.weights.add(name)
+            flat.private.add(name)
         return name
 
     Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(tree)
