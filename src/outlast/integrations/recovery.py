@@ -15,7 +15,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -244,7 +244,8 @@ def random_state() -> dict[str, Any]:
 
     ``torch.load`` takes them with ``weights_only``.
     """
-    python, (name, keys, *rest) = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    name, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
     state = {
         "random.python": (python[0], array.array("I", python[1]).tobytes(), python[2]),
         "random.numpy": (name, keys.tobytes(), *rest),
@@ -260,7 +261,7 @@ def set_random_state(saved: dict[str, Any]) -> None:
     version, words, gauss = saved["random.python"]
     random.setstate((version, tuple(array.array("I", words)), gauss))
     name, keys, *rest = saved["random.numpy"]
-    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+    np.random.set_state(cast(Any, (name, np.frombuffer(keys, np.uint32), *rest)))
     torch.set_rng_state(saved["random.torch"])
     if "random.cuda" in saved and torch.cuda.is_available():
         torch.cuda.set_rng_state(saved["random.cuda"])
