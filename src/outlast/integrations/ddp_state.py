@@ -114,7 +114,7 @@ class _Buckets:
             wrapper.reducer._set_static_graph()
             wrapper.logger._set_static_graph()
         for hook, state in wrapper._comm_hooks:
-            dist._register_comm_hook(wrapper.reducer, state, hook)
+            torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
         wrapper.reducer._push_all_rebuilt_params()
         wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
 
@@ -219,4 +219,6 @@ def _stamp(buffer: Any) -> tuple[int, int]:
 
 
 def _checksum(buffer: Any) -> int:
-    return xxhash.xxh3_64_intdigest(_bytes_of(buffer).cpu().numpy()) if _is_plain(buffer) else 0
+    if not _is_plain(buffer):
+        return 0
+    return xxhash.xxh3_64_intdigest(_bytes_of(buffer).cpu().numpy().data)
