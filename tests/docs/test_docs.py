@@ -201,10 +201,12 @@ def test_the_first_trainer(lab, trainer):
 
 @runs(
     plain=Quote("launching", "--lr"),
+    accelerate=Quote("launching", "accelerate"),
+    deepspeed=Quote("launching", "deepspeed"),
     paddle=Quote("launching", "paddle"),
     bare=Quote("launching", "--bare"),
 )
-def test_the_launchers(lab, shell, plain, paddle, bare):
+def test_the_launchers(lab, shell, plain, accelerate, deepspeed, paddle, bare):
     lab.script(NOTING, "train.py")
     lab.script("#!/bin/sh\npython train.py\n", "start.sh").chmod(0o755)
 
@@ -214,6 +216,9 @@ def test_the_launchers(lab, shell, plain, paddle, bare):
         return [(note["argv"], variable in note["env"]) for note in lab.notes("ran")]
 
     assert workers(plain, "RANK") == [(["--lr", "3e-4"], True)] * 4
+    lab.script("distributed_type: FSDP\nnum_processes: 2\n", "fsdp.yaml")
+    assert workers(accelerate, "ACCELERATE_USE_FSDP") == [([], True)] * 2
+    assert sorted(workers(deepspeed, "CROSS_RANK")) == [([f"--local_rank={n}"], True) for n in "01"]
     devices = {"CUDA_VISIBLE_DEVICES": "0,1"}
     assert workers(paddle, "PADDLE_TRAINER_ID", env=devices) == [([], True)] * 2
     assert workers(bare, "RANK") == [([], False)]

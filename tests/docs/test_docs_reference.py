@@ -13,14 +13,18 @@ from outlast.checkpoints.layout import OWN_NAMES
 from outlast.cli import drill, main
 from outlast.platforms import run_flags
 from outlast.platforms.launch_builder import build_launch
-from outlast.platforms.launchers import paddle_flags, torchrun_flags
+from outlast.platforms.launchers import deepspeed_flags, paddle_flags, torchrun_flags
 from outlast.stopping.options import StopOutcome
 from support.manual import PAGES, parser_of
 from support.runs import ROOT
 
 SOURCE = ROOT / "src/outlast"
 TABLES = {"`outlast run`": run_flags.FLAGS, "`outlast drill`": drill.FLAGS}
-LAUNCHERS = {"torchrun's flags": torchrun_flags.FLAGS, "Paddle's flags": paddle_flags.FLAGS}
+LAUNCHERS = {
+    "torchrun's flags": torchrun_flags.FLAGS,
+    "DeepSpeed's flags": deepspeed_flags.FLAGS,
+    "Paddle's flags": paddle_flags.FLAGS,
+}
 ARGPARSED = ["stop", "verify", "status", "timeline", "export"]
 # Users get these and do not make them, so their constructors are not public.
 RETURNED = {
@@ -81,6 +85,11 @@ def test_the_flags_of_commands_that_name_a_script(heading):
 def test_the_flags_of_other_launchers(heading):
     listed = {name for row in rows(heading, "Topic") for name in code(row["Flag"])}
     assert listed == {name for flag in LAUNCHERS[heading] for name in (flag.name, *flag.aliases)}
+
+
+def test_the_flags_of_torchrun_that_remain_beside_accelerates():
+    listed = {name for name in code(section("Accelerate's flags")) if " " not in name}
+    assert listed == {flag.name for flag in torchrun_flags.SHARED}
 
 
 @pytest.mark.parametrize("command", ARGPARSED)

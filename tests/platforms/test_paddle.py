@@ -107,7 +107,8 @@ def test_when_trainer_0_fails_the_others_never_reach_their_next_line(lab):
     assert not lab.notes("next line")
 
 
-def test_a_scripts_own_launcher_flag_is_left_to_it():
-    launch = build_launch(["--no-python", sys.executable, "train.py", "--launcher", "paddle"])
+@pytest.mark.parametrize("name", ["paddle", "accelerate", "deepspeed"])
+def test_a_scripts_own_launcher_flag_is_left_to_it(name):
+    launch = build_launch(["--no-python", sys.executable, "train.py", "--launcher", name])
     assert isinstance(launch.launcher, Torchrun)
-    assert launch.program.argv[1:] == ["train.py", "--launcher", "paddle"]
+    assert launch.program.argv[1:] == ["train.py", "--launcher", name]

@@ -12,6 +12,7 @@ from importlib.metadata import version
 
 import pytest
 
+from outlast.errors import UsageError
 from outlast.platforms.launch_builder import build_launch
 from support.runs import OUTLAST, differences, free_port, wait_until
 
@@ -385,3 +386,12 @@ def test_a_signal_that_was_inherited_as_ignored_stays_ignored(lab):
 def test_cuda_visible_devices_is_taken_at_its_word(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-ab,5")
     assert build_launch(["--nproc-per-node", "gpu", __file__]).workers == 3
+
+
+@pytest.mark.parametrize("flags", ["--bare", "--no-python python", "--launcher paddle"])
+def test_attach_is_passed_on_or_refused_where_it_cannot_work(flags):
+    assert build_launch(["--attach", __file__]).attach
+    with pytest.raises(UsageError, match=rf"^--attach .*{flags.split()[0]}"):
+        build_launch(
+            ["--attach", *flags.replace(" python", f" {sys.executable}").split(), __file__]
+        )

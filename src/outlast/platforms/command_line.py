@@ -1,7 +1,7 @@
 """Parses a command line that ends in a script. Everything after its name belongs to the script.
 
-Only torchrun's and Paddle's flags may be abbreviated, because those launchers allow it. If ours
-could be, any flag that a release adds could make a user's command line ambiguous.
+Only other launchers' flags may be abbreviated, because those launchers allow it. If ours could be,
+any flag that a release adds could make a user's command line ambiguous.
 """
 
 import difflib
@@ -12,9 +12,14 @@ from typing import Any
 
 from outlast.errors import UsageError
 from outlast.platforms.flags import Flag
-from outlast.platforms.launchers import paddle_flags, torchrun_flags
+from outlast.platforms.launchers import deepspeed_flags, paddle_flags, torchrun_flags
 
-LAUNCHER_FLAGS = {"torchrun": torchrun_flags.FLAGS, "paddle": paddle_flags.FLAGS}
+LAUNCHER_FLAGS: dict[str, list[Flag]] = {
+    "torchrun": torchrun_flags.FLAGS,
+    "accelerate": [],  # Only Accelerate's own parser knows them.
+    "deepspeed": deepspeed_flags.FLAGS,
+    "paddle": paddle_flags.FLAGS,
+}
 
 
 def scan(argv: list[str], tables: list[list[Flag]]) -> tuple[list[tuple[Flag, str]], list[str]]:

@@ -17,13 +17,16 @@ def visible_gpus() -> list[str] | None:
 
 def gpus() -> list[str]:
     visible = visible_gpus()
-    if visible is not None:
-        return visible
+    return [str(index) for index in range(gpu_count())] if visible is None else visible
+
+
+def gpu_count() -> int:
+    """How many GPUs this machine has, whatever the variables list."""
     # Under a device cgroup, other jobs' GPUs have files here too, but they cannot be opened.
     found = sum(map(_opens, glob.glob("/dev/nvidia[0-9]*")))
     if not found and os.path.exists("/dev/kfd"):
         found = _render_nodes("0x1002")
-    return [str(index) for index in range(found)]
+    return found
 
 
 def xpu_count() -> int:

@@ -12,9 +12,11 @@ from outlast.platforms import checkpoint_argument, command_line, programs, run_f
 from outlast.platforms.clusters import kubernetes, slurm
 from outlast.platforms.launchers import paddle, torchrun
 from outlast.platforms.request import LaunchRequest, with_rendezvous
+from outlast.platforms.translated import accelerate, deepspeed
 from outlast.protocol.values import Cadence, Score, Settings, Validation
 
 _LAUNCHERS = {"torchrun": torchrun.launch, "paddle": paddle.launch}
+_TRANSLATORS = {"accelerate": accelerate.translate, "deepspeed": deepspeed.translate}
 # A run records these, and warns if a later launch changes one. Its size may change freely.
 _REMEMBERED = (
     "checkpoint_every", "snapshot_every", "keep", "score", "validate", "validate_timeout",
@@ -31,6 +33,21 @@ def build_launch(
     ``warn`` is called with a message about each flag that can have no effect.
     """
     launcher = run_flags.launcher_name(argv)
+    if launcher in _LAUNCHERS:
+        return _from_flags(launcher, argv, scheduled, warn)
+    translation = _TRANSLATORS[launcher](argv, warn)
+    try:
+        launch = _from_flags(
+            "torchrun", translation.argv, scheduled, lambda line: warn(translation.reword(line))
+        )
+    except UsageError as error:
+        raise UsageError(translation.reword(str(error))) from None
+    return translation.apply(launch)
+
+
+def _from_flags(
+    launcher: str, argv: list[str], scheduled: bool, warn: Callable[[str], None]
+) -> Launch:
     tables = [command_line.LAUNCHER_FLAGS[launcher], run_flags.FLAGS]
     flags = [flag for table in tables for flag in table]
     found, command = command_line.scan(argv, tables)

@@ -1,4 +1,4 @@
-"""Outlast's own flags for ``outlast run``. Those of torchrun and Paddle are in ``launchers/``."""
+"""Outlast's own flags for ``outlast run``. Those of other launchers are in ``launchers/``."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def _location(text: str) -> str:
 
 _time = flags.positive_seconds
 FLAGS = [
-    Flag("--help", None, "show this; with --launcher paddle, Paddle's flags", aliases=("-h",)),
+    Flag("--help", None, "show this; with --launcher, that launcher's flags", aliases=("-h",)),
     Flag(
         "--run-dir",
         _location,
@@ -110,7 +110,13 @@ FLAGS = [
         " tenth of the limit, at most 5m, for a job that is known to save)",
         metavar="T",
     ),
-    Flag("--launcher", flags.one_of(*LAUNCHER_FLAGS), "or paddle", "torchrun", "NAME"),
+    Flag(
+        "--launcher",
+        flags.one_of(*LAUNCHER_FLAGS),
+        "or accelerate, deepspeed, paddle",
+        "torchrun",
+        "NAME",
+    ),
     Flag("--bare", None, "supervise one command that is its own launcher; set no rank variables"),
     Flag("--no-preload", None, "start each worker as a fresh interpreter"),
 ]
@@ -124,9 +130,14 @@ def launcher_name(argv: list[str]) -> str:
     for end, word in enumerate(argv, 1):
         name = word.rpartition("=")[2]
         if name in LAUNCHER_FLAGS and name != "torchrun":
-            with contextlib.suppress(UsageError):
-                tables = [LAUNCHER_FLAGS[name], LAUNCHER_FLAGS["torchrun"], FLAGS]
+            tables = [LAUNCHER_FLAGS[name], LAUNCHER_FLAGS["torchrun"], FLAGS]
+            try:
                 found, rest = command_line.scan(argv[:end], tables)
-                if not rest and found[-1][0].name == "--launcher":
+            except UsageError:
+                # An unknown flag may be Accelerate's, whose parser then has the last word.
+                if name == "accelerate" and "--launcher" in (argv[end - 2], word.partition("=")[0]):
                     return name
+                continue
+            if not rest and found[-1][0].name == "--launcher":
+                return name
     return "torchrun"

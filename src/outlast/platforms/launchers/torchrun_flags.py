@@ -113,3 +113,5 @@ _FLAGS = [
 FLAGS = flags.with_variables(
     "PET_", _FLAGS, without=("--logs-specs", "--numa-binding", "--print-completion")
 )
+# These also serve beside the flags of Accelerate and DeepSpeed.
+SHARED = [f for f in FLAGS if f.name in ("--max-restarts", "--shutdown-timeout", "--local-addr")]

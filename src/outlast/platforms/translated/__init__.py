@@ -1,0 +1,1 @@
+"""The launchers whose command lines become torchrun's: ``accelerate launch`` and ``deepspeed``."""
