@@ -247,6 +247,7 @@ def test_an_unquoted_no_and_one_gpu(build):
         ("--config_file b.yaml", None, "no file b.yaml"),
         ("", "compute_environment: AMAZON_SAGEMAKER\ndistributed_type: 'NO'", "SageMaker"),
         ("", MULTI_GPU.replace("MULTI_GPU", "XLA"), "TPU"),
+        ("", MULTI_GPU.replace(" LOCAL", " local"), "compute_environment: 'local_MACHINE'"),
         ("", "", "a.yaml holds no settings"),
         ("", MULTI_GPU.encode("utf-16"), "a.yaml is not UTF-8"),
         ("", MULTI_GPU + "num_proceses: 2", "num_proceses"),

@@ -33,16 +33,18 @@ def load(loader: Callable[[str], Any], default: str, path: str | None) -> Any:
     if not os.path.isfile(path):
         raise UsageError(f"--config_file: there is no file {path}")
     try:
-        _refuse_sagemaker(path)
         config = loader(path)
-    except UsageError:
-        raise
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as that") from None
     except AttributeError:  # The loader takes for granted that the document is a mapping.
         raise UsageError(f"{path} holds no settings of the form `key: value`") from None
     except Exception as error:
+        _check_compute_environment(path)
         raise UsageError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if config.compute_environment != "LOCAL_MACHINE":
+        _check_compute_environment(path)
     for key, parse in _PARSERS.items():
         value = getattr(config, key, None)
         if value is not None or (key in _REQUIRED and hasattr(config, key)):
@@ -60,10 +62,10 @@ def load(loader: Callable[[str], Any], default: str, path: str | None) -> Any:
     return config
 
 
-def _refuse_sagemaker(path: str) -> None:
+def _check_compute_environment(path: str) -> None:
     """The loader takes any other environment for SageMaker, and then complains of other keys."""
-    text = Path(path).read_text(encoding="utf-8-sig")
-    found = re.search(r"""^[ \t{"']*compute_environment["' ]*:[ \t"']*(\w*)""", text, re.MULTILINE)
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    found = re.search(r"""^[ {"']*compute_environment["' ]*:[ "']*([^\n"',# ]*)""", text, re.M)
     if found and found[1] == "AMAZON_SAGEMAKER":
         raise UsageError(f"{path} is for SageMaker, which Outlast cannot serve")
     if found and found[1] != "LOCAL_MACHINE":

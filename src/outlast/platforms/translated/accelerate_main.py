@@ -6,6 +6,7 @@ The command line comes as JSON on standard input, and an ``Answer`` leaves on st
 import argparse
 import dataclasses
 import functools
+import importlib
 import json
 import os
 import signal
@@ -39,8 +40,7 @@ def main() -> None:
 def answer(argv: list[str]) -> Answer:
     """Changes Accelerate's modules, so this process must not use them for anything else."""
     inherited = dict(os.environ)
-    from accelerate.commands import launch
-
+    launch = importlib.import_module("accelerate.commands.launch")
     try:
         reader = _Reader(launch, argv)
         reader.read()
@@ -49,7 +49,7 @@ def answer(argv: list[str]) -> Answer:
     except (ValueError, RuntimeError, ImportError, AssertionError) as error:
         return Answer(error=f"Accelerate refuses this launch: {error}")
     result = reader.answer
-    result.environment = {k: v for k, v in result.environment.items() if inherited.get(k) != v}
+    result.environment = {k: str(v) for k, v in result.environment.items() if inherited.get(k) != v}
     return result
 
 
@@ -135,8 +135,7 @@ class _Reader:
 
     def _prepare(self, args: argparse.Namespace, prepare: Callable[[Any], dict[str, str]]) -> None:
         """Accelerate tries the port, and on one machine takes a free one if that is in use."""
-        from accelerate.utils import launch as utilities
-
+        utilities: Any = importlib.import_module("accelerate.utils.launch")
         args.machine_rank = args.machine_rank or 0
         port = args.main_process_port
         if args.num_machines > 1 or not port:
