@@ -145,6 +145,8 @@ class Steps:
         self.sync_collectives(always=not committed.optimizer_has_stepped)
         self.timer.end_step()
         self.state_fields.unapplied.clear()
+        if self.state_fields.built_by_rank:
+            per_rank.check_overwritten(self.state_fields)
         for attributes in self.state_fields.attributes() if regroup else ():
             attributes.wrapped = None  # The next DDP wrapper is for the model as it is now.
         with committed.lock:  # A save that starts right after the commit must not be forgotten.

@@ -115,3 +115,38 @@ def test_a_per_rank_value_whose_node_is_lost_is_not_begun_anew(cluster, lab):
     cluster.start("c", 2, "--rdzv-backend", "c10d", script)
     cluster.exit("ac")
     assert {note["rank"]: note["own"] for note in lab.notes("result")} == {0: 6, 1: 12}
+
+
+SYMMETRIC = """
+    import sys, kit, outlast, torch, torch.distributed as dist
+
+    def build():
+        rank = dist.get_rank()
+        torch.manual_seed(rank if sys.argv[1] == "seeded by rank" else 0)
+        model = torch.nn.Linear(2, 1)
+        model.weight.data += rank
+        return outlast.State(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+    @outlast.elastic
+    def train(state):
+        model = outlast.ddp(state.model) if sys.argv[1] == "ddp" else state.model
+        while state.step < 2:
+            state.optimizer.zero_grad()
+            model(torch.ones(2)).backward()
+            state.optimizer.step()
+            state.commit()
+
+    train(build)
+"""
+
+
+def test_experts_that_would_never_train_apart_are_refused_too(lab):
+    run = lab.run("--nproc-per-node", 2, lab.script(SYMMETRIC), "experts", code=2)
+    assert "'model' was built with other weights on each rank" in run.said[-1]
+    assert not lab.checkpoints()
+
+
+@pytest.mark.parametrize("how", ["ddp", "seeded by rank"])
+def test_replicas_may_begin_with_other_weights(lab, how):
+    run = lab.run("--nproc-per-node", 2, lab.script(SYMMETRIC), how)
+    assert "finished at step 2" in run.said[-1]

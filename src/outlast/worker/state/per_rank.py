@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import torch
+import xxhash
 
 from outlast.checkpoints.shards import Field, Layout, Resize
 from outlast.errors import StateError
@@ -119,7 +120,7 @@ def differing_warning(names: list[str]) -> str:
 
 
 def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
-    found = {}
+    found, random_state = {}, xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().tobytes())
     for name, (structure, names) in digests.compared(flat).items():
         item, identity = flat.shared[name], structure
         if item.kind == "optimizer":
@@ -130,7 +131,9 @@ def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
             exact = digests.tensors_digest(flat, integers)
             identity = digests.plain_digest(flat, name, structure ^ exact)
         # The ranks have yet to agree on the order of an optimizer's parameters.
-        found[name] = InitialDigest(identity, digests.tensors_digest(flat, names, sorted))
+        found[name] = InitialDigest(
+            identity, digests.tensors_digest(flat, names, sorted), random_state
+        )
     return found
 
 
@@ -154,9 +157,33 @@ def compare_initial(
         is_scheduler = isinstance(state_fields.values[name], torch.optim.lr_scheduler.LRScheduler)
         if differs and item.kind != "value" and not is_scheduler:
             kept.append(name)
-        elif len(set(seen)) > 1 and _has_weights(flat, name):
+        elif len({(each.identity, each.values) for each in seen}) > 1 and _has_weights(flat, name):
             state_fields.declared[name].overwritten = True
+            if item.kind == "module" and len({each.random_state for each in seen}) == 1:
+                state_fields.built_by_rank.add(name)
     return mark_differing(state_fields, flat, kept)
+
+
+def check_overwritten(state_fields: StateFields) -> None:
+    """Call it after the first step. Refuses a module of which each rank has lost its own weights.
+
+    Experts that all start from rank 0's can get equal gradients for ever, so no digest would ever
+    show them. They are known by first weights that differ with the rank, and not with the seed.
+    DDP would have replaced those too, so a module that it wraps is meant to be a replica.
+    """
+    values = state_fields.values
+    found = [value for value in values.values() if isinstance(value, torch.optim.Optimizer)]
+    trained = {id(p) for each in found for group in each.param_groups for p in group["params"]}
+    for name in sorted(state_fields.built_by_rank):
+        weights = {id(weight) for weight in values[name].parameters() if weight.requires_grad}
+        if weights & trained and not weights & state_fields.reduced:
+            raise StateError(
+                f"State field {name!r} was built with other weights on each rank, although the"
+                " ranks were seeded alike, and all have been given rank 0's. If each rank holds"
+                " another part, such as an expert or a stage, wrap it and its optimizer in"
+                " outlast.PerRank. If they are replicas, build or load the same weights on all"
+            )
+    state_fields.built_by_rank.clear()
 
 
 def _has_weights(flat: FlatState, field: str) -> bool:

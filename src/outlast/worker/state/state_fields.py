@@ -17,6 +17,7 @@ class InitialDigest(NamedTuple):
 
     identity: int  # If this differs between ranks, they are not replicas.
     values: int
+    random_state: int  # Of torch's generator, once the script had built the state.
 
 
 class StateFields:
@@ -31,6 +32,8 @@ class StateFields:
         self.declared: dict[str, Declaration] = {}
         self.declared_weights: set[str] = set()
         self.initial_digests: dict[str, InitialDigest] = {}
+        # Modules whose first weights differed between ranks although the ranks were seeded alike.
+        self.built_by_rank: set[str] = set()
         # A copy of the PerRank fields that hold no weights, as the script built them.
         self.initial_per_rank: FlatState | None = None
         # Fields that were found to differ between ranks. The control thread updates this, so it is
