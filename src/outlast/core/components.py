@@ -13,7 +13,7 @@ from outlast.core.membership.drain import Drains
 from outlast.core.membership.failover import Failover, Succession
 from outlast.core.membership.placement import Placement
 from outlast.core.membership.rendezvous import Rendezvous
-from outlast.core.snapshots.schedule import SaveSchedule
+from outlast.core.snapshots.schedule import TimedSaves
 from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.core.telemetry.progress import ProgressLog
@@ -41,7 +41,7 @@ class Components:
         self.script_checkpoints = ScriptCheckpoints(context)
 
         self.snapshots = SnapshotTracker(context, self.writer)
-        self.schedule = SaveSchedule(context, self.snapshots, self.writer)
+        self.schedule = TimedSaves(context, self.snapshots, self.writer)
 
         self.progress = ProgressLog(context)
         self.stacks = StackCollector(context)

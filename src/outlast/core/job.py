@@ -29,7 +29,7 @@ from outlast.protocol.report_messages import Registered, Scanned, Validated
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure, Settings
 
 
-class Phase(Enum):
+class JobPhase(Enum):
     RENDEZVOUS = auto()  # It waits for nodes, before a launch or after a takeover.
     RUNNING = auto()
     STOPPING = auto()  # All workers are on their way out. A restart or the end follows.
@@ -56,7 +56,7 @@ class Job:
         self._reports = ReportBarrier(self._parts)
         self._restarting = RestartingSupervisor(self._parts, self._reports)
         self._supervisor: Supervisor = self._restarting
-        self._phase = Phase.RENDEZVOUS
+        self._phase = JobPhase.RENDEZVOUS
         self._saver = StateSaver(self._context, self._parts.snapshots, {})
         self._parts.progress.recovering = succession != "none"
 
@@ -113,7 +113,7 @@ class Job:
 
     @property
     def _closed(self) -> bool:
-        return self._phase is Phase.CLOSED
+        return self._phase is JobPhase.CLOSED
 
     # Events.
 
@@ -170,9 +170,9 @@ class Job:
         # stopping, a successor takes them in, because they hold the state that it must save.
         # Workers that are all still starting hold none. They may be blocked in making a process
         # group with the lost node's workers, so they are no reason to go on without a restart.
-        running = self._phase is Phase.RUNNING and not context.outcome.decided
+        running = self._phase is JobPhase.RUNNING and not context.outcome.decided
         started = any(survivor.member or survivor.quiesced for survivor in join.survivors)
-        if started and (running or self._phase is Phase.RENDEZVOUS):
+        if started and (running or self._phase is JobPhase.RENDEZVOUS):
             self._supervise_elastically(disrupted=parts.failover.succession != "handover")
         for survivor in join.survivors:
             worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
@@ -211,7 +211,7 @@ class Job:
 
     def _on_drain(self, node: Node, drain: m.Drain) -> None:
         self._parts.drains.on_drain(node, drain)
-        if self._phase is Phase.RUNNING:
+        if self._phase is JobPhase.RUNNING:
             self._follow(self._supervisor.on_drain(node, drain))
 
     def _on_worker_message(self, worker: Worker, message: m.WorkerMessage) -> None:
@@ -235,7 +235,7 @@ class Job:
                 parts.failures.budget.note_step(message.step)
             case m.Quiesced():
                 parts.failures.budget.note_step(message.version.step if message.version else 0)
-                if self._phase is Phase.RUNNING and not worker.dismissed:
+                if self._phase is JobPhase.RUNNING and not worker.dismissed:
                     self._supervise_elastically(own_group=message.own_group)
         parts.snapshots.on_message(worker, message)
         self._supervisor.on_message(worker, message)
@@ -334,7 +334,7 @@ class Job:
             self._parts.progress.note_last_step(self._supervisor.step)
             self._supervisor = self._restarting
         if next_step is Next.AWAIT_EXITS:
-            self._phase = Phase.STOPPING
+            self._phase = JobPhase.STOPPING
 
     # What follows from the events.
 
@@ -349,11 +349,11 @@ class Job:
         self._reports.advance()
         parts.validations.advance()
         match self._phase:
-            case Phase.RENDEZVOUS:
+            case JobPhase.RENDEZVOUS:
                 self._await_nodes()
-            case Phase.RUNNING:
+            case JobPhase.RUNNING:
                 self._follow(self._supervisor.advance())
-            case Phase.STOPPING:
+            case JobPhase.STOPPING:
                 self._await_exits()
         if not (self.outcome.decided or parts.failover.in_progress):
             self._dismiss_drained_nodes()
@@ -366,12 +366,12 @@ class Job:
         crashed = parts.failover.complete() == "crash"
         parts.drains.stop_if_all_drain()
         if self._supervisor is not self._restarting:  # It has adopted running workers.
-            self._phase = Phase.RUNNING
+            self._phase = JobPhase.RUNNING
         elif crashed and context.generation >= 0:
             self._restarting.on_coordinator_lost()
-            self._phase = Phase.STOPPING
+            self._phase = JobPhase.STOPPING
         elif self.outcome.decided:
-            self._phase = Phase.STOPPING
+            self._phase = JobPhase.STOPPING
         elif rendezvous.wait_if(rendezvous.below_minimum):
             if self.outcome.decided and context.script.declares_elastic and rendezvous.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
@@ -385,7 +385,7 @@ class Job:
     def _launch(self) -> None:
         self._parts.placement.launch(self._parts.script_checkpoints.chosen)
         self._restarting.begin()
-        self._phase = Phase.RUNNING
+        self._phase = JobPhase.RUNNING
 
     def _await_exits(self) -> None:
         parts = self._parts
@@ -394,7 +394,7 @@ class Job:
         finished = self.outcome.finished
         self._restarting.end()
         if self.outcome.result is None:
-            self._phase = Phase.RENDEZVOUS
+            self._phase = JobPhase.RENDEZVOUS
             return
         if not self._save_snapshot():
             return
@@ -426,7 +426,7 @@ class Job:
             if snapshot is not None and node in snapshot.nodes and not self._save_snapshot():
                 continue
             hands_over = node.id == self._context.own_node
-            if not hands_over or not (parts.committing or self._phase is Phase.STOPPING):
+            if not hands_over or not (parts.committing or self._phase is JobPhase.STOPPING):
                 self._dismiss(node, m.Dismiss(ExitCode.STOPPED, "this node has left on request"))
 
     def _end(self, result: JobResult, *, trained_to_the_end: bool) -> None:
@@ -447,7 +447,9 @@ class Job:
 
     def _close(self, close: a.Close) -> None:
         self._context.actions.append(close)
-        self._phase = Phase.CLOSED
+        self._phase = JobPhase.CLOSED
 
     def _log_progress(self, *, force: bool = False) -> None:
-        self._parts.progress.advance(self._supervisor, self._phase is Phase.RENDEZVOUS, force=force)
+        self._parts.progress.advance(
+            self._supervisor, self._phase is JobPhase.RENDEZVOUS, force=force
+        )

@@ -29,7 +29,7 @@ from outlast.worker.state.committed import CommittedState, Phase
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten
 from outlast.worker.state.state_fields import StateFields
-from outlast.worker.telemetry.metrics import Recorded, StepMetrics, as_number, freeze
+from outlast.worker.telemetry.metrics import PendingMetrics, Recorded, as_number, freeze
 from outlast.worker.telemetry.step_timer import StepTimer
 
 _running: "Steps | None" = None
@@ -82,7 +82,7 @@ class Steps:
         self._synced_collectives: dict[str, int] | None = None
         self._given_rate: float | EllipsisType | None = ...
         self._measured_rate: float | None = None
-        self._unreported: deque[tuple[int, StepMetrics]] = deque()
+        self._unreported: deque[tuple[int, PendingMetrics]] = deque()
         self._reporting = threading.Lock()
 
     @property
@@ -158,7 +158,9 @@ class Steps:
         self._check_restorable(flat)
         client.agent.publish_step(step)
         purposes = client.pass_boundary()
-        self._unreported.append((step, StepMetrics(flat.recorded, given if spec.rank == 0 else {})))
+        self._unreported.append(
+            (step, PendingMetrics(flat.recorded, given if spec.rank == 0 else {}))
+        )
         if step == spec.step + 1:
             client.send(Stepped(spec.generation, step))
             own = per_rank.own_fields(self.state_fields, flat)

@@ -9,7 +9,7 @@ SNAPSHOT_SHARE = 0.01  # Of training time, unless --snapshot-every says otherwis
 SNAPSHOT_MIN_INTERVAL_S = 2.0
 
 
-class SaveSchedule:
+class TimedSaves:
     """It outlasts generations, so that frequent failures cannot put a checkpoint off for ever."""
 
     def __init__(self, context: Context, snapshots: SnapshotTracker, writer: SnapshotWriter):

@@ -34,7 +34,7 @@ from outlast.worker.snapshot import pages
 from outlast.worker.state import digests, per_rank
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.loan import StateLoan
-from outlast.worker.telemetry.metrics import StepMetrics
+from outlast.worker.telemetry.metrics import PendingMetrics
 
 Need = Literal["snapshot", "periodic", "must"]
 _PREPARE_FROM_BYTES = 16 * 2**20
@@ -133,7 +133,7 @@ class Stager:
         try:
             self.finish()
             self.last, loan.awaited = version, need == "must"
-            step_metrics = StepMetrics(flat.recorded, flat.metrics if part == 0 else {})
+            step_metrics = PendingMetrics(flat.recorded, flat.metrics if part == 0 else {})
             ready = gpu.mark(flat.tensors.values())
             thread = threading.Thread(target=work, name="outlast-stage", daemon=True)
             thread.start()

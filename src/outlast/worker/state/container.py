@@ -15,7 +15,7 @@ from outlast.worker.pytorch import tensors
 from outlast.worker.state.state_fields import StateFields
 
 
-class Training(Protocol):
+class StepLoop(Protocol):
     """What a ``State`` needs from the generation that trains it. ``Steps`` implements it."""
 
     spec: InitGroup
@@ -55,7 +55,7 @@ class State:
 
     __slots__ = ("__weakref__", "_state_fields", "_steps")
     _state_fields: StateFields
-    _steps: Training | None
+    _steps: StepLoop | None
 
     def __init__(self, /, **fields: Any) -> None:
         object.__setattr__(self, "_state_fields", StateFields())
@@ -149,7 +149,7 @@ class State:
         return self._steps.commit(metrics, checkpoint=checkpoint, rate=rate, regroup=regroup)
 
 
-def bind(state: State, training: Training | None) -> None:
+def bind(state: State, training: StepLoop | None) -> None:
     object.__setattr__(state, "_steps", training)
 
 

@@ -14,7 +14,7 @@ from outlast.worker.pytorch import gpu, tensors
 Recorded = dict[str, list[torch.Tensor | float]]
 
 
-class StepMetrics:
+class PendingMetrics:
     """A step's metrics, for another thread to read."""
 
     def __init__(self, recorded: Recorded, given: Metrics) -> None:
