@@ -5,12 +5,15 @@ import signal
 
 import pytest
 
+from support.gpus import on_gpus
+
 JOB = """
     import os, sys, threading, kit, torch, torch.distributed as dist
     from outlast.integrations import recovery, run
 
     fault, victim = sys.argv[1], sys.argv[2]
-    dist.init_process_group("gloo")
+    device = "cuda" if sys.argv[3:] else "cpu"
+    dist.init_process_group("nccl" if sys.argv[3:] else "gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
 
     def strike(step, place):
@@ -37,7 +40,7 @@ JOB = """
         layers = torch.nn.Linear(4, 300), torch.nn.Dropout(), torch.nn.Linear(300, 1)
         model = torch.nn.Sequential(*layers)
         model.register_buffer("mask", torch.full((2,), -torch.inf))
-        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        optimizer = torch.optim.Adam(model.to(device).parameters(), 0.1)
         torch.manual_seed(rank)
         start = 0
         if restored := keeper and keeper.restore():
@@ -52,7 +55,7 @@ JOB = """
             if keeper:
                 strike(step, "forward")
             optimizer.zero_grad()
-            wrapped(torch.randn(2, 4)).square().sum().backward()
+            wrapped(torch.randn(2, 4, device=device)).square().sum().backward()
             if keeper:
                 strike(step, "backward")
                 keeper.before_update(recovery.random_state())
@@ -117,5 +120,14 @@ def test_a_lost_node_costs_at_most_the_step_that_it_broke(cluster, lab, lost):
     cluster.signal_all_of(lost, signal.SIGKILL)
     cluster.exit(lost, -9)
     cluster.exit({"a", "b", "c"} - {lost})
+    assert starts(lab) == [0, 4]
+    assert [note["same"] for note in lab.notes("result")] == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", ["kill forward", "kill backward"])
+def test_a_survivor_is_saved_while_nccl_waits_for_a_dead_peer(lab, fault):
+    lab.run(*on_gpus(lab, 2), lab.script(JOB), fault, 1, "on GPUs")
+    assert len(lab.notes("fault")) == 1
     assert starts(lab) == [0, 4]
     assert [note["same"] for note in lab.notes("result")] == [True, True]
