@@ -34,7 +34,9 @@ def test_a_restarted_worker_is_given_the_kept_snapshot_and_joins_no_group():
         store.forget_pending()  # The coordinator is lost as well.
         assert store.held() == [m.HeldSnapshot(version(1), [0], 1)]
 
-        manager = WorkerManager(None, None, store, report=None, on_signal=None, say=None, run=None)
+        manager = WorkerManager(
+            None, None, None, store, report=None, on_signal=None, say=None, run=None
+        )
         child = mock.Mock(member=False, released=False)
         manager.send(child, m.Restore(1, 1, 0, 1, m.FromMemory(version(1), [0])))
         assert child.send.call_args.args[0].buffers == {0: kept}

@@ -19,6 +19,7 @@ from outlast.agent.run_paths import RunPaths
 from outlast.agent.snapshots import SnapshotStore
 from outlast.agent.workers import preload
 from outlast.agent.workers.fork_client import ForkServer
+from outlast.agent.workers.framework_preload import FrameworkPreloader
 from outlast.agent.workers.manager import WorkerManager
 from outlast.agent.workers.validator import Validator
 from outlast.coordinator.election.takeover import NodeExit
@@ -58,28 +59,38 @@ class Agent:
         program = launch.program
         self._forks = ForkServer(launch.launcher.environment, program.argv)
         self._forks.on_death = self._on_fork_server_death
+        path = search_path(program.kind, program.argv[0])
+        plan = self._preload_plan = (
+            preload.plan_for(program, path)
+            if launch.modules is None
+            else preload.PreloadPlan(launch.modules, elastic=False)
+        )
+        first_imports = Preload(plan.modules, path)
+        if launch.preload and plan.modules:
+            self._forks.send(first_imports)
+        may_restart = launch.settings.max_restarts != 0 or launch.settings.max_nodes > 1
+        self._preloader = FrameworkPreloader(
+            launch,
+            first_imports,
+            enabled=launch.preload and may_restart and (launch.attach or plan.callback),
+            say=self._say,
+            on_death=self._on_fork_server_death,
+        )
         self._snapshots = SnapshotStore(self._say)
         self._manager = WorkerManager(
             launch,
             self._forks,
+            self._preloader,
             self._snapshots,
             report=self._report,
             on_signal=self._request_stop,
             say=self._say,
             run=self._start_task,
         )
-        path = search_path(program.kind, program.argv[0])
-        self._preload_plan = (
-            preload.plan_for(program, path)
-            if launch.modules is None
-            else preload.PreloadPlan(launch.modules, elastic=False)
-        )
         self._validator = (
             Validator(launch.validator, self._forks, self._say) if launch.validator else None
         )
         self._scans = SerialExecutor("outlast-scan")
-        if launch.preload and self._preload_plan.modules:
-            self._forks.send(Preload(self._preload_plan.modules, path))
         if launch.settings.hang_timeout_s and not launch.launcher.ranked:
             self._say("WARNING: --hang-timeout has no effect with --bare")
         elif launch.settings.hang_timeout_s and program.kind == "command":
@@ -98,7 +109,8 @@ class Agent:
         finally:
             for task in self._tasks:
                 task.cancel()
-            self._manager.report_survivors(self._forks.close())
+            for server in filter(None, (self._preloader.close(), self._forks)):
+                self._manager.report_survivors(server.close())
             await self._manager.close(FLUSH_S)
             if self._client.coordinator is not None:  # With no other node, nobody takes over.
                 self._client.coordinator.close(None)

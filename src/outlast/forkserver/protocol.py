@@ -5,10 +5,14 @@ import pkgutil
 import sys
 from typing import Literal
 
+from outlast.protocol.messages import Imported
 from outlast.protocol.values import Message, Value
 
 # By path and not by -m: the working folder must not shadow what Outlast itself imports.
 INTERPRETER = [sys.executable, "-u", os.path.join(os.path.dirname(__file__), "__main__.py")]
+# A worker removes these before its script starts. They are variables because it may exec first.
+ATTACH_VARIABLE = "OUTLAST_ATTACH_CALLBACKS"
+RECORD_VARIABLE = "OUTLAST_RECORD_IMPORTS"
 
 
 class Program(Value):
@@ -30,6 +34,14 @@ def search_path(kind: str, target: str) -> str:
 class Preload(Message):
     modules: list[str]
     search_path: str  # The script's sys.path[0].
+
+
+class Replay(Message):
+    """Import what a worker has imported. No ``Fork`` is sent before the answer."""
+
+    imports: list[Imported]
+    worker_variables: list[str]  # The names of those that each worker is given.
+    search_path: str
 
 
 class Fork(Message):
@@ -62,5 +74,10 @@ class Reaped(Message):
     status: int  # An exit code, or minus a signal.
 
 
-Request = Preload | Fork | Signal
-Reply = Started | Forked | Reaped
+class Replayed(Message):
+    safe: int  # How many of the imports. Unless all were, the server is of no use.
+    problem: str  # With the next one.
+
+
+Request = Preload | Replay | Fork | Signal
+Reply = Started | Forked | Reaped | Replayed

@@ -12,8 +12,17 @@ import types
 from typing import NoReturn
 
 from outlast.errors import JoinTimeout, Stop, Unreadable, UsageError
-from outlast.forkserver.protocol import INTERPRETER, Fork, search_path
+from outlast.forkserver import frameworks, recording, replay
+from outlast.forkserver.protocol import (
+    ATTACH_VARIABLE,
+    INTERPRETER,
+    RECORD_VARIABLE,
+    Fork,
+    search_path,
+)
 from outlast.worker import heartbeat, link, signals
+
+_OUR_FILES = __file__, frameworks.__file__
 
 
 def start(request: Fork, *, preloaded: bool) -> None:
@@ -32,6 +41,7 @@ def start(request: Fork, *, preloaded: bool) -> None:
     if not preloaded:
         _execute([*INTERPRETER, request.kind, *argv])
     _reseed()
+    replay.set_ranks()
     heartbeat.hasten_rendezvous()
     run(request.kind, argv)
 
@@ -39,8 +49,10 @@ def start(request: Fork, *, preloaded: bool) -> None:
 def run(kind: str, argv: list[str]) -> None:
     """Returns or raises as the script does, so that the interpreter ends in its usual way."""
     agent = link.attach()
+    attach, record = (bool(os.environ.pop(name, "")) for name in (ATTACH_VARIABLE, RECORD_VARIABLE))
     if agent is not None:
         heartbeat.start(agent)
+        frameworks.watch(attach=attach)
     if os.environ.pop(link.SHIELD_VARIABLE, None) is not None:
         signals.shield_every_loader()
     main = types.ModuleType("__main__")
@@ -56,16 +68,23 @@ def run(kind: str, argv: list[str]) -> None:
         for name in shadowed(path):
             del sys.modules[name]
         sys.path.insert(0, path)
+    if record:
+        recording.start()
+        frameworks.load_plugin()  # Otherwise it would count as a part of a framework's import.
     pid = os.getpid()
     try:
-        _run_main(kind, argv[0], main)
+        _run_main(kind, argv[0], main, attach=attach)
     except BaseException as error:
+        if attach and _is_success(error):
+            frameworks.warn_if_unused()
         error.__traceback__ = _script_frames(error.__traceback__)
         if agent is not None and os.getpid() == pid and not _is_success(error):
             agent.leave(heartbeat.describe(error))
         if not isinstance(error, SystemExit):
             _print_when_uncaught(error, reported=agent is not None)
         raise
+    if attach:
+        frameworks.warn_if_unused()
 
 
 def shadowed(folder: str) -> list[str]:
@@ -84,7 +103,7 @@ def shadowed(folder: str) -> list[str]:
 _launcher_main: list[types.ModuleType] = []
 
 
-def _run_main(kind: str, target: str, main: types.ModuleType) -> None:
+def _run_main(kind: str, target: str, main: types.ModuleType, *, attach: bool) -> None:
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # What `python -m` calls.
     if kind == "module":
         run_module(target)
@@ -96,7 +115,7 @@ def _run_main(kind: str, target: str, main: types.ModuleType) -> None:
         main.__dict__.update(__file__=path, __cached__=None, __loader__=loader)
         with io.open_code(path) as file:
             compiled = pkgutil.read_code(file) if path.endswith(".pyc") else None
-            code = compiled or compile(file.read(), path, "exec", dont_inherit=True)
+            code = compiled or frameworks.compile_script(file.read(), path, main, attach=attach)
         exec(code, main.__dict__)
 
 
@@ -105,7 +124,7 @@ def _is_success(error: BaseException) -> bool:
 
 
 def _script_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
-    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+    while frames is not None and frames.tb_frame.f_code.co_filename in _OUR_FILES:
         frames = frames.tb_next
     return frames
 

@@ -12,12 +12,16 @@ import select
 import signal
 import socket
 from collections import deque
+from collections.abc import Iterator
 
+from outlast.forkserver import replay
 from outlast.forkserver.protocol import (
     Fork,
     Forked,
     Preload,
     Reaped,
+    Replay,
+    Replayed,
     Reply,
     Request,
     Signal,
@@ -73,18 +77,28 @@ class Server:
         while (request := self._frames.pop()) is not None:
             if isinstance(request, Preload):
                 self._preload(request)
+            elif isinstance(request, Replay):
+                self._replay(request)
             elif isinstance(request, Signal):
                 self._signal(request)
             elif self._fork(request):
                 return request
         return None
 
-    def _preload(self, request: Preload) -> None:
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
         # We cannot watch the channel while we import. There is no child to clean up yet, so it is
         # enough to die with the agent.
         processes.die_with_parent(self._agent_pid)
         gc.disable()
-        try:
+        yield
+        gc.freeze()  # Collections in a worker would copy all these pages, and take long.
+        gc.enable()
+        processes.die_with_parent(None)
+
+    def _preload(self, request: Preload) -> None:
+        # After an error nothing counts as preloaded. The script will meet it in its own traceback.
+        with self._importing(), contextlib.suppress(Exception):
             importlib.import_module(request.modules[0])
             variables = set(os.environ)  # As the script would find them after its own import.
             for module in request.modules[1:]:
@@ -92,11 +106,12 @@ class Server:
             for name in os.environ.keys() - variables:
                 del os.environ[name]
             self.preloaded = not shadowed(request.search_path)
-        except Exception:
-            self.preloaded = False  # The script will meet the error itself, in its own traceback.
-        gc.freeze()  # Collections in a worker would copy all these pages, and take long.
-        gc.enable()
-        processes.die_with_parent(None)
+
+    def _replay(self, request: Replay) -> None:
+        with self._importing():
+            reply = Replayed(*replay.run(request))
+        self.preloaded = not shadowed(request.search_path)
+        self._send(reply)
 
     def _signal(self, request: Signal) -> None:
         for pid, worker in self._workers.items():  # Not reaped, so the pid is still the worker's.

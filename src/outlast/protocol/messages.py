@@ -388,7 +388,16 @@ class StageAlone(Message):
     """The coordinator is lost. Stage the last commit as one part, and send ``SnapshotStaged``."""
 
 
-FromOwnWorker = WorkerMessage | Attach | Signalled | AcquireBuffer | PrepareBuffers
+class Imported(Message):
+    """The script has imported a library, which a fork server might import for later workers."""
+
+    name: str
+    modules: list[str]  # All that this import has loaded.
+    digest: int | None  # Of those modules. None if it is unsafe to preload them.
+    variables: list[str]  # Those that the script had set by then.
+
+
+FromOwnWorker = WorkerMessage | Attach | Signalled | Imported | AcquireBuffer | PrepareBuffers
 ToOwnWorker = WorkerCommand | Attached | BufferGranted | BuffersPrepared | StageAlone | train.Halt
 
 

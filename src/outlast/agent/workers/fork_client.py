@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import secrets
 import signal
 import socket
@@ -12,7 +13,16 @@ from collections.abc import Callable
 
 from outlast.agent.launch import Route
 from outlast.agent.logs.output import Output
-from outlast.forkserver.protocol import INTERPRETER, Fork, Forked, Reaped, Reply, Request, Started
+from outlast.forkserver.protocol import (
+    INTERPRETER,
+    Fork,
+    Forked,
+    Reaped,
+    Replayed,
+    Reply,
+    Request,
+    Started,
+)
 from outlast.protocol.framing import Frames, frame
 from outlast.system import processes
 from outlast.system.processes import Process, Walk
@@ -22,12 +32,15 @@ _TAGS = 2**32
 
 
 class ForkServer:
-    def __init__(self, environment: dict[str, str], label: list[str]) -> None:
+    def __init__(
+        self, environment: dict[str, str], label: list[str], *, quiet: bool = False
+    ) -> None:
         """Starts the server at once, so that it imports torch during the rendezvous."""
         self._loop = asyncio.get_running_loop()
         processes.adopt_orphans()  # If the server dies, its descendants become ours.
         self._channel, theirs = socket.socketpair()
-        self.output = Output(os.devnull, Route(), Route())  # Imports may print warnings.
+        route = Route(console=not quiet)  # Imports may print warnings.
+        self.output = Output(os.devnull, route, route)
         stdout, stderr = self.output.descriptors
         with theirs, open(stdout, "wb"), open(stderr, "wb"):
             self._process = subprocess.Popen(
@@ -50,7 +63,11 @@ class ForkServer:
         self.alive = True
         self._listeners: dict[str, Callable[[Forked | Reaped], None]] = {}
         self.on_death: Callable[[], None] = lambda: None
+        self.on_replayed: Callable[[Replayed], None] = lambda _: None
         self._loop.add_reader(self._channel, self._receive)
+
+    def limit_files(self, limits: tuple[int, int]) -> None:
+        resource.prlimit(self._process.pid, resource.RLIMIT_NOFILE, limits)
 
     def new_tag(self) -> int:
         self._tags_given += 1
@@ -195,6 +212,8 @@ class ForkServer:
         while (reply := self._frames.pop()) is not None:
             if isinstance(reply, Started):
                 self._proc_pid = reply.proc_pid
+            elif isinstance(reply, Replayed):
+                self.on_replayed(reply)
             elif isinstance(reply, Forked):
                 self._listeners[reply.worker](reply)
             else:

@@ -17,8 +17,10 @@ from outlast.agent.run_paths import RunPaths
 from outlast.agent.snapshots import SnapshotStore
 from outlast.agent.workers.child import ChildProcess, until
 from outlast.agent.workers.fork_client import ForkServer
+from outlast.agent.workers.framework_preload import FrameworkPreloader
 from outlast.core.snapshots import rescue
 from outlast.errors import describe
+from outlast.forkserver.protocol import ATTACH_VARIABLE, RECORD_VARIABLE
 from outlast.net.endpoints import interface_of
 from outlast.net.links import SocketLink
 from outlast.protocol import messages as m
@@ -34,6 +36,7 @@ class WorkerManager:
         self,
         launch: Launch,
         forks: ForkServer,
+        preloader: FrameworkPreloader,
         snapshots: SnapshotStore,
         *,
         report: Callable[[m.NodeMessage], None],
@@ -44,6 +47,7 @@ class WorkerManager:
         """``run`` starts a task, and ends the agent if that task fails."""
         self._launch = launch
         self._forks = forks
+        self._preloader = preloader
         self._snapshots = snapshots
         self._report = report
         self._on_signal = on_signal
@@ -84,7 +88,8 @@ class WorkerManager:
         self.paths = paths
         self.address = spawn.address
         self.elastic |= spawn.elastic
-        child = ChildProcess(spawn.worker, self._forks, spawn.local_rank, spawn.rank)
+        forks = self._preloader.ready_server or self._forks
+        child = ChildProcess(spawn.worker, forks, spawn.local_rank, spawn.rank)
         self.children[child.id] = child
         self._run(self._supervise(child, spawn))
 
@@ -166,9 +171,15 @@ class WorkerManager:
             child.status.set_result(1)
             return
         several = launch.settings.max_nodes > 1 and spawn.nodes > 1
-        if several and "GLOO_SOCKET_IFNAME" not in os.environ and launch.launcher.ranked:
+        given = os.environ | launch.launcher.environment
+        if several and "GLOO_SOCKET_IFNAME" not in given and launch.launcher.ranked:
             # gloo would go by the host's name, which often stands for loopback.
             plan.environment["GLOO_SOCKET_IFNAME"] = self._interface()
+        self._preloader.worker_variables.update(plan.environment)
+        if launch.attach:
+            plan.environment[ATTACH_VARIABLE] = "1"
+        if self._preloader.is_recording:
+            plan.environment[RECORD_VARIABLE] = "1"
         address = self._address if launch.launcher.ranked else None
         child.start(launch.program, plan, paths.log(spawn.rank), address)
 
@@ -216,6 +227,11 @@ class WorkerManager:
                     m.BuffersPrepared(self._snapshots.prepare(child.local_rank, message.size_bytes))
                 )
                 return
+            case m.Imported():
+                self._preloader.on_imported(message)
+                return
+            case m.Heartbeat() if child.local_rank == 0 and not message.waiting:
+                self._preloader.on_heartbeat(message)
             case m.SnapshotStaged():
                 self._snapshots.on_staged(message)
                 if child is self._last_holder and message.version.copy == m.ALONE:

@@ -32,6 +32,7 @@ _RISKY_NAMES = {
 _READS = {"get", "copy", "items", "keys", "values"}
 _COMPILER_SETTING = re.compile(r"TORCH(DYNAMO|INDUCTOR|_COMPILE|_DYNAMO|_LOGS|_TRACE)|TRITON_")
 _NEEDS_COMPILER = re.compile(r"optim|compile|DataParallel|\bddp\b|fully_shard|checkpoint\b[^=]")
+_CALLBACK = re.compile(r"HuggingFaceCallback|LightningCallback")
 _MAX_FILES = 200
 _MAX_BYTES = 4 * 2**20
 
@@ -40,6 +41,7 @@ _MAX_BYTES = 4 * 2**20
 class PreloadPlan:
     modules: list[str]  # To preload. With none, each worker is a fresh interpreter.
     elastic: bool
+    callback: bool = False  # The script seems to use a framework's callback.
 
 
 def plan_for(program: Program, search_path: str) -> PreloadPlan:
@@ -68,7 +70,7 @@ def plan_for(program: Program, search_path: str) -> PreloadPlan:
         modules += ["outlast.train"] * bool(re.search(r"outlast(\.| import )(train|integr)", text))
         # Only its top: what lies below imports packages that may touch a GPU. Lightning reads RANK.
         modules += ["transformers"] * (scan.transformers and not scan.has_unknown_code)
-    return PreloadPlan(modules, elastic is not None)
+    return PreloadPlan(modules, elastic is not None, bool(_CALLBACK.search(text)))
 
 
 class _ImportScanner:

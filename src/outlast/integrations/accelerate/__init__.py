@@ -1,0 +1,10 @@
+"""``--attach`` for a hand-written loop on an ``Accelerator``.
+
+``save_state`` holds the models, but not where the script's loops are, nor its own variables such as
+a step counter or the best loss. So the script is compiled with a hook around each loop that leads
+to ``accelerator.backward``. A resume passes over the turns that are done without running their
+bodies, and puts the variables back. Where it could not be exact, the user is told at that step.
+
+``loops`` finds the loops, ``training`` drives them, ``variables`` and ``plain_data`` keep the
+script's state, and ``prepared`` keeps the Accelerator's.
+"""

@@ -1,0 +1,142 @@
+"""One running loop of the script's: where it is, and how a resume gets back there."""
+
+import contextlib
+from collections.abc import Container, Iterator
+from types import FrameType
+from typing import Any
+
+from outlast.errors import UsageError
+from outlast.integrations.accelerate.liveness import Names
+from outlast.integrations.accelerate.loops import Loop
+from outlast.integrations.accelerate.variables import Scope, Variables
+from outlast.integrations.recovery import random_state, set_random_state
+from outlast.worker.heartbeat import heartbeat
+
+Record = dict[str, Any]  # Of types that ``torch.load`` takes with ``weights_only``.
+END = object()
+_CHANGE_BACK = "Change that back to resume, or choose another --run-dir."
+
+
+class RunningLoop:
+    """``entry`` records the state as the loop began, and ``turn`` as its present turn did.
+
+    A resume restores the first before the loop's iterator is made, so that this shuffles as it did.
+    It then takes the items of the turns that are done, and restores the second.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        frame: FrameType,
+        accelerator: Any,
+        foreign: Container[int],
+        outer: "RunningLoop | None",
+    ) -> None:
+        self.loop, self._frame, self._accelerator = loop, frame, accelerator
+        self._loaders = list(accelerator._dataloaders)
+        self._variables: Variables = Variables(
+            self._roots(loop.live_in_body), foreign, outer._variables if outer else None
+        )
+        self._final_variables = (
+            Variables(self._roots(loop.live_in_body | loop.live_after), foreign, None)
+            if outer is None and loop.live_after is not None
+            else None
+        )
+        self._loaders_under_way = len(accelerator.gradient_state.dataloader_references)
+        self._count = 0
+        self._is_exhausted = False
+        # A prepared loader reads one batch ahead, so two fetches have a part in the batches to
+        # come. These are the random states before those, by their turns.
+        self._before_fetch: dict[int, Record] = {}
+        self.entry: Record = {}
+        self.turn: Record = {}
+        self.problem: str | None = None
+
+    def enter(self, saved_entry: Record | None) -> None:
+        if saved_entry is not None:
+            self._restore(saved_entry, self._variables)
+        self.entry = self._capture(self._variables) | {"loop": self.loop.name}
+
+    def fetch(self, items: Iterator[Any]) -> Any:
+        """Begins the next turn. Returns its item, or ``END``."""
+        before = random_state()
+        if (item := next(items, END)) is END:
+            self._is_exhausted = True
+            return END
+        previous = self._before_fetch.get(self._count)
+        self._count += 1
+        self._before_fetch = {self._count - 1: previous} if previous else {}
+        self._before_fetch[self._count] = before
+        self.turn = self._capture(self._variables) | self._place() | {"item": self._describe(item)}
+        return item
+
+    def capture_end(self) -> bool:
+        """Makes ``turn`` the state after an outermost loop. Returns whether that is possible."""
+        if self._final_variables is None:
+            return False
+        ending = "exhausted" if self._is_exhausted else "break"
+        self.turn = self._capture(self._final_variables) | self._place() | {"ending": ending}
+        return True
+
+    def pass_over(self, items: Iterator[Any], saved: Record) -> Any:
+        """Takes items up to the saved turn's, and returns that one. ``restore_turn`` follows."""
+        self._count, self._before_fetch, item = saved["count"], saved["before_fetch"], END
+        for number in range(1, 1 if saved.get("ending") == "break" else self._count + 1):
+            if number in self._before_fetch:
+                set_random_state(self._before_fetch[number])
+            heartbeat()
+            if (item := next(items, END)) is END:
+                raise UsageError(
+                    f"the run is in turn {self._count} of the loop at line {self.loop.line}, which"
+                    f" now has only {number - 1}. {_CHANGE_BACK}"
+                )
+        if "item" in saved and saved["item"] != self._describe(item):
+            raise UsageError(
+                f"turn {self._count} of the loop at line {self.loop.line} had {saved['item']}, and"
+                f" now has {self._describe(item)}. {_CHANGE_BACK}"
+            )
+        return item
+
+    def restore_turn(self, saved: Record) -> None:
+        has_ended = "ending" in saved
+        self._restore(saved, (has_ended and self._final_variables) or self._variables)
+        if has_ended:  # If the script has been given more turns, they go on from here.
+            self._variables.note_changed(saved["variables"])
+        self.turn = saved
+
+    def _roots(self, names: Names) -> dict[str, Any]:
+        frame, code = self._frame, self._frame.f_code
+        own = names & {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        if frame.f_locals is frame.f_globals:
+            own = frozenset()
+        return {
+            "<loaders>": {"the prepared loaders": self._loaders},
+            "<globals>": Scope(frame, names - own | self.loop.shared_globals, is_global=True),
+            f"{code.co_qualname}()": Scope(frame, own, is_global=not own),
+        }
+
+    def _place(self) -> Record:
+        return {"count": self._count, "before_fetch": self._before_fetch}
+
+    def _describe(self, item: Any) -> str:
+        """What must be the same in a resumed turn."""
+        if type(item) is int:
+            return f"the value {item}"
+        state = self._accelerator.gradient_state
+        if len(state.dataloader_references) > self._loaders_under_way:
+            with contextlib.suppress(TypeError):  # A stream has no length.
+                return f"one of {len(state.active_dataloader)} batches"
+        return "an item"
+
+    def _capture(self, variables: Variables) -> Record:
+        saved, self.problem = variables.capture()
+        started = [getattr(each, "_iterator", None) is not None for each in self._loaders]
+        return {"variables": saved, "random": random_state(), "started": started}
+
+    def _restore(self, record: Record, variables: Variables) -> None:
+        # A loader with persistent processes draws their seed only in its first pass.
+        for loader, had_started in zip(self._loaders, record["started"], strict=False):
+            if had_started and loader._iterator is None and loader.persistent_workers:
+                iter(loader.base_dataloader)
+        variables.restore(record["variables"])
+        set_random_state(record["random"])

@@ -1,0 +1,292 @@
+"""The script's own state in one loop: its variables, and the attributes of the objects in them.
+
+Small plain values are saved if the training has changed them. All others are left to the script,
+which makes them anew before the loop. That is right only while they stay the same, so this is
+checked.
+"""
+
+import contextlib
+import ctypes
+import io
+import itertools
+import sys
+from collections import deque
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from outlast.forkserver.recording import is_installed
+from outlast.integrations.accelerate import plain_data
+from outlast.integrations.accelerate.liveness import Names
+
+Path = tuple[Any, ...]  # A scope, a variable, and then attributes or keys.
+Saved = dict[Path, Any]
+
+# A value is copied at every step only if it is this small when the loop begins. It may then grow.
+_SMALL_BYTES, _GROWN_BYTES = 2**15, 2**20
+_MAX_ITEMS, _MAX_DEPTH, _PROBES = 64, 10, 4
+# Their objects are logs, or are constant, or are saved by the Accelerator.
+_IGNORED = {
+    "accelerate", "aim", "clearml", "comet_ml", "datasets", "evaluate", "huggingface_hub",
+    "logging", "loguru", "mlflow", "os", "outlast", "pathlib", "rich", "tensorboardX", "threading",
+    "tokenizers", "trackio", "transformers", "typing", "wandb",
+}  # fmt: skip
+_OF_LOADERS = (
+    "iteration", "generator", "synchronized_generator", "base_dataloader", "sampler",
+    "batch_sampler", "dataset",
+)  # fmt: skip
+_MISSING = object()
+
+
+class Scope:
+    """Some variables of a running function, or the globals of its module."""
+
+    def __init__(self, frame: FrameType, names: Names, *, is_global: bool) -> None:
+        self._frame, self._is_global = frame, is_global
+        self._names = sorted(name for name in names if not name.startswith("__"))
+
+    def read(self) -> dict[str, Any]:
+        frame = self._frame
+        variables = frame.f_globals if self._is_global else frame.f_locals
+        found = {name: variables[name] for name in self._names if name in variables}
+        if sys.version_info < (3, 13) and not self._is_global and not sys.gettrace():
+            variables.clear()  # It is a copy, which would keep the last step's tensors alive.
+        return found
+
+    def write(self, name: str, value: Any) -> None:
+        frame = self._frame
+        (frame.f_globals if self._is_global else frame.f_locals)[name] = value
+        if sys.version_info < (3, 13) and not self._is_global:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+class _Large:
+    """Notices most changes to a value that is too large to compare, from a few samples."""
+
+    def __init__(self, value: Any, foreign: Container[int]) -> None:
+        self.value = value
+        arrays = [each for each in _arrays_in(value, 3) if id(each) not in foreign]
+        self._probes = arrays[:: max(len(arrays) // _PROBES, 1)]
+        self._first = self._sample()
+        self.has_float_tensors = any(
+            isinstance(each, torch.Tensor) and each.is_floating_point() for each in self._probes
+        )
+
+    def has_changed(self) -> bool:
+        return self._sample() != self._first
+
+    def _sample(self) -> list[Any]:
+        value = self.value
+        sample: list[Any] = []
+        if isinstance(value, list | dict | set | deque):
+            firsts = itertools.islice(value.values() if isinstance(value, dict) else value, 8)
+            sample += [len(value), *map(id, firsts)]
+        for probe in self._probes:
+            while probe.ndim > 1 and len(probe):
+                probe = probe[len(probe) // 2]
+            sample.append(repr((probe[:8] if probe.ndim else probe).tolist()))
+        if isinstance(value, torch.Tensor) and not value.is_inference():
+            sample.append(value._version)
+        return sample
+
+
+@dataclass(slots=True)
+class _Walk:
+    freezer: plain_data.Freezer
+    values: Saved = field(default_factory=dict)
+    objects: dict[Path, Any] = field(default_factory=dict)
+    visited: set[int] = field(default_factory=set)
+    problem: str | None = None
+
+
+class _Everything:
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+class Variables:
+    def __init__(
+        self, roots: dict[str, Any], foreign: Container[int], outer: "Variables | None"
+    ) -> None:
+        """Make it as the loop begins. The objects in ``foreign``, by id, are saved elsewhere."""
+        self._roots, self._foreign = roots, foreign
+        self._large: dict[Path, _Large] = {}
+        # A value that has changed is saved from then on, even if it changes back.
+        self._changed: set[Path] = set(outer._changed if outer else ())
+        self._entry: _Walk | None = None
+        self._entry = self._walk()
+        self._baseline: Saved = outer._baseline if outer else self._entry.values
+        self._lasting_problem = outer and self._find_copy_of_weights(outer)
+
+    def capture(self) -> tuple[Saved, str | None]:
+        """The values to restore, and why those would not be enough."""
+        walk = self._walk()
+        for path, value in walk.values.items():
+            # Unless the script seeds them, the generators differ from one launch to the next.
+            is_random = path[-1] == "initial_seed" or (
+                type(value) is tuple and "generator" in value[:1]
+            )
+            if is_random or value != self._baseline.get(path, _MISSING):
+                self._changed.add(path)
+        return {
+            path: value for path, value in walk.values.items() if path in self._changed
+        }, self._lasting_problem or walk.problem
+
+    def note_changed(self, saved: Saved) -> None:
+        self._changed |= saved.keys()
+
+    def restore(self, saved: Saved) -> None:
+        self.note_changed(saved)
+        for path, frozen in saved.items():
+            owner = self._roots
+            for key in path[:-1]:
+                owner = _children(owner).get(key, _MISSING)
+            if owner is not _MISSING:  # Otherwise the script has been edited, and has lost it.
+                present = _children(owner).get(path[-1])
+                if (value := plain_data.thaw(frozen, present)) is not present or value is None:
+                    _assign(owner, path[-1], value)
+
+    def _find_copy_of_weights(self, outer: "Variables") -> str | None:
+        """A resume would make it from the wrong weights, which are loaded only inside this loop."""
+        assert outer._entry is not None
+        older = set(map(id, outer._entry.objects.values()))
+        for path, large in self._large.items():
+            if id(large.value) not in older and large.has_float_tensors:
+                return f"{_name(path)} is made anew before the loop, and is too large to save"
+        return None
+
+    def _walk(self) -> _Walk:
+        old = self._entry.freezer.seen if self._entry else _Everything()
+        walk = _Walk(plain_data.Freezer(old, self._foreign))
+        for name, root in self._roots.items():
+            self._visit_children(walk, (name,), root)
+        return walk
+
+    def _visit_children(self, walk: _Walk, path: Path, owner: Any) -> None:
+        for key, value in _children(owner).items():
+            if type(value) in plain_data.SCALARS:
+                walk.values[*path, key] = value
+            else:
+                self._visit(walk, (*path, key), value)
+
+    def _visit(self, walk: _Walk, path: Path, value: Any) -> None:
+        entry, is_large = self._entry, False
+        is_known = entry is not None and entry.objects.get(path, _MISSING) is value
+        if not is_known:
+            try:
+                limit_bytes = _GROWN_BYTES if entry or path in self._changed else _SMALL_BYTES
+                walk.values[path] = walk.freezer.freeze(value, limit_bytes)
+                return
+            except plain_data.TooLarge:
+                is_large = True
+            except plain_data.NotPlain:
+                pass
+        walk.objects[path] = value
+        if entry and not is_known:
+            what = "is too large to save at every step" if is_large else "is replaced in the loop"
+            walk.problem = walk.problem or f"{_name(path)}, a {type(value).__name__}, {what}"
+        elif id(value) in self._foreign or id(value) in walk.visited or len(path) > _MAX_DEPTH:
+            pass
+        elif path in self._large:
+            if self._large[path].has_changed():
+                walk.problem = walk.problem or f"{_name(path)} changes, and is too large to save"
+        elif entry is None and (is_large or _has_many_parts(value)):
+            self._large[path] = _Large(value, self._foreign)
+        elif isinstance(value, torch.optim.Optimizer):
+            walk.problem = walk.problem or f"{_name(path)} is an optimizer that is not prepared"
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            walk.problem = walk.problem or f"{_name(path)} is an iterator, whose place is unknown"
+        else:
+            walk.visited.add(id(value))
+            self._visit_children(walk, path, value)
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    """The parts that may hold state."""
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    if isinstance(value, Scope):
+        return value.read()
+    if isinstance(value, dict):
+        return {key: part for key, part in value.items() if type(key) in plain_data.SCALARS}
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if isinstance(value, ModuleType | FunctionType | type):
+        return _children_of_code(value)
+    if isinstance(value, CellType | MethodType):
+        return _attributes(value, ["cell_contents", "__self__"])
+    if isinstance(value, DataLoader):
+        return {name: part for name, part in vars(value).items() if name in _OF_LOADERS}
+    if isinstance(value, torch.nn.Module):
+        public = {name: part for name, part in vars(value).items() if not name.startswith("_")}
+        return public | value._parameters | value._buffers | value._modules
+    if package == "tqdm":
+        return _attributes(value, ["n"])
+    is_data = isinstance(value, Sampler | Dataset) and package != "datasets"
+    if (package in _IGNORED and not is_data) or kind.__name__ == "SummaryWriter":
+        return {}
+    slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ())]
+    own = {} if is_installed(kind.__module__) else {"__class__": kind}
+    return _attributes(value, slots) | dict(getattr(value, "__dict__", {})) | own
+
+
+def _children_of_code(value: ModuleType | FunctionType | type) -> Mapping[Any, Any]:
+    """The state that the user's own modules, closures and classes keep."""
+    home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    if is_installed(str(home)):
+        return {}
+    if isinstance(value, FunctionType):
+        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+        return cells if home == "__main__" else cells | {"__module__": sys.modules.get(home)}
+    parts = vars(value).items()
+    return {name: part for name, part in parts if not (name.startswith("__") or callable(part))}
+
+
+def _attributes(owner: Any, names: list[str]) -> dict[str, Any]:
+    found = {}
+    for name in names:
+        with contextlib.suppress(AttributeError, ValueError):  # An empty slot or cell.
+            found[name] = getattr(owner, name)
+    return found
+
+
+def _assign(owner: Any, key: Any, value: Any) -> None:
+    if isinstance(owner, Scope):
+        owner.write(key, value)
+    elif isinstance(owner, list | deque) and key >= len(owner):
+        owner.append(value)
+    elif isinstance(owner, dict | list | deque):
+        owner[key] = value
+    elif isinstance(owner, type | torch.nn.Module):
+        setattr(owner, key, value)
+    elif not isinstance(owner, tuple):
+        object.__setattr__(owner, key, value)  # This goes around a frozen class's refusal.
+
+
+def _has_many_parts(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return len(list(itertools.islice(value.parameters(), _MAX_ITEMS + 1))) > _MAX_ITEMS
+    return isinstance(value, list | tuple | dict | set | deque) and len(value) > _MAX_ITEMS
+
+
+def _arrays_in(value: Any, depth: int) -> Iterator[Any]:
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.layout == torch.strided and not value.is_meta:
+            yield value
+    elif isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from _arrays_in(list(value.parameters()), 1)
+    elif depth and isinstance(value, list | tuple | dict):
+        for part in itertools.islice(value.values() if isinstance(value, dict) else value, 1024):
+            yield from _arrays_in(part, depth - 1)
+
+
+def _name(path: Path) -> str:
+    parts = (f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path[2:])
+    return f"`{path[1]}{''.join(parts)}`"
