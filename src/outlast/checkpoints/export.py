@@ -5,21 +5,28 @@ import itertools
 import math
 import os
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import msgspec
 
 from outlast.checkpoints import shards
-from outlast.checkpoints.manifest import CheckpointReader
-from outlast.checkpoints.shards import Piece
+from outlast.checkpoints.shards import Layout, Piece
 from outlast.checkpoints.tiles import Tile, Tiles, overlap
 from outlast.errors import OutlastError, UsageError, describe
 
 _CHUNK_BYTES = 16 * 2**20
 
 
+class ShardReader(Protocol):
+    """A ``CheckpointReader``, or what presents a framework's checkpoint as one does a State's."""
+
+    def layouts(self) -> dict[str, Layout]: ...
+
+    def read(self, name: str, offset: int, length: int) -> bytes: ...
+
+
 class WholeTensors:
-    def __init__(self, reader: CheckpointReader) -> None:
+    def __init__(self, reader: ShardReader) -> None:
         self._reader = reader
         by_file = reader.layouts()
         self._files, self.layouts = list(by_file), list(by_file.values())

@@ -12,7 +12,8 @@ from outlast.errors import UsageError
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="outlast export",
-        description="Writes a checkpoint as one file, with whole tensors. Every byte is checked.",
+        description="Writes a checkpoint as one file, with whole tensors. Every byte is checked."
+        " Of a framework's checkpoint, it writes the model's weights.",
     )
     parser.add_argument("path", metavar="PATH", help="a checkpoint, or a run: then its latest")
     parser.add_argument("file", metavar="FILE", help="ends in .safetensors (tensors) or .pt (all)")
@@ -21,8 +22,11 @@ def main(argv: list[str]) -> int:
 
     from outlast.agent.logs import console
     from outlast.checkpoints import export
+    from outlast.checkpoints.journal import JOURNAL
     from outlast.checkpoints.lookup import read_latest
     from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
+    from outlast.verification import weights
+    from outlast.verification.readers.files import Place
 
     write: Callable[[export.WholeTensors, BinaryIO, str | None], None] = export.write_safetensors
     if args.file.endswith((".pt", ".pth")):
@@ -36,17 +40,34 @@ def main(argv: list[str]) -> int:
     if os.path.exists(os.path.join(os.path.dirname(args.file), MANIFEST)):
         raise UsageError(f"{args.file} is inside a checkpoint, which must stay as it is")
 
-    def convert(reader: CheckpointReader) -> str:
-        tensors = export.WholeTensors(reader)
-        if args.field is not None:
-            tensors.require(args.field)
+    def write_file(source: export.ShardReader, field: str | None) -> None:
+        tensors = export.WholeTensors(source)
+        if field is not None:
+            tensors.require(field)
         with export.replacing(args.file) as file:
-            write(tensors, file, args.field)
+            write(tensors, file, field)
+
+    def convert_weights(place: Place, reader: CheckpointReader | None = None) -> str:
+        source = weights.Weights(place, args.field or "model", reader)
+        write_file(source, args.field or "model")
+        kind = "adapter's weights" if source.file.startswith("adapter") else "weights"
+        return f"the {kind} of {place.name}"
+
+    def convert(reader: CheckpointReader) -> str:
+        if reader.manifest.kind == "files":
+            return convert_weights(Place.at(reader.locate("")), reader)
+        write_file(reader, args.field)
         return reader.manifest.name
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        name = read_latest(args.path, convert)
+        place = Place.at(args.path)
+        if weights.lies_at(place) and not {MANIFEST, JOURNAL} & {*place.names}:
+            if os.path.realpath(args.file).startswith(f"{os.path.realpath(args.path)}/"):
+                raise UsageError(f"{args.file} is inside a checkpoint, which must stay as it is")
+            name = convert_weights(place)
+        else:
+            name = read_latest(args.path, convert)
     for warning in caught:
         console.write(2, console.line(f"WARNING: {warning.message}"))
     size_mib = os.path.getsize(args.file) / 2**20

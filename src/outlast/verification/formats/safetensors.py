@@ -35,14 +35,14 @@ def looks_like(head: bytes) -> bool:
 def check(inspection: Inspection, name: str) -> SafetensorsHeader | None:
     with inspection.catch_damage(name):
         source = inspection.shard(name)
-        contents = _read_header(inspection, name, source)
+        contents = read_header(inspection, name, source)
         inspection.checked("each safetensors header parses, and its tensors fill the file exactly")
         inspection.skipped("the values in safetensors files: the format has no checksum")
         return contents
     return None
 
 
-def _read_header(inspection: Inspection, name: str, source: Source) -> SafetensorsHeader:
+def read_header(inspection: Inspection, name: str, source: Source) -> SafetensorsHeader:
     length = int.from_bytes(source.read(0, 8), "little")
     if length > MAX_HEADER_BYTES:
         raise Damage(f"claims a header of {length} bytes, past the limit of {MAX_HEADER_BYTES:,}")

@@ -72,6 +72,7 @@ class TensorView(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
+    strides: tuple[int, ...]
 
 
 def is_old_format(head: bytes) -> bool:
@@ -309,7 +310,13 @@ def _view(name: str, args: tuple[Any, ...]) -> TensorView:
     strides = trees.dimensions(args[3]) if args[3:] else ()
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=False))
     count, width = 0 if 0 in shape else last + 1, _ITEM_BYTES.get(dtype, 1)
-    return TensorView(stored, dtype, shape, offset * width, (offset + count) * width)
+    return TensorView(stored, dtype, shape, offset * width, (offset + count) * width, strides)
+
+
+def view_of(value: Any) -> TensorView | None:
+    """None unless the saved value is a plain tensor."""
+    found = _rebuilt(value) if type(value) is InertObject else None
+    return _view(*found) if found and "_rebuild_tensor" in found[0] else None
 
 
 def views(value: Any) -> Iterator[tuple[str, TensorView]]:
