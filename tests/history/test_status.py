@@ -7,6 +7,7 @@ from outlast.cli import status_view
 from outlast.history import missing_checkpoints
 from outlast.history.status import describe
 from outlast.protocol import records as r
+from outlast.protocol.values import Score
 from outlast.storage.local import LocalStorage
 from outlast.timeline import page_data
 from support.logs import Log
@@ -72,3 +73,12 @@ def test_a_live_run_that_cannot_even_write_its_log_says_so(tmp_path, monkeypatch
     for silent_s, told in ((1, False), (100, True)):
         monkeypatch.setattr("time.time", lambda now=history.time + silent_s: now)
         assert ("it has logged nothing" in screen(history, "running")[1]) == told
+
+
+def test_the_best_checkpoint_by_the_score_is_marked_and_shown_however_old(tmp_path):
+    log = Log(tmp_path).add(r.RunStarted("id", 1, "a", "run", False, Score("loss", "min")))
+    for loss in ("nan", 0.5, 1, *range(2, 12)):
+        log.train(1).save(loss=loss)
+    history = log.add(r.CheckpointRejected("step-00000002", "a bit has flipped")).end().history()
+    (best,) = (line for line in screen(history, "finished") if ", best" in line)
+    assert " ".join(best.split()[3:]) == "step-00000003 step 3 1.0 MiB loss 1 committed, best"

@@ -13,7 +13,7 @@ import xxhash
 
 from outlast.checkpoints import checksummed, shards
 from outlast.errors import CheckpointError, Unreadable, UsageError
-from outlast.protocol.entries import CatalogEntry, Kind, folder_name
+from outlast.protocol.entries import CatalogEntry, Kind, RetentionHint, Training, folder_name
 from outlast.protocol.values import FileSum, Metrics
 from outlast.storage.base import Storage
 
@@ -32,11 +32,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, FileSum]
     run_id: str = ""
     run_dir: str = ""  # Set only if checkpoints/ is a link, which two runs might share.
+    training: Training | msgspec.UnsetType = msgspec.UNSET  # Unless it is the script's first.
 
     def entry(self, folder: str) -> CatalogEntry:
         name = self.name if self.kind == "state" else folder_name(folder)
+        wish = RetentionHint(training=self.training) if self.training else None
         return CatalogEntry(
-            name, self.step, self.attempt, folder, self.metrics, self.finite, self.kind
+            name, self.step, self.attempt, folder, self.metrics, self.finite, self.kind, wish=wish
         )
 
 
@@ -59,6 +61,7 @@ def write_manifest(
         files=dict(sorted(files.items())),
         run_id=run_id,
         run_dir=run_dir,
+        training=entry.training if entry.training.number else msgspec.UNSET,
     )
     storage.replace(f"{folder}/{MANIFEST}", checksummed.encode(manifest))
 

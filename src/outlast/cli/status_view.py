@@ -124,13 +124,15 @@ def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
     if missing:
         names = ", ".join(missing[-_MAX_ROWS:]) + ", ..." * (len(missing) > _MAX_ROWS)
         yield text(f"  {len(missing):,} no longer in the run folder: {names}", "red")
-    yield from _more(len(kept) - _MAX_ROWS)
+    shown = [each for each in kept[:-_MAX_ROWS] if each["best"]][-_MAX_ROWS:] + kept[-_MAX_ROWS:]
+    yield from _more(len(kept) - len(shown))
     rows = []
-    for each in kept[-_MAX_ROWS:]:
+    for each in shown:
         note = "damaged" if each["damaged"] else each["status"].lower().replace("_", " ")
         note += "" if each["finite"] else ", not finite"
+        note += ", best" * each["best"]
         bad = each["problem"] or not each["finite"]
-        score = "" if each["score"] is None else f"{status['score']} {_number(each['score'])}"
+        score = "" if each["score"] is None else f"{each['score_metric']} {_number(each['score'])}"
         facts = each["name"], f"step {each['step']:,}", size(each["size_bytes"]), score
         said = f"{note}: {each['problem']}" if each["problem"] else note
         rows.append(

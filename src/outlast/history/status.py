@@ -5,9 +5,10 @@ from collections import Counter
 from typing import Any
 
 from outlast.coordinator.election.liveness import Liveness, RunObserver
-from outlast.core.checkpointing.catalog import score_of
+from outlast.core.checkpointing.catalog import contenders, score_of
 from outlast.core.telemetry.metrics import interval_s
 from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
+from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import ExitCode
 
 VERSION = 1
@@ -88,7 +89,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "failing_saves": failing_saves(history),
         "missing_checkpoints": sorted(history.missing),
         "score": history.start.score.metric if history.start and history.start.score else None,
-        "checkpoints": [_checkpoint(saved, history) for saved in history.kept.values()],
+        "checkpoints": _checkpoints(history),
         "goodput": goodput(history),
     }
 
@@ -161,14 +162,34 @@ def _failure(incident: Incident) -> dict[str, Any]:
     }
 
 
-def _checkpoint(saved: CheckpointHistory, history: RunHistory) -> dict[str, Any]:
+def _checkpoints(history: RunHistory) -> list[dict[str, Any]]:
+    """Each training has its own best: by ``--score``, or else as its framework says."""
     score = history.start.score if history.start else None
+    kept = list(history.kept.values())
+    latest = {saved.training: saved for saved in kept}
+    intact = [saved for saved in kept if saved.fate != "damaged"]
+    if score is None:
+        best = {s.training: s.name for s in intact if s.step == latest[s.training].best_step}
+    else:
+        entries = (CatalogEntry(s.name, s.step, "", "", s.metrics, s.finite) for s in intact)
+        trainings = {saved.name: saved.training for saved in kept}
+        best = {trainings[entry.name]: entry.name for entry in contenders(entries, score)}
+    return [
+        _checkpoint(saved, score.metric if score else latest[saved.training].best_by)
+        | {"best": best.get(saved.training) == saved.name}
+        for saved in kept
+    ]
+
+
+def _checkpoint(saved: CheckpointHistory, metric: str | None) -> dict[str, Any]:
     return {
         "name": saved.name,
         "step": saved.step,
         "time": saved.time,
         "size_bytes": saved.size_bytes,
-        "score": score_of(saved.metrics, score.metric) if score else None,
+        "training": saved.training,
+        "score": score_of(saved.metrics, metric) if metric else None,
+        "score_metric": metric,
         "status": saved.status.upper(),
         "finite": saved.finite,
         "damaged": saved.fate == "damaged",

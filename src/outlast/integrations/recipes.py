@@ -1,7 +1,7 @@
 """Records the settings that a training began with, and checks them on a resume.
 
 Each checkpoint has them in a file of its own. A setting that only one side has is not compared, so
-that a framework's next release may add some.
+that a framework's next release may add some. The settings also tell a script's trainings apart.
 """
 
 import json
@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from outlast.errors import UsageError
 from outlast.integrations.run import RunClient
+from outlast.integrations.saving.handover import RECIPE as FILE
+from outlast.integrations.trainings import SAME_ORDER
 
-FILE = "recipe.json"
 _MAX_LISTED = 8
 # What a script derives from the number of workers.
 _SCALES_WITH_WORKERS = re.compile(r"batch|accumul|devices|gpus|nodes|world_size|scheduler")
@@ -41,6 +42,8 @@ class Setting(NamedTuple):
 
 
 SettingsByName = dict[str, Setting]
+# For this process's earlier trainings, by the checkpoint that each resumed: how that one began.
+_resumed_with_changes: dict[str, dict[str, Any]] = {}
 
 
 class TrainingRecipe:
@@ -53,6 +56,7 @@ class TrainingRecipe:
         self._last: dict[str, Any] = {}  # The script's, in the launch that saved the checkpoint.
         self._resized = False
         self._checkpoint = ""
+        self._place = run.place
 
     def resume(self, folder: str, checkpoint: str) -> None:
         """``folder`` is a local copy of ``checkpoint``, which may be too old to have a recipe."""
@@ -69,7 +73,7 @@ class TrainingRecipe:
         self._refuse(
             self._changed(self._began, [Role.STRUCTURAL]),
             f"{self._checkpoint} was saved for another model or optimizer than this script's",
-            "Change that back to resume, or choose another --run-dir.",
+            f"Change that back to resume, or choose another --run-dir.{self._on_order}",
         )
 
     @property
@@ -81,20 +85,28 @@ class TrainingRecipe:
 
         Call it after the last ``add``. A run has ``overshot`` if it is past the script's last step.
         """
+        self._require_own_place()
         if finished:
-            roles = [*_CONSEQUENCES, *[Role.LENGTH] * overshot]
-            changed = {
-                name: before
-                for name, before in self._changed(self._last, roles).items()
-                if not (self._resized and _SCALES_WITH_WORKERS.search(name))
-            }
             self._refuse(
-                changed,
-                "this run has nothing left to train, so its weights would pass for the result of"
-                " settings that they were not trained with",
-                f"They are in {self._checkpoint}. To train anew, choose another --run-dir.",
+                self._changed_by_script([*_CONSEQUENCES, *[Role.LENGTH] * overshot]),
+                f"{self._place.title} has nothing left to train, so its weights would pass for the"
+                " result of settings that they were not trained with",
+                f"They are in {self._checkpoint}. To train anew, choose another --run-dir."
+                + self._on_order,
             )
             return
+        if self._place.is_left_behind:
+            raise UsageError(
+                f"{self._place.title} cannot train on from {self._checkpoint}, because a later"
+                " training has begun from its result. Give it the length that it had, or choose"
+                f" another --run-dir.{self._on_order}"
+            )
+        if self._place.is_ambiguous:
+            self._refuse(
+                self._changed_by_script(_CONSEQUENCES),
+                f"{self._checkpoint} may be of another of the script's trainings",
+                f"Change that back to resume, or choose another --run-dir.{self._on_order}",
+            )
         for role, consequence in _CONSEQUENCES.items():
             if changed := self._changed(self._began, [role]):
                 self._run.warn(f"since this run began, {self._list(changed)}. {consequence}.")
@@ -106,6 +118,38 @@ class TrainingRecipe:
             os.makedirs(folder, exist_ok=True)
             with open(f"{folder}/{FILE}", "w") as file:
                 json.dump(recorded, file, indent=1, sort_keys=True)
+
+    @property
+    def _on_order(self) -> str:
+        return f" {SAME_ORDER}" if self._place.is_one_of_several else ""
+
+    def _require_own_place(self) -> None:
+        """Refuses a new training that has the settings with which an earlier one began.
+
+        That earlier one has then resumed this one's checkpoint. While it was the run's only
+        training, that could not be told from a change of its settings.
+        """
+        taken = [
+            checkpoint
+            for checkpoint, began in _resumed_with_changes.items()
+            if not self._checkpoint and not self._changed(began, [Role.STRUCTURAL, *_CONSEQUENCES])
+        ]
+        if taken := self._run.broadcast(taken):
+            raise UsageError(
+                f"{self._place.title} has the settings with which the training of {taken[0]} began,"
+                f" and an earlier one has resumed from there with others. {SAME_ORDER} Choose"
+                " another --run-dir."
+            )
+        if self._changed(self._began, _CONSEQUENCES):
+            _resumed_with_changes[self._checkpoint] = self._began
+
+    def _changed_by_script(self, roles: Iterable[Role]) -> dict[str, Any]:
+        """Since the checkpoint, and not because the number of workers has changed."""
+        return {
+            name: before
+            for name, before in self._changed(self._last, roles).items()
+            if not (self._resized and _SCALES_WITH_WORKERS.search(name))
+        }
 
     def _changed(self, before: dict[str, Any], roles: Iterable[Role]) -> dict[str, Any]:
         return {

@@ -1,10 +1,11 @@
 """A framework callback's access to the run: fetching, saving and reporting checkpoints."""
 
+import contextlib
 import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -13,7 +14,10 @@ import torch.distributed as dist
 import xxhash
 
 from outlast.checkpoints import folders
-from outlast.errors import CheckpointError, Unreadable, UsageError
+from outlast.errors import CheckpointError, Stop, Unreadable, UsageError
+from outlast.integrations import trainings
+from outlast.integrations.saving import handover
+from outlast.integrations.saving.writer import BackgroundWriter
 from outlast.protocol.entries import CatalogEntry, RetentionHint, ValidationTask
 from outlast.protocol.messages import Warn
 from outlast.protocol.metrics import freeze
@@ -26,11 +30,10 @@ from outlast.train.checkpoint import Checkpoint, stored
 from outlast.train.configs import CheckpointUploadMode
 from outlast.train.session import ReportRequest, TrainSession
 from outlast.worker import link
-from outlast.worker.heartbeat import heartbeat
+from outlast.worker.heartbeat import heartbeat, progress
 from outlast.worker.snapshot.peer_transfer import Exchange
 
 T = TypeVar("T")
-_claimed = False
 
 
 def is_attached() -> bool:
@@ -39,13 +42,18 @@ def is_attached() -> bool:
 
 
 class RunClient:
-    """Every rank must make the same calls in the same order, except for ``log``."""
+    """Serves one of the script's trainings, and speaks in that training's own steps.
+
+    Every rank must make the same calls in the same order, except for ``log``, ``is_pending`` and
+    those of ``writer``.
+    """
 
     def __init__(self, world_size: int, advice: str, work_dir: str) -> None:
         """``world_size`` is the framework's. Downloads and uploads are staged in ``work_dir``."""
         session = functions.worker_session()
         assert session is not None
         self._session: TrainSession = session
+        self.channel = session.channel
         self.should_stop, self.is_stopping = session.should_stop, session.is_stopping
         context = session.context
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
@@ -54,39 +62,50 @@ class RunClient:
                 f"the job has {self.world_size} workers, and the Trainer counts {world_size}, so"
                 f" they would not train together. {advice}"
             )
-        if _claimed:
-            raise UsageError(
-                "this script has trained once already, and a second training would resume from the"
-                " first one's checkpoints. Give each training a run of its own."
-            )
         self._storage = context.get_storage()
         self._location = self._storage.experiment_fs_path
         self._is_local_leader = context.get_local_rank() == 0
         tag = xxhash.xxh3_64_hexdigest(self._location.encode())[:8]
+        # An earlier training that ended with an exception may still be uploading.
+        catalog = session.ask("committed") or []
+        reached = max(self.gather(trainings.steps_made()))
+        self.place = trainings.Place(catalog, self.broadcast(os.path.normpath(work_dir)), reached)
         work_dir = os.path.abspath("." if is_url(work_dir) else work_dir)
         self._scratch = f"{work_dir}/.outlast-{tag}-{context.get_node_rank()}"
-        self._remove(self._scratch)  # Left by an earlier launch.
+        self._hidden_name = f".outlast-{tag}-unfinished"
+        for left_by_earlier_launch in (self._scratch, f"{work_dir}/{self._hidden_name}"):
+            self._remove(left_by_earlier_launch)
+        self.writer = BackgroundWriter(self.rank)
+        self._handover = handover.Handover(
+            self.gather,
+            self.writer,
+            self.rank,
+            self._hidden_name,
+            is_local_leader=self._is_local_leader,
+        )
 
     @property
     def training(self) -> int:
         """Which of the script's trainings this is, from 0."""
-        return 0
+        return self.place.training.number
 
     def run_step(self, step: int) -> int:
         """The run's number for a step of this training. It rises through all the trainings."""
-        return step
+        return self.place.run_step(step)
 
     def mark_trained(self) -> None:
-        """Marks this process as having trained, so that a second training is refused."""
-        global _claimed
-        _claimed = True
+        """Counts this as one of the script's trainings, so that the next client serves the next.
+
+        It must end with a checkpoint of its last step, from which a resume gets its result.
+        """
+        self.place.claim()
 
     def explain_early_stop(self, step: int) -> None:
         """Tells the user that nothing is trained, because the script ended the run early."""
         if self.rank == 0:
             print(
-                f"outlast: not training: the script ended this run early, at step {step}. To train"
-                " on, give the callback resume_after_early_stop=True.",
+                f"outlast: not training: the script ended {self.place.title} early, at step"
+                f" {step}. To train on, give the callback resume_after_early_stop=True.",
                 file=sys.stderr,
                 flush=True,
             )
@@ -110,18 +129,22 @@ class RunClient:
         return self.gather(value)[0]
 
     def latest(self) -> CatalogEntry | None:
-        """The newest checkpoint that verifies."""
-        return next(iter(self._session.ask("latest") or []), None)
+        """This training's newest checkpoint that verifies."""
+        for entry in self._session.ask("latest", training=self.training) or []:
+            self.place.note_resume(entry)
+            return self.place.for_framework(entry)
+        return None
 
     def find(self, step: int) -> CatalogEntry | None:
         entries = self._session.ask("committed") or []
-        return next((entry for entry in entries[::-1] if entry.step == step), None)
+        own = (self.place.for_framework(e) for e in entries if e.training.number == self.training)
+        return {entry.step: entry for entry in own}.get(step)
 
     def locate(self, entry: CatalogEntry) -> str:
         return f"{self._location}/{entry.folder}"
 
     def destination(self, step: int) -> str:
-        return self._storage.build_checkpoint_path_from_name(f"checkpoint-{step}")
+        return self._storage.build_checkpoint_path_from_name(self.place.checkpoint_name(step))
 
     def fetch(self, entry: CatalogEntry, needed: str) -> str:
         """A local folder: the checkpoint itself, or its node's download until ``drop_download``.
@@ -130,7 +153,7 @@ class RunClient:
         """
         folder = path = self.locate(entry)
         if is_url(path):
-            folder = f"{self._scratch}/download/{entry.name}"
+            folder = self._download_folder(entry)
             self._read_together(lambda: self._is_local_leader and stored(path).to_directory(folder))
         if not os.path.exists(f"{folder}/{needed}"):
             raise UsageError(
@@ -145,6 +168,14 @@ class RunClient:
             share = open_storage(self._location), entry.folder, self.rank, self.world_size
             self._read_together(lambda: folders.check(*share, heartbeat))
 
+    def put_back(self, entry: CatalogEntry, folder: str, keep: handover.Keep) -> None:
+        """If the user's ``folder`` is missing, makes it from a checkpoint that has been fetched."""
+        if self.rank == 0 and not os.path.lexists(folder):
+            source = self._download_folder(entry) if is_url(self._location) else self.locate(entry)
+            draft = f"{os.path.dirname(os.path.abspath(folder))}/{self._hidden_name}"
+            handover.put_back(source, folder, draft, keep)
+        self._barrier()
+
     def drop_download(self) -> None:
         if is_url(self._location):
             self._barrier()
@@ -152,7 +183,29 @@ class RunClient:
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self.rank == 0:
-            self._session.send(MetricsLogged(step, _numbers(metrics)))
+            self._session.send(MetricsLogged(self.run_step(step), _numbers(metrics)))
+
+    @contextlib.contextmanager
+    def saving(self, folder: str, *, background: bool = True) -> Iterator[None]:
+        """Around a framework's own save into ``folder``. It first waits for the save before.
+
+        With ``background``, large files are only copied to memory, and stay empty until
+        ``upload``, ``wait_for_files`` or the end of ``save`` has them written.
+        """
+        with progress.saving():
+            self._session.flush()
+            self._handover.prepare(folder)
+        with self.writer.capturing(folder) if background else contextlib.nullcontext():
+            yield
+
+    def is_pending(self, path: str) -> bool:
+        """Whether ``saving`` has left this file of this rank's empty."""
+        return self.writer.is_captured(path)
+
+    def wait_for_files(self) -> None:
+        """Returns once the files of all ranks are written, and where the framework put them."""
+        self.writer.wait()
+        self._barrier()
 
     def save(
         self,
@@ -180,49 +233,39 @@ class RunClient:
         retention: RetentionHint,
         folder: str,
         require: Callable[[set[str]], None] = lambda _: None,
+        keep: handover.Keep | None = None,
     ) -> None:
-        """Moves a folder that the ranks have written into the run. Nodes may or may not share it.
+        """Takes a folder that the ranks have written into the run. Nodes may or may not share it.
 
-        Within one file system nothing is copied. Otherwise the upload goes on in the background.
-        ``require`` first gets the names of all the nodes' files, and may refuse them.
+        The files that ``keep`` accepts stay in the folder too. While one of them is being written,
+        the folder is out of sight. Within one file system no large file is copied. Otherwise the
+        upload goes on in the background. ``require`` first gets the names of all the nodes' files,
+        and may refuse them.
         """
-        self._session.flush()  # So that slow uploads do not pile up on the disk.
-        self._barrier()
-        staging = f"{self._scratch}/upload-{step}"
-        names = self._files_to_upload(folder, require)
-        _move(names, folder, staging)
-        self._barrier()
-        self._remove(folder)
-        self._barrier()
-        if names and not is_url(self._location) and _can_rename(staging, self._location):
+        with progress.saving():
+            self._session.flush()  # So that slow uploads do not pile up on the disk.
+        staging = f"{self._scratch}/upload-{step}-{self.rank}"
+        names = self._handover.take(folder, staging, require, keep)
+        if names and not is_url(self._location) and _can_rename(staging, self.destination(step)):
 
             def move(target: str) -> None:
-                _move(names, staging, target)
-                self._remove(staging)
+                handover.move(names, staging, target)
+                shutil.rmtree(staging)
 
             self._report(step, metrics, retention, Checkpoint(staging), move)
         else:
             self._report(step, metrics, retention, Checkpoint(staging) if names else None, None)
 
     def close(self) -> None:
-        """Waits until all checkpoints are committed."""
+        """Waits until all files are written, and all checkpoints are committed."""
+        self.writer.close()
         self._session.flush()
         self._session.ask("committed")
         self._barrier()
         self._remove(self._scratch)
 
-    def _files_to_upload(self, folder: str, require: Callable[[set[str]], None]) -> list[str]:
-        """The files that this rank uploads. If several nodes have a file, the newest is used."""
-        names = folders.listing(open_storage(folder), "") if self._is_local_leader else {}
-        seen = self.gather({name: os.path.getmtime(f"{folder}/{name}") for name in names})
-        require({name for times in seen for name in times})
-
-        def owner(name: str) -> int:
-            newest = max(times[name] for times in seen if name in times)
-            ranks = [rank for rank, times in enumerate(seen) if times.get(name) == newest]
-            return ranks[xxhash.xxh3_64_intdigest(name.encode()) % len(ranks)]
-
-        return [name for name in names if owner(name) == self.rank]
+    def _download_folder(self, entry: CatalogEntry) -> str:
+        return f"{self._scratch}/download/{entry.name}"
 
     def _report(
         self,
@@ -232,26 +275,36 @@ class RunClient:
         checkpoint: Checkpoint | None,
         write: Callable[[str], None] | None,
     ) -> None:
-        def in_place(_: Checkpoint, name: str) -> Checkpoint:
+        """Without ``write``, the checkpoint is uploaded and then deleted."""
+        self.mark_trained()
+        written = self.writer.start()
+
+        def fill(folder: str) -> None:
+            nonlocal written
             assert write is not None
-            folder = self._storage.build_checkpoint_path_from_name(name)
             os.makedirs(folder, exist_ok=True)
             write(folder)
-            return Checkpoint(folder)
+            written = self.writer.start()
 
         request = ReportRequest(
             given_metrics={},
             metrics=_numbers(metrics),
             checkpoint=checkpoint,
-            name=f"checkpoint-{step}",
-            mode=CheckpointUploadMode.SYNC if write else CheckpointUploadMode.ASYNC,
+            name=self.place.checkpoint_name(step),
+            mode=CheckpointUploadMode.ASYNC,
             delete=not write,
-            upload_fn=in_place if write else None,
+            upload_fn=None,
             task=ValidationTask() if self._session.validates else None,
-            step=step,
-            retention=retention,
+            step=self.run_step(step),
+            retention=self.place.for_run(retention),
+            fill=fill if write else None,
+            await_files=lambda: written.result(),
         )
-        self._session.report(request)
+        try:
+            self._session.report(request)
+        except Stop:
+            self.writer.wait()  # This rank may be writing files that are the user's alone.
+            raise
 
     def _barrier(self) -> None:
         self.gather(None)  # Unlike dist.barrier, this needs no device to be named.
@@ -271,14 +324,8 @@ class RunClient:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _move(names: list[str], source: str, target: str) -> None:
-    for name in names:
-        os.makedirs(os.path.dirname(f"{target}/{name}"), exist_ok=True)
-        shutil.move(f"{source}/{name}", f"{target}/{name}")
-
-
-def _can_rename(folder: str, run_dir: str) -> bool:
-    return os.stat(folder).st_dev == os.stat(run_dir).st_dev
+def _can_rename(folder: str, checkpoint: str) -> bool:
+    return open_storage("/").can_rename(folder, os.path.dirname(checkpoint))
 
 
 def _numbers(metrics: Mapping[str, Any]) -> Metrics:

@@ -17,11 +17,21 @@ class ValidationTask(Value):
     timeout_s: float | None = None
 
 
+class Training(Value):
+    """One of the trainings that a script makes one after another."""
+
+    number: int = 0
+    base: int = 0  # The run's step at which this training's own step is 0.
+    work_dir: str = ""  # Where its framework kept its files when it began.
+
+
 class RetentionHint(Value):
-    """What a framework asks of retention. The latest checkpoint's holds."""
+    """What a framework asks of retention. Within a training, the latest checkpoint's holds."""
 
     keep: int | None = None  # Unless the run has a number of its own.
     best: int | None = None  # The step of a checkpoint that it will load at the end.
+    metric: str | None = None  # What it chooses the best by.
+    training: Training | None = None
 
 
 class CatalogEntry(Value):
@@ -37,6 +47,10 @@ class CatalogEntry(Value):
     status: Status = "committed"
     task: ValidationTask | None = None
     wish: RetentionHint | None = None  # Stored under this name.
+
+    @property
+    def training(self) -> Training:
+        return (self.wish and self.wish.training) or Training()
 
 
 def checkpoint_name(step: int) -> str:

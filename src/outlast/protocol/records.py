@@ -161,6 +161,9 @@ class CheckpointCommitted(Record):
     finite: bool
     metrics: Metrics
     status: Status = "committed"
+    training: int = 1  # Which of the script's trainings has saved it.
+    best_step: int | None = None  # Of the checkpoint that its framework now holds to be the best.
+    best_by: str | None = None  # The metric that it goes by.
 
 
 class CheckpointValidated(Record):

@@ -67,6 +67,7 @@ class QueryCatalog(Message):
 
     call: int
     what: Literal["latest", "now", "committed", "validated", "nothing"]
+    training: int | None = None  # The ``latest`` must be of this one.
 
 
 class CatalogReply(Message):

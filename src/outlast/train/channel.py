@@ -49,12 +49,13 @@ class Channel(AgentClient):
         self,
         what: Literal["latest", "now", "committed", "validated"],
         timeout_s: float | None = None,
+        training: int | None = None,
     ) -> list[CatalogEntry] | None:
         """Queries the catalog of checkpoints. Returns None at the timeout."""
         call = next(self._calls)
         with self._changed:
             replies = self._catalog_replies[call] = []
-            self.send(QueryCatalog(call, what))
+            self.send(QueryCatalog(call, what, training))
             complete = self._wait(lambda: bool(replies) and not replies[-1].more, timeout_s)
             del self._catalog_replies[call]
         if not complete:

@@ -1,12 +1,13 @@
 """A worker's side of ``report``: the barrier, the upload, and the latest checkpoint it knows."""
 
+import contextlib
 import datetime
 import os
 import queue
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from outlast.checkpoints.layout import CHECKPOINTS
@@ -37,8 +38,11 @@ class ReportRequest:
     delete: bool
     upload_fn: Callable[[Checkpoint, str], Checkpoint] | None
     task: ValidationTask | None
-    step: int | None = None  # These two come from a framework's callback.
+    step: int | None = None  # The rest comes from a framework's callback.
     retention: RetentionHint | None = None
+    # Puts the files into the run's folder for them, which it is given, before ``report`` returns.
+    fill: Callable[[str], None] | None = None
+    await_files: Callable[[], None] | None = None  # Returns once they have their contents.
 
 
 class TrainSession:
@@ -46,9 +50,9 @@ class TrainSession:
         self._link = link
         self._run = RunFolder(link.run_dir)
         self._storage = StorageContext(self._run)
-        self._channel = self.channel = Channel(link)
-        self.should_stop, self.is_stopping = self._channel.should_stop, self._channel.is_stopping
-        self.ask, self.send, self.validates = self._channel.ask, link.send, link.validates
+        self.channel = Channel(link)
+        self.should_stop, self.is_stopping = self.channel.should_stop, self.channel.is_stopping
+        self.ask, self.send, self.validates = self.channel.ask, link.send, link.validates
         self.context = TrainContext(self._storage.experiment_dir_name, self._storage)
         self.on_failure: Callable[[BaseException], None] = lambda _: None
         self._rank = self.context.get_world_rank()
@@ -65,7 +69,7 @@ class TrainSession:
     @property
     def checkpoint_every(self) -> Cadence | None:
         """``--checkpoint-every``, if it was given. It is known once ``ask`` has been answered."""
-        return self._channel.checkpoint_every
+        return self.channel.checkpoint_every
 
     def report(self, request: ReportRequest) -> None:
         now = datetime.datetime.now()
@@ -78,7 +82,7 @@ class TrainSession:
             name, bool(request.name), own, metrics, request.step, request.retention
         )
         with self._report_lock:
-            passed = self._channel.pass_barrier(arrived)
+            passed = self.channel.pass_barrier(arrived)
         step = passed.step
         if step is None:
             raise Stop
@@ -86,6 +90,9 @@ class TrainSession:
             self._newest_step = step
         if passed.latest is not None:
             self._update_latest(*passed.latest)
+        if request.fill is not None:
+            with heartbeat.progress.saving(), self._confirming_failure(step):
+                request.fill(self._run.storage.locate(passed.folder))
         if request.checkpoint is not None and request.mode is CheckpointUploadMode.ASYNC:
             self._uploads.put(lambda: self._upload_and_confirm(request, step, passed.folder))
         elif request.checkpoint is not None:
@@ -103,7 +110,7 @@ class TrainSession:
 
     def get_checkpoint(self) -> Checkpoint | None:
         if self._latest is None or self._latest[0] < self._newest_step:
-            for entry in self._channel.ask("latest") or []:
+            for entry in self.channel.ask("latest") or []:
                 self._update_latest(entry.step, entry.folder)
             if self._latest is not None and not self._newest_step:
                 note_intact(self._latest[1])  # The agents verified it to give this answer.
@@ -113,9 +120,9 @@ class TrainSession:
         self, mode: CheckpointConsistencyMode, timeout_s: float | None
     ) -> list[ReportedCheckpoint]:
         validated = mode is CheckpointConsistencyMode.VALIDATED
-        entries = self._channel.ask("validated" if validated else "committed", timeout_s)
+        entries = self.channel.ask("validated" if validated else "committed", timeout_s)
         if entries is None:
-            entries = self._channel.ask("now") or []
+            entries = self.channel.ask("now") or []
         return [reported(self._run.location, entry) for entry in entries]
 
     def flush(self) -> None:
@@ -138,7 +145,8 @@ class TrainSession:
             )
         if request.delete:
             run.require_deletable(checkpoint)
-        if not (request.upload_fn or is_url(checkpoint.path) or os.path.isdir(checkpoint.path)):
+        writes_it = request.upload_fn or request.fill
+        if not (writes_it or is_url(checkpoint.path) or os.path.isdir(checkpoint.path)):
             raise UsageError(f"the checkpoint {checkpoint.path} does not exist, or is no folder")
         folder = run.folder_of(checkpoint)
         return RankCheckpoint(folder if folder == f"{CHECKPOINTS}/{name}" else None, request.task)
@@ -146,20 +154,28 @@ class TrainSession:
     def _upload_and_confirm(self, request: ReportRequest, step: int, folder: str) -> None:
         checkpoint, run = request.checkpoint, self._run
         assert checkpoint is not None
-        try:
-            result = self._upload(request, checkpoint, folder)
-            folder = run.require_folder(result, "what checkpoint_upload_fn returns")
-        except BaseException as error:
-            self._channel.send(UploadFinished(step, problem=heartbeat.describe(error).summary))
-            raise
+        with self._confirming_failure(step):
+            if request.await_files is not None:
+                request.await_files()
+            if request.fill is None:
+                result = self._upload(request, checkpoint, folder)
+                folder = run.require_folder(result, "what checkpoint_upload_fn returns")
         files = run.uploaded.pop(folder, None)
-        has_checksums = (
-            request.upload_fn is None and request.mode is not CheckpointUploadMode.NO_UPLOAD
+        has_checksums = not (
+            request.upload_fn or request.fill or request.mode is CheckpointUploadMode.NO_UPLOAD
         )
         self._update_latest(step, folder, committed=False)
-        self._channel.send(UploadFinished(step, folder, files if has_checksums else None))
+        self.channel.send(UploadFinished(step, folder, files if has_checksums else None))
         if request.delete:
             run.delete_local(checkpoint, folder)
+
+    @contextlib.contextmanager
+    def _confirming_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.channel.send(UploadFinished(step, problem=heartbeat.describe(error).summary))
+            raise
 
     def _upload(self, request: ReportRequest, checkpoint: Checkpoint, folder: str) -> Checkpoint:
         name = folder.rpartition("/")[2]

@@ -19,10 +19,18 @@ def at(step):
     if f"stop:{step}" in planned and kit.once(f"stop-{step}-{rank}"):
         kit.note("stop", step=step)
         os.kill(os.getpid(), signal.SIGTERM)
-        while _session()._channel._stop_at is None:
+        while _session().channel._stop_at is None:
             time.sleep(0.01)
         return True
     return False
+
+
+def forget_trainings():
+    """Makes the next training the script's first, as in a new launch."""
+    from outlast.integrations import recipes, trainings
+
+    trainings._earlier.clear()
+    recipes._resumed_with_changes.clear()
 
 
 def digest(model):

@@ -22,7 +22,8 @@ class Catalog:
         self.pruned: set[str] = set()  # The folders of reports that were deleted in this launch.
         self.score_noted = False  # The score's metric has been seen, or its absence told.
         self._rejected: list[str] = []
-        self._had_any = unreadable or bool(self._entries)
+        self._unreadable = unreadable
+        self._trainings = {entry.training.number for entry in self.entries}  # That have had one.
 
     @property
     def entries(self) -> list[CatalogEntry]:
@@ -37,22 +38,29 @@ class Catalog:
     @property
     def had_any(self) -> bool:
         """Whether starting from the beginning would throw work away."""
-        return self._had_any
+        return self._unreadable or bool(self._trainings)
+
+    def had_any_of(self, training: int | None) -> bool:
+        """Like ``had_any``, for one training if it is given."""
+        return self.had_any if training is None else self._unreadable or training in self._trainings
 
     @property
     def rejected(self) -> list[str]:
         """Damaged checkpoints that no commit has written off yet. Until then, a repair counts."""
         return list(self._rejected)
 
-    def latest(self, *, nonfinite: bool = False) -> CatalogEntry | None:
-        return next((e for e in reversed(self._entries.values()) if e.finite or nonfinite), None)
+    def latest(
+        self, *, nonfinite: bool = False, training: int | None = None
+    ) -> CatalogEntry | None:
+        usable = (e for e in reversed(self._entries.values()) if e.finite or nonfinite)
+        return next((e for e in usable if training is None or e.training.number == training), None)
 
     def add(self, entry: CatalogEntry) -> CatalogEntry | None:
         """Returns the entry of that name that it replaces, if any."""
         replaced = self.remove(entry.name)
         self.amend(entry)
         self._rejected.clear()
-        self._had_any = True
+        self._trainings.add(entry.training.number)
         return replaced
 
     def amend(self, entry: CatalogEntry) -> None:
@@ -73,16 +81,19 @@ class Catalog:
         self._rejected.append(name)
         return True
 
-    def refusal(self) -> str:
+    def refusal(self, training: int | None = None) -> str:
         """What to say when there were checkpoints, and ``latest`` finds none."""
+        left = [e for e in self.entries if training is None or e.training.number == training]
+        several = training is not None and len(self._trainings) > 1
+        whose = f"training {(training or 0) + 1} of this run" if several else "this run"
         hint = (
-            f" {count(len(self._entries), 'checkpoint')} with non-finite weights can be taken with"
-            f" --resume-nonfinite{_IN_A_TRAINER if self.entries[-1].kind == 'files' else ''}."
-            if self._entries
+            f" {count(len(left), 'checkpoint')} with non-finite weights can be taken with"
+            f" --resume-nonfinite{_IN_A_TRAINER if left[-1].kind == 'files' else ''}."
+            if left
             else ""
         )
         return (
-            "this run has checkpoints, but none that is good, and it will not start over silently."
+            f"{whose} has checkpoints, but none that is good, and it will not start over silently."
             f"{hint} Restore one from a backup, or choose another --run-dir."
         )
 

@@ -11,7 +11,7 @@ from outlast.core import actions as a
 from outlast.core.checkpointing import retention, unused_settings
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.context import Context
-from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.entries import CatalogEntry, RetentionHint
 from outlast.protocol.metrics import scalars
 from outlast.protocol.records import (
     CheckpointCommitted,
@@ -38,9 +38,12 @@ class CheckpointManager:
         self._opening: list[tuple[StateVersion, Callable[[a.StagingReady], None]]] = []
         self._committing: dict[StateVersion, _PendingCommit] = {}
 
-    def resumable(self) -> CatalogEntry | None:
-        """The checkpoint that a resume would take."""
-        return self.catalog.latest(nonfinite=self._context.settings.resume_nonfinite)
+    def resumable(self, training: int | None = None) -> CatalogEntry | None:
+        """The checkpoint that a resume would take, of the run or of one of its trainings."""
+        nonfinite = self._context.settings.resume_nonfinite
+        if training is not None:  # One that the script has left behind stays as it ended.
+            nonfinite |= any(e.training.number > training for e in self.catalog.entries)
+        return self.catalog.latest(nonfinite=nonfinite, training=training)
 
     def attempt(self, version: StateVersion) -> str:
         """Tells this checkpoint from any other that has had its name."""
@@ -82,9 +85,18 @@ class CheckpointManager:
                 context.actions.append(a.Delete(replaced))
             cost = commit.size_bytes, round(context.now - commit.began_at, 4)
             metrics = scalars(entry.metrics) if reported else entry.metrics
+            hint = entry.wish or RetentionHint()
             context.log(
                 CheckpointCommitted(
-                    entry.name, entry.step, *cost, entry.finite, metrics, entry.status
+                    entry.name,
+                    entry.step,
+                    *cost,
+                    entry.finite,
+                    metrics,
+                    entry.status,
+                    training=entry.training.number + 1,
+                    best_step=hint.best,
+                    best_by=hint.metric,
                 )
             )
             self.prune()

@@ -4,6 +4,8 @@
 once a newer one is durable. ``checkpoints/deletion.py`` then removes the files.
 """
 
+from collections import defaultdict
+
 from outlast.core.checkpointing.catalog import Catalog, ranked
 from outlast.protocol.entries import CatalogEntry, RetentionHint
 from outlast.protocol.values import Score
@@ -15,13 +17,26 @@ ALWAYS_KEPT = 2  # So that there is one to fall back to when the latest is damag
 def surplus(catalog: Catalog, keep: int | None, score: Score | None) -> list[CatalogEntry]:
     """All but the best ``keep``, the latest, a framework's best, and those awaiting validation.
 
-    A checkpoint with NaN or infinite weights takes no finite one's place.
+    A checkpoint with NaN or infinite weights takes no finite one's place. Each of a script's
+    trainings counts for itself, since a resume needs the result of every finished one.
     """
-    last = catalog.latest(nonfinite=True)
-    keep = keep or ((last and last.wish) or RetentionHint()).keep
-    if last is None or (last.kind == "files" and keep is None):
+    trainings = defaultdict(list)
+    for entry in catalog.entries:
+        trainings[entry.training.number].append(entry)
+    return [
+        entry
+        for entries in trainings.values()
+        for entry in _surplus_of_training(catalog, entries, keep, score)
+    ]
+
+
+def _surplus_of_training(
+    catalog: Catalog, entries: list[CatalogEntry], keep: int | None, score: Score | None
+) -> list[CatalogEntry]:
+    last = entries[-1]
+    keep = keep or (last.wish or RetentionHint()).keep
+    if last.kind == "files" and keep is None:
         return []  # As in Ray Train, reported checkpoints all stay unless a limit is set.
-    entries = catalog.entries
     finite = [entry for entry in entries if entry.finite]
     kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *catalog.pending.values()]
     kept += finite[-ALWAYS_KEPT if last.kind == "state" else -1 :]

@@ -1,0 +1,93 @@
+"""The thread that writes captured files, and what must wait for it."""
+
+import contextlib
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from outlast.integrations.saving.buffers import BufferPool
+from outlast.integrations.saving.capture import Capture, PendingFile, identity_of
+from outlast.worker.heartbeat import progress
+
+_MAX_SINGLE_FILES = 2  # In memory at once: a framework may save its best and its last in one step.
+
+
+class BackgroundWriter:
+    """Only the training thread calls it. Work is done in order, and none after a failure."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._turns = itertools.cycle(range(_MAX_SINGLE_FILES))
+        self._pool = BufferPool()
+        self._thread = ThreadPoolExecutor(1, "outlast-write")
+        self._captured: list[PendingFile] = []  # Until ``start``.
+        self._last: Future[None] = Future()
+        self._last.set_result(None)
+        self._single_files: deque[Future[None]] = deque()
+
+    @contextlib.contextmanager
+    def capturing(self, folder: str) -> Iterator[None]:
+        """Large files that the block saves below ``folder`` stay empty until ``start``."""
+        try:
+            with Capture(folder, self._pool, self._captured).active():
+                yield
+        except BaseException:
+            self.start()
+            raise
+
+    @property
+    def has_captured(self) -> bool:
+        return bool(self._captured)
+
+    def is_captured(self, path: str) -> bool:
+        identity = identity_of(path)
+        return any(file.identity == identity for file in self._captured)
+
+    def start(self) -> Future[None]:
+        """Begins to write the captured files. The future is also of all the work before."""
+        for file in self._captured:
+            self.then(file.write)
+        self._captured.clear()
+        return self._last
+
+    def save(self, value: Any, path: str) -> None:
+        """``torch.save`` in the background. The file appears, or is replaced, once it is whole."""
+        if len(self._single_files) == _MAX_SINGLE_FILES:
+            self.wait(self._single_files.popleft())
+        folder, name = os.path.split(os.path.abspath(path))
+        os.makedirs(folder, exist_ok=True)
+        # Drafts take turns with a few names, so that kills leave no more than those behind.
+        draft = f"{folder}/.outlast-draft-{self._rank}-{next(self._turns)}.tmp"
+        files: list[PendingFile] = []
+        with Capture(draft, self._pool, files).active():
+            torch.save(value, draft)
+        for file in files:
+            self.then(file.write)
+        self._single_files.append(self.then(lambda: os.replace(draft, f"{folder}/{name}")))
+
+    def then(self, work: Callable[[], object]) -> Future[None]:
+        """Has the thread do this after all that it has been given so far."""
+        before = self._last
+
+        def in_turn() -> None:
+            before.result()
+            work()
+
+        self._last = self._thread.submit(in_turn)
+        return self._last
+
+    def wait(self, until: Future[None] | None = None) -> None:
+        """Waits for everything, or for that much, and raises the first failure."""
+        future = until or self.start()
+        with contextlib.nullcontext() if future.done() else progress.saving():
+            future.result()
+
+    def close(self) -> None:
+        """Waits for everything, and frees the memory."""
+        self.wait()
+        self._pool.clear()

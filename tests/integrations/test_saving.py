@@ -1,0 +1,111 @@
+"""Saves that are copied to memory, and written in the background."""
+
+import os
+import resource
+import shutil
+import signal
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+
+from outlast.integrations.saving import buffers
+from outlast.integrations.saving.writer import BackgroundWriter
+
+LARGE = 2**18
+
+
+@pytest.fixture
+def writer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield (writer := BackgroundWriter(0))
+    writer._thread.shutdown()
+
+
+def state(device="cpu"):
+    kinds = (torch.bfloat16, torch.int64, torch.bool, torch.float16, torch.uint8, torch.float64)
+    values = {f"é{kind}": torch.arange(7, device=device).to(kind) for kind in kinds}
+    values |= {"empty": torch.ones(0, 3), "scalar": torch.tensor(3.0)}
+    return values | {name: torch.rand(2, LARGE, device=device) for name in "ba"}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_files_hold_what_was_saved_and_the_next_save_uses_the_same_memory(
+    writer, tmp_path, monkeypatch, device
+):
+    for _ in range(2):
+        values = state(device)
+        nested = {"values": values, "view": values["a"].t()[5:], "log": [1]}
+        safetensors.torch.save_file(values, "theirs.safetensors", {"format": "pt"})
+        with open("theirs.pt", "wb") as file:
+            torch.save(nested, file)
+        with writer.capturing("."):
+            safetensors.torch.save_file(values, "ours.safetensors", metadata={"format": "pt"})
+            torch.save(nested, tmp_path / "draft.pt")
+            os.replace("draft.pt", "ours.pt")
+        assert os.path.getsize("ours.pt") == os.path.getsize("ours.safetensors") == 0
+        values["a"] += 1
+        nested["log"].append(2)
+        writer.wait()
+        for kind in ("pt", "safetensors"):
+            ours, theirs = ((tmp_path / f"{n}.{kind}").read_bytes() for n in ("ours", "theirs"))
+            assert ours[:1000] == theirs[:1000]
+            assert hash(ours) == hash(theirs)
+        monkeypatch.setattr(buffers, "available_bytes", None)  # An allocation would call it.
+
+
+def test_what_is_small_elsewhere_or_read_again_is_written_at_once(writer):
+    values = state()
+    os.mkdir("out")
+    with writer.capturing("out"):
+        torch.save([1], "out/small")
+        torch.save(values, "elsewhere")
+        (thread := threading.Thread(target=torch.save, args=(values, "out/thread"))).start()
+        thread.join()
+        torch.save(values, "out/read")
+        shutil.copy("out/read", "copy")
+        torch.save(values, "out/twice")
+        torch.save([2], "out/twice")
+        with pytest.raises(RuntimeError, match="share memory"):
+            safetensors.torch.save_file(dict.fromkeys("ab", values["a"]), "out/tied")
+    assert not writer.has_captured
+    assert (torch.load("out/small"), torch.load("out/twice")) == ([1], [2])
+    for path in ("elsewhere", "out/thread", "copy"):
+        torch.testing.assert_close(torch.load(path), values)
+
+
+def test_when_memory_runs_short_the_save_is_written_at_once(writer, monkeypatch):
+    room = iter([2**30, 2**29])
+    monkeypatch.setattr(buffers, "available_bytes", lambda: next(room, 0))
+    values = state()
+    with writer.capturing("."):
+        torch.save(values, "a.pt")
+        safetensors.torch.save_file(values, "a.safetensors")
+    assert not writer.has_captured
+    torch.testing.assert_close(torch.load("a.pt"), values)
+    torch.testing.assert_close(safetensors.torch.load_file("a.safetensors"), values)
+
+
+def test_a_single_file_appears_whole_and_a_failed_write_replaces_nothing(writer):
+    allowed, values = threading.Event(), state()
+    writer.then(lambda: allowed.wait(60))
+    writer.save([1], "last.ckpt")
+    writer.save(values, "last.ckpt")
+    assert not os.path.exists("last.ckpt")
+    allowed.set()
+    writer.wait()
+    assert os.listdir() == ["last.ckpt"]
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 2**20, limits[1]))
+    try:
+        writer.save(state(), "last.ckpt")
+        writer.then(lambda: os.remove("last.ckpt"))
+        with pytest.raises(OSError, match=r"cannot write .*File too large"):
+            writer.wait()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    torch.testing.assert_close(torch.load("last.ckpt"), values)
