@@ -59,6 +59,11 @@ def test_a_resume_passes_over_a_finished_training_and_the_users_files_stay(lab):
     shown = lab.spawn(*OUTLAST, "status", lab.run_dir).exits().output.splitlines()
     assert ["loss 1" in line for line in shown if "committed, best" in line] == [True, True]
 
+    os.truncate(saved / "checkpoint-3/optimizer.pt", 9)  # The first training must end again.
+    lab.run("--reopen", *command)
+    assert [note["results"] for note in lab.notes("done")[2:]] == [[3, 43]] * 2
+    assert [(n["training"], n["step"]) for n in lab.notes("step", rank=1)[7:]] == [(0, 2), (0, 3)]
+
 
 def test_trainings_in_another_order_do_not_get_each_others_weights(lab):
     text = """

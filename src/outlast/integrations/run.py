@@ -75,6 +75,7 @@ class RunClient:
         self._hidden_name = f".outlast-{tag}-unfinished"
         for left_by_earlier_launch in (self._scratch, f"{work_dir}/{self._hidden_name}"):
             self._remove(left_by_earlier_launch)
+        self._reported_step: int | None = None
         self.writer = BackgroundWriter(self.rank)
         self._handover = handover.Handover(
             self.gather,
@@ -277,6 +278,10 @@ class RunClient:
     ) -> None:
         """Without ``write``, the checkpoint is uploaded and then deleted."""
         self.mark_trained()
+        if step == self._reported_step:  # A step can have only one checkpoint under way.
+            self._session.ask("committed")
+            self._barrier()
+        self._reported_step = step
         written = self.writer.start()
 
         def fill(folder: str) -> None:

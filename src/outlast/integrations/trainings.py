@@ -30,6 +30,7 @@ class Place:
             stored = Training(number, max([least_base, *ends]))
         self.training = msgspec.structs.replace(stored, work_dir=stored.work_dir or work_dir)
         self.reached = stored.base
+        self._has_same_work_dir = stored.work_dir == work_dir
         self._resumed_at: int | None = None
         self._require_own_work_dir(stored.work_dir)
 
@@ -51,7 +52,7 @@ class Place:
     def is_ambiguous(self) -> bool:
         """Whether only its settings tell it from the script's other trainings."""
         others = [*self._others.values(), *(p.training for p in _earlier if p is not self)]
-        is_named = self._work_dir == self.training.work_dir and all(
+        is_named = self._has_same_work_dir and all(
             other.work_dir != self._work_dir for other in others
         )
         return self.is_one_of_several and not is_named

@@ -85,9 +85,7 @@ class Handover:
             os.makedirs(f"{folder}/{_WRITERS}", exist_ok=True)
             open(f"{folder}/{_WRITERS}/{self._rank}", "w").close()
         self._gather(None)
-        if self._is_local_leader and keep is None:
-            shutil.rmtree(folder, ignore_errors=True)
-        elif self._is_local_leader:
+        if self._is_local_leader:
             _remove_files(folder, [name for name in found if not stays(name)])
         self._gather(None)
         if hides:
@@ -125,7 +123,7 @@ class Handover:
             with contextlib.suppress(OSError):
                 (os.link if stays else os.rename)(source, target)
                 return
-        if is_large or not os.path.getsize(source):
+        if captured:
             self._writer.wait()
         shutil.copyfile(source, target)
 
@@ -173,11 +171,10 @@ def _owner(name: str, seen: list[dict[str, list[int]]]) -> int:
 
 
 def _remove_files(folder: str, names: Iterable[str]) -> None:
-    """Also removes the folders that this leaves empty, up to ``folder`` itself."""
+    """Also removes the empty folders, up to ``folder`` itself."""
     for name in names:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(f"{folder}/{name}")
+    for inner, _, _ in os.walk(folder, topdown=False):
         with contextlib.suppress(OSError):
-            while name:
-                name = os.path.dirname(name)
-                os.rmdir(f"{folder}/{name}")
+            os.rmdir(inner)
