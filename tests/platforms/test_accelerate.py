@@ -119,6 +119,10 @@ def test_two_machines_see_what_they_see_under_accelerate_launch(lab, kind):
         lab.script("127.0.0.1 slots=2\n127.0.0.2 slots=2\n", "hosts")
         config = ZERO + f"  deepspeed_multinode_launcher: {kind}\n  deepspeed_hostfile: hosts\n"
     if kind == "nossh":
+        from accelerate.utils.constants import DEEPSPEED_MULTINODE_LAUNCHERS
+
+        if kind not in DEEPSPEED_MULTINODE_LAUNCHERS:
+            pytest.skip("this release of Accelerate has no nossh")
         runner = f"#!{sys.executable}\nfrom deepspeed.launcher.runner import main\nmain()\n"
         lab.script(runner, "bin/deepspeed").chmod(0o755)
         extra = {"LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCH_NCCL_ASYNC_ERROR_HANDLING"}
@@ -195,10 +199,10 @@ def test_a_cluster_fills_in_the_rank_that_a_shared_file_leaves_at_0(build, monke
     assert (rendezvous.node_rank, rendezvous.endpoint.host) == (1, "job-0.pods")
 
 
-@pytest.mark.filterwarnings("ignore:Port .* is already in use")
 def test_a_port_in_use_is_given_up_on_one_machine(build):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert build(f"--main_process_port {busy.getsockname()[1]}", MULTI_GPU).store_port == 0
+    assert "is in use" in build.warnings[0]
 
 
 @pytest.mark.parametrize(("flags", "workers"), [("--cpu", 2), ("", 1)])
@@ -238,6 +242,7 @@ def test_an_unquoted_no_and_one_gpu(build):
         ("--cpu --multi_gpu", None, "only use one of"),
         ("--bare", None, "--bare and --launcher accelerate"),
         ("--attach --no_python python", MULTI_GPU, "--attach needs"),
+        ("--main_process_port 70000", MULTI_GPU, "--main_process_port: '70000'"),
         ("--tpu", None, "TPU"),
         ("--num_machines 2", MULTI_GPU, "needs --main_process_ip"),
         ("--num_machines 3", MULTI_GPU, "2 is too few for --num_machines 3"),

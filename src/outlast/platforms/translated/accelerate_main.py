@@ -5,6 +5,7 @@ The command line comes as JSON on standard input, and an ``Answer`` leaves on st
 
 import argparse
 import dataclasses
+import errno
 import functools
 import importlib
 import json
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from outlast.errors import UsageError
+from outlast.net.endpoints import reserve_port
 from outlast.platforms import command_line, flags
 from outlast.platforms.flags import Flag
 from outlast.platforms.translated import accelerate_config, translation
@@ -134,14 +136,13 @@ class _Reader:
         self._prepare(args, prepare)
 
     def _prepare(self, args: argparse.Namespace, prepare: Callable[[Any], dict[str, str]]) -> None:
-        """Accelerate tries the port, and on one machine takes a free one if that is in use."""
+        # The port is Outlast's concern, so Accelerate neither tries it nor fills one in.
         utilities: Any = importlib.import_module("accelerate.utils.launch")
+        utilities.is_port_in_use = lambda _: False
         args.machine_rank = args.machine_rank or 0
         port = args.main_process_port
-        if args.num_machines > 1 or not port:
-            utilities.is_port_in_use = lambda _: False  # The agent finds that out for itself.
         environment = self.answer.environment = prepare(args)
-        args.main_process_port = None if getattr(args, "standalone", False) else port
+        args.main_process_port = port
         if not self._launch.check_cuda_p2p_ib_support():  # RTX 4000 cards would hang otherwise.
             for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE"):
                 environment.setdefault(name, "1")
@@ -168,6 +169,8 @@ class _Reader:
         port = args.main_process_port
         if machines > 1:
             words += self._rendezvous_flags(args)
+        elif port and _is_in_use(port):  # Accelerate gives way too, since no other node needs it.
+            self.answer.warnings.append(f"port {port} is in use, so the job takes a free one")
         elif port:
             words.append(f"--master-port={port}")
         self.answer.flags += words
@@ -202,6 +205,15 @@ def _flags_of(parser: argparse.ArgumentParser) -> list[Flag]:
             parse = None if action.nargs == 0 else str
             table.append(Flag(names[0], parse, "", aliases=tuple(names[1:])))
     return table
+
+
+def _is_in_use(port: int) -> bool:
+    flags.read(flags.integer(0, 65535), str(port), "--main_process_port")
+    try:
+        reserve_port(port).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 def _raise_usage_error(message: str) -> NoReturn:
