@@ -69,7 +69,7 @@ class Recovery:
 
     def __init__(self, run: RunClient) -> None:
         """The default process group must exist, unless there is one worker."""
-        self._run, self._client = run, run._session.channel
+        self._run, self._client = run, run.channel
         self._stager = Stager(self._client)
         self._records = rank_records.RankRecords(run.world_size)
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

@@ -133,13 +133,8 @@ class Stager:
         try:
             self.finish()
             self.last, loan.awaited = version, need == "must"
-<<<<<<< HEAD
-            step_metrics = StepMetrics(flat.recorded, flat.metrics if part == 0 else {})
-            ready = gpu.mark(flat.tensors.values()) if loan.ready is None else loan.ready
-=======
             step_metrics = PendingMetrics(flat.recorded, flat.metrics if part == 0 else {})
-            ready = gpu.mark(flat.tensors.values())
->>>>>>> next
+            ready = gpu.mark(flat.tensors.values()) if loan.ready is None else loan.ready
             thread = threading.Thread(target=work, name="outlast-stage", daemon=True)
             thread.start()
         except BaseException:  # A broken CUDA context, say. The lender must not wait for ever.
