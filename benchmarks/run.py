@@ -17,6 +17,8 @@ PARTS = (
     "recovery",
     "steady",
     "checks",
+    "frameworks",
+    "framework_saves",
     "launch",
     "checkpoints",
     "scale",
