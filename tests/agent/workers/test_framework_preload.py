@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from support.frameworks import QUIET
 from support.runs import wait_until
 
 # Stand-ins under the names of libraries, which must be installed to count as such.
@@ -34,6 +35,23 @@ CASES = {
 }
 
 
+def restart_until_preloaded(lab, run, workers=1):
+    """Nothing shows when the server is ready, so this restarts until a worker comes from it."""
+
+    def restart():
+        starts = lab.notes("start")
+        if not starts[-1]["preloaded"]:
+            os.kill(starts[-1]["pid"], signal.SIGKILL)
+            lab.wait_for_notes("start", len(starts) + workers)
+        return starts[-1]["preloaded"]
+
+    wait_until(lambda: len(psutil.Process(run.process.pid).children()) == 2, "no second server")
+    preloaded = wait_until(restart, "no worker was preloaded")
+    lab.allow("end")
+    run.exits()
+    return preloaded
+
+
 @pytest.mark.parametrize(
     "case",
     [pytest.param(c, marks=[pytest.mark.long] * (c not in ("safe", "the rank"))) for c in CASES],
@@ -46,19 +64,45 @@ def test_imports_are_preloaded_up_to_the_first_that_a_worker_could_tell_from_its
     script = lab.script(SCRIPT.format(between=between))
     run = lab.start("--attach", "--max-restarts", 99, script, env=path)
     (first,) = lab.wait_for_notes("start")
-
-    def restart():
-        """Nothing shows when the server is ready, so this restarts until a worker comes from it."""
-        starts = lab.notes("start")
-        if not starts[-1]["preloaded"]:
-            os.kill(starts[-1]["pid"], signal.SIGKILL)
-            lab.wait_for_notes("start", len(starts) + 1)
-        return starts[-1]["preloaded"]
-
-    wait_until(lambda: len(psutil.Process(run.process.pid).children()) == 2, "no second server")
-    preloaded = wait_until(restart, "no worker was preloaded")
-    lab.allow("end")
-    run.exits()
+    preloaded = restart_until_preloaded(lab, run)
     assert preloaded == (["transformers", "peft", "trl"] if case == "safe" else ["transformers"])
     assert {note["value"] for note in lab.notes("start")} == {first["value"]}
     assert "--attach had no effect" in run.output
+
+
+@pytest.mark.long
+def test_the_real_frameworks_are_preloaded_and_each_worker_has_its_own_rank_in_them(lab):
+    text = """
+        import os, sys, time, kit, outlast
+        names = ["datasets", "peft", "trl.trainer.sft_trainer", "lightning", "pytorch_lightning"]
+        preloaded = [name for name in names if name in sys.modules]
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        import datasets, peft
+        from trl import SFTTrainer
+        import lightning, pytorch_lightning, torchmetrics
+        users = [lightning.pytorch.utilities, pytorch_lightning.utilities]
+        users += [torchmetrics.utilities.prints]
+        kit.note("start", preloaded=preloaded, ranks=[each.rank_zero_only.rank for each in users])
+        while not kit.allowed("end"):
+            outlast.heartbeat()
+            time.sleep(0.02)
+    """
+    flags = ["--attach", "--nproc-per-node", 2, "--max-restarts", 99]
+    run = lab.start(*flags, lab.script(text), env=QUIET)
+    lab.wait_for_notes("start", 2)
+    assert len(restart_until_preloaded(lab, run, 2)) == 5, run.output
+    assert all(note["ranks"] == [note["rank"]] * 3 for note in lab.notes("start"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("call", "safe"), [("is_available", True), ("init", False)])
+def test_an_import_may_ask_for_a_gpu_and_may_not_start_its_driver(lab, call, safe):
+    lab.script("", "site-packages/transformers.py")
+    lab.script(f"import torch; torch.cuda.{call}(); value = 1", "site-packages/peft.py")
+    lab.script("", "site-packages/trl.py")
+    path = f"{lab.folder}/site-packages:{lab.environment['PYTHONPATH']}"
+    script = lab.script(SCRIPT.format(between="import torch") + "torch.ones(1).cuda()")
+    variables = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    run = lab.start("--attach", "--max-restarts", 99, script, env=variables)
+    lab.wait_for_notes("start")
+    assert ("peft" in restart_until_preloaded(lab, run)) == safe
