@@ -73,6 +73,11 @@ def test_a_script_that_resumes_by_itself_is_left_to_it(lab):
     [
         ("ema = torch.zeros(10**5)", "ema.data.add_(1)", "`ema` is made anew before the loop"),
         ("model(torch.ones(1, 1))", "", "the model is used between the start of a turn and"),
+        (
+            "for _ in [0]: accelerator.backward(model(torch.ones(1)).sum())",
+            "",
+            "the model is used between the start of a turn and",
+        ),
         ("optimizer.zero_grad = lambda: None", "", "the gradients of one step are still there"),
     ],
 )

@@ -38,6 +38,18 @@ class Meter:
         self.count += 1
 
 
+class Progress:
+    """It is registered, and the loop's condition reads it."""
+
+    steps = 0
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
 def prepare(loader_processes=0, **options):
     project = ProjectConfiguration(f"out{TAG}", automatic_checkpoint_naming=True)
     accelerator = Accelerator(cpu=True, project_config=project, **options)
@@ -104,7 +116,8 @@ def in_functions():
     """A function for an epoch, an object for its average, a scheduler that is not prepared."""
     accelerator, model, optimizer, loader, held_out = prepare(loader_processes=1)
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer.optimizer, "max", patience=0)
-    averages, steps = [], 0
+    averages, progress = [], Progress()
+    accelerator.register_for_checkpointing(progress)
 
     def train_epoch(first_step):
         meter = Meter()
@@ -118,8 +131,8 @@ def in_functions():
         averages.append(meter.total / meter.count)
         return meter.count
 
-    while steps < 24:
-        steps += train_epoch(steps + 1)
+    while progress.steps < 24:
+        progress.steps += train_epoch(progress.steps + 1)
         scheduler.step(evaluate(accelerator, model, held_out))
     finish(model, averages=averages, rate=optimizer.param_groups[0]["lr"], best=scheduler.best)
 

@@ -35,7 +35,6 @@ class ScriptLoops:
         self._loaded: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # Accelerate forgets them.
         self._training: Training | None = None
-        self._is_served: list[bool] = []  # For each loop that is running.
         self._obstacle = ""
         self._may_begin = True
         self._has_warned = False
@@ -61,7 +60,7 @@ class ScriptLoops:
 
         accelerator_class.prepare_model = prepare_and_note
         before("__init__", self._on_new)
-        before("load_state", lambda accelerator, *_, **__: self._loaded.add(accelerator))
+        before("load_state", self._on_load)
         before("backward", self._on_backward)
         before("save_state", self._on_save)
         before("log", self._on_log)
@@ -75,16 +74,13 @@ class ScriptLoops:
         with contextlib.ExitStack() as stack:
             if self._training is None and (accelerator := self._choose()) is not None:
                 stack.enter_context(self._train(accelerator))
-            is_served = self._training is not None and self._training.wants(loop)
-            if self._training is not None and is_served:
+            if self._training is not None:
                 stack.enter_context(self._training.loop(loop, frame))
-            self._is_served.append(is_served)
-            stack.callback(self._is_served.pop)
             yield
 
     def turns(self, iterable: Iterable[Any] = repeat(None)) -> Iterable[Any]:
         """A ``while`` loop gives no argument."""
-        if _is_worker() and self._training is not None and self._is_served[-1]:
+        if _is_worker() and self._training is not None:
             return self._training.turns(iterable)
         return iterable
 
@@ -104,8 +100,8 @@ class ScriptLoops:
                 yield
         finally:
             self._training = None
-        if training.is_recorded:
-            self._may_begin, self._obstacle = True, ""
+            if training.is_recorded:
+                self._may_begin, self._obstacle = True, ""
 
     def _choose(self) -> Any:
         """The newest Accelerator that has an optimizer, if it can be served."""
@@ -120,6 +116,11 @@ class ScriptLoops:
         if not (kind == "NO" or kind.startswith("MULTI_")) or splits_model:
             self._obstacle = f"each worker must hold the whole model, unlike here with {kind}"
             return None
+        for optimizer in (wrapper.optimizer for wrapper in chosen._optimizers):
+            is_sharded = hasattr(optimizer, "consolidate_state_dict")
+            if is_sharded or not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+                self._obstacle = f"its {type(optimizer).__name__} is sharded, or takes no hooks"
+                return None
         return chosen
 
     def _on_new(self, accelerator: Any, *_: Any, **__: Any) -> None:
@@ -135,6 +136,10 @@ class ScriptLoops:
             assert agent is not None
             why = self._obstacle if self._training is None and self._obstacle else _NO_LOOP
             agent.send(Warn(f"--attach neither saves nor resumes this training: {why}"))
+
+    def _on_load(self, accelerator: Any, *_: Any, **__: Any) -> None:
+        if self._training is None:
+            self._loaded.add(accelerator)
 
     def _on_save(self, accelerator: Any, *_: Any, **__: Any) -> None:
         if self._training is not None and self._training.accelerator is accelerator:

@@ -1,6 +1,5 @@
 """What an ``Accelerator`` has prepared: the state that its ``save_state`` holds, and a bit more."""
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from outlast.integrations import settings
-from outlast.integrations.accelerate.plain_data import SCALARS, Freezer, NotPlain, TooLarge, thaw
+from outlast.integrations.accelerate.plain_data import SCALARS
 from outlast.integrations.ddp_state import DDPState
 from outlast.integrations.recipes import Role, Setting, SettingsByName
 
@@ -92,20 +91,14 @@ class Prepared:
         if now != self._first_settings:
             pairs = enumerate(zip(now, self._first_settings, strict=True))
             changed = {n: new for n, (new, old) in pairs if new != old and type(new) in SCALARS}
-        registered = {}
-        for index, each in enumerate(self._registered):  # ``save_state`` has only rank 0's.
-            with contextlib.suppress(NotPlain, TooLarge):
-                registered[index] = Freezer((), ()).freeze(dict(each.state_dict()), _COPIED_BYTES)
         ddp = [state.capture() for state in self._ddp]
-        return {"settings": changed, "registered": registered, "ddp": ddp}
+        return {"settings": changed, "ddp": ddp}
 
     def restore_own(self, first: dict[str, Any], own: dict[str, Any]) -> None:
         for index, (owner, name) in enumerate(self._settings):
             value = own["settings"].get(index, self._first_settings[index])
             if getattr(owner, name, None) != value:
                 setattr(owner, name, value)
-        for index, frozen in own["registered"].items():
-            self._registered[index].load_state_dict(thaw(frozen))
         for state, *saved in zip(self._ddp, first["ddp"], own["ddp"], strict=True):
             state.restore(*saved)
 

@@ -61,7 +61,7 @@ class Training:
         self._maybe_stale: list[Any] | None = None
         self._keeps_gradients: bool | None = None
         self._has_warned = False
-        self.is_recorded = True  # A resume would find the training's end, if it has one.
+        self.is_recorded = not self._step  # A resume would get past it without training.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -76,24 +76,16 @@ class Training:
             yield
         self._run.close()
 
-    def wants(self, loop: Loop) -> bool:
-        """On the way back to where the run was, other loops are none of its business."""
-        if self._resume is None or self._resume.loop_at(len(self._loops)) == loop.name:
-            return True
-        if not self._loops:
-            raise self._lost_way()
-        return False
-
     @contextlib.contextmanager
     def loop(self, loop: Loop, frame: FrameType) -> Iterator[None]:
         self._watching.close()
+        if self._resume is not None and self._resume.loop_at(len(self._loops)) != loop.name:
+            raise self._lost_way()
         outer = self._loops[-1] if self._loops else None
         running = RunningLoop(loop, frame, self.accelerator, self._foreign, outer)
         running.enter(self._resume.entry_at(len(self._loops)) if self._resume else None)
         self._loops.append(running)
-        # A resume runs the turn's code up to here once more, before the weights are back.
-        used = f"the model is used between the start of a turn and the loop at line {loop.line}"
-        self._prologues.append(used if outer and _model_uses > self._uses_at_turn else None)
+        self._prologues.append(self._check_prologue(outer, loop) if outer else None)
         try:
             yield
             if self._resume is not None:
@@ -144,6 +136,13 @@ class Training:
         self._metrics |= metrics
         self._run.log(self._step, metrics)
 
+    def _check_prologue(self, outer: RunningLoop, loop: Loop) -> str | None:
+        """A resume runs the outer turn's code up to here again, before the weights are back."""
+        has_trained, outer.has_run_inner_loop = outer.has_run_inner_loop, True
+        if has_trained or _model_uses > self._uses_at_turn:
+            return f"the model is used between the start of a turn and the loop at line {loop.line}"
+        return None
+
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if self._resume is not None:
             raise self._lost_way()
@@ -151,7 +150,7 @@ class Training:
             self._keeps_gradients = self._keeps_gradients or optimizer in self._maybe_stale
         if not self._has_updated:
             self._has_updated, self._metrics = True, {}
-            self._step += 1
+            self._step, self.is_recorded = self._step + 1, False
             self._recovery.before_update(self._own)
 
     def _end_step(self) -> None:
@@ -179,11 +178,9 @@ class Training:
                 raise Stop
 
     def _save_end(self) -> None:
-        if self._step == self._saved_step:  # A resume from there gets here without training.
-            return
-        self._run.mark_trained()
-        self.is_recorded = self._loops[0].capture_end()
-        if self.is_recorded:
+        self.is_recorded = self._step == self._saved_step
+        if not self.is_recorded and self._loops[0].capture_end():
+            self._run.mark_trained()
             self._own = self._capture()
             self.is_recorded = self._save() is None
 
@@ -193,6 +190,7 @@ class Training:
         if self._keeps_gradients:
             problems += ["the gradients of one step are still there in the next"]
         own: Record = {"origin": self._origin, "workers": self._run.world_size}
+        own["keeps_gradients"] = self._keeps_gradients
         for depth, running in enumerate(self._loops):  # Apart, since only changes are sent.
             own |= {f"entry {depth}": running.entry, f"turn {depth}": running.turn}
         return (
@@ -222,6 +220,7 @@ class Training:
 
     def _load(self, resume: Resume) -> None:
         self._resume, self._own = None, resume.own
+        self._keeps_gradients = resume.own["keeps_gradients"]
         resume.load()
         self._prepared.restore_own(resume.first, resume.own)
         self._run.drop_download()

@@ -8,12 +8,14 @@ from typing import Any
 from outlast.errors import UsageError
 from outlast.integrations.accelerate.liveness import Names
 from outlast.integrations.accelerate.loops import Loop
+from outlast.integrations.accelerate.plain_data import Freezer, NotPlain, TooLarge, thaw
 from outlast.integrations.accelerate.variables import Scope, Variables
 from outlast.integrations.recovery import random_state, set_random_state
 from outlast.worker.heartbeat import heartbeat
 
 Record = dict[str, Any]  # Of types that ``torch.load`` takes with ``weights_only``.
 END = object()
+_REGISTERED_BYTES = 2**15
 _CHANGE_BACK = "Change that back to resume, or choose another --run-dir."
 
 
@@ -51,6 +53,7 @@ class RunningLoop:
         self.entry: Record = {}
         self.turn: Record = {}
         self.problem: str | None = None
+        self.has_run_inner_loop = False  # In this turn.
 
     def enter(self, saved_entry: Record | None) -> None:
         if saved_entry is not None:
@@ -64,7 +67,7 @@ class RunningLoop:
             self._is_exhausted = True
             return END
         previous = self._before_fetch.get(self._count)
-        self._count += 1
+        self._count, self.has_run_inner_loop = self._count + 1, False
         self._before_fetch = {self._count - 1: previous} if previous else {}
         self._before_fetch[self._count] = before
         self.turn = self._capture(self._variables) | self._place() | {"item": self._describe(item)}
@@ -131,12 +134,27 @@ class RunningLoop:
     def _capture(self, variables: Variables) -> Record:
         saved, self.problem = variables.capture()
         started = [getattr(each, "_iterator", None) is not None for each in self._loaders]
-        return {"variables": saved, "random": random_state(), "started": started}
+        # ``save_state`` has these too. But it has only rank 0's, and it is loaded only in the
+        # innermost loop, whereas the code before that may read them.
+        registered = {}
+        for index, each in enumerate(self._accelerator._custom_objects):
+            with contextlib.suppress(NotPlain, TooLarge):
+                state = each.state_dict()
+                state = dict(state) if isinstance(state, dict) else state
+                registered[index] = Freezer((), ()).freeze(state, _REGISTERED_BYTES)
+        return {
+            "variables": saved,
+            "random": random_state(),
+            "started": started,
+            "registered": registered,
+        }
 
     def _restore(self, record: Record, variables: Variables) -> None:
         # A loader with persistent processes draws their seed only in its first pass.
         for loader, had_started in zip(self._loaders, record["started"], strict=False):
             if had_started and loader._iterator is None and loader.persistent_workers:
                 iter(loader.base_dataloader)
+        for index, frozen in record["registered"].items():
+            self._accelerator._custom_objects[index].load_state_dict(thaw(frozen))
         variables.restore(record["variables"])
         set_random_state(record["random"])
