@@ -55,7 +55,8 @@ def find_resume(
     if origin is None:  # Otherwise the optimizer has the settings of the script's own checkpoint.
         recipe.add(prepared.optimizer_settings())
     recipe.add(prepared.model_settings())
-    recipe.check_changes(finished=False, overshot=False)
+    has_left_loop = resume is not None and resume.turn_at(0).get("ending") == "break"
+    recipe.check_changes(finished=has_left_loop or run.place.is_left_behind, overshot=False)
     restored = recovery.restore()
     if restored and not any(each["problem"] for each in restored.ranks):
         load = functools.partial(prepared.restore, restored.shared)

@@ -146,6 +146,8 @@ class Training:
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if self._resume is not None:
             raise self._lost_way()
+        if self._run.place.is_left_behind:  # Its loop has been made longer, which this refuses.
+            self._recipe.check_changes(finished=False, overshot=False)
         if self._maybe_stale is not None:
             self._keeps_gradients = self._keeps_gradients or optimizer in self._maybe_stale
         if not self._has_updated:
