@@ -55,7 +55,8 @@ def test_a_copied_run_resumes_finishes_and_then_exits_at_once_unless_reopened(la
     assert "resuming from the checkpoint of step 9" in run.output
     assert result(lab)["digest"] == undisturbed(2)["digest"]
     assert lab.checkpoints() == ["step-00000006", "step-00000009", "step-00000012"]
-    assert "has finished" in lab.run(*TWO, *trainer(steps=14)).output
+    assert "has finished" in lab.run(*TWO, *trainer()).output
+    assert "of another command" in lab.run(*TWO, *trainer(steps=14), code=2).output
     assert len(lab.notes("started")) == 2
     lab.run("--reopen", "--nproc-per-node", 3, *trainer(steps=14))
     assert outlast.load(copy)["step"] == 14

@@ -48,7 +48,7 @@ FIRST = "train.py data/a --lr 0.1 --steps=10 --out run/final opt.decay=1"
     [
         ("other.py", "train.py and is /"),
         (FIRST.replace("0.1", "0.2"), "--lr was 0.1 and is 0.2"),
-        (FIRST.replace("data/a", "data/b"), "what follows no flag was data/a and is data/b"),
+        (FIRST.replace("data/a", "data/b"), "the positional argument was data/a and is data/b"),
         (FIRST.replace("decay=1", "decay=2"), "opt.decay was 1 and is 2"),
         (FIRST.replace("--steps=10", "--lora"), "--steps was 10 and is absent; --lora was absent"),
     ],

@@ -212,6 +212,11 @@ class SnapshotStore:
 
     def _in_memory(self, local_rank: int, size_bytes: int) -> Buffer | None:
         free = next((b for b in self._buffers.get(local_rank, []) if not b.in_use), None)
+        # A first step's snapshot may hold gradients that later ones do not. Give that memory back.
+        if free is not None and os.fstat(free.fd).st_size > 1.25 * size_bytes + 2**20:
+            self._buffers[local_rank].remove(free)
+            free.close()
+            free = None
         if free is None:
             return self._add(local_rank, size_bytes)
         return free if self._grow(free, size_bytes) else None

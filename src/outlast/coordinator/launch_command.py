@@ -146,7 +146,7 @@ def _command_differences(theirs: LaunchCommand, ours: LaunchCommand) -> list[str
         before, after = theirs.arguments.get(name), ours.arguments.get(name)
         if _PLACEMENT.fullmatch(name) or _are_same_values(theirs, before, ours, after):
             continue
-        what = name if name != _POSITIONAL else "what follows no flag"
+        what = name if name != _POSITIONAL else "the positional argument"
         differences.append(f"{what} was {_shown(before)} and is {_shown(after)}")
     return differences
 
