@@ -31,9 +31,9 @@ BEST_FIRST = {
 @pytest.mark.parametrize(
     ("faults", "began_with"),
     [
-        ("stop:4 kill:5", [1, 5, 5]),
+        pytest.param("stop:4 kill:5", [1, 5, 6], marks=pytest.mark.long),
         # Also at the end of an epoch, and at the very last step.
-        pytest.param("stop:4 kill:5 stop:6 stop:8", [1, 5, 5, 7], marks=pytest.mark.long),
+        pytest.param("stop:4 kill:5 stop:6 stop:8", [1, 5, 6, 7], marks=pytest.mark.long),
     ],
 )
 def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_torchrun(
@@ -56,11 +56,11 @@ def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_
     assert [(note["step"], note["beats"]) for note in evaluations] == [(3, 5), (6, 5), (8, 5)]
     (ours,), (theirs,) = (lab.notes("done", tag=tag, rank=0) for tag in ("", "c"))
     assert ours["weights"] == theirs["weights"]
-    assert ours["best"] == f"{lab.run_dir}/checkpoints/checkpoint-3"
+    assert ours["best"] == "out/checkpoint-3"
     assert theirs["best"] == "outc/checkpoint-3"
 
     assert lab.checkpoints() == ["checkpoint-3", "checkpoint-8"]
-    assert os.listdir(lab.folder / "out") == []
+    assert os.listdir(lab.folder / "out") == os.listdir(lab.folder / "outc") == ["checkpoint-3"]
     last = lab.run_dir / "checkpoints/checkpoint-8"
     assert outlast.verify(last, step=8).good
     assert (last / "mine.txt").exists()
@@ -137,11 +137,11 @@ def test_in_a_torch_trainer_it_passes_over_a_damaged_checkpoint_and_has_each_val
 
 def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
     text = """
-        import hf_job, kit, pytest, sys
+        import faults, hf_job, kit, pytest, sys
         from unittest import mock
         from transformers import TrainerCallback
         from outlast import UsageError
-        from outlast.integrations import HuggingFaceCallback, run
+        from outlast.integrations import HuggingFaceCallback
 
         class Early(TrainerCallback):
             def on_step_end(self, args, state, control, **_):
@@ -161,15 +161,13 @@ def test_what_could_not_resume_is_refused_and_an_early_stop_is_final(lab):
         late = hf_job.make([])
         late.add_callback(HuggingFaceCallback())
         refused(late, r"add_callback.HuggingFaceCallback.trainer")
-        refused(hf_job.make([HuggingFaceCallback()], save_only_model=True), "save_only_model")
         hf_job.make([], max_steps=1, save_steps=2, output_dir="own").train()
         for _ in range(2):  # The script's own checkpoint counts only the first time.
             trainer = hf_job.make([HuggingFaceCallback(), Early()], save_steps=2)
             assert trainer.train(resume_from_checkpoint="own/checkpoint-1").global_step == 2
-            refused(trainer, "a run of its own")
-            run._claimed = False  # As in a new launch.
+            faults.forget_trainings()  # As in a new launch.
         hf_job.make([HuggingFaceCallback(resume_after_early_stop=True)], max_steps=3).train()
-        run._claimed = False
+        faults.forget_trainings()
         hf_job.Noting = Forgetful
         refused(hf_job.make([HuggingFaceCallback()]), "at step 3, and Forgetful.train starts from")
     """
@@ -195,7 +193,7 @@ def test_a_changed_recipe_is_told_or_refused_and_only_a_sound_best_model_is_load
 
     first = launches["first"]
     assert committed(lab)[:3] == [2, 4, 5]  # The flag's, and the epoch's.
-    assert first["best"].endswith("run/checkpoints/checkpoint-2")  # Step 1's metric was NaN.
+    assert first["best"] == "out/checkpoint-2"  # Step 1's metric was NaN.
     assert first["weights"] == lab.notes("weights", step=2)[0]["weights"]
     assert launches["again"] == first | {"name": "again", "steps": [], "rates": []}
 

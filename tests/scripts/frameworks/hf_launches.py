@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 import faults
 import kit
 from outlast import UsageError
-from outlast.integrations import HuggingFaceCallback, recipes, run
+from outlast.integrations import HuggingFaceCallback, recipes
 
 CHECKPOINTS = pathlib.Path(os.environ["LAB"], "run/checkpoints")
 OPTIONS = {
@@ -47,7 +47,8 @@ class StepRecorder(TrainerCallback):
 
 
 def launch(name, change=lambda trainer: None, alpha=8, **options):
-    run._claimed, recorder, error = False, StepRecorder(), None
+    faults.forget_trainings()
+    recorder, error = StepRecorder(), None
     trainer = hf_job.make([HuggingFaceCallback(), recorder], **OPTIONS | options)
     trainer.compute_metrics = lambda _: {"age": trainer.state.global_step - 1 or math.nan}
     trainer.model.transformer.peft_config = {"default": Adapter(alpha)}
