@@ -202,7 +202,7 @@ def test_the_python_names(module):
 
 def test_the_callbacks():
     """From their source, since importing their frameworks is slow."""
-    trees = [ast.parse(path.read_text()) for path in SOURCE.glob("integrations/*.py")]
+    trees = [ast.parse(path.read_text()) for path in SOURCE.glob("integrations/**/*.py")]
     classes = {n.name: n for tree in trees for n in tree.body if isinstance(n, ast.ClassDef)}
     actual = []
     for name in importlib.import_module("outlast.integrations").__all__:
