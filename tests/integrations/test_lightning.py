@@ -18,13 +18,13 @@ TWO = ["--nproc-per-node", 2]
 @pytest.mark.long
 def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_weights(lab):
     run = lab.spawn(sys.executable, SCRIPTS / "frameworks/lightning_resumes.py")
-    for count in range(1, 16):  # Together they may take longer than one wait allows.
+    for count in range(1, 27):  # Together they may take longer than one wait allows.
         lab.wait_for_notes("fit", count)
     run.exits()
     notes = lab.notes("fit") + lab.notes("resumed")
     assert [(n["case"], n.get("told")) for n in notes if n["got"] != n["want"]] == []
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
-    assert len(resumes) == 15
+    assert len(resumes) == 26
     assert lab.notes("warned") == []
     assert min(resumes.values()) >= 5
     (ended,), (again,) = lab.notes("passed_over"), lab.notes("trained_on")
@@ -32,6 +32,7 @@ def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_w
     assert [note for note in lab.notes("saved") if note["age"] != note["step"]] == []
 
 
+@pytest.mark.long
 def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast(lab):
     torchrun = forking_torchrun("torch._dynamo", "torchmetrics")  # Lightning itself reads RANK.
     calm = lab.spawn(*torchrun, "--master-port", free_port(), *TWO, JOB, env={"TAG": "calm"})
@@ -40,7 +41,7 @@ def test_kills_and_stops_leave_every_batch_and_the_best_model_as_without_outlast
         lab.run(*TWO, JOB, env=faults, code=code)
     calm.exits()
     assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2)
-    assert first_steps(lab) == [1, 5, 5]
+    assert first_steps(lab) in ([1, 5, 6], [1, 5, 5])  # The survivor may be in its update.
     assert len(history(lab)) == 18
     assert history(lab) == history(lab, "calm")
     assert len({note["weights"] for note in lab.notes("done")}) == 1
@@ -128,8 +129,6 @@ def test_mistakes_are_named_before_they_cost_a_restart(lab):
             fit(model)
         unsafe = [w for w in said if re.search("Fraction.*weights_only=False", str(w.message))]
         assert len(unsafe) == (not pl.__version__.startswith("2.5."))  # That loads anything.
-        with pytest.raises(UsageError, match="a run of its own"):
-            fit(Model())
     """
     lab.run(lab.script(text))
     assert committed(lab) == [3]

@@ -13,9 +13,11 @@ import torch
 from lightning_job import LightningCallback, make, pl
 from torch.utils.data import DataLoader, TensorDataset
 
+import faults
 import kit
 from outlast import UsageError
-from outlast.integrations import checkpoint_io, run
+from outlast.integrations import run
+from outlast.integrations.lightning import checkpoint_io
 
 plugins = pl.plugins.io
 
@@ -81,13 +83,15 @@ def read(path):
 def save_and_look(self, step, metrics, retention, write, save=run.RunClient.save):
     def write_and_look(folder):
         write(folder)
+        self.writer.wait()
         kit.note("delivered", whole=read(f"{folder}/checkpoint.ckpt")["global_step"] == step)
 
     save(self, step, metrics, retention, write_and_look)
 
 
 def launch(name, steps, plugin=None, model=None, scale=1, **options):
-    run._claimed, model, error, rate = False, model or Model(), None, None
+    faults.forget_trainings()
+    model, error, rate = model or Model(), None, None
     callbacks = [LightningCallback(checkpoint_every=100)]
     options |= {"max_steps": steps, "plugins": plugin, "accumulate_grad_batches": 1}
     trainer = make(callbacks=callbacks, max_epochs=-1, **options)

@@ -1,38 +1,92 @@
-"""Resumes from every checkpoint of many kinds of ``fit``, in one process, against a fake run."""
+"""Resumes from every checkpoint and every commit of many kinds of ``fit``, in one process.
 
+The run is a fake. The arguments choose among the cases.
+"""
+
+import contextlib
+import copy
+import csv
+import glob
 import logging
 import os
+import pickle
+import random
+import shutil
+import sys
 import tempfile
+import types
 import warnings
 
+import numpy as np
 import torch
+import torchmetrics
 from lightning_job import LightningCallback, Model, Rows, make, pl
 from torch.utils import data
 
 import faults
 import kit
-from outlast.integrations import run
+from outlast.integrations import recovery, run, trainings
+from outlast.integrations.lightning import fit as fit_module
+from outlast.integrations.lightning import logs
+from outlast.worker import link
 
 
 class FakeRun:
     """Stands in for the run: it keeps every checkpoint, and resumes from ``chosen``."""
 
-    rank, world_size, checkpoint_every, chosen, saved = 0, 1, None, None, []
+    rank, world_size, training, checkpoint_every, chosen, saved = 0, 1, 0, None, None, []
 
     def __init__(self, *_):
         self.mark_trained = self.close = self.drop_download = self.log = lambda *_: None
-        self.should_stop = self.is_stopping = lambda: False
+        self.should_stop = self.is_stopping = self.is_pending = lambda *_: False
         self.explain_early_stop = lambda step: kit.note("passed_over", step=step)
         self.warn = lambda text: kit.note("warned", text=text)
         self.broadcast = self.locate = lambda value: value
         self.gather = lambda value: [value]
-        self.latest = lambda: FakeRun.chosen
-        self.fetch = lambda folder, _: folder
+        self.fetch = lambda entry, _: entry.folder
+        self.saving = lambda *_, **__: contextlib.nullcontext()
+        self.place = trainings.Place([], ".", 0)
+
+    def latest(self):
+        return None if isinstance(self.chosen, recovery.Restored) else self.chosen
 
     def save(self, step, metrics, retention, write):
         write(folder := tempfile.mkdtemp(dir=os.environ["LAB"]))
-        FakeRun.saved.append((folder, len(Recording.history)))
+        keep(types.SimpleNamespace(folder=folder, step=step), len(Recording.history))
         kit.note("saved", step=step, age=float(metrics.get("age", step)))
+
+
+class FakeRecovery:
+    """Builds each commit as late as it may, when the training has gone furthest past it."""
+
+    def __init__(self, _):
+        self.guard, self.last, self.told = contextlib.nullcontext, None, {}
+
+    def restore(self):
+        return FakeRun.chosen if isinstance(FakeRun.chosen, recovery.Restored) else None
+
+    def before_update(self, own):
+        self.build_last()
+        self.own = pickle.dumps(own)
+
+    def commit(self, step, build, copied):
+        told = self.told.setdefault(build.args[0], len(Recording.history))  # It may come twice.
+        self.last = step, build, self.own, told
+        FakeRecovery.newest = self
+
+    def build_last(self):
+        if self.last and FakeRun.chosen is None:
+            step, build, own, told = self.last
+            shared = pickle.loads(pickle.dumps(build()))
+            keep(recovery.Restored(step, shared, [pickle.loads(own)]), told)
+        self.last = None
+
+
+def keep(state, told):
+    """Also keeps the logs and the ModelCheckpoint's files as they are now."""
+    if FakeRun.chosen is None:
+        shutil.copytree("logs", files := f"{tempfile.mkdtemp(dir=os.environ['LAB'])}/logs")
+        FakeRun.saved.append((state, told, files))
 
 
 class Recording(Model):
@@ -58,6 +112,114 @@ class Manual(Recording):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.05)
+
+
+class Adversarial(Manual):
+    """Two updates in each batch, with a forward pass between them."""
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(Recording.training_step(self, batch))
+            optimizer.step()
+        self.log("after", torch.rand(()), on_epoch=True, batch_size=1)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam([each], 0.05) for each in self.parameters()]
+
+
+class Quiet(Recording):
+    """It has no hook between an update and the batch's end."""
+
+    on_train_batch_end = pl.LightningModule.on_train_batch_end
+
+    def __init__(self):
+        super().__init__()
+        self.layers.insert(0, torch.nn.BatchNorm1d(4))
+        self.error, self.seen = torchmetrics.MeanAbsoluteError(), 0
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.seen += 1
+        self.error(loss.detach(), torch.tensor(float(self.seen)))
+        self.log("error", self.error, on_epoch=True)
+        self.log("mean", loss, on_epoch=True, batch_size=2)
+        self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        return loss
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["seen"] = self.seen
+
+    def on_load_checkpoint(self, checkpoint):
+        self.seen = checkpoint.pop("seen")
+
+
+class Staged(Recording):
+    """Its hooks set what no checkpoint holds, change what one does, and draw random numbers."""
+
+    def on_train_epoch_start(self):
+        self.layers[0].p = 0.1 + 0.4 * torch.rand(()).item()
+        self.layers[1].bias.data += 0.1
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+    def on_train_epoch_end(self):
+        self.layers[1].weight.data *= 0.9
+
+
+class Averaging(pl.Callback):
+    """Validates a running average of the weights in their place."""
+
+    def on_fit_start(self, trainer, model):
+        self.weights = getattr(self, "weights", None) or copy.deepcopy(list(model.parameters()))
+
+    def on_train_batch_end(self, trainer, model, *_):
+        for average, weight in zip(self.weights, model.parameters(), strict=True):
+            if not trainer.fit_loop._should_accumulate():
+                average.data.lerp_(weight.data, 0.3)
+
+    def on_validation_start(self, trainer, model):
+        for average, weight in zip(self.weights, model.parameters(), strict=True):
+            average.data, weight.data = weight.data, average.data
+
+    def on_validation_end(self, trainer, model):
+        Recording.history.append({"average": faults.digest(model)})
+        self.on_validation_start(trainer, model)
+
+    def state_dict(self):
+        return {"weights": [each.detach() for each in self.weights]}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+class Thawing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, model):
+        self.freeze(model.layers[1])
+
+    def finetune_function(self, model, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(model.layers[1], optimizer)
+
+
+class Headed(Recording):
+    def __init__(self):
+        super().__init__()
+        self.layers.append(torch.nn.Linear(1, 1))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.layers[2].parameters(), 0.05)
+
+
+class Augmented(Rows):
+    def __init__(self, count):
+        super().__init__(count)
+        self.transforms = [types.SimpleNamespace(rng=np.random.default_rng(1))]
+
+    def __getitem__(self, index):
+        index, row = super().__getitem__(index)
+        return index, row + 0.1 * (
+            random.random() + np.random.rand() + self.transforms[0].rng.random()
+        )
 
 
 class NoPlateau(Recording):
@@ -111,6 +273,10 @@ def weighted():
     return data.DataLoader(Rows(10), 2, sampler=sampler)
 
 
+def saving(callback):
+    return {"more": [callback], "enable_checkpointing": True}
+
+
 CASES = {
     "shuffled": (Recording, shuffled, dict),
     "nothing is loaded twice": (Recording, lambda: data.DataLoader(Counting(10), 2, True), dict),
@@ -128,6 +294,44 @@ CASES = {
         lambda: shuffled(noise=0, num_workers=1, persistent_workers=True),
         dict,
     ),
+    "augmenting": (Recording, lambda: data.DataLoader(Augmented(10), 2, True), dict),
+    "augmenting processes": (
+        Recording,
+        lambda: data.DataLoader(Augmented(14), 2, True, num_workers=3),
+        dict,
+    ),
+    "augmenting persistent processes": (
+        Recording,
+        lambda: data.DataLoader(Augmented(20), 2, True, num_workers=2, persistent_workers=True),
+        lambda: {"limit_train_batches": 3, "max_epochs": 3, "processes": 1},
+    ),
+    "running values": (
+        Quiet,
+        shuffled,
+        lambda: {"val_check_interval": 3, "max_time": "1:00:00:00"},
+    ),
+    "own files": (
+        Quiet,
+        shuffled,
+        lambda: saving(pl.callbacks.ModelCheckpoint(monitor="mean", every_n_train_steps=1)),
+    ),
+    "best of the epochs": (
+        Quiet,
+        shuffled,
+        lambda: saving(pl.callbacks.ModelCheckpoint(monitor="worst", save_last=True)),
+    ),
+    "hooks around epochs": (Staged, shuffled, dict),
+    "swapped weights": (Recording, shuffled, lambda: {"more": [Averaging()]}),
+    "fine-tuning": (Headed, shuffled, lambda: {"more": [Thawing()], "max_epochs": 3}),
+    "changing accumulation": (
+        Recording,
+        shuffled,
+        lambda: {
+            "accumulate_grad_batches": 1,
+            "more": [pl.callbacks.GradientAccumulationScheduler({0: 3, 1: 2})],
+        },
+    ),
+    "two optimizers": (Adversarial, shuffled, lambda: {"accumulate_grad_batches": 1}),
     "stream": (Recording, lambda: data.DataLoader(Stream(), 2), dict),
     "stateful": (Recording, Cursor, dict),
     "two loaders": (Paired, lambda: [shuffled(), shuffled(4)], dict),
@@ -146,30 +350,47 @@ CASES = {
 }
 
 
-def fit(kind, loader, options, callbacks):
-    Recording.history, FakeRun.saved, options = [], [], {"max_epochs": 2} | options()
+def fit(kind, loader, options, callbacks, files=None):
+    """Returns what happened, and then the weights, the log and the ModelCheckpoint's files."""
+    shutil.rmtree("logs", ignore_errors=True)
+    shutil.copytree(files, "logs") if files else os.mkdir("logs")
+    logs._counts.clear()
+    Recording.history, options = [], {"max_epochs": 2} | options()
     own = f"own/step={options.pop('own')}.ckpt" if "own" in options else None
-    trainer = make(callbacks=[*callbacks, *options.pop("more", [])], **options)
+    processes = options.pop("processes", 0)
+    validation = data.DataLoader(
+        Rows(2), 2, num_workers=processes, persistent_workers=processes > 0
+    )
+    callbacks = [*callbacks, *options.pop("more", [])]
+    trainer = make(callbacks=callbacks, logger=pl.loggers.CSVLogger("logs"), **options)
     model = kind()
     model.train_dataloader = loader
-    trainer.fit(model, val_dataloaders=data.DataLoader(Rows(2), 2), ckpt_path=own)
-    return [*Recording.history, faults.digest(model)]
+    trainer.fit(model, val_dataloaders=validation, ckpt_path=own)
+    with open("logs/lightning_logs/version_0/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    files = sorted(glob.glob("logs/**/*.ckpt", recursive=True))
+    return [*Recording.history, [faults.digest(model), torch.rand(()).item(), files, rows]]
 
 
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 torch.set_num_threads(1)
-run.RunClient, run.is_attached = FakeRun, lambda: True
+run.RunClient, run.is_attached, fit_module.Recovery = FakeRun, lambda: True, FakeRecovery
+link.attach = lambda: types.SimpleNamespace(run_dir=os.path.abspath("logs"))
 each = pl.callbacks.ModelCheckpoint("own", "{step}", save_top_k=-1, every_n_train_steps=1)
-fit(NoPlateau, shuffled, lambda: {"enable_checkpointing": True}, [each])
-for name, case in CASES.items():
-    FakeRun.chosen = None
+fit(NoPlateau, shuffled, lambda: saving(each), [])
+for name in sys.argv[1:] or CASES:
+    case, FakeRun.chosen, FakeRun.saved = CASES[name], None, []
     plain = fit(*case, [])
-    kit.note("fit", case=name, got=fit(*case, [LightningCallback(checkpoint_every=1)]), want=plain)
-    for folder, told in FakeRun.saved:
-        FakeRun.chosen = folder
-        got = fit(*case, [LightningCallback(checkpoint_every=1)])
-        kit.note("resumed", case=name, got=got, want=plain[told:], told=told)
-FakeRun.chosen = folder  # The early stop's last.
-again = fit(*CASES["early stop"], [LightningCallback(resume_after_early_stop=True)])
-kit.note("trained_on", steps=[line["step"] for line in again[:-1] if "step" in line])
+    got = fit(*case, [LightningCallback(checkpoint_every=1)])
+    FakeRecovery.newest.build_last()
+    for state, told, files in FakeRun.saved:
+        FakeRun.chosen = state
+        stage = state.shared["stage"]["unfinished"] if hasattr(state, "shared") else "checkpoint"
+        again = fit(*case, [LightningCallback(checkpoint_every=100)], files)
+        kit.note("resumed", case=name, got=again, want=plain[told:], told=[state.step, stage])
+    kit.note("fit", case=name, got=got, want=plain)
+if name == "early stop":
+    FakeRun.chosen, _, files = [each for each in FakeRun.saved if hasattr(each[0], "folder")][-1]
+    again = fit(*case, [LightningCallback(resume_after_early_stop=True)], files)
+    kit.note("trained_on", steps=[line["step"] for line in again[:-1] if "step" in line])

@@ -1,0 +1,283 @@
+"""Keeps the last whole step at hand, for ``Recovery`` and for a stop during a validation.
+
+A commit usually reads the live weights, which stay as they are until the next update. It holds a
+copy instead wherever they may change sooner: during a validation, around an epoch's end, and at
+every step under manual optimization, where collectives lie between a batch's updates.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from outlast.agent.memory import available_bytes
+from outlast.integrations.lightning import hooks, rank_state
+from outlast.integrations.lightning.frozen import Freezer, Frozen, copy_tree
+from outlast.integrations.recovery import Recovery
+from outlast.integrations.run import RunClient
+
+# What comes next after a state, if it is not the next batch or the next epoch of a checkpoint.
+Unfinished = Literal["batch_end", "validation", "epoch", "training"]
+_BEFORE_VALIDATION = (
+    "on_validation_model_eval",
+    "on_validation_start",
+    "on_validation_epoch_start",
+)
+_BETWEEN_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start", "on_train_end")
+
+
+class Commit:
+    def __init__(self, frozen: Frozen, own: dict[str, Any], stage: dict[str, Any]) -> None:
+        self.step, self.own, self.stage = frozen.step, own, stage
+        self._frozen = frozen
+        self._copy: dict[str, Any] | None = None
+
+    @property
+    def is_copied(self) -> bool:
+        return self._copy is not None
+
+    def checkpoint(self) -> dict[str, Any]:
+        if self._copy is not None:
+            return self._copy
+        monitors = self.own["values"]["monitors"]
+        return self._frozen.checkpoint({key: state for key, (state, _) in monitors.items()})
+
+    def copy(self, copy: Callable[[torch.Tensor], torch.Tensor], *, optimizers: bool) -> None:
+        checkpoint = self.checkpoint()
+        live = {} if optimizers else {"optimizer_states": checkpoint.pop("optimizer_states", [])}
+        self._copy = copy_tree(checkpoint, copy) | live
+
+
+class Commits:
+    """Every rank makes the same calls. Without a ``Recovery``, it does nothing at a plain step."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        run: RunClient,
+        recovery: Recovery | None,
+        state: rank_state.RankState,
+        describe: Callable[[Unfinished], dict[str, Any]],
+    ) -> None:
+        self._trainer, self._run, self._recovery = trainer, run, recovery
+        self._state, self._describe = state, describe
+        self._freezer = Freezer(trainer)
+        self.last: Commit | None = None
+        self._step = trainer.global_step
+        self._batches: int | None = None  # How many had been begun at the last update.
+        self._own: dict[str, Any] | None = None  # What was shared before this step's update.
+        self._buffers: list[torch.Tensor] = []
+        self._has_room: dict[bool, bool] = {}
+        self._is_proven = not (self._freezer.savers and dist.is_initialized())
+        model, optimizers = trainer.lightning_module, trainer.optimizers
+        self._copies_every_step = not model.automatic_optimization or any(
+            isinstance(each, torch.optim.LBFGS) for each in optimizers
+        )
+        # Such code may log or draw random numbers after the ranks have shared their states.
+        self._shares_again = hooks.any_active(
+            trainer, "on_train_batch_end", "optimizer_step"
+        ) or any(not type(each).__module__.startswith("torch.optim") for each in optimizers)
+        self._last_callbacks = _last_callbacks(trainer)
+
+    def install(self, patches: hooks.Patches) -> None:
+        if self._recovery is not None and not self._copies_every_step:
+            patches.wrap(self._trainer.precision_plugin, "_after_closure", self._before_update)
+            for callback in self._last_callbacks[:1]:
+                patches.wrap(callback, "on_train_batch_end", self._before_last_callbacks)
+
+    @property
+    def is_at_step(self) -> bool:
+        """Whether no batch has been begun since the last update."""
+        return self._batches == self._batches_begun()
+
+    def note_resume(self) -> None:
+        self._batches = self._batches_begun()
+
+    def after_batch(self) -> None:
+        own, self._own = self._own, None
+        if self._trainer.global_step == self._step:
+            return
+        self._step = self._trainer.global_step
+        self.note_resume()
+        if self._recovery is None:
+            self.last = None
+        elif self._copies_every_step or own is None:
+            self._commit_anew("validation", copied=False)
+        else:
+            if self.last is None:
+                self._commit_update(own)
+            assert self.last is not None
+            self.last.stage["logged_rows"] = self._state.rows()
+            if self._shares_again:
+                self._commit_anew("validation", copied=False)
+
+    def end_batch_again(self, stage: dict[str, Any]) -> None:
+        """After a resume, does what Lightning does between an update and the validation."""
+        trainer, connector = self._trainer, self._trainer._logger_connector
+        index = trainer.fit_loop.epoch_loop.batch_idx
+        for callback in self._last_callbacks:
+            callback.on_train_batch_end(trainer, trainer.lightning_module, None, None, index)
+        connector.on_batch_end()
+        if stage.get("logged_rows") is None:  # Rank 0 may not have come that far.
+            connector.update_train_step_metrics()
+
+    def before_validation(self) -> bool:
+        """Returns whether ``last`` will stay whole until the validation is over."""
+        is_exposed = hooks.any_active(self._trainer, *_BEFORE_VALIDATION)
+        self._protect("validation", is_exposed=is_exposed)
+        return self.last is not None
+
+    def after_validation(self) -> None:
+        """Call it once the schedulers have seen its metrics."""
+        if self.is_at_step and self._recovery is not None:
+            self._commit_anew("epoch", copied=False)
+
+    def before_epoch_end(self) -> None:
+        if self._recovery is not None and hooks.any_active(self._trainer, *_BETWEEN_EPOCHS):
+            self._protect("epoch", is_exposed=True)
+
+    def after_epoch_end(self) -> None:
+        if self._recovery is not None and self.is_at_step:
+            if hooks.any_active(self._trainer, *_BETWEEN_EPOCHS):
+                self._protect("training", is_exposed=True)
+            else:
+                self._commit_anew("training", copied=False)
+
+    def _batches_begun(self) -> int:
+        return int(self._trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+
+    def _before_update(self, finish_gradients: Callable[..., None], *arguments: Any) -> None:
+        finish_gradients(*arguments)
+        if self._own is None:
+            self._own = self._state.capture(mid_epoch=True)
+            self._share(self._own)
+        else:  # The optimizer has called its closure again.
+            self._shares_again = True
+
+    def _before_last_callbacks(self, hook: Callable[..., None], *arguments: Any) -> None:
+        """They may use collectives, so a rank must have committed before it waits in one."""
+        if self._own is not None:
+            self._commit_update(self._own)
+        hook(*arguments)
+
+    def _protect(self, unfinished: Unfinished, *, is_exposed: bool) -> None:
+        """The script's code is about to run, and it may put other weights in place."""
+        copied = rank_state.is_replicated(self._trainer.strategy) and self._fits(on_host=True)
+        if is_exposed and not copied and not (self.last and self.last.is_copied):
+            self._share(self.last.own if self.last else {})
+        elif self.is_at_step:
+            self._commit_anew(unfinished, copied=copied)
+        elif (last := self.last) is not None and copied and not last.is_copied:
+            self._share(last.own)
+            last.copy(_to_host, optimizers=False)
+            self._publish(last)
+
+    def _commit_anew(self, unfinished: Unfinished, *, copied: bool) -> None:
+        own = self._state.capture(mid_epoch=unfinished != "training")
+        if (last := self.last) is not None and last.stage["unfinished"] == "batch_end":
+            last.stage["drew_since"] = _has_drawn(last.own, own) and last.step == self._step
+        self._share(own)
+        commit = Commit(Frozen(self._freezer), own, self._describe(unfinished))
+        if self._copies_every_step and self._recovery is not None:
+            if not self._fits(on_host=False):
+                self._give_up("there is not enough memory for a copy of the model and optimizers")
+                return
+            commit.copy(self._copier(), optimizers=True)
+        elif copied:
+            commit.copy(_to_host, optimizers=False)
+        self._publish(commit)
+
+    def _commit_update(self, own: dict[str, Any]) -> None:
+        self._publish(Commit(Frozen(self._freezer), own, self._describe("batch_end")))
+
+    def _share(self, own: dict[str, Any]) -> None:
+        if self._recovery is not None:
+            self._recovery.before_update(dict(rank_state.flatten(own)))
+        self.last = None
+
+    def _publish(self, commit: Commit) -> None:
+        self.last = commit
+        if self._recovery is not None and not self._is_proven:
+            self._prove(commit)
+        if self._recovery is not None:
+            build = functools.partial(_build, commit)
+            self._recovery.commit(commit.step, build, copied=commit.is_copied)
+
+    def _prove(self, commit: Commit) -> None:
+        """A survivor builds its checkpoint alone, so ``on_save_checkpoint`` must need no peer."""
+        self._is_proven = True
+        group: Any = dist.group.WORLD
+        before = group._get_sequence_number_for_group()
+        commit.checkpoint()
+        if any(self._run.gather(group._get_sequence_number_for_group() != before)):
+            self._give_up("on_save_checkpoint uses a collective")
+
+    def _give_up(self, reason: str) -> None:
+        self._recovery = None
+        if self._run.rank == 0:
+            self._run.warn(f"a failure costs the steps since the last checkpoint: {reason}.")
+
+    def _fits(self, *, on_host: bool) -> bool:
+        """Decides once, after a step, whether all ranks have room for a copy."""
+        if on_host not in self._has_room:
+            trainer, device = self._trainer, self._trainer.strategy.root_device
+            tensors = [*trainer.lightning_module.state_dict().values()]
+            for optimizer in [] if on_host else trainer.optimizers:
+                tensors += [value for state in optimizer.state.values() for value in state.values()]
+            size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors)
+            if on_host or device.type != "cuda":
+                room = available_bytes() // (2 * trainer.num_devices)
+            else:
+                room = torch.cuda.mem_get_info(device)[0]
+            self._has_room[on_host] = all(self._run.gather(2 * size <= room))
+        return self._has_room[on_host]
+
+    def _copier(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Copies into the last step's tensors, as far as they fit."""
+        old, self._buffers = iter(self._buffers), []
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            buffer, tensor = next(old, None), tensor.detach()
+            if buffer is not None and _form(buffer) == _form(tensor):
+                self._buffers.append(buffer.copy_(tensor))
+            else:
+                self._buffers.append(tensor.clone())
+            return self._buffers[-1]
+
+        return copy
+
+
+def _build(commit: Commit) -> dict[str, Any]:
+    return {"checkpoint": commit.checkpoint(), "stage": dict(commit.stage)}
+
+
+def _last_callbacks(trainer: Any) -> list[Any]:
+    """Those that may use collectives at a batch's end, if none of the script's code follows.
+
+    They do not look at the batch, so a resume can call them without it.
+    """
+    found: list[Any] = []
+    for owner in [trainer.lightning_module, *reversed(trainer.callbacks)]:
+        if hooks.is_active(owner, "on_train_batch_end"):
+            break
+        if hooks.is_a(owner, "Timer", "ModelCheckpoint"):
+            found.insert(0, owner)
+    return found
+
+
+def _has_drawn(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    states = [each["position"]["now"] for each in (before, after)]
+    return any(
+        not torch.equal(old, new) if isinstance(old, torch.Tensor) else old != new
+        for old, new in ((states[0][k], states[1][k]) for k in ("python", "numpy", "torch", "cuda"))
+    )
+
+
+def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.layout

@@ -1,0 +1,341 @@
+"""One call of ``fit``: it resumes, commits each step, and saves between two batches."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from outlast.integrations import run, settings
+from outlast.integrations.lightning import hooks, resumption
+from outlast.integrations.lightning.checkpoint_io import Saver
+from outlast.integrations.lightning.commits import Commits, Unfinished
+from outlast.integrations.lightning.logs import Logs
+from outlast.integrations.lightning.position import LoopPosition
+from outlast.integrations.lightning.rank_state import RankState, is_replicated
+from outlast.integrations.lightning.resizing import GlobalBatch
+from outlast.integrations.lightning.validation import Validations
+from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
+from outlast.integrations.recovery import Recovery
+from outlast.integrations.schedule import SaveSchedule, crossed
+from outlast.platforms import flags
+from outlast.protocol.values import Cadence
+from outlast.worker.heartbeat import heartbeat
+
+_ADVICE = 'Set devices and num_nodes so that their product is that many, and strategy="ddp".'
+_TRAINER_SETTINGS = {
+    Role.APPLIED: (
+        "accumulate_grad_batches gradient_clip_val gradient_clip_algorithm precision"
+        " limit_train_batches overfit_batches"
+    ),
+    Role.LENGTH: "max_steps max_epochs",
+}
+
+
+class Fit:
+    _state: RankState  # Once the strategy is set up.
+    _commits: Commits  # Once the training begins.
+    _schedule: SaveSchedule
+
+    def __init__(
+        self, trainer: Any, callback: object, cadence: Cadence, *, resume_after_early_stop: bool
+    ) -> None:
+        self._trainer, self._callback, self._cadence = trainer, callback, cadence
+        self._resume_after_early_stop = resume_after_early_stop
+        self._run = run.RunClient(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
+        self._recipe = TrainingRecipe(self._run)
+        self._recovery = Recovery(self._run) if is_replicated(trainer.strategy) else None
+        self._resume = resume = resumption.find(self._run, self._recovery, self._recipe)
+        self._script_settings = settings.of_attributes(trainer, _TRAINER_SETTINGS)
+        self._patches = patches = hooks.Patches()
+        self._batch = GlobalBatch(
+            trainer, patches, resume.global_batch if resume else {}, self._warn
+        )
+        self._position = LoopPosition(trainer, patches, self._batch, self._warn)
+        self._logs = Logs(trainer, patches, self._run.training)
+        self._validations = Validations(trainer, self._run)
+        self._saver = Saver(trainer, self._run, self._recipe, self._batch)
+        self._recipe_text = ""
+        self._is_loaded = self._has_validated = False
+        self._first_step = self._step = self._saved_step = 0
+        # Lightning's signal handlers start a collective wherever a rank happens to be, and can
+        # deadlock.
+        trainer._signal_connector.register_signal_handlers = lambda: None
+        patches.wrap(trainer._checkpoint_connector, "resume_start", self._load)
+        patches.wrap(trainer.strategy, "setup", self._set_up_strategy)
+        patches.wrap(trainer.fit_loop, "run", self._train)
+        if resume is not None:  # It would use the metrics and the loaders that are to be restored.
+            patches.set(trainer, "num_sanity_val_steps", 0)
+            for each in trainer.callbacks:
+                if hooks.is_a(each, "LearningRateFinder", "BatchSizeFinder"):
+                    patches.wrap(each, "on_fit_start", self._keep_loaded)
+
+    def detach(self) -> None:
+        self._patches.undo()
+
+    def end(self) -> None:
+        self.detach()
+        self._run.close()
+
+    def _warn(self, text: str) -> None:
+        if self._run.rank == 0:
+            self._run.warn(text)
+
+    # Before the training.
+
+    def _load(self, load: Callable[..., None], path: Any = None, **options: Any) -> None:
+        """The script's own ``ckpt_path`` is used only if the run has no state yet."""
+        if self._is_loaded:
+            load(path, **options)
+            return
+        self._is_loaded, trainer = True, self._trainer
+        loads_anything = "weights_only" not in inspect.signature(load).parameters  # As in 2.5.
+        weights_only = not loads_anything and options.get("weights_only") is not False
+        self._saver.note_loading(options, weights_only=weights_only)
+        self._recipe.add(_settings_of(trainer) | self._script_settings)
+        if (resume := self._resume) is None:
+            load(path, **options)
+            return
+        load_file = functools.partial(load, **options)
+        resume.load(trainer._checkpoint_connector, load_file, weights_only=weights_only)
+        is_lifted = self._resume_after_early_stop and not resume.state.get("unfinished")
+        trainer.should_stop = resume.state["stopped_early"] and not is_lifted
+
+    def _keep_loaded(self, search: Callable[..., None], *arguments: Any) -> None:
+        """A finder ends by loading a checkpoint of its own, which drops the one that is loaded."""
+        connector = self._trainer._checkpoint_connector
+        kept = connector._loaded_checkpoint, self._trainer.should_stop
+        search(*arguments)
+        connector._loaded_checkpoint, self._trainer.should_stop = kept
+
+    def _set_up_strategy(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        """Records the optimizers before a fine-tuning callback changes their groups."""
+        set_up(trainer)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._recipe.add(settings.of_optimizers(trainer.optimizers, schedulers))
+        self._state = RankState(trainer, self._position, self._logs, self._warn)
+        is_sharded = any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
+        if is_sharded or getattr(trainer.strategy, "_model_averager", None) is not None:
+            self._recovery = None  # No one rank holds the whole state.
+
+    def _train(self, train: Callable[[], None]) -> None:
+        trainer, loop, resume = self._trainer, self._trainer.fit_loop, self._resume
+        if self._callback not in trainer.callbacks:  # A finder is trying a few steps.
+            train()
+            return
+        loop.setup_data()  # As ``train`` does first. A second call does nothing.
+        is_over = self._run.broadcast(resume is not None and loop.done)
+        finished = resume is not None and is_over and not resume.state.get("unfinished")
+        self._check_recipe(finished=finished)
+        if resume is not None and finished:
+            self._pass_over(resume)
+        elif loop.skip and not is_over:
+            train()
+        else:
+            self._begin()
+            with self._recovery.guard() if self._recovery else contextlib.nullcontext():
+                self._finish_last_step() if is_over else train()
+
+    def _check_recipe(self, *, finished: bool) -> None:
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        if loop._combined_loader is not None and not trainer.reload_dataloaders_every_n_epochs:
+            loaders = loop._combined_loader.flattened
+            sizes = [settings.plain(getattr(loader, "batch_size", None)) for loader in loaders]
+            datasets = [getattr(loader, "dataset", None) for loader in loaders]
+            batch = {"batch_size": Setting(sizes if sizes[1:] else sizes[0], Role.APPLIED)}
+            self._recipe.add(batch | settings.of_data(self._run, datasets))
+        self._recipe.check_changes(
+            finished=finished,
+            overshot=0 <= trainer.max_steps < trainer.global_step
+            or 0 <= trainer.max_epochs < trainer.current_epoch,
+        )
+
+    def _pass_over(self, resume: resumption.Resumption) -> None:
+        self._run.mark_trained()
+        self._state.restore_result(resume.first, resume.own)
+        if self._trainer.should_stop:
+            self._run.explain_early_stop(self._trainer.global_step)
+
+    def _finish_last_step(self) -> None:
+        """No step is left, so Lightning would skip the validation and the hooks that follow it."""
+        loop = self._trainer.fit_loop
+        assert self._resume is not None
+        loop.reset()
+        loop.on_run_start()
+        if self._resume.state["mid_epoch"]:
+            loop.on_advance_start()
+            loop.advance()
+            loop.on_advance_end()
+        else:
+            self._restore()
+        loop.on_iteration_done()
+        loop.on_run_end()
+
+    def _begin(self) -> None:
+        trainer, loop, patches = self._trainer, self._trainer.fit_loop, self._patches
+        self._run.mark_trained()
+        self._first_step = self._step = self._saved_step = step = trainer.global_step
+        if (resume := self._resume) is None:
+            self._logs.begin(None)
+        else:
+            # That warning is untrue here: the position in the epoch is restored.
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+            self._validations.load_state_dict(resume.state)
+            if resume.state.get("unfinished"):  # Whether to save this step is still to be decided.
+                self._step, self._saved_step = step - 1, min(resume.saved_step, step - 1)
+        cadence = self._choose_cadence()
+        self._schedule = SaveSchedule(self._run, cadence, self._step if cadence.steps else step)
+        if self._recovery is not None:
+            self._recipe_text = resumption.recipe_text(self._run, self._recipe)
+        self._commits = Commits(trainer, self._run, self._recovery, self._state, self._describe)
+        self._commits.install(patches)
+        self._validations.install(patches)
+        patches.wrap(loop, "on_advance_start", self._start_epoch)
+        patches.wrap(loop.epoch_loop, "on_run_start", self._open_loaders)
+        patches.wrap(loop.epoch_loop, "advance", self._train_batch)
+        patches.wrap(loop.epoch_loop, "on_advance_end", self._end_batch)
+        patches.wrap(loop.epoch_loop.val_loop, "run", self._validate)
+        patches.wrap(loop, "on_advance_end", self._end_epoch)
+        patches.wrap(loop, "on_run_end", self._end_training)
+
+    def _choose_cadence(self) -> Cadence:
+        flag = self._run.checkpoint_every
+        if flag and self._cadence not in (flag, flags.cadence("5m")):
+            self._run.warn(
+                "--checkpoint-every is used, and not LightningCallback's checkpoint_every"
+            )
+        return flag or self._cadence
+
+    def _restore(self) -> None:
+        """Restores this rank, and then does what was left of the step."""
+        resume, self._resume = self._resume, None
+        assert resume is not None
+        trainer, state = self._trainer, resume.state
+        self._state.restore(resume.first, resume.own, resume.checkpoint)
+        self._run.drop_download()
+        self._commits.note_resume()
+        if state.get("drew_since"):
+            self._warn(
+                "a worker failed just after an update, where the script draws random numbers. The"
+                " training goes on, but not with the same numbers as an undisturbed one."
+            )
+        if (unfinished := state.get("unfinished")) == "batch_end":
+            self._commits.end_batch_again(state)
+        if unfinished in ("batch_end", "validation"):
+            trainer.fit_loop.epoch_loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+    # Lightning's loops.
+
+    def _start_epoch(self, start: Callable[[], None]) -> None:
+        if self._resume is not None and self._resume.state["mid_epoch"]:
+            start()  # It calls no hook then.
+            return
+        if self._resume is not None:
+            self._restore()
+        self._between_batches(mid_epoch=False)
+        self._position.on_epoch_start()
+        start()
+        self._state.on_epoch_started()
+
+    def _open_loaders(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        self._position.on_reopen(start, fetcher)
+        if self._resume is not None:
+            self._restore()
+
+    def _train_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        self._between_batches(mid_epoch=True)
+        self._position.on_fetch()
+        advance(fetcher)
+        self._defer_to_agreed_stop()
+        self._commits.after_batch()
+
+    def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
+        self._has_validated = False
+        end(fetcher)
+        self._defer_to_agreed_stop()
+        if self._has_validated:
+            self._commits.after_validation()
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        can_stop = self._commits.before_validation()
+        outputs = self._validations.run(validate, self._save_last_commit if can_stop else None)
+        self._has_validated = True
+        # It ran between two accumulated batches, so no checkpoint will carry its metrics.
+        if self._validations.step == self._step > 0:
+            self._run.log(self._step, self._validations.metrics())
+        return outputs
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        self._commits.before_epoch_end()
+        end()
+        self._commits.after_epoch_end()
+
+    def _end_training(self, end: Callable[[], None]) -> None:
+        end()
+        if self._trainer.global_step:
+            self._save(mid_epoch=False)
+
+    def _defer_to_agreed_stop(self) -> None:
+        """Clears a ``should_stop`` that the script's own signal handler has set.
+
+        Lightning would take it for an early stop, and count the rest of the epoch as done.
+        """
+        if self._run.is_stopping():
+            self._trainer.should_stop = False
+
+    # Saving.
+
+    def _between_batches(self, *, mid_epoch: bool) -> None:
+        heartbeat()
+        step, last = self._trainer.global_step, self._step
+        if step == last:  # Gradients are being accumulated, which no checkpoint holds.
+            return
+        self._step = step
+        validated = (self._validations.step or 0) > self._saved_step
+        if self._run.should_stop() or validated or self._schedule.is_due(step):
+            self._save(mid_epoch=mid_epoch)
+        elif last <= self._first_step or crossed(last, step, self._trainer.log_every_n_steps):
+            self._run.log(step, self._validations.metrics())
+
+    def _describe(self, unfinished: Unfinished) -> dict[str, Any]:
+        """What a commit holds for all ranks, beside Lightning's checkpoint."""
+        return self._validations.state_dict() | {
+            "unfinished": unfinished,
+            "mid_epoch": unfinished != "training",
+            "stopped_early": self._trainer.should_stop and not self._run.is_stopping(),
+            "global_batch": self._batch.state_dict(),
+            "recipe": self._recipe_text,
+        }
+
+    def _save(self, *, mid_epoch: bool) -> None:
+        trainer = self._trainer
+        final = trainer.should_stop and not self._run.is_stopping()
+        state = self._state.capture(mid_epoch=mid_epoch, whole=True) | {
+            "mid_epoch": mid_epoch,
+            "stopped_early": bool(trainer.strategy.reduce_boolean_decision(final, all=True)),
+            **self._validations.state_dict(),
+        }
+        self._saver.save(trainer.global_step, self._validations.metrics(), state)
+        self._saved_step = trainer.global_step
+        self._schedule.note_save(self._saved_step)
+
+    def _save_last_commit(self, metrics: dict[str, Any]) -> None:
+        """Saves the state from before this validation, which a resume then does again."""
+        commit = self._commits.last
+        assert commit is not None
+        state = commit.own | commit.stage | {"recipe": ""}
+        if commit.stage.get("logged_rows") is not None:
+            state["rows"] = commit.stage["logged_rows"]
+        self._saver.save(commit.step, metrics, state, commit.checkpoint())
+
+
+def _settings_of(trainer: Any) -> SettingsByName:
+    model = trainer.lightning_module
+    found = settings.of_configurations(model)
+    if not trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are sharded by now.
+        found |= settings.of_parameters(model)
+    found |= settings.of_hyperparameters("hparams", model.hparams)
+    if trainer.datamodule is not None:
+        found |= settings.of_hyperparameters("datamodule.hparams", trainer.datamodule.hparams)
+    return found

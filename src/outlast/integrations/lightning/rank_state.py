@@ -1,0 +1,138 @@
+"""All that one rank needs, beside Lightning's own checkpoint, to go on as if undisturbed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from outlast.integrations.ddp_state import DDPState
+from outlast.integrations.lightning import hooks
+from outlast.integrations.lightning.frozen import copy_tree
+from outlast.integrations.lightning.logs import Logs
+from outlast.integrations.lightning.metrics import RunningValues
+from outlast.integrations.lightning.position import LoopPosition
+
+# The parts whose keys change at different times. Each key is sent to the other ranks by itself.
+_NESTED = frozenset({"position", "now", "processes", "ddp", "values"})
+# A fine-tuning callback would add its parameters again, and the monitor would log a row twice.
+_NOT_STARTED_AGAIN = ("BaseFinetuning", "LearningRateMonitor")
+
+
+def is_replicated(strategy: Any) -> bool:
+    """Whether every rank holds the whole model."""
+    is_plain = hooks.is_a(strategy, "DDPStrategy", "SingleDeviceStrategy")
+    return is_plain and not hooks.is_a(strategy, "DeepSpeedStrategy", "SingleDeviceXLAStrategy")
+
+
+class RankState:
+    """Make it once the strategy is set up."""
+
+    def __init__(
+        self, trainer: Any, position: LoopPosition, logs: Logs, warn: Callable[[str], None]
+    ) -> None:
+        self._trainer, self._position, self._logs = trainer, position, logs
+        self._values = RunningValues(trainer, warn)
+        self._ddp = None
+        if is_replicated(trainer.strategy):
+            # Under manual optimization, DDP broadcasts the buffers only in the first step.
+            manual = not trainer.lightning_module.automatic_optimization
+            self._ddp = DDPState(trainer.strategy.model, every_rank=manual)
+        self._modes: dict[str, str] = {}
+
+    def on_epoch_started(self) -> None:
+        """Fine-tuning callbacks freeze and thaw layers there, which no checkpoint records."""
+        if self._ddp is not None:
+            self._modes = {
+                name: "".join("01"[bool(getattr(each, name))] for each in owners)
+                for name, owners in self._mode_owners().items()
+            }
+
+    def capture(self, *, mid_epoch: bool, whole: bool = False) -> dict[str, Any]:
+        return {
+            "position": self._position.state_dict(mid_epoch=mid_epoch),
+            "values": self._values.state_dict(whole=whole),
+            "ddp": self._ddp.capture() if self._ddp else {},
+            "modes": self._modes,
+            "rows": self.rows(),
+        }
+
+    def rows(self) -> list[int] | None:
+        """How many rows each ``CSVLogger`` has. Only rank 0 knows."""
+        return self._logs.state_dict() if self._trainer.is_global_zero else None
+
+    def restore(
+        self, first: dict[str, Any], own: dict[str, Any] | None, checkpoint: dict[str, Any]
+    ) -> None:
+        """A new rank takes rank 0's state, ``first``. Lightning has loaded ``checkpoint``."""
+        state = own or first
+        self._modes, mid_epoch = state.get("modes", {}), state["mid_epoch"]
+        self._position.restore(
+            state["position"], mid_epoch=mid_epoch, start_epoch=lambda: self._start(checkpoint)
+        )
+        for name, owners in self._mode_owners().items():
+            if len(modes := self._modes.get(name, "")) == len(owners):
+                for owner, mode in zip(owners, modes, strict=True):
+                    setattr(owner, name, mode == "1")
+        self._restore_values(first, own)
+        self._logs.begin(first.get("rows", []))
+
+    def restore_result(self, first: dict[str, Any], own: dict[str, Any] | None) -> None:
+        """For a finished training: what the rest of the script may read or draw."""
+        self._restore_values(first, own)
+        self._position.restore_rng_states((own or first)["position"])
+
+    def _restore_values(self, first: dict[str, Any], own: dict[str, Any] | None) -> None:
+        state = own or first
+        if "values" in state:
+            self._values.restore(state["values"], mid_epoch=state["mid_epoch"], is_new_rank=not own)
+        if self._ddp is not None:
+            self._ddp.restore(first.get("ddp", {}), own and own.get("ddp"))
+
+    def _start(self, checkpoint: dict[str, Any]) -> None:
+        """Calls the hooks of the epoch's start, for what they set that no checkpoint holds.
+
+        What a checkpoint does hold has seen them already, so it is loaded again afterwards.
+        """
+        trainer, call = self._trainer, hooks.module_of(self._trainer, "trainer.call")
+        every = trainer.callbacks
+        trainer.callbacks = [each for each in every if not hooks.is_a(each, *_NOT_STARTED_AGAIN)]
+        may_change = hooks.any_active(trainer, "on_train_epoch_start")
+        try:
+            call._call_callback_hooks(trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        finally:
+            trainer.callbacks = every
+        if may_change:
+            connector = trainer._checkpoint_connector
+            connector._loaded_checkpoint = copy_tree(checkpoint)
+            connector.restore_model()
+            connector.restore_datamodule()
+            connector.restore_callbacks()
+            connector.restore_optimizers_and_schedulers()
+            connector._loaded_checkpoint = {}
+
+    def _mode_owners(self) -> dict[str, list[Any]]:
+        model = self._trainer.lightning_module
+        modules = list(model.modules())
+        return {
+            "requires_grad": list(model.parameters()),
+            "training": modules,
+            "track_running_stats": [m for m in modules if hasattr(m, "track_running_stats")],
+        }
+
+
+def flatten(state: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in state.items():
+        if key in _NESTED and value:
+            yield from flatten(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, value
+
+
+def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, key = path.split("/")
+        branch = state
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[key] = value
+    return state

@@ -1,0 +1,138 @@
+"""``LightningCallback`` through failures, stops and resizes, against runs without Outlast."""
+
+import collections
+import os
+import re
+
+import pytest
+
+from support.frameworks import committed, first_steps, forking_torchrun, history
+from support.runs import SCRIPTS, free_port
+
+JOB = SCRIPTS / "frameworks/lightning_faults.py"
+SEVERAL = SCRIPTS / "frameworks/lightning_several.py"
+SHARDED = SCRIPTS / "frameworks/lightning_sharded.py"
+
+
+def undisturbed(lab, workers, script, **environment):
+    torchrun = forking_torchrun("torch._dynamo", "torchmetrics")  # Lightning itself reads RANK.
+    flags = ["--master-port", free_port(), "--nproc-per-node", workers]
+    lab.spawn(*torchrun, *flags, script, env=environment | {"TAG": "calm"}).exits()
+
+
+def results(lab):
+    return [lab.notes("done", tag=tag)[-1]["result"] for tag in ("", "calm")]
+
+
+def steps(lab, what, tag=""):
+    return [note["step"] for note in lab.notes(what, tag=tag, rank=0)]
+
+
+def test_a_kill_and_a_stop_in_a_validation_change_no_weight_no_row_and_no_file(lab):
+    undisturbed(lab, 2, JOB)
+    strikes = {"STRIKES": "kill:0:forward:5 stop::validation:9"}
+    for code in (75, 0):
+        lab.run("--nproc-per-node", 2, JOB, env=strikes, code=code)
+    assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2)
+    assert first_steps(lab) == [1, 5, 10]
+    assert history(lab) == history(lab, "calm")
+    got, want = results(lab)
+    assert got == want
+    assert got["files"] == ["csv/version_0/checkpoints/epoch=1-step=6.ckpt"]
+    assert steps(lab, "validated") == steps(lab, "epoch_ended") == [3, 6, 9, 12]
+    batches = [note["index"] for note in lab.notes("validating", tag="", rank=0, step=9)]
+    assert batches == [0, 1, *range(6)]
+    scores = [event["metrics"].get("score") for event in lab.events("checkpoint_committed")]
+    assert committed(lab) == [3, 6, 9, 9, 12]
+    assert [score is not None for score in scores] == [True, True, False, True, True]
+    assert lab.events("warned") == []
+
+
+@pytest.mark.long
+def test_on_three_workers_every_kind_of_failure_costs_at_most_a_step(lab):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    undisturbed(lab, 3, JOB, TENSORBOARD="1")
+    strikes = "kill:2:forward:2 raise:1:validation:3 kill:0:epoch_end:6 hang:1:forward:8"
+    environment = {"STRIKES": f"{strikes} kill:1:validation:12", "TENSORBOARD": "1"}
+    flags = ["--nproc-per-node", 3, "--max-restarts", 5, "--hang-timeout", 20]
+    lab.run(*flags, JOB, env=environment)
+    assert len(lab.notes("fault")) == 5
+    assert first_steps(lab) == [1, 2, 4, 7, 8]
+    assert history(lab) == history(lab, "calm")
+    got, want = results(lab)
+    assert got == want
+    assert steps(lab, "validated") == steps(lab, "epoch_ended") == [3, 6, 9, 12]
+    assert os.listdir(lab.folder / "logs/board") == ["version_0"]
+
+    def curve(tag):
+        board = events.EventAccumulator(str(lab.folder / f"logs{tag}/board/version_0")).Reload()
+        return [(point.step, point.value) for point in board.Scalars("loss_step")]
+
+    assert curve("") == curve("calm")
+
+
+@pytest.mark.long
+def test_a_lost_node_costs_at_most_a_step(cluster, lab):
+    text = "import lightning_faults as job; job.main(devices=1, num_nodes=2, max_epochs=2)"
+    hang = "import os; os.environ['STRIKES'] = 'hang:1:forward:5'"
+    script = lab.script(f"{hang}; {text}")
+    command = ["--node-timeout", 3, script]
+    cluster.start("ab", "2", *command)
+    lab.wait_for_notes("fault")
+    lost = lab.notes("fault")[0]["node"]
+    cluster.start("c", "2", *command)
+    lab.wait_for_events("node_joined", 3)
+    cluster.signal_all_of(lost, 9)
+    cluster.exit(lost, -9)
+    cluster.exit({"a", "b", "c"} - {lost})
+    assert first_steps(lab) == [1, 5]
+
+
+@pytest.mark.long
+def test_other_numbers_of_workers_keep_the_global_batch_and_train_on_each_sample_once(lab):
+    script = lab.script("import lightning_faults as job; job.main(48, 0, max_epochs=2)")
+    strikes = {"STRIKES": " ".join(f"stop::forward:{step}" for step in (2, 4, 8, 10))}
+    for workers, code in [(2, 75), (1, 75), (1, 75), (2, 75)]:
+        lab.run("--nproc-per-node", workers, script, env=strikes, code=code)
+    by_step, by_epoch = collections.defaultdict(list), collections.defaultdict(list)
+    for note in lab.notes("batch"):
+        by_step[note["step"]] += note["rows"]
+        by_epoch[note["epoch"]] += note["rows"]
+    assert {step: len(rows) for step, rows in by_step.items()} == dict.fromkeys(range(1, 11), 8)
+    assert sorted(by_epoch[0]) == list(range(48))
+    assert len(set(by_epoch[1])) == 32
+    lab.run("--nproc-per-node", 3, script)
+    assert {row for note in lab.notes("batch", epoch=1) for row in note["rows"]} == {*range(48)}
+    said = "\n".join(event["text"] for event in lab.events("warned"))
+    assert "on 1 worker, accumulate_grad_batches is 4, so that a step still has 8 samples" in said
+    assert re.search("on 3 workers, a step has 6 samples and not 8.*on 1 or 2 or 4 workers", said)
+
+
+def test_a_resume_passes_over_the_tuner_and_the_finished_folds(lab):
+    undisturbed(lab, 1, SEVERAL)
+    lab.run(SEVERAL, env={"STRIKES": "raise:0:forward:3"})
+    assert len(lab.notes("fault")) == 1
+    got, want = results(lab)
+    assert got == want
+    trained = [(note["fold"], note["step"]) for note in lab.notes("trained", tag="")]
+    assert trained == [(fold, step) for fold in range(3) for step in range(1, 5)]
+    assert len(lab.notes("tracked", tag="", resumed=True)) == 2
+    for service in ("wandb", "mlflow"):
+        assert len({note["id"] for note in lab.notes("tracked", tag="", service=service)}) == 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("strategy", ["model parallel", "fsdp", "deepspeed", "zero optimizer"])
+def test_sharded_strategies_save_stop_and_resume(lab, strategy):
+    if strategy == "deepspeed":
+        pytest.importorskip("deepspeed")
+    undisturbed(lab, 2, SHARDED, STRATEGY=strategy)
+    strikes = "stop::forward:2 stop::validation:3 kill:1:forward:8"
+    for code in (75, 75, 0):
+        environment = {"STRIKES": strikes, "STRATEGY": strategy}
+        lab.run("--nproc-per-node", 2, SHARDED, env=environment, code=code)
+    assert len(lab.notes("fault")) == 1
+    assert first_steps(lab) == [1, 3, 4, 7]
+    assert history(lab) == history(lab, "calm")
+    got, want = results(lab)
+    assert got["logged"] == want["logged"]

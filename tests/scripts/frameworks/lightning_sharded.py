@@ -1,0 +1,59 @@
+"""``lightning_faults`` under the sharded ``STRATEGY``.
+
+Lightning allows FSDP and DeepSpeed only on GPUs, so without one its checks are stepped around.
+"""
+
+import os
+
+import lightning.pytorch as pl
+import lightning_faults as job
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+NAME, ON_CPU = os.environ["STRATEGY"], not torch.cuda.is_available()
+
+
+class Model(job.Model):
+    def __init__(self):
+        super().__init__()
+        self.layers[1] = torch.nn.Identity()  # Only DDP says whose buffers count.
+
+    def configure_model(self):
+        if NAME == "model parallel":
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+            fully_shard(self.last, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self):
+        if NAME == "zero optimizer":
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.05)
+        return super().configure_optimizers()
+
+
+class FSDP(pl.strategies.FSDPStrategy):
+    def _setup_model(self, model):
+        wrapper = torch.distributed.fsdp.FullyShardedDataParallel
+        return wrapper(model, device_id=self.root_device, use_orig_params=True)
+
+
+class DeepSpeed(pl.strategies.DeepSpeedStrategy):
+    def setup_environment(self):
+        if ON_CPU:
+            self.accelerator.setup_device(self.root_device)
+            self.set_world_ranks()
+            self._init_deepspeed_distributed()
+        else:
+            super().setup_environment()
+
+
+def strategy():
+    if NAME == "model parallel":
+        return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    if NAME == "fsdp":
+        return FSDP(state_dict_type="full")
+    if NAME == "deepspeed":
+        return DeepSpeed(stage=2, allgather_bucket_size=1000, reduce_bucket_size=1000)
+    return "ddp"
+
+
+job.main(processes=0, kind=Model, strategy=strategy(), max_epochs=3)
