@@ -76,7 +76,7 @@ def test_what_is_small_elsewhere_or_read_again_is_written_at_once(writer):
 
 
 def test_when_memory_runs_short_the_save_is_written_at_once(writer, monkeypatch):
-    room = iter([2**30, 2**29])
+    room = iter([6 * 2**20])  # Half of it holds one of the large tensors.
     monkeypatch.setattr(buffers, "available_bytes", lambda: next(room, 0))
     values = state()
     with writer.capturing("."):

@@ -1,14 +1,19 @@
 """Host memory for the tensors of a save, which the next save uses again."""
 
 import contextlib
+import ctypes
 import mmap
+import os
 from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
 from outlast.agent.memory import available_bytes
 
 _POOLED_FROM_BYTES = 2**16
+_PIECE_BYTES = 64 * 2**20
+_MAX_THREADS = 4  # One thread reaches only a part of the memory's bandwidth.
 _MADV_WIPEONFORK = 18
 
 
@@ -26,14 +31,30 @@ class BufferPool:
     def __init__(self) -> None:
         self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
         self._floor_bytes: int | None = None
+        self._allowance_bytes = 0  # What may be taken before the free memory is looked up again.
+        threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        self._threads = ThreadPoolExecutor(threads, "outlast-copy")
+        self._copies: list[Future[None]] = []
 
     def copy(self, data: torch.Tensor) -> torch.Tensor:
-        """A copy on the CPU of flat bytes on any device. It may raise ``MemoryShort``."""
+        """A copy on the CPU of flat bytes on any device, which is whole after ``finish``.
+
+        It may raise ``MemoryShort``.
+        """
         size = data.numel()
         if size < _POOLED_FROM_BYTES:
             return data.to("cpu", copy=True)
         buffer = self._free[size].pop() if self._free[size] else self._allocate(size)
-        return buffer.copy_(data)
+        if not data.is_cpu:
+            return buffer.copy_(data)
+        for start in range(0, size, _PIECE_BYTES):
+            self._copies.append(self._threads.submit(_copy_piece, buffer, data, start))
+        return buffer
+
+    def finish(self) -> None:
+        """Waits until the copies are whole. Only then may their sources change."""
+        while self._copies:
+            self._copies.pop().result()
 
     def give_back(self, buffer: torch.Tensor) -> None:
         if buffer.numel() >= _POOLED_FROM_BYTES:
@@ -41,14 +62,18 @@ class BufferPool:
 
     def clear(self) -> None:
         self._free.clear()
-        self._floor_bytes = None
+        self._floor_bytes, self._allowance_bytes = None, 0
 
     def _allocate(self, size: int) -> torch.Tensor:
-        available = available_bytes()  # Asked each time, since the node's other ranks save too.
-        if self._floor_bytes is None:
-            self._floor_bytes = available // 2
-        if available - size < self._floor_bytes:
-            raise MemoryShort
+        if size > self._allowance_bytes:
+            self.finish()  # Memory counts as used only once it is written to.
+            available = available_bytes()  # Asked often, since the node's other ranks save too.
+            if self._floor_bytes is None:
+                self._floor_bytes = available // 2
+            if available - size < self._floor_bytes:
+                raise MemoryShort
+            self._allowance_bytes = min(available - self._floor_bytes, size + _PIECE_BYTES)
+        self._allowance_bytes -= size
         try:
             memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError:
@@ -61,3 +86,9 @@ class BufferPool:
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(False):
             return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _copy_piece(target: torch.Tensor, source: torch.Tensor, start: int) -> None:
+    """Unlike ``copy_``, this starts no pool of threads for the calling one."""
+    length = min(_PIECE_BYTES, source.numel() - start)
+    ctypes.memmove(target.data_ptr() + start, source.data_ptr() + start, length)

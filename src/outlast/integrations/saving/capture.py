@@ -127,6 +127,7 @@ class Capture:
         with contextlib.ExitStack() as stack:
             recorder = _Recorder(self._pool, lambda: stack.enter_context(_open_archive(path)))
             yield recorder
+            self._pool.finish()
             if recorder.is_bypassed or recorder.size_bytes < LARGE_BYTES:
                 recorder.bypass()
             else:
@@ -175,6 +176,7 @@ class _Recorder:
     def bypass(self) -> Any:
         """Writes what it has to the real file, and returns that for the rest."""
         if self._archive is None:
+            self._pool.finish()
             self._archive = self._open_archive()
             self._replay(self._archive)
         return self._archive
@@ -222,6 +224,7 @@ def _copy_safetensors(
         code = _TYPES[value.dtype][1]
         entries[name] = {"dtype": code, "shape": list(value.shape), "data_offsets": extent}
         copies.append(pool.copy(tensors.as_bytes(value)))
+    pool.finish()
     header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % 8)
 
