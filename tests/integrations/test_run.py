@@ -1,5 +1,6 @@
 """``RunClient``: several trainings in one script, and files that are in two places."""
 
+import filecmp
 import json
 import os
 import tempfile
@@ -12,7 +13,7 @@ import outlast
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.storage.local import LocalStorage
 from support.environments.bucket import Bucket
-from support.frameworks import committed
+from support.frameworks import QUIET, committed, forking_torchrun
 from support.runs import OUTLAST, free_port
 
 TWO_TRAININGS = """
@@ -179,3 +180,49 @@ def test_nodes_that_share_no_folder_each_keep_what_they_wrote(lab, storage):
         bucket.close()
     else:
         assert outlast.verify(lab.run_dir).good
+
+
+@pytest.mark.long
+def test_a_trainers_files_are_as_without_outlast_though_the_rank_that_writes_them_dies(lab):
+    text = """
+        import os, sys, kit, torch, transformers
+
+        callbacks = []
+        if (out := sys.argv[1]) == "ours":
+            from outlast.integrations import HuggingFaceCallback
+            from outlast.integrations.saving.capture import PendingFile
+
+            def write_or_die(file, write=PendingFile.write):
+                if "checkpoint-4" in file._path and kit.once("fault"):
+                    kit.die(shown=sorted(name for name in os.listdir(out) if name[0] != "."))
+                write(file)
+
+            PendingFile.write = write_or_die
+            callbacks = [HuggingFaceCallback()]
+
+        transformers.set_seed(0)
+        shape = {"n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 4}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape))
+        rows = [dict.fromkeys(["input_ids", "labels"], [n, n + 1, n + 2]) for n in range(32)]
+        arguments = transformers.TrainingArguments(
+            out, max_steps=6, save_steps=2, eval_strategy="steps", eval_steps=2, save_total_limit=2,
+            load_best_model_at_end=True, per_device_train_batch_size=2, use_cpu=True,
+            report_to="none",
+        )
+        trainer = transformers.Trainer(model, arguments, None, rows, rows[:4], callbacks=callbacks)
+        trainer.train()
+    """
+    two, script = ["--nproc-per-node", 2], lab.script(text)
+    lab.run(*two, script, "ours", env=QUIET)
+    torchrun = [*forking_torchrun("transformers.trainer"), "--master-port", free_port()]
+    lab.spawn(*torchrun, *two, script, "theirs", env=QUIET).exits()
+    assert [note["shown"] for note in lab.notes("fault")] == [["checkpoint-2"]]
+    ours, theirs = lab.folder / "ours", lab.folder / "theirs"
+    assert sorted(os.listdir(ours)) == sorted(os.listdir(theirs)) == lab.checkpoints()
+    for name in os.listdir(theirs):
+        assert sorted(os.listdir(ours / name)) == sorted(os.listdir(theirs / name))
+        model = f"{name}/model.safetensors"
+        assert filecmp.cmp(ours / model, theirs / model, shallow=False)
+        assert (ours / model).samefile(lab.run_dir / "checkpoints" / model)
+        moments = [torch.load(each / name / "optimizer.pt")["state"] for each in (ours, theirs)]
+        torch.testing.assert_close(*moments, rtol=0, atol=0)

@@ -95,3 +95,41 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file(weights):
     os.remove("saved/outlast.json")
     os.truncate("saved/model-00001-of-00002.safetensors", 400)
     refused(CheckpointError, "model-00001-of-00002.safetensors has a header that does not fit")
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")  # Lightning has advice on the machine that it finds.
+def test_the_real_frameworks_files_are_exported(tmp_path, monkeypatch):
+    import accelerate
+    import lightning
+    import transformers
+
+    peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+
+    def exported(path, *flags):
+        export.main([path, "all.safetensors", *flags])
+        return safetensors.torch.load_file("all.safetensors")
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, tie_word_embeddings=False)
+    model = transformers.GPT2LMHeadModel(config)
+    model.save_pretrained("shards", max_shard_size="1MB")
+    assert "model.safetensors.index.json" in os.listdir("shards")
+    torch.testing.assert_close(exported("shards"), dict(model.state_dict()))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True))
+    adapted.save_pretrained("adapter")
+    torch.testing.assert_close(exported("adapter"), peft.get_peft_model_state_dict(adapted))
+
+    layers = torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)
+    os.mkdir("state")
+    states = [layer.state_dict() for layer in layers]
+    accelerate.PartialState(cpu=True)
+    accelerate.checkpointing.save_accelerator_state("state", states, [], [], [], 0, 0)
+    accelerate.PartialState._reset_state()
+    torch.testing.assert_close(exported("state", "--field=model_1"), dict(layers[1].state_dict()))
+
+    (module := lightning.LightningModule()).layer = layers[0]
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    trainer.strategy.connect(module)
+    trainer.save_checkpoint("last.ckpt")
+    torch.testing.assert_close(exported("last.ckpt"), dict(module.state_dict()))
