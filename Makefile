@@ -20,7 +20,7 @@ test-all: .venv/installed
 # The frameworks' tests, with their oldest supported releases. ONLY narrows them, as pytest's -k.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n 2 \
-		-k "$(ONLY)" tests/integrations
+		-k "$(ONLY)" tests/integrations tests/platforms/test_accelerate.py
 
 check: .venv/installed
 	$(BIN)/ruff format --check .
@@ -58,7 +58,7 @@ PACKAGES = -c 'import site; print(site.getsitepackages()[0])'
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	packages=$$($(@D)/bin/python $(PACKAGES)) && \
 	$(BIN)/pip install --quiet --no-compile --no-deps --target "$$packages" \
-		transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.17.1 \
+		transformers==4.57.1 huggingface_hub==0.36.2 tokenizers==0.22.2 peft==0.17.1 datasets==4.1.1 \
 		accelerate==1.3.0 lightning==2.5.0.post0 pytorch_lightning==2.5.0.post0 && \
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$packages/borrowed.pth"
 	touch $@

@@ -24,12 +24,13 @@ STATE = """
 
     @outlast.elastic
     def train(state):
-        stock = torch.nn.parallel.DistributedDataParallel
-        ddp = stock(model, bucket_cap_mb=1e-4) if flaw == "rounding" else outlast.ddp(model)
+        ddp = outlast.ddp(model)
         for batch in rows if flaw == "order" else rows[state.step :]:
             if state.step == len(rows):
                 break
             ours = batch[state.rank :: state.world_size]
+            if flaw == "rounding" and state.generation:  # The same sums, in another order.
+                ours = ours.flip(0)
             if flaw == "scale":
                 ours = ours * scale.add_(0.5)
             done = next(counter) if flaw == "schedule" else state.step + 1

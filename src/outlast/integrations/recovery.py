@@ -138,9 +138,10 @@ class Recovery:
         global _has_trained
         _has_trained = True
         weights = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
-        detector = MutationDetector([] if copied else weights, [], [])
+        detector = MutationDetector([] if copied else weights, [], [], aliases=False)
         shapes = {weight.shape for weight in weights if copied}
         commit = _Commit(step, build, self._records.records, detector, gpu.mark(weights), shapes)
+        self._client.committed_step = self._run.run_step(step)
         cadence, launch = self._launch.snapshot_every, self._launch
         due = step % cadence.steps == 0 if cadence and cadence.steps else self._snapshot_due
         with self._changed:

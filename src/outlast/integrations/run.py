@@ -262,7 +262,7 @@ class RunClient:
         self.writer.close()
         self._session.flush()
         self._session.ask("committed")
-        self._barrier()
+        Exchange().last_barrier()
         self._remove(self._scratch)
 
     def _download_folder(self, entry: CatalogEntry) -> str:

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 from typing import Literal
 
+import msgspec
+
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.messages import Heartbeat, ProposeStep, Purpose, SaveEvery, ToOwnWorker
 from outlast.protocol.report_messages import (
@@ -24,6 +26,7 @@ from outlast.worker.link import AgentLink
 class Channel(AgentClient):
     def __init__(self, link: AgentLink) -> None:
         self.checkpoint_every: Cadence | None = None  # Known once any query has been answered.
+        self.committed_step = 0  # A framework's, for the heartbeats.
         self._calls = itertools.count()
         self._passed: BarrierPassed | None = None
         self._catalog_replies: dict[int, list[CatalogReply]] = {}
@@ -76,7 +79,7 @@ class Channel(AgentClient):
     def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
         if self._catalog_replies:  # Waiting for a validation or a verification is not a hang.
             heartbeat.heartbeat()
-        return super().extend_heartbeat(beat)
+        return super().extend_heartbeat(msgspec.structs.replace(beat, step=self.committed_step))
 
     def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
         self._stop_at = step  # Stopping is the only thing that reporting workers agree on.

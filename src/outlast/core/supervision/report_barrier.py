@@ -10,7 +10,7 @@ from outlast.core.components import Components
 from outlast.core.nodes import Worker
 from outlast.core.supervision.step_agreement import StepAgreement
 from outlast.core.telemetry.metrics import Curve
-from outlast.protocol.messages import StepHeld, WorkerMessage
+from outlast.protocol.messages import Heartbeat, StepHeld, WorkerMessage
 from outlast.protocol.metrics import scalars
 from outlast.protocol.records import Recovered, Waiting
 from outlast.protocol.report_messages import (
@@ -47,6 +47,7 @@ class ReportBarrier:
         self._count = 0
         self.from_memory = False  # This launch starts from a snapshot.
         self._step = 0
+        self._committed_step = 0  # A framework makes steps between its reports.
         self._stop: StepAgreement | None = None
         if self._members:
             unused_settings.check_at_start(self._context)
@@ -60,7 +61,7 @@ class ReportBarrier:
     def step(self) -> int | None:
         """The run's latest step or count of reports, or None if it makes no reports."""
         if self.stepped:
-            return self._step
+            return max(self._step, self._committed_step)
         latest = self._checkpoints.resumable()
         return latest.step if latest else 0 if self._context.script.reports else None
 
@@ -99,6 +100,8 @@ class ReportBarrier:
                 if self._checkpoints.catalog.kind == "state":
                     reason = "this run has checkpoints of a State, which report() cannot add to"
                     self._context.outcome.refuse(reason)
+            case Heartbeat():
+                self._committed_step = max(self._committed_step, message.step)
             case BarrierReached():
                 self._arrivals[worker] = message
             case MetricsLogged():

@@ -31,10 +31,11 @@ class MutationDetector:
         copied: list[torch.Tensor],
         *,
         audit: bool = False,
+        aliases: bool = True,
     ) -> None:
         """``copied`` are the live tensors that the commit has a copy of.
 
-        With ``audit``, every weight gets a checksum.
+        With ``audit``, every weight gets a checksum. Without ``aliases``, none does.
         """
         self._weights, self._moments = weights, moments
         self._copied = [tensor for tensor in copied if not tensor.is_inference()]
@@ -44,7 +45,7 @@ class MutationDetector:
         self._marks = self._mark()
         self._on_gpu = list(filter(_IS_CUDA, weights))
         self._gpu_samples = _gpu_samples(self._on_gpu)
-        summed = weights if audit else _aliased(weights)
+        summed = weights if audit else _aliased(weights) if aliases else []
         self._checksums = {id(weight): (weight, checksums.checksum(weight)) for weight in summed}
         self._aliased_since = False
         self._by_storage: dict[int, list[tuple[torch.Tensor, bool]]] | None = None
