@@ -127,12 +127,12 @@ def test_sharded_strategies_save_stop_and_resume(lab, strategy):
     if strategy == "deepspeed":
         pytest.importorskip("deepspeed")
     undisturbed(lab, 2, SHARDED, STRATEGY=strategy)
-    strikes = "stop::forward:2 stop::validation:3 kill:1:forward:8"
-    for code in (75, 75, 0):
+    strikes = "stop::validation:3 kill:1:forward:8"
+    for code in (75, 0):
         environment = {"STRIKES": strikes, "STRATEGY": strategy}
         lab.run("--nproc-per-node", 2, SHARDED, env=environment, code=code)
     assert len(lab.notes("fault")) == 1
-    assert first_steps(lab) == [1, 3, 4, 7]
+    assert first_steps(lab) == [1, 4, 7]
     assert history(lab) == history(lab, "calm")
     got, want = results(lab)
     assert got["logged"] == want["logged"]

@@ -117,11 +117,12 @@ def main(rows=12 * WORKERS, processes=1, kind=Model, **options):
         with open(f"logs{TAG}/csv/version_0/metrics.csv") as file:
             logged = list(csv.DictReader(file))
         files = glob.glob("**/*.ckpt", root_dir=f"logs{TAG}", recursive=True)
+        weights = model.state_dict().values() if kind is Model else []  # Others may be sharded.
         kit.note(
             "done",
             tag=TAG,
             result={
-                "weights": [tensor.tolist() for tensor in model.state_dict().values()],
+                "weights": [each.tolist() for each in weights],
                 "logged": logged,
                 "files": files,
                 "best": os.path.relpath(best.best_model_path, f"logs{TAG}"),

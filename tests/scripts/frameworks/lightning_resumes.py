@@ -37,7 +37,7 @@ class FakeRun:
     rank, world_size, training, checkpoint_every, chosen, saved = 0, 1, 0, None, None, []
 
     def __init__(self, *_):
-        self.mark_trained = self.close = self.drop_download = self.log = lambda *_: None
+        self.mark_trained = self.close = self.drop_download = self.log = self.find = lambda *_: None
         self.should_stop = self.is_stopping = self.is_pending = lambda *_: False
         self.explain_early_stop = lambda step: kit.note("passed_over", step=step)
         self.warn = lambda text: kit.note("warned", text=text)
@@ -77,8 +77,11 @@ class FakeRecovery:
     def build_last(self):
         if self.last and FakeRun.chosen is None:
             step, build, own, told = self.last
-            shared = pickle.loads(pickle.dumps(build()))
-            keep(recovery.Restored(step, shared, [pickle.loads(own)]), told)
+            try:
+                shared = pickle.loads(pickle.dumps(build()))
+                keep(recovery.Restored(step, shared, [pickle.loads(own)]), told)
+            except RuntimeError:
+                kit.note("refused", step=step)
         self.last = None
 
 
@@ -164,6 +167,22 @@ class Staged(Recording):
 
     def on_train_epoch_end(self):
         self.layers[1].weight.data *= 0.9
+
+
+class Distilling(Recording):
+    """A teacher follows the weights before each forward pass, and a hook looks at the data."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.layers).requires_grad_(False)
+
+    def training_step(self, batch):
+        for own, other in zip(self.teacher.parameters(), self.layers.parameters(), strict=True):
+            own.data.lerp_(other.data, 0.5)
+        return super().training_step(batch) + (self.layers(batch[1]) - self.teacher(batch[1])).sum()
+
+    def on_validation_epoch_end(self):
+        next(iter(self.trainer.train_dataloader or [0]))  # There is none in the sanity check.
 
 
 class Averaging(pl.Callback):
@@ -322,6 +341,11 @@ CASES = {
     ),
     "hooks around epochs": (Staged, shuffled, dict),
     "swapped weights": (Recording, shuffled, lambda: {"more": [Averaging()]}),
+    "momentum encoder": (
+        Distilling,
+        lambda: shuffled(num_workers=1),
+        lambda: {"val_check_interval": 2},
+    ),
     "fine-tuning": (Headed, shuffled, lambda: {"more": [Thawing()], "max_epochs": 3}),
     "changing accumulation": (
         Recording,

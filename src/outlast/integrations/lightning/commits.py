@@ -2,7 +2,9 @@
 
 A commit usually reads the live weights, which stay as they are until the next update. It holds a
 copy instead wherever they may change sooner: during a validation, around an epoch's end, and at
-every step under manual optimization, where collectives lie between a batch's updates.
+every step under manual optimization, where collectives lie between a batch's updates. Now and then
+it checks whether the script changes other weights between updates, as a momentum encoder does, and
+if so copies them at every step from then on.
 """
 
 import functools
@@ -14,7 +16,7 @@ import torch.distributed as dist
 
 from outlast.agent.memory import available_bytes
 from outlast.integrations.lightning import hooks, rank_state
-from outlast.integrations.lightning.frozen import Freezer, Frozen, copy_tree
+from outlast.integrations.lightning.frozen import Commit, Freezer, Frozen
 from outlast.integrations.recovery import Recovery
 from outlast.integrations.run import RunClient
 
@@ -26,28 +28,6 @@ _BEFORE_VALIDATION = (
     "on_validation_epoch_start",
 )
 _BETWEEN_EPOCHS = ("on_train_epoch_end", "on_train_epoch_start", "on_train_end")
-
-
-class Commit:
-    def __init__(self, frozen: Frozen, own: dict[str, Any], stage: dict[str, Any]) -> None:
-        self.step, self.own, self.stage = frozen.step, own, stage
-        self._frozen = frozen
-        self._copy: dict[str, Any] | None = None
-
-    @property
-    def is_copied(self) -> bool:
-        return self._copy is not None
-
-    def checkpoint(self) -> dict[str, Any]:
-        if self._copy is not None:
-            return self._copy
-        monitors = self.own["values"]["monitors"]
-        return self._frozen.checkpoint({key: state for key, (state, _) in monitors.items()})
-
-    def copy(self, copy: Callable[[torch.Tensor], torch.Tensor], *, optimizers: bool) -> None:
-        checkpoint = self.checkpoint()
-        live = {} if optimizers else {"optimizer_states": checkpoint.pop("optimizer_states", [])}
-        self._copy = copy_tree(checkpoint, copy) | live
 
 
 class Commits:
@@ -69,6 +49,8 @@ class Commits:
         self._batches: int | None = None  # How many had been begun at the last update.
         self._own: dict[str, Any] | None = None  # What was shared before this step's update.
         self._buffers: list[torch.Tensor] = []
+        self._updates, self._next_watch = 0, 1
+        self._copies_weights = False
         self._has_room: dict[bool, bool] = {}
         self._is_proven = not (self._freezer.savers and dist.is_initialized())
         model, optimizers = trainer.lightning_module, trainer.optimizers
@@ -131,7 +113,9 @@ class Commits:
 
     def after_validation(self) -> None:
         """Call it once the schedulers have seen its metrics."""
-        if self.is_at_step and self._recovery is not None:
+        if self._recovery is None:
+            self.last = None
+        elif self.is_at_step:
             self._commit_anew("epoch", copied=False)
 
     def before_epoch_end(self) -> None:
@@ -151,10 +135,30 @@ class Commits:
     def _before_update(self, finish_gradients: Callable[..., None], *arguments: Any) -> None:
         finish_gradients(*arguments)
         if self._own is None:
+            self._end_watch()
             self._own = self._state.capture(mid_epoch=True)
             self._share(self._own)
         else:  # The optimizer has called its closure again.
             self._shares_again = True
+
+    def _end_watch(self) -> None:
+        """The steps that are watched lie ever further apart."""
+        self._updates += 1
+        if (last := self.last) is not None and last.samples is not None and not last.is_copied:
+            self._next_watch = 2 * self._updates
+            self._copies_weights = any(self._run.gather(self._has_moved(last)))
+
+    def _has_moved(self, commit: Commit) -> bool:
+        return commit.samples is not None and commit.samples != commit.sample(self._buffer_names())
+
+    def _buffer_names(self) -> set[str]:
+        buffers = self._trainer.lightning_module.named_buffers(remove_duplicate=False)
+        return {name for name, _ in buffers}
+
+    def _build(self, commit: Commit) -> dict[str, Any]:
+        if not commit.is_copied and self._has_moved(commit):
+            raise RuntimeError("the script has changed weights since the last update")
+        return {"checkpoint": commit.checkpoint(), "stage": dict(commit.stage)}
 
     def _before_last_callbacks(self, hook: Callable[..., None], *arguments: Any) -> None:
         """They may use collectives, so a rank must have committed before it waits in one."""
@@ -202,7 +206,13 @@ class Commits:
         if self._recovery is not None and not self._is_proven:
             self._prove(commit)
         if self._recovery is not None:
-            build = functools.partial(_build, commit)
+            if not commit.is_copied and self._copies_weights:
+                commit.copy(
+                    self._copier() if self._fits(on_host=False) else _to_host, optimizers=False
+                )
+            elif not commit.is_copied and self._updates >= self._next_watch:
+                commit.samples = commit.sample(self._buffer_names())
+            build = functools.partial(self._build, commit)
             self._recovery.commit(commit.step, build, copied=commit.is_copied)
 
     def _prove(self, commit: Commit) -> None:
@@ -247,10 +257,6 @@ class Commits:
             return self._buffers[-1]
 
         return copy
-
-
-def _build(commit: Commit) -> dict[str, Any]:
-    return {"checkpoint": commit.checkpoint(), "stage": dict(commit.stage)}
 
 
 def _last_callbacks(trainer: Any) -> list[Any]:

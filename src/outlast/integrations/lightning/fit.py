@@ -58,6 +58,7 @@ class Fit:
         self._saver = Saver(trainer, self._run, self._recipe, self._batch)
         self._recipe_text = ""
         self._is_loaded = self._has_validated = False
+        self._is_ended_early = False  # By EarlyStopping, as opposed to a signal handler.
         self._first_step = self._step = self._saved_step = 0
         # Lightning's signal handlers start a collective wherever a rank happens to be, and can
         # deadlock.
@@ -101,6 +102,7 @@ class Fit:
         resume.load(trainer._checkpoint_connector, load_file, weights_only=weights_only)
         is_lifted = self._resume_after_early_stop and not resume.state.get("unfinished")
         trainer.should_stop = resume.state["stopped_early"] and not is_lifted
+        self._is_ended_early = trainer.should_stop
 
     def _keep_loaded(self, search: Callable[..., None], *arguments: Any) -> None:
         """A finder ends by loading a checkpoint of its own, which drops the one that is loaded."""
@@ -114,7 +116,7 @@ class Fit:
         set_up(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._recipe.add(settings.of_optimizers(trainer.optimizers, schedulers))
-        self._state = RankState(trainer, self._position, self._logs, self._warn)
+        self._state = RankState(trainer, self._patches, self._position, self._logs, self._warn)
         is_sharded = any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
         if is_sharded or getattr(trainer.strategy, "_model_averager", None) is not None:
             self._recovery = None  # No one rank holds the whole state.
@@ -154,6 +156,7 @@ class Fit:
     def _pass_over(self, resume: resumption.Resumption) -> None:
         self._run.mark_trained()
         self._state.restore_result(resume.first, resume.own)
+        self._position.forget_restart()  # The script may go on with this Trainer.
         if self._trainer.should_stop:
             self._run.explain_early_stop(self._trainer.global_step)
 
@@ -183,7 +186,9 @@ class Fit:
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
             self._validations.load_state_dict(resume.state)
             if resume.state.get("unfinished"):  # Whether to save this step is still to be decided.
-                self._step, self._saved_step = step - 1, min(resume.saved_step, step - 1)
+                validated = self._validations.step or 0
+                is_saved = 0 < validated < step and self._run.find(validated) is not None
+                self._step, self._saved_step = step - 1, validated if is_saved else 0
         cadence = self._choose_cadence()
         self._schedule = SaveSchedule(self._run, cadence, self._step if cadence.steps else step)
         if self._recovery is not None:
@@ -191,6 +196,9 @@ class Fit:
         self._commits = Commits(trainer, self._run, self._recovery, self._state, self._describe)
         self._commits.install(patches)
         self._validations.install(patches)
+        for each in trainer.callbacks:
+            if hooks.is_a(each, "EarlyStopping"):
+                patches.wrap(each, "_run_early_stopping_check", self._check_early_stop)
         patches.wrap(loop, "on_advance_start", self._start_epoch)
         patches.wrap(loop.epoch_loop, "on_run_start", self._open_loaders)
         patches.wrap(loop.epoch_loop, "advance", self._train_batch)
@@ -276,13 +284,23 @@ class Fit:
         if self._trainer.global_step:
             self._save(mid_epoch=False)
 
+    def _check_early_stop(self, check: Callable[[Any], None], trainer: Any) -> None:
+        before, trainer.should_stop = trainer.should_stop, False
+        check(trainer)
+        self._is_ended_early |= trainer.should_stop
+        trainer.should_stop |= before
+
+    @property
+    def _is_ended_by_script(self) -> bool:
+        is_signalled = self._run.is_stopping() and not self._is_ended_early
+        return bool(self._trainer.should_stop and not is_signalled)
+
     def _defer_to_agreed_stop(self) -> None:
         """Clears a ``should_stop`` that the script's own signal handler has set.
 
         Lightning would take it for an early stop, and count the rest of the epoch as done.
         """
-        if self._run.is_stopping():
-            self._trainer.should_stop = False
+        self._trainer.should_stop = self._is_ended_by_script
 
     # Saving.
 
@@ -295,7 +313,9 @@ class Fit:
         validated = (self._validations.step or 0) > self._saved_step
         if self._run.should_stop() or validated or self._schedule.is_due(step):
             self._save(mid_epoch=mid_epoch)
-        elif last <= self._first_step or crossed(last, step, self._trainer.log_every_n_steps):
+        elif step > self._first_step and (
+            last == self._first_step or crossed(last, step, self._trainer.log_every_n_steps)
+        ):
             self._run.log(step, self._validations.metrics())
 
     def _describe(self, unfinished: Unfinished) -> dict[str, Any]:
@@ -303,14 +323,14 @@ class Fit:
         return self._validations.state_dict() | {
             "unfinished": unfinished,
             "mid_epoch": unfinished != "training",
-            "stopped_early": self._trainer.should_stop and not self._run.is_stopping(),
+            "stopped_early": self._is_ended_by_script,
             "global_batch": self._batch.state_dict(),
             "recipe": self._recipe_text,
         }
 
     def _save(self, *, mid_epoch: bool) -> None:
         trainer = self._trainer
-        final = trainer.should_stop and not self._run.is_stopping()
+        final = self._is_ended_by_script
         state = self._state.capture(mid_epoch=mid_epoch, whole=True) | {
             "mid_epoch": mid_epoch,
             "stopped_early": bool(trainer.strategy.reduce_boolean_decision(final, all=True)),

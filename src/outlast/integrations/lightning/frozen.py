@@ -4,7 +4,7 @@ Lightning's own ``dump_checkpoint`` reads everything live, and is too slow for e
 copies only the small values at once, and reads the weights and the optimizers' tensors later.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -95,6 +95,47 @@ class Frozen:
             else:
                 saver.on_save_checkpoint(trainer, model, checkpoint)
         return checkpoint
+
+
+class Commit:
+    """A frozen state with this rank's ``own`` part, and the ``stage`` that the loops were in."""
+
+    def __init__(self, frozen: Frozen, own: dict[str, Any], stage: dict[str, Any]) -> None:
+        self.step, self.own, self.stage = frozen.step, own, stage
+        self._frozen = frozen
+        self._copy: dict[str, Any] | None = None
+        self.samples: list[str] | None = None  # Of its live tensors, if they are being watched.
+
+    @property
+    def is_copied(self) -> bool:
+        return self._copy is not None
+
+    def checkpoint(self) -> dict[str, Any]:
+        if self._copy is not None:
+            return self._copy
+        monitors = self.own["values"]["monitors"]
+        return self._frozen.checkpoint({key: state for key, (state, _) in monitors.items()})
+
+    def sample(self, buffers: Collection[str]) -> list[str]:
+        """A few values of each tensor. Buffers are left out, because ``own`` has those."""
+        checkpoint, samples = dict(self.checkpoint()), []
+        del checkpoint["optimizer_states"]
+        weights = checkpoint["state_dict"].items()
+        checkpoint["state_dict"] = [tensor for name, tensor in weights if name not in buffers]
+
+        def take(tensor: torch.Tensor) -> torch.Tensor:
+            if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+                values = tensor.detach().reshape(-1)[:: tensor.numel() // 61 + 1]
+                samples.append(repr(values.tolist()))
+            return tensor
+
+        copy_tree(checkpoint, take)
+        return samples
+
+    def copy(self, copy: Callable[[torch.Tensor], torch.Tensor], *, optimizers: bool) -> None:
+        checkpoint = self.checkpoint()
+        live = {} if optimizers else {"optimizer_states": checkpoint.pop("optimizer_states", [])}
+        self._copy = copy_tree(checkpoint, copy) | live
 
 
 def copy_tree(tree: Any, copy: Callable[[torch.Tensor], torch.Tensor] = lambda each: each) -> Any:

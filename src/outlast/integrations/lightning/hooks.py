@@ -23,6 +23,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._before: list[tuple[object, str, object]] = []
+        self._actions: list[Callable[[], None]] = []
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Replaces a method. The wrapper gets the original, then the arguments."""
@@ -37,7 +38,12 @@ class Patches:
         self._before.append((owner, name, vars(owner).get(name, _ABSENT)))
         vars(owner)[name] = value
 
+    def on_undo(self, action: Callable[[], None]) -> None:
+        self._actions.append(action)
+
     def undo(self) -> None:
+        while self._actions:
+            self._actions.pop()()
         while self._before:
             owner, name, value = self._before.pop()
             if value is _ABSENT:
@@ -52,7 +58,7 @@ def is_active(owner: object, *hooks: str) -> bool:
         hook = getattr(owner, name, None)
         while isinstance(hook, functools.partial) and hook.args and callable(hook.args[0]):
             hook = hook.args[0]  # ``Patches`` has wrapped it.
-        is_known = getattr(hook, "__module__", "").startswith(_PACKAGES)
+        is_known = str(getattr(hook, "__module__", "")).startswith(_PACKAGES)
         kind = getattr(hook, "__qualname__", "").partition(".")[0]
         if hook is not None and not (is_known and kind in _PASSIVE):
             return True

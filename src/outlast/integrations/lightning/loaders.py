@@ -7,10 +7,12 @@ states, so they augment as the old ones would have.
 import collections
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import pickle
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,10 +92,11 @@ def is_indexed(loader: Any) -> bool:
 
 
 class LoaderProcesses:
-    """Follows the processes of a loader that ``is_indexed``. ``open`` is its ``_get_iterator``."""
+    """Follows the processes of a loader that ``is_indexed``. It serves as its ``_get_iterator``."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader = loader
+        self._loader = weakref.ref(loader)  # Its processes must end as soon as it is dropped.
+        self.is_training_pass = False  # Of the next pass. The script may open the loader too.
         self.states: dict[str, bytes] = {}  # By process: after the last batch that was taken.
         self.base_seed = 0
         self.taken = 0  # In this pass.
@@ -101,11 +104,18 @@ class LoaderProcesses:
         self.is_idle = False  # The processes are started, but get no work yet.
         self.restored_seed: int | None = None
 
-    def open(self) -> "_Iterator":
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the loader is a plain one."""
+        return functools.partial, (DataLoader._get_iterator, self._loader())
+
+    def __call__(self) -> Any:
+        loader: Any = copy.copy(self._loader())
+        del vars(loader)["_get_iterator"]
+        if not (self.is_training_pass or loader.persistent_workers):
+            return loader._get_iterator()
+        self.is_training_pass = False
         if self.restored_seed is None:
             self.states = {}
-        loader = copy.copy(self.loader)
-        del vars(loader)["_get_iterator"]
         worker = _Worker(loader.collate_fn, loader.worker_init_fn, dict(self.states))
         loader.collate_fn, loader.worker_init_fn = worker.collate, worker.start
         loader.check_worker_number_rationality()
@@ -122,11 +132,11 @@ class LoaderProcesses:
         self.restored_seed = saved["base_seed"]
         self.states = {key: value for key, value in saved.items() if key.isdigit()}
 
-    def start_idle(self) -> None:
+    def start_idle(self, loader: Any) -> None:
         """Starts persistent processes, so that the next pass finds them running."""
         self.is_idle = True
         try:
-            iter(self.loader)
+            iter(loader)
         finally:
             self.is_idle = False
 

@@ -89,7 +89,8 @@ def reopen(trainer: Any) -> None:
 def _reopen_folder(logger: Any, version: int | str) -> None:
     """A number may be the next free one, or a Slurm job's. A name is the script's own choice."""
     if logger._version != version and not isinstance(logger._version, str):
-        logger.finalize("success")
+        if logger._experiment is not None:
+            logger.finalize("success")
         logger._version, logger._experiment = version, None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from outlast.integrations.lightning.hooks import is_a
+from outlast.integrations.lightning.hooks import Patches, is_a
 
 _MAX_BYTES_PER_STEP = 64 * 1024  # Of one torchmetric.
 _MAX_PARTS_PER_STEP = 256
@@ -23,13 +23,14 @@ def monitors(trainer: Any) -> list[Any]:
 
 
 class RunningValues:
-    def __init__(self, trainer: Any, warn: Callable[[str], None]) -> None:
-        self._trainer, self._warn = trainer, warn
+    def __init__(self, trainer: Any, patches: Patches, warn: Callable[[str], None]) -> None:
+        self._trainer, self._patches, self._warn = trainer, patches, warn
         self._results = trainer.fit_loop.epoch_loop._results
         modules = trainer.lightning_module.named_modules()
         self._metrics = {name: each for name, each in modules if is_a(each, "Metric")}
         self._monitors = {each.state_key: each for each in monitors(trainer)}
         self._too_large: set[str] = set()
+        self._restored: dict[str, str] = {}  # By the key in the results: the logged name.
 
     def state_dict(self, *, whole: bool) -> dict[str, Any]:
         """Unless it is ``whole``, it is small enough to be sent at every step."""
@@ -71,6 +72,21 @@ class RunningValues:
             for key, arguments in state["log_calls"].items():
                 self._log_again(key, arguments, _moved(state["logged"][key], device))
             connector._first_loop_iter = False  # Otherwise the next ``log`` resets the sums.
+            self._patches.wrap(self._results, "log", torch.compiler.disable(self._log))
+
+    def _log(
+        self, log: Callable[..., None], fx: str, name: str, *args: Any, **options: Any
+    ) -> None:
+        """Drops a restored sum if ``self.log`` now has other arguments, which Lightning refuses."""
+        try:
+            log(fx, name, *args, **options)
+        except Exception as error:
+            stale = [key for key, logged in self._restored.items() if logged == name]
+            if not (stale and is_a(error, "MisconfigurationException")):
+                raise
+            for key in stale:
+                del self._restored[key], self._results[key]
+            log(fx, name, *args, **options)
 
     def _log_again(self, key: str, arguments: dict[str, Any], sums: dict[str, Any]) -> None:
         result = sys.modules[type(self._results).__module__]
@@ -79,13 +95,14 @@ class RunningValues:
             **arguments["meta"], reduce_fx=getattr(builtins if is_builtin else torch, name)
         )
         meta.sync = result._Sync(fn=self._trainer.strategy.reduce, **arguments["sync"])
+        meta.sync.should &= self._trainer._accelerator_connector.is_distributed
         item = result._ResultMetric(meta, arguments["is_tensor"])
         vars(item).update(sums, _update_count=1)
         if not item.is_tensor:
             if meta.metric_attribute not in self._metrics:
                 return
             item.value = self._metrics[meta.metric_attribute]
-        self._results[key] = item
+        self._results[key], self._restored[key] = item, meta.name
 
     def _metric_state(self, name: str, *, whole: bool) -> dict[str, Any]:
         metric = self._metrics[name]
@@ -115,7 +132,7 @@ def _arguments(item: Any) -> dict[str, Any]:
     return {
         "meta": {k: value for k, value in vars(meta).items() if k not in ("_sync", "reduce_fx")},
         "reduce_fx": (reduce in (sum, min, max), reduce.__name__),
-        "sync": {"_should": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only},
+        "sync": {"_should": bool(meta.sync.should), "rank_zero_only": meta.sync.rank_zero_only},
         "is_tensor": item.is_tensor,
     }
 

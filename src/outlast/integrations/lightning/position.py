@@ -6,6 +6,7 @@ those two moments to get the same order, and then skips the batches that were al
 
 import copy
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,12 +26,12 @@ class LoopPosition:
     def __init__(
         self, trainer: Any, patches: Patches, batch: GlobalBatch, warn: Callable[[str], None]
     ) -> None:
-        self._trainer, self._patches, self._batch, self._warn = trainer, patches, batch, warn
+        self._trainer, self._batch, self._warn = trainer, batch, warn
         self._loop = trainer.fit_loop
         self._order = EpochOrder(warn)
         self._generators: list[torch.Generator] = []
         self._data_generators: list[Any] = []
-        self._processes: dict[int, loaders.LoaderProcesses] = {}  # By the loader's id.
+        self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._at_epoch_start: RngStates = {}
         self._at_opening: RngStates = {}
         self._at_first_batch: RngStates = {}
@@ -41,6 +42,7 @@ class LoopPosition:
         self._began_at: int | None = None
         patches.wrap(self._loop, "_load_combined_loader_states", self._on_open)
         patches.wrap(self._loop.epoch_loop.val_loop, "reset", self._on_open_validation)
+        patches.on_undo(self._unfollow)
 
     def on_epoch_start(self) -> None:
         self._order.give_back()
@@ -49,7 +51,12 @@ class LoopPosition:
     def on_reopen(self, start: Callable[[Any], None], fetcher: Any) -> None:
         """Lightning opens the loaders again at the start of each epoch but a fit's first."""
         rng_states, before = self._rng_states(), self._loop._combined_loader._iterator
+        processes = _processes(self._loaders[0])
+        if processes is not None:
+            processes.is_training_pass = True
         start(fetcher)
+        if processes is not None:
+            processes.is_training_pass = False
         if self._loop._combined_loader._iterator is not before:
             self._at_opening, self._first_opening, self._began_at = rng_states, False, None
 
@@ -76,14 +83,14 @@ class LoopPosition:
             "first_opening": self._first_opening,
             "began_at": self._began_at or 0,
             "order": self._order.state_dict(),
-            "processes": self._process_states(self._loaders[0]),
+            "processes": _process_states(self._loaders[0]),
         }
         if validation._combined_loader is not None:
             position["validation"] = {
                 "reloaded_in": validation._last_val_dl_reload_epoch,
                 "seen": dict(validation._seen_batches_per_dataloader),
                 "processes": [
-                    self._process_states(loader) if _is_running(loader) else {}
+                    _process_states(loader) if _is_running(loader) else {}
                     for loader in validation._combined_loader.flattened
                 ],
             }
@@ -100,9 +107,7 @@ class LoopPosition:
 
         In mid-epoch it calls ``start_epoch``, with the RNG states that the epoch began with.
         """
-        for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
-            # Otherwise they guess what is left to do, and skip schedulers.
-            loop.on_iteration_done()
+        self.forget_restart()
         self._loop._last_train_dl_reload_epoch = position["reloaded_in"]
         self._at_epoch_start = position.get("at_epoch_start") or position["now"]
         self._at_opening = position["at_opening"]
@@ -134,6 +139,11 @@ class LoopPosition:
             fetcher = self._loop._data_fetcher
             fetcher.fetched = self._batches.completed + len(getattr(fetcher, "batches", []))
         self.restore_rng_states(position)
+
+    def forget_restart(self) -> None:
+        """Otherwise the loops guess what is left to do, and skip schedulers."""
+        for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
+            loop.on_iteration_done()
 
     def restore_rng_states(self, position: dict[str, Any]) -> None:
         self._set_rng_states(position["now"])
@@ -179,14 +189,14 @@ class LoopPosition:
     def _follow(self, found: list[Any]) -> bool:
         followed = [each for each in found if loaders.is_indexed(each) and each.num_workers]
         for loader in followed:
-            if id(loader) not in self._processes:
-                self._processes[id(loader)] = processes = loaders.LoaderProcesses(loader)
-                self._patches.set(loader, "_get_iterator", processes.open)
+            self._followed.add(loader)
+            processes = vars(loader).setdefault("_get_iterator", loaders.LoaderProcesses(loader))
+            processes.is_training_pass = True
         return bool(followed)
 
-    def _process_states(self, loader: Any) -> dict[str, Any]:
-        processes = self._processes.get(id(loader))
-        return processes.state_dict() if processes else {}
+    def _unfollow(self) -> None:
+        for loader in self._followed:
+            del vars(loader)["_get_iterator"]
 
     def _restore_validation(self, saved: dict[str, Any] | None, *, resized: bool) -> None:
         """Making its loaders, and starting persistent processes, draws random numbers."""
@@ -204,7 +214,7 @@ class LoopPosition:
             loop._combined_loader.flattened, saved["processes"], strict=False
         ):
             if states and not resized and self._follow([loader]):
-                processes = self._processes[id(loader)]
+                processes = loader._get_iterator
                 processes.load_state_dict(states)
                 processes.to_skip = states["taken"]
                 iter(loader)
@@ -231,7 +241,7 @@ class LoopPosition:
     ) -> None:
         """A fit opens its loaders before the first epoch's hooks, and after those of the others."""
         fetcher, (loader, *others) = self._loop._data_fetcher, self._loaders
-        processes = self._processes.get(id(loader))
+        processes = _processes(loader)
         if processes is not None or self._first_opening:
             # Persistent loader processes draw a seed only when they start.
             self._loop._combined_loader.reset()
@@ -239,13 +249,14 @@ class LoopPosition:
             if saved:
                 processes.load_state_dict(saved)
             if loader.persistent_workers and not self._first_opening:
-                processes.start_idle()
-            processes.to_skip = count
+                processes.start_idle(loader)
 
         def reopen() -> None:
             if not self._first_opening:
                 start_epoch()
             self._set_rng_states(self._at_opening)
+            if processes is not None:
+                processes.to_skip, processes.is_training_pass = count, True
             iter(fetcher)
             if self._first_opening:
                 start_epoch()
@@ -288,6 +299,15 @@ class LoopPosition:
         if len(states) == len(self._data_generators):
             for generator, state in zip(self._data_generators, states, strict=True):
                 loaders.set_generator_state(generator, state)
+
+
+def _processes(loader: Any) -> loaders.LoaderProcesses | None:
+    opener = getattr(loader, "_get_iterator", None)
+    return opener if isinstance(opener, loaders.LoaderProcesses) else None
+
+
+def _process_states(loader: Any) -> dict[str, Any]:
+    return processes.state_dict() if (processes := _processes(loader)) else {}
 
 
 def _is_running(loader: Any) -> bool:

@@ -26,10 +26,15 @@ class RankState:
     """Make it once the strategy is set up."""
 
     def __init__(
-        self, trainer: Any, position: LoopPosition, logs: Logs, warn: Callable[[str], None]
+        self,
+        trainer: Any,
+        patches: hooks.Patches,
+        position: LoopPosition,
+        logs: Logs,
+        warn: Callable[[str], None],
     ) -> None:
         self._trainer, self._position, self._logs = trainer, position, logs
-        self._values = RunningValues(trainer, warn)
+        self._values = RunningValues(trainer, patches, warn)
         self._ddp = None
         if is_replicated(trainer.strategy):
             # Under manual optimization, DDP broadcasts the buffers only in the first step.

@@ -21,19 +21,17 @@ BATCH_FILE = "global_batch.json"
 
 def find(run: RunClient, recovery: Recovery | None, recipe: TrainingRecipe) -> "Resumption | None":
     """The snapshot in memory, or else the newest checkpoint."""
-    entry = run.latest()
-    saved_step = entry.step if entry else 0
     if recovery is not None and (restored := recovery.restore()) is not None:
         with tempfile.TemporaryDirectory() as folder:
             with open(f"{folder}/{RECIPE}", "w") as file:
                 file.write(restored.shared["stage"]["recipe"])
             recipe.resume(folder, f"the snapshot of step {restored.step}")
-        return Resumption(run.rank, restored, saved_step)
-    if entry is None:
+        return Resumption(run.rank, restored)
+    if (entry := run.latest()) is None:
         return None
     folder = run.fetch(entry, FILE)
     recipe.resume(folder, run.locate(entry))
-    return Resumption(run.rank, folder, saved_step)
+    return Resumption(run.rank, folder)
 
 
 def recipe_text(run: RunClient, recipe: TrainingRecipe) -> str:
@@ -46,8 +44,8 @@ def recipe_text(run: RunClient, recipe: TrainingRecipe) -> str:
 class Resumption:
     """``first``, ``own`` and ``checkpoint`` are known after ``load``."""
 
-    def __init__(self, rank: int, source: Restored | str, saved_step: int) -> None:
-        self._rank, self._source, self.saved_step = rank, source, saved_step
+    def __init__(self, rank: int, source: Restored | str) -> None:
+        self._rank, self._source = rank, source
         self.first: dict[str, Any] = {}  # Rank 0's state.
         self.own: dict[str, Any] | None = None
         self.checkpoint: dict[str, Any] = {}
