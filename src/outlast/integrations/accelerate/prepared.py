@@ -90,7 +90,7 @@ class Prepared:
         changed = {}
         if now != self._first_settings:
             pairs = enumerate(zip(now, self._first_settings, strict=True))
-            changed = {n: new for n, (new, old) in pairs if new != old and type(new) in SCALARS}
+            changed = {n: new for n, (new, old) in pairs if new != old}
         ddp = [state.capture() for state in self._ddp]
         return {"settings": changed, "ddp": ddp}
 
@@ -144,7 +144,9 @@ class Prepared:
         return itertools.chain(self._schedulers, self._scalers, self._registered)
 
     def _read_settings(self) -> list[Any]:
-        values = (getattr(owner, name, None) for owner, name in self._settings)
+        values = [getattr(owner, name, None) for owner, name in self._settings]
+        if SCALARS.issuperset(map(type, values)):
+            return values
         return [value if type(value) in SCALARS else None for value in values]
 
     def _count(self) -> list[int]:
