@@ -160,6 +160,7 @@ def test_changed_values_come_back_in_place_and_others_stay_the_scripts(tmp_path)
     ("change", "told"),
     [
         (lambda state: state["order"].reverse(), "`order` changes, and is too large"),
+        (lambda state: state["order"].__setitem__(500, 0), "`order` changes, and is too large"),
         (lambda state: state.update(options=SimpleNamespace()), "`options`, a SimpleNamespace, is"),
         (lambda state: state["losses"].append(torch.ones(2**20)), "too large to save at every"),
         (lambda state: state.update(a=(new := []), b=new), "`b`, a list, is replaced"),

@@ -84,6 +84,14 @@ trainer = lightning.Trainer(devices=2, max_epochs=2, logger=False, callbacks=sav
 trainer.fit(model, torch.utils.data.DataLoader(rows, 4), ckpt_path=resume)
 """,
 }
+SUBCLASS = """
+class Trainer(Trainer):
+    def train(self, *arguments, **options):
+        kit.note("train")
+        return super().train(*arguments, **options)
+
+set_seed(0)
+"""
 
 
 @pytest.mark.parametrize(
@@ -96,12 +104,55 @@ def test_an_unchanged_script_resumes_after_a_kill_and_trains_as_under_torchrun(l
     port = ["--master-port", free_port()]
     calm = lab.spawn(*torchrun, *port, *TWO, script, env=QUIET | {"TAG": "c"})
     flags = ["--max-restarts", 1, "--checkpoint-dir", "out"]
-    lab.run(*TWO, *flags, script, "--resume=${checkpoint}", env=QUIET | ON_CPU)
+    run = lab.run(*TWO, *flags, script, "--resume=${checkpoint}", env=QUIET | ON_CPU)
     calm.exits()
+    assert run.output.count("With --attach") == 1
     assert lab.notes("fault")
     assert first_steps(lab) == [1, 3]
     assert len(history(lab)) == 8
     assert history(lab) == history(lab, "c")
+
+
+@pytest.mark.parametrize(
+    ("framework", "flags"),
+    [
+        ("trainer", []),
+        pytest.param("trainer", ["--no-preload"], marks=pytest.mark.long),
+        pytest.param("subclass", [], marks=pytest.mark.long),
+        pytest.param("lightning", [], marks=pytest.mark.long),
+        pytest.param("pytorch_lightning", [], marks=pytest.mark.long),
+    ],
+)
+def test_under_attach_an_unchanged_script_loses_one_step_to_a_kill(lab, framework, flags):
+    trainer = UNCHANGED["trainer"].replace("assert preloaded", "")
+    trainer = trainer.replace("save_steps=2", "save_strategy='no'")
+    lightning = UNCHANGED["lightning"]
+    text = {
+        "trainer": trainer,
+        "subclass": trainer.replace("set_seed(0)", SUBCLASS),
+        "lightning": lightning,
+        "pytorch_lightning": lightning.replace(
+            "import lightning", "import pytorch_lightning as lightning"
+        )
+        .replace("from lightning.pytorch", "from pytorch_lightning")
+        .replace("lightning.pytorch.", "lightning."),
+    }[framework]
+    others = {"lightning": "pytorch_lightning", "pytorch_lightning": "lightning"}
+    text += f"assert {others.get(framework, 'lightning')!r} not in vars(sys)['modules']"
+    lab.run("--attach", *TWO, *flags, lab.script(OPENING + text), env=QUIET)
+    assert lab.notes("fault")
+    assert first_steps(lab) == [1, 3]
+    assert len(history(lab)) == 8
+    overridden = [note["pid"] for note in lab.notes("train")]
+    assert len(set(overridden)) == len(overridden) >= 4 * (framework == "subclass")
+    assert not lab.events("warned")
+
+
+def test_under_attach_a_kill_before_any_trainer_exists_gets_a_restart(lab):
+    text = "import kit\nif kit.once('fault'):\n    kit.die()"
+    run = lab.run("--attach", lab.script(text))
+    assert lab.notes("fault")
+    assert run.output.count("--attach had no effect") == 1
 
 
 @pytest.mark.parametrize(

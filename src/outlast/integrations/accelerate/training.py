@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -29,6 +30,7 @@ from outlast.protocol.values import Cadence, Settings
 from outlast.worker.heartbeat import heartbeat
 
 _ADVICE = "Without GPUs, pass cpu=True to the Accelerator."
+_LOG_EVERY = 10  # Steps. A script that logs nothing still shows its progress.
 _model_uses = 0
 
 
@@ -45,6 +47,7 @@ class Training:
             self._run, self._recovery, self._recipe, self._prepared, self._origin
         )
         self._has_resumed = self._resume is not None
+        self._began_at: float = self._resume.own["began_at"] if self._resume else time.time()
         self._first_step = self._step
         self._saved_step = entry.step if (entry := self._run.latest()) else 0
         cadence: Cadence = self._run.checkpoint_every or Settings().checkpoint_every
@@ -129,7 +132,8 @@ class Training:
         if self._has_resumed and project.automatic_checkpoint_naming:
             if accelerator.is_local_main_process:
                 folder = f"{accelerator.project_dir}/checkpoints/checkpoint_{project.iteration}"
-                shutil.rmtree(folder, ignore_errors=True)
+                if os.path.isdir(folder) and os.path.getmtime(folder) >= self._began_at:
+                    shutil.rmtree(folder, ignore_errors=True)
             accelerator.wait_for_everyone()
 
     def log(self, metrics: Mapping[str, Any]) -> None:
@@ -170,39 +174,47 @@ class Training:
             )
         self._recovery.before_update(self._own)
         self._recovery.commit(step, prepared.commit())
-        if step <= self._first_step + 2:
+        if step <= self._first_step + 2 or step % _LOG_EVERY == 0:
             run.mark_trained()
             run.log(step, {})
         if (is_stopping := run.should_stop()) or self._schedule.is_due(step):
             problem = self._save()
-            if is_stopping:
+            if is_stopping and problem:
                 run.warn(f"step {step} is not saved: {problem}")
                 raise Stop
 
     def _save_end(self) -> None:
         self.is_recorded = self._step == self._saved_step
-        if not self.is_recorded and self._loops[0].capture_end():
-            self._run.mark_trained()
+        if self.is_recorded:
+            return
+        self._run.mark_trained()
+        problem: str | None = "its loop has a `return` or an `else`"
+        if self._loops[0].capture_end():
             self._own = self._capture()
-            self.is_recorded = self._save() is None
+            problem = self._save()
+        self.is_recorded = problem is None
+        if problem and not self._has_warned:
+            self._run.warn(
+                f"the end of this training is not saved, so another launch would repeat the steps"
+                f" after {self._saved_step}: {problem}"
+            )
 
     def _capture(self) -> Record:
         problems = [*self._prologues, *(each.problem for each in self._loops)]
         problems += [self._prepared.problem()]
         if self._keeps_gradients:
             problems += ["the gradients of one step are still there in the next"]
-        own: Record = {"origin": self._origin, "workers": self._run.world_size}
-        own["keeps_gradients"] = self._keeps_gradients
+        own = self._prepared.capture_own() | {
+            "problem": next(filter(None, problems), None),
+            "origin": self._origin,
+            "began_at": self._began_at,
+            "workers": self._run.world_size,
+            "keeps_gradients": self._keeps_gradients,
+            "depth": len(self._loops),
+        }
         for depth, running in enumerate(self._loops):  # Apart, since only changes are sent.
             own |= {f"entry {depth}": running.entry, f"turn {depth}": running.turn}
-        return (
-            own
-            | self._prepared.capture_own()
-            | {
-                "depth": len(self._loops),
-                "problem": next(filter(None, problems), None),
-            }
-        )
+        return own
 
     def _save(self) -> str | None:
         """Returns why it has not saved. At a stop, it raises ``Stop`` if it has."""

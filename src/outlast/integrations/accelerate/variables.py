@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from outlast.forkserver.recording import is_installed
 from outlast.integrations.accelerate import plain_data
+from outlast.integrations.accelerate.large_values import LargeValue
 from outlast.integrations.accelerate.liveness import Names
 
 Path = tuple[Any, ...]  # A scope, a variable, and then attributes or keys.
@@ -29,7 +29,7 @@ Saved = dict[Path, Any]
 
 # A value is copied at every step only if it is this small when the loop begins. It may then grow.
 _SMALL_BYTES, _GROWN_BYTES = 2**15, 2**20
-_MAX_ITEMS, _MAX_DEPTH, _PROBES = 64, 10, 4
+_MAX_ITEMS, _MAX_DEPTH = 64, 10
 # Their objects are logs, or are constant, or are saved by the Accelerator.
 _IGNORED = {
     "accelerate", "aim", "clearml", "comet_ml", "datasets", "evaluate", "huggingface_hub",
@@ -65,36 +65,6 @@ class Scope:
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-class _Large:
-    """Notices most changes to a value that is too large to compare, from a few samples."""
-
-    def __init__(self, value: Any, foreign: Container[int]) -> None:
-        self.value = value
-        arrays = [each for each in _arrays_in(value, 3) if id(each) not in foreign]
-        self._probes = arrays[:: max(len(arrays) // _PROBES, 1)]
-        self._first = self._sample()
-        self.has_float_tensors = any(
-            isinstance(each, torch.Tensor) and each.is_floating_point() for each in self._probes
-        )
-
-    def has_changed(self) -> bool:
-        return self._sample() != self._first
-
-    def _sample(self) -> list[Any]:
-        value = self.value
-        sample: list[Any] = []
-        if isinstance(value, list | dict | set | deque):
-            firsts = itertools.islice(value.values() if isinstance(value, dict) else value, 8)
-            sample += [len(value), *map(id, firsts)]
-        for probe in self._probes:
-            while probe.ndim > 1 and len(probe):
-                probe = probe[len(probe) // 2]
-            sample.append(repr((probe[:8] if probe.ndim else probe).tolist()))
-        if isinstance(value, torch.Tensor) and not value.is_inference():
-            sample.append(value._version)
-        return sample
-
-
 @dataclass(slots=True)
 class _Walk:
     freezer: plain_data.Freezer
@@ -115,7 +85,7 @@ class Variables:
     ) -> None:
         """Make it as the loop begins. The objects in ``foreign``, by id, are saved elsewhere."""
         self._roots, self._foreign = roots, foreign
-        self._large: dict[Path, _Large] = {}
+        self._large: dict[Path, LargeValue] = {}
         # A value that has changed is saved from then on, even if it changes back.
         self._changed: set[Path] = set(outer._changed if outer else ())
         self._entry: _Walk | None = None
@@ -196,7 +166,7 @@ class Variables:
             if self._large[path].has_changed():
                 walk.problem = walk.problem or f"{_name(path)} changes, and is too large to save"
         elif entry is None and (is_large or _has_many_parts(value)):
-            self._large[path] = _Large(value, self._foreign)
+            self._large[path] = LargeValue(value, self._foreign)
         elif isinstance(value, torch.optim.Optimizer):
             walk.problem = walk.problem or f"{_name(path)} is an optimizer that is not prepared"
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
@@ -272,19 +242,6 @@ def _has_many_parts(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):
         return len(list(itertools.islice(value.parameters(), _MAX_ITEMS + 1))) > _MAX_ITEMS
     return isinstance(value, list | tuple | dict | set | deque) and len(value) > _MAX_ITEMS
-
-
-def _arrays_in(value: Any, depth: int) -> Iterator[Any]:
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
-        if value.layout == torch.strided and not value.is_meta:
-            yield value
-    elif isinstance(value, np.ndarray):
-        yield value
-    elif isinstance(value, torch.nn.Module):
-        yield from _arrays_in(list(value.parameters()), 1)
-    elif depth and isinstance(value, list | tuple | dict):
-        for part in itertools.islice(value.values() if isinstance(value, dict) else value, 1024):
-            yield from _arrays_in(part, depth - 1)
 
 
 def _name(path: Path) -> str:
