@@ -362,7 +362,7 @@ def test_workers_of_a_background_job_hear_the_signals_that_it_ignores(lab, impor
             kit.note("saved")
     """)
     background = ["sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh"]
-    run = lab.start("--stop-signal", "INT", script, prefix=background)
+    run = lab.start("--stop-signal", "INT", script, prefix=background, cold=True)
     lab.wait_for_notes("up")
     run.signal(signal.SIGTERM)
     run.exits(75)

@@ -30,7 +30,7 @@ class RayCluster:
         self._network = Loopback(lab)
         (lab.folder / "ray_bootstrap_config.yaml").write_text("{}")
         # Without opencensus, as in a plain install, Ray does not start its slowest helpers.
-        lean = lab.script("raise ImportError('not in a plain Ray')", "lean/opencensus.py").parent
+        lean = lab.script("raise ModuleNotFoundError('opencensus')", "lean/opencensus.py").parent
         self._environment = self._network.environment | {
             "PYTHONPATH": f"{lab.environment['PYTHONPATH']}:{ROOT / 'tests'}:{lean}",
             "OUTLAST_TOKEN": None,
