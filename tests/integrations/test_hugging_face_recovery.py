@@ -19,6 +19,7 @@ from support.runs import SCRIPTS, free_port
 
 RANDOM, REAL = SCRIPTS / "frameworks/hf_random.py", SCRIPTS / "frameworks/hf_real.py"
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "age", "greater_is_better": False}
+ON_CPU = {"ACCELERATE_TORCH_DEVICE": "cpu", "DS_ACCELERATOR": "cpu"}
 BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch"}
 
 
@@ -224,8 +225,8 @@ def test_unchanged_scripts_of_real_packages_end_as_under_torchrun(lab, kind, pac
     need(fetching.process.wait() == 0, f"distilbert/distilgpt2: {fetching.output[-500:]}")
     command = REAL, kind, fetching.output.split()[-1]
     try:
-        calm(lab, 2, *command)
-        disturb(lab, 2, moments, *command, flags=["--attach"])
+        calm(lab, 2, *command, env=ON_CPU)
+        disturb(lab, 2, moments, *command, flags=["--attach"], env=ON_CPU)
     finally:
         for folder in lab.folder.glob("tiny*"):
             shutil.rmtree(folder)
@@ -234,6 +235,9 @@ def test_unchanged_scripts_of_real_packages_end_as_under_torchrun(lab, kind, pac
     assert ours[last] == theirs[last]
     if kind in ("lora", "trl"):
         assert_each_fault_cost_at_most_a_step(lab)
+    else:
+        names = " ".join(os.listdir(lab.run_dir / "checkpoints/checkpoint-2"))
+        assert {"fsdp": "pytorch_model_fsdp", "zero": "global_step2"}[kind] in names
 
 
 def test_wandb_and_mlflow_are_given_the_ids_of_the_runs_that_the_training_began():

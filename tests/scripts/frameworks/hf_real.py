@@ -2,6 +2,7 @@
 
 import sys
 
+import accelerate
 import torch
 import transformers
 from hf_faults import TAG, Witness
@@ -33,9 +34,12 @@ def tiny():
 
 
 def plain(model, **more):
+    arguments = transformers.TrainingArguments(**options | more)
+    if arguments.fsdp and arguments.use_cpu:  # Accelerate shards only on what it takes for GPUs.
+        accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
     return transformers.Trainer(
         model,
-        transformers.TrainingArguments(**options | more),
+        arguments,
         transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
         [tokenizer(text) for text in texts],
         callbacks=[Witness()],
@@ -72,6 +76,9 @@ elif kind == "trl":
 elif kind == "fsdp":
     plain(tiny(), save_steps=2, fsdp="full_shard auto_wrap", fsdp_config={"version": 2}).train()
 elif kind == "zero":
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__.clear()  # It would spend minutes compiling one.
     sizes = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
     config = {"zero_optimization": {"stage": 2}} | dict.fromkeys(sizes, "auto")
     plain(tiny(), save_steps=2, deepspeed=config).train()
