@@ -19,7 +19,7 @@ LARGE = 2**18
 @pytest.fixture
 def writer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield (writer := BackgroundWriter(0))
+    yield (writer := BackgroundWriter())
     writer._thread.shutdown()
 
 
@@ -87,25 +87,18 @@ def test_when_memory_runs_short_the_save_is_written_at_once(writer, monkeypatch)
     torch.testing.assert_close(safetensors.torch.load_file("a.safetensors"), values)
 
 
-def test_a_single_file_appears_whole_and_a_failed_write_replaces_nothing(writer):
-    allowed, values = threading.Event(), state()
-    writer.then(lambda: allowed.wait(60))
-    writer.save([1], "last.ckpt")
-    writer.save(values, "last.ckpt")
-    assert not os.path.exists("last.ckpt")
-    allowed.set()
-    writer.wait()
-    assert os.listdir() == ["last.ckpt"]
-
+def test_a_failed_write_names_its_cause_and_nothing_is_done_after_it(writer):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 2**20, limits[1]))
     try:
-        writer.save(state(), "last.ckpt")
-        writer.then(lambda: os.remove("last.ckpt"))
+        with writer.capturing("."):
+            torch.save(state(), "a.pt")
+        writer.start()
+        writer.then(lambda: os.mkdir("after"))
         with pytest.raises(OSError, match=r"cannot write .*File too large"):
             writer.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    torch.testing.assert_close(torch.load("last.ckpt"), values)
+    assert os.listdir() == ["a.pt"]

@@ -44,8 +44,7 @@ def is_attached() -> bool:
 class RunClient:
     """Serves one of the script's trainings, and speaks in that training's own steps.
 
-    Every rank must make the same calls in the same order, except for ``log``, ``is_pending`` and
-    those of ``writer``.
+    Every rank must make the same calls in the same order, except for ``log`` and ``is_pending``.
     """
 
     def __init__(self, world_size: int, advice: str, work_dir: str) -> None:
@@ -76,10 +75,10 @@ class RunClient:
         for left_by_earlier_launch in (self._scratch, f"{work_dir}/{self._hidden_name}"):
             self._remove(left_by_earlier_launch)
         self._reported_step: int | None = None
-        self.writer = BackgroundWriter(self.rank)
+        self._writer = BackgroundWriter()
         self._handover = handover.Handover(
             self.gather,
-            self.writer,
+            self._writer,
             self.rank,
             self._hidden_name,
             is_local_leader=self._is_local_leader,
@@ -196,16 +195,16 @@ class RunClient:
         with progress.saving():
             self._session.flush()
             self._handover.prepare(folder)
-        with self.writer.capturing(folder) if background else contextlib.nullcontext():
+        with self._writer.capturing(folder) if background else contextlib.nullcontext():
             yield
 
     def is_pending(self, path: str) -> bool:
         """Whether ``saving`` has left this file of this rank's empty."""
-        return self.writer.is_captured(path)
+        return self._writer.is_captured(path)
 
     def wait_for_files(self) -> None:
         """Returns once the files of all ranks are written, and where the framework put them."""
-        self.writer.wait()
+        self._writer.wait()
         self._barrier()
 
     def save(
@@ -259,7 +258,7 @@ class RunClient:
 
     def close(self) -> None:
         """Waits until all files are written, and all checkpoints are committed."""
-        self.writer.close()
+        self._writer.close()
         self._session.flush()
         self._session.ask("committed")
         Exchange().last_barrier()
@@ -282,14 +281,14 @@ class RunClient:
             self._session.ask("committed")
             self._barrier()
         self._reported_step = step
-        written = self.writer.start()
+        written = self._writer.start()
 
         def fill(folder: str) -> None:
             nonlocal written
             assert write is not None
             os.makedirs(folder, exist_ok=True)
             write(folder)
-            written = self.writer.start()
+            written = self._writer.start()
 
         request = ReportRequest(
             given_metrics={},
@@ -308,7 +307,7 @@ class RunClient:
         try:
             self._session.report(request)
         except Stop:
-            self.writer.wait()  # This rank may be writing files that are the user's alone.
+            self._writer.wait()  # This rank may be writing files that are the user's alone.
             raise
 
     def _barrier(self) -> None:

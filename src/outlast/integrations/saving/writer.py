@@ -1,34 +1,23 @@
 """The thread that writes captured files, and what must wait for it."""
 
 import contextlib
-import itertools
-import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-
-import torch
 
 from outlast.integrations.saving.buffers import BufferPool
 from outlast.integrations.saving.capture import Capture, PendingFile, identity_of
 from outlast.worker.heartbeat import progress
 
-_MAX_SINGLE_FILES = 2  # In memory at once: a framework may save its best and its last in one step.
-
 
 class BackgroundWriter:
     """Only the training thread calls it. Work is done in order, and none after a failure."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._turns = itertools.cycle(range(_MAX_SINGLE_FILES))
+    def __init__(self) -> None:
         self._pool = BufferPool()
         self._thread = ThreadPoolExecutor(1, "outlast-write")
         self._captured: list[PendingFile] = []  # Until ``start``.
         self._last: Future[None] = Future()
         self._last.set_result(None)
-        self._single_files: deque[Future[None]] = deque()
 
     @contextlib.contextmanager
     def capturing(self, folder: str) -> Iterator[None]:
@@ -54,21 +43,6 @@ class BackgroundWriter:
             self.then(file.write)
         self._captured.clear()
         return self._last
-
-    def save(self, value: Any, path: str) -> None:
-        """``torch.save`` in the background. The file appears, or is replaced, once it is whole."""
-        if len(self._single_files) == _MAX_SINGLE_FILES:
-            self.wait(self._single_files.popleft())
-        folder, name = os.path.split(os.path.abspath(path))
-        os.makedirs(folder, exist_ok=True)
-        # Drafts take turns with a few names, so that kills leave no more than those behind.
-        draft = f"{folder}/.outlast-draft-{self._rank}-{next(self._turns)}.tmp"
-        files: list[PendingFile] = []
-        with Capture(draft, self._pool, files).active():
-            torch.save(value, draft)
-        for file in files:
-            self.then(file.write)
-        self._single_files.append(self.then(lambda: os.replace(draft, f"{folder}/{name}")))
 
     def then(self, work: Callable[[], object]) -> Future[None]:
         """Has the thread do this after all that it has been given so far."""
