@@ -100,6 +100,33 @@ def test_a_loop_that_cannot_be_resumed_is_told_so_and_not_saved(lab, before, ins
     assert not {1, 2, 3} & set(committed(lab))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("launcher", "call", "told"),
+    [
+        ([], "import loop", "not called from a for or while loop in the script's own file"),
+        (["--launcher", "accelerate", "--use_deepspeed", "--zero_stage", 1], "LOOP", "DEEPSPEED"),
+    ],
+)
+def test_a_training_that_is_not_served_runs_as_it_is_and_is_told_once(lab, launcher, call, told):
+    loop = "for batch in loader: accelerator.backward(model(batch).sum()); optimizer.step()"
+    lab.script(f"from __main__ import *\n{loop}", "loop.py")
+    text = f"""
+        import torch, accelerate
+        if {bool(launcher)}:  # DeepSpeed would spend minutes compiling this.
+            import deepspeed, sys
+            sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+        accelerator, model = accelerate.Accelerator(), torch.nn.Linear(2, 2)
+        parts = torch.optim.Adam(model.parameters()), torch.utils.data.DataLoader(torch.ones(4, 2))
+        model, optimizer, loader = accelerator.prepare(model, *parts)
+        {call.replace("LOOP", loop)}
+    """
+    run = lab.run(*launcher, "--attach", lab.script(text), env=QUIET | {"DS_ACCELERATOR": "cpu"})
+    (warning,) = lab.events("warned")
+    assert told in warning["text"], run.output
+    assert not committed(lab)
+
+
 def test_only_loops_that_train_get_a_hook_and_only_what_is_read_again_is_live():
     text = """
         def epoch(loader):
