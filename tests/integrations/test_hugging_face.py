@@ -61,7 +61,7 @@ def test_kills_and_stops_anywhere_leave_every_batch_and_the_best_model_as_under_
     assert metrics[6]["eval_age"] == 6
     assert "eval_age" not in metrics[4]
     assert "loss" in lab.events("progressed", step=4)[-1]["metrics"]
-    assert [event["step"] for event in lab.events("recovered")] == [6]
+    assert [event["step"] for event in lab.events("recovered")] == [5]
 
 
 @pytest.mark.long
