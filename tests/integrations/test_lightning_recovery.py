@@ -48,6 +48,16 @@ def test_a_kill_and_a_stop_in_a_validation_change_no_weight_no_row_and_no_file(l
     assert lab.events("warned") == []
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_a_crash_changes_no_weight(lab):
+    lab.environment.pop("CUDA_VISIBLE_DEVICES")
+    undisturbed(lab, 1, JOB)
+    lab.run(JOB, env={"STRIKES": "raise:0:forward:5"})
+    assert first_steps(lab) == [1, 5]
+    got, want = results(lab)
+    assert got == want
+
+
 @pytest.mark.long
 def test_on_three_workers_every_kind_of_failure_costs_at_most_a_step(lab):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
@@ -73,14 +83,14 @@ def test_on_three_workers_every_kind_of_failure_costs_at_most_a_step(lab):
 
 @pytest.mark.long
 def test_a_lost_node_costs_at_most_a_step(cluster, lab):
-    text = "import lightning_faults as job; job.main(devices=1, num_nodes=2, max_epochs=2)"
+    text = "import lightning_faults as job; job.main(devices=1, num_nodes=job.WORKERS)"
     hang = "import os; os.environ['STRIKES'] = 'hang:1:forward:5'"
     script = lab.script(f"{hang}; {text}")
     command = ["--node-timeout", 3, script]
-    cluster.start("ab", "2", *command)
+    cluster.start("ab", "1:2", *command)
     lab.wait_for_notes("fault")
     lost = lab.notes("fault")[0]["node"]
-    cluster.start("c", "2", *command)
+    cluster.start("c", "1:2", *command)
     lab.wait_for_events("node_joined", 3)
     cluster.signal_all_of(lost, 9)
     cluster.exit(lost, -9)

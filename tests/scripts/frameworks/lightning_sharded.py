@@ -3,6 +3,7 @@
 Lightning allows FSDP and DeepSpeed only on GPUs, so without one its checks are stepped around.
 """
 
+import importlib
 import os
 
 import lightning.pytorch as pl
@@ -37,8 +38,14 @@ class FSDP(pl.strategies.FSDPStrategy):
 
 
 class DeepSpeed(pl.strategies.DeepSpeedStrategy):
+    @property
+    def root_device(self):  # DeepSpeed needs an index.
+        return torch.device("cpu", 0) if ON_CPU else super().root_device
+
     def setup_environment(self):
         if ON_CPU:
+            # Compiling that takes minutes.
+            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
             self.accelerator.setup_device(self.root_device)
             self.set_world_ranks()
             self._init_deepspeed_distributed()
@@ -50,7 +57,7 @@ def strategy():
     if NAME == "model parallel":
         return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     if NAME == "fsdp":
-        return FSDP(state_dict_type="full")
+        return FSDP(state_dict_type="sharded")
     if NAME == "deepspeed":
         return DeepSpeed(stage=2, allgather_bucket_size=1000, reduce_bucket_size=1000)
     return "ddp"
