@@ -287,7 +287,7 @@ def test_distilgpt2_ends_with_the_same_loss_through_a_kill_and_a_stop(lab):
         for code in (75, 0):
             finetune(code, FAULTS="stop:1 kill:3")
         assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2)
-        assert first_steps(lab) == [1, 2, 4]
+        assert first_steps(lab) == [1, 2, 3]  # The kill came between step 3 and its log.
         assert sorted(history(lab)) == [(rank, step) for rank in (0, 1) for step in range(1, 5)]
         assert history(lab) == history(lab, "calm")
         assert len({note["weights"] for note in lab.notes("done")}) == 1
