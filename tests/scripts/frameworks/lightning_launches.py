@@ -83,7 +83,7 @@ def read(path):
 def save_and_look(self, step, metrics, retention, write, save=run.RunClient.save):
     def write_and_look(folder):
         write(folder)
-        self.writer.wait()
+        self.wait_for_files()
         kit.note("delivered", whole=read(f"{folder}/checkpoint.ckpt")["global_step"] == step)
 
     save(self, step, metrics, retention, write_and_look)
