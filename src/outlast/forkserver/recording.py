@@ -12,6 +12,7 @@ import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
+from typing import Any
 
 import xxhash
 
@@ -114,7 +115,8 @@ class _Recorder:
 def _process_state() -> dict[str, object]:
     """What a script can set, and an import can read."""
     state: dict[str, object] = {f"${name}": value for name, value in os.environ.items()}
-    logging, torch = sys.modules.get("logging"), sys.modules.get("torch")
+    logging = sys.modules.get("logging")
+    torch: Any = sys.modules.get("torch")
     state["surroundings"] = (
         sys.stdout,
         sys.stderr,
@@ -128,7 +130,7 @@ def _process_state() -> dict[str, object]:
     if _is_loaded("numpy.random"):
         generator = sys.modules["numpy.random"].get_state(legacy=False)["state"]
         state["numpy.random"] = [getattr(v, "tobytes", v.__str__)() for v in generator.values()]
-    if torch and _is_loaded("torch"):
+    if _is_loaded("torch") and hasattr(torch, "default_generator"):
         state["torch.random"] = torch.default_generator.get_state().tolist()
         state["dtype"] = torch.get_default_dtype()
     return state

@@ -16,6 +16,8 @@ import xxhash
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
+from outlast.worker.pytorch import torch_private
+
 _ORDER, _LAYOUT, _VALUES = "gradient_order", "buffer_layout", "buffer_values"
 _SKIPS = "skips_buffer_broadcast"
 
@@ -101,22 +103,9 @@ class _Buckets:
         if len(order) != len(self._parameters):
             return
         self._settle(order)
-        wrapper = self._wrapper
         parameters = [self._parameters[index] for index in order]
         sparse = [self._sparse[index] for index in order]
-        names = {parameter: name for name, parameter in wrapper.module.named_parameters()}
-        wrapper.reducer._remove_autograd_hooks()
-        wrapper.reducer = wrapper.logger = None  # This frees the old buckets first.
-        wrapper._ddp_init_helper(
-            parameters, sparse, dict(enumerate(map(names.get, parameters))), wrapper.static_graph
-        )
-        if wrapper.static_graph:
-            wrapper.reducer._set_static_graph()
-            wrapper.logger._set_static_graph()
-        for hook, state in wrapper._comm_hooks:
-            torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
-        wrapper.reducer._push_all_rebuilt_params()
-        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+        torch_private.rebuild_reducer(self._wrapper, parameters, sparse)
 
     def _note(self, index: int, _: torch.Tensor) -> None:
         if self._wrapper.require_forward_param_sync:  # It is false after a pass under ``no_sync``.

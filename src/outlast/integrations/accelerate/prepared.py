@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from outlast.integrations import settings
 from outlast.integrations.accelerate.plain_data import SCALARS
 from outlast.integrations.ddp_state import DDPState
 from outlast.integrations.recipes import Role, Setting, SettingsByName
+from outlast.worker.pytorch.torch_private import tree_leaves
 
 _COPIED_BYTES = 2**16  # A registered object's larger tensors change only with an update.
 

@@ -242,3 +242,24 @@ def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and the origin of this rank's part of a DTensor."""
     (chunk,) = tensor.__create_chunk_list__()
     return tuple(chunk.sizes), tuple(chunk.offsets)
+
+
+def rebuild_reducer(wrapper: Any, parameters: list[Any], sparse: list[bool]) -> None:
+    """Gives a DDP wrapper the buckets of one whose gradients came in this order."""
+    names = {parameter: name for name, parameter in wrapper.module.named_parameters()}
+    wrapper.reducer._remove_autograd_hooks()
+    wrapper.reducer = wrapper.logger = None  # This frees the old buckets first.
+    wrapper._ddp_init_helper(
+        parameters, sparse, dict(enumerate(map(names.get, parameters))), wrapper.static_graph
+    )
+    if wrapper.static_graph:
+        wrapper.reducer._set_static_graph()
+        wrapper.logger._set_static_graph()
+    for hook, state in wrapper._comm_hooks:
+        torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
+    wrapper.reducer._push_all_rebuilt_params()
+    wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
