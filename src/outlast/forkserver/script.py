@@ -1,5 +1,6 @@
 """Runs the user's program in a worker, as ``python -u script.py`` would have."""
 
+import atexit
 import builtins
 import importlib.machinery
 import io
@@ -12,7 +13,7 @@ import types
 from typing import NoReturn
 
 from outlast.errors import JoinTimeout, Stop, Unreadable, UsageError
-from outlast.forkserver import frameworks, recording, replay
+from outlast.forkserver import frameworks, recording, replay, shutdown
 from outlast.forkserver.protocol import (
     ATTACH_VARIABLE,
     INTERPRETER,
@@ -48,6 +49,7 @@ def start(request: Fork, *, preloaded: bool) -> None:
 
 def run(kind: str, argv: list[str]) -> None:
     """Returns or raises as the script does, so that the interpreter ends in its usual way."""
+    atexit.register(shutdown.await_idle_gloo)  # It runs after the script's own exit hooks.
     agent = link.attach()
     attach, record = (bool(os.environ.pop(name, "")) for name in (ATTACH_VARIABLE, RECORD_VARIABLE))
     if agent is not None:

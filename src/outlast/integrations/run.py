@@ -261,7 +261,7 @@ class RunClient:
         self._writer.close()
         self._session.flush()
         self._session.ask("committed")
-        Exchange().last_barrier()
+        self._barrier()
         self._remove(self._scratch)
 
     def _download_folder(self, entry: CatalogEntry) -> str:

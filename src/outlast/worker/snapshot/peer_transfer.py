@@ -1,7 +1,5 @@
 """Moves bytes between the ranks of a new group."""
 
-import time
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -64,22 +62,6 @@ class Exchange:
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1, device=self._device))
         self._synchronize()
-
-    def last_barrier(self) -> None:
-        """A barrier after which the process may exit at once.
-
-        gloo's thread lets go of a collective's tensor only after the caller has been woken, and it
-        needs the GIL for that. If Python is shutting down by then, the process aborts.
-        """
-        if self.world_size == 1:
-            return
-        tensor = torch.zeros(1, device=self._device)
-        dist.all_reduce(tensor)
-        self._synchronize()
-        held, deadline = weakref.ref(tensor), time.monotonic() + 2
-        del tensor
-        while held() is not None and self._device.type == "cpu" and time.monotonic() < deadline:
-            time.sleep(0.001)
 
     def move(self, moves: list[Move], buffer: Callable[[Any], torch.Tensor]) -> None:
         """``buffer(key)`` is the bytes to send or receive into. Sources send in parallel."""
