@@ -20,6 +20,7 @@ from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
 from outlast.net import handshake
 from outlast.net.links import SocketLink
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import Settings, StateVersion
 
@@ -27,6 +28,7 @@ LOSSES = 5
 # The coordinator's own node has one real worker, which takes part without a process group.
 WORKER = """
 from outlast.protocol import messages as m
+from outlast.protocol import agent_messages as am
 from outlast.worker import link
 import sys, threading
 sys.path.insert(0, {here!r})
@@ -51,14 +53,14 @@ class Puppet:
         return None
 
     def obey(self, command):
-        if isinstance(command, m.Spawn):
-            return m.FromWorker(command.worker, m.Quiesced("start", pristine=True))
-        report = isinstance(command, m.ToWorker) and self.answer(command.command)
-        return m.FromWorker(command.worker, report) if report else None
+        if isinstance(command, am.Spawn):
+            return am.FromWorker(command.worker, m.Quiesced("start", pristine=True))
+        report = isinstance(command, am.ToWorker) and self.answer(command.command)
+        return am.FromWorker(command.worker, report) if report else None
 
 
 def join(number):
-    return m.Join(f"host{number}", "127.0.0.1", workers=1, store_port=1, declared=True)
+    return am.Join(f"host{number}", "127.0.0.1", workers=1, store_port=1, declared=True)
 
 
 async def with_sockets(nodes, port, settings):
@@ -70,13 +72,13 @@ async def with_sockets(nodes, port, settings):
             lambda: SocketLink(handshake.COORDINATOR_MESSAGES), "127.0.0.1", port
         )
         await handshake.introduce(link, b"benchmark", f"node{number}", settings)
-        link.trust(m.AgentCommand, settings.node_timeout_s)
+        link.trust(am.AgentCommand, settings.node_timeout_s)
         puppet = Puppet()
 
         def obey(command):
             if answer := puppet.obey(command):
                 link.send(answer)
-            elif isinstance(command, m.ToWorker) and isinstance(command.command, m.InitGroup):
+            elif isinstance(command, am.ToWorker) and isinstance(command.command, m.InitGroup):
                 formed.put_nowait(time.perf_counter())
 
         link.start(obey, lambda _: None)

@@ -5,6 +5,7 @@ from unittest import mock
 
 from outlast.agent import snapshots
 from outlast.agent.workers.manager import WorkerManager
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 
@@ -32,7 +33,7 @@ def test_a_restarted_worker_is_given_the_kept_snapshot_and_joins_no_group():
         unfinished = (await acquire(store, 2)).path
         store.on_exit("worker")
         store.forget_pending()  # The coordinator is lost as well.
-        assert store.held() == [m.HeldSnapshot(version(1), [0], 1)]
+        assert store.held() == [am.HeldSnapshot(version(1), [0], 1)]
 
         manager = WorkerManager(
             None, None, None, store, report=None, on_signal=None, say=None, run=None

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from outlast.core.membership.store import RendezvousStore
 from outlast.core.nodes import Node, Worker, assign_ranks
-from outlast.protocol.messages import Join, StoreCall
+from outlast.protocol.agent_messages import Join
+from outlast.protocol.messages import StoreCall
 
 
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=10))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from outlast.core.actions import Received, Send
 from outlast.core.job import Job
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
 from simulator.world import KINDS, Violation, simulate
@@ -38,8 +39,8 @@ def overlooking(kind, **defaults):
     """The core behaves as if these fields of a message were never set."""
 
     def strip(message):
-        if isinstance(message, m.FromWorker):
-            return m.FromWorker(message.worker, strip(message.message))
+        if isinstance(message, am.FromWorker):
+            return am.FromWorker(message.worker, strip(message.message))
         return replace(message, **defaults) if isinstance(message, kind) else message
 
     def bug(handle, event):
@@ -52,23 +53,23 @@ def overlooking(kind, **defaults):
 def deciding_a_step_too_early(handle, event):
     for action in handle(event):
         match action:
-            case Send(node, m.ToWorker(worker, m.DecideStep(step=int(step)) as decision)):
-                yield Send(node, m.ToWorker(worker, replace(decision, step=step - 1)))
+            case Send(node, am.ToWorker(worker, m.DecideStep(step=int(step)) as decision)):
+                yield Send(node, am.ToWorker(worker, replace(decision, step=step - 1)))
             case _:
                 yield action
 
 
 def waiting_only_for_the_first_node_to_write(handle, event):
     actions = handle(event)
-    writes = [x for x in actions if isinstance(x, Send) and isinstance(x.command, m.WriteSnapshot)]
+    writes = [x for x in actions if isinstance(x, Send) and isinstance(x.command, am.WriteSnapshot)]
     for node, write in ((each.node, each.command) for each in writes[1:]):
-        actions += handle(Received(node, m.SnapshotWritten(write.version, write.folder, {})))
+        actions += handle(Received(node, am.SnapshotWritten(write.version, write.folder, {})))
     return actions
 
 
 def not_waiting_for_the_second_workers_upload(handle, event):
     match event:
-        case Received(_, m.FromWorker("1.2", r.BarrierReached())):
+        case Received(_, am.FromWorker("1.2", r.BarrierReached())):
             return overlooking(r.BarrierReached, offer=None)(handle, event)
     return handle(event)
 
@@ -76,8 +77,8 @@ def not_waiting_for_the_second_workers_upload(handle, event):
 def giving_only_rank_0_the_snapshot(handle, event):
     for action in handle(event):
         match action:
-            case Send(node, m.ToWorker(worker, m.Restore() as restore)) if restore.rank:
-                yield Send(node, m.ToWorker(worker, replace(restore, source=None)))
+            case Send(node, am.ToWorker(worker, m.Restore() as restore)) if restore.rank:
+                yield Send(node, am.ToWorker(worker, replace(restore, source=None)))
             case _:
                 yield action
 

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol import report_messages as r
@@ -55,7 +56,7 @@ class Worker:
 class Node:
     """What an agent remembers when it joins again."""
 
-    failover: m.FailoverState = field(default_factory=m.FailoverState)
+    failover: am.FailoverState = field(default_factory=am.FailoverState)
     parts: dict = field(default_factory=dict)  # By version, then by part: the number of parts.
     kept: StateVersion | None = None
 
@@ -151,14 +152,16 @@ class Trace:
         for name in names.split(","):
             node = self.nodes.setdefault(name, Node())
             survivors = [
-                m.Survivor(w.id, w.local_rank, w.rank, bool(w.group and not w.quiesced), w.quiesced)
+                am.Survivor(
+                    w.id, w.local_rank, w.rank, bool(w.group and not w.quiesced), w.quiesced
+                )
                 for w in self.workers.values()
                 if w.node == name
             ]
             parts = node.parts.get(node.kept)
-            held = [m.HeldSnapshot(node.kept, list(parts), max(parts.values()))] if parts else []
+            held = [am.HeldSnapshot(node.kept, list(parts), max(parts.values()))] if parts else []
             address = f"192.0.2.{ord(name) - ord('a') + 1}"
-            join = m.Join(name, address, workers, 29500, survivors=survivors, held=held)
+            join = am.Join(name, address, workers, 29500, survivors=survivors, held=held)
             join = replace(join, failover=node.failover, declared=self.kind == "elastic")
             self.receive(name, replace(join, reporting=self.kind == "reporting", **fields))
 
@@ -174,7 +177,7 @@ class Trace:
         self.workers = {key: w for key, w in self.workers.items() if w.node != name}
 
     def do_drain(self, name, /, signal="SIGTERM", **fields):
-        self.receive(name, m.Drain(signal, **fields))
+        self.receive(name, am.Drain(signal, **fields))
 
     # Any worker.
 
@@ -185,7 +188,7 @@ class Trace:
             known = {"exit_code": int(how)} if how.isdigit() else {"signal": how}
             known["step"] = worker.step if worker.group and self.kind == "elastic" else None
             status = ExitStatus(**known | {"error": worker.error} | fields)
-            self.receive(worker.node, m.Exited(worker.id, status))
+            self.receive(worker.node, am.Exited(worker.id, status))
 
     def do_raise(self, who, text, /, **fields):
         """An exception carries the worker out of its script. It has yet to exit."""
@@ -315,12 +318,12 @@ class Trace:
 
     def answer(self, node, worker, request, fields):
         match request:
-            case m.StopWorker(_, signal, grace_s) if signal or not grace_s:
+            case am.StopWorker(_, signal, grace_s) if signal or not grace_s:
                 self.do_exit(worker.name, signal or "SIGKILL", provoked=True)
             case m.Release(code):
                 self.do_exit(worker.name, str(int(code)))
-            case m.DumpStack(_, kill):
-                self.receive(node, m.StackDumped(worker.id, "File train.py, in step", kill))
+            case am.DumpStack(_, kill):
+                self.receive(node, am.StackDumped(worker.id, "File train.py, in step", kill))
                 if kill:
                     self.do_exit(worker.name, "SIGKILL")
             case m.Interrupt() if not worker.quiesced:
@@ -331,9 +334,9 @@ class Trace:
                 self.report(worker, m.StateOffered(self.state_of(worker, "planned", **fields)))
             case m.StageSnapshot(version, part, parts, durable):
                 self.stage(worker, version, part, parts, durable=durable, **fields)
-            case m.WriteSnapshot(version, folder):
+            case am.WriteSnapshot(version, folder):
                 files = {f"part{part}": FileSum(1, []) for part in self.nodes[node].parts[version]}
-                self.receive(node, m.SnapshotWritten(version, folder, files, **fields))
+                self.receive(node, am.SnapshotWritten(version, folder, files, **fields))
             case r.Scan(call):
                 self.receive(node, _build(r.Scanned, call, **fields))
             case r.Validate(call):
@@ -367,7 +370,7 @@ class Trace:
         self.report(worker, m.SnapshotStaged(version, part, durable, **fields))
 
     def report(self, worker, message):
-        self.receive(worker.node, m.FromWorker(worker.id, message))
+        self.receive(worker.node, am.FromWorker(worker.id, message))
 
     def receive(self, node, message):
         self.handle(a.Received(node, message))
@@ -382,7 +385,7 @@ class Trace:
 
     def remember(self, action):
         match action:
-            case a.Send(node, m.Spawn(key, local_rank, rank)):
+            case a.Send(node, am.Spawn(key, local_rank, rank)):
                 worker = Worker(key, node, local_rank, rank)
                 self.names[key] = worker.name
                 if node in self.nodes:
@@ -391,13 +394,13 @@ class Trace:
                     self.workers[key] = worker
             case a.Send(node, _) if node not in self.nodes:
                 pass
-            case a.Send(node, m.ToWorker(key, command) | (m.StopWorker(key) as command)):
+            case a.Send(node, am.ToWorker(key, command) | (am.StopWorker(key) as command)):
                 self.tell(node, self.workers.get(key), command)
-            case a.Send(node, m.DumpStack(key) as command):
+            case a.Send(node, am.DumpStack(key) as command):
                 self.tell(node, self.workers.get(key), command)
-            case a.Send(node, m.FailoverState() as state):
+            case a.Send(node, am.FailoverState() as state):
                 self.nodes[node].failover = state
-            case a.Send(node, m.KeepSnapshot(version)):
+            case a.Send(node, am.KeepSnapshot(version)):
                 self.nodes[node].kept = version
             case a.Send(node, command):
                 self.requests.append((node, None, command))

@@ -9,6 +9,7 @@ import msgspec
 
 from outlast.core import actions as a
 from outlast.core.telemetry.narration import narrate
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
 from outlast.protocol.values import ExitCode, StateVersion
@@ -24,7 +25,7 @@ def lines_of(actions, names, shown, *, several_nodes):
     recipients = {}  # Like commands to several recipients share a line.
     for action in actions:
         match action:
-            case a.Send(_, m.ToWorker(worker, what)):
+            case a.Send(_, am.ToWorker(worker, what)):
                 to = names[worker]
             case a.Send(node, what):
                 to = names[what.worker] if hasattr(what, "worker") else node
@@ -40,7 +41,7 @@ def lines_of(actions, names, shown, *, several_nodes):
         elif kind in shown or kind not in ROUTINE:
             asked = [name.partition(".")[2] for name in shown if name.startswith(f"{kind}.")]
             text = _listed(_describe(what), *(f"{name}={getattr(what, name)}" for name in asked))
-            to += f"={what.rank}" if isinstance(what, m.Spawn | m.InitGroup | m.Restore) else ""
+            to += f"={what.rank}" if isinstance(what, am.Spawn | m.InitGroup | m.Restore) else ""
             recipients.setdefault((kind, text, None if to else len(recipients)), []).append(to)
     lines = []
     for (kind, text, _), to in recipients.items():
@@ -51,16 +52,16 @@ def lines_of(actions, names, shown, *, several_nodes):
 
 def _describe(what):
     match what:
-        case m.Spawn():
+        case am.Spawn():
             return _listed(
                 f"world size {what.world_size}",
                 what.restarts and f"restart {what.restarts}",
                 what.elastic and "into the running job",
                 what.checkpoint and f"from {what.checkpoint}",
             )
-        case m.StopWorker(_, signal, grace_s):
+        case am.StopWorker(_, signal, grace_s):
             return _listed(signal, f"kill after {grace_s:g} s" if grace_s else "kill now")
-        case m.DumpStack(_, kill):
+        case am.DumpStack(_, kill):
             return "then kill" if kill else ""
         case m.InitGroup():
             start = f"generation {what.generation}, step {what.step} from {_source(what.source)}"
@@ -76,7 +77,7 @@ def _describe(what):
             return _listed(f"step {version.step} in {parts} part{'s' * (parts > 1)}", *flags)
         case m.Release(code, join_timeout):
             return _listed(ExitCode(code).name, join_timeout and "raise JoinTimeout")
-        case m.Dismiss(code, text):
+        case am.Dismiss(code, text):
             return f"{ExitCode(code).name}: {text}"
         case r.BarrierPassed(step, folder, last):
             return _listed(f"step {step}" if step else "leave now", folder, last and "then leave")

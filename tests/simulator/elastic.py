@@ -1,5 +1,6 @@
 """The workers of an ``@elastic`` job."""
 
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, StateVersion
 from simulator.workers import STEP_S, Group, Worker
@@ -66,7 +67,7 @@ class ElasticWorker(Worker):
 
     def survivor(self):
         member = self.group is not None
-        return m.Survivor(self.id, self.local_rank, self.rank, member, self.quiesced)
+        return am.Survivor(self.id, self.local_rank, self.rank, member, self.quiesced)
 
     def start(self):
         world = self.world

@@ -3,6 +3,7 @@
 from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol import report_messages as r
@@ -107,13 +108,13 @@ class Leader:
     def _observe(self, event, actions):
         survivors = []
         match event:
-            case a.Received(message=m.Join(survivors=survivors)):
+            case a.Received(message=am.Join(survivors=survivors)):
                 pass
-            case a.Received(node, m.Exited(worker)) if node in self.joined:
+            case a.Received(node, am.Exited(worker)) if node in self.joined:
                 self.joined[node].discard(worker)
-            case a.Received(node, m.Drain()):
+            case a.Received(node, am.Drain()):
                 self.draining.add(node)
-            case a.Received(_, m.FromWorker(_, m.Heartbeat())):
+            case a.Received(_, am.FromWorker(_, m.Heartbeat())):
                 self.has_seen_collective = True
         for action in actions:
             match action:
@@ -126,9 +127,9 @@ class Leader:
                     self.generation = record.generation
                 case a.Log(records.RunEnded(reason=reason)):
                     self.reason = reason
-                case a.Send(node, m.Spawn(worker)):
+                case a.Send(node, am.Spawn(worker)):
                     self.joined[node].add(worker)
-                case a.Send(node, m.StopWorker(worker)):
+                case a.Send(node, am.StopWorker(worker)):
                     self.joined[node].discard(worker)
         working = {node for node, workers in self.joined.items() if workers} - self.draining
         self.world.require(len(working) <= self.world.settings.max_nodes, "at most MAX nodes work")
@@ -172,7 +173,7 @@ class Agent:
         self.paused_until = self.cut_until = self.disk_full_until = 0.0
         self.link, self.leader = None, None
         self.workers = {}
-        self.failover, self.draining = m.FailoverState(), None
+        self.failover, self.draining = am.FailoverState(), None
         self.parts, self.kept, self.pinned = {}, None, set()  # By version, then by part.
         self._deferred, self._writer_busy_until = [], 0.0
         self.connect()
@@ -228,7 +229,7 @@ class Agent:
                 link.fall_silent()
 
     def drain(self, *, whole_job):
-        self.draining = m.Drain("SIGTERM", whole_job)
+        self.draining = am.Drain("SIGTERM", whole_job)
         self.act(self.report, self.draining)
 
     def _links(self):
@@ -252,7 +253,7 @@ class Agent:
         leader.dialled.append(self.link)
         self.link.send(leader.admit, self.link, up=True)
         kept = self.parts.get(self.kept)
-        join = m.Join(
+        join = am.Join(
             f"host{self.place}",
             f"192.0.2.{self.place}",
             world.workers_per_node,
@@ -260,7 +261,7 @@ class Agent:
             declared=not world.reports,
             reporting=world.reports,
             survivors=[worker.survivor() for worker in self.workers.values()],
-            held=[m.HeldSnapshot(self.kept, list(kept), next(iter(kept.values()))[0])]
+            held=[am.HeldSnapshot(self.kept, list(kept), next(iter(kept.values()))[0])]
             if kept
             else [],
             failover=self.failover,
@@ -290,33 +291,33 @@ class Agent:
             return
         world, worker = self.world, self.workers.get(getattr(command, "worker", None))
         match command:
-            case m.Spawn():
+            case am.Spawn():
                 taken = any(w.local_rank == command.local_rank for w in self.workers.values())
                 world.require(not taken, "a replacement starts once its predecessor is gone")
                 self.workers[command.worker] = world.worker_class(self, command)
                 self.elastic |= command.elastic
-            case m.StopWorker() if worker:
+            case am.StopWorker() if worker:
                 self.stop_worker(worker, command.signal, command.grace_s)
-            case m.DumpStack() if worker:
-                self.report(m.StackDumped(worker.id, "", command.kill))
+            case am.DumpStack() if worker:
+                self.report(am.StackDumped(worker.id, "", command.kill))
                 worker.die()
-            case m.ToWorker() if worker:
+            case am.ToWorker() if worker:
                 worker.obey(command.command)
-            case m.FailoverState():
+            case am.FailoverState():
                 self.failover = command
-            case m.KeepSnapshot():
+            case am.KeepSnapshot():
                 self.kept = command.version
                 self._collect()
-            case m.DropSnapshot() if (
+            case am.DropSnapshot() if (
                 command.version != self.kept and command.version not in self.pinned
             ):
                 self.parts.pop(command.version, None)
-            case m.PinSnapshot():
+            case am.PinSnapshot():
                 self.pinned.add(command.version)
-            case m.UnpinSnapshot():
+            case am.UnpinSnapshot():
                 self.pinned.discard(command.version)
                 self._collect()
-            case m.WriteSnapshot():
+            case am.WriteSnapshot():
                 at = max(self._writer_busy_until, world.now) + world.random.random() * 0.3
                 self._writer_busy_until = at
                 self.later(
@@ -324,7 +325,7 @@ class Agent:
                 )
             case r.Scan():
                 self.later(world.delay(), self._scan, link, command)
-            case m.Dismiss():
+            case am.Dismiss():
                 self._leave(command)
 
     def stop_worker(self, worker, signal, grace_s):
@@ -346,10 +347,10 @@ class Agent:
     def _write(self, link, command, parts):
         world = self.world
         world.require(parts, "a snapshot stays until it is written")
-        written = m.SnapshotWritten(command.version, command.folder, {}, "the disk is full")
+        written = am.SnapshotWritten(command.version, command.folder, {}, "the disk is full")
         if world.now >= self.disk_full_until:
             world.staged[command.folder].update(parts)
-            written = m.SnapshotWritten(
+            written = am.SnapshotWritten(
                 command.version, command.folder, {str(p): FileSum(0, []) for p in parts}
             )
         self.pinned.discard(command.version)

@@ -3,6 +3,7 @@
 A training state is a number that depends on all the steps that led to it.
 """
 
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import ExitStatus, StateVersion
 
@@ -77,7 +78,7 @@ class Worker:
 
     def report(self, report):
         if not self.gone and not self.hung:
-            self.agent.report(m.FromWorker(self.id, report))
+            self.agent.report(am.FromWorker(self.id, report))
 
     def wait_for_peers(self, broken):
         self.report(m.Heartbeat(self.step, waiting=True))
@@ -89,7 +90,7 @@ class Worker:
 
     def _exit(self, status):
         del self.agent.workers[self.id]
-        self.agent.report(m.Exited(self.id, status))
+        self.agent.report(am.Exited(self.id, status))
 
     def stage(self, part, parts, *, durable, version=None):
         version = self.staged = version or StateVersion(*self.group.key, self.step)

@@ -11,7 +11,7 @@ import pytest
 import kit
 import outlast
 from outlast import train
-from outlast.protocol.messages import Dismiss
+from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.train.launch.agent_process import AgentResult
 from support.reporting import fit, listing, loaded, rank, report

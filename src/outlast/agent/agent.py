@@ -27,6 +27,7 @@ from outlast.errors import UsageError, describe
 from outlast.forkserver.protocol import Preload, search_path
 from outlast.net.endpoints import Endpoint
 from outlast.net.links import Link
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.report_messages import Scan, Validate
 from outlast.protocol.values import ExitCode
@@ -44,11 +45,11 @@ class Agent:
         self._id = secrets.token_hex(6)
         self._client = CoordinatorClient(launch.rendezvous, launch.settings, self._id, self._say)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._outcome: asyncio.Future[m.Dismiss] = self._loop.create_future()
+        self._outcome: asyncio.Future[am.Dismiss] = self._loop.create_future()
         self._link: Link | None = None
         self._paths: RunPaths | None = None
-        self._failover_state = m.FailoverState()
-        self._drain: m.Drain | None = None
+        self._failover_state = am.FailoverState()
+        self._drain: am.Drain | None = None
         self._interrupts = 0
         self._signals = 0
         self._killed = asyncio.Event()
@@ -97,7 +98,7 @@ class Agent:
             self._say("WARNING: --hang-timeout sees inside a program only once it uses @elastic")
         _allow_many_connections()
 
-    async def run(self) -> m.Dismiss:
+    async def run(self) -> am.Dismiss:
         try:
             await self._manager.open()
             if self._launch.metrics_at is not None:
@@ -146,7 +147,7 @@ class Agent:
             lambda: logger.drain(lambda waited_s: waited_s >= limit_s or self._signals > signals)
         )
 
-    async def _shut_down(self, outcome: m.Dismiss) -> None:
+    async def _shut_down(self, outcome: am.Dismiss) -> None:
         """Gives the remaining workers their grace. A coordinator here serves the other nodes on."""
 
         async def wait_for_workers() -> None:
@@ -179,7 +180,7 @@ class Agent:
         if not self._outcome.done():
             self._outcome.set_exception(error)
 
-    def _finish(self, outcome: m.Dismiss) -> None:
+    def _finish(self, outcome: am.Dismiss) -> None:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
@@ -222,7 +223,7 @@ class Agent:
             self._killed.set()
             which = "a second" if self._interrupts > 1 else "an"
             self._finish(
-                m.Dismiss(ExitCode.STOPPED, f"killed by {which} interrupt, without saving")
+                am.Dismiss(ExitCode.STOPPED, f"killed by {which} interrupt, without saving")
             )
             return
         if self._interrupts == 1 and name == "SIGINT" and self._manager.children:
@@ -232,7 +233,7 @@ class Agent:
     def _request_stop(self, name: str) -> None:
         whole_job = name == "SIGUSR1" or self._launch.indispensable
         if self._drain is None or whole_job > self._drain.whole_job:
-            self._drain = m.Drain(name, whole_job)
+            self._drain = am.Drain(name, whole_job)
             self._report(self._drain)
         if self._outcome.done() and self._client.coordinator is not None:
             self._client.coordinator.close(None)
@@ -244,7 +245,7 @@ class Agent:
             return
         settings, text = self._launch.settings, f"stopped on request ({self._drain.signal})"
         if not self._manager.children:
-            self._finish(m.Dismiss(ExitCode.STOPPED, text))
+            self._finish(am.Dismiss(ExitCode.STOPPED, text))
             return
         wait_s = min(settings.shutdown_timeout_s, 3 * settings.node_timeout_s)
         self._say(f"{self._drain.signal} received: waiting up to {wait_s:g} s for a coordinator")
@@ -252,14 +253,16 @@ class Agent:
         def give_up() -> None:
             if self._link is None:
                 self._killed.set()
-                self._finish(m.Dismiss(ExitCode.STOPPED, f"{text}, cut off and with no checkpoint"))
+                self._finish(
+                    am.Dismiss(ExitCode.STOPPED, f"{text}, cut off and with no checkpoint")
+                )
 
         self._loop.call_later(wait_s, give_up)
 
     def _on_fork_server_death(self) -> None:
         self._killed.set()
         text = "the fork server has died, so all workers of this node are being killed"
-        self._finish(m.Dismiss(ExitCode.FAILED, text))
+        self._finish(am.Dismiss(ExitCode.FAILED, text))
 
     # The coordinator.
 
@@ -268,7 +271,7 @@ class Agent:
         while True:
             connection = await self._client.connect()
             if isinstance(connection, NodeExit):
-                self._finish(m.Dismiss(connection.code, connection.text))
+                self._finish(am.Dismiss(connection.code, connection.text))
                 return
             # Workers that are exiting must not be listed in the Join: the new coordinator would
             # count their ranks as taken, and their exits as failures.
@@ -296,7 +299,7 @@ class Agent:
         self._discovery.write(DiscoveryRecord(self._paths.run_dir, election.sees_folder))
         self._link = connection.link
         self._report(
-            m.Join(
+            am.Join(
                 host=socket.gethostname(),
                 address=connection.address,
                 workers=launch.workers,
@@ -332,55 +335,55 @@ class Agent:
             return rendezvous.endpoint.port
         return self._ports[0]
 
-    def _report(self, message: m.NodeMessage) -> None:
+    def _report(self, message: am.NodeMessage) -> None:
         if self._link is not None:
             self._link.send(message)
-        elif isinstance(message, m.FromWorker) and isinstance(message.message, m.SnapshotStaged):
+        elif isinstance(message, am.FromWorker) and isinstance(message.message, m.SnapshotStaged):
             self._snapshots.drop(message.message.version)
 
-    def _on_command(self, command: m.AgentCommand) -> None:
+    def _on_command(self, command: am.AgentCommand) -> None:
         manager, snapshots, paths = self._manager, self._snapshots, self._paths
         assert paths is not None
         match command:
-            case m.Spawn():
+            case am.Spawn():
                 manager.spawn(command, paths)
-            case m.StopWorker() | m.DumpStack() | m.ToWorker():
+            case am.StopWorker() | am.DumpStack() | am.ToWorker():
                 self._command_child(command)
-            case m.FailoverState():
+            case am.FailoverState():
                 self._failover_state = command
                 manager.address = self._client.address = command.address
-            case m.KeepSnapshot():
+            case am.KeepSnapshot():
                 snapshots.keep(command.version, {c.local_rank for c in manager.children.values()})
-            case m.DropSnapshot():
+            case am.DropSnapshot():
                 snapshots.drop(command.version)
-            case m.PinSnapshot() | m.UnpinSnapshot():
-                snapshots.pin(command.version, pinned=isinstance(command, m.PinSnapshot))
-            case m.WriteSnapshot():
+            case am.PinSnapshot() | am.UnpinSnapshot():
+                snapshots.pin(command.version, pinned=isinstance(command, am.PinSnapshot))
+            case am.WriteSnapshot():
                 self._reply_with(snapshots.write(command, paths.storage))
             case Scan():
                 self._reply_with(self._scans.run(lambda: scanner.scan(command, paths.storage)))
             case Validate():
                 assert self._validator is not None
                 self._reply_with(self._validator.run(command, paths))
-            case m.Say():
+            case am.Say():
                 self._say(command.text)
-            case m.Dismiss():
+            case am.Dismiss():
                 self._finish(command)
             case _:
                 assert_never(command)
 
-    def _command_child(self, command: m.StopWorker | m.DumpStack | m.ToWorker) -> None:
+    def _command_child(self, command: am.StopWorker | am.DumpStack | am.ToWorker) -> None:
         child = self._manager.children.get(command.worker)
         if child is None or child.status.done():
             return
-        if isinstance(command, m.StopWorker):
+        if isinstance(command, am.StopWorker):
             child.end(command.signal, command.grace_s)
-        elif isinstance(command, m.DumpStack):
+        elif isinstance(command, am.DumpStack):
             self._start_task(self._manager.dump_stack(child, kill=command.kill))
         else:
             self._manager.send(child, command.command)
 
-    def _reply_with(self, work: Awaitable[m.NodeMessage]) -> None:
+    def _reply_with(self, work: Awaitable[am.NodeMessage]) -> None:
         async def answer(link: Link | None) -> None:
             message = await work
             if link is self._link:  # A later coordinator did not send this command.

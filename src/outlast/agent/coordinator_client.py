@@ -14,8 +14,8 @@ from outlast.net import endpoints, handshake
 from outlast.net.endpoints import Endpoint, Listener, PortTaken
 from outlast.net.links import Link, SocketLink
 from outlast.protocol.addresses import is_loopback
+from outlast.protocol.agent_messages import AgentCommand
 from outlast.protocol.framing import WireError
-from outlast.protocol.messages import AgentCommand
 from outlast.protocol.values import ExitCode, Settings
 from outlast.system.executor import SerialExecutor
 

@@ -13,14 +13,14 @@ from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
 from outlast.errors import OutlastError, UsageError
 from outlast.net.endpoints import reserve_port
-from outlast.protocol import messages as m
+from outlast.protocol import agent_messages as am
 from outlast.protocol.values import ExitCode
 
 
-def run(launch: Launch) -> m.Dismiss:
+def run(launch: Launch) -> am.Dismiss:
     """Runs the agent. On return no child process is left, and the caller only has to exit."""
 
-    async def main() -> m.Dismiss:
+    async def main() -> am.Dismiss:
         with contextlib.ExitStack() as stack:
             ports = [launch.store_port, *launch.worker_ports]
             outcome = await Agent(launch, [_reserve(stack, launch, port) for port in ports]).run()

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from outlast.coordinator.election.config import RendezvousConfig
 from outlast.forkserver.protocol import Program
-from outlast.protocol.messages import Spawn
+from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
 
 

@@ -19,14 +19,8 @@ from outlast.agent import memory
 from outlast.checkpoints import shards
 from outlast.checkpoints.manifest import write_shard
 from outlast.errors import CheckpointError, describe
-from outlast.protocol.messages import (
-    AcquireBuffer,
-    BufferGranted,
-    HeldSnapshot,
-    SnapshotStaged,
-    SnapshotWritten,
-    WriteSnapshot,
-)
+from outlast.protocol.agent_messages import HeldSnapshot, SnapshotWritten, WriteSnapshot
+from outlast.protocol.messages import AcquireBuffer, BufferGranted, SnapshotStaged
 from outlast.protocol.values import FileSum, StateVersion
 from outlast.storage.base import Storage
 from outlast.system import processes

@@ -9,8 +9,8 @@ import msgspec
 from outlast.net import handshake
 from outlast.net.endpoints import Listener
 from outlast.net.links import SocketLink
+from outlast.protocol.agent_messages import NodeMessage
 from outlast.protocol.framing import WireError
-from outlast.protocol.messages import NodeMessage
 from outlast.protocol.values import Settings
 
 HANDSHAKE_TIMEOUT_S = 10.0

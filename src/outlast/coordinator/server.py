@@ -28,7 +28,7 @@ from outlast.net.endpoints import Listener
 from outlast.net.handshake import Welcome
 from outlast.net.links import Link, LocalLink, SocketLink
 from outlast.protocol import records
-from outlast.protocol.messages import Dismiss, Say
+from outlast.protocol.agent_messages import Dismiss, Say
 from outlast.protocol.values import ExitCode, Settings
 from outlast.system.executor import SerialExecutor
 

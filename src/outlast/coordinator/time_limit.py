@@ -12,7 +12,7 @@ from typing import Literal, Protocol
 
 from outlast.core import actions as a
 from outlast.core.job import Job
-from outlast.protocol.messages import Drain
+from outlast.protocol.agent_messages import Drain
 from outlast.system.executor import SerialExecutor
 
 ASK_EVERY_S = 60.0  # A limit can be changed while the job runs.

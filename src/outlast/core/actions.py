@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from outlast.protocol.agent_messages import AgentCommand, Dismiss, NodeMessage
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.messages import AgentCommand, Dismiss, NodeMessage
 from outlast.protocol.records import Record
 from outlast.protocol.values import ExitCode, FileSum, Stack, StateVersion
 

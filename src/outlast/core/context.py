@@ -6,7 +6,8 @@ from outlast.core.actions import Action, Log, Send
 from outlast.core.clock import Clock, Deadline
 from outlast.core.nodes import Membership, Node, Worker
 from outlast.core.outcome import Outcome
-from outlast.protocol.messages import AgentCommand, StopWorker, ToWorker, WorkerCommand
+from outlast.protocol.agent_messages import AgentCommand, StopWorker, ToWorker
+from outlast.protocol.messages import WorkerCommand
 from outlast.protocol.records import Record, Warned
 from outlast.protocol.values import Settings
 

@@ -17,12 +17,14 @@ from outlast.core.context import Context
 from outlast.core.membership.failover import Succession
 from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult, Outcome
+from outlast.core.roster import Roster
 from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.supervision.elastic import ElasticSupervisor
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.restarting import RestartingSupervisor
 from outlast.core.supervision.supervisor import Next, Supervisor
 from outlast.core.telemetry.narration import resume_hint
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol.report_messages import Registered, Scanned, Validated
@@ -53,6 +55,7 @@ class Job:
         self.recent: deque[a.Event] = deque(maxlen=64)  # To explain a crash of the coordinator.
         self._context = Context(settings, run_id, term, own_node, now)
         self._parts = Components(self._context, catalog, succession)
+        self._roster = Roster(self._parts)
         self._reports = ReportBarrier(self._parts)
         self._restarting = RestartingSupervisor(self._parts, self._reports)
         self._supervisor: Supervisor = self._restarting
@@ -120,15 +123,15 @@ class Job:
     def _on_event(self, event: a.Event) -> None:
         parts, nodes = self._parts, self._context.membership.nodes
         match event:
-            case a.Received(node=name, message=m.Join() as join):
+            case a.Received(node=name, message=am.Join() as join):
                 self._on_join(name, join)
             case a.Received(node=name) if name in nodes:
                 self._on_node_message(nodes[name], event.message)
             case a.Received():  # From a node that is dismissed, or that waits for its node rank.
-                if isinstance(event.message, m.Drain):
+                if isinstance(event.message, am.Drain):
                     parts.rendezvous.dismiss_contender(event.node)
             case a.NodeLost(node=name) if name in nodes:
-                self._on_node_lost(nodes[name], event.reason)
+                self._roster.on_lost(nodes[name], event.reason, self._supervisor)
             case a.NodeLost():
                 parts.rendezvous.forget_contender(event.node)
             case a.StagingReady():
@@ -153,18 +156,10 @@ class Job:
             case _:
                 assert_never(event)
 
-    def _on_join(self, name: str, join: m.Join) -> None:
+    def _on_join(self, name: str, join: am.Join) -> None:
         context, parts = self._context, self._parts
-        if context.membership.holder_of(join.node_rank) is not None:
-            parts.rendezvous.add_contender(name, join)
-            return
-        node = Node(name, join, join.address)
-        context.membership.add_node(node, context.own_node)
-        context.log(records.NodeJoined(name, node.host, join.workers))
-        parts.placement.note_arrival(node)
-        parts.failover.on_join(node)
-        parts.snapshots.inherit(node, join.held)
-        if not join.survivors:
+        node = self._roster.admit(name, join)
+        if node is None or not join.survivors:
             return
         # Workers outlive a coordinator only inside an @elastic function. Even if the job is
         # stopping, a successor takes them in, because they hold the state that it must save.
@@ -174,29 +169,26 @@ class Job:
         started = any(survivor.member or survivor.quiesced for survivor in join.survivors)
         if started and (running or self._phase is JobPhase.RENDEZVOUS):
             self._supervise_elastically(disrupted=parts.failover.succession != "handover")
-        for survivor in join.survivors:
-            worker = Worker(survivor.worker, node, survivor.local_rank, survivor.rank, context.now)
-            context.membership.add_worker(worker)
-        self._supervisor.adopt(node)
+        self._roster.adopt_survivors(node, self._supervisor)
 
-    def _on_node_message(self, node: Node, message: m.NodeMessage) -> None:
+    def _on_node_message(self, node: Node, message: am.NodeMessage) -> None:
         parts = self._parts
         match message:
-            case m.SnapshotWritten():
+            case am.SnapshotWritten():
                 parts.writer.on_written(node, message)
             case Scanned():
                 parts.scans.on_scanned(node, message)
             case Validated():
                 parts.validations.on_validated(message)
-            case m.Drain():
+            case am.Drain():
                 self._on_drain(node, message)
-            case m.FromWorker() | m.Exited() | m.StackDumped():
+            case am.FromWorker() | am.Exited() | am.StackDumped():
                 worker = self._context.membership.workers.get(message.worker)
                 if worker is None or worker.node is not node:
                     return
-                if isinstance(message, m.FromWorker):
+                if isinstance(message, am.FromWorker):
                     self._on_worker_message(worker, message.message)
-                elif isinstance(message, m.Exited):
+                elif isinstance(message, am.Exited):
                     self._on_exit(worker, message.exit_status)
                 else:
                     parts.stacks.on_stack(worker, message.stack)
@@ -204,20 +196,21 @@ class Job:
 
     def _on_stop_asked(self, asked: a.StopAsked) -> None:
         membership = self._context.membership
-        drain = m.Drain(asked.signal, True, asked.host, asked.reason)
+        drain = am.Drain(asked.signal, True, asked.host, asked.reason)
         self._on_drain(next(iter(membership.nodes.values())), drain)
         for worker in membership.workers.values() if asked.kill else ():
             self._context.dismiss(worker, None, 0)
 
-    def _on_drain(self, node: Node, drain: m.Drain) -> None:
+    def _on_drain(self, node: Node, drain: am.Drain) -> None:
         self._parts.drains.on_drain(node, drain)
         if self._phase is JobPhase.RUNNING:
             self._follow(self._supervisor.on_drain(node, drain))
 
     def _on_worker_message(self, worker: Worker, message: m.WorkerMessage) -> None:
         context, parts = self._context, self._parts
-        if isinstance(message, Registered | m.Quiesced):
-            self._check_can_save(worker)
+        saves = isinstance(message, Registered | m.Quiesced)
+        if saves and (dismissal := self._roster.check_can_save(worker, self._supervisor)):
+            self._dismiss(worker.node, dismissal)
         match message:
             case m.ElasticDeclared():
                 context.script.declares_elastic = True
@@ -240,23 +233,6 @@ class Job:
         parts.snapshots.on_message(worker, message)
         self._supervisor.on_message(worker, message)
 
-    def _check_can_save(self, worker: Worker) -> None:
-        """The worker has shown that the job saves checkpoints, so its node must be able to."""
-        node = worker.node
-        if node.join.cannot_save:
-            self.outcome.refuse(node.join.cannot_save)
-        if node.join.sees_folder or worker.dismissed:
-            return
-        reason = (
-            f"{node.host} at {node.address} does not see the run folder that the coordinator"
-            " sees, so its part of a checkpoint would be lost. Give every node a --run-dir on"
-            " shared storage."
-        )
-        if self._supervisor.can_refuse_nodes:
-            self._dismiss(node, m.Dismiss(ExitCode.USAGE, reason))
-        else:
-            self.outcome.refuse(reason)
-
     def _on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
         if worker.error is None:
             worker.error, worker.raised_at = error, self._context.now
@@ -267,8 +243,7 @@ class Job:
             self.outcome.decide(JobResult(error.refusal, error.summary, status, worker.rank))
 
     def _on_exit(self, worker: Worker, status: ExitStatus) -> None:
-        self._context.membership.remove_worker(worker)
-        self._forget(worker)
+        self._roster.remove_worker(worker)
         self._parts.failures.budget.note_step(status.step or 0)
         if worker.error is not None and not status.provoked and status.error is None:
             status = msgspec.structs.replace(status, error=worker.error)
@@ -276,35 +251,10 @@ class Job:
         if dismissal := self._supervisor.on_exit(worker, failure):
             self._dismiss(worker.node, dismissal)
 
-    def _on_node_lost(self, node: Node, reason: str) -> None:
-        self._context.log(records.NodeLeft(node.id, node.host, reason, lost=True))
-        self._parts.placement.note_failure(node, lost=True)
-        if any(not worker.dismissed for worker in node.workers.values()):
-            self._supervisor.on_node_lost(node, reason)
-        self._remove(node)
-
-    def _dismiss(self, node: Node, dismissal: m.Dismiss) -> None:
-        context = self._context
-        reason = "it was drained" if node.drain_signal else dismissal.text.splitlines()[0]
-        context.send(node, dismissal)
-        context.log(records.NodeLeft(node.id, node.host, reason, lost=False))
-        self._remove(node)
-        if node.id == context.own_node and node.drain_signal is not None:
+    def _dismiss(self, node: Node, dismissal: am.Dismiss) -> None:
+        self._roster.dismiss(node, dismissal, self._supervisor)
+        if node.id == self._context.own_node and node.drain_signal is not None:
             self._close(a.Close(None))  # Another node takes over.
-
-    def _remove(self, node: Node) -> None:
-        parts, workers = self._parts, list(node.workers.values())
-        parts.placement.free_ranks(node)
-        self._context.membership.remove_node(node)
-        for part in (parts.snapshots, parts.writer, parts.scans, parts.validations):
-            part.on_node_gone(node)
-        for worker in workers:
-            self._forget(worker)
-            self._supervisor.on_worker_lost(worker)
-
-    def _forget(self, worker: Worker) -> None:
-        self._parts.hangs.forget(worker)
-        self._parts.progress.forget(worker)
 
     # The choice of supervisor.
 
@@ -427,7 +377,7 @@ class Job:
                 continue
             hands_over = node.id == self._context.own_node
             if not hands_over or not (parts.committing or self._phase is JobPhase.STOPPING):
-                self._dismiss(node, m.Dismiss(ExitCode.STOPPED, "this node has left on request"))
+                self._dismiss(node, am.Dismiss(ExitCode.STOPPED, "this node has left on request"))
 
     def _end(self, result: JobResult, *, trained_to_the_end: bool) -> None:
         """The one place where a job ends: no worker is left, and nothing is being written."""
@@ -444,7 +394,7 @@ class Job:
         self._log_progress(force=True)
         self._context.log(records.RunEnded(result.code, reason))
         blamed = result.exit_status, result.rank
-        farewell = m.Dismiss(result.code, reason, *blamed, self.catalog.rejected, whole_job=True)
+        farewell = am.Dismiss(result.code, reason, *blamed, self.catalog.rejected, whole_job=True)
         self._close(a.Close(result.code, farewell))
 
     def _close(self, close: a.Close) -> None:

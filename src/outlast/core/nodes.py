@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from outlast.protocol.addresses import is_loopback
-from outlast.protocol.messages import Join
+from outlast.protocol.agent_messages import Join
 from outlast.protocol.values import ExceptionInfo
 
 

@@ -15,7 +15,8 @@ from outlast.agent.workers.fork_client import ForkServer
 from outlast.core.failures import root_cause
 from outlast.forkserver.protocol import Fork, Forked, Program, Reaped, Signal
 from outlast.net.links import SocketLink
-from outlast.protocol.messages import Digests, Quiesced, Survivor, ToOwnWorker
+from outlast.protocol.agent_messages import Survivor
+from outlast.protocol.messages import Digests, Quiesced, ToOwnWorker
 from outlast.protocol.report_messages import Halt
 from outlast.protocol.values import ExceptionInfo, ExitStatus, StateVersion
 from outlast.system import processes

@@ -23,6 +23,7 @@ from outlast.errors import describe
 from outlast.forkserver.protocol import ATTACH_VARIABLE, RECORD_VARIABLE
 from outlast.net.endpoints import interface_of
 from outlast.net.links import SocketLink
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.framing import WireError
 from outlast.protocol.report_messages import Registered
@@ -39,7 +40,7 @@ class WorkerManager:
         preloader: FrameworkPreloader,
         snapshots: SnapshotStore,
         *,
-        report: Callable[[m.NodeMessage], None],
+        report: Callable[[am.NodeMessage], None],
         on_signal: Callable[[str], None],
         say: Callable[[str], None],
         run: Callable[[Coroutine[Any, Any, None]], None],
@@ -84,7 +85,7 @@ class WorkerManager:
             self._changed.clear()
             await self._changed.wait()
 
-    def spawn(self, spawn: m.Spawn, paths: RunPaths) -> None:
+    def spawn(self, spawn: am.Spawn, paths: RunPaths) -> None:
         self.paths = paths
         self.address = spawn.address
         self.elastic |= spawn.elastic
@@ -112,7 +113,7 @@ class WorkerManager:
         child.send(command)
 
     async def dump_stack(self, child: ChildProcess, *, kill: bool) -> None:
-        self._report(m.StackDumped(child.id, await child.stack(), kill))
+        self._report(am.StackDumped(child.id, await child.stack(), kill))
         if kill:
             child.end(None, 0)
 
@@ -137,7 +138,7 @@ class WorkerManager:
         for process in survivors:
             self._say(process.survival_warning())
 
-    async def _supervise(self, child: ChildProcess, spawn: m.Spawn) -> None:
+    async def _supervise(self, child: ChildProcess, spawn: am.Spawn) -> None:
         # Wait until dead workers' descendants are gone: they may hold a GPU or a port.
         await self.wait_until_gone(lambda other: other is not child and other.status.done())
         if not child.status.done():
@@ -145,12 +146,12 @@ class WorkerManager:
         exit_status = await child.wait_for_exit(self.oom.claim)
         self._snapshots.on_exit(child.id)
         if digests := child.last_digests():  # They tell whether a peer's state can replace its own.
-            self._report(m.FromWorker(child.id, m.DigestsReported(digests)))
+            self._report(am.FromWorker(child.id, m.DigestsReported(digests)))
         # Report a crash at once, because its peers are blocked until the coordinator hears of it.
         # Report a worker that we stopped only once its process tree is gone.
         early = not child.stop_requested or (child.member and self.elastic)
         if early:
-            self._report(m.Exited(child.id, exit_status))
+            self._report(am.Exited(child.id, exit_status))
         self.report_survivors(await child.kill_descendants())
         del self.children[child.id]
         self._last_outputs = [
@@ -159,10 +160,10 @@ class WorkerManager:
         if child.killed_after_grace:
             self._say(f"rank {child.rank} had not exited after its grace time, and was killed")
         if not early:
-            self._report(m.Exited(child.id, exit_status))
+            self._report(am.Exited(child.id, exit_status))
         self._changed.set()
 
-    def _start(self, child: ChildProcess, spawn: m.Spawn) -> None:
+    def _start(self, child: ChildProcess, spawn: am.Spawn) -> None:
         launch, paths = self._launch, self.paths
         try:
             plan = launch.launcher.plan(spawn, paths.logs)
@@ -247,7 +248,7 @@ class WorkerManager:
             case m.WorkerRaised():
                 child.note_error(message.error)
                 child.member, child.quiesced = False, None
-        self._report(m.FromWorker(child.id, message))
+        self._report(am.FromWorker(child.id, message))
 
     async def _grant_buffer(self, child: ChildProcess, request: m.AcquireBuffer) -> None:
         child.send(

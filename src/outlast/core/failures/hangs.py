@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
-from outlast.protocol.messages import DumpStack, Heartbeat, StackDumped
+from outlast.protocol.agent_messages import DumpStack, StackDumped
+from outlast.protocol.messages import Heartbeat
 from outlast.protocol.records import Hung
 from outlast.wording import name_ranks
 

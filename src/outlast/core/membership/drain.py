@@ -4,7 +4,7 @@ from outlast.core.context import Context
 from outlast.core.membership.failover import Failover
 from outlast.core.nodes import Node
 from outlast.core.outcome import JobResult
-from outlast.protocol.messages import Drain
+from outlast.protocol.agent_messages import Drain
 from outlast.protocol.records import StopRequested
 from outlast.protocol.values import ExitCode
 

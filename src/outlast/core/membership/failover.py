@@ -8,7 +8,7 @@ from typing import Literal
 
 from outlast.core.context import Context
 from outlast.core.nodes import Node
-from outlast.protocol.messages import FailoverState
+from outlast.protocol.agent_messages import FailoverState
 
 Succession = Literal["none", "handover", "crash"]  # How the previous coordinator went.
 

@@ -8,7 +8,7 @@ from outlast.core.membership.blocklist import Blocklist
 from outlast.core.membership.failover import Failover
 from outlast.core.membership.rank_plan import RankPlan
 from outlast.core.nodes import Node, Worker
-from outlast.protocol.messages import Spawn
+from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.records import NodeBenched, WorkersLaunched
 from outlast.wording import count
 

@@ -4,7 +4,7 @@ from outlast.core.actions import Send
 from outlast.core.context import Context
 from outlast.core.membership.placement import Placement
 from outlast.core.outcome import JobResult
-from outlast.protocol.messages import Dismiss, Join, Say
+from outlast.protocol.agent_messages import Dismiss, Join, Say
 from outlast.protocol.records import Waiting
 from outlast.protocol.values import ExitCode
 

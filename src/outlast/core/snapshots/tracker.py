@@ -7,6 +7,7 @@ from outlast.core.nodes import Node, Worker
 from outlast.core.snapshots.divergence import DivergenceDetector, merge
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.core.snapshots.writer import SnapshotWriter
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 
@@ -82,7 +83,11 @@ class SnapshotTracker:
         if self.latest is not None and node in self.latest.holders.values():
             self.latest = None
 
-    def inherit(self, node: Node, held: list[m.HeldSnapshot]) -> None:
+    def forget(self) -> None:
+        """The training is over, so no later group may be restored from its snapshots."""
+        self.latest = None
+
+    def inherit(self, node: Node, held: list[am.HeldSnapshot]) -> None:
         """Pieces an earlier coordinator's snapshot together from what the nodes still hold."""
         nodes = self._context.membership.nodes
         for item in held:
@@ -117,7 +122,7 @@ class SnapshotTracker:
             snapshot = self._open(version, self._members)
         if snapshot is None:
             if self.latest is None or self.latest.version != version:
-                context.send(worker.node, m.DropSnapshot(version))
+                context.send(worker.node, am.DropSnapshot(version))
                 self.checkpoint_owed |= part.durable and not self._members
                 problem = self._abandoned.get(version, _BROKE_UP)
                 context.tell(worker, m.SaveFinished(version, problem))
@@ -157,7 +162,7 @@ class SnapshotTracker:
             return
         self.latest = self.staging.pop(snapshot.version)
         for node in context.membership.nodes.values():
-            context.send(node, m.KeepSnapshot(snapshot.version))
+            context.send(node, am.KeepSnapshot(snapshot.version))
 
     def _stage_again(self, snapshot: Snapshot) -> None:
         """Each rank saved its slice of a field that all were thought to have alike.
@@ -192,7 +197,7 @@ class SnapshotTracker:
     def _drop(self, snapshot: Snapshot) -> None:
         del self.staging[snapshot.version]
         for node in snapshot.nodes:
-            self._context.send(node, m.DropSnapshot(snapshot.version))
+            self._context.send(node, am.DropSnapshot(snapshot.version))
 
     def _abandon(self, snapshot: Snapshot, problem: str) -> None:
         self._abandoned[snapshot.version] = problem  # For the parts that are still to arrive.

@@ -8,8 +8,13 @@ from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.context import Context
 from outlast.core.nodes import Node
 from outlast.core.snapshots.snapshot import Snapshot
+from outlast.protocol.agent_messages import (
+    PinSnapshot,
+    SnapshotWritten,
+    UnpinSnapshot,
+    WriteSnapshot,
+)
 from outlast.protocol.entries import CatalogEntry, checkpoint_name
-from outlast.protocol.messages import PinSnapshot, SnapshotWritten, UnpinSnapshot, WriteSnapshot
 from outlast.protocol.values import FileSum, StateVersion
 
 

@@ -26,6 +26,7 @@ from outlast.core.supervision.phases import (
 from outlast.core.supervision.supervisor import Next, Supervisor
 from outlast.core.supervision.worker_group import WorkerGroup
 from outlast.core.telemetry.metrics import Curve
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure
@@ -132,15 +133,15 @@ class ElasticSupervisor(Supervisor):
             # The others will be training again before it has exited, so say now why they regroup.
             what = error.summary.splitlines()[0]
             context.log(records.Waiting(f"rank {worker.rank} is leaving with {what}"))
-        context.send(worker.node, m.StopWorker(worker.id, None, context.settings.failure_grace_s))
+        context.send(worker.node, am.StopWorker(worker.id, None, context.settings.failure_grace_s))
 
-    def on_exit(self, worker: Worker, failure: Failure) -> m.Dismiss | None:
+    def on_exit(self, worker: Worker, failure: Failure) -> am.Dismiss | None:
         if worker in self._workers.training:
             self._note_step(failure.death.step or 0)
         self.on_worker_lost(worker)
         return None if worker.dismissed else self.replace(worker, failure)
 
-    def replace(self, worker: Worker, failure: Failure) -> m.Dismiss | None:
+    def replace(self, worker: Worker, failure: Failure) -> am.Dismiss | None:
         """With no restart left, the job shrinks if it may. A node that has no worker leaves."""
         context, settings, node = self._context, self._context.settings, worker.node
         self.note_failure()
@@ -154,7 +155,7 @@ class ElasticSupervisor(Supervisor):
         if left < context.min_workers and not can_grow and not context.membership.spares:
             context.outcome.decide(result)
         elif not node.workers and not node.vacancies:
-            return m.Dismiss(result.code, result.reason, result.exit_status)
+            return am.Dismiss(result.code, result.reason, result.exit_status)
         return None
 
     def on_node_lost(self, node: Node, reason: str) -> None:
@@ -169,7 +170,7 @@ class ElasticSupervisor(Supervisor):
         if member:
             self._interrupt(0)
 
-    def on_drain(self, node: Node, drain: m.Drain) -> Next:
+    def on_drain(self, node: Node, drain: am.Drain) -> Next:
         return Next.CONTINUE  # ``advance`` brings the workers to a step at which they can save.
 
     def _note_step(self, step: int) -> None:
@@ -507,7 +508,7 @@ class ElasticSupervisor(Supervisor):
             worker.dismissed = True
         for worker in [*workers.starting, *workers.quiesced]:
             self._release(worker, release)
-        self._parts.snapshots.latest = None  # What could be saved is saved.
+        self._parts.snapshots.forget()  # What could be saved is saved.
         self._phase = Released()
 
     def _release(self, worker: Worker, release: m.Release) -> None:

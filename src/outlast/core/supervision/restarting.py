@@ -16,6 +16,7 @@ from outlast.core.snapshots.rescue import Rescue
 from outlast.core.supervision import elastic_flags
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.supervisor import Next, Supervisor
+from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.records import Activity, Waiting, WorkerFailed
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure
@@ -149,7 +150,7 @@ class RestartingSupervisor(Supervisor):
         settings = self._context.settings
         grace_s = settings.failure_grace_s if self._reports.active else settings.hang_timeout_s
         if grace_s:
-            self._context.send(worker.node, m.StopWorker(worker.id, None, grace_s))
+            self._context.send(worker.node, am.StopWorker(worker.id, None, grace_s))
 
     def on_exit(self, worker: Worker, failure: Failure) -> None:
         context, status = self._context, failure.death
@@ -177,7 +178,7 @@ class RestartingSupervisor(Supervisor):
         self._reports.on_exit(worker, clean=False)
         self._forget(worker)
 
-    def on_drain(self, node: Node, drain: m.Drain) -> Next:
+    def on_drain(self, node: Node, drain: am.Drain) -> Next:
         context, settings = self._context, self._context.settings
         if context.outcome.finished:
             # The code after an @elastic function often exports the model, and has no signal

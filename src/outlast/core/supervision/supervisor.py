@@ -5,7 +5,8 @@ from enum import Enum, auto
 
 from outlast.core.nodes import Node, Worker
 from outlast.core.telemetry.progress import ProgressSource
-from outlast.protocol.messages import Dismiss, Drain, WorkerMessage
+from outlast.protocol.agent_messages import Dismiss, Drain
+from outlast.protocol.messages import WorkerMessage
 from outlast.protocol.values import ExceptionInfo, Failure
 
 

@@ -4,7 +4,8 @@ from collections import OrderedDict
 
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
-from outlast.protocol.messages import DumpStack, Quiesced
+from outlast.protocol.agent_messages import DumpStack
+from outlast.protocol.messages import Quiesced
 
 
 class WorkerGroup:

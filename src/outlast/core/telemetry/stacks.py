@@ -3,7 +3,7 @@
 from outlast.core.actions import Reply
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
-from outlast.protocol.messages import DumpStack
+from outlast.protocol.agent_messages import DumpStack
 from outlast.protocol.values import Stack
 
 PATIENCE_S = 5.0

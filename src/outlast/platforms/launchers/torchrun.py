@@ -21,7 +21,7 @@ from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program
 from outlast.net.endpoints import Endpoint
 from outlast.platforms import checkpoint_argument, devices, flags, programs
-from outlast.protocol.messages import Spawn
+from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
 
 _SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"

@@ -20,7 +20,7 @@ from outlast.platforms import checkpoint_argument
 from outlast.platforms.clusters import kubernetes, slurm
 from outlast.platforms.translated import deepspeed
 from outlast.platforms.translated.translation import Translation
-from outlast.protocol.messages import Spawn
+from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
 
 _SPELLINGS = {

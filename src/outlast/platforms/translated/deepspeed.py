@@ -19,7 +19,7 @@ from outlast.platforms.flags import NO_EFFECT, Flag
 from outlast.platforms.launchers.deepspeed_flags import FLAGS, REFUSED
 from outlast.platforms.translated import deepspeed_files, translation
 from outlast.platforms.translated.translation import Translation
-from outlast.protocol.messages import Spawn
+from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus
 from outlast.wording import count
 

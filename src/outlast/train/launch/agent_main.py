@@ -12,7 +12,7 @@ from outlast.errors import OutlastError, UsageError
 from outlast.forkserver.protocol import Program
 from outlast.platforms.launch_builder import build_launch
 from outlast.platforms.request import with_rendezvous
-from outlast.protocol.messages import Dismiss
+from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.values import ExitCode, Validation
 from outlast.system import processes
 from outlast.train.launch import failures, payloads

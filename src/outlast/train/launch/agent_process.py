@@ -15,8 +15,8 @@ from typing import IO, TextIO
 
 import msgspec
 
+from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.framing import Frames
-from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.system import processes
 from outlast.train.launch.payloads import (

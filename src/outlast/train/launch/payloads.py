@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 
 from outlast.errors import UsageError
+from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.framing import frame
-from outlast.protocol.messages import Dismiss
 from outlast.protocol.values import ExceptionInfo, Message, Value
 
 MAX_EXCEPTION_BYTES = 16 * 2**20

@@ -20,7 +20,7 @@ from outlast.core.failures.policy import spent
 from outlast.errors import JoinTimeout, UsageError, describe
 from outlast.net.endpoints import Endpoint
 from outlast.net.handshake import TOKEN_VARIABLE
-from outlast.protocol.messages import Dismiss
+from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.train.configs import FailureConfig, ScalingConfig
 from outlast.train.launch import engines, ray_access

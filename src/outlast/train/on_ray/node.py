@@ -16,7 +16,7 @@ import ray
 
 from outlast.errors import UsageError, describe
 from outlast.net.endpoints import reserve_port
-from outlast.protocol.messages import Dismiss
+from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.values import ExitCode
 from outlast.storage.factory import open_storage
 from outlast.train.launch.agent_process import AgentProcess, AgentResult

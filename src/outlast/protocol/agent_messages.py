@@ -1,0 +1,205 @@
+"""What agents and the coordinator say to each other. Like a worker's messages, none is stored."""
+
+from outlast.protocol import report_messages as train
+from outlast.protocol.messages import Quiesced, WorkerCommand, WorkerMessage
+from outlast.protocol.values import ExitCode, ExitStatus, FileSum, Message, StateVersion, Value
+
+# From an agent to the coordinator.
+
+
+class Survivor(Value):
+    """A worker that has outlived its coordinator, or its agent's connection."""
+
+    worker: str
+    local_rank: int
+    rank: int
+    member: bool  # It is in a process group.
+    quiesced: Quiesced | None
+
+
+class HeldSnapshot(Value):
+    """The parts of a snapshot that one agent holds."""
+
+    version: StateVersion
+    parts: list[int]
+    total: int
+    finite: bool = True
+
+
+class FailoverState(Message):
+    """What an agent must remember for the next coordinator, and where peers can reach it.
+
+    ``members`` counts the active nodes, excluding the coordinator's. A successor waits for them.
+    """
+
+    generation: int = -1
+    restarts: int = 0
+    members: int = 0
+    is_member: bool = False
+    address: str = ""
+    own_group: bool = False  # A worker that is stuck in such a group cannot say so itself.
+
+
+class Join(Message):
+    host: str
+    address: str
+    workers: int
+    store_port: int
+    node_rank: int | None = None
+    worker_ports: list[int] = []  # For launchers that give every rank an endpoint.
+    via: str = ""  # The address at which it reached the coordinator.
+    sees_folder: bool = True
+    cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
+    stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
+    declared: bool = False  # Its workers have shown an @elastic function.
+    attach: bool = False  # It was given --attach.
+    reporting: bool = False  # They use outlast.train.
+    sends_heartbeats: bool = True  # Its workers send heartbeats from their start.
+    # What a node that joins again remembers, so that a new coordinator can carry on.
+    survivors: list[Survivor] = []
+    held: list[HeldSnapshot] = []
+    failover: FailoverState = FailoverState()
+
+
+class FromWorker(Message):
+    worker: str
+    message: WorkerMessage
+
+
+class Exited(Message):
+    worker: str
+    exit_status: ExitStatus
+
+
+class StackDumped(Message):
+    worker: str
+    stack: str
+    killed: bool
+
+
+class SnapshotWritten(Message):
+    """This node's parts of a checkpoint are durable in its staging folder."""
+
+    version: StateVersion
+    folder: str
+    files: dict[str, FileSum]
+    problem: str | None = None
+
+
+class Drain(Message):
+    """This node must leave, or with ``whole_job`` all must."""
+
+    signal: str
+    whole_job: bool = False
+    asked_on: str = ""  # The host of an `outlast stop`; empty for a signal.
+    reason: str = ""  # If it was neither.
+
+
+NodeMessage = (
+    Join
+    | FromWorker
+    | Exited
+    | StackDumped
+    | SnapshotWritten
+    | Drain
+    | train.Scanned
+    | train.Validated
+)
+
+
+# From the coordinator to an agent.
+
+
+class Spawn(Message):
+    worker: str
+    local_rank: int
+    rank: int
+    world_size: int
+    node_rank: int
+    nodes: int
+    address: str
+    master_address: str
+    master_port: int
+    restarts: int
+    elastic: bool
+    endpoints: list[str] = []
+    checkpoint: str | None = None  # For ${checkpoint}.
+    local_size: int = 1
+
+
+class StopWorker(Message):
+    """Send the worker ``signal``, if any, and kill its tree once ``grace_s`` has passed."""
+
+    worker: str
+    signal: str | None
+    grace_s: float
+
+
+class DumpStack(Message):
+    """Read the worker's Python stack; with ``kill``, then end it."""
+
+    worker: str
+    kill: bool
+
+
+class ToWorker(Message):
+    worker: str
+    command: WorkerCommand
+
+
+class KeepSnapshot(Message):
+    """This snapshot is whole: older ones may go."""
+
+    version: StateVersion
+
+
+class DropSnapshot(Message):
+    version: StateVersion
+
+
+class PinSnapshot(Message):
+    """Keep this snapshot until its ``WriteSnapshot`` is done, or ``UnpinSnapshot`` comes."""
+
+    version: StateVersion
+
+
+class UnpinSnapshot(Message):
+    version: StateVersion
+
+
+class WriteSnapshot(Message):
+    version: StateVersion
+    folder: str
+
+
+class Say(Message):
+    text: str
+
+
+class Dismiss(Message):
+    """The node's part in the job is over."""
+
+    code: ExitCode
+    text: str = ""
+    exit_status: ExitStatus | None = None  # Of the worker that is to blame.
+    rank: int | None = None  # That worker's.
+    damaged: list[str] = []  # Checkpoints that the journal still lists.
+    whole_job: bool = False  # Every node is told the same.
+
+
+AgentCommand = (
+    Spawn
+    | StopWorker
+    | DumpStack
+    | ToWorker
+    | FailoverState
+    | KeepSnapshot
+    | DropSnapshot
+    | PinSnapshot
+    | UnpinSnapshot
+    | WriteSnapshot
+    | Say
+    | Dismiss
+    | train.Scan
+    | train.Validate
+)
