@@ -1,6 +1,6 @@
-"""Learns to tell two spirals apart, with Lightning.
+"""Learns to tell two spirals apart, with Lightning. No line is there for Outlast.
 
-outlast run --nproc-per-node 2 --run-dir runs/spirals examples/lightning_classifier.py
+outlast run --attach --nproc-per-node 2 --run-dir runs/spirals examples/lightning_classifier.py
 """
 
 import argparse
@@ -10,8 +10,6 @@ import lightning
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-
-from outlast.integrations import LightningCallback
 
 
 def spirals(count: int) -> TensorDataset:
@@ -53,7 +51,6 @@ trainer = lightning.Trainer(
     logger=False,
     enable_checkpointing=False,
     enable_progress_bar=False,
-    callbacks=[LightningCallback()],  # The only line that is there for Outlast.
 )
 model, held_out = Classifier(), DataLoader(spirals(512), 64)
 trainer.fit(model, DataLoader(spirals(4096), 32, shuffle=True), held_out)

@@ -175,7 +175,7 @@ def test_any_checkpoint_io_gives_whole_checkpoints_and_a_changed_recipe_is_told_
 @pytest.mark.long
 def test_the_example_learns_and_keeps_its_best(lab):
     example = ROOT / "examples/lightning_classifier.py"
-    lab.run(*TWO, "--keep", 1, "--score", "accuracy:max", example, "--epochs", 3)
+    lab.run(*TWO, "--attach", "--keep", 1, "--score", "accuracy:max", example, "--epochs", 3)
     assert committed(lab) == [64, 128, 192]
     assert lab.events("checkpoint_committed")[-1]["metrics"]["accuracy"] > 0.9
     assert "checkpoint-192" in lab.checkpoints()

@@ -10,6 +10,7 @@ from support.frameworks import committed, first_steps, forking_torchrun, history
 from support.runs import SCRIPTS, free_port
 
 JOB = SCRIPTS / "frameworks/lightning_faults.py"
+FILES = SCRIPTS / "frameworks/lightning_files.py"
 SEVERAL = SCRIPTS / "frameworks/lightning_several.py"
 SHARDED = SCRIPTS / "frameworks/lightning_sharded.py"
 
@@ -46,6 +47,20 @@ def test_a_kill_and_a_stop_in_a_validation_change_no_weight_no_row_and_no_file(l
     assert committed(lab) == [3, 6, 9, 9, 12]
     assert [score is not None for score in scores] == [True, True, False, True, True]
     assert lab.events("warned") == []
+
+
+def test_files_that_are_written_in_the_background_are_whole_for_readers_and_after_kills(lab):
+    undisturbed(lab, 2, FILES)
+    lab.run("--nproc-per-node", 2, FILES, env={"STRIKES": "kill:1:forward:6 kill:0:forward:10"})
+    assert len(lab.notes("fault")) == 2
+    assert [note["step"] for note in lab.notes("read")] == [2, 2]
+    assert first_steps(lab) == [1, 6, 7]
+    (warned,) = lab.events("warned")
+    assert "cut off a file that ModelCheckpoint was writing" in warned["text"]
+    got, want = (lab.notes("files", tag=tag, rank=0)[-1]["files"] for tag in ("", "calm"))
+    assert got == want
+    assert sorted(got) == ["last.ckpt", "step=10.ckpt", "step=12.ckpt"]
+    assert history(lab) == history(lab, "calm")
 
 
 @pytest.mark.gpu

@@ -1,9 +1,12 @@
 """Saves that are copied to memory, and written in the background."""
 
+import glob
 import os
+import pathlib
 import resource
 import shutil
 import signal
+import subprocess
 import threading
 
 import pytest
@@ -11,7 +14,8 @@ import safetensors.torch
 import torch
 
 from outlast.integrations.saving import buffers
-from outlast.integrations.saving.writer import BackgroundWriter
+from outlast.integrations.saving.readers import ReaderGate
+from outlast.integrations.saving.writer import BackgroundWriter, saved_sizes
 
 LARGE = 2**18
 
@@ -85,6 +89,47 @@ def test_when_memory_runs_short_the_save_is_written_at_once(writer, monkeypatch)
     assert not writer.has_captured
     torch.testing.assert_close(torch.load("a.pt"), values)
     torch.testing.assert_close(safetensors.torch.load_file("a.safetensors"), values)
+
+
+def test_a_first_save_uses_the_memory_that_was_reserved(writer, monkeypatch):
+    model = torch.nn.Linear(512, 512)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(512)).sum().backward()
+    optimizer.step()
+    writer.reserve(saved_sizes(model.parameters(), [optimizer]))
+    monkeypatch.setattr(buffers, "available_bytes", None)  # An allocation would call it.
+    with writer.capturing("."):
+        torch.save(saved := [model.state_dict(), optimizer.state_dict()["state"]], "a.pt")
+    writer.wait()
+    torch.testing.assert_close(torch.load("a.pt"), saved)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: pathlib.Path("out/a.ckpt").read_text(),
+        lambda: os.path.getsize("alias/a.ckpt"),
+        lambda: glob.glob("out/*.ckpt")[0],
+        lambda: next(pathlib.Path().rglob("*.ckpt")),
+        lambda: os.stat(shutil.copytree("out", "copy", symlinks=True) + "/a.ckpt"),
+        lambda: subprocess.run(["cat", "out/a.ckpt"], check=True),
+    ],
+)
+def test_a_reader_waits_for_a_file_that_is_being_written(writer, read):
+    os.mkdir("out")
+    os.symlink("out", "alias")
+    os.symlink("a.ckpt", "out/last.ckpt")
+    real, gate = os.stat, ReaderGate(lambda: pathlib.Path("out/a.ckpt").write_text("whole"))
+    gate.close("out", ".ckpt")
+    try:
+        pathlib.Path("out/metrics.csv").write_text("1")
+        with gate.passing():
+            assert not os.path.exists("out/a.ckpt")
+        read()
+    finally:
+        gate.open()
+    assert os.path.exists("out/a.ckpt")
+    assert os.stat is real
 
 
 def test_a_failed_write_names_its_cause_and_nothing_is_done_after_it(writer):

@@ -75,10 +75,10 @@ class RunClient:
         for left_by_earlier_launch in (self._scratch, f"{work_dir}/{self._hidden_name}"):
             self._remove(left_by_earlier_launch)
         self._reported_step: int | None = None
-        self._writer = BackgroundWriter()
+        self.writer = BackgroundWriter()
         self._handover = handover.Handover(
             self.gather,
-            self._writer,
+            self.writer,
             self.rank,
             self._hidden_name,
             is_local_leader=self._is_local_leader,
@@ -195,16 +195,16 @@ class RunClient:
         with progress.saving():
             self._session.flush()
             self._handover.prepare(folder)
-        with self._writer.capturing(folder) if background else contextlib.nullcontext():
+        with self.writer.capturing(folder) if background else contextlib.nullcontext():
             yield
 
     def is_pending(self, path: str) -> bool:
         """Whether ``saving`` has left this file of this rank's empty."""
-        return self._writer.is_captured(path)
+        return self.writer.is_captured(path)
 
     def wait_for_files(self) -> None:
         """Returns once the files of all ranks are written, and where the framework put them."""
-        self._writer.wait()
+        self.writer.wait()
         self._barrier()
 
     def save(
@@ -258,7 +258,7 @@ class RunClient:
 
     def close(self) -> None:
         """Waits until all files are written, and all checkpoints are committed."""
-        self._writer.close()
+        self.writer.close()
         self._session.flush()
         self._session.ask("committed")
         self._barrier()
@@ -281,14 +281,14 @@ class RunClient:
             self._session.ask("committed")
             self._barrier()
         self._reported_step = step
-        written = self._writer.start()
+        written = self.writer.start()
 
         def fill(folder: str) -> None:
             nonlocal written
             assert write is not None
             os.makedirs(folder, exist_ok=True)
             write(folder)
-            written = self._writer.start()
+            written = self.writer.start()
 
         request = ReportRequest(
             given_metrics={},
@@ -307,7 +307,7 @@ class RunClient:
         try:
             self._session.report(request)
         except Stop:
-            self._writer.wait()  # This rank may be writing files that are the user's alone.
+            self.writer.wait()  # This rank may be writing files that are the user's alone.
             raise
 
     def _barrier(self) -> None:

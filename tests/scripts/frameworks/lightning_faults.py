@@ -125,7 +125,7 @@ def main(rows=12 * WORKERS, processes=1, kind=Model, **options):
                 "weights": [each.tolist() for each in weights],
                 "logged": logged,
                 "files": files,
-                "best": os.path.relpath(best.best_model_path, f"logs{TAG}"),
+                "best": os.path.relpath(trainer.checkpoint_callback.best_model_path, f"logs{TAG}"),
                 "rate": trainer.optimizers[0].param_groups[0]["lr"],
             },
         )

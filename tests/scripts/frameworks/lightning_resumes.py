@@ -28,6 +28,7 @@ import kit
 from outlast.integrations import recovery, run, trainings
 from outlast.integrations.lightning import fit as fit_module
 from outlast.integrations.lightning import logs
+from outlast.integrations.saving.writer import BackgroundWriter
 from outlast.worker import link
 
 
@@ -45,6 +46,7 @@ class FakeRun:
         self.gather = lambda value: [value]
         self.fetch = lambda entry, _: entry.folder
         self.saving = lambda *_, **__: contextlib.nullcontext()
+        self.writer, self.destination = BackgroundWriter(), str
         self.place = trainings.Place([], ".", 0)
 
     def latest(self):

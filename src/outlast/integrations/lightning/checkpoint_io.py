@@ -8,7 +8,7 @@ import time
 import warnings
 import zipfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -47,6 +47,7 @@ class Saver:
         checkpoint: dict[str, Any] | None = None,
     ) -> None:
         """Saves the Trainer's present state, unless ``checkpoint`` gives another."""
+        to_check: list[BinaryIO] = []  # They are open, since the files may move meanwhile.
 
         def write(folder: str) -> None:
             path, rank_file = f"{folder}/{FILE}", f"{folder}/rank-{self._run.rank}.pt"
@@ -61,41 +62,52 @@ class Saver:
                     load = functools.partial(strategy.load_checkpoint, path, **self._load_options)
                     wait_until_written(strategy, path, load)
                 if self._checks_loading:
-                    self._warn_unless_loadable(rank_file, path)
+                    self._checks_loading = False
+                    for name in filter(os.path.isfile, (rank_file, path)):
+                        to_check.append(open(name, "rb"))  # noqa: SIM115
 
-        self._run.save(step, metrics, RetentionHint(DEFAULT_KEEP), write)
+        try:
+            self._run.save(step, metrics, RetentionHint(DEFAULT_KEEP), write)
+        finally:
+            for file in to_check:
+                self._run.writer.then(functools.partial(_warn_unless_loadable, file))
 
     def _write_checkpoint(self, path: str, checkpoint: dict[str, Any] | None) -> None:
-        """Replaces Lightning's stock writer by ``torch.save``, which can end in the background.
-
-        The first checkpoint is written at once, so that it can be read for the check of its types.
-        """
+        """Replaces Lightning's stock writer by ``torch.save``, which can end in the background."""
         trainer, patches = self._trainer, Patches()
-        io = trainer.strategy.checkpoint_io if _saves_through_io(trainer.strategy) else None
-        is_stock = type(io).__name__ == "TorchCheckpointIO" and "save_checkpoint" not in vars(io)
+        is_stock = writes_with_torch(trainer.strategy)
         if checkpoint is not None:
             patches.set(
                 trainer._checkpoint_connector, "dump_checkpoint", lambda _: dict(checkpoint)
             )
         if is_stock:
+            io = trainer.strategy.checkpoint_io
             patches.set(io, "save_checkpoint", lambda state, file, **_: torch.save(state, file))
         try:
-            background = is_stock and not self._checks_loading
-            with self._run.saving(os.path.dirname(path), background=background):
+            with self._run.saving(os.path.dirname(path), background=is_stock):
                 trainer.save_checkpoint(path, weights_only=False)
         finally:
             patches.undo()
 
-    def _warn_unless_loadable(self, *paths: str) -> None:
-        """Warns at the first save if a resume would fail, instead of at a restart days later."""
-        self._checks_loading = False
-        for path in filter(is_complete_archive, paths):
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-                warnings.warn(
-                    f"this run will not be able to resume: its checkpoints hold {', '.join(unsafe)}"
-                    ", which torch refuses to load. Pass weights_only=False to fit().",
-                    stacklevel=1,
-                )
+
+def _warn_unless_loadable(file: BinaryIO) -> None:
+    """Warns at the first save if a resume would fail, instead of at a restart days later."""
+    with file:
+        if not _is_complete_archive(file):
+            return
+        file.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            warnings.warn(
+                f"this run will not be able to resume: its checkpoints hold {', '.join(unsafe)}"
+                ", which torch refuses to load. Pass weights_only=False to fit().",
+                stacklevel=1,
+            )
+
+
+def writes_with_torch(strategy: Any) -> bool:
+    """Whether a checkpoint is one ``torch.save`` on rank 0, by Lightning's own writer."""
+    io = strategy.checkpoint_io if _saves_through_io(strategy) else None
+    return type(io).__name__ == "TorchCheckpointIO" and "save_checkpoint" not in vars(io)
 
 
 def _saves_through_io(strategy: Any) -> bool:
@@ -110,7 +122,7 @@ def wait_until_written(strategy: Any, path: str, load: Callable[[], object]) -> 
         return
     writer = type(strategy if io is None else io).__name__
     seen, since, tried, problem = None, time.monotonic(), False, "it does not exist"
-    while not is_complete_archive(path):
+    while not _is_complete_archive(path):
         if (sizes := _sizes(os.path.dirname(path))) != seen:
             seen, since, tried = sizes, time.monotonic(), False
             heartbeat()
@@ -140,7 +152,7 @@ def _finish_queued_saves(io: Any) -> None:
         io = getattr(io, "checkpoint_io", None)
 
 
-def is_complete_archive(path: str) -> bool:
+def _is_complete_archive(path: str | BinaryIO) -> bool:
     """Whether ``torch.save`` has finished: it writes the zip file's directory last."""
     with (
         contextlib.suppress(OSError, ValueError, zipfile.BadZipFile),

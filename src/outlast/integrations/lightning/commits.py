@@ -19,6 +19,7 @@ from outlast.integrations.lightning import hooks, rank_state
 from outlast.integrations.lightning.frozen import Commit, Freezer, Frozen
 from outlast.integrations.recovery import Recovery
 from outlast.integrations.run import RunClient
+from outlast.worker.pytorch import torch_private
 
 # What comes next after a state, if it is not the next batch or the next epoch of a checkpoint.
 Unfinished = Literal["batch_end", "validation", "epoch", "training"]
@@ -40,9 +41,10 @@ class Commits:
         recovery: Recovery | None,
         state: rank_state.RankState,
         describe: Callable[[Unfinished], dict[str, Any]],
+        before_snapshot: Callable[[], None],
     ) -> None:
         self._trainer, self._run, self._recovery = trainer, run, recovery
-        self._state, self._describe = state, describe
+        self._state, self._describe, self._before_snapshot = state, describe, before_snapshot
         self._freezer = Freezer(trainer)
         self.last: Commit | None = None
         self._step = trainer.global_step
@@ -156,6 +158,7 @@ class Commits:
         return {name for name, _ in buffers}
 
     def _build(self, commit: Commit) -> dict[str, Any]:
+        self._before_snapshot()
         if not commit.is_copied and self._has_moved(commit):
             raise RuntimeError("the script has changed weights since the last update")
         return {"checkpoint": commit.checkpoint(), "stage": dict(commit.stage)}
@@ -218,10 +221,9 @@ class Commits:
     def _prove(self, commit: Commit) -> None:
         """A survivor builds its checkpoint alone, so ``on_save_checkpoint`` must need no peer."""
         self._is_proven = True
-        group: Any = dist.group.WORLD
-        before = group._get_sequence_number_for_group()
+        before = torch_private.collectives()
         commit.checkpoint()
-        if any(self._run.gather(group._get_sequence_number_for_group() != before)):
+        if any(self._run.gather(torch_private.collectives() != before)):
             self._give_up("on_save_checkpoint uses a collective")
 
     def _give_up(self, reason: str) -> None:

@@ -12,6 +12,7 @@ from outlast.integrations.lightning import hooks, resumption
 from outlast.integrations.lightning.checkpoint_io import Saver
 from outlast.integrations.lightning.commits import Commits, Unfinished
 from outlast.integrations.lightning.logs import Logs
+from outlast.integrations.lightning.model_checkpoints import ModelCheckpoints
 from outlast.integrations.lightning.position import LoopPosition
 from outlast.integrations.lightning.rank_state import RankState, is_replicated
 from outlast.integrations.lightning.resizing import GlobalBatch
@@ -46,7 +47,9 @@ class Fit:
         self._run = run.RunClient(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
         self._recipe = TrainingRecipe(self._run)
         self._recovery = Recovery(self._run) if is_replicated(trainer.strategy) else None
-        self._resume = resume = resumption.find(self._run, self._recovery, self._recipe)
+        self._files = ModelCheckpoints(trainer, self._run)
+        resume = resumption.find(self._run, self._recovery, self._recipe, self._files.is_cut_off)
+        self._resume = resume
         self._script_settings = settings.of_attributes(trainer, _TRAINER_SETTINGS)
         self._patches = patches = hooks.Patches()
         self._batch = GlobalBatch(
@@ -193,9 +196,17 @@ class Fit:
         self._schedule = SaveSchedule(self._run, cadence, self._step if cadence.steps else step)
         if self._recovery is not None:
             self._recipe_text = resumption.recipe_text(self._run, self._recipe)
-        self._commits = Commits(trainer, self._run, self._recovery, self._state, self._describe)
+        self._commits = Commits(
+            trainer,
+            self._run,
+            self._recovery,
+            self._state,
+            self._describe,
+            self._files.before_snapshot,
+        )
         self._commits.install(patches)
         self._validations.install(patches)
+        self._files.install(patches)
         for each in trainer.callbacks:
             if hooks.is_a(each, "EarlyStopping"):
                 patches.wrap(each, "_run_early_stopping_check", self._check_early_stop)
@@ -257,6 +268,7 @@ class Fit:
         advance(fetcher)
         self._defer_to_agreed_stop()
         self._commits.after_batch()
+        self._files.reserve()
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         self._has_validated = False
@@ -310,6 +322,7 @@ class Fit:
         if step == last:  # Gradients are being accumulated, which no checkpoint holds.
             return
         self._step = step
+        self._files.poll()
         validated = (self._validations.step or 0) > self._saved_step
         if self._run.should_stop() or validated or self._schedule.is_due(step):
             self._save(mid_epoch=mid_epoch)

@@ -58,11 +58,15 @@ def is_active(owner: object, *hooks: str) -> bool:
         hook = getattr(owner, name, None)
         while isinstance(hook, functools.partial) and hook.args and callable(hook.args[0]):
             hook = hook.args[0]  # ``Patches`` has wrapped it.
-        is_known = str(getattr(hook, "__module__", "")).startswith(_PACKAGES)
         kind = getattr(hook, "__qualname__", "").partition(".")[0]
-        if hook is not None and not (is_known and kind in _PASSIVE):
+        if hook is not None and not (is_stock(hook) and kind in _PASSIVE):
             return True
     return False
+
+
+def is_stock(value: object) -> bool:
+    """Whether a class or a function is Lightning's or Outlast's, and not the script's."""
+    return str(getattr(value, "__module__", "")).startswith(_PACKAGES)
 
 
 def any_active(trainer: Any, *hooks: str) -> bool:

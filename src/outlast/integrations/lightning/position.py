@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from outlast.integrations.lightning import loaders
 from outlast.integrations.lightning.hooks import Patches, module_of
 from outlast.integrations.lightning.resizing import EpochOrder, GlobalBatch
 from outlast.worker.heartbeat import heartbeat
+from outlast.worker.pytorch import loaders
 
 RngStates = dict[str, Any]  # Only of types that torch.load takes with weights_only.
 _GENERATOR_OWNERS = ("sampler", "batch_sampler", "dataset", "_sampler")

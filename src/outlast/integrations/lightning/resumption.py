@@ -19,9 +19,25 @@ FILE = "checkpoint.ckpt"
 BATCH_FILE = "global_batch.json"
 
 
-def find(run: RunClient, recovery: Recovery | None, recipe: TrainingRecipe) -> "Resumption | None":
-    """The snapshot in memory, or else the newest checkpoint."""
-    if recovery is not None and (restored := recovery.restore()) is not None:
+def find(
+    run: RunClient,
+    recovery: Recovery | None,
+    recipe: TrainingRecipe,
+    is_cut_off: Callable[[dict[str, Any]], bool],
+) -> "Resumption | None":
+    """The snapshot in memory, or else the newest checkpoint.
+
+    A checkpoint is committed only after all that ``ModelCheckpoint`` has saved before it.
+    """
+    restored = recovery.restore() if recovery else None
+    if restored and is_cut_off(rank_state.unflatten(restored.ranks[0])["values"]["monitors"]):
+        restored = None
+        if run.rank == 0:
+            run.warn(
+                "the failure has cut off a file that ModelCheckpoint was writing. Training goes"
+                " back to the last checkpoint, and writes that file again."
+            )
+    if restored is not None:
         with tempfile.TemporaryDirectory() as folder:
             with open(f"{folder}/{RECIPE}", "w") as file:
                 file.write(restored.shared["stage"]["recipe"])

@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -51,6 +52,24 @@ class BufferPool:
             self._copies.append(self._threads.submit(_copy_piece, buffer, data, start))
         return buffer
 
+    def reserve(self, sizes: Iterable[int]) -> list[torch.Tensor]:
+        """Adds the buffers that copies of these sizes would need, if all fit, and returns them.
+
+        They take no memory until they are faulted in.
+        """
+        lacking = Counter(size for size in sizes if size >= _POOLED_FROM_BYTES)
+        lacking -= Counter({size: len(free) for size, free in self._free.items()})
+        available = available_bytes()
+        floor = available // 2 if self._floor_bytes is None else self._floor_bytes
+        if available - sum(lacking.elements()) < floor:
+            return []
+        self._floor_bytes, added = floor, []
+        with contextlib.suppress(MemoryShort):
+            for size in lacking.elements():
+                added.append(_map(size))
+                self.give_back(added[-1])
+        return added
+
     def finish(self) -> None:
         """Waits until the copies are whole. Only then may their sources change."""
         while self._copies:
@@ -74,18 +93,22 @@ class BufferPool:
                 raise MemoryShort
             self._allowance_bytes = min(available - self._floor_bytes, size + _PIECE_BYTES)
         self._allowance_bytes -= size
-        try:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError:
-            raise MemoryShort from None
-        # Huge pages speed up the first copy. Without the other advice, each fork of a loader
-        # process would make the next copy fault on every page.
-        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
-            with contextlib.suppress(OSError):
-                memory.madvise(advice)
-        # A tensor made in inference mode could not be written to outside it.
-        with torch.inference_mode(False):
-            return torch.frombuffer(memory, dtype=torch.uint8)
+        return _map(size)
+
+
+def _map(size: int) -> torch.Tensor:
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise MemoryShort from None
+    # Huge pages speed up the first copy. Without the other advice, each fork of a loader
+    # process would make the next copy fault on every page.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with contextlib.suppress(OSError):
+            memory.madvise(advice)
+    # A tensor made in inference mode could not be written to outside it.
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _copy_piece(target: torch.Tensor, source: torch.Tensor, start: int) -> None:

@@ -6,6 +6,7 @@ linked meanwhile, and its contents arrive wherever it then is.
 
 import builtins
 import contextlib
+import functools
 import inspect
 import io
 import itertools
@@ -22,7 +23,7 @@ import torch
 from outlast.integrations.saving.buffers import BufferPool, MemoryShort
 from outlast.storage.base import lies_in
 from outlast.worker.heartbeat import heartbeat
-from outlast.worker.pytorch import tensors
+from outlast.worker.pytorch import patches, tensors
 
 LARGE_BYTES = 2**20  # A smaller file is written at once.
 _SAVE_FILE = safetensors.torch.save_file
@@ -30,8 +31,6 @@ _IMPORT_SAVE_FILE = ("safetensors", "transformers", "accelerate", "peft", "diffu
 # safetensors lays tensors out by their types in this order, and then by their names.
 _TYPE_ORDER = "U64 I64 F64 F32 U32 I32 BF16 F16 U16 I16 F8_E4M3 F8_E5M2 I8 U8 BOOL"
 _TYPES = {tensors.DTYPES[code]: (rank, code) for rank, code in enumerate(_TYPE_ORDER.split())}
-_serialization: Any = torch.serialization
-_open_archive = _serialization._open_zipfile_writer
 
 Identity = tuple[int, int]
 
@@ -77,13 +76,15 @@ class Capture:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         replacements: list[tuple[Any, str, Any]] = [
-            (_serialization, "_open_zipfile_writer", self._open_archive),
             (builtins, "open", self._open_file),
             (io, "open", self._open_file),
             *((module, name, self._save_file) for module, name in _names_of_save_file()),
         ]
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_thread", None)  # A module may have imported ours.
+            stack.enter_context(
+                patches.archives_opened_by(lambda real: functools.partial(self._open_archive, real))
+            )
             for owner, name, replacement in replacements:
                 stack.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, replacement)
@@ -119,19 +120,19 @@ class Capture:
             self._files.append(file)
 
     @contextlib.contextmanager
-    def _open_archive(self, path: Any) -> Iterator[Any]:
+    def _open_archive(self, open_archive: Callable[[Any], Any], path: Any) -> Iterator[Any]:
         if not self._takes(path):
-            with _open_archive(path) as archive:
+            with open_archive(path) as archive:
                 yield archive
             return
         with contextlib.ExitStack() as stack:
-            recorder = _Recorder(self._pool, lambda: stack.enter_context(_open_archive(path)))
+            recorder = _Recorder(self._pool, lambda: stack.enter_context(open_archive(path)))
             yield recorder
             self._pool.finish()
             if recorder.is_bypassed or recorder.size_bytes < LARGE_BYTES:
                 recorder.bypass()
             else:
-                self._defer(path, recorder.write)
+                self._defer(path, functools.partial(recorder.write, open_archive))
 
     def _save_file(self, *arguments: Any, **options: Any) -> None:
         given = inspect.signature(_SAVE_FILE).bind(*arguments, **options).arguments
@@ -181,8 +182,8 @@ class _Recorder:
             self._replay(self._archive)
         return self._archive
 
-    def write(self, file: BinaryIO) -> None:
-        with _open_archive(file) as archive:
+    def write(self, open_archive: Callable[[Any], Any], file: BinaryIO) -> None:
+        with open_archive(file) as archive:
             self._replay(archive)
 
     def _replay(self, archive: Any) -> None:

@@ -1,12 +1,15 @@
 """The thread that writes captured files, and what must wait for it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
 
 from outlast.integrations.saving.buffers import BufferPool
 from outlast.integrations.saving.capture import Capture, PendingFile, identity_of
 from outlast.worker.heartbeat import progress
+from outlast.worker.snapshot import pages
 
 
 class BackgroundWriter:
@@ -18,6 +21,21 @@ class BackgroundWriter:
         self._captured: list[PendingFile] = []  # Until ``start``.
         self._last: Future[None] = Future()
         self._last.set_result(None)
+        self._is_closing = False
+
+    def reserve(self, sizes: Iterable[int]) -> None:
+        """Has the thread fault in the memory for a save, which takes far longer than the copy.
+
+        A save that comes sooner may use it meanwhile, since faulting changes no byte.
+        """
+        buffers = self._pool.reserve(sizes)
+
+        def fault_in() -> None:
+            while buffers and not self._is_closing:
+                buffer = buffers.pop()
+                pages.populate(buffer.data_ptr(), buffer.numel(), lambda: False)
+
+        self.then(fault_in)
 
     @contextlib.contextmanager
     def capturing(self, folder: str) -> Iterator[None]:
@@ -63,5 +81,19 @@ class BackgroundWriter:
 
     def close(self) -> None:
         """Waits for everything, and frees the memory."""
+        self._is_closing = True
         self.wait()
         self._pool.clear()
+
+
+def saved_sizes(
+    weights: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer]
+) -> list[int]:
+    """The sizes in bytes of what a save of these copies. Optimizers have state after a step."""
+    states = [value for each in optimizers for own in each.state.values() for value in own.values()]
+    storages = [
+        tensor.untyped_storage()
+        for tensor in (*weights, *states)
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    ]
+    return list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

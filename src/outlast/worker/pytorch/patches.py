@@ -166,6 +166,14 @@ def aliases_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[None
         del tensor_class.data, tensor_class.numpy
 
 
+def archives_opened_by(wrap: Callable[[Function], Function]) -> AbstractContextManager[None]:
+    """Replaces the context manager that opens the zip file of each ``torch.save``, by ``wrap(it)``.
+
+    It gets a path or a file. ``torch.save`` calls ``write_record(name, data, size)`` on its result.
+    """
+    return _wrapped(torch.serialization, "_open_zipfile_writer", wrap)
+
+
 def loaders_started_in(
     context: Callable[[], AbstractContextManager[None]],
 ) -> AbstractContextManager[None]:
