@@ -29,8 +29,8 @@ STATE = """
             if state.step == len(rows):
                 break
             ours = batch[state.rank :: state.world_size]
-            if flaw == "rounding" and state.generation:  # The same sums, in another order.
-                ours = ours.flip(0)
+            if flaw == "small":
+                ours = ours + next(counter) * 1e-6
             if flaw == "scale":
                 ours = ours * scale.add_(0.5)
             done = next(counter) if flaw == "schedule" else state.step + 1
@@ -53,6 +53,8 @@ REPORTS = """
         state["x"] = float(next(n for n in itertools.count(1) if kit.once(f"start-{n}")))
     if sys.argv[1] == "forgets":
         state["momentum"] = 0.0
+    if sys.argv[1] == "rounds":
+        state["momentum"] = round(state["momentum"], 4)
     if sys.argv[1] == "starts over":
         state = {"step": 0, "x": 1.0, "momentum": 0.0}
     while state["step"] < 24:
@@ -97,7 +99,8 @@ def start(lab, *arguments, workers=2, **options):
     (lab.folder / "tmp").mkdir(exist_ok=True)
     lab.environment["PYTHONPATH"] += os.pathsep + os.path.dirname(os.path.dirname(__file__))
     lab.environment["TMPDIR"] = str(lab.folder / "tmp")
-    return lab.spawn(*OUTLAST, "drill", "--nproc-per-node", workers, *arguments, **options)
+    size = ["--nproc-per-node", workers] if workers else []
+    return lab.spawn(*OUTLAST, "drill", *size, *arguments, **options)
 
 
 def drill(lab, *arguments, code=0, **options):
@@ -140,6 +143,7 @@ def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, na
     ("flaw", "fault", "field"),
     [
         ("schedule", "kill", "optimizer"),
+        pytest.param("small", "stop", "optimizer", marks=pytest.mark.long),
         pytest.param("scale", "stop", "model", marks=pytest.mark.long),
         pytest.param("order", "crash", "model", marks=pytest.mark.long),
     ],
@@ -167,11 +171,31 @@ def test_a_script_that_is_not_deterministic_is_told_from_one_that_resumes_wrongl
     assert f"not deterministic: two undisturbed runs differ from step 1 on, in {field}" in said
 
 
-@pytest.mark.long
-def test_rounding_is_within_tolerance(lab):
-    result, faults, _ = drill(lab, "--faults", "kill", lab.script(STATE), "rounding", workers=3)
-    assert (verdicts(faults), result["deterministic"]) == ({"kill": "within tolerance"}, True)
-    assert faults["kill"]["distance"] < 1e-4
+def test_a_small_error_of_a_deterministic_script_passes_only_where_ddp_could_explain_it(lab):
+    command = "--faults", "crash", lab.script(REPORTS), "rounds"
+    assert verdicts(drill(lab, *command, code=1)[1]) == {"crash": "diverged"}
+    _, faults, said = drill(lab, *command, workers=3)
+    assert verdicts(faults) == {"crash": "within tolerance"}
+    assert "Drill on two workers to tell" in said
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--launcher", "deepspeed", "--num_gpus", 2],
+        pytest.param(
+            ["--launcher=accelerate", "--cpu", "--num_processes=2"], marks=pytest.mark.long
+        ),
+    ],
+)
+def test_another_launchers_flags_serve_and_the_scripts_arguments_stay_its_own(lab, flags):
+    text = REPORTS.replace(
+        "    checkpoint =", "    kit.note('argv', words=sys.argv[-3:])\n    checkpoint ="
+    )
+    command = lab.script(text), "right", "--seed", "7"
+    _, faults, said = drill(lab, *flags, "--faults", "kill", *command, workers=None)
+    assert (verdicts(faults), "on 2 workers" in said) == ({"kill": "bit-identical"}, True)
+    assert {tuple(note["words"]) for note in lab.notes("argv")} == {command[1:]}
 
 
 @pytest.mark.long

@@ -18,7 +18,6 @@ from outlast.platforms.launchers import torchrun_flags
 from outlast.wording import count
 
 if TYPE_CHECKING:
-    from outlast.drill.command import DrillCommand
     from outlast.drill.runner import DrillRunner, FaultResult
 
 _FAULTS = ("kill", "freeze", "stop", "crash", "damage", "shrink")
@@ -29,27 +28,24 @@ FLAGS = [
     Flag("--scratch", flags.name, "work in here, and keep the runs to look at", metavar="DIR"),
     Flag("--json", None, "print the results as one JSON object"),
 ]
-# These flags belong to the user's real run or to its other nodes, so a drill drops them.
-_DROPPED = (
-    "--run-dir", "--reopen", "--log-dir", "--metrics-port", "--validate", "--keep", "--score",
-    "--nnodes", "--node-rank", "--rdzv-", "--master-", "--local-addr", "--min-workers",
-    *(flag.name for flag in FLAGS),
-)  # fmt: skip
 
 
 def main(argv: list[str]) -> int:
-    tables = [torchrun_flags.FLAGS, run_flags.FLAGS, FLAGS]
-    found, command = command_line.scan(argv, tables)
+    from outlast.drill.command import CommandLine, DrillCommand
+
+    line = CommandLine.parse(argv, FLAGS)
+    found, command = line.found, line.command
     if any(flag.name == "--help" for flag, _ in found):
         print("usage: outlast drill [flags] [run flags] SCRIPT [args]\n")
         print("Runs a job undisturbed and under faults, in scratch folders, and compares.")
         print("Exit codes: 0 all hold, 1 one does not, 2 bad usage.\n")
         print(*command_line.describe(FLAGS), sep="\n")
         return 0
-    values = command_line.values([f for table in tables for f in table], found, variables_win=False)
+    known = [*torchrun_flags.FLAGS, *run_flags.FLAGS, *FLAGS]
+    values = command_line.values(known, found, variables_win=False)
     if not command:
         raise UsageError("no script is named: outlast drill [flags] [run flags] SCRIPT [args]")
-    job = _drill_command(values, found, command)
+    job = DrillCommand.of(line, values)
 
     from outlast.drill.runner import DrillRunner
     from outlast.system import processes
@@ -84,32 +80,6 @@ def main(argv: list[str]) -> int:
         document = _as_json(runner, results, values["seed"])
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     return 0 if all(result.holds for result in results) else 1
-
-
-def _drill_command(
-    values: dict[str, Any], found: list[tuple[Flag, str]], command: list[str]
-) -> "DrillCommand":
-    from outlast.drill.command import DrillCommand
-    from outlast.platforms.launch_builder import build_launch
-
-    if values["launcher"] != "torchrun":
-        raise UsageError("a drill takes torchrun's flags, and no --launcher")
-    kept = {
-        f.name: text if f.parse else None for f, text in found if not f.name.startswith(_DROPPED)
-    }
-    kept |= {"--standalone": None, "--log-dir": os.devnull}
-    words = [name if text is None else f"{name}={text}" for name, text in kept.items()]
-    launch = build_launch([*words, "--", *command])
-    min_nodes, max_nodes = values["nnodes"]
-    can_shrink = launch.workers > 1 and (
-        min_nodes < max_nodes or (values["min_workers"] or sys.maxsize) < launch.workers * max_nodes
-    )
-    detects_hangs = launch.program.kind != "command" and launch.launcher.ranked
-    job = DrillCommand(
-        kept, command, launch.workers, can_shrink, detects_hangs, values["checkpoint_dir"]
-    )
-    job.check()
-    return job
 
 
 def _scratch(stack: contextlib.ExitStack, parent: str | None) -> str:
@@ -159,6 +129,12 @@ def _conclusion(runner: "DrillRunner", results: list["FaultResult"], kept: str |
             f"The script is not deterministic: two undisturbed runs differ from step {noise.step}"
             f" on, in {_first_few(noise.fields)}, by up to {noise.distance:.1e}. A wrong resume"
             " shows only if it is larger; seed the script for a sharper drill."
+        )
+    elif any(r.verdict == "within tolerance" and r.fault != "shrink" for r in results):
+        lines.append(
+            "Undisturbed runs are identical, and these are only close. On three or more workers,"
+            " DDP's first step after a restart sums in another order, but a small value that is not"
+            " saved would look the same. Drill on two workers to tell."
         )
     broken = [result for result in results if not result.holds]
     if any(result.verdict == "diverged" for result in broken):

@@ -1,14 +1,61 @@
 """The user's command, and how it is redirected to save into a scratch folder."""
 
 import os
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from outlast.errors import UsageError
+from outlast.platforms import command_line, run_flags
+from outlast.platforms.flags import Flag
+from outlast.platforms.launch_builder import TRANSLATORS, build_launch
+from outlast.platforms.launchers import torchrun_flags
 from outlast.storage.base import is_url, lies_in
+
+# These flags belong to the user's real run or to its other nodes, so a drill drops them.
+_DROPPED = (
+    "--run-dir", "--reopen", "--log-dir", "--metrics-port", "--validate", "--keep", "--score",
+    "--nnodes", "--node-rank", "--rdzv-", "--master-", "--local-addr", "--min-workers",
+    "--standalone", "--launcher",
+)  # fmt: skip
+_SIZE_FLAGS = {
+    "torchrun": ["--nproc-per-node={}"],
+    "accelerate": ["--num_processes={}"],
+    "deepspeed": ["--include=", "--exclude=", "--num_gpus={}"],
+}
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """That of ``outlast drill``, taken apart."""
+
+    launcher: str
+    found: list[tuple[Flag, str]]  # The drill's flags, Outlast's and torchrun's.
+    foreign: list[str]  # Accelerate's or DeepSpeed's flags, which are passed on as they are.
+    command: list[str]
+
+    @classmethod
+    def parse(cls, argv: list[str], own: list[Flag]) -> "CommandLine":
+        """``own`` are the drill's flags."""
+        _, places = command_line.pick(argv, own)  # The script's arguments may lose some too.
+        words = [argv[place] for place in places]
+        launcher = run_flags.launcher_name(words)
+        if launcher == "torchrun":
+            found, command = command_line.scan(argv, [torchrun_flags.FLAGS, run_flags.FLAGS, own])
+            return cls(launcher, found, [], command)
+        if launcher not in TRANSLATORS:
+            raise UsageError(f"a drill serves torch's launchers, and not --launcher {launcher}")
+        start = places[-len(TRANSLATORS[launcher](words, lambda _: None).command)]
+        head = argv[:start]
+        found, places = command_line.pick(head, [*torchrun_flags.SHARED, *run_flags.FLAGS, *own])
+        return cls(launcher, found, [head[n] for n in places if head[n] != "--"], argv[start:])
 
 
 @dataclass(frozen=True)
 class DrillCommand:
+    launcher: str
+    foreign: list[str]
     flags: dict[str, str | None]  # Those of ``outlast run``. A switch has None.
     command: list[str]
     workers: int
@@ -16,7 +63,39 @@ class DrillCommand:
     detects_hangs: bool  # It is Python and has ranks, so heartbeats show a hang.
     checkpoint_dir: str | None
 
-    def check(self) -> None:
+    @classmethod
+    def of(cls, line: CommandLine, values: dict[str, Any]) -> "DrillCommand":
+        """``values`` are those of the flags. What cannot be drilled raises ``UsageError``."""
+        known = [*torchrun_flags.FLAGS, *run_flags.FLAGS]
+        kept = {
+            flag.name: text if flag.parse else None
+            for flag, text in line.found
+            if flag in known and not flag.name.startswith(_DROPPED)
+        }
+        if line.launcher == "torchrun":
+            kept |= {"--standalone": None, "--log-dir": os.devnull}
+        launch = build_launch([*_words(line.launcher, line.foreign, kept), "--", *line.command])
+        if launch.settings.max_nodes > 1:
+            raise UsageError("a drill runs on this machine, so give it the flags of a single one")
+        min_nodes, max_nodes = values["nnodes"]
+        least = values["min_workers"] or sys.maxsize
+        can_shrink = launch.workers > 1 and (
+            min_nodes < max_nodes or least < launch.workers * max_nodes
+        )
+        detects_hangs = launch.program.kind != "command" and launch.launcher.ranked
+        job = cls(
+            *(line.launcher, line.foreign, kept, line.command, launch.workers),
+            *(can_shrink, detects_hangs, values["checkpoint_dir"]),
+        )
+        job._check()
+        return job
+
+    def words(self, flags: dict[str, object], workers: int | None = None) -> list[str]:
+        """The flags for ``outlast run``, with further ones, and with another number of workers."""
+        size = [each.format(workers) for each in _SIZE_FLAGS[self.launcher] if workers]
+        return _words(self.launcher, self.foreign, {**self.flags, **flags}) + size
+
+    def _check(self) -> None:
         """Raises ``UsageError`` if a drill could touch the user's real checkpoints."""
         folder = self.checkpoint_dir
         if folder is None:
@@ -67,3 +146,8 @@ class DrillCommand:
             return prefix + target + path.removeprefix(real) if inside else argument
 
         return [self.command[0], *map(redirect, self.command[1:])]
+
+
+def _words(launcher: str, foreign: list[str], flags: Mapping[str, object]) -> list[str]:
+    own = [name if value is None else f"{name}={value}" for name, value in flags.items()]
+    return [f"--launcher={launcher}", *foreign, *own]

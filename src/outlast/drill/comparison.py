@@ -32,7 +32,7 @@ class Noise:
     """How two runs with no fault differ, because the script is not deterministic."""
 
     def __init__(self, pairs: list[Pair]) -> None:
-        self.comparison = _first_difference(pairs)
+        self.comparison = first_difference(pairs)
         self.inexact: set[str] = set()
         self.numbers: set[tuple[str, int]] = set()
         self._distances: dict[str, list[tuple[int, float]]] = {}
@@ -81,7 +81,7 @@ def pair(reference: list[Point], run: list[Point], *, complete: bool) -> list[Pa
 
 def compare(pairs: list[Pair], since: int, noise: Noise) -> Comparison:
     """``since`` is the first step that the fault can have affected."""
-    first = _first_difference(pairs)
+    first = first_difference(pairs)
     if first.step is None:
         return first
     onset = next((i for i, (p, _) in enumerate(pairs) if p.step >= max(first.step, since)), 0)
@@ -106,7 +106,7 @@ def compare(pairs: list[Pair], since: int, noise: Noise) -> Comparison:
     return first
 
 
-def _first_difference(pairs: list[Pair]) -> Comparison:
+def first_difference(pairs: list[Pair]) -> Comparison:
     for baseline, faulted in pairs:
         if names := _differing(baseline, faulted):
             distance = max(_relative_distance(a, b, _differing(a, b)) for a, b in pairs)

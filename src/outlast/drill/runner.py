@@ -1,6 +1,7 @@
 """Runs the baseline, then one trial for each fault, and compares the two."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -196,13 +197,22 @@ class DrillRunner:
 
     @contextlib.contextmanager
     def _trial(
-        self, name: str, flags: dict[str, object], gate: tuple[int, int] | None = None
+        self,
+        name: str,
+        flags: dict[str, object],
+        gate: tuple[int, int] | None = None,
+        workers: int | None = None,
     ) -> Iterator[Trial]:
         folder, last_step = f"{self._scratch}/{name}", self._last_step
         if last_step and name == "stop" and self.baseline.kind == "report":
             last_step += 1  # The stop may add a report.
         trial = Trial(
-            self._job, folder, flags, TracePlan(folder, last_step, gate), self._stall_timeout_s
+            self._job,
+            folder,
+            flags,
+            TracePlan(folder, last_step, gate),
+            self._stall_timeout_s,
+            workers,
         )
 
         def report_progress(silent_s: float) -> None:
@@ -273,13 +283,24 @@ class DrillRunner:
         if compared.step is None:
             return compared
         if name == "shrink":
-            noise = self._measure_noise("smaller", {"--nproc-per-node": self._job.workers - 1})
+            noise = self._measure_noise("smaller", self._job.workers - 1)
         else:
-            noise = self.noise = self.noise or self._measure_noise("undisturbed-again", {})
+            noise = self.noise = self.noise or self._measure_noise("undisturbed-again")
+            if noise.comparison.step is None and self._expects_same_bits():
+                return dataclasses.replace(comparison.first_difference(pairs), verdict="diverged")
         return comparison.compare(pairs, since, noise)
 
-    def _measure_noise(self, name: str, flags: dict[str, object]) -> Noise:
-        with self._trial(name, flags) as trial:
+    def _expects_same_bits(self) -> bool:
+        """Of a deterministic script, after a fault that leaves it as many workers.
+
+        DDP orders its sums anew after a process's first step, unless Outlast restores that order.
+        Two numbers have the same sum in either order.
+        """
+        job = self._job
+        return self.baseline.kind == "state" or "--attach" in job.flags or job.workers < 3
+
+    def _measure_noise(self, name: str, workers: int | None = None) -> Noise:
+        with self._trial(name, {}, workers=workers) as trial:
             trial.finish()
             complete = self._last_step is None
             return Noise(comparison.pair(self.baseline.points, points_of(trial), complete=complete))

@@ -50,14 +50,18 @@ class Trial:
         flags: dict[str, object],
         plan: TracePlan,
         stall_timeout_s: float,
+        workers: int | None = None,
     ) -> None:
-        """The trial fails if the job makes no step for ``stall_timeout_s``."""
+        """The trial fails if the job makes no step for ``stall_timeout_s``.
+
+        ``workers`` is given to run it on another number than the command has.
+        """
         os.mkdir(folder)
         self.folder, self.run_dir = folder, f"{folder}/run"
         command, self.checkpoint_dir, self._cwd = job.redirect_to(folder)
-        run_flags = {**job.flags, **flags, "--run-dir": self.run_dir}
+        run_flags = {**flags, "--run-dir": self.run_dir}
         run_flags |= {"--checkpoint-dir": self.checkpoint_dir} if self.checkpoint_dir else {}
-        words = [name if value is None else f"{name}={value}" for name, value in run_flags.items()]
+        words = job.words(run_flags, workers)
         self._argv = [sys.executable, "-P", "-m", "outlast", "run", *words, "--", *command]
         self._real_dir = job.checkpoint_dir if self._cwd != os.getcwd() else None
         self._plan, self._stall_timeout_s = plan, stall_timeout_s

@@ -20,6 +20,11 @@ LAUNCHER_FLAGS: dict[str, list[Flag]] = {
     "deepspeed": deepspeed_flags.FLAGS,
     "paddle": paddle_flags.FLAGS,
 }
+# The flags with which the other launchers' command lines usually begin.
+_TELLING_FLAGS = {
+    "accelerate": "config_file num_processes num_machines multi_gpu mixed_precision cpu gpu_ids",
+    "deepspeed": "num_gpus num_nodes hostfile include",
+}
 
 
 def scan(argv: list[str], tables: list[list[Flag]]) -> tuple[list[tuple[Flag, str]], list[str]]:
@@ -44,6 +49,23 @@ def scan(argv: list[str], tables: list[list[Flag]]) -> tuple[list[tuple[Flag, st
     return found, rest
 
 
+def pick(argv: list[str], flags: list[Flag]) -> tuple[list[tuple[Flag, str]], list[int]]:
+    """Finds these flags among unknown words. Returns them, and the places of the other words."""
+    spellings = {spelling: flag for flag in flags for spelling in flag.spellings}
+    found: list[tuple[Flag, str]] = []
+    others: list[int] = []
+    words = enumerate(argv)
+    for place, word in words:
+        name, equals, text = word.partition("=")
+        if (flag := spellings.get(name)) is None:
+            others.append(place)
+        elif flag.parse is None:
+            found.append((flag, "1"))
+        else:
+            found.append((flag, text if equals else next(words, (0, ""))[1]))
+    return found, others
+
+
 def _look_up(name: str, tables: list[list[Flag]]) -> Flag:
     spellings = {
         spelling: flag for table in tables[::-1] for flag in table for spelling in flag.spellings
@@ -56,6 +78,12 @@ def _look_up(name: str, tables: list[list[Flag]]) -> Flag:
             raise UsageError(f"{name} could be {' or '.join(flag.name for flag in matches)}")
         if matches:
             return matches[0]
+    if torchrun_flags.FLAGS in tables:
+        for launcher, names in _TELLING_FLAGS.items():
+            if name.replace("-", "_")[2:] in names.split():
+                raise UsageError(
+                    f"{name} is not torchrun's flag; put --launcher {launcher} before it"
+                )
     close = difflib.get_close_matches(name, spellings, 1)
     hint = f"did you mean {spellings[close[0]].name}?" if close else "see outlast run --help"
     raise UsageError(f"there is no flag {name}; {hint}")

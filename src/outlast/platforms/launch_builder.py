@@ -16,7 +16,7 @@ from outlast.platforms.translated import accelerate, deepspeed
 from outlast.protocol.values import Cadence, Score, Settings, Validation
 
 _LAUNCHERS = {"torchrun": torchrun.launch, "paddle": paddle.launch}
-_TRANSLATORS = {"accelerate": accelerate.translate, "deepspeed": deepspeed.translate}
+TRANSLATORS = {"accelerate": accelerate.translate, "deepspeed": deepspeed.translate}
 # A run records these, and warns if a later launch changes one. Its size may change freely.
 _REMEMBERED = (
     "checkpoint_every", "snapshot_every", "keep", "score", "validate", "validate_timeout",
@@ -35,7 +35,7 @@ def build_launch(
     launcher = run_flags.launcher_name(argv)
     if launcher in _LAUNCHERS:
         return _from_flags(launcher, argv, scheduled, warn)
-    translation = _TRANSLATORS[launcher](argv, warn)
+    translation = TRANSLATORS[launcher](argv, warn)
     try:
         launch = _from_flags(
             "torchrun", translation.argv, scheduled, lambda line: warn(translation.reword(line))
