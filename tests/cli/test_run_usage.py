@@ -16,6 +16,9 @@ from outlast.platforms.launch_builder import build_launch
     [
         ("missing.py", "missing.py does not exist"),
         ("", "no script"),
+        ("accelerate launch ok.py", "write --launcher accelerate instead"),
+        ("--num_gpus 2 ok.py", "put --launcher deepspeed before it"),
+        ("--config_file a.yaml ok.py", "put --launcher accelerate before it"),
         ("--min-work 1 ok.py", "did you mean --min-workers"),
         ("--n 2 ok.py", "--n could be"),
         ("--nproc-per-node 0 ok.py", "--nproc-per-node"),

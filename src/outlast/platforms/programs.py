@@ -9,11 +9,20 @@ from outlast.errors import UsageError
 from outlast.forkserver.protocol import Program, search_path
 from outlast.storage.base import is_url
 
+_LAUNCHER_WORDS = {
+    "torchrun": "torchrun, so leave that word out",
+    "accelerate": "`accelerate launch`, so write --launcher accelerate instead",
+    "launch": "`accelerate launch`, so leave that word out",
+    "deepspeed": "deepspeed, so write --launcher deepspeed instead",
+}
+
 
 def script(argv: list[str]) -> Program:
     path = argv[0]
     if not os.path.exists(path):
         hint = " To run a program, add --no-python." if shutil.which(path) else ""
+        if path in _LAUNCHER_WORDS:
+            hint = f" Outlast takes the place of {_LAUNCHER_WORDS[path]}."
         raise UsageError(f"the script {path} does not exist.{hint}")
     if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
         raise UsageError(f"the script {path} is a folder with no __main__.py")
