@@ -53,6 +53,8 @@ class RunClient:
         assert session is not None
         self._session: TrainSession = session
         self.channel = session.channel
+        # The default for ``gather``. On a gloo group of its own, it can run beside the training.
+        self.group: dist.ProcessGroup | None = None
         self.should_stop, self.is_stopping = session.should_stop, session.is_stopping
         context = session.context
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
@@ -118,10 +120,14 @@ class RunClient:
     def warn(self, text: str) -> None:
         self._session.send(Warn(text))
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         """All-gathers a value that JSON can hold."""
         if not dist.is_initialized():
             return [value]
+        if (group := group or self.group) is not None:
+            values = [value] * self.world_size
+            dist.all_gather_object(values, value, group)
+            return values
         return [json.loads(data) for data in Exchange().gather(json.dumps(value).encode())]
 
     def broadcast(self, value: T) -> T:

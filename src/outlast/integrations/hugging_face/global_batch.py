@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 
 from outlast.errors import UsageError
+from outlast.wording import either
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +49,10 @@ class GlobalBatch:
         batches, odd = divmod(before.samples, self.per_device)
         share, uneven = divmod(before.samples, self.replicas)
         workers = [n * self.workers // self.replicas for n in _divisors(batches)]
-        ways = [
-            *[f"launch {_either(workers)} workers"] * (not odd),
-            *[f"set per_device_train_batch_size to {_either(_divisors(share))}"] * (not uneven),
-        ] or [f"launch it as before, with per_device_train_batch_size={before.per_device}"]
+        ways = (
+            ([] if odd else [f"launch {either(workers)} workers"])
+            + ([] if uneven else [f"set per_device_train_batch_size to {either(_divisors(share))}"])
+        ) or [f"launch it as before, with per_device_train_batch_size={before.per_device}"]
         return (
             f"this run takes {before.samples} samples in each step, which {self.workers} workers"
             f" with batches of {self.per_device} cannot do at any gradient_accumulation_steps."
@@ -63,8 +64,3 @@ class GlobalBatch:
 def _divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
-
-
-def _either(numbers: list[int]) -> str:
-    *others, last = [str(number) for number in numbers] or [""]
-    return f"{', '.join(others)} or {last}" if others else last
