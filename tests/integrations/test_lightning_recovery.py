@@ -116,8 +116,8 @@ def test_a_lost_node_costs_at_most_a_step(cluster, lab):
 @pytest.mark.long
 def test_other_numbers_of_workers_keep_the_global_batch_and_train_on_each_sample_once(lab):
     script = lab.script("import lightning_faults as job; job.main(48, 0, max_epochs=2)")
-    strikes = {"STRIKES": " ".join(f"stop::forward:{step}" for step in (2, 4, 8, 10))}
-    for workers, code in [(2, 75), (1, 75), (1, 75), (2, 75)]:
+    strikes = {"STRIKES": " ".join(f"stop::forward:{step}" for step in (2, 3, 4, 8, 10))}
+    for workers, code in [(2, 75), (1, 75), (1, 75), (4, 75), (2, 75)]:
         lab.run("--nproc-per-node", workers, script, env=strikes, code=code)
     by_step, by_epoch = collections.defaultdict(list), collections.defaultdict(list)
     for note in lab.notes("batch"):
@@ -128,9 +128,12 @@ def test_other_numbers_of_workers_keep_the_global_batch_and_train_on_each_sample
     assert len(set(by_epoch[1])) == 32
     lab.run("--nproc-per-node", 3, script)
     assert {row for note in lab.notes("batch", epoch=1) for row in note["rows"]} == {*range(48)}
+    logged = lab.notes("done")[0]["result"]["logged"]
+    first = next(row for row in logged if row["rows"])
+    assert (float(first["rows"]), float(first["row_epoch"])) == (sum(range(48)), 23.5)
     said = "\n".join(event["text"] for event in lab.events("warned"))
     assert "on 1 worker, accumulate_grad_batches is 4, so that a step still has 8 samples" in said
-    assert re.search("on 3 workers, a step has 6 samples and not 8.*on 1 or 2 or 4 workers", said)
+    assert re.search("on 3 workers, a step has 6 samples and not 8.*on 1, 2 or 4 workers", said)
 
 
 def test_a_resume_passes_over_the_tuner_and_the_finished_folds(lab):

@@ -55,6 +55,7 @@ class Model(pl.LightningModule):
         super().__init__()
         self.last = torch.nn.Linear(9, 1)  # So that DDP lays its buckets out anew.
         layers = torch.nn.Linear(4, 9), torch.nn.BatchNorm1d(9), torch.nn.Dropout(0.3)
+        self.rows = torchmetrics.SumMetric()
         self.layers, self.error = torch.nn.Sequential(*layers), torchmetrics.MeanAbsoluteError()
 
     def training_step(self, batch):
@@ -64,6 +65,9 @@ class Model(pl.LightningModule):
         self.error(output.detach(), torch.ones_like(output))
         self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=2)
         self.log("error", self.error, on_step=False, on_epoch=True)
+        self.rows.update(batch[0].sum())
+        self.log("rows", self.rows, on_step=False, on_epoch=True)
+        self.log("row", batch[0].float().mean(), on_epoch=True, sync_dist=True, batch_size=2)
         step, rows = self.global_step + 1, batch[0].tolist()
         kit.note("batch", tag=TAG, step=step, epoch=self.current_epoch, rows=rows, loss=loss.item())
         return loss

@@ -279,7 +279,9 @@ def _has_drawn(before: dict[str, Any], after: dict[str, Any]) -> bool:
     states = [each["position"]["now"] for each in (before, after)]
     return any(
         not torch.equal(old, new) if isinstance(old, torch.Tensor) else old != new
-        for old, new in ((states[0][k], states[1][k]) for k in ("python", "numpy", "torch", "cuda"))
+        for old, new in (
+            (states[0].get(k), states[1].get(k)) for k in ("python", "numpy", "torch", "cuda")
+        )
     )
 
 

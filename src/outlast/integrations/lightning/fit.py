@@ -66,6 +66,8 @@ class Fit:
         # Lightning's signal handlers start a collective wherever a rank happens to be, and can
         # deadlock.
         trainer._signal_connector.register_signal_handlers = lambda: None
+        # Without them no rank has a signal to tell of, and this would cost a collective per batch.
+        patches.set(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
         patches.wrap(trainer._checkpoint_connector, "resume_start", self._load)
         patches.wrap(trainer.strategy, "setup", self._set_up_strategy)
         patches.wrap(trainer.fit_loop, "run", self._train)
@@ -231,7 +233,7 @@ class Fit:
         resume, self._resume = self._resume, None
         assert resume is not None
         trainer, state = self._trainer, resume.state
-        self._state.restore(resume.first, resume.own, resume.checkpoint)
+        self._state.restore(resume.first, resume.own, resume.inherited, resume.checkpoint)
         self._run.drop_download()
         self._commits.note_resume()
         if state.get("drew_since"):

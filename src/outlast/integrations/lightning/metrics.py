@@ -14,7 +14,15 @@ from outlast.integrations.lightning.hooks import Patches, is_a
 
 _MAX_BYTES_PER_STEP = 64 * 1024  # Of one torchmetric.
 _MAX_PARTS_PER_STEP = 256
-_LOGGED = ("value", "cumulated_batch_size", "_forward_cache")
+_SUMS = frozenset({"value", "cumulated_batch_size"})
+_LOGGED = (*sorted(_SUMS), "_forward_cache")
+# By the name of a torchmetric's reduction. A state with any other stays its rank's own.
+_MERGES: dict[str, Callable[..., torch.Tensor]] = {
+    "dim_zero_sum": torch.add,
+    "dim_zero_max": torch.maximum,
+    "dim_zero_min": torch.minimum,
+    "dim_zero_cat": lambda *parts: torch.cat(parts),
+}
 _MONITOR_FIELDS = ("_last_global_step_saved", "_last_checkpoint_saved", "current_score")
 
 
@@ -31,6 +39,7 @@ class RunningValues:
         self._monitors = {each.state_key: each for each in monitors(trainer)}
         self._too_large: set[str] = set()
         self._restored: dict[str, str] = {}  # By the key in the results: the logged name.
+        self._is_new_rank = False
 
     def state_dict(self, *, whole: bool) -> dict[str, Any]:
         """Unless it is ``whole``, it is small enough to be sent at every step."""
@@ -71,22 +80,45 @@ class RunningValues:
             self._results.clear()
             for key, arguments in state["log_calls"].items():
                 self._log_again(key, arguments, _moved(state["logged"][key], device))
+            self._is_new_rank = is_new_rank
+            for item in self._results.values():
+                if is_new_rank and item.meta.sync.should and _merge_of(item) is torch.add:
+                    vars(item).update({k: 0 * vars(item)[k] for k in _SUMS & vars(item).keys()})
             connector._first_loop_iter = False  # Otherwise the next ``log`` resets the sums.
             self._patches.wrap(self._results, "log", torch.compiler.disable(self._log))
+
+    def absorb(self, state: dict[str, Any]) -> None:
+        """Adds the sums of a rank that a smaller job lacks, to keep the epoch's values whole."""
+        device = self._trainer.strategy.root_device
+        for key, arguments in state["log_calls"].items():
+            if arguments["sync"]["_should"] and key in self._results:
+                _add_sums(self._results[key], _moved(state["logged"][key], device))
+        for name, saved in _moved(state["torchmetrics"], device).items():
+            for field, reduce in getattr(self._metrics.get(name), "_reductions", {}).items():
+                own = getattr(metric := self._metrics[name], field)
+                if isinstance(own, list):
+                    setattr(metric, field, own + saved[field])
+                elif merge := _MERGES.get(getattr(reduce, "__name__", "")):
+                    setattr(metric, field, merge(own, saved[field]))
 
     def _log(
         self, log: Callable[..., None], fx: str, name: str, *args: Any, **options: Any
     ) -> None:
-        """Drops a restored sum if ``self.log`` now has other arguments, which Lightning refuses."""
+        """Lightning refuses other arguments than a restored sum has, so that is begun anew.
+
+        ``sync_dist`` changes by itself when one worker becomes several.
+        """
         try:
             log(fx, name, *args, **options)
         except Exception as error:
-            stale = [key for key, logged in self._restored.items() if logged == name]
-            if not (stale and is_a(error, "MisconfigurationException")):
+            keys = [key for key, logged in self._restored.items() if logged == name]
+            if not (keys and is_a(error, "MisconfigurationException")):
                 raise
-            for key in stale:
-                del self._restored[key], self._results[key]
+            stale = {key: self._results.pop(key) for key in keys if self._restored.pop(key)}
             log(fx, name, *args, **options)
+            for key in stale.keys() & self._results.keys() if not self._is_new_rank else ():
+                if _merge_of(stale[key]) is _merge_of(self._results[key]):
+                    _add_sums(self._results[key], _sums(stale[key]))
 
     def _log_again(self, key: str, arguments: dict[str, Any], sums: dict[str, Any]) -> None:
         result = sys.modules[type(self._results).__module__]
@@ -139,6 +171,24 @@ def _arguments(item: Any) -> dict[str, Any]:
 
 def _sums(item: Any) -> dict[str, Any]:
     return _tensors({field: vars(item).get(field) for field in _LOGGED})
+
+
+def _merge_of(item: Any) -> Callable[..., torch.Tensor] | None:
+    """How two ranks' sums become one, if ``self.log`` keeps any for the epoch."""
+    meta = item.meta
+    if not (item.is_tensor and meta.on_epoch):
+        return None
+    if meta.is_max_reduction or meta.is_min_reduction:
+        return torch.maximum if meta.is_max_reduction else torch.minimum
+    return torch.add
+
+
+def _add_sums(item: Any, sums: dict[str, Any]) -> None:
+    if merge := _merge_of(item):
+        fields = vars(item)
+        fields.update(
+            {name: merge(fields[name], sums[name]) for name in _SUMS & sums.keys() & fields.keys()}
+        )
 
 
 def _monitor_state(monitor: Any) -> tuple[dict[str, Any], dict[str, Any]]:

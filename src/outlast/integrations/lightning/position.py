@@ -5,7 +5,6 @@ those two moments to get the same order, and then skips the batches that were al
 """
 
 import copy
-import random
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,10 +14,12 @@ import torch
 
 from outlast.integrations.lightning.hooks import Patches, module_of
 from outlast.integrations.lightning.resizing import EpochOrder, GlobalBatch
+from outlast.integrations.recovery import random_state, set_random_state
 from outlast.worker.heartbeat import heartbeat
 from outlast.worker.pytorch import loaders
 
 RngStates = dict[str, Any]  # Only of types that torch.load takes with weights_only.
+_PREFIX = "random."  # Of the keys of ``random_state``. Checkpoints hold them without it.
 _GENERATOR_OWNERS = ("sampler", "batch_sampler", "dataset", "_sampler")
 
 
@@ -275,29 +276,22 @@ class LoopPosition:
                 heartbeat()
 
     def _rng_states(self) -> RngStates:
-        kind, keys, *rest = np.random.get_state()
-        device = self._trainer.strategy.root_device
-        return {
-            "python": random.getstate(),
-            "numpy": (kind, np.asarray(keys).tolist(), *rest),
-            "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        return {name.removeprefix(_PREFIX): state for name, state in random_state().items()} | {
             "generators": [generator.get_state() for generator in self._generators],
             "data_generators": [loaders.generator_state(each) for each in self._data_generators],
         }
 
     def _set_rng_states(self, rng_states: RngStates) -> None:
-        device = self._trainer.strategy.root_device
-        random.setstate(rng_states["python"])
-        np.random.set_state(rng_states["numpy"])
-        torch.set_rng_state(rng_states["torch"])
-        if device.type == "cuda" and rng_states["cuda"] is not None:
-            torch.cuda.set_rng_state(rng_states["cuda"], device)
+        states = {_PREFIX + name: state for name, state in rng_states.items() if state is not None}
+        kind, keys, *rest = rng_states["numpy"]
+        if isinstance(keys, list):  # As in format 1.
+            states[f"{_PREFIX}numpy"] = kind, np.array(keys, np.uint32).tobytes(), *rest
+        set_random_state(states)
         for generator, state in zip(self._generators, rng_states["generators"], strict=False):
             generator.set_state(state)
-        states = rng_states.get("data_generators", [])
-        if len(states) == len(self._data_generators):
-            for generator, state in zip(self._data_generators, states, strict=True):
+        of_data = rng_states.get("data_generators", [])
+        if len(of_data) == len(self._data_generators):
+            for generator, state in zip(self._data_generators, of_data, strict=True):
                 loaders.set_generator_state(generator, state)
 
 

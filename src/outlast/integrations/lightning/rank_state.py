@@ -64,7 +64,11 @@ class RankState:
         return self._logs.state_dict() if self._trainer.is_global_zero else None
 
     def restore(
-        self, first: dict[str, Any], own: dict[str, Any] | None, checkpoint: dict[str, Any]
+        self,
+        first: dict[str, Any],
+        own: dict[str, Any] | None,
+        inherited: list[dict[str, Any]],
+        checkpoint: dict[str, Any],
     ) -> None:
         """A new rank takes rank 0's state, ``first``. Lightning has loaded ``checkpoint``."""
         state = own or first
@@ -77,6 +81,9 @@ class RankState:
                 for owner, mode in zip(owners, modes, strict=True):
                     setattr(owner, name, mode == "1")
         self._restore_values(first, own)
+        for gone in inherited if mid_epoch else []:
+            if "values" in gone:
+                self._values.absorb(gone["values"])
         self._logs.begin(first.get("rows", []))
 
     def restore_result(self, first: dict[str, Any], own: dict[str, Any] | None) -> None:

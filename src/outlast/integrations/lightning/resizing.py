@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from outlast.integrations.lightning.hooks import Patches, is_a
-from outlast.wording import count
+from outlast.wording import count, either
 
 _IN_SEQUENCE = "in sequence"
 _COUNTED_IN_BATCHES = ("accumulate_grad_batches", "val_check_interval", "limit_train_batches")
@@ -27,10 +27,14 @@ class GlobalBatch:
         self._trainer, self._patches, self._saved, self._warn = trainer, patches, saved, warn
         self._script = {name: getattr(trainer, name) for name in _COUNTED_IN_BATCHES}
         self._meant: dict[str, Any] = {}
-        self._batch_size = 1
+        self._batch_size = self._replicas = 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"meant_for": self._meant, "batch_size": self._batch_size}
+        return {
+            "meant_for": self._meant,
+            "batch_size": self._batch_size,
+            "replicas": self._replicas,
+        }
 
     def adapt(self) -> None:
         """Call it when the loaders are made, before Lightning counts their batches."""
@@ -38,17 +42,20 @@ class GlobalBatch:
         loader, accumulation = combined.flattened[0], self._script["accumulate_grad_batches"]
         sizes = (getattr(each, "batch_size", None) for each in (loader, _batch_sampler(loader)))
         self._batch_size = size = next(filter(None, sizes), 1)
+        # Under tensor parallelism, several workers take the same batch.
+        self._replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
         if self._meant:
             return
         now = {"workers": trainer.world_size, "batch_size": size, "accumulation": accumulation}
+        now["replicas"] = self._replicas
         meant = self._saved.get("meant_for") or now
         if meant["workers"] == trainer.world_size or meant["accumulation"] != accumulation:
             meant = now
         self._meant = meant
-        factor = Fraction(meant["workers"] * meant["batch_size"], trainer.world_size * size)
+        at_once = meant.get("replicas", meant["workers"]) * meant["batch_size"]
+        factor = Fraction(at_once, self._replicas * size)
         if factor == 1:
             return
-        samples = meant["workers"] * meant["batch_size"] * accumulation
         if self._can_change_accumulation():
             for name, value in self._script.items():
                 if type(value) is int and value > 0:
@@ -56,7 +63,7 @@ class GlobalBatch:
             if type(self._script["limit_train_batches"]) is int:
                 lengths = [_length(each) for each in combined.flattened]
                 combined.limits = [min(each, trainer.limit_train_batches) for each in lengths]
-        self._explain(samples)
+        self._explain(at_once * accumulation)
 
     def rescale(self, world_size: int, began_at: int) -> int:
         """Moves back to the last whole step at which no sample is skipped.
@@ -64,8 +71,10 @@ class GlobalBatch:
         Returns ``began_at`` in the new batches too.
         """
         trainer, progress = self._trainer, self._trainer.fit_loop.epoch_loop.batch_progress
-        before = world_size * self._saved.get("batch_size", self._batch_size)
-        factor = Fraction(before, trainer.world_size * self._batch_size)
+        before = self._saved.get("replicas", world_size) * self._saved.get(
+            "batch_size", self._batch_size
+        )
+        factor = Fraction(before, self._replicas * self._batch_size)
         done = min(
             math.floor(progress.current.completed * factor), trainer.num_training_batches - 1
         )
@@ -89,17 +98,18 @@ class GlobalBatch:
         trainer, size = self._trainer, self._batch_size
         workers, accumulation = trainer.world_size, trainer.accumulate_grad_batches
         opening = f"on {count(workers, 'worker')}"
-        if (now := workers * size * accumulation) == samples:
+        if (now := self._replicas * size * accumulation) == samples:
             self._warn(
                 f"{opening}, accumulate_grad_batches is {accumulation}, so that a step still has"
                 f" {samples} samples."
             )
             return
         if self._can_change_accumulation():
-            fitting = [n for n in range(1, samples // size + 1) if samples % (n * size) == 0]
+            replicas = [n for n in range(1, samples // size + 1) if samples % (n * size) == 0]
+            fitting = [n * workers // self._replicas for n in replicas]
         else:
             fitting = [self._meant["workers"]]
-        advice = f" It would be kept on {' or '.join(map(str, fitting))} workers." * bool(fitting)
+        advice = f" It would be kept on {either(fitting)} workers." if fitting else ""
         self._warn(
             f"{opening}, a step has {now} samples and not {samples}, which changes the training."
             f"{advice}"

@@ -1,5 +1,6 @@
 """Finds the state that a ``fit`` resumes from, and has Lightning load it."""
 
+import functools
 import json
 import os
 import tempfile
@@ -42,12 +43,12 @@ def find(
             with open(f"{folder}/{RECIPE}", "w") as file:
                 file.write(restored.shared["stage"]["recipe"])
             recipe.resume(folder, f"the snapshot of step {restored.step}")
-        return Resumption(run.rank, restored)
+        return Resumption(run, restored)
     if (entry := run.latest()) is None:
         return None
     folder = run.fetch(entry, FILE)
     recipe.resume(folder, run.locate(entry))
-    return Resumption(run.rank, folder)
+    return Resumption(run, folder)
 
 
 def recipe_text(run: RunClient, recipe: TrainingRecipe) -> str:
@@ -58,12 +59,13 @@ def recipe_text(run: RunClient, recipe: TrainingRecipe) -> str:
 
 
 class Resumption:
-    """``first``, ``own`` and ``checkpoint`` are known after ``load``."""
+    """The ranks' states and ``checkpoint`` are known after ``load``."""
 
-    def __init__(self, rank: int, source: Restored | str) -> None:
-        self._rank, self._source = rank, source
+    def __init__(self, run: RunClient, source: Restored | str) -> None:
+        self._rank, self._workers, self._source = run.rank, run.world_size, source
         self.first: dict[str, Any] = {}  # Rank 0's state.
         self.own: dict[str, Any] | None = None
+        self.inherited: list[dict[str, Any]] = []  # This rank's share of those that are gone.
         self.checkpoint: dict[str, Any] = {}
 
     @property
@@ -81,15 +83,17 @@ class Resumption:
         if isinstance(source, Restored):
             stage = source.shared["stage"]
             ranks = [rank_state.unflatten(each) | stage for each in source.ranks]
-            self.first, self.own = ranks[0], ranks[self._rank] if self._rank < len(ranks) else None
+            self.first, share = ranks[0], ranks[self._rank :: self._workers]
             if stage.get("logged_rows") is not None:
                 self.first["rows"] = stage["logged_rows"]
             connector._ckpt_path, connector._loaded_checkpoint = None, source.shared["checkpoint"]
         else:
-            self.first = torch.load(f"{source}/rank-0.pt", "cpu", weights_only=weights_only)
-            if os.path.exists(path := f"{source}/rank-{self._rank}.pt"):
-                self.own = torch.load(path, "cpu", weights_only=weights_only)
+            read = functools.partial(torch.load, map_location="cpu", weights_only=weights_only)
+            self.first = read(f"{source}/rank-0.pt")
+            numbers = range(self._rank, self.first["position"]["world_size"], self._workers)
+            share = [read(f"{source}/rank-{number}.pt") for number in numbers]
             load_file(f"{source}/{FILE}")
+        self.own, self.inherited = share[0] if share else None, share[1:]
         self.checkpoint = copy_tree(connector._loaded_checkpoint)  # A hook may take keys out.
 
 
