@@ -3,7 +3,8 @@
 import asyncio
 from unittest import mock
 
-from outlast.agent import snapshots
+from outlast.agent.snapshots import store as snapshots
+from outlast.agent.snapshots.buffers import Buffers
 from outlast.agent.workers.manager import WorkerManager
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
@@ -27,13 +28,13 @@ async def stage(store, step):
 
 def test_a_restarted_worker_is_given_the_kept_snapshot_and_joins_no_group():
     async def main():
-        store = snapshots.SnapshotStore(print)
+        store = snapshots.SnapshotStore(Buffers(print), print)
         kept = await stage(store, 1)
         store.keep(version(1), {0})
         unfinished = (await acquire(store, 2)).path
         store.on_exit("worker")
         store.forget_pending()  # The coordinator is lost as well.
-        assert store.held() == [am.HeldSnapshot(version(1), [0], 1)]
+        assert store.rejoin() == [am.HeldSnapshot(version(1), [0], 1)]
 
         manager = WorkerManager(
             None, None, None, store, report=None, on_signal=None, say=None, run=None
@@ -52,7 +53,7 @@ def test_while_both_buffers_are_busy_a_periodic_save_is_skipped_and_a_needed_one
     monkeypatch.setattr(snapshots, "_BUFFER_WAIT_S", 0.01)
 
     async def main():
-        store = snapshots.SnapshotStore(print)
+        store = snapshots.SnapshotStore(Buffers(print), print)
         first = await stage(store, 1)
         store.pin(version(1), pinned=True)  # It is on its way to storage.
         await stage(store, 2)

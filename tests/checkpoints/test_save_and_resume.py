@@ -206,9 +206,9 @@ SLOW_STORAGE = """
     if sys.orig_argv[1:3] == ["-m", "outlast"]:
         sys.path.append({scripts!r})
         import kit
-        from outlast.agent import snapshots
+        from outlast.agent.snapshots import store
         from outlast.storage.local import LocalStorage
-        snapshots._BUFFER_WAIT_S = 5  # So that a rank that is merely late skips no save.
+        store._BUFFER_WAIT_S = 5  # So that a rank that is merely late skips no save.
         write = LocalStorage.write
 
         def slow_write(self, path, data):

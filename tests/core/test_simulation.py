@@ -17,6 +17,13 @@ from simulator.world import KINDS, Violation, simulate
 
 SEEDS = range(300)
 FAULTS = ["crash", "pause", "cut", "takeover", "drain", "stop", "kill", "raise", "hang"]
+WITH_COPIES = [
+    "a copy was restored",
+    "a copy was damaged",
+    "a save made room",
+    "a second loss came during a copy",
+    "a second loss was covered",
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -24,6 +31,7 @@ def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind):
     faults = sum((simulate(seed, kind) for seed in SEEDS), collections.Counter())
     assert all(faults[fault] > 10 for fault in FAULTS), faults
     assert faults["restore"] > 10 or kind != "snapshots"
+    assert all(faults[event] for event in WITH_COPIES) or kind == "reporting", faults
 
 
 @pytest.mark.parametrize("kind", ["per rank", "reporting"])
@@ -83,6 +91,19 @@ def giving_only_rank_0_the_snapshot(handle, event):
                 yield action
 
 
+def keeping_no_fallback(handle, event):
+    for action in handle(event):
+        match action:
+            case Send(node, am.KeepSnapshot(version)):
+                yield Send(node, am.KeepSnapshot(version))
+            case _:
+                yield action
+
+
+def ignoring_the_need_for_room(handle, event):
+    return [] if isinstance(getattr(event, "message", None), am.RoomNeeded) else handle(event)
+
+
 @pytest.mark.parametrize(
     ("kind", "bug", "promise"),
     [
@@ -98,6 +119,13 @@ def giving_only_rank_0_the_snapshot(handle, event):
         ),
         ("reporting", not_waiting_for_the_second_workers_upload, "a checkpoint is whole"),
         ("reporting", overlooking(r.Scanned, damage=None), "only a good checkpoint is resumed"),
+        ("sharded", overlooking(am.CopiesFetched, problem=None), "is whole|outlives any one"),
+        (
+            "sharded",
+            keeping_no_fallback,
+            "outlives any one node|is whole|until it is written",
+        ),
+        ("sharded", ignoring_the_need_for_room, "no save waits for a copy"),
         ("snapshots", giving_only_rank_0_the_snapshot, "all ranks restore one snapshot"),
     ],
 )

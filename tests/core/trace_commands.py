@@ -58,7 +58,7 @@ class Node:
 
     failover: am.FailoverState = field(default_factory=am.FailoverState)
     parts: dict = field(default_factory=dict)  # By version, then by part: the number of parts.
-    kept: StateVersion | None = None
+    kept: list[StateVersion] = field(default_factory=list)
 
 
 class Trace:
@@ -78,10 +78,11 @@ class Trace:
     def do_job(self, kind, /, nodes=1, **settings):
         """Begins a plain, reporting or elastic job. ``nodes`` is a number, or ``MIN:MAX``.
 
-        So that time can pass quietly, an elastic job saves by steps unless it is told otherwise.
+        So that time can pass quietly, an elastic job saves by steps, and snapshots have no copies,
+        unless it is told otherwise.
         """
         least, _, most = str(nodes).partition(":")
-        defaults = {"min_nodes": int(least), "max_nodes": int(most or least)}
+        defaults = {"min_nodes": int(least), "max_nodes": int(most or least), "snapshot_copies": 0}
         if kind == "elastic":
             defaults |= {"checkpoint_every": {"steps": 1000}, "snapshot_every": {"steps": 100}}
         self.kind, self.settings = kind, _build(Settings, **defaults | settings)
@@ -158,8 +159,8 @@ class Trace:
                 for w in self.workers.values()
                 if w.node == name
             ]
-            parts = node.parts.get(node.kept)
-            held = [am.HeldSnapshot(node.kept, list(parts), max(parts.values()))] if parts else []
+            found = [(version, node.parts.get(version)) for version in node.kept]
+            held = [am.HeldSnapshot(v, list(p), max(p.values())) for v, p in found if p]
             address = f"192.0.2.{ord(name) - ord('a') + 1}"
             join = am.Join(name, address, workers, 29500, survivors=survivors, held=held)
             join = replace(join, failover=node.failover, declared=self.kind == "elastic")
@@ -178,6 +179,18 @@ class Trace:
 
     def do_drain(self, name, /, signal="SIGTERM", **fields):
         self.receive(name, am.Drain(signal, **fields))
+
+    def do_cramp(self, names, /, step=None):
+        """The nodes have no buffer for a save: the one that was asked for, or that of ``step``."""
+        asked = [r.version for _, _, r in self.requests if isinstance(r, m.StageSnapshot)]
+        version = asked[0] if asked else StateVersion(*self.select(names)[0].group, step)
+        for name, kept in [(name, self.nodes[name].kept) for name in names.split(",")]:
+            self.receive(name, am.RoomNeeded(version, kept))
+
+    def do_short(self, name, /, *, parts):
+        """The node needs the memory of these parts, in each snapshot that it keeps."""
+        held = [am.HeldSnapshot(version, parts, 0) for version in self.nodes[name].kept]
+        self.receive(name, am.MemoryShort("only 1 MiB was left", held))
 
     # Any worker.
 
@@ -334,9 +347,16 @@ class Trace:
                 self.report(worker, m.StateOffered(self.state_of(worker, "planned", **fields)))
             case m.StageSnapshot(version, part, parts, durable):
                 self.stage(worker, version, part, parts, durable=durable, **fields)
-            case am.WriteSnapshot(version, folder):
-                files = {f"part{part}": FileSum(1, []) for part in self.nodes[node].parts[version]}
+            case am.WriteSnapshot(version, folder, parts):
+                files = {f"part{part}": FileSum(1, []) for part in parts}
                 self.receive(node, am.SnapshotWritten(version, folder, files, **fields))
+            case am.OpenCopyPort():
+                self.receive(node, am.CopyPortOpened(0 if fields else 4000, **fields))
+            case am.FetchCopies(wanted, source):
+                if not fields:
+                    held = self.nodes[node].parts.setdefault(wanted.version, {})
+                    held |= dict.fromkeys(wanted.parts, wanted.total)
+                self.receive(node, am.CopiesFetched(wanted.version, source, wanted.parts, **fields))
             case r.Scan(call):
                 self.receive(node, _build(r.Scanned, call, **fields))
             case r.Validate(call):
@@ -400,8 +420,10 @@ class Trace:
                 self.tell(node, self.workers.get(key), command)
             case a.Send(node, am.FailoverState() as state):
                 self.nodes[node].failover = state
-            case a.Send(node, am.KeepSnapshot(version)):
-                self.nodes[node].kept = version
+            case a.Send(node, am.KeepSnapshot(version, fallback)):
+                self.nodes[node].kept = [each for each in (fallback, version) if each]
+            case a.Send(node, am.ReleaseSnapshot(version)):
+                self.nodes[node].kept = [each for each in self.nodes[node].kept if each != version]
             case a.Send(node, command):
                 self.requests.append((node, None, command))
             case a.Log(records.Sampled() as sample):

@@ -16,7 +16,7 @@ from outlast.protocol.values import ExitCode, StateVersion
 
 ROUTINE = {
     *("FailoverState", "KeepSnapshot", "PinSnapshot", "UnpinSnapshot", "SaveFinished"),
-    *("Stage", "WriteSnapshot", "Reserve", "Scan", "Commit"),
+    *("ReleaseSnapshot", "OpenCopyPort", "Stage", "WriteSnapshot", "Reserve", "Scan", "Commit"),
 }
 
 
@@ -75,6 +75,10 @@ def _describe(what):
         case m.StageSnapshot(version, _, parts):
             flags = [flag for flag in ("durable", "undivided", "revision") if getattr(what, flag)]
             return _listed(f"step {version.step} in {parts} part{'s' * (parts > 1)}", *flags)
+        case am.FetchCopies(wanted, source):
+            return f"parts {wanted.parts} of step {wanted.version.step} from {source}"
+        case am.WriteSnapshot(version, folder, parts):
+            return f"parts {parts} of step {version.step} to {folder}"
         case m.Release(code, join_timeout):
             return _listed(ExitCode(code).name, join_timeout and "raise JoinTimeout")
         case am.Dismiss(code, text):

@@ -1,8 +1,9 @@
 """Drives the real ``outlast.core`` through seeded faults, in simulated time.
 
-``world`` has the clock, the storage and the faults, and ``nodes`` the agents and coordinators.
-``elastic`` and ``reporting`` are the two kinds of worker, and ``workers`` is what they share. Each
-promise is checked by ``world.require``, at the place where it could be broken.
+``world`` has the clock, the storage and the faults, ``nodes`` the agents and coordinators, and
+``memory`` their snapshots. ``elastic`` and ``reporting`` are the two kinds of worker, and
+``workers`` is what they share. Each promise is checked by ``world.require``, at the place where it
+could be broken.
 
 ``python -m simulator FIRST COUNT [KIND ...]``, from ``tests``, runs many seeds.
 """

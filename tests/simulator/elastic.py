@@ -12,6 +12,7 @@ class Generation(Group):
     def __init__(self, world, init):
         super().__init__(world, (init.term, init.generation), init.world_size)
         self.init, self.quiesces_at = init, None
+        world.on_restore(self, init.source)
 
     def restore(self, members):
         world, source, step = self.world, self.init.source, self.init.step
@@ -69,6 +70,10 @@ class ElasticWorker(Worker):
         member = self.group is not None
         return am.Survivor(self.id, self.local_rank, self.rank, member, self.quiesced)
 
+    def wait_for_peers(self, broken):
+        generation = self.init.generation if self.init else -1
+        self.report(m.Heartbeat(self.step, waiting=True, generation=generation))
+
     def start(self):
         world = self.world
         if world.kind == "own group" and not self.gone:
@@ -112,9 +117,9 @@ class ElasticWorker(Worker):
         init, step = self.init, self.step + 1
         self.busy, self.held_back, self.state, self.step = False, None, state, step
         self.version = StateVersion(*group.key, step)
-        self.report(
-            m.Stepped(init.generation, step) if step == init.step + 1 else m.Heartbeat(step)
-        )
+        if step == init.step + 1:
+            self.report(m.Stepped(init.generation, step))
+        self.report(m.Heartbeat(step, generation=init.generation))
         plans = self.plans.pop(step, [])
         if "checkpoint" in plans or (init.checkpoint_steps and step % init.checkpoint_steps == 0):
             self.stage(init.rank, init.world_size, durable=True)
@@ -193,6 +198,9 @@ class ElasticWorker(Worker):
 
     def _quiesce(self, cause, group=None):
         if self.gone or self.hung or (group is not None and group is not self.group):
+            return
+        if self.waits_for_buffer:
+            self.agent.later(0.01, self._quiesce, cause, group or self.group)
             return
         self.group, self.busy, self.stuck, self.held_back = None, False, False, None
         self.quiesced, self.agent.elastic = self._describe(cause), True

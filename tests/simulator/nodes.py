@@ -8,6 +8,7 @@ from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol import report_messages as r
 from outlast.protocol.values import ExitCode, ExitStatus, FileSum
+from simulator.memory import Memory
 
 
 class Link:
@@ -122,6 +123,9 @@ class Leader:
                     self.joined[node] = {survivor.worker for survivor in survivors}
                 case a.Log(records.NodeLeft(node)):
                     del self.joined[node]
+                    self.world.covered = False
+                case a.Log(records.NodeBenched()):
+                    self.world.covered = False
                 case a.Log(records.WorkersLaunched() | records.GroupFormed() as record):
                     self.has_group = isinstance(record, records.GroupFormed)
                     self.generation = record.generation
@@ -170,11 +174,11 @@ class Agent:
     def __init__(self, world, place):
         self.world, self.place, self.id = world, place, f"node{next(world.names)}"
         self.alive, self.has_served, self.dismissed, self.elastic = True, False, False, False
-        self.paused_until = self.cut_until = self.disk_full_until = 0.0
+        self.paused_until = self.cut_until = self.disk_full_until = self.short_until = 0.0
         self.link, self.leader = None, None
         self.workers = {}
         self.failover, self.draining = am.FailoverState(), None
-        self.parts, self.kept, self.pinned = {}, None, set()  # By version, then by part.
+        self.memory = Memory(self)
         self._deferred, self._writer_busy_until = [], 0.0
         self.connect()
 
@@ -192,10 +196,17 @@ class Agent:
     def reachable(self):
         return self.alive and self.world.now >= max(self.paused_until, self.cut_until)
 
+    @property
+    def is_sound(self):
+        """Whether it works, and nothing that has happened so far will make it leave."""
+        connected = self.reachable and self.link is not None and not self.link.doomed
+        return connected and bool(self.workers) and not self.draining
+
     # Faults.
 
     def crash(self):
         world, self.alive = self.world, False
+        world.on_node_lost()
         silently = world.random.random() < 0.5
         for link in self._links():
             link.fall_silent() if silently else link.close()
@@ -252,7 +263,6 @@ class Agent:
         self.link, self.has_served = Link(self, leader), True
         leader.dialled.append(self.link)
         self.link.send(leader.admit, self.link, up=True)
-        kept = self.parts.get(self.kept)
         join = am.Join(
             f"host{self.place}",
             f"192.0.2.{self.place}",
@@ -261,9 +271,7 @@ class Agent:
             declared=not world.reports,
             reporting=world.reports,
             survivors=[worker.survivor() for worker in self.workers.values()],
-            held=[am.HeldSnapshot(self.kept, list(kept), next(iter(kept.values()))[0])]
-            if kept
-            else [],
+            held=self.memory.held(),
             failover=self.failover,
         )
         self.report(join)
@@ -278,10 +286,7 @@ class Agent:
         if link is not self.link or self.dismissed:
             return
         self.link, link.doomed = None, True
-        self.pinned.clear()
-        self.parts = {
-            version: parts for version, parts in self.parts.items() if version == self.kept
-        }
+        self.memory.lose_coordinator()
         for worker in list(self.workers.values()):
             worker.on_coordinator_lost()
         self.later(self.world.delay(), self.connect)
@@ -305,28 +310,19 @@ class Agent:
                 worker.obey(command.command)
             case am.FailoverState():
                 self.failover = command
-            case am.KeepSnapshot():
-                self.kept = command.version
-                self._collect()
-            case am.DropSnapshot() if (
-                command.version != self.kept and command.version not in self.pinned
-            ):
-                self.parts.pop(command.version, None)
-            case am.PinSnapshot():
-                self.pinned.add(command.version)
-            case am.UnpinSnapshot():
-                self.pinned.discard(command.version)
-                self._collect()
             case am.WriteSnapshot():
                 at = max(self._writer_busy_until, world.now) + world.random.random() * 0.3
                 self._writer_busy_until = at
-                self.later(
-                    at - world.now, self._write, link, command, self.parts.get(command.version)
-                )
+                held = self.memory.parts(command.version)
+                world.require(held.keys() >= set(command.parts), "it stays until it is written")
+                parts = {part: held[part] for part in command.parts}
+                self.later(at - world.now, self._write, link, command, parts)
             case r.Scan():
                 self.later(world.delay(), self._scan, link, command)
             case am.Dismiss():
                 self._leave(command)
+            case _:
+                self.memory.obey(link, command)
 
     def stop_worker(self, worker, signal, grace_s):
         worker.ending = True
@@ -338,23 +334,16 @@ class Agent:
             damaged = scan.check and scan.part == 0 and self.world.is_damaged(scan.folder)
             self.report(r.Scanned(scan.call, damage="a wrong checksum" if damaged else None))
 
-    def _collect(self):
-        for version in [
-            s for s in self.parts if self.kept and s < self.kept and s not in self.pinned
-        ]:
-            del self.parts[version]
-
     def _write(self, link, command, parts):
         world = self.world
-        world.require(parts, "a snapshot stays until it is written")
         written = am.SnapshotWritten(command.version, command.folder, {}, "the disk is full")
         if world.now >= self.disk_full_until:
             world.staged[command.folder].update(parts)
             written = am.SnapshotWritten(
                 command.version, command.folder, {str(p): FileSum(0, []) for p in parts}
             )
-        self.pinned.discard(command.version)
-        self._collect()
+        if parts.keys() - self.memory.own.get(command.version, parts).keys():
+            world.seen["a copy was written to storage"] += 1
         if link is self.link:
             self.report(written)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, FileSum, StateVersion
+from simulator.memory import Part
 from simulator.workers import Group, Worker
 
 CHECKPOINT_STEPS = 3
@@ -32,11 +33,9 @@ class Launch(Group):
             worker.go_on()
 
     def _step_in_memory(self):
-        """Of the snapshot that this launch's nodes keep, if they have all its parts."""
+        """Of the newest snapshot that this launch's nodes keep whole."""
         agents = {worker.agent for worker in self.members.values()}
-        kept = max((agent.kept for agent in agents if agent.kept), default=None)
-        totals = [total for agent in agents for total, _ in agent.parts.get(kept, {}).values()]
-        return kept.step if totals and len(totals) == totals[0] else 0
+        return max((version.step for version in self.world.whole_among(agents)), default=0)
 
 
 class ReportingWorker(Worker):
@@ -144,6 +143,7 @@ class ReportingWorker(Worker):
         world = self.world
         if self.launch not in world.groups:
             world.groups[self.launch] = Launch(world, self.launch, self.spawn.world_size)
+            world.on_restore(world.groups[self.launch], self.source)
         self.group, self.busy = world.groups[self.launch], False
         self.group.add(self.rank, self)
 
@@ -156,7 +156,7 @@ class ReportingWorker(Worker):
             self.report(r.UploadFinished(step, problem="the disk is full"))
             self.fail()
             return
-        world.staged[folder][self.rank] = self.group.size, state
+        world.staged[folder][self.rank] = Part(self.group.size, state, None)
         self.report(r.UploadFinished(step, folder, {str(self.rank): FileSum(0, [])}))
         if self.exit_code is not None:
             self._leave(self.exit_code)

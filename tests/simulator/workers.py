@@ -6,6 +6,7 @@ A training state is a number that depends on all the steps that led to it.
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import ExitStatus, StateVersion
+from simulator.memory import Part
 
 STEP_S = 0.25
 
@@ -16,7 +17,7 @@ class Group:
     def __init__(self, world, key, size):
         self.world, self.key, self.size = world, key, size  # The key is a term and a generation.
         self.members = {}  # By rank.
-        self.restored = False
+        self.restored, self.formed_at = False, world.now
         world.after(world.delay(), self._tick)
 
     def add(self, rank, worker):
@@ -32,7 +33,7 @@ class Group:
         able = [
             worker
             for worker in present
-            if not (worker.hung or worker.busy)
+            if not (worker.hung or worker.busy or worker.waits_for_buffer)
             and (worker.agent.reachable or (one_node and world.now >= worker.agent.paused_until))
         ]
         if len(able) < self.size:
@@ -44,6 +45,7 @@ class Group:
         else:
             self.restored = True
             self.restore(able)
+            world.on_restored(self, able[0].step)
         world.after(STEP_S if len(able) == self.size else 2 * STEP_S, self._tick)
 
     def _step(self, members):
@@ -61,10 +63,18 @@ class Group:
             worker.agent.later(world.random.random() * STEP_S / 2, worker.commit, self, state)
 
     def state_in_memory(self, source):
-        held = [self.members[rank].agent.parts.get(source.version, {}) for rank in source.servers]
-        whole = all(part in parts for part, parts in enumerate(held))
-        self.world.require(whole, "a snapshot is whole")
-        return {parts[part][1] for part, parts in enumerate(held)}
+        """A rank reads a part from its own agent if that holds it, and else from its server."""
+        world, version = self.world, source.version
+        held = [self.members[rank].agent.memory.parts(version) for rank in source.servers]
+        world.require(all(part in parts for part, parts in enumerate(held)), "a snapshot is whole")
+        read = {parts[part] for part, parts in enumerate(held)}
+        for worker in self.members.values():
+            read |= set(worker.agent.memory.parts(version).values())
+        one = {(part.of, part.total) for part in read} == {(version, len(held))}
+        world.require(one, "no step is put together from two snapshots")
+        owners = [self.members[rank].agent.memory.own.get(version, {}) for rank in source.servers]
+        world.seen["a copy was restored"] += any(p not in own for p, own in enumerate(owners))
+        return {part.state for part in read}
 
 
 class Worker:
@@ -75,6 +85,10 @@ class Worker:
         self.gone = self.ending = self.hung = False
         self.state, self.step, self.group, self.staged = 0, 0, None, None
         agent.later(0.05 + self.world.random.random() * 0.3, self.start)
+
+    @property
+    def waits_for_buffer(self):
+        return any(save[0] is self for save in self.agent.memory.waiting)
 
     def report(self, report):
         if not self.gone and not self.hung:
@@ -95,5 +109,5 @@ class Worker:
     def stage(self, part, parts, *, durable, version=None):
         version = self.staged = version or StateVersion(*self.group.key, self.step)
         if self.agent.link is not None and not self.hung:
-            self.agent.parts.setdefault(version, {})[part] = parts, self.state
-            self.report(m.SnapshotStaged(version, part, durable))
+            staged = m.SnapshotStaged(version, part, durable)
+            self.agent.memory.stage(self, staged, Part(parts, self.state, version))

@@ -5,6 +5,7 @@ import heapq
 import itertools
 import random
 
+from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.elastic import ElasticWorker
 from simulator.nodes import Agent
@@ -37,6 +38,8 @@ class World:
         self.names = itertools.count()
         self.steps = chance.randint(4, 14)
         self.upload_s = chance.choice([0.05, 2])
+        self.copy_s = chance.choice([0.02, 0.02, 0.5, 20])
+        self.firewalled = {chance.randrange(4)} if chance.random() < 0.1 else set()  # Places.
         self.workers_per_node = chance.randint(1, 2)
         max_nodes = chance.randint(1, 4)
         self.settings = Settings(
@@ -45,7 +48,8 @@ class World:
             min_workers=chance.choice([None, None, 1]),
             max_restarts=1000,
             checkpoint_every=chance.choice([Cadence(steps=3), Cadence(seconds=2)]),
-            snapshot_every=chance.choice([None, Cadence(steps=2)]),
+            snapshot_every=chance.choice([None, Cadence(steps=1), Cadence(steps=2)]),
+            snapshot_copies=chance.choice([0, 1, 1, 1, 2]),
             keep=chance.choice([None, 1]),
             hang_timeout_s=8,
             node_timeout_s=NODE_TIMEOUT_S,
@@ -70,6 +74,9 @@ class World:
         self.launches = collections.defaultdict(set)  # The ranks that have started.
         self.newest_group = (0, 0)
         self.faults = collections.Counter()
+        self.seen = collections.Counter()  # What else has happened that a test wants to have.
+        self.covered = False  # Any one node can be lost, and a snapshot is still whole.
+        self.owed = None  # After such a loss: its time, and the step that must not be lost.
         self.agents = []
         for place in range(max_nodes + (max_nodes > 1 and chance.random() < 0.3)):
             self.after(chance.random() * (place > 0), self.start_agent, place)
@@ -88,7 +95,7 @@ class World:
     @property
     def is_planned(self):
         """Whether nothing has happened but stops, drains and the arrival of nodes."""
-        return set(self.faults) <= {"stop", "drain"}
+        return set(+self.faults) <= {"stop", "drain", "short"}
 
     # The run folder.
 
@@ -102,9 +109,11 @@ class World:
 
     def commit(self, commit):
         parts, entry = self.staged[commit.folder], commit.entry
-        whole = parts and all(total == len(parts) for total, _ in parts.values())
+        whole = parts and all(part.total == len(parts) for part in parts.values())
         self.require(whole and len(commit.files) == len(parts), "a checkpoint is whole")
-        (state,) = {state for _, state in parts.values()}
+        one = len({part.of for part in parts.values()}) == 1
+        self.require(one, "no step is put together from two snapshots")
+        (state,) = {part.state for part in parts.values()}
         self.require(self.history.get(state) == entry.step, "a checkpoint holds its step")
         self.require(not self.reports or entry.step > self.stored_step, "reports commit in order")
         self.checkpoints = {
@@ -132,10 +141,68 @@ class World:
 
     def is_damaged(self, folder):
         """A reader now and then finds damage, if there is another checkpoint to fall back to."""
-        if len(self.good_checkpoints) > 1 and not self.is_planned and self.random.random() < 0.2:
+        if len(self.good_checkpoints) > 1 and not self.is_planned and self.random.random() < 0.5:
             self.damaged.add(folder)
             self.faults["damage"] += 1
         return folder in self.damaged
+
+    # Copies of snapshots.
+
+    def agent_named(self, name):
+        return next(agent for agent in self.agents if agent.id == name)
+
+    def whole_among(self, agents):
+        """The versions that these agents keep, and have all the parts of."""
+        found = collections.defaultdict(dict)
+        for memory in (agent.memory for agent in agents):
+            for version in memory.kept:
+                found[version] |= memory.parts(version)
+        return [v for v, parts in found.items() if parts and len(parts) == parts[min(parts)].total]
+
+    def note_copied(self, version):
+        working = [agent for agent in self.agents if agent.is_sound]
+        spared = ([other for other in working if other is not agent] for agent in working)
+        copied = working and all(version in self.whole_among(others) for others in spared)
+        self.covered |= bool(copied) and not self.firewalled and not self.faults["short"]
+
+    def note_room_needed(self, *, latest_stays):
+        self.seen["a save made room"] += 1
+        self.covered &= not latest_stays
+
+    def damages_a_copy(self):
+        """Never the same copy often enough for its route to be given up."""
+        damaged = self.random.random() < 0.05 and self.seen["a copy was damaged"] < 2
+        self.seen["a copy was damaged"] += damaged
+        return damaged
+
+    def on_node_lost(self):
+        whole = self.whole_among(agent for agent in self.agents if agent.alive)
+        self.require(whole or not self.covered, "a snapshot outlives any one node")
+        self.owed = (self.now, min(whole).step) if self.covered else None
+        self.seen["a second loss was covered"] += self.covered and self.faults["crash"] > 1
+        self.covered = False
+
+    def on_restored(self, group, step):
+        if self.owed is not None and group.formed_at > self.owed[0] and self.kind != "reporting":
+            self.require(step >= self.owed[1], "a lost node costs the steps since a snapshot")
+            self.owed = None
+
+    def on_copy(self, source, target):
+        if self._strikes_again(0.15):
+            self.seen["a second loss came during a copy"] += 1
+            self.after(self.delay(), self._crash, self.random.choice([source, target]), 3.0)
+
+    def on_restore(self, group, source):
+        def strike():
+            if group.members and not group.restored:
+                self.seen["a second loss came during a restore"] += 1
+                self._crash(self.random.choice(list(group.members.values())).agent, 3.0)
+
+        if isinstance(source, FromMemory) and self._strikes_again(0.3):
+            self.after(0, strike)
+
+    def _strikes_again(self, chance):
+        return self.faults["crash"] in (1, 2) and self.random.random() < chance
 
     # The run.
 
@@ -162,16 +229,21 @@ class World:
         leading = self.leader is not None and self.leader.agent.alive and chance.random() < 0.3
         agent = self.leader.agent if leading else chance.choice(agents)
         workers = list(agent.workers.values())
-        kinds = ["crash", "pause", "cut", "drain", "disk full"] * 2 + ["stop"]
+        kinds = ["crash", "pause", "cut", "drain", "disk full"] * 2 + ["stop", "crash", "short"]
         kind = chance.choice(
             kinds + ["kill", "kill", "kill all", "raise", "hang"] * 2 * bool(workers)
         )
-        self.faults[kind] += 1
         lasts_s = chance.choice([0.3, 1.0, 3.0, 6.0])
+        if kind == "crash":
+            self._crash(agent, lasts_s)
+            return
+        self.faults[kind] += 1
+        if kind not in ("kill", "kill all", "raise", "hang"):
+            self.covered, self.owed = False, None
         match kind:
-            case "crash":
-                agent.crash()
-                self.after(lasts_s, self.start_agent, agent.place)
+            case "short":
+                agent.short_until = self.now + lasts_s
+                agent.act(agent.memory.run_short)
             case "pause":
                 agent.pause(lasts_s)
             case "cut":
@@ -191,6 +263,12 @@ class World:
                 worker = chance.choice(workers)
                 worker.hung = bool(worker.can_hang) and not worker.ending
 
+    def _crash(self, agent, lasts_s):
+        if agent.alive and not agent.dismissed:
+            self.faults["crash"] += 1
+            agent.crash()
+            self.after(lasts_s, self.start_agent, agent.place)
+
     def _check_end(self):
         latest = self.stored_step
         if self.finished or self.exit_code == ExitCode.FINISHED:
@@ -208,7 +286,7 @@ class World:
 
 
 def simulate(seed, kind):
-    """Returns the faults that struck."""
+    """Returns how often each fault struck, and what else was seen."""
     world = World(seed, kind)
     try:
         world.run()
@@ -218,4 +296,4 @@ def simulate(seed, kind):
         where = f"{kind}, seed {seed}, at {world.now:.3f} s"
         raise Violation(f"{where}: {error!r}{events}") from error
     world.faults["takeover"] += world.term - 1
-    return world.faults
+    return world.faults + world.seen

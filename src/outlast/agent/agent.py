@@ -8,15 +8,15 @@ import secrets
 import signal
 import socket
 from collections.abc import Awaitable, Coroutine
-from typing import Any, assert_never
+from typing import Any
 
-from outlast.agent import scanner
+from outlast.agent import memory, scanner
 from outlast.agent.coordinator_client import Connection, CoordinatorClient
 from outlast.agent.discovery import DiscoveryFile, DiscoveryRecord
 from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
 from outlast.agent.run_paths import RunPaths
-from outlast.agent.snapshots import SnapshotStore
+from outlast.agent.snapshots.service import SnapshotService
 from outlast.agent.workers import preload
 from outlast.agent.workers.fork_client import ForkServer
 from outlast.agent.workers.framework_preload import FrameworkPreloader
@@ -77,12 +77,20 @@ class Agent:
             say=self._say,
             on_death=self._on_fork_server_death,
         )
-        self._snapshots = SnapshotStore(self._say)
+        self._snapshots = SnapshotService(
+            launch,
+            self._id,
+            self._client.token,
+            report=self._report,
+            reply_with=self._reply_with,
+            say=self._say,
+            run=self._start_task,
+        )
         self._manager = WorkerManager(
             launch,
             self._forks,
             self._preloader,
-            self._snapshots,
+            self._snapshots.store,
             report=self._report,
             on_signal=self._request_stop,
             say=self._say,
@@ -188,6 +196,7 @@ class Agent:
         while True:
             await asyncio.sleep(1)
             self._manager.oom.sample()
+            self._snapshots.check_memory()
 
     def _export_metrics(self, host: str, port: int) -> None:
         """Starts the metrics server, whose threads end with the process."""
@@ -284,7 +293,7 @@ class Agent:
             if self._outcome.done():
                 return
             self._say(f"lost the coordinator: {reason}")
-            self._snapshots.forget_pending()
+            self._snapshots.store.forget_pending()
             manager.on_coordinator_lost()
             if self._validator is not None:
                 self._validator.cancel()
@@ -307,6 +316,7 @@ class Agent:
                 node_rank=launch.rendezvous.node_rank,
                 worker_ports=self._ports[1:],
                 via=connection.via,
+                machine=memory.machine_id(),
                 sees_folder=election.sees_folder,
                 cannot_save=launch.cannot_save,
                 stands_by=launch.rendezvous.replaced,
@@ -315,7 +325,7 @@ class Agent:
                 reporting=self._manager.reporting,
                 sends_heartbeats=launch.program.kind != "command" and launch.launcher.ranked,
                 survivors=[child.survivor for child in self._manager.children.values()],
-                held=self._snapshots.held(),
+                held=self._snapshots.store.rejoin(),
                 failover=self._failover_state,
             )
         )
@@ -339,10 +349,10 @@ class Agent:
         if self._link is not None:
             self._link.send(message)
         elif isinstance(message, am.FromWorker) and isinstance(message.message, m.SnapshotStaged):
-            self._snapshots.drop(message.message.version)
+            self._snapshots.store.drop(message.message.version)
 
     def _on_command(self, command: am.AgentCommand) -> None:
-        manager, snapshots, paths = self._manager, self._snapshots, self._paths
+        manager, paths = self._manager, self._paths
         assert paths is not None
         match command:
             case am.Spawn():
@@ -352,14 +362,6 @@ class Agent:
             case am.FailoverState():
                 self._failover_state = command
                 manager.address = self._client.address = command.address
-            case am.KeepSnapshot():
-                snapshots.keep(command.version, {c.local_rank for c in manager.children.values()})
-            case am.DropSnapshot():
-                snapshots.drop(command.version)
-            case am.PinSnapshot() | am.UnpinSnapshot():
-                snapshots.pin(command.version, pinned=isinstance(command, am.PinSnapshot))
-            case am.WriteSnapshot():
-                self._reply_with(snapshots.write(command, paths.storage))
             case Scan():
                 self._reply_with(self._scans.run(lambda: scanner.scan(command, paths.storage)))
             case Validate():
@@ -370,7 +372,8 @@ class Agent:
             case am.Dismiss():
                 self._finish(command)
             case _:
-                assert_never(command)
+                local_ranks = {child.local_rank for child in manager.children.values()}
+                self._snapshots.obey(command, local_ranks, paths.storage)
 
     def _command_child(self, command: am.StopWorker | am.DumpStack | am.ToWorker) -> None:
         child = self._manager.children.get(command.worker)

@@ -47,7 +47,7 @@ class CoordinatorClient:
         self._settings = settings
         self._node = node
         self._say = say
-        self._token = handshake.find_token() if rendezvous.endpoint else b""
+        self.token = handshake.find_token() if rendezvous.endpoint else b""
         self._executor = SerialExecutor("outlast-election")
         self._last: Endpoint | None = None
         self._problem = f"{rendezvous.endpoint}: no answer" if rendezvous.endpoint else ""
@@ -121,7 +121,7 @@ class CoordinatorClient:
                     endpoint.host,
                     endpoint.port,
                 )
-                welcome = await handshake.introduce(link, self._token, self._node, self._settings)
+                welcome = await handshake.introduce(link, self.token, self._node, self._settings)
             link.trust(AgentCommand, self._settings.node_timeout_s * SILENCE_SHARE)
             await self._executor.run(lambda: self.election.follow(welcome))
         except BaseException as error:
@@ -155,7 +155,7 @@ class CoordinatorClient:
                 self.election, self._settings, self._node, self._say, self._rendezvous.scheduler
             )
             try:
-                link = await coordinator.open(succession, listener, self._token)
+                link = await coordinator.open(succession, listener, self.token)
             except BaseException:
                 coordinator.close(None)
                 raise

@@ -5,6 +5,8 @@ import os
 from collections import deque
 from collections.abc import Iterator
 
+_MAX_RESERVE_BYTES = 16 * 2**30
+
 
 def _cgroups() -> Iterator[str]:
     """Our memory cgroup's folder and its ancestors', in either version of cgroups."""
@@ -32,8 +34,12 @@ def _field(path: str, name: str) -> int | None:
     return None
 
 
-def available_bytes() -> int:
-    room = [(_field("/proc/meminfo", "MemAvailable:") or 0) * 1024]
+def _limits() -> Iterator[tuple[int, int]]:
+    """For the machine and for each cgroup with a limit: all of its bytes, and those left."""
+    total, available = (
+        (_field("/proc/meminfo", name) or 0) * 1024 for name in ("MemTotal:", "MemAvailable:")
+    )
+    yield total, available
     for folder in _cgroups():
         for limit_file, usage_file, cache_names in (
             ("memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -46,8 +52,21 @@ def available_bytes() -> int:
             limit, usage = (_read(f"{folder}/{name}").strip() for name in (limit_file, usage_file))
             if limit.isdigit() and usage.isdigit():
                 cache = sum(_field(f"{folder}/memory.stat", name) or 0 for name in cache_names)
-                room.append(int(limit) - int(usage) + cache)
-    return max(min(room), 0)
+                yield int(limit), int(limit) - int(usage) + cache
+
+
+def available_bytes() -> int:
+    return max(min(left for _, left in _limits()), 0)
+
+
+def reserve_bytes() -> int:
+    """What copies of snapshots leave free, for the training's own peaks."""
+    return min(min(total for total, _ in _limits()) // 10, _MAX_RESERVE_BYTES)
+
+
+def machine_id() -> str:
+    """The same for all agents that share this memory, also from different containers."""
+    return _read("/proc/sys/kernel/random/boot_id").strip()
 
 
 class OomDetector:

@@ -110,6 +110,8 @@ class Job:
             pass
         self._parts.stacks.advance()
         if not self._closed:
+            if not self._parts.failover.in_progress:  # Until then, holders are still to come back.
+                self._parts.snapshots.advance_copies()
             self._log_progress()
         actions, context.actions = context.actions, []
         return actions
@@ -176,6 +178,10 @@ class Job:
         match message:
             case am.SnapshotWritten():
                 parts.writer.on_written(node, message)
+            case am.RoomNeeded():
+                parts.snapshots.on_room_needed(node, message)
+            case am.CopyPortOpened() | am.CopiesFetched() | am.MemoryShort():
+                parts.snapshots.copier.on_message(node, message)
             case Scanned():
                 parts.scans.on_scanned(node, message)
             case Validated():
@@ -373,7 +379,7 @@ class Job:
             if node.workers or parts.writer.needs(node) or parts.uploads.open or self._closed:
                 continue
             snapshot = parts.snapshots.latest
-            if snapshot is not None and node in snapshot.nodes and not self._save_snapshot():
+            if snapshot is not None and snapshot.leaves_with(node) and not self._save_snapshot():
                 continue
             hands_over = node.id == self._context.own_node
             if not hands_over or not (parts.committing or self._phase is JobPhase.STOPPING):

@@ -51,6 +51,7 @@ class Membership:
         self.draining: dict[str, Node] = {}
         self.workers: dict[str, Worker] = {}
         self.workers_per_node = 0  # The least that a node has offered.
+        self.changes = 0  # How often a node has become active, spare or gone.
         self._node_ranks: dict[int | None, Node] = {}
 
     def holder_of(self, node_rank: int | None) -> Node | None:
@@ -68,14 +69,17 @@ class Membership:
         self.workers_per_node = min(self.workers_per_node or node.join.workers, node.join.workers)
 
     def activate(self, node: Node) -> None:
+        self.changes += 1
         self.active[node.id] = self.spares.pop(node.id)
         node.vacancies = {i: None for i in range(node.join.workers) if i not in node.workers}
 
     def deactivate(self, node: Node) -> None:
+        self.changes += 1
         self.spares[node.id] = self.active.pop(node.id)
         node.vacancies.clear()
 
     def remove_node(self, node: Node) -> None:
+        self.changes += 1
         self._node_ranks.pop(node.join.node_rank, None)
         for nodes in (self.nodes, self.active, self.spares, self.draining):
             nodes.pop(node.id, None)

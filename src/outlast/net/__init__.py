@@ -1,1 +1,1 @@
-"""Connections between agents and the coordinator: endpoints, links and the token handshake."""
+"""Connections between nodes: endpoints, links, the token handshake and copies of snapshots."""

@@ -85,7 +85,7 @@ def _make_token(path: str) -> None:
     os.unlink(draft)
 
 
-def _proof(token: bytes, role: bytes, challenge: bytes, answer: bytes) -> bytes:
+def proof_of(token: bytes, role: bytes, challenge: bytes, answer: bytes) -> bytes:
     return hmac.digest(token, b"outlast " + role + challenge + answer, "sha256")
 
 
@@ -95,12 +95,12 @@ async def introduce(link: SocketLink, token: bytes, node: str, settings: Setting
     if not isinstance(challenge, Challenge):
         raise ConnectionError("it did not greet us as a coordinator does")
     nonce = secrets.token_bytes(32)
-    proof = _proof(token, b"agent", challenge.nonce, nonce)
+    proof = proof_of(token, b"agent", challenge.nonce, nonce)
     link.send(Hello(nonce, proof, node, __version__, msgspec.Raw(msgspec.msgpack.encode(settings))))
     answer = await link.receive_handshake()
     if isinstance(answer, Refusal):
         raise UsageError(f"the coordinator refused this node: {answer.reason}")
-    expected = _proof(token, b"coordinator", challenge.nonce, nonce)
+    expected = proof_of(token, b"coordinator", challenge.nonce, nonce)
     if not isinstance(answer, Welcome) or not hmac.compare_digest(answer.proof, expected):
         raise UsageError(_MISMATCH)
     return answer
@@ -113,7 +113,7 @@ async def accept(
     nonce = secrets.token_bytes(32)
     link.send(Challenge(nonce))
     hello: Hello = await link.receive_handshake()
-    if not hmac.compare_digest(hello.proof, _proof(token, b"agent", nonce, hello.nonce)):
+    if not hmac.compare_digest(hello.proof, proof_of(token, b"agent", nonce, hello.nonce)):
         reason: str | None = _MISMATCH
     elif hello.release != __version__:
         reason = f"it runs Outlast {hello.release}, and the job runs {__version__}"
@@ -122,7 +122,7 @@ async def accept(
     if reason is not None:
         link.send(Refusal(reason))
         return None
-    proof = _proof(token, b"coordinator", nonce, hello.nonce)
+    proof = proof_of(token, b"coordinator", nonce, hello.nonce)
     link.send(msgspec.structs.replace(welcome, proof=proof))
     return hello.node
 

@@ -74,6 +74,7 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         checkpoint_every=values["checkpoint_every"],
         checkpoint_every_given="checkpoint_every" in explicit,
         snapshot_every=values["snapshot_every"],
+        snapshot_copies=values["snapshot_copies"],
         keep=values["keep"],
         score=values["score"],
         validation=Validation(values["validate_timeout"]) if values["validate"] else None,

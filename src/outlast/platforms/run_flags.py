@@ -66,6 +66,7 @@ FLAGS = [
     Flag(
         "--snapshot-every", flags.cadence, "to memory (default: at a cost of 1%)", metavar="STEPS|T"
     ),
+    Flag("--snapshot-copies", flags.integer(0), "of each part, on other nodes", "1", "N"),
     Flag(
         "--keep",
         flags.integer(1),

@@ -12,7 +12,10 @@ _ETCD_KEYS = {
     "protocol", "etcd_prefix", "cacert", "ca_cert", "cert", "ssl_cert", "key", "ssl_cert_key",
 }  # fmt: skip
 # These matter only to a script that saves through Outlast.
-_SAVING = ("checkpoint_every", "snapshot_every", "keep", "score", "validate", "resume_nonfinite")
+_SAVING = (
+    "checkpoint_every", "snapshot_every", "snapshot_copies", "keep", "score", "validate",
+    "resume_nonfinite",
+)  # fmt: skip
 _RENDEZVOUS = ("rdzv_endpoint", "rdzv_id", "node_rank", "master_addr", "master_port")
 _TEE = ("log_line_prefix_template", "duplicate_stdout_filters", "duplicate_stderr_filters")
 
@@ -56,6 +59,8 @@ def _outlast_cases(values: dict[str, Any], launch: Launch) -> _Cases:
         yield ("hang_report",), "beside --hang-timeout"
     if not (rendezvous.run_dir or rendezvous.default_run_dir):
         yield ("reopen",), "without --run-dir: this starts a new run"
+    if launch.settings.max_nodes == 1:
+        yield ("snapshot_copies",), "on one node"
     if rendezvous.scheduler is None:
         yield ("stop_before",), "outside a Slurm job"
 

@@ -18,7 +18,7 @@ class Survivor(Value):
 
 
 class HeldSnapshot(Value):
-    """The parts of a snapshot that one agent holds."""
+    """The parts of a snapshot that one agent holds, whether its own workers' or copies."""
 
     version: StateVersion
     parts: list[int]
@@ -48,6 +48,7 @@ class Join(Message):
     node_rank: int | None = None
     worker_ports: list[int] = []  # For launchers that give every rank an endpoint.
     via: str = ""  # The address at which it reached the coordinator.
+    machine: str = ""  # The same for all agents that one kernel runs.
     sees_folder: bool = True
     cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
     stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
@@ -86,6 +87,38 @@ class SnapshotWritten(Message):
     problem: str | None = None
 
 
+class RoomNeeded(Message):
+    """A save of ``version`` waits for a buffer, because both hold a ``kept`` snapshot."""
+
+    version: StateVersion
+    kept: list[StateVersion]
+
+
+class CopyPortOpened(Message):
+    port: int = 0
+    problem: str | None = None
+
+
+class CopiesFetched(Message):
+    """Answers ``FetchCopies``. Without a ``problem``, this node now holds all those parts."""
+
+    version: StateVersion
+    source: str
+    parts: list[int]
+    problem: str | None = None
+    short_of_memory: bool = False
+
+
+class MemoryShort(Message):
+    """This node needs the memory that its ``copies`` take."""
+
+    problem: str
+    copies: list[HeldSnapshot]
+
+
+SnapshotMessage = SnapshotWritten | RoomNeeded | CopyPortOpened | CopiesFetched | MemoryShort
+
+
 class Drain(Message):
     """This node must leave, or with ``whole_job`` all must."""
 
@@ -100,7 +133,7 @@ NodeMessage = (
     | FromWorker
     | Exited
     | StackDumped
-    | SnapshotWritten
+    | SnapshotMessage
     | Drain
     | train.Scanned
     | train.Validated
@@ -148,17 +181,29 @@ class ToWorker(Message):
 
 
 class KeepSnapshot(Message):
-    """This snapshot is whole: older ones may go."""
+    """This snapshot is whole. Older ones may go, except the ``fallback``.
+
+    That one stays until ``ReleaseSnapshot``, which comes once the new one has its copies.
+    """
+
+    version: StateVersion
+    fallback: StateVersion | None = None
+
+
+class ReleaseSnapshot(Message):
+    """A snapshot that was kept may go."""
 
     version: StateVersion
 
 
 class DropSnapshot(Message):
+    """A snapshot that was being staged will not be kept."""
+
     version: StateVersion
 
 
 class PinSnapshot(Message):
-    """Keep this snapshot until its ``WriteSnapshot`` is done, or ``UnpinSnapshot`` comes."""
+    """This snapshot is on its way to storage, and must stay until ``UnpinSnapshot``."""
 
     version: StateVersion
 
@@ -170,6 +215,42 @@ class UnpinSnapshot(Message):
 class WriteSnapshot(Message):
     version: StateVersion
     folder: str
+    parts: list[int]
+
+
+class OpenCopyPort(Message):
+    """From now on, let other agents fetch this node's parts. They know it by ``address``."""
+
+    address: str
+
+
+class FetchCopies(Message):
+    """Get the ``wanted`` parts of a kept snapshot from the agent of node ``source``."""
+
+    wanted: HeldSnapshot
+    source: str
+    address: str
+    port: int
+
+
+class DropCopies(Message):
+    """Answers ``MemoryShort``: other nodes hold these parts too."""
+
+    version: StateVersion
+    parts: list[int]
+
+
+SnapshotCommand = (
+    KeepSnapshot
+    | ReleaseSnapshot
+    | DropSnapshot
+    | PinSnapshot
+    | UnpinSnapshot
+    | WriteSnapshot
+    | OpenCopyPort
+    | FetchCopies
+    | DropCopies
+)
 
 
 class Say(Message):
@@ -193,11 +274,7 @@ AgentCommand = (
     | DumpStack
     | ToWorker
     | FailoverState
-    | KeepSnapshot
-    | DropSnapshot
-    | PinSnapshot
-    | UnpinSnapshot
-    | WriteSnapshot
+    | SnapshotCommand
     | Say
     | Dismiss
     | train.Scan

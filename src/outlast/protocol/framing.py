@@ -36,6 +36,13 @@ class Frames(Generic[T]):
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    @property
+    def lacking_bytes(self) -> int:
+        """How many must come before ``pop`` can get further."""
+        known = len(self._buffer) >= _LENGTH.size
+        length: int = _LENGTH.unpack_from(self._buffer)[0] if known else 0
+        return _LENGTH.size + length - len(self._buffer)
+
     def pop(self) -> T | None:
         """The next message, if all of it has come."""
         if len(self._buffer) < _LENGTH.size:

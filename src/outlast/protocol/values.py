@@ -75,6 +75,7 @@ class Settings(Value, kw_only=True):
     checkpoint_every: Cadence = Cadence(seconds=300)
     checkpoint_every_given: bool = False  # A framework's callback follows it only then.
     snapshot_every: Cadence | None = None
+    snapshot_copies: int = 1
     keep: int | None = None
     score: Score | None = None
     validation: Validation | None = None

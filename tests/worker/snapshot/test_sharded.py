@@ -52,7 +52,7 @@ def test_a_kill_goes_back_to_the_snapshot_and_an_error_loses_no_step(lab):
 
 @pytest.mark.long
 def test_across_nodes_a_join_reshards_through_memory_and_a_drain_through_storage(cluster, lab):
-    command = trainer(slow=1, steps=60, **FSDP)
+    command = ["--snapshot-copies", 0, *trainer(slow=1, steps=60, **FSDP)]
     cluster.start("a", "1:2", "--nproc-per-node", 2, *command, last_call_s=0)
     lab.wait_for_notes("step", step=1)
     cluster.start("b", "1:2", *command, last_call_s=0)

@@ -14,7 +14,7 @@ import msgspec
 from outlast.agent.launch import Launch
 from outlast.agent.memory import OomDetector
 from outlast.agent.run_paths import RunPaths
-from outlast.agent.snapshots import SnapshotStore
+from outlast.agent.snapshots.store import SnapshotStore
 from outlast.agent.workers.child import ChildProcess, until
 from outlast.agent.workers.fork_client import ForkServer
 from outlast.agent.workers.framework_preload import FrameworkPreloader
@@ -224,9 +224,8 @@ class WorkerManager:
                 self._run(self._grant_buffer(child, message))
                 return
             case m.PrepareBuffers():
-                child.send(
-                    m.BuffersPrepared(self._snapshots.prepare(child.local_rank, message.size_bytes))
-                )
+                paths = self._snapshots.buffers.prepare(child.local_rank, message.size_bytes)
+                child.send(m.BuffersPrepared(paths))
                 return
             case m.Imported():
                 self._preloader.on_imported(message)

@@ -8,7 +8,7 @@ says of the state that it holds.
 
 from dataclasses import dataclass
 
-from outlast.core.nodes import Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, Quiesced, RestoreSource
@@ -119,9 +119,14 @@ def choose_for_restart(
 
 
 def _from_memory(ranked: list[Worker], snapshot: Snapshot) -> FromMemory | None:
-    """Each part is served by a worker on the node that holds it, if all those nodes have one."""
-    by_node = {worker.node: rank for rank, worker in enumerate(ranked)}
-    if not all(node in by_node for node in snapshot.nodes):
-        return None
-    servers = [by_node[snapshot.holders[part]] for part in range(snapshot.parts)]
+    """Each part is served by a worker on a node that holds it, if every part has one."""
+    by_node: dict[Node, list[int]] = {}
+    for rank, worker in enumerate(ranked):
+        by_node.setdefault(worker.node, []).append(rank)
+    servers = []
+    for part in range(snapshot.parts):
+        ranks = next((by_node[node] for node in snapshot.holders[part] if node in by_node), None)
+        if ranks is None:
+            return None
+        servers.append(ranks[part % len(ranks)])
     return FromMemory(snapshot.version, servers)

@@ -22,8 +22,11 @@ class TimedSaves:
     def take_due(self, *, stepping: bool) -> list[Purpose]:
         """The saves to make at the next step. ``stepping`` means that every rank has made one."""
         snapshots, writing = self._snapshots, self._writer.writes
-        due: list[Purpose] = [] if snapshots.redo is None else [snapshots.redo]
-        snapshots.redo = None
+        due: list[Purpose] = []
+        has_room = snapshots.kept.fallback is None  # For a snapshot. A checkpoint makes room.
+        if snapshots.redo is not None and (has_room or snapshots.redo != "snapshot"):
+            due.append(snapshots.redo)
+            snapshots.redo = None
         idle = stepping and not snapshots.staging
         every_s = self._context.settings.checkpoint_every.seconds
         if every_s and self._checkpoint.waited(every_s) and idle and not writing:
@@ -31,7 +34,7 @@ class TimedSaves:
             self._snapshot.cancel()
             due.append("checkpoint")
         every_s = self._snapshot_interval_s()
-        if every_s and idle and self._snapshot.waited(every_s) and not writing:
+        if every_s and idle and self._snapshot.waited(every_s) and has_room and not writing:
             self._snapshot.cancel()
             due.append("snapshot")
         return due

@@ -1,5 +1,6 @@
 """One snapshot, as the coordinator knows it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from outlast.core.context import Context
@@ -20,7 +21,8 @@ class Snapshot:
     finite: bool = True
     cost_s: float = 0  # What it cost the slowest worker.
     metrics: StepMetrics = field(default_factory=StepMetrics)
-    holders: dict[int, Node] = field(default_factory=dict)  # By part.
+    holders: dict[int, list[Node]] = field(default_factory=dict)  # By part, in order of arrival.
+    held: dict[Node, set[int]] = field(default_factory=dict)  # The same, by node.
     awaited: dict[Worker, int] = field(default_factory=dict)  # With the part that each owes.
     delivered: list[Worker] = field(default_factory=list)  # Until they have heard how it ended.
     asked: bool = False  # The awaited workers have been sent ``StageSnapshot``.
@@ -32,8 +34,30 @@ class Snapshot:
     saved_per_rank: set[frozenset[str]] = field(default_factory=set)  # Those that each rank did.
 
     @property
-    def nodes(self) -> list[Node]:
-        return list(dict.fromkeys(self.holders.values()))
+    def whole(self) -> bool:
+        return len(self.holders) == self.parts
+
+    def add_holder(self, node: Node, parts: Iterable[int]) -> None:
+        for part in parts:
+            if part not in self.held.setdefault(node, set()):
+                self.held[node].add(part)
+                self.holders.setdefault(part, []).append(node)
+
+    def remove_holder(self, node: Node, parts: Iterable[int] | None = None) -> None:
+        """Of these parts, or of all."""
+        held = self.held.pop(node, set())
+        gone = held if parts is None else held.intersection(parts)
+        for part in gone:
+            self.holders[part].remove(node)
+            if not self.holders[part]:
+                del self.holders[part]
+        if held - gone:
+            self.held[node] = held - gone
+
+    def leaves_with(self, node: Node) -> bool:
+        """Whether the node holds a part that only draining nodes hold."""
+        parts = self.held.get(node, ())
+        return any(all(each.drain_signal for each in self.holders[part]) for part in parts)
 
     def notify(self, context: Context, problem: str | None) -> None:
         """Tells the workers that delivered a part how the save ended."""

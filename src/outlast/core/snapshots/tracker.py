@@ -4,7 +4,9 @@ import itertools
 
 from outlast.core.context import Context
 from outlast.core.nodes import Node, Worker
+from outlast.core.snapshots.copier import Copier
 from outlast.core.snapshots.divergence import DivergenceDetector, merge
+from outlast.core.snapshots.kept import KeptSnapshots
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.protocol import agent_messages as am
@@ -19,7 +21,8 @@ class SnapshotTracker:
     def __init__(self, context: Context, writer: SnapshotWriter) -> None:
         self._context = context
         self.writer = writer
-        self.latest: Snapshot | None = None  # The newest whole one.
+        self.kept = KeptSnapshots(context)
+        self.copier = Copier(context, self.kept, writer)
         self.staging: dict[StateVersion, Snapshot] = {}  # Those that still lack a part.
         self.checkpoint_owed = False  # A checkpoint was lost to a broken group.
         self.redo: m.Purpose | None = None  # A save to make again, at the next step.
@@ -27,15 +30,20 @@ class SnapshotTracker:
         self._members: list[Worker] = []  # Empty once one of them has left.
         self._revised: StateVersion | None = None
         self._copies = itertools.count(1)
-        self._inherited: dict[StateVersion, Snapshot] = {}
         self._abandoned: dict[StateVersion, str] = {}
         self._reminder = context.deadline()
+
+    @property
+    def latest(self) -> Snapshot | None:
+        """The newest whole one."""
+        return self.kept.latest
 
     def begin(self, members: list[Worker]) -> None:
         """From now on these workers may stage snapshots unasked, each the part of its rank."""
         self._members, self.redo = members, None
         self.divergence.begin()
-        self._inherited.clear()
+        self.copier.on_group_broken()
+        self.kept.release_leftovers()
         self._abandoned.clear()
 
     def request(
@@ -60,7 +68,23 @@ class SnapshotTracker:
         if snapshot is not None and self._reminder.reached(snapshot.began_at + REMIND_AFTER_S):
             self._ask(snapshot)
 
+    def advance_copies(self) -> None:
+        """Follows each event, under any supervisor and between two launches."""
+        if self._members:  # The group has its state, so no node's return is waited for.
+            self.kept.release_leftovers()
+        self.copier.advance()
+
+    def on_room_needed(self, node: Node, needed: am.RoomNeeded) -> None:
+        """No save waits for copies. One that will not be kept in any case is refused."""
+        if needed.version in self.staging or self._is_unasked(needed.version):
+            written = self.latest is not None and self.latest.version in self.writer.writes
+            self.kept.make_room(node, needed.kept, latest_stays=written)
+        else:
+            self._context.send(node, am.DropSnapshot(needed.version))
+
     def on_message(self, worker: Worker, message: m.WorkerMessage) -> None:
+        if self.copier.regrouping and self._members and self._shows_a_step(message):
+            self.copier.regrouping = False
         match message:
             case m.Heartbeat() | m.DigestsReported():
                 for version, digests in message.digests:
@@ -73,35 +97,38 @@ class SnapshotTracker:
     def on_departure(self, worker: Worker) -> None:
         """A worker quiesced or died. Parts that it has not delivered by now will never come."""
         self._members = []
+        self.copier.on_group_broken()
         for snapshot in [s for s in self.staging.values() if worker in s.awaited]:
             self.checkpoint_owed |= snapshot.durable
             self._abandon(snapshot, f"rank {worker.rank} left before it had copied its part")
 
     def on_node_gone(self, node: Node) -> None:
-        for snapshot in [s for s in self.staging.values() if node in s.holders.values()]:
+        for snapshot in [s for s in self.staging.values() if node in s.held]:
             self._abandon(snapshot, f"{node.host} left before it had written its part")
-        if self.latest is not None and node in self.latest.holders.values():
-            self.latest = None
+        self.kept.on_node_gone(node)
+        self.copier.on_node_gone(node)
 
     def forget(self) -> None:
         """The training is over, so no later group may be restored from its snapshots."""
-        self.latest = None
+        self.kept.forget()
 
     def inherit(self, node: Node, held: list[am.HeldSnapshot]) -> None:
-        """Pieces an earlier coordinator's snapshot together from what the nodes still hold."""
-        nodes = self._context.membership.nodes
-        for item in held:
-            snapshot = self._inherited.setdefault(
-                item.version, Snapshot(item.version, item.total, self._context.now)
-            )
-            snapshot.holders.update(dict.fromkeys(item.parts, node))
-            snapshot.finite &= item.finite
-            if (
-                len(snapshot.holders) == snapshot.parts
-                and (self.latest is None or self.latest.version < snapshot.version)
-                and all(nodes.get(holder.id) is holder for holder in snapshot.nodes)
-            ):
-                self.latest = snapshot
+        """A node brings parts from before a takeover, or from before it was cut off."""
+        self.kept.inherit(node, held, only_known=bool(self._members))
+
+    def _shows_a_step(self, message: m.WorkerMessage) -> bool:
+        """Whether it shows that all members have their state, and train."""
+        if isinstance(message, m.Heartbeat) and self.latest is not None:
+            current = message.generation in (-1, self._context.generation)
+            return current and message.step > self.latest.version.step
+        return isinstance(message, m.SnapshotStaged) and self._is_unasked(message.version)
+
+    def _is_unasked(self, version: StateVersion) -> bool:
+        """Whether the members may stage this version of their own accord."""
+        current = version == StateVersion(
+            self._context.term, self._context.generation, version.step
+        )
+        return current and bool(self._members) and version not in self._abandoned
 
     def _on_revised(self, worker: Worker, revised: m.StateRevised) -> None:
         if not revised.waits:
@@ -117,8 +144,7 @@ class SnapshotTracker:
     def _on_part(self, worker: Worker, part: m.SnapshotStaged) -> None:
         context, version = self._context, part.version
         snapshot = self.staging.get(version)
-        current = version == StateVersion(context.term, context.generation, version.step)
-        if snapshot is None and current and self._members and version not in self._abandoned:
+        if snapshot is None and self._is_unasked(version):
             snapshot = self._open(version, self._members)
         if snapshot is None:
             if self.latest is None or self.latest.version != version:
@@ -130,7 +156,7 @@ class SnapshotTracker:
         if snapshot.awaited.pop(worker, None) is None:
             return
         snapshot.delivered.append(worker)
-        snapshot.holders[part.part] = worker.node
+        snapshot.add_holder(worker.node, [part.part])
         snapshot.durable |= part.durable
         snapshot.finite &= part.finite
         snapshot.schemas.add(part.schema)
@@ -160,9 +186,7 @@ class SnapshotTracker:
         if older and older.finite and not usable:
             self._drop(snapshot)  # The finite one stays. A write has pinned this one, if it must.
             return
-        self.latest = self.staging.pop(snapshot.version)
-        for node in context.membership.nodes.values():
-            context.send(node, am.KeepSnapshot(snapshot.version))
+        self.kept.add(self.staging.pop(snapshot.version))
 
     def _stage_again(self, snapshot: Snapshot) -> None:
         """Each rank saved its slice of a field that all were thought to have alike.
@@ -196,7 +220,7 @@ class SnapshotTracker:
 
     def _drop(self, snapshot: Snapshot) -> None:
         del self.staging[snapshot.version]
-        for node in snapshot.nodes:
+        for node in snapshot.held:
             self._context.send(node, am.DropSnapshot(snapshot.version))
 
     def _abandon(self, snapshot: Snapshot, problem: str) -> None:

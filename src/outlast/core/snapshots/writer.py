@@ -21,7 +21,9 @@ from outlast.protocol.values import FileSum, StateVersion
 @dataclass(eq=False)
 class _Write:
     snapshot: Snapshot
-    awaited: set[Node]
+    pinned: dict[Node, None] = field(default_factory=dict)  # The holders that it can count on.
+    shares: dict[Node, list[int]] = field(default_factory=dict)  # The parts that each is to write.
+    awaited: set[Node] = field(default_factory=set)
     folder: str | None = None
     files: dict[str, FileSum] = field(default_factory=dict)
 
@@ -33,14 +35,20 @@ class SnapshotWriter:
         self.writes: dict[StateVersion, _Write] = {}  # Until each is committed or has failed.
 
     def needs(self, node: Node) -> bool:
-        return any(node in write.snapshot.holders.values() for write in self.writes.values())
+        return any(node in write.shares for write in self.writes.values())
 
     def write(self, snapshot: Snapshot) -> None:
-        version, snapshot.durable = snapshot.version, True
-        self.writes[version] = _Write(snapshot, set(snapshot.nodes))
-        for node in snapshot.nodes:
-            self._context.send(node, PinSnapshot(version))
-        self.checkpoints.open_folder(Stage(version, checkpoint_name(version.step)), self._on_folder)
+        snapshot.durable = True
+        write = self.writes[snapshot.version] = _Write(snapshot)
+        for node in snapshot.held:
+            self._pin(write, node)
+        self._share_out(write)
+        self._open_folder(write)
+
+    def on_copied(self, snapshot: Snapshot, node: Node) -> None:
+        write = self.writes.get(snapshot.version)
+        if write is not None and write.awaited:
+            self._pin(write, node)
 
     def fail(self, snapshot: Snapshot, problem: str) -> None:
         """The snapshot was to become a checkpoint, and will not."""
@@ -59,11 +67,49 @@ class SnapshotWriter:
             write.awaited.remove(node)
             write.files.update(written.files)
             if not write.awaited:
+                self._unpin(write)
                 self._commit(write, written.folder)
 
     def on_node_gone(self, node: Node) -> None:
-        for write in [write for write in self.writes.values() if node in write.awaited]:
-            self._abandon(write, f"{node.host} left before it had written its part")
+        """Another holder writes the node's parts, if there is one."""
+        for write in list(self.writes.values()):
+            write.pinned.pop(node, None)
+            write.snapshot.remove_holder(node)
+            if node not in write.awaited:
+                continue
+            if not self._share_out(write):
+                self._abandon(write, f"{node.host} left before it had written its part")
+            elif write.folder is not None:
+                # The node may only be cut off, and still write its files. So all start again in a
+                # folder that it does not know.
+                self.checkpoints.discard(write.folder)
+                write.folder, write.files = None, {}
+                self._open_folder(write)
+
+    def _pin(self, write: _Write, node: Node) -> None:
+        if node not in write.pinned:
+            write.pinned[node] = None
+            self._context.send(node, PinSnapshot(write.snapshot.version))
+
+    def _unpin(self, write: _Write) -> None:
+        for node in write.pinned:
+            self._context.send(node, UnpinSnapshot(write.snapshot.version))
+        write.pinned.clear()
+
+    def _share_out(self, write: _Write) -> bool:
+        """Gives each part to its first holder. Returns whether all have one."""
+        snapshot, write.shares = write.snapshot, {}
+        for part in range(snapshot.parts):
+            node = next((n for n in snapshot.holders.get(part, ()) if n in write.pinned), None)
+            if node is None:
+                return False
+            write.shares.setdefault(node, []).append(part)
+        write.awaited = set(write.shares)
+        return True
+
+    def _open_folder(self, write: _Write) -> None:
+        version = write.snapshot.version
+        self.checkpoints.open_folder(Stage(version, checkpoint_name(version.step)), self._on_folder)
 
     def _on_folder(self, ready: StagingReady) -> None:
         write = self.writes.get(ready.version)
@@ -74,8 +120,8 @@ class SnapshotWriter:
             self._abandon(write, ready.problem)
         elif write.folder is None:
             write.folder = ready.folder
-            for node in write.snapshot.nodes:
-                self._context.send(node, WriteSnapshot(ready.version, ready.folder))
+            for node, parts in write.shares.items():
+                self._context.send(node, WriteSnapshot(ready.version, ready.folder, parts))
 
     def _commit(self, write: _Write, staged_in: str) -> None:
         snapshot, version = write.snapshot, write.snapshot.version
@@ -104,8 +150,7 @@ class SnapshotWriter:
     def _abandon(self, write: _Write, problem: str) -> None:
         snapshot = write.snapshot
         del self.writes[snapshot.version]
-        for node in snapshot.nodes:
-            self._context.send(node, UnpinSnapshot(snapshot.version))
+        self._unpin(write)
         if write.folder is not None:
             self.checkpoints.discard(write.folder)
         self.fail(snapshot, problem)

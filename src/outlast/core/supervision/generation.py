@@ -32,6 +32,8 @@ class Generation:
         self.agreement = StepAgreement(context, ranked)
         self.stragglers = StragglerDetector(context)
         parts.snapshots.begin(ranked)
+        if snapshot_first and parts.snapshots.kept.fallback is not None:
+            parts.snapshots.redo = "snapshot"  # The first finds no buffer.
         settings = context.settings
         can_grow = (
             len(self.nodes) < settings.max_nodes

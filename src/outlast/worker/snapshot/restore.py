@@ -48,13 +48,19 @@ class SnapshotReader:
     """Reads a snapshot from the agents' memory. All ranks make the same calls together."""
 
     def __init__(self, exchange: Exchange, source: FromMemory, paths: dict[int, str]) -> None:
-        """``paths`` are the parts that this rank's agent holds."""
+        """``paths`` are the parts that this rank's agent holds, copies included."""
         self._exchange, self._servers = exchange, source.servers
         self._buffers = {part: _map(path) for part, path in paths.items()}
-        served = [part for part, rank in enumerate(source.servers) if rank == exchange.rank]
-        layouts = {part: _layout(self._buffers[part]) for part in served}
-        for encoded in exchange.gather(msgspec.msgpack.encode(layouts)):
+        local = {part: _layout(buffer) for part, buffer in self._buffers.items()}
+        served = {part: local[part] for part in local if source.servers[part] == exchange.rank}
+        layouts: dict[int, Layout] = {}
+        for encoded in exchange.gather(msgspec.msgpack.encode(served)):
             layouts |= msgspec.msgpack.decode(encoded, type=dict[int, Layout])
+        # Nodes that lose their coordinator each stage the whole state, under headers of their own.
+        layouts |= local
+        steps = [layouts[part].contents.step for part in sorted(layouts)]
+        if steps != [source.version.step] * len(source.servers):
+            raise CheckpointError(f"the snapshot of step {source.version.step} is no longer whole")
         self.layouts = [layouts[part] for part in sorted(layouts)]
 
     def fetch(self, reads: list[ReadItem]) -> None:
