@@ -2,7 +2,6 @@
 
 import collections
 import importlib.util
-import itertools
 import json
 import os
 import shutil
@@ -13,55 +12,23 @@ from unittest import mock
 import pytest
 
 from outlast.errors import UsageError
-from support.frameworks import QUIET, committed, forking_torchrun
+from support.frameworks import QUIET, committed
 from support.needs import need
-from support.runs import SCRIPTS, free_port
+from support.runs import SCRIPTS
+from support.trainer_runs import (
+    ON_CPU,
+    assert_each_fault_cost_at_most_a_step,
+    assert_same_result,
+    calm,
+    disturb,
+    finish,
+    results,
+    steps,
+)
 
 RANDOM, REAL = SCRIPTS / "frameworks/hf_random.py", SCRIPTS / "frameworks/hf_real.py"
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "age", "greater_is_better": False}
-ON_CPU = {"ACCELERATE_TORCH_DEVICE": "cpu", "DS_ACCELERATOR": "cpu"}
 BY_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch"}
-
-
-def calm(lab, workers, *command, env=None):
-    """The same script without Outlast."""
-    torchrun = [*forking_torchrun("transformers.trainer"), "--master-port", free_port()]
-    variables = QUIET | {"TAG": "calm"} | (env or {})
-    finish(lab.spawn(*torchrun, "--nproc-per-node", workers, *command, env=variables), 0)
-
-
-def finish(run, code):
-    run.process.wait()  # So many launches take more than the usual patience.
-    return run.exits(code)
-
-
-def disturb(lab, workers, moments, *command, flags=(), env=None):
-    stops = moments.count("stop")
-    flags = ["--nproc-per-node", workers, "--max-restarts", 20, *flags]
-    variables = QUIET | {"MOMENTS": moments, "OMP_NUM_THREADS": "1"} | (env or {})
-    for code in [75] * stops + [0]:
-        finish(lab.start(*flags, *command, env=variables), code)
-    fired = {note["fault"] for note in lab.notes("fault") + lab.notes("stop")}
-    assert fired == set(moments.split())
-
-
-def results(lab, tag):
-    """The last of each rank and training."""
-    notes = lab.notes("result", tag=tag)
-    return {(n["rank"], n["offset"]): (n["logs"], n["weights"], n["best"]) for n in notes}
-
-
-def assert_same_result(lab):
-    assert results(lab, "") == results(lab, "calm") != {}
-
-
-def steps(lab, moment, tag=""):
-    return [note["step"] for note in lab.notes(moment, tag=tag, rank=0)]
-
-
-def assert_each_fault_cost_at_most_a_step(lab):
-    begun = steps(lab, "batch")
-    assert all(later >= earlier for earlier, later in itertools.pairwise(begun)), begun
 
 
 @pytest.mark.timeout(900)
@@ -107,6 +74,11 @@ VARIATIONS = {
         2,
         {"stream": True, "rows": 24, "max_steps": 9, "eval_strategy": "epoch"},
         "kill:batch:4 all:batch:6 stop:step_end:6 stop:step_end:8",
+    ),
+    "stream that ends inside an accumulation": (
+        2,
+        {"stream": True, "rows": 20, "max_steps": 9} | BY_EPOCH,
+        "kill:batch:3 kill:evaluation:4 stop:evaluation:6 kill:batch:7",
     ),
     "one step in each epoch": (
         2,

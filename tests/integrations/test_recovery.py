@@ -1,10 +1,21 @@
 """``Recovery`` in a small DDP loop of its own: a failure costs one step, and changes no bit."""
 
+import collections
+import contextlib
+import pathlib
+import pickle
 import re
 import signal
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from outlast.core.failures import root_cause
+from outlast.errors import CheckpointError
+from outlast.protocol.values import ExitCode
 from support.gpus import on_gpus
 
 JOB = """
@@ -108,6 +119,59 @@ def test_if_all_workers_die_it_costs_the_steps_since_a_snapshot(lab):
     assert len(lab.notes("fault")) == 1
     assert starts(lab) == [0, 3]
     assert [note["same"] for note in lab.notes("result")] == [True, True]
+
+
+def test_a_job_with_no_restart_left_stores_its_last_step_for_the_next(lab):
+    command = "--nproc-per-node", 2, "--max-restarts", 0, lab.script(JOB), "kill forward", 1
+    assert "resumes from the snapshot of step 4" in lab.run(*command, code=1).output
+    assert "resuming from the snapshot of step 4" in lab.run(*command).output
+    assert starts(lab) == [0, 4]
+    assert [note["same"] for note in lab.notes("result")] == [True, True]
+
+    (shard,) = lab.run_dir.glob("last-snapshot/*/*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    assert "is passed over" in lab.run(*command).output
+    assert [note["step"] for note in lab.notes("started")[-2:]] == [0, 0]
+
+
+def test_a_stored_snapshot_cannot_run_code():
+    import torch
+
+    from outlast.worker.snapshot import unpickling
+
+    loads = unpickling.wary()
+    plain = [ExitCode.FAILED, {1}, torch.float16, collections.OrderedDict(a=1), pathlib.Path("a")]
+    assert loads(pickle.dumps(plain), None) == plain
+    for value in (print, subprocess.Popen, torch.load, [].append):
+        with pytest.raises(CheckpointError, match="could run code"):
+            loads(pickle.dumps(value), None)
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 8])
+def test_the_links_gather_any_amount_and_let_no_stranger_in(monkeypatch, size):
+    from outlast.integrations.recovery.links import RankLinks
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(size))
+    addresses, barrier = [None] * size, threading.Barrier(size)
+    rounds = [[b""] * size, [bytes([n]) * (n % 2 * 5_000_000 + 1) for n in range(size)]]
+
+    def work(rank):
+        def gather(own):
+            addresses[rank] = own
+            with socket.create_connection(own[:2]) as stranger:
+                stranger.sendall(b"0" * 40)
+            barrier.wait()
+            return addresses
+
+        with contextlib.closing(RankLinks(rank, size, gather)) as links:
+            assert [links.gather(each[rank]) for each in rounds] == rounds
+            if rank:
+                with pytest.raises(ConnectionError) as raised:
+                    links.gather(b"")
+                assert root_cause.lost_peer(str(raised.value))
+
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(work, range(size)))
 
 
 @pytest.mark.parametrize("lost", ["a", "b"], ids=["the coordinator's", "another"])

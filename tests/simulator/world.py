@@ -115,6 +115,8 @@ class World:
         self.require(one, "no step is put together from two snapshots")
         (state,) = {part.state for part in parts.values()}
         self.require(self.history.get(state) == entry.step, "a checkpoint holds its step")
+        if commit.folder.startswith("last-snapshot/"):
+            return  # It is no checkpoint: only a framework's callback reads it.
         self.require(not self.reports or entry.step > self.stored_step, "reports commit in order")
         self.checkpoints = {
             name: each for name, each in self.checkpoints.items() if name != entry.name

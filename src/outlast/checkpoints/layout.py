@@ -3,6 +3,7 @@
 import re
 
 from outlast.checkpoints.journal import JOURNAL
+from outlast.protocol.entries import LAST_SNAPSHOT
 from outlast.protocol.records import EVENTS
 from outlast.storage.base import Storage
 
@@ -10,7 +11,17 @@ CHECKPOINTS = "checkpoints"
 STAGING = "staging"
 ASIDE = "aside"
 # All that Outlast itself puts into a run's folder.
-OWN_NAMES = {CHECKPOINTS, STAGING, ASIDE, JOURNAL, EVENTS, "leases", "logs", "requests"}
+OWN_NAMES = {
+    CHECKPOINTS,
+    STAGING,
+    ASIDE,
+    LAST_SNAPSHOT,
+    JOURNAL,
+    EVENTS,
+    "leases",
+    "logs",
+    "requests",
+}
 
 
 def checkpoint_folders(storage: Storage) -> list[str]:

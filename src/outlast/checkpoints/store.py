@@ -16,7 +16,7 @@ from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, STAGING
 from outlast.checkpoints.manifest import MANIFEST, holds_attempt, write_manifest
 from outlast.checkpoints.unlisted import UnlistedCheckpoints, find_unlisted, require_own_checkpoints
 from outlast.core.checkpointing.catalog import Catalog
-from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.entries import LAST_SNAPSHOT, CatalogEntry
 from outlast.protocol.values import FileSum
 from outlast.storage.factory import open_storage
 
@@ -90,6 +90,11 @@ class CheckpointStore:
         run_id, run_dir = leader.run_id if leader else "", storage.locate("") * linked
         run_dir = run_dir.encode(errors="replace").decode()
         write_manifest(storage, staged, entry, files, run_id=run_id, run_dir=run_dir)
+        if staged.startswith(f"{LAST_SNAPSHOT}/"):  # It is no checkpoint, so no record lists it.
+            for name in storage.names(LAST_SNAPSHOT):
+                if f"{LAST_SNAPSHOT}/{name}" != staged:
+                    self.discard(f"{LAST_SNAPSHOT}/{name}")
+            return
         displaces = staged != entry.folder and storage.exists(entry.folder)
         record = Committed(entry, staged, displaces, rejected)
         self._journal.append(record)
@@ -102,7 +107,7 @@ class CheckpointStore:
     def discard(self, staged: str) -> None:
         """Removes an attempt, unless its commit was recorded or its folder is a script's own."""
         journal, last = self._journal, self._journal.last_commit
-        ours = staged in self._in_use or staged.startswith(f"{STAGING}/")
+        ours = staged in self._in_use or staged.startswith((f"{STAGING}/", f"{LAST_SNAPSHOT}/"))
         if ours and (last is None or last.staged != staged) and not journal.superseded():
             journal.require_same_run()
             self._in_use.discard(staged)

@@ -369,8 +369,12 @@ class Job:
 
         It may be the only copy of an elastic job's newest state: while all workers restart, or when
         a shard's worker has died. So it is written before the job ends or one of its nodes leaves.
+        So is a framework's, which the callback of the next job finds.
         """
-        return not self._has_state or self._saver.save(durable=True)
+        latest, script = self._parts.snapshots.latest, self._context.script
+        is_frameworks = script.reports and not (script.is_elastic or self.outcome.finished)
+        wanted = self._has_state or (is_frameworks and latest is not None and latest.finite)
+        return not wanted or self._saver.save(durable=True)
 
     def _dismiss_drained_nodes(self) -> None:
         """Each goes once it has no worker left, and no checkpoint needs it any more."""
@@ -394,7 +398,7 @@ class Job:
             reached = parts.failures.budget.furthest_step
             if not script.is_elastic:  # Of a job that reports, only a snapshot shows lost steps.
                 reached = parts.snapshots.latest.version.step if parts.snapshots.latest else 0
-            if (latest := self.catalog.latest()) or not self.catalog.had_any:
+            if (latest := parts.checkpoints.furthest()) or not self.catalog.had_any:
                 separator = "\n  " if "\n" in reason else " " if reason.endswith(".") else ". "
                 reason += separator + resume_hint(latest, reached)
         self._log_progress(force=True)

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from outlast.errors import UsageError
@@ -60,10 +61,16 @@ class TrainingRecipe:
 
     def resume(self, folder: str, checkpoint: str) -> None:
         """``folder`` is a local copy of ``checkpoint``, which may be too old to have a recipe."""
+        path = Path(folder, FILE)
+        self.resume_text(
+            path.read_text() if self._run.rank == 0 and path.exists() else "", checkpoint
+        )
+
+    def resume_text(self, text: str, checkpoint: str) -> None:
+        """Takes what ``text`` gave. ``checkpoint`` names the snapshot that has carried it."""
         self._checkpoint = checkpoint
-        if self._run.rank == 0 and os.path.exists(f"{folder}/{FILE}"):
-            with open(f"{folder}/{FILE}") as file:
-                recorded = json.load(file)
+        if self._run.rank == 0 and text:
+            recorded = json.loads(text)
             self._began, self._last = recorded["began"], recorded["last"]
             self._resized = recorded["workers"] != self._run.world_size
 
@@ -113,11 +120,17 @@ class TrainingRecipe:
 
     def write(self, folder: str) -> None:
         if self._run.rank == 0:
-            now = {name: setting.value for name, setting in self._current.items()}
-            recorded = {"workers": self._run.world_size, "began": now | self._began, "last": now}
             os.makedirs(folder, exist_ok=True)
-            with open(f"{folder}/{FILE}", "w") as file:
-                json.dump(recorded, file, indent=1, sort_keys=True)
+            Path(folder, FILE).write_text(self._encode())
+
+    def text(self) -> str:
+        """For a snapshot, which any rank may come to take."""
+        return self._run.broadcast(self._encode() if self._run.rank == 0 else "")
+
+    def _encode(self) -> str:
+        now = {name: setting.value for name, setting in self._current.items()}
+        recorded = {"workers": self._run.world_size, "began": now | self._began, "last": now}
+        return json.dumps(recorded, indent=1, sort_keys=True)
 
     @property
     def _on_order(self) -> str:

@@ -47,8 +47,11 @@ class RunClient:
     Every rank must make the same calls in the same order, except for ``log`` and ``is_pending``.
     """
 
-    def __init__(self, world_size: int, advice: str, work_dir: str) -> None:
-        """``world_size`` is the framework's. Downloads and uploads are staged in ``work_dir``."""
+    def __init__(self, world_size: int, advice: str, work_dir: str, prefix: str = ".") -> None:
+        """``world_size`` is the framework's.
+
+        Downloads and uploads are staged in ``work_dir``, under names that begin with ``prefix``.
+        """
         session = functions.worker_session()
         assert session is not None
         self._session: TrainSession = session
@@ -63,8 +66,9 @@ class RunClient:
                 f"the job has {self.world_size} workers, and the Trainer counts {world_size}, so"
                 f" they would not train together. {advice}"
             )
-        self._storage = context.get_storage()
-        self._location = self._storage.experiment_fs_path
+        self._folders = context.get_storage()
+        self._location = self._folders.experiment_fs_path
+        self.storage = open_storage(self._location)
         self._is_local_leader = context.get_local_rank() == 0
         tag = xxhash.xxh3_64_hexdigest(self._location.encode())[:8]
         # An earlier training that ended with an exception may still be uploading.
@@ -72,8 +76,8 @@ class RunClient:
         reached = max(self.gather(trainings.steps_made()))
         self.place = trainings.Place(catalog, self.broadcast(os.path.normpath(work_dir)), reached)
         work_dir = os.path.abspath("." if is_url(work_dir) else work_dir)
-        self._scratch = f"{work_dir}/.outlast-{tag}-{context.get_node_rank()}"
-        self._hidden_name = f".outlast-{tag}-unfinished"
+        self._scratch = f"{work_dir}/{prefix}outlast-{tag}-{context.get_node_rank()}"
+        self._hidden_name = f"{prefix}outlast-{tag}-unfinished"
         for left_by_earlier_launch in (self._scratch, f"{work_dir}/{self._hidden_name}"):
             self._remove(left_by_earlier_launch)
         self._reported_step: int | None = None
@@ -94,6 +98,13 @@ class RunClient:
     def run_step(self, step: int) -> int:
         """The run's number for a step of this training. It rises through all the trainings."""
         return self.place.run_step(step)
+
+    def watch_for_hangs(self, on: bool) -> None:
+        """While it is on in all ranks, one that hangs is killed even without ``--hang-timeout``.
+
+        Turn it off for what may rightly take long with no sign of life, as the script's own code.
+        """
+        self.channel.is_training = on
 
     def mark_trained(self) -> None:
         """Counts this as one of the script's trainings, so that the next client serves the next.
@@ -150,7 +161,7 @@ class RunClient:
         return f"{self._location}/{entry.folder}"
 
     def destination(self, step: int) -> str:
-        return self._storage.build_checkpoint_path_from_name(self.place.checkpoint_name(step))
+        return self._folders.build_checkpoint_path_from_name(self.place.checkpoint_name(step))
 
     def fetch(self, entry: CatalogEntry, needed: str) -> str:
         """A local folder: the checkpoint itself, or its node's download until ``drop_download``.
@@ -171,8 +182,12 @@ class RunClient:
     def check(self, entry: CatalogEntry) -> None:
         """Verifies a local checkpoint, on all ranks together. ``fetch`` verifies remote ones."""
         if not is_url(self._location):
-            share = open_storage(self._location), entry.folder, self.rank, self.world_size
-            self._read_together(lambda: folders.check(*share, heartbeat))
+            self.check_folder(entry.folder)
+
+    def check_folder(self, folder: str) -> None:
+        """Verifies a folder of the run by its manifest, on all ranks together."""
+        share = self.storage, folder, self.rank, self.world_size
+        self._read_together(lambda: folders.check(*share, heartbeat))
 
     def put_back(self, entry: CatalogEntry, folder: str, keep: handover.Keep) -> None:
         """If the user's ``folder`` is missing, makes it from a checkpoint that has been fetched."""
@@ -198,6 +213,7 @@ class RunClient:
         With ``background``, large files are only copied to memory, and stay empty until
         ``upload``, ``wait_for_files`` or the end of ``save`` has them written.
         """
+        self.watch_for_hangs(False)
         with progress.saving():
             self._session.flush()
             self._handover.prepare(folder)
@@ -224,6 +240,7 @@ class RunClient:
 
         Like ``upload``, it then raises ``Stop`` if the job is stopping.
         """
+        self.watch_for_hangs(False)
         if not is_url(self._location):
             self._report(step, metrics, retention, Checkpoint(self._scratch), write)
             return
@@ -264,6 +281,7 @@ class RunClient:
 
     def close(self) -> None:
         """Waits until all files are written, and all checkpoints are committed."""
+        self.watch_for_hangs(False)
         self.writer.close()
         self._session.flush()
         self._session.ask("committed")

@@ -4,6 +4,9 @@ from typing import Literal
 
 from outlast.protocol.values import Metrics, Value
 
+# In a run's folder: a framework's snapshot, from a job that ended before it could save.
+LAST_SNAPSHOT = "last-snapshot"
+
 Kind = Literal["state", "files"]  # A State's shards, or what a script has reported.
 Status = Literal[
     "committed", "pending_validation", "validated", "validation_failed", "validation_timeout"

@@ -99,6 +99,7 @@ class Heartbeat(Message):
     beats: int = 0  # Calls of outlast.heartbeat().
     collectives: dict[str, int] = {}  # How many it has entered, by process group.
     waiting: bool = False  # For a peer, or for the coordinator.
+    training: bool = False  # A framework is at work on a step, so a long standstill is a hang.
     saving_s: float = 0  # How long it has waited for checkpoints, in all.
     generation: int = -1
     rate: float | None = None
@@ -170,6 +171,7 @@ WorkerMessage = (
     | train.MetricsLogged
     | train.UploadFinished
     | train.QueryCatalog
+    | train.SnapshotFound
 )
 
 

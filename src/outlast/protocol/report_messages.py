@@ -38,6 +38,14 @@ class MetricsLogged(Message):
     metrics: Metrics = {}
 
 
+class SnapshotFound(Message):
+    """Rank 0 has seen the snapshot that an earlier job has stored, which no journal lists."""
+
+    folder: str
+    step: int
+    resumed: bool
+
+
 class BarrierPassed(Message):
     """All ranks have arrived. After the ``last`` report they leave; with no step, at once."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
@@ -27,6 +28,7 @@ class Channel(AgentClient):
     def __init__(self, link: AgentLink) -> None:
         self.checkpoint_every: Cadence | None = None  # Known once any query has been answered.
         self.committed_step = 0  # A framework's, for the heartbeats.
+        self.is_training = False  # For the heartbeats too.
         self._calls = itertools.count()
         self._passed: BarrierPassed | None = None
         self._catalog_replies: dict[int, list[CatalogReply]] = {}
@@ -72,6 +74,15 @@ class Channel(AgentClient):
             self.pass_boundary()
             return self._stop_at is not None and self.step >= self._stop_at
 
+    @contextlib.contextmanager
+    def awaiting_peers(self) -> Iterator[None]:
+        """Heartbeats show this wait, so that the worker is not blamed for a hang."""
+        self._waiting = True
+        try:
+            yield
+        finally:
+            self._waiting = False
+
     def is_stopping(self) -> bool:
         """Whether this rank has heard of a stop. Unlike with ``should_stop``, ranks may differ."""
         return self._told_to_stop
@@ -79,7 +90,8 @@ class Channel(AgentClient):
     def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
         if self._catalog_replies:  # Waiting for a validation or a verification is not a hang.
             heartbeat.heartbeat()
-        return super().extend_heartbeat(msgspec.structs.replace(beat, step=self.committed_step))
+        beat = msgspec.structs.replace(beat, step=self.committed_step, training=self.is_training)
+        return super().extend_heartbeat(beat)
 
     def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
         self._stop_at = step  # Stopping is the only thing that reporting workers agree on.

@@ -2,16 +2,21 @@
 
 Two producers bring checkpoints: ``SnapshotWriter`` a State's shards, and ``Uploads`` the files that
 a script reports. Each opens a folder, has it filled, and asks for the commit.
+
+A framework's snapshot takes the same way when its job ends, and yet is no checkpoint: only the
+callback can read it. So it stays out of the catalog, and goes once a checkpoint has overtaken it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
+
 from outlast.core import actions as a
 from outlast.core.checkpointing import retention, unused_settings
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.context import Context
-from outlast.protocol.entries import CatalogEntry, RetentionHint
+from outlast.protocol.entries import LAST_SNAPSHOT, CatalogEntry, RetentionHint
 from outlast.protocol.metrics import scalars
 from outlast.protocol.records import (
     CheckpointCommitted,
@@ -35,6 +40,7 @@ class CheckpointManager:
         self._context = context
         self.catalog = catalog
         self.last_problem: str | None = None  # Why the latest checkpoint failed, if it did.
+        self._last_snapshot: CatalogEntry | None = None
         self._opening: list[tuple[StateVersion, Callable[[a.StagingReady], None]]] = []
         self._committing: dict[StateVersion, _PendingCommit] = {}
 
@@ -52,6 +58,11 @@ class CheckpointManager:
     def open_folder(
         self, request: a.Stage | a.Reserve, ready: Callable[[a.StagingReady], None]
     ) -> None:
+        script = self._context.script
+        if isinstance(request, a.Stage) and script.reports and not script.is_elastic:
+            folder = f"{LAST_SNAPSHOT}/{self.attempt(request.version)}"
+            ready(a.StagingReady(request.version, folder))
+            return
         self._opening.append((request.version, ready))
         self._context.actions.append(request)
 
@@ -71,13 +82,17 @@ class CheckpointManager:
         done: Callable[[str | None], None],
     ) -> None:
         """Publishes the files in ``folder``. ``done`` gets the problem, if there is one."""
+        if folder.startswith(f"{LAST_SNAPSHOT}/"):
+            entry = msgspec.structs.replace(entry, folder=folder)
         size = sum(file.size for file in files.values())
         self._committing[version] = _PendingCommit(entry, size, began_at, done)
         self._context.actions.append(a.Commit(version, folder, entry, files, self.catalog.rejected))
 
     def on_commit_finished(self, event: a.CommitFinished) -> None:
         context, commit = self._context, self._committing.pop(event.version)
-        if event.problem is None:
+        if event.problem is None and commit.entry.folder.startswith(f"{LAST_SNAPSHOT}/"):
+            self.note_last_snapshot(commit.entry.folder, commit.entry.step)
+        elif event.problem is None:
             entry, self.last_problem = commit.entry, None
             reported = entry.kind == "files"
             replaced = self.catalog.add(entry)
@@ -100,7 +115,23 @@ class CheckpointManager:
                 )
             )
             self.prune()
+            self._drop_overtaken_snapshot()
         commit.done(event.problem)
+
+    def note_last_snapshot(self, folder: str, step: int) -> CatalogEntry:
+        entry = self._last_snapshot = CatalogEntry(f"the snapshot of step {step}", step, "", folder)
+        self._drop_overtaken_snapshot()
+        return entry
+
+    def furthest(self) -> CatalogEntry | None:
+        """What the next job would go on from."""
+        return self._last_snapshot or self.catalog.latest()
+
+    def _drop_overtaken_snapshot(self) -> None:
+        snapshot, latest = self._last_snapshot, self.catalog.latest()
+        if snapshot is not None and latest is not None and latest.step >= snapshot.step:
+            self._last_snapshot = None
+            self.discard(snapshot.folder)
 
     def note_failure(self, step: int, problem: str) -> None:
         self.last_problem = problem

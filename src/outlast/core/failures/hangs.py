@@ -22,6 +22,7 @@ class HangDetector:
         self._moved_at = context.now
         self._reported = False
         self._deadline = context.deadline()
+        self._limit = context.deadline()
         self.distributed = False  # Some worker of this launch has been seen in torch.distributed.
 
     def reset(self) -> None:
@@ -56,13 +57,20 @@ class HangDetector:
         kill: bool,
         suspect: Callable[[Worker], bool] = lambda _: True,
     ) -> None:
-        """Has the culprits' stacks read. Without ``kill``, each standstill is reported once."""
-        context = self._context
-        if self._reported or not self._deadline.reached(self._moved_at + timeout_s):
+        """Has the culprits' stacks read.
+
+        Without ``kill``, each standstill is reported once. In a framework's step it then
+        still ends in a kill, after as long as under ``@elastic``.
+        """
+        context, limit_s = self._context, self._context.settings.elastic_hang_timeout_s
+        if not kill and self._train(workers) and self._limit.reached(self._moved_at + limit_s):
+            kill, timeout_s = True, limit_s
+        elif self._reported or not self._deadline.reached(self._moved_at + timeout_s):
             return
         self._reported = not kill
-        self._moved_at = context.now  # If killing these does not help, the next ones are due.
-        self._deadline.set(context.now + timeout_s)
+        if kill:
+            self._moved_at = context.now  # If killing these does not help, the next ones are due.
+            self._deadline.set(context.now + timeout_s)
         culprits = self._culprits(workers, [w for w in workers if suspect(w) and not w.dismissed])
         waiting = set(workers).difference(culprits)
         if not (waiting or kill):
@@ -80,6 +88,9 @@ class HangDetector:
             for worker in self._culprits(suspects, suspects):
                 worker.hang = reason
                 self._context.send(worker.node, DumpStack(worker.id, kill=True))
+
+    def _train(self, workers: Collection[Worker]) -> bool:
+        return all(w in self._heartbeats and self._heartbeats[w][0].training for w in workers)
 
     def _culprits(self, workers: Collection[Worker], suspects: list[Worker]) -> list[Worker]:
         """Who is blamed for a hang.

@@ -40,9 +40,7 @@ def on_plain_end(context: Context) -> None:
 
 def _warn_of_snapshot_every(context: Context) -> None:
     if context.settings.snapshot_every is not None:
-        context.warn(
-            "--snapshot-every has no effect without an @elastic function, or a callback under DDP"
-        )
+        context.warn("--snapshot-every has no effect without an @elastic function or a callback")
 
 
 def _warn_of_regroup_timeout(context: Context) -> None:

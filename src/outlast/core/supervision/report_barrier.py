@@ -12,13 +12,14 @@ from outlast.core.supervision.step_agreement import StepAgreement
 from outlast.core.telemetry.metrics import Curve
 from outlast.protocol.messages import Heartbeat, StepHeld, WorkerMessage
 from outlast.protocol.metrics import scalars
-from outlast.protocol.records import Recovered, Waiting
+from outlast.protocol.records import Recovered, Resumed, Waiting
 from outlast.protocol.report_messages import (
     BarrierPassed,
     BarrierReached,
     MetricsLogged,
     QueryCatalog,
     Registered,
+    SnapshotFound,
     Stopping,
     UploadFinished,
 )
@@ -110,6 +111,10 @@ class ReportBarrier:
                 self._uploads.on_upload_finished(worker, message)
             case QueryCatalog():
                 self._queries.on_query(worker, message)
+            case SnapshotFound():
+                found = self._checkpoints.note_last_snapshot(message.folder, message.step)
+                if message.resumed:
+                    self._context.log(Resumed(found.name, found.step))
             case StepHeld() if self._stop is not None:
                 self._stop.on_held(worker, message)
 

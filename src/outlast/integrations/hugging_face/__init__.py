@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback
 
 from outlast.errors import UsageError
 from outlast.integrations import run
+from outlast.integrations.hugging_face import search
 from outlast.integrations.hugging_face.training import Training
 from outlast.system.requirements import require_supported
 from outlast.worker.heartbeat import heartbeat
@@ -59,6 +60,7 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
         if not run.is_attached():
             return
         require_supported("HuggingFaceCallback", "torch", "transformers", "accelerate")
+        search.make_repeatable(trainer)
         train = trainer.train
 
         @functools.wraps(train)

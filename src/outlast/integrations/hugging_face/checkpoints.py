@@ -12,9 +12,12 @@ from transformers import Trainer
 from outlast.errors import CheckpointError, Unreadable, UsageError
 from outlast.integrations.hugging_face import private
 from outlast.integrations.recipes import TrainingRecipe
+from outlast.integrations.recovery.shards import saved_parameters
 from outlast.integrations.run import RunClient
+from outlast.integrations.saving.writer import saved_sizes
 from outlast.protocol.entries import CatalogEntry, RetentionHint
 from outlast.storage.base import is_url
+from outlast.worker.heartbeat import progress
 
 STATE = "trainer_state.json"
 _NO_WEIGHTS = re.compile(
@@ -35,7 +38,7 @@ class Checkpoints:
         self.output_dir: str = trainer.args.output_dir  # A search has one for each trial.
         self.saved_step = 0
         self.best_step: int | None = None
-        self._best_is_in_output_dir = False
+        self._best_is_in_output_dir = self._best_is_under_way = False
 
     def folder(self, step: int) -> str:
         return os.path.join(self.output_dir, f"checkpoint-{step}")
@@ -50,6 +53,25 @@ class Checkpoints:
             self._best_is_in_output_dir = there
             self._name_best()
 
+    def reserve_memory(self) -> None:
+        """After the first step, so that the first save is as quick as the later ones."""
+        trainer, args = self._trainer, self._trainer.args
+        if (
+            args.should_save
+            and args.save_strategy != "no"
+            and not trainer.is_fsdp_enabled
+            and self._is_written_later
+        ):
+            weights = saved_parameters(trainer.model).values()
+            self._run.writer.reserve(saved_sizes(weights, [trainer.optimizer]))
+
+    @property
+    def _is_written_later(self) -> bool:
+        """Not if the save may read its own files."""
+        trainer = self._trainer
+        overrides = any(private.is_custom(getattr(type(trainer), name)) for name in _SAVING_METHODS)
+        return not (trainer.args.push_to_hub or trainer.is_deepspeed_enabled or overrides)
+
     @contextlib.contextmanager
     def writing(self, *, in_output_dir: bool) -> Iterator[None]:
         """Around ``_save_checkpoint``. One for the run alone is not pushed, and displaces none."""
@@ -57,17 +79,14 @@ class Checkpoints:
         folder, best = self.folder(trainer.state.global_step), trainer.state.best_model_checkpoint
         if trainer.state.global_step == self.saved_step:
             self._run.find(self.saved_step)  # A step can have only one checkpoint under way.
-        reads_files = (
-            args.push_to_hub
-            or trainer.is_deepspeed_enabled
-            or any(private.is_custom(getattr(type(trainer), name)) for name in _SAVING_METHODS)
-        )
-        with self._run.saving(folder, background=not reads_files), contextlib.ExitStack() as stack:
+        saving = self._run.saving(folder, background=self._is_written_later)
+        with saving, contextlib.ExitStack() as stack:
             if not in_output_dir:
                 stack.enter_context(private.replaced(args, "save_total_limit", None))
                 stack.enter_context(private.replaced(args, "push_to_hub", False))
             yield
-            trainer._finish_current_push()  # It may be reading the folder.
+            if args.hub_strategy in ("checkpoint", "all_checkpoints"):
+                trainer._finish_current_push()  # It reads the folder, which is about to change.
             if args.save_only_model:
                 os.makedirs(folder, exist_ok=True)
                 trainer._save_optimizer_and_scheduler(folder)
@@ -84,6 +103,7 @@ class Checkpoints:
         folder = self.folder(step)
         if may_be_best and state.best_global_step == step:
             self.best_step, self._best_is_in_output_dir = step, in_output_dir
+            self._best_is_under_way = True
         self._name_best()
         if args.should_save and os.path.exists(f"{folder}/{STATE}"):
             state.save_to_json(f"{folder}/{STATE}")
@@ -97,6 +117,13 @@ class Checkpoints:
         require = functools.partial(_require_complete, folder)
         keep = self._stays if in_output_dir else None
         self._run.upload(step, metrics, retention, folder, require, keep=keep)
+
+    def await_best(self) -> None:
+        """Before the weights change. No survivor could save the best ones again after that."""
+        if self._best_is_under_way and self.best_step is not None:
+            with progress.saving():
+                self._run.find(self.best_step)
+        self._best_is_under_way = False
 
     def load_best(self, load: Callable[[], None]) -> None:
         """Loads the run's best checkpoint, or else the one that the script's own names."""

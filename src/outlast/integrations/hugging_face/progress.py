@@ -18,6 +18,7 @@ from outlast.integrations.hugging_face import private
 from outlast.integrations.hugging_face.global_batch import GlobalBatch
 
 FILE = "outlast_progress.json"
+_GRADIENTS = "outlast_gradients.pt"
 _TRL_METRICS = ("_metrics", "_stored_metrics")  # By mode and name: the values since the last log.
 _COUNTERS = (
     "_globalstep_last_logged",
@@ -69,6 +70,14 @@ class Progress:
             },
             eval_loaders=list(getattr(trainer, "_eval_dataloaders", ())),
         )
+
+    @property
+    def had_last_step(self) -> bool:
+        """Of its epoch."""
+        return self.steps_per_epoch is not None and self.steps_in_epoch >= self.steps_per_epoch
+
+    def ends_epoch(self, control: Any) -> bool:
+        return bool(self.had_last_step or control.should_training_stop or control.should_epoch_stop)
 
     def restore(self, trainer: Trainer) -> None:
         vars(trainer.control).update(self.control)
@@ -142,6 +151,19 @@ def read(folder: str) -> Progress | None:
 def read_rank(folder: str, rank: int) -> RankState:
     own: RankState = torch.load(_rank_file(folder, rank), weights_only=True)
     return own
+
+
+def write_gradients(folder: str, trainer: Trainer) -> None:
+    named = trainer.model.named_parameters()
+    torch.save({name: each.grad for name, each in named}, f"{folder}/{_GRADIENTS}")
+
+
+def restore_gradients(folder: str, trainer: Trainer) -> None:
+    """If the checkpoint has any."""
+    if os.path.exists(path := f"{folder}/{_GRADIENTS}"):
+        saved = torch.load(path, "cpu", weights_only=True).values()
+        for parameter, gradient in zip(trainer.model.parameters(), saved, strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
 
 def _rank_file(folder: str, rank: int) -> str:

@@ -5,9 +5,7 @@ import dataclasses
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
@@ -16,7 +14,7 @@ from transformers.trainer_utils import has_length
 
 from outlast.errors import UsageError
 from outlast.integrations import settings
-from outlast.integrations.hugging_face import private, progress, snapshots
+from outlast.integrations.hugging_face import private, progress, search, snapshots
 from outlast.integrations.hugging_face.checkpoints import STATE, Checkpoints
 from outlast.integrations.hugging_face.global_batch import GlobalBatch
 from outlast.integrations.hugging_face.progress import Progress, RankState, Stage
@@ -60,6 +58,7 @@ class Start:
         self._snapshot: Snapshot | None = None
         self._batch_before: GlobalBatch | None = None
         self._was_at_last_step = self._stopped_early = self._overrides_early_stop = False
+        self._has_settings = False
         self._steps_per_pass = 1
         self.folder: str | None = None  # None unless the run has something to resume from.
         self.step = 0
@@ -71,14 +70,10 @@ class Start:
         self.batch: GlobalBatch | None = None  # These two are known once the loader is made.
         self.steps_per_epoch: int | None = None
 
-    def choose(self, recovery: Recovery | None) -> None:
-        trainer, entry = self._trainer, self._run.latest()
-        restored = recovery and recovery.restore()
+    def choose(self, recovery: Recovery) -> None:
+        trainer, entry, restored = self._trainer, self._run.latest(), recovery.restore()
         if not (restored and self._take_snapshot(restored, entry)) and entry:
             self._take_checkpoint(entry)
-        self._recipe.add(
-            _settings_of(trainer) | settings.of_data(self._run, [trainer.train_dataset])
-        )
         wrappers: dict[str, Callable[..., Any]] = {
             "get_train_dataloader": self._make_loader,
             "set_initial_training_values": self._count_steps,
@@ -86,6 +81,11 @@ class Start:
         }
         for name, wrapper in wrappers.items():
             self._stack.enter_context(private.wrapped(trainer, name, wrapper))
+        if trainer.hp_search_backend is None:
+            self._add_settings()
+            return
+        for name in ("_load_from_checkpoint", "get_train_dataloader"):
+            self._stack.enter_context(private.wrapped(trainer, name, self._add_settings_first))
 
     def check(self) -> bool:
         """Once all is loaded, refuses what cannot resume. Returns whether no step is left."""
@@ -104,6 +104,8 @@ class Start:
         self._recipe.check_changes(
             finished=finished or was_finished, overshot=state.global_step > state.max_steps
         )
+        if self.folder and self._trainer.hp_search_backend is not None:
+            search.report_again(self._trainer)
         if self._stopped_early and self._entry:
             self._run.explain_early_stop(state.global_step)
         if self._entry and self.progress and self.progress.in_output_dir:
@@ -111,32 +113,38 @@ class Start:
         self._checkpoints.look_for_best()
         return finished
 
-    def recipe_files(self) -> dict[str, str]:
-        """For a snapshot, which any rank may come to take."""
-        with tempfile.TemporaryDirectory() as folder:
-            self._recipe.write(folder)
-            files = {file.name: file.read_text() for file in Path(folder).iterdir()}
-        return self._run.broadcast(files)
-
     def release(self) -> None:
         """The Trainer has read all that it needs."""
+        if self._trainer.args.auto_find_batch_size:  # It may begin again.
+            return
         self.first = self.own = {}
-        if self._snapshot and self.folder and not self._trainer.args.auto_find_batch_size:
+        if self._snapshot and self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)  # A killed worker could not.
         self._run.drop_download()
 
+    def _add_settings(self) -> None:
+        trainer, self._has_settings = self._trainer, True
+        data = settings.of_data(self._run, [trainer.train_dataset])
+        self._recipe.add(_settings_of(trainer) | data)
+
+    def _add_settings_first(self, method: Callable[..., Any], *rest: Any) -> Any:
+        """A search's trial gets its model and its arguments only within ``train``."""
+        if not self._has_settings:
+            self._add_settings()
+        return method(*rest)
+
     def _take_snapshot(self, restored: Restored, entry: CatalogEntry | None) -> bool:
-        snapshot, saved_step = Snapshot(**restored.shared), entry.step if entry else 0
+        snapshot, saved_step = restored.shared, entry.step if entry else 0
         best = snapshot.best_step
         if best is not None and saved_step < best < restored.step:
-            return False  # The failure cut off the save of the best weights, so train them again.
+            return False  # The checkpoint of the best weights is damaged, so train them again.
         self._snapshot, self.step, self.progress = snapshot, restored.step, snapshot.progress
         self.lost_a_save = snapshot.saved_step > saved_step
         self._checkpoints.saved_step, self._checkpoints.best_step = saved_step, best
-        self.folder = self._stack.enter_context(snapshots.as_checkpoint(self._trainer, snapshot))
-        self._recipe.resume(self.folder, "the snapshot in memory")
+        self.folder = self._stack.enter_context(snapshots.as_checkpoint(self._trainer, restored))
+        self._recipe.resume_text(snapshot.recipe, f"the snapshot of step {restored.step}")
         self._batch_before = snapshot.progress.batch
-        self._note_ending(snapshot.state.max_steps, snapshot.progress.control)
+        self._note_ending(snapshot.state["max_steps"], snapshot.progress.control)
         self.first = restored.ranks[0]
         self.own = progress.share_of(restored.ranks, self._run.rank, self._run.world_size)
         return True
@@ -244,8 +252,8 @@ class Start:
         """The Trainer has just read its state, and will next divide the step into epochs."""
         trainer, state = self._trainer, self._trainer.state
         if self._snapshot:
-            state.log_history = list(self._snapshot.state.log_history)
-            state.best_metric = self._snapshot.state.best_metric
+            state.log_history = list(self._snapshot.state["log_history"])
+            state.best_metric = self._snapshot.state["best_metric"]
             state.stateful_callbacks = {
                 name: each if each[1:] else each[0]
                 for name, each in self._snapshot.progress.callbacks.items()
