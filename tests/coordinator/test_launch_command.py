@@ -189,7 +189,11 @@ def test_a_trainer_says_how_its_config_has_changed(notebook):
         ("--hang-timeout 9 --hang-report 5", "--hang-report has no effect beside --hang-timeout"),
         ("--stop-before 5m", "--stop-before has no effect outside a Slurm job"),
         ("--bare --keep 1 --score a:min", "--keep, --score have no effect with --bare"),
-        ("--numa-binding node", "--numa-binding has no effect under Outlast"),
+        (
+            "--numa-binding node --nproc-per-node 99",
+            "--numa-binding has no effect unless each worker has a GPU",
+        ),
+        ("--logs-specs x", "--logs-specs has no effect under Outlast"),
         ("--rdzv-conf join_timeut=5", "--rdzv-conf join_timeut has no effect"),
         ("--standalone --nnodes 2", "--nnodes has no effect with --standalone"),
         ("--nnodes 1:2 --node-rank 1", "--node-rank has no effect unless"),

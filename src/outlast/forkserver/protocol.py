@@ -12,6 +12,7 @@ from outlast.protocol.values import Message, Value
 INTERPRETER = [sys.executable, "-u", os.path.join(os.path.dirname(__file__), "__main__.py")]
 # A worker removes these before its script starts. They are variables because it may exec first.
 ATTACH_VARIABLE = "OUTLAST_ATTACH_CALLBACKS"
+CPUS_VARIABLE = "OUTLAST_CPUS"  # Those that the worker is bound to.
 RECORD_VARIABLE = "OUTLAST_RECORD_IMPORTS"
 
 

@@ -16,6 +16,7 @@ from outlast.errors import JoinTimeout, Stop, Unreadable, UsageError
 from outlast.forkserver import frameworks, recording, replay, shutdown
 from outlast.forkserver.protocol import (
     ATTACH_VARIABLE,
+    CPUS_VARIABLE,
     INTERPRETER,
     RECORD_VARIABLE,
     Fork,
@@ -33,6 +34,8 @@ def start(request: Fork, *, preloaded: bool) -> None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
+    if cpus := os.environ.pop(CPUS_VARIABLE, None):  # A fork has one thread, and others inherit it.
+        os.sched_setaffinity(0, map(int, cpus.split(",")))
     _restore_stop_signals()
     if ignored := os.environ.get(link.SHIELD_VARIABLE):
         signal.signal(signal.Signals[ignored], signal.SIG_IGN)

@@ -6,6 +6,7 @@ from typing import Any
 
 from outlast.agent.launch import Launch
 from outlast.platforms.flags import NO_EFFECT, Flag
+from outlast.platforms.launchers.torchrun import Torchrun
 
 _RENDEZVOUS_KEYS = {"last_call_timeout", "join_timeout", "timeout", "is_host"}
 _ETCD_KEYS = {
@@ -50,9 +51,11 @@ def _outlast_cases(values: dict[str, Any], launch: Launch) -> _Cases:
     rendezvous = launch.rendezvous
     if values["bare"]:
         yield (
-            (*_SAVING, "validate_timeout", "min_workers", "regroup_timeout"),
+            (*_SAVING, "validate_timeout", "min_workers", "regroup_timeout", "numa_binding"),
             "with --bare, whose command does not talk to Outlast",
         )
+    if isinstance(launch.launcher, Torchrun) and launch.launcher.why_unbound:
+        yield ("numa_binding",), launch.launcher.why_unbound
     if values["validate"] is None:
         yield ("validate_timeout",), "without --validate"
     if values["hang_timeout"] is not None:

@@ -18,9 +18,9 @@ import msgspec
 from outlast.agent.launch import Launch, Route, WorkerPlan
 from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
-from outlast.forkserver.protocol import Program
+from outlast.forkserver.protocol import CPUS_VARIABLE, Program
 from outlast.net.endpoints import Endpoint
-from outlast.platforms import checkpoint_argument, devices, flags, programs
+from outlast.platforms import checkpoint_argument, devices, flags, numa, programs
 from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
 
@@ -153,6 +153,13 @@ class Torchrun:
                 f"--virtual-local-rank: CUDA_VISIBLE_DEVICES lists {len(self._gpus)} GPUs for"
                 f" {workers} workers"
             )
+        self._cpus: list[numa.Cpus] = []
+        self.why_unbound = ""
+        if values["numa_binding"] and self.ranked:
+            try:
+                self._cpus = numa.cpus_by_local_rank(values["numa_binding"], workers)
+            except numa.CannotBind as error:
+                self.why_unbound = str(error)
         if values["log_dir"] and values["log_dir"] != os.devnull:
             programs.make_folder(values["log_dir"], "--log-dir")
 
@@ -191,6 +198,8 @@ class Torchrun:
             "TORCHELASTIC_ERROR_FILE": error_file or "",
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(values["signals_to_handle"]),
         }
+        if self._cpus:
+            variables[CPUS_VARIABLE] = ",".join(map(str, self._cpus[local_rank]))
         if values["virtual_local_rank"]:
             gpu = local_rank if self._gpus is None else self._gpus[local_rank]
             variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": gpu}

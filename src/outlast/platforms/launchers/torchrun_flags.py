@@ -94,7 +94,7 @@ _FLAGS = [
     Flag(
         "--numa-binding",
         flags.one_of("node", "socket", "exclusive", "core-complex"),
-        NO_EFFECT,
+        "bind workers to CPUs near their GPUs: node, socket, exclusive or core-complex",
         metavar="MODE",
     ),
     Flag(
