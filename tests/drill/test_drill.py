@@ -199,6 +199,14 @@ def test_another_launchers_flags_serve_and_the_scripts_arguments_stay_its_own(la
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("seed", "node"), [(0, 0), (1, 1)], ids=["the coordinator's", "another"])
+def test_pretraining_on_a_mesh_has_its_bits_after_a_lost_node(lab, seed, node):
+    flags = ["--steps", 12, "--seed", seed, "--faults", "node"]
+    lost = drill(lab, *flags, ROOT / "examples/pretrain.py", workers=4)[1]["node"]
+    assert (lost["verdict"], lost["rank"] // 2) == ("bit-identical", node)
+
+
+@pytest.mark.long
 def test_sharded_state_is_compared_across_a_shrink(lab):
     flags = ["--steps", 10, "--min-workers", 1, "--faults", "shrink"]
     _, faults, _ = drill(lab, *flags, ROOT / "examples/fsdp.py")

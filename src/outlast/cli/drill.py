@@ -20,7 +20,7 @@ from outlast.wording import count
 if TYPE_CHECKING:
     from outlast.drill.runner import DrillRunner, FaultResult
 
-_FAULTS = ("kill", "freeze", "stop", "crash", "damage", "shrink")
+_FAULTS = ("kill", "freeze", "node", "stop", "crash", "damage", "shrink")
 FLAGS = [
     Flag("--faults", flags.list_of(flags.one_of(*_FAULTS)), ", ".join(_FAULTS), metavar="NAME,..."),
     Flag("--steps", flags.integer(1), "end each run after this step or report", metavar="N"),
@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
             if reason := runner.skip_reason(name):
                 raise UsageError(f"--faults {name}: {reason}")
         say(_baseline_line(runner), "")
-        say(f"\n{'fault':8}{'injected':24}{'recovery':>9}{'redone':>8}  verdict", "bold")
+        say(f"\n{'fault':8}{'injected':24}{'recovery':>9}{'redone':>8}  {'from':9}verdict", "bold")
         results = []
         for name in dict.fromkeys(values["faults"] or _FAULTS):
             results.append(result := runner.try_fault(name))
@@ -119,7 +119,7 @@ def _row(result: "FaultResult") -> str:
         verdict += f" at step {result.first_step}: {_first_few(result.fields)}"
     elif result.distance:
         verdict += f" (off by up to {result.distance:.1e})"
-    return f"{result.fault:8}{where:24}{recovery:>9}{redone:>8}  {verdict}"
+    return f"{result.fault:8}{where:24}{recovery:>9}{redone:>8}  {result.source or '':9}{verdict}"
 
 
 def _conclusion(runner: "DrillRunner", results: list["FaultResult"], kept: str | None) -> str:

@@ -1,13 +1,15 @@
 """The user's command, and how it is redirected to save into a scratch folder."""
 
 import os
+import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from outlast.errors import UsageError
-from outlast.platforms import command_line, run_flags
+from outlast.net.endpoints import reserve_port
+from outlast.platforms import command_line, devices, run_flags
 from outlast.platforms.flags import Flag
 from outlast.platforms.launch_builder import TRANSLATORS, build_launch
 from outlast.platforms.launchers import torchrun_flags
@@ -90,10 +92,30 @@ class DrillCommand:
         job._check()
         return job
 
-    def words(self, flags: dict[str, object], workers: int | None = None) -> list[str]:
-        """The flags for ``outlast run``, with further ones, and with another number of workers."""
-        size = [each.format(workers) for each in _SIZE_FLAGS[self.launcher] if workers]
-        return _words(self.launcher, self.foreign, {**self.flags, **flags}) + size
+    def agents(
+        self, flags: dict[str, object], sizes: list[int] | None
+    ) -> list[tuple[list[str], dict[str, str]]]:
+        """The flags of ``outlast run`` for each node, and its variables.
+
+        ``sizes`` has the workers of each node, if those are not the command's own.
+        """
+        flags = {**self.flags, **flags}
+        if sizes is None or len(sizes) == 1:
+            size = [each.format(*sizes) for each in _SIZE_FLAGS[self.launcher]] if sizes else []
+            return [(_words(self.launcher, self.foreign, flags) + size, {})]
+        del flags["--standalone"]
+        with reserve_port(0) as reserved:
+            flags |= {"--nnodes": len(sizes), "--master-port": reserved.getsockname()[1]}
+        flags |= {"--master-addr": "127.0.0.1", "--local-addr": "127.0.0.1"}
+        flags |= {"--rdzv-backend": "static", "--rdzv-endpoint": ""}  # Whatever PET_ variables say.
+        agents, gpus, token = [], devices.gpus(), {"OUTLAST_TOKEN": secrets.token_hex()}
+        for node, workers in enumerate(sizes):
+            own = gpus[sum(sizes[:node]) :][:workers] if len(gpus) >= self.workers else []
+            words = _words(
+                self.launcher, [], flags | {"--nproc-per-node": workers, "--node-rank": node}
+            )
+            agents.append((words, token | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {})))
+        return agents
 
     def _check(self) -> None:
         """Raises ``UsageError`` if a drill could touch the user's real checkpoints."""

@@ -20,7 +20,11 @@ class Fault:
     inject: Callable[[Trial, Process, random.Random], None]
     checkpoints: int = 1  # How many the job must have before the fault.
     interrupts: bool = True  # Whether the step in progress is lost.
-    event: str = "worker_failed"  # The event that proves that it fired.
+    events: tuple[str, ...] = ("worker_failed",)  # Each proves that it fired.
+
+    @property
+    def strikes_one_rank(self) -> bool:
+        return self.events[0] in ("worker_failed", "hung", "node_left")
 
 
 def _kill(trial: Trial, victim: Process, _: random.Random) -> None:
@@ -30,6 +34,11 @@ def _kill(trial: Trial, victim: Process, _: random.Random) -> None:
 
 def _freeze(trial: Trial, victim: Process, _: random.Random) -> None:
     victim.signal(signal.SIGSTOP)
+    trial.release()
+
+
+def _lose_node(trial: Trial, victim: Process, _: random.Random) -> None:
+    trial.replace_node_of(victim)
     trial.release()
 
 
@@ -77,10 +86,11 @@ def _is_scratch_file(path: str, scratch: str) -> bool:
 
 FAULTS = {
     "kill": Fault(_kill),
-    "freeze": Fault(_freeze, event="hung"),
-    "stop": Fault(_stop, interrupts=False, event="stop_requested"),
-    "crash": Fault(_crash, event="run_vanished"),
-    "damage": Fault(_damage, checkpoints=2, event="run_vanished"),
+    "freeze": Fault(_freeze, events=("hung",)),
+    "node": Fault(_lose_node, events=("node_left", "run_vanished")),
+    "stop": Fault(_stop, interrupts=False, events=("stop_requested",)),
+    "crash": Fault(_crash, events=("run_vanished",)),
+    "damage": Fault(_damage, checkpoints=2, events=("run_vanished",)),
     "shrink": Fault(_kill),  # With no restart allowed.
 }
 

@@ -20,6 +20,7 @@ from outlast.drill.hooks.tracing import TracePlan
 from outlast.drill.points import Point, points_of
 from outlast.drill.trial import Trial, TrialError
 from outlast.errors import OutlastError, UsageError
+from outlast.protocol.records import Recovered
 
 MIN_STEPS = 4
 _MIN_HANG_TIMEOUT_S = 3.0
@@ -51,6 +52,7 @@ class FaultResult:
     rank: int | None = None
     recovery_s: float | None = None
     steps_redone: int | None = None
+    source: str | None = None  # Where the workers got their state from.
     first_step: int | None = None
     fields: list[str] = field(default_factory=list)
     distance: float | None = None
@@ -91,6 +93,8 @@ class DrillRunner:
             and (job.workers < 2 or not job.detects_hangs)
         ):
             return "a hang shows only among several Python workers"
+        if name == "node" and (job.workers < 2 or job.launcher != "torchrun"):
+            return "it needs several workers, and torchrun's flags"
         if not self._gates(FAULTS[name]):
             return f"it needs {FAULTS[name].checkpoints} checkpoints before its last steps"
         return None
@@ -100,12 +104,15 @@ class DrillRunner:
             return FaultResult(fault=name, verdict="skipped", reason=reason)
         fault, rng = FAULTS[name], random.Random(f"{self._seed} {name}")
         gate = rng.choice(self._gates(fault)), rng.randrange(self._job.workers)
-        one_rank = fault.event in ("worker_failed", "hung")
         result = functools.partial(
-            FaultResult, fault=name, at_step=gate[0], rank=gate[1] if one_rank else None
+            FaultResult,
+            fault=name,
+            at_step=gate[0],
+            rank=gate[1] if fault.strikes_one_rank else None,
         )
+        sizes = self._two_nodes() if name == "node" else None
         try:
-            with self._trial(name, self._flags(name), gate) as trial:
+            with self._trial(name, self._flags(name), gate, sizes) as trial:
                 saves = fault.checkpoints if name in ("crash", "damage") else 0
                 # Wait for all earlier checkpoints, so that a seed always resumes from the same one.
                 if self.baseline.kind == "report":
@@ -115,8 +122,8 @@ class DrillRunner:
                 trial.finish()
                 self._check_fired(name, trial)
                 recovery_s, since = self._measure_recovery(trial, injected_at, gate[0])
-                pairs = self._pairs(points_of(trial))
-            compared = self._compare(name, pairs, since)
+                points, records = points_of(trial), [i.record for i in trial.history.incidents]
+            compared = self._compare(name, points, since)
         except TrialError as error:
             return result(verdict="failed", reason=str(error))
         redone = max(gate[0] - since + 1, 0) + (fault.interrupts and self.baseline.kind != "plain")
@@ -124,6 +131,7 @@ class DrillRunner:
             verdict=compared.verdict,
             recovery_s=recovery_s,
             steps_redone=redone,
+            source=next((each.source for each in records if isinstance(each, Recovered)), None),
             first_step=compared.step,
             fields=compared.fields,
             distance=compared.distance,
@@ -179,6 +187,10 @@ class DrillRunner:
         middle = steps[len(steps) // 4 : len(steps) * 3 // 5]
         return [step for step in middle if step >= earliest] or possible[:1]
 
+    def _two_nodes(self) -> list[int]:
+        half = self._job.workers // 2
+        return [self._job.workers - half, half]
+
     def _flags(self, name: str) -> dict[str, object]:
         baseline, flags = self.baseline, dict[str, object]()
         flags["--max-restarts"] = 0 if name == "shrink" else 3
@@ -201,7 +213,7 @@ class DrillRunner:
         name: str,
         flags: dict[str, object],
         gate: tuple[int, int] | None = None,
-        workers: int | None = None,
+        sizes: list[int] | None = None,
     ) -> Iterator[Trial]:
         folder, last_step = f"{self._scratch}/{name}", self._last_step
         if last_step and name == "stop" and self.baseline.kind == "report":
@@ -212,7 +224,7 @@ class DrillRunner:
             flags,
             TracePlan(folder, last_step, gate),
             self._stall_timeout_s,
-            workers,
+            sizes,
         )
 
         def report_progress(silent_s: float) -> None:
@@ -232,7 +244,7 @@ class DrillRunner:
 
     def _check_fired(self, name: str, trial: Trial) -> None:
         events = {incident.event for incident in trial.history.incidents}
-        if FAULTS[name].event not in events:
+        if events.isdisjoint(FAULTS[name].events):
             raise TrialError("it was over before the fault took effect; give it more steps")
         if self.baseline.kind == "report" and "resumed" not in events:
             raise TrialError("it started over: the script does not call get_checkpoint()")
@@ -271,24 +283,29 @@ class DrillRunner:
 
     def _pairs(self, points: list[Point]) -> list[Pair]:
         reference = self.baseline.points
-        pairs = comparison.pair(reference, points, complete=self._last_step is None)
+        pairs = self._match(points)
         if not pairs or pairs[-1][0] is not reference[-1]:
             raise TrialError(f"it ended without step {reference[-1].step}")
         if self.baseline.kind == "state" and points[-1].step > reference[-1].step:
             raise TrialError(f"it made {points[-1].step} steps, and not {reference[-1].step}")
         return pairs
 
-    def _compare(self, name: str, pairs: list[Pair], since: int) -> Comparison:
-        compared = comparison.compare(pairs, since, Noise([]))
+    def _compare(self, name: str, points: list[Point], since: int) -> Comparison:
+        pairs = self._pairs(points)
+        compared = comparison.first_difference(pairs)
         if compared.step is None:
             return compared
         if name == "shrink":
-            noise = self._measure_noise("smaller", self._job.workers - 1)
-        else:
-            noise = self.noise = self.noise or self._measure_noise("undisturbed-again")
-            if noise.comparison.step is None and self._expects_same_bits():
-                return dataclasses.replace(comparison.first_difference(pairs), verdict="diverged")
-        return comparison.compare(pairs, since, noise)
+            smaller = self._run_undisturbed("smaller", [self._job.workers - 1])
+            return comparison.compare(pairs, since, Noise(self._match(smaller)))
+        if name == "node":  # The script may lay its mesh out by the nodes.
+            pairs = self._match(points, self._run_undisturbed("two-nodes", self._two_nodes()))
+            if (compared := comparison.first_difference(pairs)).step is None:
+                return compared
+        self.noise = self.noise or Noise(self._match(self._run_undisturbed("undisturbed-again")))
+        if self.noise.comparison.step is None and self._expects_same_bits():
+            return dataclasses.replace(compared, verdict="diverged")
+        return comparison.compare(pairs, since, self.noise)
 
     def _expects_same_bits(self) -> bool:
         """Of a deterministic script, after a fault that leaves it as many workers.
@@ -299,8 +316,11 @@ class DrillRunner:
         job = self._job
         return self.baseline.kind == "state" or "--attach" in job.flags or job.workers < 3
 
-    def _measure_noise(self, name: str, workers: int | None = None) -> Noise:
-        with self._trial(name, {}, workers=workers) as trial:
+    def _run_undisturbed(self, name: str, sizes: list[int] | None = None) -> list[Point]:
+        with self._trial(name, {}, sizes=sizes) as trial:
             trial.finish()
-            complete = self._last_step is None
-            return Noise(comparison.pair(self.baseline.points, points_of(trial), complete=complete))
+            return points_of(trial)
+
+    def _match(self, points: list[Point], reference: list[Point] | None = None) -> list[Pair]:
+        reference = reference or self.baseline.points
+        return comparison.pair(reference, points, complete=self._last_step is None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -50,26 +51,28 @@ class Trial:
         flags: dict[str, object],
         plan: TracePlan,
         stall_timeout_s: float,
-        workers: int | None = None,
+        sizes: list[int] | None = None,
     ) -> None:
         """The trial fails if the job makes no step for ``stall_timeout_s``.
 
-        ``workers`` is given to run it on another number than the command has.
+        ``sizes`` has the workers of each node, if those are not the command's own.
         """
         os.mkdir(folder)
         self.folder, self.run_dir = folder, f"{folder}/run"
         command, self.checkpoint_dir, self._cwd = job.redirect_to(folder)
         run_flags = {**flags, "--run-dir": self.run_dir}
         run_flags |= {"--checkpoint-dir": self.checkpoint_dir} if self.checkpoint_dir else {}
-        words = job.words(run_flags, workers)
-        self._argv = [sys.executable, "-P", "-m", "outlast", "run", *words, "--", *command]
+        self._agents = [
+            ([sys.executable, "-P", "-m", "outlast", "run", *words, "--", *command], variables)
+            for words, variables in job.agents(run_flags, sizes)
+        ]
         self._real_dir = job.checkpoint_dir if self._cwd != os.getcwd() else None
         self._plan, self._stall_timeout_s = plan, stall_timeout_s
         self._frames: Frames[Row] = Frames(Row)
         self._offset = 0
         self._seen: set[object] = set()
         self._progressed_at = self._read_at = 0.0
-        self._process: subprocess.Popen[bytes] | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []  # The agents, by node.
         self.history = RunHistory(open_storage(self.run_dir))
         self.rows: list[Row] = []
         self.saves: list[ScriptCheckpoint] = []
@@ -78,45 +81,42 @@ class Trial:
         self.on_long_wait: Callable[[float], None] = lambda _: None
 
     @property
-    def pid(self) -> int:
-        assert self._process is not None
-        return self._process.pid
-
-    @property
     def exit_code(self) -> int | None:
-        return self._process.poll() if self._process else None
+        """That of an agent which has failed, or else 0 once all have ended."""
+        codes = [process.poll() for process in self._processes]
+        return next(filter(None, codes), None if None in codes else 0)
 
     def launch(self) -> None:
-        parent, self.launched_at, self._progressed_at = os.getpid(), time.time(), time.monotonic()
-        inherited = {k: v for k, v in os.environ.items() if k != "TORCHELASTIC_ERROR_FILE"}
-        with open(f"{self.folder}/console.log", "ab") as log:
-            self._process = subprocess.Popen(
-                self._argv,
-                cwd=self._cwd,
-                env=inherited | {tracing.VARIABLE: msgspec.json.encode(self._plan).decode()},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=lambda: processes.die_with_parent(parent),
-            )
+        self.launched_at, self._progressed_at = time.time(), time.monotonic()
+        self._processes = [self._start_agent(node) for node in range(len(self._agents))]
+
+    def replace_node_of(self, worker: processes.Process) -> None:
+        """Kills that worker's agent and all below it, with its memory, and starts another."""
+        for node, process in enumerate(self._processes):
+            agent, below = self._tree(process)
+            if worker.pid in {each.pid for each in below}:
+                for each in (*agent, *below):  # The agent is first, so that it reports nothing.
+                    each.signal(signal.SIGKILL)
+                process.wait()
+                self._processes[node] = self._start_agent(node)
 
     def signal(self, number: int) -> None:
-        assert self._process is not None
-        self._process.send_signal(number)
+        self._processes[0].send_signal(number)
 
     def workers(self) -> list[processes.Process]:
-        """The children of the agent's fork server."""
-        below = processes.Walk(processes.own_pid(), lambda _: False).found
-        agent = {process.pid for process in below if process.inner_pid() == self.pid}
-        servers = {process.pid for process in below if process.parent in agent}
-        return sorted((p for p in below if p.parent in servers), key=lambda p: (p.started, p.pid))
+        """The children of the agents' fork servers, node by node."""
+        found: list[processes.Process] = []
+        for agent, below in map(self._tree, self._processes):
+            servers = {p.pid for p in below if p.parent in {each.pid for each in agent}}
+            workers = (process for process in below if process.parent in servers)
+            found += sorted(workers, key=lambda process: (process.started, process.pid))
+        return found
 
     def kill(self) -> None:
         """Kills every process of the job, and waits until all are gone."""
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+        for process in self._processes:
+            process.kill()
+            process.wait()
         processes.kill_descendants()
 
     def release(self) -> None:
@@ -151,6 +151,30 @@ class Trial:
             log.seek(max(log.seek(0, os.SEEK_END) - 2**14, 0))
             lines = log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:]
         return "".join(f"\n    {line}" for line in lines)
+
+    def _start_agent(self, node: int) -> subprocess.Popen[bytes]:
+        parent, (argv, variables) = os.getpid(), self._agents[node]
+        inherited = {k: v for k, v in os.environ.items() if k != "TORCHELASTIC_ERROR_FILE"}
+        plan = {tracing.VARIABLE: msgspec.json.encode(self._plan).decode()}
+        with open(f"{self.folder}/console.log", "ab") as log:
+            return subprocess.Popen(
+                argv,
+                cwd=self._cwd,
+                env=inherited | variables | plan,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: processes.die_with_parent(parent),
+            )
+
+    @staticmethod
+    def _tree(
+        agent: subprocess.Popen[bytes],
+    ) -> tuple[list[processes.Process], list[processes.Process]]:
+        """The agent, unless it has ended, and its descendants."""
+        found = processes.Walk(processes.own_pid(), lambda top: top.inner_pid() != agent.pid).found
+        return found[:1], found[1:]
 
     def _at_last_step(self) -> bool:
         last = self._plan.last_step
