@@ -18,15 +18,16 @@ TWO = ["--nproc-per-node", 2]
 @pytest.mark.long
 def test_every_checkpoint_of_every_kind_of_fit_resumes_to_the_same_batches_and_weights(lab):
     run = lab.spawn(sys.executable, SCRIPTS / "frameworks/lightning_resumes.py")
-    for count in range(1, 28):  # Together they may take longer than one wait allows.
+    for count in range(1, 29):  # Together they may take longer than one wait allows.
         lab.wait_for_notes("fit", count)
     run.exits()
     notes = lab.notes("fit") + lab.notes("resumed")
     assert [(n["case"], n.get("told")) for n in notes if n["got"] != n["want"]] == []
     resumes = collections.Counter(note["case"] for note in lab.notes("resumed"))
-    assert len(resumes) == 27
+    assert len(resumes) == 28
     assert lab.notes("warned") == []
-    assert [note["step"] for note in lab.notes("refused")] == [1]  # The momentum encoder's first.
+    refused = [(note["case"], note["step"]) for note in lab.notes("refused")]
+    assert refused == [("hooks after updates", n) for n in (2, 3, 4)] + [("momentum encoder", 1)]
     assert min(resumes.values()) >= 5
     (ended,), (again,) = lab.notes("passed_over"), lab.notes("trained_on")
     assert again["steps"][0] == ended["step"] + 1

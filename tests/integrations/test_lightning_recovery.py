@@ -149,18 +149,26 @@ def test_a_resume_passes_over_the_tuner_and_the_finished_folds(lab):
         assert len({note["id"] for note in lab.notes("tracked", tag="", service=service)}) == 3
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("strategy", ["model parallel", "fsdp", "deepspeed", "zero optimizer"])
-def test_sharded_strategies_save_stop_and_resume(lab, strategy):
-    if strategy == "deepspeed":
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "model parallel",
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in ("fsdp", "deepspeed 1", "deepspeed 2", "deepspeed 3", "zero optimizer")
+        ),
+    ],
+)
+def test_a_sharded_training_resumes_from_a_stop_and_from_a_snapshot(lab, strategy):
+    if strategy.startswith("deepspeed"):
         pytest.importorskip("deepspeed")
     undisturbed(lab, 2, SHARDED, STRATEGY=strategy)
-    strikes = "stop::validation:3 kill:1:forward:8"
+    environment = {"STRIKES": "stop::validation:3 kill:1:forward:9", "STRATEGY": strategy}
     for code in (75, 0):
-        environment = {"STRIKES": strikes, "STRATEGY": strategy}
-        lab.run("--nproc-per-node", 2, SHARDED, env=environment, code=code)
+        lab.run("--nproc-per-node", 2, "--snapshot-every", 7, SHARDED, env=environment, code=code)
     assert len(lab.notes("fault")) == 1
-    assert first_steps(lab) == [1, 4, 7]
+    assert first_steps(lab) == [1, 4, 8]
     assert history(lab) == history(lab, "calm")
     got, want = results(lab)
     assert got["logged"] == want["logged"]
+    assert lab.events("warned") == []

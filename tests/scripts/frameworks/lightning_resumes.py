@@ -28,8 +28,10 @@ import kit
 from outlast.integrations import recovery, run, trainings
 from outlast.integrations.lightning import fit as fit_module
 from outlast.integrations.lightning import logs
+from outlast.integrations.recovery.restoring import Contents
 from outlast.integrations.saving.writer import BackgroundWriter
 from outlast.worker import link
+from outlast.worker.snapshot.unpickling import trusting
 
 
 class FakeRun:
@@ -39,7 +41,9 @@ class FakeRun:
 
     def __init__(self, *_):
         self.mark_trained = self.close = self.drop_download = self.log = self.find = lambda *_: None
-        self.should_stop = self.is_stopping = self.is_pending = lambda *_: False
+        self.watch_for_hangs = self.should_stop = self.is_stopping = self.is_pending = lambda *_: (
+            False
+        )
         self.explain_early_stop = lambda step: kit.note("passed_over", step=step)
         self.warn = lambda text: kit.note("warned", text=text)
         self.broadcast = self.locate = lambda value: value
@@ -69,9 +73,18 @@ class FakeRecovery:
 
     def before_update(self, own):
         self.build_last()
-        self.own = pickle.dumps(own)
+        self.own = {key: pickle.dumps(value) for key, value in own.items()}
 
-    def commit(self, step, build, copied):
+    def withdraw(self):
+        self.build_last()
+
+    def highest(self, level):
+        return level
+
+    def is_snapshot_due(self, step):
+        return False
+
+    def commit(self, step, build, copied, is_last):
         told = self.told.setdefault(build.args[0], len(Recording.history))  # It may come twice.
         self.last = step, build, self.own, told
         FakeRecovery.newest = self
@@ -81,9 +94,9 @@ class FakeRecovery:
             step, build, own, told = self.last
             try:
                 shared = pickle.loads(pickle.dumps(build()))
-                keep(recovery.Restored(step, shared, [pickle.loads(own)]), told)
+                keep(recovery.Restored(Contents(step, shared, [own]), None, trusting), told)
             except RuntimeError:
-                kit.note("refused", step=step)
+                kit.note("refused", case=name, step=step)
         self.last = None
 
 
@@ -169,6 +182,25 @@ class Staged(Recording):
 
     def on_train_epoch_end(self):
         self.layers[1].weight.data *= 0.9
+
+
+class Restless(Recording):
+    """After some updates it draws, after others it adds to a sum, and after others to a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(()))
+
+    def training_step(self, batch):
+        return super().training_step([batch[0], batch[1] + self.shift])
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 2:
+            torch.rand(())
+        elif self.global_step == 3:
+            self.log("late", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+        elif self.global_step == 4:
+            self.shift += 1
 
 
 class Distilling(Recording):
@@ -342,6 +374,7 @@ CASES = {
         lambda: saving(pl.callbacks.ModelCheckpoint(monitor="worst", save_last=True)),
     ),
     "hooks around epochs": (Staged, shuffled, dict),
+    "hooks after updates": (Restless, shuffled, dict),
     "swapped weights": (Recording, shuffled, lambda: {"more": [Averaging()]}),
     "momentum encoder": (
         Distilling,

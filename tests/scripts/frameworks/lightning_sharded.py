@@ -16,9 +16,8 @@ NAME, ON_CPU = os.environ["STRATEGY"], not torch.cuda.is_available()
 
 
 class Model(job.Model):
-    def __init__(self):
-        super().__init__()
-        self.layers[1] = torch.nn.Identity()  # Only DDP says whose buffers count.
+    def on_train_epoch_start(self):
+        self.trainer.optimizers[0].param_groups[0]["eps"] *= 100  # A resume must not do it twice.
 
     def configure_model(self):
         if NAME == "model parallel":
@@ -58,8 +57,8 @@ def strategy():
         return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     if NAME == "fsdp":
         return FSDP(state_dict_type="sharded")
-    if NAME == "deepspeed":
-        return DeepSpeed(stage=2, allgather_bucket_size=1000, reduce_bucket_size=1000)
+    if NAME.startswith("deepspeed"):
+        return DeepSpeed(stage=int(NAME[-1]), allgather_bucket_size=1000, reduce_bucket_size=1000)
     return "ddp"
 
 

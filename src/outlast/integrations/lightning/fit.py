@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outlast.integrations import run, settings
-from outlast.integrations.lightning import hooks, resumption
+from outlast.integrations.lightning import hooks, recipe, resumption
 from outlast.integrations.lightning.checkpoint_io import Saver
 from outlast.integrations.lightning.commits import Commits, Unfinished
 from outlast.integrations.lightning.logs import Logs
@@ -17,21 +17,15 @@ from outlast.integrations.lightning.position import LoopPosition
 from outlast.integrations.lightning.rank_state import RankState, is_replicated
 from outlast.integrations.lightning.resizing import GlobalBatch
 from outlast.integrations.lightning.validation import Validations
-from outlast.integrations.recipes import Role, Setting, SettingsByName, TrainingRecipe
-from outlast.integrations.recovery import Recovery
+from outlast.integrations.recipes import TrainingRecipe
+from outlast.integrations.recovery import Recovery, Shards, find_shards
 from outlast.integrations.schedule import SaveSchedule, crossed
 from outlast.platforms import flags
 from outlast.protocol.values import Cadence
 from outlast.worker.heartbeat import heartbeat
 
+_SERVED = ("DDPStrategy", "SingleDeviceStrategy", "FSDPStrategy", "ModelParallelStrategy")
 _ADVICE = 'Set devices and num_nodes so that their product is that many, and strategy="ddp".'
-_TRAINER_SETTINGS = {
-    Role.APPLIED: (
-        "accumulate_grad_batches gradient_clip_val gradient_clip_algorithm precision"
-        " limit_train_batches overfit_batches"
-    ),
-    Role.LENGTH: "max_steps max_epochs",
-}
 
 
 class Fit:
@@ -46,11 +40,12 @@ class Fit:
         self._resume_after_early_stop = resume_after_early_stop
         self._run = run.RunClient(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
         self._recipe = TrainingRecipe(self._run)
-        self._recovery = Recovery(self._run) if is_replicated(trainer.strategy) else None
+        self._recovery = Recovery(self._run) if hooks.is_a(trainer.strategy, *_SERVED) else None
+        self._shards: Shards | None = None
         self._files = ModelCheckpoints(trainer, self._run)
         resume = resumption.find(self._run, self._recovery, self._recipe, self._files.is_cut_off)
         self._resume = resume
-        self._script_settings = settings.of_attributes(trainer, _TRAINER_SETTINGS)
+        self._script_settings = recipe.of_trainer(trainer)
         self._patches = patches = hooks.Patches()
         self._batch = GlobalBatch(
             trainer, patches, resume.global_batch if resume else {}, self._warn
@@ -73,6 +68,7 @@ class Fit:
         patches.wrap(trainer.fit_loop, "run", self._train)
         if resume is not None:  # It would use the metrics and the loaders that are to be restored.
             patches.set(trainer, "num_sanity_val_steps", 0)
+            resume.bypass_strategy(trainer.strategy, patches)
             for each in trainer.callbacks:
                 if hooks.is_a(each, "LearningRateFinder", "BatchSizeFinder"):
                     patches.wrap(each, "on_fit_start", self._keep_loaded)
@@ -99,12 +95,14 @@ class Fit:
         loads_anything = "weights_only" not in inspect.signature(load).parameters  # As in 2.5.
         weights_only = not loads_anything and options.get("weights_only") is not False
         self._saver.note_loading(options, weights_only=weights_only)
-        self._recipe.add(_settings_of(trainer) | self._script_settings)
+        self._recipe.add(recipe.of_model(trainer) | self._script_settings)
         if (resume := self._resume) is None:
             load(path, **options)
             return
         load_file = functools.partial(load, **options)
         resume.load(trainer._checkpoint_connector, load_file, weights_only=weights_only)
+        if trainer.strategy.restore_checkpoint_after_setup:
+            resume.load_shards(self._shards)
         is_lifted = self._resume_after_early_stop and not resume.state.get("unfinished")
         trainer.should_stop = resume.state["stopped_early"] and not is_lifted
         self._is_ended_early = trainer.should_stop
@@ -121,10 +119,18 @@ class Fit:
         set_up(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         self._recipe.add(settings.of_optimizers(trainer.optimizers, schedulers))
-        self._state = RankState(trainer, self._patches, self._position, self._logs, self._warn)
-        is_sharded = any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
-        if is_sharded or getattr(trainer.strategy, "_model_averager", None) is not None:
-            self._recovery = None  # No one rank holds the whole state.
+        strategy = trainer.strategy
+        if self._recovery is not None:
+            self._shards = find_shards(strategy.model, trainer.optimizers)
+            if self._shards is not None:
+                self._recovery.use(self._shards)
+            elif not is_replicated(strategy) or getattr(strategy, "_model_averager", None):
+                self._recovery = None  # No one rank holds the whole state.
+        self._state = RankState(
+            trainer, self._patches, self._position, self._logs, self._shards, self._warn
+        )
+        if self._resume is not None and self._is_loaded:
+            self._resume.load_shards(self._shards)
 
     def _train(self, train: Callable[[], None]) -> None:
         trainer, loop, resume = self._trainer, self._trainer.fit_loop, self._resume
@@ -134,7 +140,7 @@ class Fit:
         loop.setup_data()  # As ``train`` does first. A second call does nothing.
         is_over = self._run.broadcast(resume is not None and loop.done)
         finished = resume is not None and is_over and not resume.state.get("unfinished")
-        self._check_recipe(finished=finished)
+        recipe.check(trainer, self._run, self._recipe, finished=finished)
         if resume is not None and finished:
             self._pass_over(resume)
         elif loop.skip and not is_over:
@@ -143,20 +149,6 @@ class Fit:
             self._begin()
             with self._recovery.guard() if self._recovery else contextlib.nullcontext():
                 self._finish_last_step() if is_over else train()
-
-    def _check_recipe(self, *, finished: bool) -> None:
-        trainer, loop = self._trainer, self._trainer.fit_loop
-        if loop._combined_loader is not None and not trainer.reload_dataloaders_every_n_epochs:
-            loaders = loop._combined_loader.flattened
-            sizes = [settings.plain(getattr(loader, "batch_size", None)) for loader in loaders]
-            datasets = [getattr(loader, "dataset", None) for loader in loaders]
-            batch = {"batch_size": Setting(sizes if sizes[1:] else sizes[0], Role.APPLIED)}
-            self._recipe.add(batch | settings.of_data(self._run, datasets))
-        self._recipe.check_changes(
-            finished=finished,
-            overshot=0 <= trainer.max_steps < trainer.global_step
-            or 0 <= trainer.max_epochs < trainer.current_epoch,
-        )
 
     def _pass_over(self, resume: resumption.Resumption) -> None:
         self._run.mark_trained()
@@ -197,11 +189,12 @@ class Fit:
         cadence = self._choose_cadence()
         self._schedule = SaveSchedule(self._run, cadence, self._step if cadence.steps else step)
         if self._recovery is not None:
-            self._recipe_text = resumption.recipe_text(self._run, self._recipe)
+            self._recipe_text = self._recipe.text()
         self._commits = Commits(
             trainer,
             self._run,
             self._recovery,
+            self._shards,
             self._state,
             self._describe,
             self._files.before_snapshot,
@@ -215,6 +208,9 @@ class Fit:
         patches.wrap(loop, "on_advance_start", self._start_epoch)
         patches.wrap(loop.epoch_loop, "on_run_start", self._open_loaders)
         patches.wrap(loop.epoch_loop, "advance", self._train_batch)
+        patches.wrap(trainer._logger_connector, "on_batch_start", self._start_batch)
+        patches.wrap(loop.epoch_loop.automatic_optimization, "run", self._optimize)
+        patches.wrap(loop.epoch_loop.manual_optimization, "run", self._optimize)
         patches.wrap(loop.epoch_loop, "on_advance_end", self._end_batch)
         patches.wrap(loop.epoch_loop.val_loop, "run", self._validate)
         patches.wrap(loop, "on_advance_end", self._end_epoch)
@@ -236,11 +232,6 @@ class Fit:
         self._state.restore(resume.first, resume.own, resume.inherited, resume.checkpoint)
         self._run.drop_download()
         self._commits.note_resume()
-        if state.get("drew_since"):
-            self._warn(
-                "a worker failed just after an update, where the script draws random numbers. The"
-                " training goes on, but not with the same numbers as an undisturbed one."
-            )
         if (unfinished := state.get("unfinished")) == "batch_end":
             self._commits.end_batch_again(state)
         if unfinished in ("batch_end", "validation"):
@@ -267,10 +258,29 @@ class Fit:
     def _train_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._between_batches(mid_epoch=True)
         self._position.on_fetch()
-        advance(fetcher)
+        self._watch_for_hangs()
+        try:
+            advance(fetcher)
+        finally:
+            self._run.watch_for_hangs(False)
         self._defer_to_agreed_stop()
         self._commits.after_batch()
         self._files.reserve()
+
+    def _start_batch(self, start: Callable[..., None], *arguments: Any) -> None:
+        if self._trainer.training:
+            self._run.watch_for_hangs(False)  # The script's hooks follow, and may take any time.
+        start(*arguments)
+
+    def _optimize(self, optimize: Callable[..., Any], *arguments: Any) -> Any:
+        self._watch_for_hangs()
+        outputs = optimize(*arguments)
+        self._run.watch_for_hangs(False)
+        return outputs
+
+    def _watch_for_hangs(self) -> None:
+        """A launch's first step may be compiling."""
+        self._run.watch_for_hangs(self._trainer.global_step > self._first_step)
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         self._has_validated = False
@@ -363,14 +373,3 @@ class Fit:
         if commit.stage.get("logged_rows") is not None:
             state["rows"] = commit.stage["logged_rows"]
         self._saver.save(commit.step, metrics, state, commit.checkpoint())
-
-
-def _settings_of(trainer: Any) -> SettingsByName:
-    model = trainer.lightning_module
-    found = settings.of_configurations(model)
-    if not trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are sharded by now.
-        found |= settings.of_parameters(model)
-    found |= settings.of_hyperparameters("hparams", model.hparams)
-    if trainer.datamodule is not None:
-        found |= settings.of_hyperparameters("datamodule.hparams", trainer.datamodule.hparams)
-    return found

@@ -9,11 +9,22 @@ from typing import Any
 
 import torch
 
+from outlast.agent.memory import available_bytes
 from outlast.integrations.lightning import hooks
 from outlast.integrations.lightning.metrics import monitors
+from outlast.integrations.run import RunClient
 
 _SMALL = 64  # In elements. A counter or a learning rate may be a tensor that changes in place.
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+
+
+def modules_with_extra_state(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By the key of that state in the model's ``state_dict``."""
+    return {
+        f"{name}._extra_state".removeprefix("."): module
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    }
 
 
 class Freezer:
@@ -29,11 +40,7 @@ class Freezer:
             for each in (*trainer.callbacks, model)
             if hooks.is_active(each, "on_save_checkpoint")
         ]
-        self.extra_states = {
-            f"{name}._extra_state".removeprefix("."): module
-            for name, module in model.named_modules()
-            if type(module).get_extra_state is not torch.nn.Module.get_extra_state
-        }
+        self.extra_states = modules_with_extra_state(model)
 
 
 class Frozen:
@@ -69,8 +76,12 @@ class Frozen:
         }
         self._savers = [_stand_in(each) for each in freezer.savers]
 
-    def checkpoint(self, monitor_states: dict[str, Any]) -> dict[str, Any]:
-        """What ``dump_checkpoint`` would have returned, if the tensors have not changed since."""
+    def checkpoint(self, monitor_states: dict[str, Any], *, tensors: bool) -> dict[str, Any]:
+        """What ``dump_checkpoint`` would have returned, if the tensors have not changed since.
+
+        Without ``tensors`` it lacks the weights and the optimizers, which a sharded strategy could
+        only give with the other ranks' help.
+        """
         trainer, model = self._trainer, self._trainer.lightning_module
         checkpoint: dict[str, Any] = copy_tree(self._small)
         checkpoint["callbacks"] |= copy_tree(monitor_states)
@@ -79,11 +90,15 @@ class Frozen:
             name: getattr(trainer, name).state_dict()
             for name in ("validate_loop", "test_loop", "predict_loop")
         }
-        checkpoint["state_dict"] = weights = trainer.strategy.lightning_module_state_dict()
+        weights = (
+            trainer.strategy.lightning_module_state_dict() if tensors else dict(self._extra_states)
+        )
+        checkpoint["state_dict"] = weights
         weights.update({k: state for k, state in self._extra_states.items() if k in weights})
         checkpoint["optimizer_states"] = [
             _with_groups(trainer.strategy.optimizer_state(optimizer), groups)
             for optimizer, groups in zip(trainer.optimizers, self._groups, strict=False)
+            if tensors
         ]
         for owner in (model, trainer.datamodule):
             if owner is not None and owner.hparams:
@@ -105,16 +120,18 @@ class Commit:
         self._frozen = frozen
         self._copy: dict[str, Any] | None = None
         self.samples: list[str] | None = None  # Of its live tensors, if they are being watched.
+        self.may_lack_a_rank = False  # Whether another rank's state may have changed unseen.
 
     @property
     def is_copied(self) -> bool:
         return self._copy is not None
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self, *, tensors: bool = True) -> dict[str, Any]:
         if self._copy is not None:
             return self._copy
         monitors = self.own["values"]["monitors"]
-        return self._frozen.checkpoint({key: state for key, (state, _) in monitors.items()})
+        states = {key: state for key, (state, _) in monitors.items()}
+        return self._frozen.checkpoint(states, tensors=tensors)
 
     def sample(self, buffers: Collection[str]) -> list[str]:
         """A few values of each tensor. Buffers are left out, because ``own`` has those."""
@@ -136,6 +153,52 @@ class Commit:
         checkpoint = self.checkpoint()
         live = {} if optimizers else {"optimizer_states": checkpoint.pop("optimizer_states", [])}
         self._copy = copy_tree(checkpoint, copy) | live
+
+
+class Copier:
+    """Makes the copies of a commit that must outlast a change of the weights."""
+
+    def __init__(self, trainer: Any, run: RunClient) -> None:
+        self._trainer, self._run = trainer, run
+        self._buffers: list[torch.Tensor] = []
+        self._has_room: dict[bool, bool] = {}
+
+    def fits(self, *, on_host: bool) -> bool:
+        """Decides once, after a step, whether all ranks have room for a copy."""
+        if on_host not in self._has_room:
+            trainer, device = self._trainer, self._trainer.strategy.root_device
+            tensors = [*trainer.lightning_module.state_dict().values()]
+            for optimizer in [] if on_host else trainer.optimizers:
+                tensors += [value for state in optimizer.state.values() for value in state.values()]
+            size = sum(getattr(tensor, "nbytes", 0) for tensor in tensors)
+            if on_host or device.type != "cuda":
+                room = available_bytes() // (2 * trainer.num_devices)
+            else:
+                room = torch.cuda.mem_get_info(device)[0]
+            self._has_room[on_host] = all(self._run.gather(2 * size <= room))
+        return self._has_room[on_host]
+
+    def into_last(self) -> Callable[[torch.Tensor], torch.Tensor]:
+        """The result copies into the last step's tensors, as far as they fit."""
+        old, self._buffers = iter(self._buffers), []
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            buffer, tensor = next(old, None), tensor.detach()
+            if buffer is not None and _form(buffer) == _form(tensor):
+                self._buffers.append(buffer.copy_(tensor))
+            else:
+                self._buffers.append(tensor.clone())
+            return self._buffers[-1]
+
+        return copy
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.layout
 
 
 def copy_tree(tree: Any, copy: Callable[[torch.Tensor], torch.Tensor] = lambda each: each) -> Any:

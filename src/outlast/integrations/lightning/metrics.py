@@ -25,6 +25,8 @@ _MERGES: dict[str, Callable[..., torch.Tensor]] = {
 }
 _MONITOR_FIELDS = ("_last_global_step_saved", "_last_checkpoint_saved", "current_score")
 
+UpdateCounts = dict[tuple[str, bool], int]  # By name, and whether it is summed over the epoch.
+
 
 def monitors(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if is_a(each, "ModelCheckpoint", "EarlyStopping")]
@@ -61,6 +63,11 @@ class RunningValues:
             "monitors": {key: _monitor_state(each) for key, each in self._monitors.items()},
         }
         return state | ({"logged_metrics": _tensors(connector._logged_metrics)} if whole else {})
+
+    def update_counts(self) -> UpdateCounts:
+        logged = {(key, item.meta.on_epoch): item for key, item in self._results.items()}
+        metrics = {(name, True): metric for name, metric in self._metrics.items()}
+        return {key: each._update_count for key, each in (logged | metrics).items()}
 
     def restore(self, state: dict[str, Any], *, mid_epoch: bool, is_new_rank: bool) -> None:
         """A new rank has rank 0's state, whose sums must not count twice."""

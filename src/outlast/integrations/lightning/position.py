@@ -101,6 +101,9 @@ class LoopPosition:
             position["states"] = [loader.state_dict() for loader in self._loaders]
         return position
 
+    def has_drawn_since(self, position: dict[str, Any]) -> bool:
+        return not _are_equal(position["now"], self._rng_states())
+
     def restore(
         self, position: dict[str, Any], *, mid_epoch: bool, start_epoch: Callable[[], None]
     ) -> None:
@@ -293,6 +296,15 @@ class LoopPosition:
         if len(of_data) == len(self._data_generators):
             for generator, state in zip(self._data_generators, of_data, strict=True):
                 loaders.set_generator_state(generator, state)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Of two ``RngStates``. Their tensors are at the top, or in a list there."""
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_are_equal(one[k], other[k]) for k in one)
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(one == other)
 
 
 def _processes(loader: Any) -> loaders.LoaderProcesses | None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from outlast.integrations.lightning.hooks import Patches, is_a
+from outlast.integrations.settings import length
 from outlast.wording import count, either
 
 _IN_SEQUENCE = "in sequence"
@@ -61,8 +62,8 @@ class GlobalBatch:
                 if type(value) is int and value > 0:
                     self._patches.set(trainer, name, max(round(value * factor), 1))
             if type(self._script["limit_train_batches"]) is int:
-                lengths = [_length(each) for each in combined.flattened]
-                combined.limits = [min(each, trainer.limit_train_batches) for each in lengths]
+                limit, lengths = trainer.limit_train_batches, map(length, combined.flattened)
+                combined.limits = [limit if each is None else min(each, limit) for each in lengths]
         self._explain(at_once * accumulation)
 
     def rescale(self, world_size: int, began_at: int) -> int:
@@ -188,10 +189,3 @@ def _has_drawn_seed(loader: Any, first: torch.Tensor) -> bool:
     if not loader.num_workers:
         return False
     return loader._iterator is None or loader._iterator._base_seed == int(first)
-
-
-def _length(loader: Any) -> float:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return math.inf

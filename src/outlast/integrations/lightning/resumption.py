@@ -3,18 +3,16 @@
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from outlast.integrations.lightning import rank_state
-from outlast.integrations.lightning.frozen import copy_tree
+from outlast.integrations.lightning import hooks, rank_state
+from outlast.integrations.lightning.frozen import copy_tree, modules_with_extra_state
 from outlast.integrations.recipes import TrainingRecipe
-from outlast.integrations.recovery import Recovery, Restored
+from outlast.integrations.recovery import Recovery, Restored, Shards
 from outlast.integrations.run import RunClient
-from outlast.integrations.saving.handover import RECIPE
 
 FILE = "checkpoint.ckpt"
 BATCH_FILE = "global_batch.json"
@@ -39,10 +37,9 @@ def find(
                 " back to the last checkpoint, and writes that file again."
             )
     if restored is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            with open(f"{folder}/{RECIPE}", "w") as file:
-                file.write(restored.shared["stage"]["recipe"])
-            recipe.resume(folder, f"the snapshot of step {restored.step}")
+        recipe.resume_text(
+            restored.shared["stage"]["recipe"], f"the snapshot of step {restored.step}"
+        )
         return Resumption(run, restored)
     if (entry := run.latest()) is None:
         return None
@@ -51,18 +48,12 @@ def find(
     return Resumption(run, folder)
 
 
-def recipe_text(run: RunClient, recipe: TrainingRecipe) -> str:
-    """The recipe's file, for a snapshot to carry. All ranks call it."""
-    with tempfile.TemporaryDirectory() as folder:
-        recipe.write(folder)
-        return run.broadcast(_read(f"{folder}/{RECIPE}"))
-
-
 class Resumption:
     """The ranks' states and ``checkpoint`` are known after ``load``."""
 
     def __init__(self, run: RunClient, source: Restored | str) -> None:
         self._rank, self._workers, self._source = run.rank, run.world_size, source
+        self._snapshot = source if isinstance(source, Restored) and source.is_sharded else None
         self.first: dict[str, Any] = {}  # Rank 0's state.
         self.own: dict[str, Any] | None = None
         self.inherited: list[dict[str, Any]] = []  # This rank's share of those that are gone.
@@ -77,6 +68,21 @@ class Resumption:
         if isinstance(self._source, Restored):
             return dict(self._source.shared["stage"]["global_batch"])
         return dict(json.loads(_read(f"{self._source}/{BATCH_FILE}") or "{}"))
+
+    def bypass_strategy(self, strategy: Any, patches: hooks.Patches) -> None:
+        """A sharded snapshot's checkpoint has no weights or optimizers for Lightning to load."""
+        if self._snapshot is not None:
+            patches.set(strategy, "load_optimizer_state_dict", lambda _: None)
+            model = strategy.lightning_module
+            patches.set(strategy, "load_model_state_dict", functools.partial(_load_extras, model))
+        elif isinstance(self._source, Restored) and not rank_state.is_replicated(strategy):
+            raise self._source.misfit("a model that is not sharded")
+
+    def load_shards(self, shards: Shards | None) -> None:
+        """All ranks call it once the strategy is set up."""
+        if (snapshot := self._snapshot) is not None:
+            self._snapshot = None
+            snapshot.load_shards(shards)
 
     def load(self, connector: Any, load_file: Callable[[str], None], *, weights_only: bool) -> None:
         source, self._source = self._source, ""
@@ -95,6 +101,12 @@ class Resumption:
             load_file(f"{source}/{FILE}")
         self.own, self.inherited = share[0] if share else None, share[1:]
         self.checkpoint = copy_tree(connector._loaded_checkpoint)  # A hook may take keys out.
+
+
+def _load_extras(model: Any, checkpoint: dict[str, Any], **_: Any) -> None:
+    for key, module in modules_with_extra_state(model).items():
+        if key in checkpoint["state_dict"]:
+            module.set_extra_state(checkpoint["state_dict"][key])
 
 
 def _read(path: str) -> str:

@@ -52,6 +52,7 @@ class Validations:
 
     def _after_batch(self, evaluate: Callable[..., None], *arguments: Any) -> None:
         evaluate(*arguments)
+        self._run.watch_for_hangs(True)  # A loader's first batch may be compiling.
         if self._on_stop is not None:
             self._batches += 1
             if self._run.should_stop():
@@ -60,6 +61,7 @@ class Validations:
     def _after_loader(self, store_outputs: Callable[[], None]) -> None:
         if self._on_stop is not None:
             self._meet(is_stopping=False)
+        self._run.watch_for_hangs(False)
         store_outputs()
 
     def _meet(self, *, is_stopping: bool) -> None:

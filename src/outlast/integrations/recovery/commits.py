@@ -119,6 +119,11 @@ class Recovery:
                 torch.cuda.current_stream().synchronize()
             self._snapshot_due = self._records.share(own, self._is_time_for_snapshot())
 
+    def highest(self, level: int) -> int:
+        """Of what the ranks give, from 0 to 255. It costs far less than ``amend``."""
+        with self._client.awaiting_peers():
+            return max(self._links.gather(bytes([level])))[0]
+
     def shared(self, key: str) -> list[Any]:
         """By rank, what each last gave for this key of ``own``."""
         return [pickle.loads(record[key]) for record in self._records.records]

@@ -90,10 +90,11 @@ def saved_sizes(
     weights: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer]
 ) -> list[int]:
     """The sizes in bytes of what a save of these copies. Optimizers have state after a step."""
-    states = [value for each in optimizers for own in each.state.values() for value in own.values()]
+    states = [own or {} for each in optimizers for own in each.state.values()]
+    moments = [value for own in states for value in own.values()]
     storages = [
         tensor.untyped_storage()
-        for tensor in (*weights, *states)
+        for tensor in (*weights, *moments)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     ]
     return list({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
