@@ -13,6 +13,10 @@ class StateError(UsageError, TypeError):
     """A field of a ``State`` cannot be saved, or a checkpoint does not fit the ``State``."""
 
 
+class UnfitSize(StateError):
+    """The script, or the state that it resumes, cannot be laid out on this number of workers."""
+
+
 class NotInRun(OutlastError, RuntimeError):
     """A function of ``outlast.train`` was called where there is no run to report to."""
 
@@ -35,6 +39,10 @@ class Interruption(BaseException):
 
 class Regroup(Interruption):
     """The workers are forming a new group; the function will be entered again."""
+
+
+class StartOver(Interruption):
+    """The first step is made again in the same group, from other first weights."""
 
 
 class Stop(Interruption, SystemExit):

@@ -222,7 +222,10 @@ class Trace:
     # Workers of an elastic job.
 
     def do_state(self, **traits):
-        """These fields of ``Quiesced`` hold for all workers from now on."""
+        """These fields of ``Quiesced`` hold for all workers from now on.
+
+        With ``shards``, the state is divided, and ranks hold the shards in turn.
+        """
         self.traits = traits
 
     def do_train(self, names, step, /, **fields):
@@ -256,6 +259,11 @@ class Trace:
             error = {"error": {"summary": "RuntimeError: a bad batch"}} if cause == "raised" else {}
             worker.quiesced = self.state_of(worker, cause, whole, **error | fields)
             self.report(worker, worker.quiesced)
+
+    def do_pend(self, who, /):
+        """The group has broken while the worker was in the barrier before its update."""
+        for worker in self.select(who):
+            self.report(worker, m.UpdatePending(worker.version))
 
     def do_stage(self, who, /, step=None, **fields):
         """The worker copies its part of its step into its agent's memory, unasked."""
@@ -383,6 +391,9 @@ class Trace:
 
     def state_of(self, worker, cause, whole=True, **fields):
         known = {"ranks": worker.world_size} | self.traits | fields
+        if shards := known.pop("shards", None):
+            replica = m.Replica(worker.rank, worker.rank % shards, shards)
+            known = {"divided": True, "replica": replica} | known
         return _build(m.Quiesced, cause, worker.version if whole else None, **known)
 
     def stage(self, worker, version, part, parts, durable=False, **fields):

@@ -74,6 +74,7 @@ def _describe(what):
             return f"{' and '.join(purposes)} at step {step}" if step else "expired"
         case m.StageSnapshot(version, _, parts):
             flags = [flag for flag in ("durable", "undivided", "revision") if getattr(what, flag)]
+            flags += [f"also for ranks {what.absent}"] * bool(what.absent)
             return _listed(f"step {version.step} in {parts} part{'s' * (parts > 1)}", *flags)
         case am.FetchCopies(wanted, source):
             return f"parts {wanted.parts} of step {wanted.version.step} from {source}"

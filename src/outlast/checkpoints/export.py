@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from typing import BinaryIO, Protocol
 
 import msgspec
+import xxhash
 
 from outlast.checkpoints import shards
+from outlast.checkpoints.assembly import Assembly
 from outlast.checkpoints.shards import Layout, Piece
 from outlast.checkpoints.tiles import Tile, Tiles, overlap
 from outlast.errors import OutlastError, UsageError, describe
@@ -28,14 +30,14 @@ class ShardReader(Protocol):
 class WholeTensors:
     def __init__(self, reader: ShardReader) -> None:
         self._reader = reader
+        self._digests: dict[str, bytes] = {}
         by_file = reader.layouts()
-        self._files, self.layouts = list(by_file), list(by_file.values())
+        self.files, self.layouts = list(by_file), list(by_file.values())
         self.tiles = Tiles(self.layouts)
+        self.assembly = Assembly(self.layouts, self._same)
 
     def require(self, field: str) -> None:
-        contents = self.layouts[0].contents
-        fields = [*contents.shared, *contents.own]
-        if field not in fields:
+        if field not in (fields := self.assembly.fields):
             raise UsageError(f"--field: there is no {field!r}; there are {', '.join(fields)}")
 
     def whole(self, name: str) -> Piece:
@@ -56,6 +58,20 @@ class WholeTensors:
                 origin = (first, *whole.origin[1:])
                 yield self._slab(tiles, msgspec.structs.replace(whole, shape=shape, origin=origin))
 
+    def _same(self, one: str, other: str) -> bool:
+        first, second = self.whole(one), self.whole(other)
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        return self._digest(one) == self._digest(other)
+
+    def _digest(self, name: str) -> bytes:
+        if name not in self._digests:
+            checksum = xxhash.xxh3_128()
+            for chunk in self.chunks(name):
+                checksum.update(chunk)
+            self._digests[name] = checksum.digest()
+        return self._digests[name]
+
     def _slab(self, tiles: list[Tile], slab: Piece) -> bytearray:
         data, item = bytearray(slab.size_bytes), shards.ITEM_BYTES[slab.dtype]
         strides = [math.prod(slab.shape[axis + 1 :]) * item for axis in range(len(slab.shape))]
@@ -75,14 +91,14 @@ class WholeTensors:
         return data
 
     def _read(self, tile: Tile, start: int, length: int) -> bytes:
-        return self._reader.read(self._files[tile.part], tile.offset + start, length)
+        return self._reader.read(self.files[tile.part], tile.offset + start, length)
 
 
 def write_safetensors(tensors: WholeTensors, file: BinaryIO, field: str | None) -> None:
-    names = {name: name for name in sorted(tensors.tiles)}
+    names = dict(sorted((tensors.assembly.public_name(name), name) for name in tensors.tiles))
     if field is not None:
         inside = [name for name in names if name == field or name.startswith(f"{field}.")]
-        names = {name.removeprefix(f"{field}."): name for name in inside}
+        names = {name.removeprefix(f"{field}."): names[name] for name in inside}
     pieces = [msgspec.structs.replace(tensors.whole(old), name=new) for new, old in names.items()]
     metadata = {"format": "pt", "step": str(tensors.layouts[0].contents.step)}
     head, placed = shards.header(pieces, metadata)

@@ -60,7 +60,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Contents(msgspec.Struct, frozen=True, omit_defaults=True):
-    """All of a part that is not tensor data. Only part 0 has the ``shared`` fields."""
+    """All of a part that is not tensor data. A stage's first part has its ``shared`` fields."""
 
     version: int
     step: int
@@ -69,6 +69,7 @@ class Contents(msgspec.Struct, frozen=True, omit_defaults=True):
     shared: dict[str, Field] = {}
     own: dict[str, Field] = {}
     full_shapes: dict[str, tuple[int, ...]] = {}
+    stage: int = 0
 
 
 class Layout(msgspec.Struct, frozen=True):

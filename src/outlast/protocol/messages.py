@@ -15,6 +15,7 @@ from outlast.protocol.values import (
     Message,
     Metrics,
     StateVersion,
+    Value,
 )
 
 # Checksums of what all ranks should have alike. A key is a field's name, perhaps followed by a
@@ -29,6 +30,14 @@ class ElasticDeclared(Message):
     """The script has decorated a function with ``@elastic``, and is likely to call it."""
 
 
+class Replica(Value):
+    """A rank that holds one of ``shards`` shards of a state, and nothing of its own."""
+
+    rank: int
+    shard: int
+    shards: int
+
+
 class Quiesced(Message):
     """The worker has left its group, and waits for the coordinator's next command.
 
@@ -39,19 +48,28 @@ class Quiesced(Message):
     version: StateVersion | None = None
     pristine: bool = False  # Its state is still as the script built it.
     ranks: int = 0  # The size of its last group.
-    divided: bool = False  # It takes all those ranks to make the state whole.
+    divided: bool = False  # It takes several of those ranks to make the state whole.
     own_group: bool = False  # The script made the process group, so it cannot be formed anew.
     no_rollback: bool = False  # It raised under rollback=False, so all take its state.
     error: ExceptionInfo | None = None
     per_rank: bool = False  # The state has PerRank fields.
     revised: bool = False  # The state has changed since any save of this version.
     weights_revised: bool = False  # So have its weights, and perhaps on this rank alone.
+    replica: Replica | None = None  # If not, a divided state takes all the ranks.
+    multiple: int = 1  # The script's mesh needs a multiple of this many workers.
+    unfit_size: int = 0  # The script cannot run on this many workers, as ``error`` says.
 
 
 class StateOffered(Message):
     """Answers ``QueryState``. A framework's worker also sends it unasked, when it has raised."""
 
     holds: Quiesced
+
+
+class UpdatePending(Message):
+    """The group broke in the barrier before the update that follows ``version``."""
+
+    version: StateVersion
 
 
 class DigestsReported(Message):
@@ -129,6 +147,7 @@ class SnapshotStaged(Message):
     digests: Digests = {}  # These cover every byte. A heartbeat's cover samples.
     differing: list[str] = []  # The fields that it saved for itself, after a ``FieldsDiffer``.
     awaited: bool = False  # The worker stays at this step until ``SaveFinished``.
+    stage: int = 0  # Only the parts of one stage have fields in common.
 
 
 class FoundDamage(Message):
@@ -162,6 +181,7 @@ WorkerMessage = (
     | StoreCall
     | RequestRestore
     | StateOffered
+    | UpdatePending
     | DigestsReported
     | StateRevised
     | StateRefused
@@ -263,6 +283,12 @@ class DecideStep(Message):
     purposes: list[Purpose]
 
 
+class DecideUpdate(Message):
+    """Answers ``UpdatePending``."""
+
+    apply: bool
+
+
 class StageSnapshot(Message):
     """Put part ``part`` of ``parts`` of the state named ``version`` into the agent's memory.
 
@@ -275,6 +301,7 @@ class StageSnapshot(Message):
     durable: bool
     undivided: bool = False  # Part 0 takes all the replicated tensors: the ranks' may differ.
     revision: bool = False  # After ``StateRevised``: first let the code after the commit run.
+    absent: list[int] = []  # Ranks of a divided state whose shards their replicas must save.
 
 
 class FieldsDiffer(Message):
@@ -320,6 +347,7 @@ WorkerCommand = (
     | Interrupt
     | ProposeStep
     | DecideStep
+    | DecideUpdate
     | StageSnapshot
     | SaveFinished
     | Release

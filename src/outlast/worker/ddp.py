@@ -28,10 +28,13 @@ def ddp(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
 
 
 def _is_shared(model: torch.nn.Module, state_fields: StateFields) -> bool:
+    if state_fields.partition.stages > 1:
+        return False
+    own = state_fields.per_rank | state_fields.differing.keys()
     shared = {
         id(parameter)
         for name, value in state_fields.values.items()
-        if name not in state_fields.per_rank and isinstance(value, torch.nn.Module)
+        if name not in own and isinstance(value, torch.nn.Module)
         for parameter in kinds.parameters(value, "module")
     }
     return all(id(parameter) in shared for parameter in model.parameters())
@@ -105,7 +108,8 @@ class DDPTracker:
         torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
         if running is not None:
             self._hooks.append(running.timer.watch_ddp(wrapper))
-            if wrapper.process_group.size() == running.spec.world_size:
+            stage_size = len(running.state_fields.partition.peers) or running.spec.world_size
+            if wrapper.process_group.size() >= stage_size:
                 reduced = torch_private.reduced_parameters(wrapper)
                 running.state_fields.reduced.update(map(id, reduced))
 

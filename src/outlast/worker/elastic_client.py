@@ -8,6 +8,7 @@ from typing import Literal
 
 from outlast.errors import Regroup
 from outlast.protocol.messages import (
+    DecideUpdate,
     FastestRate,
     FieldsDiffer,
     InitGroup,
@@ -20,11 +21,13 @@ from outlast.protocol.messages import (
     StoreCall,
     StoreReply,
     ToOwnWorker,
+    UpdatePending,
 )
 from outlast.protocol.values import StateVersion
 from outlast.worker.client import AgentClient, AgentConnection
 
 Operation = Literal["set", "get", "add", "check", "compare_set", "delete", "count"]
+_ASK_AGAIN_S = 0.25
 
 
 class ElasticClient(AgentClient):
@@ -46,6 +49,7 @@ class ElasticClient(AgentClient):
         self._store_replies: dict[int, list[bytes]] = {}
         self._saved: SaveFinished | None = None
         self._leave_at: int | None = None
+        self._update: DecideUpdate | None = None
         super().__init__(agent)
 
     @property
@@ -78,6 +82,17 @@ class ElasticClient(AgentClient):
             if (saved := self.take_save_result(version)) is None:
                 raise Regroup
             return saved
+
+    def await_update_decision(self, step: int) -> bool:
+        """Asks again and again, since the coordinator may be the one that has failed."""
+        spec = self.spec
+        assert spec is not None
+        self.break_group(spec)
+        while self._update is None:
+            self.send(UpdatePending(StateVersion(spec.term, spec.generation, step)))
+            with self._changed:
+                self._wait(lambda: self._update is not None, _ASK_AGAIN_S)
+        return self._update.apply
 
     def call_store(
         self,
@@ -144,6 +159,7 @@ class ElasticClient(AgentClient):
             case InitGroup():
                 self.spec, self.step = message, message.step
                 self._leave_at, self._saved, self.broken, self._held = None, None, False, False
+                self._update = None
                 self._plans.clear()
                 self._store_replies.clear()
                 self._commands.append(message)
@@ -153,6 +169,8 @@ class ElasticClient(AgentClient):
                 self._interrupt(message)
             case SaveFinished():
                 self._saved = message
+            case DecideUpdate() if self._update is None:
+                self._update = message
             case StoreReply():
                 self._store_replies[message.call] = message.values
         if isinstance(message, Interrupt | ProposeStep) and self._leave_at is not None:

@@ -1,7 +1,9 @@
 """One call of an ``@elastic`` function: quiesce, join a group, train, and repeat until released."""
 
 import contextlib
+import functools
 import gc
+import math
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,7 +14,16 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from outlast.errors import CheckpointError, JoinTimeout, Regroup, StateError, Stop, UsageError
+from outlast.errors import (
+    CheckpointError,
+    JoinTimeout,
+    Regroup,
+    StartOver,
+    StateError,
+    Stop,
+    UnfitSize,
+    UsageError,
+)
 from outlast.protocol.messages import (
     FieldsDiffer,
     FoundDamage,
@@ -26,6 +37,7 @@ from outlast.protocol.messages import (
     StateOffered,
 )
 from outlast.protocol.values import ExceptionInfo, ExitCode
+from outlast.wording import count
 from outlast.worker import heartbeat, signals, steps
 from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.client import AgentConnection
@@ -37,7 +49,7 @@ from outlast.worker.local_agent import LocalAgent
 from outlast.worker.pytorch import gpu, patches
 from outlast.worker.snapshot.restore import Restorer
 from outlast.worker.snapshot.staging import Stager
-from outlast.worker.state import per_rank, structure
+from outlast.worker.state import initial, per_rank, placement, seeding, structure
 from outlast.worker.state.committed import CommittedState, Phase
 from outlast.worker.state.container import State, bind, fields_of
 from outlast.worker.state.state_fields import StateFields, default_device
@@ -74,6 +86,10 @@ class ElasticSession:
         self._seed = torch.initial_seed()
         self._pristine = True  # The state is still as the script built it.
         self._declared = False
+        self._trial = initial.Trial()
+        self._first_random_state: Callable[[], None] | None = None
+        self._mesh_dimensions: set[str] = set()  # The names of those with several ranks.
+        self._multiple = 1
         self._failures = 0
         self._failed_step = 0
         self._client = ElasticClient(
@@ -134,7 +150,23 @@ class ElasticSession:
         self, function: Callable[[State], R], spec: InitGroup
     ) -> tuple[R | None, BaseException | None]:
         """Returns the function's result, or the ``SystemExit(0)`` that it ended with."""
-        state, entered = self._enter(spec)
+        self._stager.finish()
+        device = self._join_group(spec)
+        if self._trial.pending and self._build is not None:
+            self._committed.release()  # It may hold another rank's first weights.
+        self._trial = initial.Trial()
+        enter = functools.partial(self._enter, spec, device)
+        state, entered = enter(self._build)
+        while True:
+            try:
+                return self._call(function, state, entered)
+            except StartOver:
+                self._ddp.retire()
+                state, entered = enter(None)
+
+    def _call(
+        self, function: Callable[[State], R], state: State, entered: steps.Steps
+    ) -> tuple[R | None, BaseException | None]:
         with entered.run():
             outcome: tuple[R | None, BaseException | None]
             try:
@@ -146,27 +178,36 @@ class ElasticSession:
             entered.finish()
         return outcome
 
-    def _enter(self, spec: InitGroup) -> tuple[State, steps.Steps]:
-        """Joins the generation's group, and brings the state to the step that it starts from."""
+    def _enter(
+        self, spec: InitGroup, device: torch.device, build: Callable[[], State] | None
+    ) -> tuple[State, steps.Steps]:
+        """Brings the state to the step that the generation starts from."""
         client, committed = self._client, self._committed
-        self._stager.finish()
-        device = self._join_group(spec)
         resumable = committed.is_resumable()
         # The step may be staged again, with the metrics that it was committed with.
         reported = committed.flat.reported(spec.step) if committed.flat else ({}, {})
         if not resumable:
             committed.mark_dirty()
-        state = self._rebuild(self._build) if self._build is not None else self._state
+        state = self._rebuild(build) if build is not None else self._state
         assert state is not None
         state_fields = fields_of(state)
-        if self._build is not None or not self._declared:
+        if build is not None or not self._declared:
             structure.declare(state_fields, spec.rank)
             committed.track(state_fields)
             self._declared = True
         _drop_gradients(state_fields)
         committed.roll_back(only_per_rank=not resumable)
+        pristine = self._pristine or build is not None
+        if state_fields.as_built is not None:
+            committed.mark_dirty()
+            initial.put_back(state_fields, state_fields.as_built)
         restorer = Restorer(state_fields, client, spec.step, self._before_restore)
-        seed = restorer.restore(spec.source, spec.buffers, self._seed, pristine=self._is_as_built())
+        seed = restorer.restore(
+            spec.source, spec.buffers, self._seed, pristine=pristine, trial=self._trial
+        )
+        if not self._trial.pending:
+            state_fields.as_built = None
+        self._multiple = max(self._multiple, state_fields.partition.multiple)
         entered = steps.Steps(
             state_fields,
             spec,
@@ -178,6 +219,9 @@ class ElasticSession:
             seed=seed,
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
+            trial=self._trial,
+            mesh_dimensions=self._mesh_dimensions,
+            steps_together=state_fields.partition.steps_together and not self._own_group,
         )
         entered.sync_collectives()
         flat = committed.replace(spec.step, spec.rank, reported)
@@ -191,6 +235,7 @@ class ElasticSession:
 
     def _join_group(self, spec: InitGroup) -> torch.device:
         self._leave_group()
+        self._mesh_dimensions.clear()
         if not self._local:
             _update_rank_variables(spec)
         # Survivors must pick the same backend as a replacement, which has not built its state yet.
@@ -217,6 +262,9 @@ class ElasticSession:
         self._state = None
         if had_state:
             gc.collect()  # Free the old model before the new one is allocated.
+        # It may draw a dataset or first weights, and must draw the same as in a new process.
+        self._first_random_state = self._first_random_state or seeding.checkpoint_rng()
+        self._first_random_state()
         state = build()
         if not isinstance(state, State):
             raise UsageError(
@@ -230,7 +278,8 @@ class ElasticSession:
         self._pristine = False
 
     def _is_as_built(self) -> bool:
-        return self._pristine or self._build is not None
+        has_copy = self._state is not None and fields_of(self._state).as_built is not None
+        return self._pristine or self._build is not None or has_copy
 
     def _is_divided(self) -> bool:
         if self._state is None:
@@ -252,6 +301,9 @@ class ElasticSession:
             # The usual case. It skips formatting the traceback, which takes milliseconds.
             return self._quiesce("interrupted")
         options, raised = self._options, heartbeat.describe(error)
+        if isinstance(error, UnfitSize) and not (self._local or self._own_group):
+            why = ExceptionInfo(str(error))
+            return msgspec.structs.replace(self._quiesce("start", why), unfit_size=spec.world_size)
         restoring = entered is None and type(error) is CheckpointError
         if restoring and isinstance(spec.source, FromStorage):
             self._client.send(FoundDamage(spec.source.checkpoint, str(error)))
@@ -287,6 +339,7 @@ class ElasticSession:
 
     def _describe_state(self, cause: Cause, *, usable: bool) -> Quiesced:
         entered, flat = self._steps, self._committed.flat
+        usable &= not self._trial.pending  # It may yet turn out to hold the wrong first weights.
         return Quiesced(
             cause,
             version=entered.saver.version if entered and usable else None,
@@ -299,6 +352,8 @@ class ElasticSession:
             weights_revised=entered is not None
             and entered.saver.revised
             and entered.saver.weights_revised,
+            replica=placement.replica(entered.state_fields, flat) if entered and flat else None,
+            multiple=self._multiple,
         )
 
     def _send_last_heartbeat(self) -> None:
@@ -306,6 +361,14 @@ class ElasticSession:
             progress = heartbeat.progress
             last = Heartbeat(beats=progress.beats, waiting=True, saving_s=progress.saving_s)
             self._client.send(self._steps.extend_heartbeat(last, last=True))
+
+    def _on_mesh(self, shape: tuple[int, ...], names: tuple[str, ...]) -> None:
+        if math.prod(shape) != (workers := dist.get_world_size()):
+            raise UnfitSize(
+                f"on {count(workers, 'worker')} the script asks for a device mesh of the shape"
+                f" {shape}, which has {count(math.prod(shape), 'place')}"
+            )
+        self._mesh_dimensions.update(n for n, size in zip(names, shape, strict=False) if size > 1)
 
     def check_interruption(self) -> None:
         if (entered := steps.running()) is not None:
@@ -317,6 +380,7 @@ class ElasticSession:
             stack.enter_context(self._ddp.tracking())
             stack.enter_context(self._missing_fields.watching(self._committed.on_any_step))
             stack.enter_context(patches.aliases_announced(self._committed.on_alias))
+            stack.enter_context(patches.meshes_announced(self._on_mesh))
             stack.enter_context(heartbeat.reporting(self))
             if not self._own_group:
                 stack.enter_context(self._groups.made_interruptible(self._client))

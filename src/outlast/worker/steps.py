@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import EllipsisType
 from typing import Any
 
@@ -14,17 +14,19 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from outlast.errors import Regroup, StateError, UsageError
+from outlast.errors import Regroup, StartOver, StateError, UsageError
 from outlast.protocol.messages import Heartbeat, InitGroup, StateRefused, Stepped, Warn
-from outlast.worker.checks import post_commit
+from outlast.worker.checks import data_mesh, post_commit
 from outlast.worker.checks.digest_log import DigestLog
 from outlast.worker.checks.missing_fields import MissingFieldCheck
+from outlast.worker.comm import updates
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
 from outlast.worker.pytorch import patches, torch_private
+from outlast.worker.snapshot.peer_transfer import Exchange
 from outlast.worker.snapshot.saver import CommitSaver
 from outlast.worker.snapshot.staging import Stager
-from outlast.worker.state import per_rank, seeding, structure
+from outlast.worker.state import initial, per_rank, seeding, structure
 from outlast.worker.state.committed import CommittedState, Phase
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten
@@ -56,6 +58,9 @@ class Steps:
         seed: int,
         wait_for_all: bool,
         has_lost_a_peer: Callable[[], bool],
+        trial: initial.Trial,
+        mesh_dimensions: Collection[str],
+        steps_together: bool,
     ) -> None:
         self.state_fields = state_fields
         self.spec = spec
@@ -73,6 +78,11 @@ class Steps:
         self._seed = seed
         self._wait_for_all = wait_for_all
         self._has_lost_a_peer = has_lost_a_peer
+        self._trial = trial
+        self._mesh_dimensions = mesh_dimensions
+        self._steps_together = steps_together
+        self._agreed = False  # All ranks are to complete this step.
+        self._exchange = Exchange(lambda: client.broken)
         self._uses_data = False
         self._recorded: Recorded = {}
         self._loaders_in_step = 0
@@ -108,7 +118,7 @@ class Steps:
                 self._committed.before_optimizer_steps(self._before_update),
             ):
                 _running, self.active = self, True
-                if self.spec.snapshot_first:
+                if self.spec.snapshot_first and not self._trial.pending:
                     self.saver.stage("snapshot")
                 self._begin_step()
                 yield
@@ -120,6 +130,8 @@ class Steps:
     @contextlib.contextmanager
     def data_loop(self) -> Iterator[None]:
         """Inside a loop over ``Data``, a step ends at ``between_steps`` and not at its commit."""
+        if not self._uses_data and (reason := self._refusal_of_data()):
+            raise StateError(reason)
         self.data_loops, self._uses_data = self.data_loops + 1, True
         try:
             yield
@@ -143,10 +155,9 @@ class Steps:
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
         saver.stage_if_due()
         self.sync_collectives(always=not committed.optimizer_has_stepped)
+        self._agree_on_step()
         self.timer.end_step()
         self.state_fields.unapplied.clear()
-        if self.state_fields.built_by_rank:
-            per_rank.check_overwritten(self.state_fields)
         for attributes in self.state_fields.attributes() if regroup else ():
             attributes.wrapped = None  # The next DDP wrapper is for the model as it is now.
         with committed.lock:  # A save that starts right after the commit must not be forgotten.
@@ -154,7 +165,7 @@ class Steps:
                 given, self._recorded, saved=checkpoint, post_commit=bool(self.data_loops)
             )
             saver.on_commit()
-        step, self._recorded = flat.step, {}
+        step, self._recorded, self._agreed = flat.step, {}, False
         self._check_restorable(flat)
         client.agent.publish_step(step)
         purposes = client.pass_boundary()
@@ -208,6 +219,7 @@ class Steps:
         """Commits the state as the function left it, unless it returned in the middle of a step."""
         committed, state_fields = self._committed, self.state_fields
         self.sync_collectives()
+        self._trial.pending, state_fields.as_built = False, None
         if self._uses_data and committed.phase is Phase.IN_STEP and committed.is_clean():
             return
         for attributes in state_fields.attributes():
@@ -249,7 +261,8 @@ class Steps:
         if (flat := self._committed.flat) is None:
             return
         new = per_rank.mark_differing(self.state_fields, flat, names)
-        if reason := per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable):
+        unfit = per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable)
+        if reason := unfit or self._refusal_of_data():
             self._client.send(StateRefused(reason))
         elif new and self.spec.rank == 0:
             self.warn(per_rank.differing_warning(new))
@@ -282,7 +295,31 @@ class Steps:
 
     def _before_update(self) -> None:
         self.saver.stage_if_due()
+        self.sync_collectives(always=not (self._agreed and self._steps_together))
+        self._agree_on_step()
+
+    def _agree_on_step(self) -> None:
+        """Runs once in each step, at the last moment at which the step can be given up."""
+        if self._agreed:
+            return
+        if self._trial.pending:
+            self._judge_first_step()
+        if self._steps_together:
+            updates.agree(self._client, self._exchange.barrier, self.state_fields.step)
+            self._synced_collectives = torch_private.collectives()
+        self._agreed = True
+
+    def _judge_first_step(self) -> None:
+        ours = initial.first_gradients(self.state_fields)
+        if not self._trial.judge(self._exchange.gather_values(ours, initial.Gradients)):
+            raise StartOver
+        self.state_fields.as_built = None
         self.sync_collectives()
+        if self.spec.snapshot_first and self._committed.is_clean():
+            self.saver.stage("snapshot")
+
+    def _refusal_of_data(self) -> str | None:
+        return data_mesh.refusal(self.state_fields, self._mesh_dimensions)
 
     def _end_step(self, *, more: bool) -> None:
         """The commit is final now. This is the only place where a rank leaves its group by plan."""

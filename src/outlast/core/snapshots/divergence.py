@@ -50,8 +50,9 @@ class DivergenceDetector:
     def mark_divided(self, quiesced: dict[Worker, Quiesced]) -> None:
         """A worker may have quiesced before it heard that its state differs from another's."""
         for worker, holds in quiesced.items() if self._differing or self._lone_first_steps else ():
-            if holds.version and not holds.divided and self._may_differ(holds.version):
-                quiesced[worker] = msgspec.structs.replace(holds, divided=True)
+            stands_in = holds.replica or not holds.divided
+            if holds.version and stands_in and self._may_differ(holds.version):
+                quiesced[worker] = msgspec.structs.replace(holds, divided=True, replica=None)
 
     def _may_differ(self, version: StateVersion) -> bool:
         """Whether one rank's state of this step cannot stand for another's.

@@ -27,8 +27,32 @@ def newest_whole(quiesced: dict[Worker, Quiesced]) -> tuple[StateVersion, list[W
     if version is None:
         return None
     if any(quiesced[worker].divided or quiesced[worker].per_rank for worker in holders):
-        return (version, holders) if len(holders) >= quiesced[holders[0]].ranks else None
+        whole = len(holders) >= quiesced[holders[0]].ranks or _cover(quiesced, holders)
+        return (version, holders) if whole else _one_step_back(quiesced, version)
     return version, [worker for worker in holders if quiesced[worker].no_rollback][:1] or holders
+
+
+def absent_ranks(quiesced: dict[Worker, Quiesced], holders: list[Worker]) -> list[int]:
+    """The ranks for which these holders of a whole state stand in as replicas."""
+    present = {replica.rank for worker in holders if (replica := quiesced[worker].replica)}
+    ranks = quiesced[holders[0]].ranks
+    return sorted(set(range(ranks)) - present) if present and len(holders) < ranks else []
+
+
+def _cover(quiesced: dict[Worker, Quiesced], holders: list[Worker]) -> bool:
+    """Whether they have every shard among them."""
+    replicas = [replica for worker in holders if (replica := quiesced[worker].replica)]
+    shards = {replica.shard for replica in replicas}
+    return 0 < len(replicas) == len(holders) and len(shards) == replicas[0].shards
+
+
+def _one_step_back(
+    quiesced: dict[Worker, Quiesced], newest: StateVersion
+) -> tuple[StateVersion, list[Worker]] | None:
+    """A few ranks may have got one step further than those that hold every shard."""
+    version = StateVersion(newest.term, newest.generation, newest.step - 1)
+    holders = _newest({w: each for w, each in quiesced.items() if each.version == version})[1]
+    return (version, holders) if _cover(quiesced, holders) else None
 
 
 def _newest(quiesced: dict[Worker, Quiesced]) -> tuple[StateVersion | None, list[Worker]]:

@@ -5,9 +5,29 @@ from dataclasses import dataclass, field
 
 from outlast.core.context import Context
 from outlast.core.nodes import Node, Worker
+from outlast.core.snapshots.divergence import merge
 from outlast.core.telemetry.metrics import StepMetrics
-from outlast.protocol.messages import Digests, SaveFinished
+from outlast.protocol.messages import Digests, SaveFinished, SnapshotStaged
 from outlast.protocol.values import StateVersion
+
+
+@dataclass(eq=False)
+class StageParts:
+    """What shows whether the parts of one stage fit together."""
+
+    schemas: set[int] = field(default_factory=set)
+    digests: Digests = field(default_factory=dict)
+    differing: set[str] = field(default_factory=set)  # Fields that each rank must save for itself.
+    saved_per_rank: set[frozenset[str]] = field(default_factory=set)  # Those that each rank did.
+
+    def add(self, part: SnapshotStaged) -> None:
+        self.schemas.add(part.schema)
+        self.differing |= merge(self.digests, part.digests).union(part.differing)
+        self.saved_per_rank.add(frozenset(part.differing))
+
+    @property
+    def mixes_ranks(self) -> bool:
+        return self.saved_per_rank != {frozenset(self.differing)}
 
 
 @dataclass(eq=False)
@@ -27,11 +47,8 @@ class Snapshot:
     delivered: list[Worker] = field(default_factory=list)  # Until they have heard how it ended.
     asked: bool = False  # The awaited workers have been sent ``StageSnapshot``.
     blocks_workers: bool = False  # Some stay at this step until they hear how it ended.
-    # What shows whether the parts fit together.
-    schemas: set[int] = field(default_factory=set)
-    digests: Digests = field(default_factory=dict)
-    differing: set[str] = field(default_factory=set)  # Fields that each rank must save for itself.
-    saved_per_rank: set[frozenset[str]] = field(default_factory=set)  # Those that each rank did.
+    absent: list[int] = field(default_factory=list)  # Ranks for which their replicas stand in.
+    stages: dict[int, StageParts] = field(default_factory=dict)
 
     @property
     def whole(self) -> bool:

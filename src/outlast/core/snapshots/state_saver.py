@@ -53,7 +53,10 @@ class StateSaver:
                 return True
             if (uncopied or revised) and self._first_try(version, durable, *holders):
                 undivided = any(self._quiesced[holder].weights_revised for holder in holders)
-                snapshots.request(version, holders, durable=durable, undivided=undivided)
+                absent = restore_sources.absent_ranks(self._quiesced, holders)
+                snapshots.request(
+                    version, holders, durable=durable, undivided=undivided, absent=absent
+                )
                 return False
         if not durable or snapshot is None or self._stored(snapshot.version.step):
             return True

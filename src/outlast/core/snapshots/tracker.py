@@ -1,13 +1,14 @@
 """Follows each snapshot from its first part until it is whole. It serves every kind of job."""
 
 import itertools
+from collections.abc import Sequence
 
 from outlast.core.context import Context
 from outlast.core.nodes import Node, Worker
 from outlast.core.snapshots.copier import Copier
-from outlast.core.snapshots.divergence import DivergenceDetector, merge
+from outlast.core.snapshots.divergence import DivergenceDetector
 from outlast.core.snapshots.kept import KeptSnapshots
-from outlast.core.snapshots.snapshot import Snapshot
+from outlast.core.snapshots.snapshot import Snapshot, StageParts
 from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
@@ -54,12 +55,13 @@ class SnapshotTracker:
         durable: bool,
         undivided: bool = False,
         revision: bool = False,
+        absent: Sequence[int] = (),
     ) -> None:
         """Has workers that are quiesced, or otherwise stand at that step, stage their state."""
         copy = self._context.term << 32 | next(self._copies)
         version = StateVersion(version.term, version.generation, version.step, copy)
         snapshot = self._open(version, holders)
-        snapshot.durable = durable
+        snapshot.durable, snapshot.absent = durable, list(absent)
         self._ask(snapshot, undivided=undivided, revision=revision)
 
     def advance(self) -> None:
@@ -159,19 +161,17 @@ class SnapshotTracker:
         snapshot.add_holder(worker.node, [part.part])
         snapshot.durable |= part.durable
         snapshot.finite &= part.finite
-        snapshot.schemas.add(part.schema)
         snapshot.cost_s = max(snapshot.cost_s, part.cost_s)
         snapshot.metrics.add(part.recorded, part.metrics)
-        snapshot.differing |= merge(snapshot.digests, part.digests).union(part.differing)
-        snapshot.saved_per_rank.add(frozenset(part.differing))
+        snapshot.stages.setdefault(part.stage, StageParts()).add(part)
         snapshot.blocks_workers |= part.awaited
         if part.problem is not None:
             self._abandon(snapshot, part.problem)
         elif snapshot.awaited:
             return
-        elif snapshot.saved_per_rank != {frozenset(snapshot.differing)}:
+        elif any(stage.mixes_ranks for stage in snapshot.stages.values()):
             self._stage_again(snapshot)
-        elif len(snapshot.schemas) > 1:
+        elif any(len(stage.schemas) > 1 for stage in snapshot.stages.values()):
             self._abandon(snapshot, "the ranks' modules or optimizers differ; see outlast.PerRank")
         else:
             self._complete(snapshot)
@@ -193,7 +193,8 @@ class SnapshotTracker:
 
         The field has turned out to differ, so those slices make up no rank's value.
         """
-        self.divergence.announce(snapshot.version, snapshot.differing)
+        mixed = [stage.differing for stage in snapshot.stages.values() if stage.mixes_ranks]
+        self.divergence.announce(snapshot.version, set().union(*mixed))
         self._drop(snapshot)
         workers = self._context.membership.workers
         if snapshot.blocks_workers and all(worker.id in workers for worker in snapshot.delivered):
@@ -212,7 +213,7 @@ class SnapshotTracker:
 
     def _ask(self, snapshot: Snapshot, *, undivided: bool = False, revision: bool = False) -> None:
         snapshot.asked = True
-        how = snapshot.durable, undivided, revision
+        how = snapshot.durable, undivided, revision, snapshot.absent
         for worker, part in snapshot.awaited.items():
             self._context.tell(
                 worker, m.StageSnapshot(snapshot.version, part, snapshot.parts, *how)

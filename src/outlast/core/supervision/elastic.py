@@ -13,7 +13,8 @@ from outlast.core.outcome import JobResult
 from outlast.core.snapshots import restore_sources
 from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.snapshots.stop_save import StopSave
-from outlast.core.supervision.generation import Generation
+from outlast.core.supervision.generation import Generation, may_grow
+from outlast.core.supervision.group_size import GroupSize
 from outlast.core.supervision.phases import (
     GroupPhase,
     Interrupted,
@@ -24,6 +25,7 @@ from outlast.core.supervision.phases import (
     Training,
 )
 from outlast.core.supervision.supervisor import Next, Supervisor
+from outlast.core.supervision.updates import PendingUpdates
 from outlast.core.supervision.worker_group import WorkerGroup
 from outlast.core.telemetry.metrics import Curve
 from outlast.protocol import agent_messages as am
@@ -57,6 +59,8 @@ class ElasticSupervisor(Supervisor):
         self._unexplained = 0  # Generations in a row that broke with no step, and no known cause.
         self._saver = StateSaver(context, parts.snapshots, self._workers.quiesced)
         self._stop_save = StopSave(context, parts.snapshots)
+        self._updates = PendingUpdates(context, self._workers)
+        self._size = GroupSize()
         self._shutdown = context.deadline()
         self._staging = context.deadline()
         self._handover = context.deadline()
@@ -108,6 +112,9 @@ class ElasticSupervisor(Supervisor):
                 self._on_quiesced(worker, message)
             case m.StateOffered():
                 self._stop_save.on_offered(worker, message.holds)
+            case m.UpdatePending() if worker in workers.training:
+                self._updates.add(worker, message.version)
+                self._interrupt(0)
             case m.FoundDamage():
                 if self._parts.checkpoints.reject(message.checkpoint, message.problem):
                     self._unexplained = 0
@@ -182,6 +189,7 @@ class ElasticSupervisor(Supervisor):
         workers.remove(worker)
         workers.quiesced[worker] = quiesced
         self._context.script.own_group |= quiesced.own_group
+        self._size.learn(quiesced)
         if newcomer:
             if isinstance(phase, Training):
                 phase.newcomers += 1
@@ -191,6 +199,9 @@ class ElasticSupervisor(Supervisor):
         self._parts.snapshots.on_departure(worker)
         step = quiesced.version.step if quiesced.version else None
         match quiesced.cause:
+            case _ if quiesced.unfit_size:
+                self._unexplained = 0
+                self._interrupt(0)
             case "returned":
                 pass  # The others may have steps left, or code after their loop.
             case "planned":
@@ -223,13 +234,19 @@ class ElasticSupervisor(Supervisor):
             seconds = round(context.now - self._failed_at, 4)
             size, origin = len(generation.members), generation.origin
             context.log(records.Recovered(context.generation, size, step, origin, seconds))
-            if not self._workers.starting and not self._workers.quiesced:  # It has its full size.
+            if not self._workers.starting and not self._can_grow:  # It has its full size.
                 self._failed_at = None
 
     @property
     def _stepping(self) -> bool:
         """Whether the generation is whole, and every member of it has made a step."""
         return isinstance(self._phase, Training) and not self._phase.generation.before_first_step
+
+    @property
+    def _can_grow(self) -> bool:
+        """Whether the workers that wait would make a larger group."""
+        training, waiting = len(self._workers.training), len(self._workers.quiesced)
+        return self._size.largest(training + waiting) > training
 
     def _interrupt(self, grace_s: float) -> None:
         """Breaks the generation, if it is not broken yet."""
@@ -274,6 +291,7 @@ class ElasticSupervisor(Supervisor):
     def _advance_group(self) -> None:
         workers, result = self._workers, self._context.outcome.result
         self._parts.snapshots.advance()
+        self._updates.advance()
         workers.kill_slow_starters()
         self._kill_slow_stagers()
         if workers.training:
@@ -329,9 +347,9 @@ class ElasticSupervisor(Supervisor):
         if self._own_group and self._parts.placement.promotable():
             return True
         last_call_s = self._context.settings.last_call_s
-        return bool(phase.newcomers) and (
-            not self._workers.starting or phase.admit.waited(last_call_s)
-        )
+        if not (phase.newcomers and self._can_grow):
+            return False
+        return not self._workers.starting or phase.admit.waited(last_call_s)
 
     def _await_survivors(self, phase: Interrupted) -> None:
         context, workers = self._context, self._workers
@@ -376,9 +394,11 @@ class ElasticSupervisor(Supervisor):
         context, parts, quiesced = self._context, self._parts, self._workers.quiesced
         # A process group that the script made serves only the launch that made it, and only once.
         rebuild = self._own_group and not self._as_launched
+        if any(each.replica for each in quiesced.values()):
+            self._saver.save(durable=False)  # At once, before a shard's last holder is lost too.
         if not (rebuild or self._has_enough_workers()) or not self._has_saved(rebuild=rebuild):
             return
-        catalog, ranked = parts.checkpoints.catalog, assign_ranks(list(quiesced))
+        catalog, ranked = parts.checkpoints.catalog, assign_ranks(self._size.choose(quiesced))
         decision = restore_sources.choose(
             ranked,
             quiesced,
@@ -409,13 +429,23 @@ class ElasticSupervisor(Supervisor):
     def _has_enough_workers(self) -> bool:
         """The first generation waits for all who are starting; later ones only for the minimum."""
         context, workers = self._context, self._workers
-        short = len(workers.quiesced) < context.min_workers
+        short = self._size.largest(len(workers.quiesced)) < context.min_workers
         if self._parts.snapshots.staging or (workers.starting and (short or not self._generation)):
             return False
         if short and len(context.membership.workers) == len(workers.quiesced):  # None is exiting.
             self._phase = Regrouping(below_minimum=True)
             self._saver.save(durable=True)
+            if len(workers.quiesced) >= context.min_workers:
+                self._on_unusable_size()
         return not short
+
+    def _on_unusable_size(self) -> None:
+        """There are as many workers as the job needs, but the script's mesh cannot use them."""
+        context, workers = self._context, len(self._workers.quiesced)
+        if may_grow(context, len(context.membership.active), workers):
+            context.warn(f"{count(workers, 'worker')} cannot train: {self._size.describe()}")
+        else:
+            context.outcome.refuse(self._size.describe())
 
     def _has_saved(self, *, rebuild: bool) -> bool:
         """Starts the saves that must come before a new generation. Returns whether it may form."""
@@ -453,13 +483,24 @@ class ElasticSupervisor(Supervisor):
             )
         self._phase = Training(new, context.deadline())
         self._workers.training, self._step = dict.fromkeys(ranked), decision.step
-        quiesced.clear()
+        for worker in ranked:
+            del quiesced[worker]
+        self._stand_by(len(ranked))
         self._cause_known = self._as_launched = False
         self._unexplained += 1
         self._saver.begin()
         self._stop_save.cancel()
         self._shutdown.cancel()
         self._parts.hangs.reset()
+
+    def _stand_by(self, members: int) -> None:
+        """The workers that a generation leaves out wait as newcomers do, and hold nothing new."""
+        quiesced = self._workers.quiesced
+        for rank, worker in enumerate(quiesced, members):
+            worker.rank, worker.stepped, quiesced[worker] = rank, False, m.Quiesced("start")
+        if quiesced:
+            idle = f"{len(quiesced)} of {members + len(quiesced)} workers will stand by"
+            self._context.warn(f"{idle}: {self._size.describe()}")
 
     def _restart(self, phase: Restarting) -> Next:
         context, parts, workers = self._context, self._parts, self._workers

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from outlast.core.components import Components
+from outlast.core.context import Context
 from outlast.core.failures.stragglers import StragglerDetector
 from outlast.core.membership.store import RendezvousStore
 from outlast.core.nodes import Worker
@@ -35,11 +36,6 @@ class Generation:
         if snapshot_first and parts.snapshots.kept.fallback is not None:
             parts.snapshots.redo = "snapshot"  # The first finds no buffer.
         settings = context.settings
-        can_grow = (
-            len(self.nodes) < settings.max_nodes
-            if settings.max_workers is None
-            else len(ranked) < settings.max_workers
-        )
         parts.failover.announce_generation(self.nodes)
         node_ranks = {node: number for number, node in enumerate(self.nodes)}
         local_sizes = Counter(worker.node for worker in ranked)
@@ -56,7 +52,8 @@ class Generation:
                 settings.checkpoint_every.steps,
                 settings.snapshot_every.steps if settings.snapshot_every else None,
                 snapshot_first or self.origin == "script",
-                resizable=can_grow or len(ranked) > context.min_workers,
+                resizable=may_grow(context, len(self.nodes), len(ranked))
+                or len(ranked) > context.min_workers,
                 node_rank=node_ranks[worker.node],
                 nodes=len(self.nodes),
                 local_size=local_sizes[worker.node],
@@ -74,6 +71,15 @@ class Generation:
         for purpose in self._schedule.take_due(stepping=not self.before_first_step):
             self.agreement.want(purpose)
         self.agreement.advance()
+
+
+def may_grow(context: Context, nodes: int, workers: int) -> bool:
+    settings = context.settings
+    return (
+        nodes < settings.max_nodes
+        if settings.max_workers is None
+        else workers < settings.max_workers
+    )
 
 
 def _origin(source: RestoreSource) -> RestoreOrigin:

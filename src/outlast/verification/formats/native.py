@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from outlast.checkpoints import shards
+from outlast.checkpoints import shards, stages
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, Manifest
 from outlast.checkpoints.tiles import tiling_fault
 from outlast.errors import CheckpointError, Unreadable
@@ -140,13 +140,14 @@ def _check_state(
         return tensors.get(key)
 
     fields: dict[str, Any] = {"step": reader.manifest.step}
+    staged = stages.count(list(layouts.values())) > 1
     for name, layout in layouts.items():
         contents = layout.contents
         own = {f"{key}.rank{contents.rank}": field for key, field in contents.own.items()}
+        suffix = f".stage{contents.stage}" * staged
+        shared = {key + suffix: field for key, field in contents.shared.items()}
         try:
-            fields |= {
-                k: _decode(field.tree, tensor) for k, field in (contents.shared | own).items()
-            }
+            fields |= {k: _decode(field.tree, tensor) for k, field in (shared | own).items()}
         except (TypeError, ValueError, LookupError, RecursionError):
             inspection.problem(name, "has a saved value that is malformed")
     inspection.roots += [fields, tensors]

@@ -177,6 +177,10 @@ class Data:
         self._split_among = saved.get("split_among")
 
     @property
+    def _outlast_mesh(self) -> Any:
+        return self._mesh
+
+    @property
     def _outlast_settings(self) -> dict[str, Any]:
         """The number of steps and epochs is left out: training on for longer is no change."""
         plan = self._plan

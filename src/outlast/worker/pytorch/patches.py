@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
 Function = Callable[..., Any]
@@ -56,6 +56,28 @@ def gloo_made_by(make: Callable[[Callable[[], Any]], Any]) -> AbstractContextMan
         return Delegating("ProcessGroupGloo", (), {})
 
     return _wrapped(distributed_c10d, "ProcessGroupGloo", wrap)
+
+
+def meshes_announced(
+    announce: Callable[[tuple[int, ...], tuple[str, ...]], None],
+) -> AbstractContextManager[None]:
+    """``announce`` gets the shape and the dimensions' names of each ``init_device_mesh``.
+
+    Scripts import that function by name, so it is found as the caller of the mesh's constructor.
+    """
+
+    def wrap(real: Function) -> Function:
+        @functools.wraps(real)
+        def initialize(*args: Any, **kwargs: Any) -> None:
+            caller = sys._getframe(1)
+            if caller.f_code is device_mesh.init_device_mesh.__code__:
+                given = caller.f_locals
+                announce(tuple(given["mesh_shape"]), tuple(given["mesh_dim_names"] or ()))
+            real(*args, **kwargs)
+
+        return initialize
+
+    return _wrapped(device_mesh.DeviceMesh, "__init__", wrap)
 
 
 def connect_to_store_promptly() -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
+from outlast.checkpoints.export import WholeTensors
 from outlast.checkpoints.lookup import read_latest
 from outlast.checkpoints.manifest import CheckpointReader
-from outlast.checkpoints.shards import Field, Layout
+from outlast.checkpoints.shards import Field
 from outlast.worker.snapshot import load_plan
-from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import GRADIENTS
 
 Decoder = Callable[[dict[str, Field]], dict[str, Any]]
@@ -19,23 +19,23 @@ Decoder = Callable[[dict[str, Field]], dict[str, Any]]
 def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields of a checkpoint, or of the one that a resume of a run would take, and ``step``.
 
-    A module or an optimizer is its state dict. Tensors are whole and on the CPU. A field that
-    differs between ranks is a list by rank. Every byte is checked, and no stored code runs.
+    A module or an optimizer is its state dict. Tensors are whole and on the CPU. The parts of a
+    model make one state dict if their names allow it. Any other field that differs between stages
+    or ranks is a list of them. Every byte is checked, and no stored code runs.
     """
     return read_latest(os.fspath(path), _read)
 
 
-def decode_fields(layouts: list[Layout], decode: Decoder) -> dict[str, Any]:
-    parts = [layout.contents for layout in layouts]
-    zero = [name for name, item in parts[0].own.items() if item.resize == "merge"]
-    merged = {name: per_rank.merged([part.own[name] for part in parts]) for name in zero}
-    fields = decode(_user_visible(parts[0].shared | merged))
-    ranks = 1 + max(part.rank for part in parts)
-    for part in parts:
-        own = {name: item for name, item in part.own.items() if name not in merged}
-        for name, value in decode(_user_visible(own)).items():
-            fields.setdefault(name, [None] * ranks)[part.rank] = value
-    return fields | {"step": layouts[0].contents.step}
+def decode_fields(source: WholeTensors, decode: Decoder) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, saved in source.assembly.fields.items():
+        if isinstance(saved, Field):
+            fields |= decode(_user_visible({name: saved}))
+            continue
+        for index, item in enumerate(saved):
+            for key, value in decode(_user_visible({name: item} if item else {})).items():
+                fields.setdefault(key, [None] * len(saved))[index] = value
+    return fields | {"step": source.layouts[0].contents.step}
 
 
 def _user_visible(saved: dict[str, Field]) -> dict[str, Field]:
@@ -50,9 +50,8 @@ def _user_visible(saved: dict[str, Field]) -> dict[str, Field]:
 
 
 def _read(reader: CheckpointReader) -> dict[str, Any]:
-    by_file = reader.layouts()
-    layouts = list(by_file.values())
-    plan = load_plan.LoadPlan(layouts, lambda piece, _: load_plan.new_tensor(piece, "cpu"), {})
-    fields = decode_fields(layouts, plan.decode)
-    load_plan.read_from(reader, list(by_file), plan.reads)
+    source = WholeTensors(reader)
+    plan = load_plan.LoadPlan(source.layouts, lambda p, _: load_plan.new_tensor(p, "cpu"), {})
+    fields = decode_fields(source, plan.decode)
+    load_plan.read_from(reader, source.files, plan.reads)
     return fields

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
 from outlast.errors import Regroup
 from outlast.worker.heartbeat import progress
 
+T = TypeVar("T")
 _SMALL_BYTES = 256 * 1024  # Smaller pieces travel together.
 _BUNDLE_BYTES = 8 * 2**20
 
@@ -58,6 +60,10 @@ class Exchange:
         dist.all_gather(buffers, own)
         self._synchronize()
         return [b[: int(n)].cpu().numpy().tobytes() for b, n in zip(buffers, sizes, strict=True)]
+
+    def gather_values(self, value: T, kind: type[T]) -> list[T]:
+        gathered = self.gather(msgspec.msgpack.encode(value))
+        return [msgspec.msgpack.decode(each, type=kind) for each in gathered]
 
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1, device=self._device))

@@ -6,30 +6,32 @@
 import contextlib
 import gc
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import torch
 
-from outlast.checkpoints import shards
+from outlast.checkpoints import shards, stages
 from outlast.checkpoints.checksummed import FORMAT_VERSION
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Contents, Field, Layout, Piece
-from outlast.errors import CheckpointError, StateError
+from outlast.errors import CheckpointError, StateError, UnfitSize
 from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, RestoreSource, Warn
 from outlast.storage.factory import open_storage
+from outlast.wording import count
 from outlast.worker.checks import changed_settings
 from outlast.worker.client import AgentClient
 from outlast.worker.fields import kinds
 from outlast.worker.link import buffer_file
-from outlast.worker.pytorch import tensors
+from outlast.worker.pytorch import meshes, tensors
 from outlast.worker.snapshot import load_plan
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
 from outlast.worker.snapshot.peer_transfer import Exchange, Move
-from outlast.worker.state import per_rank
+from outlast.worker.state import initial, partition, per_rank, placement
 from outlast.worker.state.flat_state import GRADIENTS
 from outlast.worker.state.flattening import flatten
 from outlast.worker.state.load_state import arrange, assign, check_fields, follow_weights
+from outlast.worker.state.partition import Place
 from outlast.worker.state.state_fields import InitialDigest, StateFields
 
 _LACKS_PARAMETERS = (
@@ -115,17 +117,18 @@ class Restorer:
         seed: int = 0,
         *,
         pristine: bool = False,
+        trial: initial.Trial,
     ) -> int:
         """Loads the state and returns its seed, which is ``seed`` if this rank is the source.
 
         ``buffers`` are the parts of a snapshot that this rank's agent holds. ``pristine`` says that
-        the state is still as the script built it.
+        the state is still as the script built it. ``trial`` decides whose first weights it gets.
         """
         with _gc_paused():
             match source:
+                case FromPeers(initial=True) if self._world_size > 1:
+                    return self._from_script(source, seed, trial, pristine=pristine)
                 case FromPeers():
-                    if source.initial and self._world_size > 1:
-                        self._compare_initial(pristine=pristine)
                     return self._from_peers(source, seed)
                 case FromMemory():
                     return self._from_memory(source, buffers)
@@ -136,19 +139,59 @@ class Restorer:
         """Waits for all ranks, so that none starts a step while another's restore can fail."""
         self._exchange.barrier()
 
-    def _compare_initial(self, *, pristine: bool) -> None:
-        """Compares what each rank's script has built, before rank 0's state replaces it."""
+    def _from_script(
+        self, source: FromPeers, seed: int, trial: initial.Trial, *, pristine: bool
+    ) -> int:
+        """Compares what each rank's script has built, and then has each stage agree on it."""
         state_fields = self._state_fields
         if pristine:
-            state_fields.initial_digests = per_rank.initial_digests(self._live)
-        gathered = self._exchange.gather(msgspec.msgpack.encode(state_fields.initial_digests))
-        by_rank = [msgspec.msgpack.decode(each, type=dict[str, InitialDigest]) for each in gathered]
-        state_fields.differing = {}
-        if kept := per_rank.compare_initial(state_fields, self._live, by_rank):
+            state_fields.initial_digests = initial.initial_digests(self._live)
+        by_rank = self._exchange.gather_values(
+            state_fields.initial_digests, dict[str, InitialDigest]
+        )
+        state_fields.differing, state_fields.unlike = {}, set()
+        places = self._exchange.gather_values(placement.place_of(state_fields, self._live), Place)
+        groups = trial.begin(places, by_rank)
+        if trial.pending and state_fields.as_built is None:
+            state_fields.as_built = flatten(state_fields, 0, self._rank)
+            state_fields.as_built.copy(set(state_fields.as_built.tensors), None)
+        self._divide(places, staged=len(groups) > 1)
+        peers = groups[state_fields.partition.stage]
+        ours = [by_rank[rank] for rank in peers]
+        if kept := initial.compare(state_fields, self._live, ours, trial.keep):
             self._send(Warn(per_rank.differing_warning(kept)))
         self._live = flatten(state_fields, self._step, self._rank)
+        self._copy_shards_to_replicas()
+        if len(groups) == 1:
+            return self._from_peers(source, seed)
+        seed = self._exchange.gather_values(seed, int)[0]
+        for peers in (each for each in groups if len(each) > 1):
+            self._from_peers(FromPeers(peers[:1]), seed, peers)
+        return seed
 
-    def _from_peers(self, source: FromPeers, seed: int) -> int:
+    def _divide(self, places: list[Place], *, staged: bool) -> None:
+        self._state_fields.partition = partition.divide(places, self._rank, staged=staged)
+
+    def _copy_shards_to_replicas(self) -> None:
+        """Like DDP's, the replicas of a shard need no seed."""
+        live = self._live
+        own = per_rank.own_fields(self._state_fields, live)
+        names = sorted(name for name in live.sharded if live.field_of[name] not in own)
+        for tensor in meshes.one_of_each_sharding(live.tensors[name] for name in names):
+            source, *targets = meshes.holders(tensor)
+            alike = [
+                n for n in names if meshes.sharding(live.tensors[n]) == meshes.sharding(tensor)
+            ]
+            pieces = {name: tensors.local(live.tensors[name]) for name in alike if targets}
+            data = {name: tensors.as_bytes(shard) for name, shard in pieces.items()}
+            moves = [Move(name, len(each), source, tuple(targets)) for name, each in data.items()]
+            self._exchange.move(moves, data.__getitem__)
+            for name, shard in pieces.items():
+                if not shard.is_contiguous():
+                    shard.copy_(data[name].view(shard.dtype).view(shard.shape))
+
+    def _from_peers(self, source: FromPeers, seed: int, among: Sequence[int] = ()) -> int:
+        """Passes the state on to all ranks, or to those in ``among``. All ranks call it."""
         exchange, live, holders = self._exchange, self._live, source.holders
         leader, encoded = holders[0], None
         own = per_rank.own_fields(self._state_fields, live)
@@ -161,7 +204,9 @@ class Restorer:
             pieces = [tensors.piece_of(name, live.tensors[name]) for name in names]
             encoded = msgspec.msgpack.encode(_PeerManifest(contents, pieces, live.replicated))
         manifest = msgspec.msgpack.decode(exchange.broadcast(encoded, leader), type=_PeerManifest)
-        everyone = range(exchange.world_size)
+        everyone = among or range(exchange.world_size)
+        if exchange.rank not in everyone:
+            return seed
         lacking = tuple(rank for rank in everyone if rank not in holders)
         followers = tuple(rank for rank in everyone if rank != leader)
         sizes = {p.name: p.size_bytes for p in manifest.pieces if p.name in manifest.replicated}
@@ -232,7 +277,11 @@ class Restorer:
         from_peers: bool = False,
         keeps_weights: bool = False,
     ) -> int:
-        state_fields, first = self._state_fields, layouts[0].contents
+        state_fields = self._state_fields
+        if not from_peers:
+            self._divide_as_saved(layouts, what)
+        parts = stages.parts_of(layouts, 0 if from_peers else state_fields.partition.stage)
+        first = parts[0]
         try:
             own = (
                 {}
@@ -262,7 +311,8 @@ class Restorer:
             fetch(plan.reads)
         if not from_peers:
             self._forget_later_state(saved)
-        share = per_rank.gradient_share(self._rank, self._world_size, len(layouts))
+        peers = state_fields.partition.peers or range(self._world_size)
+        share = per_rank.gradient_share(peers.index(self._rank), len(peers), len(parts))
         assign(state_fields, saved, values, live, share if GRADIENTS not in first.shared else 1)
         for name in follow_weights(state_fields, saved, live):
             self._send(Warn(_LACKS_PARAMETERS.format(what=what, name=name)))
@@ -274,6 +324,20 @@ class Restorer:
             if item.resize == "first" and self._world_size != len(layouts):
                 self._send(Warn(f"on another number of workers, all have rank 0's {name}"))
         return first.seed
+
+    def _divide_as_saved(self, layouts: list[Layout], what: str) -> None:
+        state_fields, saved = self._state_fields, stages.count(layouts)
+        place = placement.place_of(state_fields, self._live)
+        place = msgspec.structs.replace(
+            place, irreplaceable=any(layout.contents.own for layout in layouts)
+        )
+        self._divide(self._exchange.gather_values(place, Place), staged=saved > 1)
+        if (found := state_fields.partition.stages) != saved:
+            raise UnfitSize(
+                f"{what} has {saved} stages, or ranks with parts of their own, and on"
+                f" {count(self._world_size, 'worker')} this script makes {found}. Resume on"
+                f" {1 + max(layout.contents.rank for layout in layouts)}"
+            )
 
     def _forget_later_state(self, saved: dict[str, Field]) -> None:
         """Drops what a survivor has added since the save, which a new process would not have."""
@@ -295,9 +359,10 @@ class Restorer:
         # A new optimizer has no state yet, so use its parameter as the template.
         elif tensor is None:
             tensor = self._optimized.get(name.rpartition(".")[0])
+        is_own = name != stages.plain_name(piece.name)
         if (
             tensor is None
-            or piece.full_shape != (tensor if name == piece.name else tensors.local(tensor)).shape
+            or piece.full_shape != (tensors.local(tensor) if is_own else tensor).shape
         ):
             return load_plan.new_tensor(piece, device)
         if tensor.dtype == dtype and (name in live.weights or name in live.owned):

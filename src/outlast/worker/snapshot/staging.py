@@ -12,10 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import torch
-import xxhash
 
 from outlast.checkpoints import shards
-from outlast.checkpoints.checksummed import FORMAT_VERSION
 from outlast.checkpoints.shards import Resize
 from outlast.errors import StateError, describe
 from outlast.protocol.messages import (
@@ -31,7 +29,8 @@ from outlast.worker.client import AgentClient
 from outlast.worker.link import buffer_file
 from outlast.worker.pytorch import gpu, tensors
 from outlast.worker.snapshot import pages
-from outlast.worker.state import digests, per_rank
+from outlast.worker.snapshot.part_plan import PartPlan
+from outlast.worker.state import digests
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.loan import StateLoan
 from outlast.worker.telemetry.metrics import PendingMetrics
@@ -39,46 +38,6 @@ from outlast.worker.telemetry.metrics import PendingMetrics
 Need = Literal["snapshot", "periodic", "must"]
 _PREPARE_FROM_BYTES = 16 * 2**20
 _TWO_THREADS_FROM_BYTES = 16 * 2**20
-
-
-class PartPlan:
-    """Which tensors of a flat state one worker saves, and the layout of their shard file."""
-
-    def __init__(
-        self, flat: FlatState, seed: int, part: int, parts: int, own: dict[str, Resize]
-    ) -> None:
-        """``own`` are the fields that each rank saves for itself."""
-        first = {name: name for name in flat.tensors} | flat.aliases
-        ranked = {n: per_rank.ranked_name(n, flat.rank) for n in first if flat.field_of[n] in own}
-        replicated = flat.replicated
-        sizes = {
-            name: flat.tensors[n].nbytes
-            for name, n in first.items()
-            if n in replicated and name not in ranked
-        }
-        shares = shards.share_out(sizes, parts)
-        self.schema = xxhash.xxh3_64_intdigest(repr(sorted(sizes.items())).encode()) >> 1
-
-        # A tied tensor is stored under each of its names, as stock readers expect.
-        self.sources: dict[str, torch.Tensor] = {}
-        self.must_be_finite: set[str] = set()
-        for name, tensor in ((name, flat.tensors[n]) for name, n in first.items()):
-            if name in ranked:
-                self.sources[ranked[name]] = tensors.local(tensor)
-            elif (
-                tensors.saves_shard(tensor)
-                if first[name] in flat.sharded
-                else shares.get(name, 0) == part
-            ):
-                self.sources[name] = tensor
-            if flat.must_be_finite(name):
-                self.must_be_finite.add(ranked.get(name, name))
-        saved = flat.fields
-        shared = {name: item for name, item in saved.items() if name not in own and part == 0}
-        private = {name: per_rank.renamed(saved[name], ranked, how) for name, how in own.items()}
-        contents = shards.Contents(FORMAT_VERSION, flat.step, seed, flat.rank, shared, private)
-        pieces = [tensors.piece_of(name, tensor) for name, tensor in self.sources.items()]
-        self.head, self.layout = shards.lay_out(contents, pieces)
 
 
 class Stager:
@@ -106,7 +65,7 @@ class Stager:
             began = time.perf_counter()
             try:
                 gpu.allow_graph_capture()
-                plan = PartPlan(flat, seed, part, 1 if command.undivided else command.parts, own)
+                plan = PartPlan(flat, seed, command, own)
                 planning_s = time.perf_counter() - began
                 request = AcquireBuffer(version, part, command.parts, plan.layout.size_bytes, need)
                 granted = self._client.request(request, BufferGranted)
@@ -122,7 +81,7 @@ class Stager:
                 differing = [name for name in own if name in flat.shared]
                 report = SnapshotStaged(
                     version, part, durable, problem, finite, plan.schema, cost_s, metrics, recorded,
-                    digest, differing, awaited=need == "must",
+                    digest, differing, awaited=need == "must", stage=flat.partition.stage,
                 )  # fmt: skip
             except Exception as error:  # The coordinator must hear of it, whatever it is.
                 problem = describe(error) if isinstance(error, OSError) else str(error)
@@ -151,9 +110,11 @@ class Stager:
         """Faults both buffers in, in the background: a page fault costs far more than a copy."""
         if self._preparer is not None and self._preparer.is_alive():
             return
-        if sum(tensor.nbytes for tensor in flat.tensors.values()) < _PREPARE_FROM_BYTES * parts:
+        sharers = len(flat.partition.peers) or parts
+        if sum(tensor.nbytes for tensor in flat.tensors.values()) < _PREPARE_FROM_BYTES * sharers:
             return
-        size_bytes = PartPlan(flat, 0, flat.rank, parts, own).layout.size_bytes
+        usual = StageSnapshot(StateVersion(0, 0, 0), flat.rank, parts, durable=False)
+        size_bytes = PartPlan(flat, 0, usual, own).layout.size_bytes
 
         def work() -> None:
             for path in self._client.request(PrepareBuffers(size_bytes), BuffersPrepared).paths:

@@ -47,7 +47,7 @@ def write_pt(source: WholeTensors, file: BinaryIO, field: str | None) -> None:
         flat = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0)
         return tensors.typed(flat, piece)
 
-    fields = loading.decode_fields(source.layouts, lambda saved: codec.decode_fields(saved, get))
+    fields = loading.decode_fields(source, lambda saved: codec.decode_fields(saved, get))
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(fields if field is None else fields[field])

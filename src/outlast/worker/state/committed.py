@@ -27,7 +27,7 @@ from outlast.checkpoints.shards import Field
 from outlast.protocol.values import Metrics
 from outlast.worker.fields import kinds
 from outlast.worker.fields.gradients import Gradients
-from outlast.worker.pytorch import torch_private
+from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.state import per_rank, structure
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten, has_changed, note_fingerprints
@@ -329,9 +329,13 @@ class CommittedState:
                 self._hooks[optimizer] = optimizer.register_step_pre_hook(self._on_field_step)
 
     def _consider_undo(self, flat: FlatState) -> None:
-        if self._needs_undo or per_rank.is_divided(self._fields, flat):
+        irreplaceable = (
+            per_rank.is_divided(self._fields, flat) and not flat.partition.steps_together
+        )
+        if self._needs_undo or irreplaceable:
             return
-        self._needs_undo = sum(flat.tensors[name].nbytes for name in flat.owned) <= UNDO_LIMIT_BYTES
+        owned = (tensors.local(flat.tensors[name]).nbytes for name in flat.owned)
+        self._needs_undo = sum(owned) <= UNDO_LIMIT_BYTES
         if not self._needs_undo and flat.rank == 0:
             warnings.warn(
                 "a collective runs between optimizer.step() and state.commit(). A failure there"

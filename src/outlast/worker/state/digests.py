@@ -1,7 +1,8 @@
 """Digests of the fields that all ranks should have alike, for the coordinator to compare.
 
 A field has one digest of its structure and plain values, and one of its tensors. A module's
-buffers and the plain values of a value field are left out: there, rank 0's win.
+buffers and the plain values of a value field are left out: there, rank 0's win. Stages are
+compared each within itself, and shards among their replicas, so their keys name the stage or shard.
 """
 
 import re
@@ -9,10 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
+import torch
 import xxhash
 
 from outlast.protocol.messages import Digests
-from outlast.worker.pytorch import checksums, gpu, tensors
+from outlast.worker.pytorch import checksums, gpu, meshes, tensors
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 
 # BatchNorm's buffers, also where an object such as an EMA holds a copy of them.
@@ -56,38 +58,71 @@ class DigestSampler:
 
     def __init__(self) -> None:
         self._key: object = None
-        self._compared: dict[str, tuple[int, list[str]]] = {}
+        self._compared: dict[str, tuple[int, dict[str, list[str]]]] = {}
 
     def digest(self, flat: FlatState, differing: set[str]) -> Digest:
         """A generation's first digest has a sample of every tensor."""
         first = self._key is None
         if (key := flat.layout_key()) != self._key:
-            self._key, self._compared = key, compared(flat)
+            found = compared(flat).items()
+            self._key = key
+            self._compared = {f: (each[0], _by_key(flat, f, each[1])) for f, each in found}
         plain, parts = {}, {}
-        for field, (structure, names) in self._compared.items():
+        for field, (structure, by_key) in self._compared.items():
             if field in differing:
                 continue
             # An optimizer's settings are many, and any difference in them soon shows in weights.
             has_plain = first or flat.shared[field].kind == "object"
-            plain[field] = plain_digest(flat, field, structure) if has_plain else structure
-            if not first and len(names) > _SAMPLED_TENSORS:
-                start = flat.step * _SAMPLED_TENSORS
-                names = [names[(start + i) % len(names)] for i in range(_SAMPLED_TENSORS)]
-            if names:
-                parts[f"{field}/"] = [checksums.sample(flat.tensors[name]) for name in names]
+            digest = plain_digest(flat, field, structure) if has_plain else structure
+            plain[_key(flat, field)] = digest
+            for key, names in by_key.items():
+                if not first and len(names) > _SAMPLED_TENSORS:
+                    start = flat.step * _SAMPLED_TENSORS
+                    names = [names[(start + i) % len(names)] for i in range(_SAMPLED_TENSORS)]
+                parts[key] = [checksums.sample(_local(flat, name)) for name in names]
         return Digest(plain, parts)
 
 
 def full_digests(flat: FlatState, differing: set[str]) -> Digests:
     """Digests of every byte. It waits for the GPU."""
     digests = {}
-    for field, (structure, names) in compared(flat).items():
-        if field not in differing:
-            digests[field] = plain_digest(flat, field, structure)
+    for field, (structure, found) in compared(flat).items():
+        if field in differing:
+            continue
+        digests[_key(flat, field)] = plain_digest(flat, field, structure)
+        for key, names in _by_key(flat, field, found).items():
             # A GPU's checksums are of another kind, so ranks on unlike devices use unlike keys.
             on_gpu = sum(not flat.tensors[name].is_cpu for name in names)
-            digests[f"{field}/{on_gpu}"] = tensors_digest(flat, names)
+            digests[f"{key}{on_gpu}"] = tensors_digest(flat, names)
     return digests
+
+
+def _key(flat: FlatState, field: str) -> str:
+    partition = flat.partition
+    return f"{field}/stage{partition.stage}" if partition.stages > 1 else field
+
+
+def _by_key(flat: FlatState, field: str, names: list[str]) -> dict[str, list[str]]:
+    """Groups tensors by the ranks that should have them alike."""
+    replicas = set(flat.partition.replicas)
+    sharded = [flat.tensors[name] for name in names if name in flat.sharded and len(replicas) > 1]
+    copied = {
+        meshes.sharding(tensor)
+        for tensor in meshes.one_of_each_sharding(sharded)
+        if replicas <= set(meshes.holders(tensor))
+    }
+    found = {
+        f"{_key(flat, field)}/": [name for name in names if name not in flat.sharded],
+        f"{field}/shard{flat.partition.shard}/": [
+            n for n in names if n in flat.sharded and meshes.sharding(flat.tensors[n]) in copied
+        ],
+    }
+    return {key: names for key, names in found.items() if names}
+
+
+def _local(flat: FlatState, name: str) -> torch.Tensor:
+    tensor = flat.tensors[name]
+    return tensors.local(tensor) if name in flat.sharded else tensor
 
 
 def tensors_digest(
@@ -109,7 +144,7 @@ def compared(flat: FlatState) -> dict[str, tuple[int, list[str]]]:
         if name in flat.weights or kind in ("optimizer", "object") or is_array:
             found[field].append(name)
     return {
-        field: (_structure(flat, names), [name for name in names if name not in flat.sharded])
+        field: (_structure(flat, names), names)
         for field, names in found.items()
         if names or flat.shared[field].kind != "value"
     }

@@ -10,8 +10,10 @@ from outlast.checkpoints.shards import Field
 from outlast.protocol.values import Metrics
 from outlast.worker.fields import codec
 from outlast.worker.pytorch import tensors
+from outlast.worker.state.partition import Partition
 
 GRADIENTS = "outlast-gradients"  # A field of Outlast's own. No State can have that name.
+_WHOLE = Partition()
 
 
 @dataclass(eq=False)
@@ -42,6 +44,7 @@ class FlatState:
     # often runs on rank 0 alone.
     compared: bool = True
     cache: "LayoutCache | None" = None
+    partition: Partition = _WHOLE
 
     @property
     def fields(self) -> dict[str, Field]:

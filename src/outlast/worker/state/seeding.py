@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -37,6 +37,21 @@ def preserving_host_rng() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(tensor)
+
+
+def checkpoint_rng() -> Callable[[], None]:
+    """Returns a function that sets the generators, the current GPU's too, as they are now."""
+    python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensor)
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu)
+
+    return restore
 
 
 class Permutation:

@@ -1,0 +1,42 @@
+"""Tells the workers that a failure has caught in the barrier before an update whether to apply it.
+
+They follow those that have come back. If one of those has the next step, it passed the barrier, so
+all had entered it. If one has the same step, it never entered, so none has passed.
+"""
+
+from outlast.core.context import Context
+from outlast.core.nodes import Worker
+from outlast.core.supervision.worker_group import WorkerGroup
+from outlast.protocol.messages import DecideUpdate
+from outlast.protocol.values import StateVersion
+
+
+class PendingUpdates:
+    def __init__(self, context: Context, workers: WorkerGroup) -> None:
+        self._context = context
+        self._workers = workers
+        self._waiting: dict[Worker, StateVersion] = {}
+        self._patience = context.deadline()
+
+    def add(self, worker: Worker, version: StateVersion) -> None:
+        self._waiting[worker] = version
+
+    def advance(self) -> None:
+        training = self._workers.training
+        self._waiting = {worker: at for worker, at in self._waiting.items() if worker in training}
+        if not self._waiting:
+            self._patience.cancel()
+            return
+        version = max(self._waiting.values())
+        following = StateVersion(version.term, version.generation, version.step + 1)
+        held = {quiesced.version for quiesced in self._workers.quiesced.values()}
+        if (
+            held & {version, following}
+            or len(self._waiting) == len(training)
+            # The rest may be slow to apply theirs. The waiting ones must not be killed for that.
+            or self._patience.waited(self._context.settings.regroup_timeout_s / 2)
+        ):
+            for worker, at in self._waiting.items():
+                self._context.tell(worker, DecideUpdate(at == version and following in held))
+            self._waiting.clear()
+            self._patience.cancel()

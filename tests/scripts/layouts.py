@@ -1,0 +1,158 @@
+"""Trains in one of the usual parallel layouts: ``layouts.py LAYOUT [JSON options]``.
+
+``faults`` are [step, rank, where] of kills. At ``pause`` all ranks wait until the test allows "go".
+"""
+
+import json
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+from torch import nn
+
+import kit
+import outlast
+
+LAYOUT, OPTIONS = sys.argv[1], json.loads(sys.argv[2] if sys.argv[2:] else "{}")
+WIDTH = 8
+if "stages" in LAYOUT:
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+
+def block():
+    return nn.Sequential(nn.Linear(WIDTH, 10), nn.Tanh(), nn.Linear(10, WIDTH))
+
+
+class Experts(nn.Module):
+    """A router that all ranks share, and one expert for each rank."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, WIDTH), nn.Parameter(experts)
+
+    def forward(self, x):
+        tokens = torch.cat(differentiable.all_gather(self.router(x)))
+        expert = self.experts.to_local() if hasattr(self.experts, "to_local") else self.experts
+        mixed = differentiable.all_reduce((tokens @ expert[0]).tanh())
+        return mixed.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def mesh_of(*names):
+    return dist.init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=names)
+
+
+def shard(model, **options):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, **options)
+
+
+def build_model():
+    """Returns it with the mesh for ``Data``."""
+    global mesh
+    if LAYOUT == "fsdp":
+        return shard(block()), None
+    if LAYOUT == "hsdp":
+        return shard(block(), mesh=mesh_of("replicate", "shard")), None
+    if LAYOUT == "tensor+fsdp":
+        from torch.distributed.tensor import parallel
+
+        mesh = mesh_of("rows", "columns")
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        model = parallel.parallelize_module(block(), mesh["columns"], plan)
+        return shard(model, mesh=mesh["rows"]), mesh["rows"]
+    if "stages" in LAYOUT:
+        mesh = mesh_of("rows", "columns")
+        blocks, stage, model = [block(), block()], mesh["columns"].get_local_rank(), nn.Sequential()
+        model.add_module("block" if "same-names" in LAYOUT else f"block{stage}", blocks[stage])
+        return shard(model, mesh=mesh["rows"]) if "fsdp" in LAYOUT else model, mesh["rows"]
+    if "experts" in LAYOUT:
+        experts = 0.3 * torch.randn(dist.get_world_size(), WIDTH, WIDTH)
+        if "dtensor" in LAYOUT:
+            from torch.distributed.tensor import Shard, distribute_tensor
+
+            mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+            model = Experts(distribute_tensor(experts, mesh, [Shard(0)]))
+        else:
+            model = Experts(experts[dist.get_rank()].unsqueeze(0).clone())
+        if "fsdp" in LAYOUT:
+            shard(model.router)
+        return model, None
+    return block(), None
+
+
+def build():
+    torch.manual_seed(0)
+    dataset = torch.utils.data.TensorDataset(torch.randn(240, WIDTH), torch.randn(240, WIDTH))
+    if OPTIONS.get("unseeded"):
+        torch.manual_seed(1 + dist.get_rank())
+    model, data_mesh = build_model()
+    if LAYOUT == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
+    data_mesh = None if OPTIONS.get("no_mesh") else data_mesh
+    data = outlast.Data(dataset, 24, epochs=None, steps=OPTIONS.get("steps", 12), mesh=data_mesh)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    return outlast.State(model=model, optimizer=optimizer, schedule=schedule, data=data)
+
+
+def fault(state, where):
+    fault = [state.step + 1, state.rank, where]
+    if fault in OPTIONS.get("faults", []) and kit.once("-".join(map(str, fault))):
+        kit.die(step=state.step + 1)
+
+
+def average(parameters, group=None):
+    for parameter in parameters:
+        dist.all_reduce(parameter.grad, group=group)
+        parameter.grad /= dist.get_world_size(group)
+
+
+@outlast.elastic
+def train(state):
+    kit.note("entered", step=state.step, size=state.world_size)
+    model, loss_of = state.model, nn.functional.mse_loss
+    if "stages" in LAYOUT:
+        pipeline = mesh["columns"]
+        place = pipeline.get_local_rank(), 2, torch.device("cpu")
+        stage = PipelineStage(model, *place, group=pipeline.get_group())
+        schedule = ScheduleGPipe(stage, 2, loss_fn=loss_of)
+    elif LAYOUT == "zero":
+        model = outlast.ddp(model)
+    for step in state.data:
+        if state.step == OPTIONS.get("pause") and not kit.allowed("go"):
+            kit.note("paused")
+            while not kit.allowed("go"):
+                outlast.heartbeat()
+                dist.barrier()
+        fault(state, "forward")
+        state.optimizer.zero_grad()
+        for (x, y), weight in step.batches():
+            if "stages" not in LAYOUT:
+                (weight * loss_of(model(x), y)).backward()
+            elif stage.is_first:
+                schedule.step(x)
+            else:
+                schedule.step(target=y)
+        fault(state, "backward")
+        if "stages" in LAYOUT and "fsdp" not in LAYOUT:
+            average(model.parameters(), mesh["rows"].get_group())
+        elif "experts" in LAYOUT and "fsdp" not in LAYOUT:
+            average(model.router.parameters())
+        fault(state, "before update")
+        state.optimizer.step()
+        fault(state, "after update")
+        state.schedule.step()
+        state.commit()
+    weights = {
+        name: (p.full_tensor() if hasattr(p, "full_tensor") else p).tolist()
+        for name, p in state.model.named_parameters()
+    }
+    kit.note("result", step=state.step, weights=weights)
+
+
+train(build)

@@ -1,0 +1,153 @@
+"""The usual sharded and model-parallel layouts, with real workers."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import outlast
+from support.runs import OUTLAST, SCRIPTS
+
+long = pytest.mark.long
+# With whether a survivor holds each shard.
+LAYOUTS = [
+    pytest.param("hsdp", True),
+    pytest.param("stages", True),
+    pytest.param("stages,same-names,fsdp", False),
+    pytest.param("experts", False),
+    pytest.param("stages,same-names", True, marks=long),
+    pytest.param("stages,fsdp", False, marks=long),
+    pytest.param("fsdp", False, marks=long),
+    pytest.param("tensor+fsdp", False, marks=long),
+    pytest.param("experts,dtensor", False, marks=long),
+    pytest.param("experts,fsdp", False, marks=long),
+    pytest.param("zero", False, marks=long),
+]
+
+
+def job(layout, **options):
+    return SCRIPTS / "layouts.py", layout, json.dumps(options)
+
+
+def results(lab, step=12):
+    """Each rank's weights. It begins a new record of notes."""
+    found = {note["rank"]: note["weights"] for note in lab.notes("result", step=step)}
+    (lab.folder / "notes.jsonl").unlink()
+    return found
+
+
+def trained_alone(steps=12):
+    """What the two stages come to in one process, with no Outlast but its order of samples."""
+    torch.manual_seed(0)
+    dataset = torch.utils.data.TensorDataset(torch.randn(240, 8), torch.randn(240, 8))
+    blocks = [nn.Sequential(nn.Linear(8, 10), nn.Tanh(), nn.Linear(10, 8)) for _ in range(2)]
+    model = nn.Sequential(*blocks)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    for step in outlast.Data(dataset, 24, epochs=None, steps=steps):
+        optimizer.zero_grad()
+        for (x, y), _ in step.batches():
+            nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+        schedule.step()
+    return [block.state_dict() for block in blocks]
+
+
+def assert_stages_trained_as_one_model(by_rank):
+    for rank, weights in by_rank.items():
+        ours = {name.partition(".")[2]: torch.tensor(each) for name, each in weights.items()}
+        torch.testing.assert_close(ours, dict(trained_alone()[rank % 2]), atol=1e-4, rtol=0)
+
+
+def assert_stored_whole(lab, layout, by_rank):
+    """``load`` and ``export`` have every rank's weights, under the names that the docs give."""
+    model, file = outlast.load(lab.run_dir)["model"], lab.folder / "model.safetensors"
+    lab.spawn(*OUTLAST, "export", lab.run_dir, file, "--field", "model").exits()
+    exported, expected = safetensors.torch.load_file(file), {}
+    owner = "stage" if "same-names" in layout else "rank" if layout in PLAIN_EXPERTS else None
+    for rank, weights in by_rank.items():
+        index = rank % 2 if owner == "stage" else rank
+        for name, values in weights.items():
+            assert (model[index] if owner else model)[name].tolist() == values
+            tiled = "fsdp" in layout and name.startswith("router")
+            expected[f"{owner}{index}.{name}" if owner and not tiled else name] = values
+    assert {name: tensor.tolist() for name, tensor in exported.items()} == expected
+
+
+PLAIN_EXPERTS = ("experts", "experts,fsdp")
+
+
+@pytest.mark.parametrize(("layout", "replicated"), LAYOUTS)
+def test_kills_and_a_resume_change_no_bit(lab, layout, replicated):
+    lab.run("--nproc-per-node", 4, *job(layout), run_dir="calm")
+    expected = results(lab)
+    if "stages" in layout:
+        assert_stages_trained_as_one_model(expected)
+    if layout in PLAIN_EXPERTS:
+        assert len({repr(weights["experts"]) for weights in expected.values()}) == 4
+
+    faults = [[3, 0, "forward"], [6, 2, "before update"], [7, 3, "after update"]]
+    flags = ["--nproc-per-node", 4, "--snapshot-every", 1000 if replicated else 2]
+    lab.run(*flags, *job(layout, faults=faults, steps=9))
+    assert len(lab.notes("fault")) == 3
+    regroups = lab.events("group_formed")[1:]
+    assert {event["source"] for event in regroups} == {"memory"}
+    if replicated:
+        assert [event["step"] for event in regroups] == [2, 5, 7]
+    lab.run("--reopen", *flags, *job(layout))
+    assert results(lab) == expected
+    assert_stored_whole(lab, layout, expected)
+    lab.spawn(*OUTLAST, "verify", lab.run_dir).exits()
+
+
+@pytest.mark.parametrize(
+    ("layout", "sign"),
+    [
+        ("stages,same-names", "'model' differs between ranks, as a pipeline's stages do"),
+        pytest.param("stages,fsdp", "the ranks hold different parts of 'model'", marks=long),
+        pytest.param("tensor+fsdp", "model.0.weight is tensor parallel", marks=long),
+    ],
+)
+def test_data_without_a_mesh_is_refused_where_ranks_need_the_same_samples(lab, layout, sign):
+    run = lab.run("--nproc-per-node", 4, *job(layout, no_mesh=True), code=2)
+    assert f"'data' gives each rank other samples, but {sign}" in run.said[-1]
+    assert outlast_has_no_trained_step(lab)
+
+
+def outlast_has_no_trained_step(lab):
+    return set(lab.checkpoints()) <= {"step-00000000"}
+
+
+@pytest.mark.parametrize("layout", ["hsdp", pytest.param("stages,same-names", marks=long)])
+def test_replicas_of_a_shard_or_a_stage_need_no_seed(lab, layout):
+    run = lab.run("--nproc-per-node", 4, *job(layout, unseeded=True, steps=2))
+    found = results(lab, 2)
+    assert (found[0], found[1]) == (found[2], found[3])
+    assert (found[0] == found[1]) == (layout == "hsdp")
+    assert "WARNING" not in run.output
+
+
+@pytest.mark.parametrize("layout", ["stages,same-names,fsdp", pytest.param("stages", marks=long)])
+def test_a_shrinking_job_keeps_a_multiple_of_what_its_mesh_needs(lab, layout):
+    flags = ["--nproc-per-node", 4, "--max-restarts", 0, "--min-workers", 2, "--snapshot-every", 2]
+    run = lab.run(*flags, *job(layout, faults=[[6, 1, "forward"]]))
+    assert lab.notes("fault")
+    assert [event["world_size"] for event in lab.events("group_formed")] == [4, 2]
+    assert "1 of 3 workers will stand by: the script's mesh needs a multiple of 2" in run.output
+    assert_stages_trained_as_one_model(results(lab))
+
+
+def test_a_size_that_the_mesh_does_not_fit_is_passed_over_or_refused(lab):
+    run = lab.run("--nproc-per-node", 3, *job("hsdp"), code=2)
+    assert "on 3 workers the script asks for a device mesh of the shape (1, 2)" in run.said[-1]
+    lab.run("--nproc-per-node", 3, "--min-workers", 2, *job("hsdp", steps=2))
+    assert len(results(lab, 2)) == 2
+
+
+@long
+def test_experts_are_not_resumed_on_another_number_of_workers(lab):
+    lab.run("--nproc-per-node", 3, *job("experts", steps=2))
+    run = lab.run("--reopen", "--nproc-per-node", 2, *job("experts"), code=2)
+    assert "Resume on 3 workers" in run.said[-1]
