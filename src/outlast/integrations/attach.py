@@ -11,7 +11,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from outlast import integrations
-from outlast.integrations.accelerate import hook, loops
+from outlast.integrations.accelerate import hook
+from outlast.integrations.accelerate.source import loops
 from outlast.protocol.messages import Warn
 from outlast.worker import link
 

@@ -6,6 +6,7 @@ import random
 import sys
 from collections import defaultdict
 
+import accelerate
 import numpy as np
 import torch
 from accelerate import Accelerator
@@ -60,6 +61,12 @@ def prepare(loader_processes=0, **options):
     return accelerator, *accelerator.prepare(model, optimizer, loader, DataLoader(Rows(), 8))
 
 
+def strike(where, step):
+    """Faults at other places than the forward pass, such as ``FAULTS="kill:eval-4"``."""
+    if not TAG:
+        faults.at(f"{where}-{step}")
+
+
 def loss_of(model, batch, step):
     loss = model(batch["x"]).square().mean()
     if not TAG:
@@ -69,8 +76,11 @@ def loss_of(model, batch, step):
 
 
 @torch.no_grad()
-def evaluate(accelerator, model, loader):
+def evaluate(accelerator, model, loader, step):
     model.eval()
+    strike("eval", step)
+    while f"stop:eval-{step}" in os.environ.get("FAULTS", ""):  # Only a stop can end this one.
+        model(torch.ones(2, 4))
     return np.mean([accelerator.gather(model(batch["x"])).square().mean() for batch in loader])
 
 
@@ -100,7 +110,7 @@ def counted():
                 bar.update()
             if done >= 10:
                 break
-        scores.append(evaluate(accelerator, model, held_out))
+        scores.append(evaluate(accelerator, model, held_out, done))
         history["epoch"].append(epoch)
         history["total"].append(total.item())
         best = min(best, scores[-1])
@@ -133,8 +143,84 @@ def in_functions():
 
     while progress.steps < 24:
         progress.steps += train_epoch(progress.steps + 1)
-        scheduler.step(evaluate(accelerator, model, held_out))
+        scheduler.step(evaluate(accelerator, model, held_out, progress.steps))
     finish(model, averages=averages, rate=optimizer.param_groups[0]["lr"], best=scheduler.best)
+
+
+def evaluating_within():
+    """Rank 0 alone evaluates, within the epoch. The other waits in a barrier of the script's."""
+    accelerator, model, optimizer, loader, held_out = prepare()
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95))
+    step, total, scores = 0, 0.0, []
+    optimizer.optimizer.register_step_post_hook(lambda *_: strike("update", step))
+    for batch in loader:
+        step += 1
+        loss = loss_of(model, batch, step)
+        accelerator.backward(loss)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        total += loss.item() * batch["n"].sum().item()
+        if step % 3 == 0:
+            strike("eval", step)
+            if accelerator.is_main_process:
+                with torch.no_grad():
+                    while f"stop:eval-{step}" in os.environ.get("FAULTS", ""):
+                        model.module(torch.ones(2, 4))
+                    scores.append(model.module(next(iter(held_out.base_dataloader))["x"]).sum())
+            accelerator.wait_for_everyone()
+    finish(model, total=total, scores=scores, rate=scheduler.get_last_lr())
+
+
+def resizable():
+    """As in the examples of transformers: its length and schedule come from its accumulation."""
+    asked, stretches = int(sys.argv[2]), sys.argv[3:] == ["by workers"]
+    accelerator, model, optimizer, loader, _ = prepare(gradient_accumulation_steps=asked)
+    last = 2 * math.ceil(len(loader) / asked) if stretches else 8
+    length = last * (accelerator.num_processes if stretches else 4)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: max(1 - n / length, 0))
+    scheduler, done = accelerator.prepare(schedule), 0
+    while done < last:
+        for batch in loader:
+            with accelerator.accumulate(model):
+                loss = loss_of(model, batch, done + 1)
+                accelerator.backward(loss)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                done += 1
+                kit.note("rate", tag=TAG, step=done, rate=scheduler.get_last_lr()[0])
+
+
+def sharded():
+    """With FSDP or DeepSpeed."""
+    state = accelerate.PartialState(cpu=True)
+    if sys.argv[2] == "fsdp":  # Accelerate shards only on what it takes for GPUs.
+        state.distributed_type = accelerate.DistributedType.MULTI_GPU
+        plugin = {"fsdp_plugin": accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)}
+    else:
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__.clear()  # It would spend minutes compiling one.
+        plugin = {"deepspeed_plugin": accelerate.DeepSpeedPlugin(zero_stage=int(sys.argv[2]))}
+    accelerator = Accelerator(gradient_accumulation_steps=2, **plugin)
+    set_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    parts = model, optimizer, DataLoader(Rows(), 2, shuffle=True), scheduler
+    model, optimizer, loader, scheduler = accelerator.prepare(*parts)
+    done = 0
+    for _ in range(2):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, batch, done + 1))
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            done += accelerator.sync_gradients
+    kit.note("end", tag=TAG, weights=model(torch.ones(1, 4)).tolist(), results=done)
 
 
 def twice():

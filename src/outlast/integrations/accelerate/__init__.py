@@ -5,6 +5,6 @@ a step counter or the best loss. So the script is compiled with a hook around ea
 to ``accelerator.backward``. A resume passes over the turns that are done without running their
 bodies, and puts the variables back. Where it could not be exact, the user is told at that step.
 
-``loops`` finds the loops, ``training`` drives them, ``variables`` keeps the script's own
-state, and ``prepared`` keeps the Accelerator's.
+``source`` finds the loops, ``training`` drives them, ``variables`` keeps the script's own state,
+``prepared`` keeps the Accelerator's, and ``commits`` saves both.
 """

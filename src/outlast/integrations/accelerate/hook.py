@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from outlast.integrations.accelerate.loops import Loop
+from outlast.integrations.accelerate.source.loops import Loop
 from outlast.protocol.messages import Warn
 from outlast.system.requirements import require_supported
 from outlast.worker import link
@@ -28,6 +28,8 @@ _NO_LOOP = (
 
 
 class ScriptLoops:
+    no_context = contextlib.nullcontext()
+
     def __init__(self) -> None:
         self.loops: list[Loop] = []
         self.is_used = False
@@ -51,17 +53,23 @@ class ScriptLoops:
 
             setattr(accelerator_class, name, wrapper)
 
-        prepare_model = accelerator_class.prepare_model
+        prepare_model, backward = accelerator_class.prepare_model, accelerator_class.backward
 
         @functools.wraps(prepare_model)
         def prepare_and_note(*arguments: Any, **options: Any) -> Any:
             self._wrappers.add(wrapper := prepare_model(*arguments, **options))
             return wrapper
 
+        @functools.wraps(backward)
+        def watched_backward(accelerator: Any, *arguments: Any, **options: Any) -> Any:
+            with self._around_backward(accelerator):
+                return backward(accelerator, *arguments, **options)
+
         accelerator_class.prepare_model = prepare_and_note
+        accelerator_class.backward = watched_backward
         before("__init__", self._on_new)
         before("load_state", self._on_load)
-        before("backward", self._on_backward)
+        before("accumulate", self._on_accumulate)
         before("save_state", self._on_save)
         before("log", self._on_log)
 
@@ -83,6 +91,15 @@ class ScriptLoops:
         if _is_worker() and self._training is not None:
             return self._training.turns(iterable)
         return iterable
+
+    @property
+    def is_seeking(self) -> bool:
+        """Whether a resume is on its way to a midpoint."""
+        return self._training is not None and self._training.is_seeking
+
+    def midpoint(self) -> None:
+        if self._training is not None and _is_worker():
+            self._training.midpoint(sys._getframe(1))
 
     @contextlib.contextmanager
     def _train(self, accelerator: Any) -> Iterator[None]:
@@ -110,11 +127,13 @@ class ScriptLoops:
         if chosen is None or not self._may_begin:
             return None
         kind = chosen.distributed_type.value
+        if kind in ("FSDP", "DEEPSPEED"):
+            return chosen
         splits_model = (
             getattr(getattr(chosen, "parallelism_config", None), "non_data_parallel_size", 1) > 1
         )
         if not (kind == "NO" or kind.startswith("MULTI_")) or splits_model:
-            self._obstacle = f"each worker must hold the whole model, unlike here with {kind}"
+            self._obstacle = f"its model is split, by other means than FSDP or DeepSpeed ({kind})"
             return None
         for optimizer in (wrapper.optimizer for wrapper in chosen._optimizers):
             is_sharded = hasattr(optimizer, "consolidate_state_dict")
@@ -127,15 +146,20 @@ class ScriptLoops:
         if not is_inside_trainer():
             self._accelerators.append(weakref.ref(accelerator))
 
-    def _on_backward(self, accelerator: Any, *_: Any, **__: Any) -> None:
+    def _on_accumulate(self, accelerator: Any, *_: Any) -> None:
         if self._training is not None and self._training.accelerator is accelerator:
-            self._training.before_backward()
-        elif not self._has_warned and weakref.ref(accelerator) in self._accelerators:
+            self._training.begin_batch()
+
+    def _around_backward(self, accelerator: Any) -> contextlib.AbstractContextManager[None]:
+        if self._training is not None and self._training.accelerator is accelerator:
+            return self._training.backward()
+        if not self._has_warned and weakref.ref(accelerator) in self._accelerators:
             self.is_used = self._has_warned = True
             agent = link.attach()
             assert agent is not None
             why = self._obstacle if self._training is None and self._obstacle else _NO_LOOP
             agent.send(Warn(f"--attach neither saves nor resumes this training: {why}"))
+        return self.no_context
 
     def _on_load(self, accelerator: Any, *_: Any, **__: Any) -> None:
         if self._training is None:

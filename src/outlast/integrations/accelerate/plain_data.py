@@ -4,7 +4,7 @@ import datetime
 import math
 import random
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import PosixPath
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+Path = tuple[Any, ...]  # A scope, a variable, and then attributes or keys.
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, dict)}
 _TENSOR_COST = 1024  # In bytes. Copying a tensor takes that long, however small it is.
 
@@ -28,75 +29,82 @@ class TooLarge(Exception):
 class Freezer:
     """Turns a value into a scalar, or into a tuple of a tag, ``in_place`` and the contents.
 
-    Other variables may refer to an object that existed when the loop began. Those are the ``old``
-    ones, by id, and ``thaw`` fills them in place. Objects in ``foreign`` are saved elsewhere.
+    Other variables may refer to an object that has been in its place since the loop began. Those
+    are the ``old`` ones, and ``thaw`` fills them in place. With None, all count as old. Objects in
+    ``foreign``, by id, are saved elsewhere.
     """
 
-    def __init__(self, old: Container[int], foreign: Container[int]) -> None:
+    def __init__(self, old: Mapping[Path, Any] | None, foreign: Container[int]) -> None:
         self._old, self._foreign = old, foreign
         self._left_bytes = 0
-        self.seen: dict[int, Any] = {}  # The mutable objects so far.
+        self._are_old: dict[int, bool] = {}  # The containers so far, by id.
+        self.seen: dict[Path, Any] = {}  # The mutable objects so far.
 
-    def freeze(self, value: Any, limit_bytes: int) -> Any:
+    def freeze(self, value: Any, limit_bytes: int, path: Path = ()) -> Any:
         self._left_bytes = limit_bytes
         try:
-            return self._freeze(value)
+            return self._freeze(value, path)
         except RecursionError:
             raise NotPlain from None
 
-    def _freeze(self, value: Any) -> Any:
-        kind, is_old = type(value), id(value) in self._old
+    def _freeze(self, value: Any, path: Path) -> Any:
+        kind = type(value)
         if kind in SCALARS:
             return value
         if id(value) in self._foreign:
             raise NotPlain
+        is_old = self._old is None or self._old.get(path) is value
+        self.seen[path] = value
         if isinstance(value, list | set | dict | deque):
-            # A resume could not make it of this class, nor make two variables share it.
-            if not is_old and (kind not in _CONTAINERS.values() or id(value) in self.seen):
-                raise NotPlain
-            self.seen[id(value)] = value
-            if isinstance(value, dict) and any(isinstance(key, torch.Tensor) for key in value):
-                raise NotPlain
-            if isinstance(value, dict):
-                return "dict", is_old, [self._items(value), self._items(value.values())]
-            return "set" if isinstance(value, set) else "list", is_old, self._items(value)
+            return self._container(value, path, is_old=is_old)
         if kind is tuple:
-            return "tuple", False, self._items(value)
+            return "tuple", False, self._items(value, path)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
+            if value.is_leaf and value.requires_grad and not is_old:
+                raise NotPlain  # An optimizer may hold it.
             return "tensor", is_old, self._tensor(value)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
-            self._spend(value.nbytes, value)
+            self._spend(value.nbytes)
             tag = "array" if isinstance(value, np.ndarray) else "number"
             return tag, is_old, [value.dtype.str, value.shape, value.tobytes()]
         if isinstance(value, GENERATORS) and (is_old or kind is torch.Generator):
-            self.seen[id(value)] = value
-            return "generator", is_old, _generator_state(value)
+            return "generator", is_old, generator_state(value)
         if kind is PosixPath or kind is datetime.datetime:
             return kind.__name__, False, str(value)
         raise NotPlain
 
-    def _items(self, items: Any) -> list[Any]:
-        self._spend(8 * len(items), None)
+    def _container(self, value: Any, path: Path, *, is_old: bool) -> Any:
+        # A resume could not make it of another class, nor make two places share it.
+        is_shared = id(value) in self._are_old and not (is_old and self._are_old[id(value)])
+        if is_shared or not (is_old or type(value) in _CONTAINERS.values()):
+            raise NotPlain
+        self._are_old[id(value)] = is_old
+        if not isinstance(value, dict):
+            return "set" if isinstance(value, set) else "list", is_old, self._items(value, path)
+        if any(isinstance(key, torch.Tensor) for key in value):
+            raise NotPlain
+        keys = self._items(value, (*path, None))
+        return "dict", is_old, [keys, self._items(value.values(), path, value)]
+
+    def _items(self, items: Any, path: Path, keys: Any = None) -> list[Any]:
+        self._spend(8 * len(items))
         if set(map(type, items)) <= SCALARS:
             return list(items)
-        return [self._freeze(item) for item in items]
+        places = enumerate(items) if keys is None else zip(keys, items, strict=True)
+        return [self._freeze(item, (*path, key)) for key, item in places]
 
     def _tensor(self, tensor: torch.Tensor) -> list[Any]:
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
             raise NotPlain
-        if tensor.is_leaf and tensor.requires_grad and id(tensor) not in self._old:
-            raise NotPlain  # An optimizer may hold it.
-        self._spend(_TENSOR_COST + tensor.nbytes, tensor)
+        self._spend(_TENSOR_COST + tensor.nbytes)
         flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
         data = flat.view(torch.uint8).numpy().tobytes()
         return [tensor.dtype, tuple(tensor.shape), tensor.device.type, data]
 
-    def _spend(self, size_bytes: int, value: Any) -> None:
+    def _spend(self, size_bytes: int) -> None:
         self._left_bytes -= size_bytes
         if self._left_bytes < 0:
             raise TooLarge
-        if value is not None:
-            self.seen[id(value)] = value
 
 
 def thaw(frozen: Any, present: Any = None) -> Any:
@@ -145,14 +153,14 @@ def thaw(frozen: Any, present: Any = None) -> Any:
             return datetime.datetime.fromisoformat(contents)
 
 
-def _generator_state(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.device.type, generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         return generator.getstate()
     is_legacy = isinstance(generator, np.random.RandomState)
     state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    return Freezer((), ()).freeze(state, 2**20)
+    return Freezer({}, ()).freeze(state, 2**20)
 
 
 def _set_generator_state(generator: Any, state: Any) -> Any:

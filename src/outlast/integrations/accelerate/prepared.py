@@ -1,6 +1,9 @@
 """What an ``Accelerator`` has prepared: the state that its ``save_state`` holds, and a bit more."""
 
+import contextlib
 import copy
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,17 +14,20 @@ from outlast.integrations import settings
 from outlast.integrations.accelerate.plain_data import SCALARS
 from outlast.integrations.ddp_state import DDPState
 from outlast.integrations.recipes import Role, Setting, SettingsByName
+from outlast.integrations.recovery import Restored, Shards, commit_optimizer, find_shards
+from outlast.worker.pytorch import tensors
 from outlast.worker.pytorch.torch_private import tree_leaves
 
-_COPIED_BYTES = 2**16  # A registered object's larger tensors change only with an update.
+_COPIED_BYTES = 2**16  # A registered object's larger tensors are watched, and not copied.
 
 
 class Prepared:
-    """Serves models that every rank holds whole."""
-
     def __init__(self, accelerator: Any, wrappers: list[Any]) -> None:
         """``wrappers`` are what ``prepare`` has returned for models."""
         self._accelerator = accelerator
+        kind = accelerator.distributed_type.value
+        self.is_replicated = kind not in ("FSDP", "DEEPSPEED")  # Every rank holds all the state.
+        self._engines = list(accelerator._models) if kind == "DEEPSPEED" else []
         by_model = {id(_unwrap(wrapper)): wrapper for wrapper in wrappers}
         self.models = [_unwrap(model) for model in accelerator._models]
         wrapped = [by_model.get(id(model), model) for model in self.models]
@@ -32,7 +38,7 @@ class Prepared:
         self._registered = list(accelerator._custom_objects)
         self._ddp = [DDPState(model, every_rank=True) for model in wrapped]
         self._modules = [module for model in wrapped for module in model.modules()]
-        self._parameters = [each for model in self.models for each in model.parameters()]
+        self.parameters = [each for model in self.models for each in model.parameters()]
         # Such as ``training``, or a dropout's rate. No ``state_dict`` has them.
         self._settings = [
             (module, name)
@@ -41,10 +47,14 @@ class Prepared:
             for name, value in vars(module).items()
             if type(value) in SCALARS and not name.startswith("_")
         ]
-        self._settings += [(parameter, "requires_grad") for parameter in self._parameters]
+        self._settings += [(parameter, "requires_grad") for parameter in self.parameters]
         self._settings += [(accelerator, "step"), (accelerator.project_configuration, "iteration")]
         self._first_settings = self._read_settings()
         self._counts = self._count()
+        self._trained = {id(p) for each in self.optimizers for p in _parameters_of(each)}
+        self.shards: Shards | None = None
+        if not self.is_replicated and len(self.models) == 1:
+            self.shards = find_shards(self.models[0], self.optimizers)
 
     def by_id(self) -> dict[int, Any]:
         """The objects that are saved here."""
@@ -52,7 +62,7 @@ class Prepared:
         buffers = (buffer for model in self.models for buffer in model.buffers())
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         objects = itertools.chain(
-            *(self._modules, self._parameters, buffers, self.optimizers, groups, self._schedulers),
+            *(self._modules, self.parameters, buffers, self.optimizers, groups, self._schedulers),
             *(self._scalers, self._registered, accelerator._optimizers, accelerator._schedulers),
         )
         return {id(each): each for each in objects}
@@ -62,10 +72,28 @@ class Prepared:
             return "the loop prepares or registers another object, or adds a parameter group"
         return None
 
-    @staticmethod
-    def has_gradients(optimizer: Any) -> bool:
-        gradients = [each.grad for each in _parameters_of(optimizer) if each.grad is not None]
-        return any((each._values() if each.is_sparse else each).any() for each in gradients)
+    @contextlib.contextmanager
+    def before_updates(self, call: Callable[[Any], None]) -> Iterator[None]:
+        """Within the block, ``call`` gets each optimizer that is about to step."""
+        with contextlib.ExitStack() as hooks:
+            for engine in self._engines:
+                engine.step = functools.partial(_step_engine, engine, engine.step, call)
+                hooks.callback(delattr, engine, "step")
+            for each in self.optimizers if not self._engines else ():
+                hooks.enter_context(each.register_step_pre_hook(lambda own, *_: call(own)))
+            yield
+
+    def trains_only_models(self) -> bool:
+        return self._trained <= set(map(id, self.parameters))
+
+    def untrained(self, found: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [each for each in found if id(each) not in self._trained]
+
+    def has_gradients(self, optimizer: Any) -> bool:
+        if self._engines:  # DeepSpeed clears them itself.
+            return False
+        found = [tensors.local(p.grad) for p in _parameters_of(optimizer) if p.grad is not None]
+        return any((each._values() if each.is_sparse else each).any() for each in found)
 
     def optimizer_settings(self) -> SettingsByName:
         return settings.of_optimizers(self.optimizers, self._schedulers)
@@ -78,11 +106,14 @@ class Prepared:
 
     def origin(self, *, has_loaded_state: bool) -> str | None:
         """Tells apart the states that the script may have loaded by itself. None if it has not."""
+        if self._engines:
+            steps = self._engines[0].global_steps
+            return repr(steps) if steps or has_loaded_state else None
         states = (state for optimizer in self.optimizers for state in optimizer.state.values())
         if not has_loaded_state and not any(state.get("step", bool(state)) for state in states):
             return None
         trained = [each for each in _parameters_of(self.optimizers[0]) if each.requires_grad]
-        return repr([tensor.detach().flatten()[:4].tolist() for tensor in trained[-4:]])
+        return repr([tensors.local(tensor).flatten()[:4].tolist() for tensor in trained[-4:]])
 
     def capture_own(self) -> dict[str, Any]:
         """What may differ between the ranks."""
@@ -102,43 +133,61 @@ class Prepared:
         for state, *saved in zip(self._ddp, first["ddp"], own["ddp"], strict=True):
             state.restore(*saved)
 
-    def commit(self) -> Callable[[], dict[str, Any]]:
-        """Copies what may change before the next update. The result gives the whole state."""
-        groups = [
-            [{k: copy.deepcopy(v) for k, v in group.items() if k != "params"} for group in groups]
-            for groups in (optimizer.param_groups for optimizer in self.optimizers)
-        ]
-        others = [_copy_small(each.state_dict()) for each in self._others()]
+    def commit(self) -> tuple[Callable[[], dict[str, Any]], list[torch.Tensor]]:
+        """Copies what usually changes before the next update.
+
+        Returns a function that gives the whole state, and the tensors that it takes as they are.
+        """
+        states = [each.state_dict() for each in self._others()]
+        found = (leaf for leaf in tree_leaves(states) if isinstance(leaf, torch.Tensor))
+        large = {id(each): each for each in found if each.nbytes > _COPIED_BYTES}
+        others = copy.deepcopy(states, dict(large))
+
+        if not self.is_replicated:  # ``shards`` has the rest.
+            return lambda: {"others": others}, list(large.values())
+        optimizers = list(map(commit_optimizer, self.optimizers))
 
         def build() -> dict[str, Any]:
-            optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-            for state, copied in zip(optimizers, groups, strict=True):
-                state["param_groups"] = [
-                    live | group for live, group in zip(state["param_groups"], copied, strict=False)
-                ]
             models = [model.state_dict() for model in self.models]
-            return {"models": models, "optimizers": optimizers, "others": others}
+            return {"models": models, "optimizers": [f() for f in optimizers], "others": others}
 
-        return build
+        return build, [*self.parameters, *large.values()]
 
-    def restore(self, state: dict[str, Any]) -> None:
-        owners = [*self.models, *self.optimizers, *self._others()]
-        states = [*state["models"], *state["optimizers"], *state["others"]]
+    def restore(self, snapshot: Restored) -> None:
+        owners, states = list(self._others()), list(snapshot.shared["others"])
+        if snapshot.is_sharded:
+            snapshot.load_shards(self.shards)
+        elif self.is_replicated:
+            owners = [*self.models, *self.optimizers, *owners]
+            states = [*snapshot.shared["models"], *snapshot.shared["optimizers"], *states]
+        else:
+            raise snapshot.misfit("a model that is not sharded")
+        if len(owners) != len(states):
+            raise snapshot.misfit("other prepared or registered objects")
         for owner, saved in zip(owners, states, strict=True):
             owner.load_state_dict(saved)
 
-    def save(self, folder: str) -> None:
-        """``save_state``, without its numbering and rotation of the script's own checkpoints."""
-        project = self._accelerator.project_configuration
-        before = project.automatic_checkpoint_naming, project.iteration
-        project.automatic_checkpoint_naming = False
-        try:
-            self._accelerator.save_state(folder)
-        finally:
-            project.automatic_checkpoint_naming, project.iteration = before
+    def save(self, folder: str, state: dict[str, Any] | None = None) -> None:
+        """``save_state``, of the live objects or of a commit's state.
+
+        It leaves out the numbering and rotation of the script's own checkpoints.
+        """
+        saver = copy.copy(self._accelerator)
+        saver.project_configuration = dataclasses.replace(
+            saver.project_configuration, automatic_checkpoint_naming=False
+        )
+        if state is not None:
+            others = map(_Held, state["others"])
+            saver._optimizers = list(map(_Held, state["optimizers"]))
+            saver._schedulers = [next(others) for _ in self._schedulers]
+            saver.scaler = next(others) if self._scalers else None
+            saver._custom_objects = list(others)
+        saver.save_state(folder)
 
     def load(self, folder: str) -> None:
-        self._accelerator.load_state(folder)
+        loader = copy.copy(self._accelerator)
+        loader._dataloaders = []  # They are in their places, and a stateful one would go on twice.
+        loader.load_state(folder)
 
     def _others(self) -> Iterator[Any]:
         return itertools.chain(self._schedulers, self._scalers, self._registered)
@@ -156,6 +205,24 @@ class Prepared:
         return list(map(len, (*lists, accelerator._custom_objects, *groups)))
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Held:
+    """Takes an object's place in ``save_state``."""
+
+    state: Any
+
+    def state_dict(self) -> Any:
+        return self.state
+
+
+def _step_engine(
+    engine: Any, step: Callable[..., Any], call: Callable[[Any], None], *more: Any, **options: Any
+) -> Any:
+    if engine.is_gradient_accumulation_boundary():
+        call(engine.optimizer)
+    return step(*more, **options)
+
+
 def _unwrap(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)  # A compiled one.
     return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
@@ -163,8 +230,3 @@ def _unwrap(model: Any) -> Any:
 
 def _parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-
-def _copy_small(state: Any) -> Any:
-    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor))
-    return copy.deepcopy(state, {id(each): each for each in tensors if each.nbytes > _COPIED_BYTES})

@@ -46,7 +46,13 @@ def find_resume(
 ) -> tuple[int, Resume | None]:
     """Returns the step to count on from, and what to restore. All ranks call it."""
     step, resume = 0, None
-    if entry := run.latest():
+    entry = run.latest()
+    if restored := recovery.restore():
+        recipe.resume_text(restored.shared["recipe"], f"the snapshot of step {restored.step}")
+        own = restored.ranks[run.rank % len(restored.ranks)]
+        load = functools.partial(prepared.restore, restored)
+        step, resume = restored.step, Resume(restored.ranks[0], own, load)
+    elif entry:
         folder = run.fetch(entry, _RANK_FILE.format(0))
         recipe.resume(folder, run.locate(entry))
         rank = run.rank if os.path.exists(rank_file(folder, run.rank)) else 0
@@ -57,11 +63,6 @@ def find_resume(
     recipe.add(prepared.model_settings())
     has_left_loop = resume is not None and resume.turn_at(0).get("ending") == "break"
     recipe.check_changes(finished=has_left_loop or run.place.is_left_behind, overshot=False)
-    restored = recovery.restore()
-    if restored and not any(each["problem"] for each in restored.ranks):
-        load = functools.partial(prepared.restore, restored.shared)
-        own = restored.ranks[run.rank % len(restored.ranks)]
-        step, resume = restored.step, Resume(restored.ranks[0], own, load)
     if resume is None:
         return step, None
     if origin is not None and run.broadcast(resume.first["origin"] != origin):
@@ -74,11 +75,5 @@ def find_resume(
         raise UsageError(
             "this run began from a checkpoint that the script loaded by itself, and counts the"
             " turns of its loops from there. Have it load that again, or choose another --run-dir."
-        )
-    if (workers := resume.first["workers"]) != run.world_size:
-        raise UsageError(
-            f"this run has trained on {workers} workers, and the script's own counters would mean"
-            f" something else on {run.world_size}. Resume on {workers}, or choose another"
-            " --run-dir."
         )
     return step, resume

@@ -1,7 +1,8 @@
 """One training on an ``Accelerator``: an outermost training loop, and the loops inside it.
 
 A step ends where the next turn of any of these loops begins. The script has then done all that it
-does for that step, such as counting it, evaluating and saving.
+does for that step, such as counting it, evaluating and saving. That may take long, so the state is
+also committed on the way: at the loop's midpoint, and where an inner loop ends.
 """
 
 import contextlib
@@ -13,24 +14,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-import torch
-
-from outlast.core.checkpointing.retention import DEFAULT_KEEP
 from outlast.errors import Stop, UsageError
-from outlast.integrations.accelerate.loops import Loop
+from outlast.integrations.accelerate.commits import Check, Commits
 from outlast.integrations.accelerate.prepared import Prepared
-from outlast.integrations.accelerate.resume import Resume, find_resume, rank_file
+from outlast.integrations.accelerate.resizing import Resizing
+from outlast.integrations.accelerate.resume import Resume, find_resume
+from outlast.integrations.accelerate.source.loops import Loop
 from outlast.integrations.accelerate.turns import END, Record, RunningLoop
 from outlast.integrations.recipes import TrainingRecipe
-from outlast.integrations.recovery import Recovery
 from outlast.integrations.run import RunClient
 from outlast.integrations.schedule import SaveSchedule
-from outlast.protocol.entries import RetentionHint
 from outlast.protocol.values import Cadence, Settings
 from outlast.worker.heartbeat import heartbeat
 
 _ADVICE = "Without GPUs, pass cpu=True to the Accelerator."
 _LOG_EVERY = 10  # Steps. A script that logs nothing still shows its progress.
+_AUDITED_STEPS, _AUDIT_EVERY = 3, 64  # A launch's first steps, and some later ones.
 _model_uses = 0
 
 
@@ -40,11 +39,12 @@ class Training:
         self._run = RunClient(accelerator.num_processes, _ADVICE, accelerator.project_dir or ".")
         self._prepared = Prepared(accelerator, wrappers)
         self._foreign = self._prepared.by_id()
-        self._recovery = Recovery(self._run)
         self._recipe = TrainingRecipe(self._run)
+        self._commits = Commits(self._run, self._prepared, self._recipe)
+        self._resizing = Resizing(accelerator, self._prepared)
         self._origin = self._prepared.origin(has_loaded_state=has_loaded_state)
         self._step, self._resume = find_resume(
-            self._run, self._recovery, self._recipe, self._prepared, self._origin
+            self._run, self._commits.recovery, self._recipe, self._prepared, self._origin
         )
         self._has_resumed = self._resume is not None
         self._began_at: float = self._resume.own["began_at"] if self._resume else time.time()
@@ -56,8 +56,13 @@ class Training:
         self._prologues: list[str | None] = []  # For each loop, what is wrong with the code before.
         self._uses_at_turn = _model_uses
         self._watching = contextlib.ExitStack()
-        self._own: Record = {}
-        self._has_updated = False
+        self._sought: Record | None = None  # The turn, while a resume goes to its midpoint.
+        self._is_loading = self._has_updated = False
+        self._uses_midpoints = self._prepared.is_replicated
+        self._shares_before_update = self._prepared.trains_only_models()
+        self._update_changes_record = False
+        self._is_midpoint_shared = self._has_passed_midpoint = False  # In this step.
+        self._is_step_saved = True  # A checkpoint of this step, if there is one, has all of it.
         self._metrics: dict[str, Any] = {}
         # No checkpoint holds gradients, so the script must clear those of the last step. These
         # optimizers have yet to show that in this step.
@@ -66,6 +71,10 @@ class Training:
         self._has_warned = False
         self.is_recorded = not self._step  # A resume would get past it without training.
 
+    @property
+    def is_seeking(self) -> bool:
+        return self._sought is not None
+
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around the outermost loop."""
@@ -73,9 +82,11 @@ class Training:
             self._run.mark_trained()
         if any(loader.persistent_workers for loader in self._prepared.loaders):
             self._run.warn("after a resume, persistent loader processes draw other random numbers")
-        with self._watching, contextlib.ExitStack() as hooks, self._recovery.guard():
-            for optimizer in self._prepared.optimizers:
-                hooks.enter_context(optimizer.register_step_pre_hook(self._before_update))
+        with (
+            self._watching,
+            self._prepared.before_updates(self._before_update),
+            self._commits.guard(),
+        ):
             yield
         self._run.close()
 
@@ -86,6 +97,8 @@ class Training:
             raise self._lost_way()
         outer = self._loops[-1] if self._loops else None
         running = RunningLoop(loop, frame, self.accelerator, self._foreign, outer)
+        if outer is None:
+            self._fit_to_workers(running)
         running.enter(self._resume.entry_at(len(self._loops)) if self._resume else None)
         self._loops.append(running)
         self._prologues.append(self._check_prologue(outer, loop) if outer else None)
@@ -95,24 +108,28 @@ class Training:
                 raise self._lost_way()
             if outer is None:
                 self._save_end()
+            elif self._has_updated and running.capture_end():
+                self._end_inner_loop()
         finally:
             del self._loops[-1], self._prologues[-1]
 
     def turns(self, iterable: Iterable[Any]) -> Iterator[Any]:
         running, depth, items = self._loops[-1], len(self._loops) - 1, iter(iterable)
         if (resume := self._resume) is not None:
-            saved = resume.turn_at(depth)
+            saved = self._resizing.turn_on_these_workers(running.loop, resume.turn_at(depth))
             item = running.pass_over(items, saved)
             if resume.loop_at(depth + 1) is None:
-                self._load(resume)
-            running.restore_turn(saved)
+                self._load(resume, running, saved)
+            if not self.is_seeking:
+                running.restore_turn(saved)
             if saved.get("ending") == "break":
-                self._say_finished(running.loop)
+                if not depth:
+                    self._say_finished(running.loop)
                 return
             if "ending" not in saved:
                 self._watch_model(running.loop)
                 yield item
-        while (item := running.fetch(items)) is not END:
+        while (item := self._fetch(running, items)) is not END:
             self._watching.close()
             heartbeat()
             if self._resume is not None:
@@ -122,9 +139,42 @@ class Training:
             self._watch_model(running.loop)
             yield item
 
-    def before_backward(self) -> None:
+    def midpoint(self, frame: FrameType) -> None:
+        running = self._loops[-1]
+        if self._sought is not None:
+            running.restore_turn(self._sought)
+            self._sought = None
+        # The end of an inner loop, in a function that this one calls, has served already.
+        is_new = self._has_updated and not running.has_run_inner_loop
+        if not (is_new and self._uses_midpoints and frame is running.frame):
+            return
+        self._has_passed_midpoint = True
+        if self._may_keep_gradients():
+            return
+        if not self._is_midpoint_shared:
+            running.capture_midpoint()
+            self._commits.share(self._capture())
+        elif self._is_audited() and not running.is_as_captured():
+            # Some optimizers draw random numbers, and a variable may be a view of a weight. The
+            # others hear of it at the step's end: a collective here could cost the whole step.
+            self._update_changes_record = True
+            self._commits.pass_over()
+            return
+        self._commits.commit(self._step, self._large_values(), self._metrics, is_last=False)
+
+    def begin_batch(self) -> None:
+        """From here to the end of the backward pass, a rank that makes no progress hangs."""
+        self._run.watch_for_hangs(self._step > self._first_step)
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
         if self._maybe_stale:
             self._maybe_stale = list(filter(self._prepared.has_gradients, self._maybe_stale))
+        self.begin_batch()
+        try:
+            yield
+        finally:
+            self._run.watch_for_hangs(False)
 
     def before_own_save(self) -> None:
         """Accelerate refuses to number a checkpoint like one that the undone steps have left."""
@@ -140,6 +190,21 @@ class Training:
         self._metrics |= metrics
         self._run.log(self._step, metrics)
 
+    def _fetch(self, running: RunningLoop, items: Iterator[Any]) -> Any:
+        self._run.watch_for_hangs(running.loop.is_innermost and self._step > self._first_step)
+        try:
+            return running.fetch(items)
+        finally:
+            self._run.watch_for_hangs(False)
+
+    def _fit_to_workers(self, outermost: RunningLoop) -> None:
+        first = self._resume.first if self._resume else {}
+        has_left_loop = first.get("turn 0", {}).get("ending") == "break"
+        before = None if has_left_loop else first.get("batch")
+        numbers = self._run.broadcast(outermost.variables.first_integers())
+        if notice := self._resizing.begin(numbers, before, first.get("workers", 0)):
+            self._run.warn(notice)
+
     def _check_prologue(self, outer: RunningLoop, loop: Loop) -> str | None:
         """A resume runs the outer turn's code up to here again, before the weights are back."""
         has_trained, outer.has_run_inner_loop = outer.has_run_inner_loop, True
@@ -147,51 +212,86 @@ class Training:
             return f"the model is used between the start of a turn and the loop at line {loop.line}"
         return None
 
-    def _before_update(self, optimizer: Any, *_: Any) -> None:
+    def _before_update(self, optimizer: Any) -> None:
+        if self._is_loading:  # FSDP steps an optimizer that has no state yet, to make room for it.
+            return
         if self._resume is not None:
             raise self._lost_way()
         if self._run.place.is_left_behind:  # Its loop has been made longer, which this refuses.
             self._recipe.check_changes(finished=False, overshot=False)
         if self._maybe_stale is not None:
             self._keeps_gradients = self._keeps_gradients or optimizer in self._maybe_stale
+        # A resume from the midpoint would lack the gradients for an update after it.
+        self._uses_midpoints &= not self._has_passed_midpoint
+        running = self._loops[-1]
         if not self._has_updated:
             self._has_updated, self._metrics = True, {}
             self._step, self.is_recorded = self._step + 1, False
-            self._recovery.before_update(self._own)
+            self._resizing.note_loop(running.loop, running.frame, running.loader())
+        # With the midpoint's record shared now, a rank that dies in the update costs nothing more.
+        is_last = running.frame.f_lineno == running.loop.step_line
+        if is_last and self._uses_midpoints and self._shares_before_update:
+            running.capture_midpoint()
+            self._is_midpoint_shared = True
+        self._commits.before_update(self._capture() if self._is_midpoint_shared else None)
+
+    def _is_audited(self) -> bool:
+        return self._step <= self._first_step + _AUDITED_STEPS or self._step % _AUDIT_EVERY == 0
+
+    def _end_inner_loop(self) -> None:
+        """A resume from here repeats the rest of the step, such as the epoch's evaluation."""
+        if self._may_keep_gradients():
+            return
+        self._commits.share(self._capture())
+        self._commits.commit(self._step, self._large_values(), self._metrics, is_last=False)
+        if self._run.should_stop():
+            self._save(self._commits.own)  # If it cannot, the end of the step may do.
 
     def _end_step(self) -> None:
-        prepared, run, step = self._prepared, self._run, self._step
-        self._has_updated, self._maybe_stale = False, list(prepared.optimizers)
-        if self._keeps_gradients is None and any(map(prepared.has_gradients, prepared.optimizers)):
-            return  # The next step will show whether it clears them first.
-        self._own = self._capture()
-        if (problem := self._own["problem"]) and not self._has_warned:
-            self._has_warned = True
-            run.warn(
-                f"--attach cannot resume this training from step {step}: {problem}. While that"
-                " lasts, nothing is saved, not even at a stop. An object can be given to"
-                " accelerator.register_for_checkpointing."
-            )
-        self._recovery.before_update(self._own)
-        self._recovery.commit(step, prepared.commit())
+        run, step = self._run, self._step
+        self._has_updated = self._is_midpoint_shared = self._has_passed_midpoint = False
+        self._maybe_stale = list(self._prepared.optimizers)
+        if self._may_keep_gradients():
+            return
+        own = self._capture()
+        self._warn_of(own["problem"])
+        self._commits.share(own)
+        self._commits.commit(step, self._large_values(), self._metrics, is_last=True)
+        if self._shares_before_update and self._is_audited():
+            self._shares_before_update = not any(run.gather(self._update_changes_record))
         if step <= self._first_step + 2 or step % _LOG_EVERY == 0:
             run.mark_trained()
             run.log(step, {})
         if (is_stopping := run.should_stop()) or self._schedule.is_due(step):
-            problem = self._save()
+            self._warn_of(problem := self._save(own))
             if is_stopping and problem:
                 run.warn(f"step {step} is not saved: {problem}")
                 raise Stop
 
+    def _may_keep_gradients(self) -> bool:
+        """After the first update, only the next step can show whether it clears them first."""
+        if self._keeps_gradients is not None:
+            return False
+        prepared = self._prepared
+        return any(self._run.gather(any(map(prepared.has_gradients, prepared.optimizers))))
+
+    def _warn_of(self, problem: str | None) -> None:
+        if problem and not self._has_warned:
+            self._has_warned = True
+            self._run.warn(
+                f"--attach cannot resume this training from step {self._step}: {problem}. While"
+                " that lasts, nothing is saved, not even at a stop. An object can be given to"
+                " accelerator.register_for_checkpointing."
+            )
+
     def _save_end(self) -> None:
-        self.is_recorded = self._step == self._saved_step
+        self.is_recorded = self._step == self._saved_step and self._is_step_saved
         if self.is_recorded:
             return
         self._run.mark_trained()
         problem: str | None = "its loop has a `return` or an `else`"
         if self._loops[0].capture_end():
-            self._own = self._capture()
-            problem = self._save()
+            problem = self._save(self._capture())
         self.is_recorded = problem is None
         if problem and not self._has_warned:
             self._run.warn(
@@ -209,6 +309,7 @@ class Training:
             "origin": self._origin,
             "began_at": self._began_at,
             "workers": self._run.world_size,
+            "batch": self._resizing.record(),
             "keeps_gradients": self._keeps_gradients,
             "depth": len(self._loops),
         }
@@ -216,27 +317,31 @@ class Training:
             own |= {f"entry {depth}": running.entry, f"turn {depth}": running.turn}
         return own
 
-    def _save(self) -> str | None:
+    def _large_values(self) -> Check:
+        checks = [each.variables.check_large_values for each in self._loops]
+        return lambda: next(filter(None, (check() for check in checks)), None)
+
+    def _save(self, own: Record) -> str | None:
         """Returns why it has not saved. At a stop, it raises ``Stop`` if it has."""
-        run = self._run
-
-        def write(folder: str) -> None:
-            torch.save(self._own, rank_file(folder, run.rank))
-            self._recipe.write(folder)
-            self._prepared.save(folder)
-
-        problem: str | None = next(filter(None, run.gather(self._own["problem"])), None)
+        problem = self._commits.save(self._step, own, self._large_values(), self._metrics)
         if problem is None:
-            run.save(self._step, self._metrics, RetentionHint(DEFAULT_KEEP), write)
-            self._saved_step = self._step
+            self._saved_step, self._is_step_saved = self._step, True
         self._schedule.note_save(self._step)
         return problem
 
-    def _load(self, resume: Resume) -> None:
-        self._resume, self._own = None, resume.own
+    def _load(self, resume: Resume, innermost: RunningLoop, turn: Record) -> None:
+        if "midpoint" in turn:
+            if innermost.loop.live_at_midpoint is None:
+                raise self._lost_way()
+            self._sought = turn
+        self._has_updated = "midpoint" in turn or ("ending" in turn and len(self._loops) > 1)
+        self._resume, self._is_step_saved = None, not self._has_updated
         self._keeps_gradients = resume.own["keeps_gradients"]
+        self._is_loading = True
         resume.load()
+        self._is_loading = False
         self._prepared.restore_own(resume.first, resume.own)
+        self._resizing.after_load()
         self._run.drop_download()
 
     def _watch_model(self, loop: Loop) -> None:

@@ -1,15 +1,16 @@
 """One running loop of the script's: where it is, and how a resume gets back there."""
 
 import contextlib
+import inspect
 from collections.abc import Container, Iterator
 from types import FrameType
 from typing import Any
 
 from outlast.errors import UsageError
-from outlast.integrations.accelerate.liveness import Names
-from outlast.integrations.accelerate.loops import Loop
 from outlast.integrations.accelerate.plain_data import Freezer, NotPlain, TooLarge, thaw
-from outlast.integrations.accelerate.variables import Scope, Variables
+from outlast.integrations.accelerate.source.liveness import Names
+from outlast.integrations.accelerate.source.loops import Loop
+from outlast.integrations.accelerate.variables import LOADERS, Scope, Variables
 from outlast.integrations.recovery import random_state, set_random_state
 from outlast.worker.heartbeat import heartbeat
 
@@ -34,15 +35,13 @@ class RunningLoop:
         foreign: Container[int],
         outer: "RunningLoop | None",
     ) -> None:
-        self.loop, self._frame, self._accelerator = loop, frame, accelerator
+        self.loop, self.frame, self._accelerator = loop, frame, accelerator
         self._loaders = list(accelerator._dataloaders)
-        self._variables: Variables = Variables(
-            self._roots(loop.live_in_body), foreign, outer._variables if outer else None
-        )
-        self._final_variables = (
-            Variables(self._roots(loop.live_in_body | loop.live_after), foreign, None)
-            if outer is None and loop.live_after is not None
-            else None
+        roots = {LOADERS: {"the prepared loaders": self._loaders}}
+        self.variables: Variables = Variables(
+            roots | self._scopes(loop.live_in_body, loop.shared_globals),
+            foreign,
+            outer.variables if outer else None,
         )
         self._loaders_under_way = len(accelerator.gradient_state.dataloader_references)
         self._count = 0
@@ -57,29 +56,48 @@ class RunningLoop:
 
     def enter(self, saved_entry: Record | None) -> None:
         if saved_entry is not None:
-            self._restore(saved_entry, self._variables)
-        self.entry = self._capture(self._variables) | {"loop": self.loop.name}
+            self._restore(saved_entry)
+        self.entry = self._capture() | {"loop": self.loop.name}
 
     def fetch(self, items: Iterator[Any]) -> Any:
         """Begins the next turn. Returns its item, or ``END``."""
         before = random_state()
         if (item := next(items, END)) is END:
             self._is_exhausted = True
+            if "ending" in self.turn:  # It is restored, and ending the iterator has changed it.
+                self._restore(self.turn)
             return END
         previous = self._before_fetch.get(self._count)
         self._count, self.has_run_inner_loop = self._count + 1, False
         self._before_fetch = {self._count - 1: previous} if previous else {}
         self._before_fetch[self._count] = before
-        self.turn = self._capture(self._variables) | self._place() | {"item": self._describe(item)}
+        self.turn = self._capture() | self._place() | {"item": self._describe(item)}
         return item
 
+    def capture_midpoint(self) -> None:
+        """Makes ``turn`` the state at the loop's midpoint."""
+        assert self.loop.live_at_midpoint is not None
+        self.turn = self._capture(self.loop.live_at_midpoint) | self._place() | {"midpoint": True}
+
+    def is_as_captured(self) -> bool:
+        """Whether nothing has changed since ``capture_midpoint``."""
+        before = self.turn
+        self.capture_midpoint()
+        return _comparable(before) == _comparable(self.turn)
+
     def capture_end(self) -> bool:
-        """Makes ``turn`` the state after an outermost loop. Returns whether that is possible."""
-        if self._final_variables is None:
+        """Makes ``turn`` the state after the loop. Returns whether that is possible."""
+        if self.loop.live_after is None:
             return False
         ending = "exhausted" if self._is_exhausted else "break"
-        self.turn = self._capture(self._final_variables) | self._place() | {"ending": ending}
+        self.turn = self._capture(self.loop.live_after) | self._place() | {"ending": ending}
         return True
+
+    def loader(self) -> Any:
+        """The prepared loader that the loop's iterator reads, if there is one."""
+        state = self._accelerator.gradient_state
+        is_own = len(state.dataloader_references) > self._loaders_under_way
+        return state.active_dataloader if is_own else None
 
     def pass_over(self, items: Iterator[Any], saved: Record) -> Any:
         """Takes items up to the saved turn's, and returns that one. ``restore_turn`` follows."""
@@ -101,21 +119,23 @@ class RunningLoop:
         return item
 
     def restore_turn(self, saved: Record) -> None:
-        has_ended = "ending" in saved
-        self._restore(saved, (has_ended and self._final_variables) or self._variables)
-        if has_ended:  # If the script has been given more turns, they go on from here.
-            self._variables.note_changed(saved["variables"])
+        # A sampler draws once more as it ends, and on other workers it is read further ahead.
+        loader = self.loader() if "is_resized" in saved else None
+        generator = getattr(loader, "synchronized_generator", None)
+        state = None if generator is None else generator.get_state()
+        self._restore(saved)
+        if generator is not None:
+            generator.set_state(state)
         self.turn = saved
 
-    def _roots(self, names: Names) -> dict[str, Any]:
-        frame, code = self._frame, self._frame.f_code
+    def _scopes(self, names: Names, shared_globals: Names = frozenset()) -> dict[str, Scope]:
+        frame, code = self.frame, self.frame.f_code
         own = names & {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        if frame.f_locals is frame.f_globals:
+        if not code.co_flags & inspect.CO_OPTIMIZED:  # It is the module's code.
             own = frozenset()
         return {
-            "<loaders>": {"the prepared loaders": self._loaders},
-            "<globals>": Scope(frame, names - own | self.loop.shared_globals, is_global=True),
-            f"{code.co_qualname}()": Scope(frame, own, is_global=not own),
+            "<globals>": Scope(frame, names - own | shared_globals, is_global=True),
+            f"{code.co_qualname}()": Scope(frame, own, is_global=False),
         }
 
     def _place(self) -> Record:
@@ -125,14 +145,13 @@ class RunningLoop:
         """What must be the same in a resumed turn."""
         if type(item) is int:
             return f"the value {item}"
-        state = self._accelerator.gradient_state
-        if len(state.dataloader_references) > self._loaders_under_way:
-            with contextlib.suppress(TypeError):  # A stream has no length.
-                return f"one of {len(state.active_dataloader)} batches"
+        with contextlib.suppress(TypeError):  # There is no loader, or it is a stream.
+            return f"one of {len(self.loader())} batches"
         return "an item"
 
-    def _capture(self, variables: Variables) -> Record:
-        saved, self.problem = variables.capture()
+    def _capture(self, live: Names = frozenset()) -> Record:
+        further = live - self.loop.live_in_body
+        saved, self.problem = self.variables.capture(self._scopes(further) if further else None)
         started = [getattr(each, "_iterator", None) is not None for each in self._loaders]
         # ``save_state`` has these too. But it has only rank 0's, and it is loaded only in the
         # innermost loop, whereas the code before that may read them.
@@ -141,7 +160,7 @@ class RunningLoop:
             with contextlib.suppress(NotPlain, TooLarge):
                 state = each.state_dict()
                 state = dict(state) if isinstance(state, dict) else state
-                registered[index] = Freezer((), ()).freeze(state, _REGISTERED_BYTES)
+                registered[index] = Freezer({}, ()).freeze(state, _REGISTERED_BYTES)
         return {
             "variables": saved,
             "random": random_state(),
@@ -149,12 +168,20 @@ class RunningLoop:
             "registered": registered,
         }
 
-    def _restore(self, record: Record, variables: Variables) -> None:
+    def _restore(self, record: Record) -> None:
         # A loader with persistent processes draws their seed only in its first pass.
         for loader, had_started in zip(self._loaders, record["started"], strict=False):
             if had_started and loader._iterator is None and loader.persistent_workers:
                 iter(loader.base_dataloader)
         for index, frozen in record["registered"].items():
             self._accelerator._custom_objects[index].load_state_dict(thaw(frozen))
-        variables.restore(record["variables"])
+        self.variables.restore(record["variables"])
         set_random_state(record["random"])
+
+
+def _comparable(turn: Record) -> list[Any]:
+    """As text, in which a NaN equals itself."""
+    random = [
+        each.tolist() if hasattr(each, "tolist") else each for each in turn["random"].values()
+    ]
+    return [repr(turn["variables"]), repr(turn["registered"]), random]

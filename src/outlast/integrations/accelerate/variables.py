@@ -22,9 +22,9 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from outlast.forkserver.recording import is_installed
 from outlast.integrations.accelerate import plain_data
 from outlast.integrations.accelerate.large_values import LargeValue
-from outlast.integrations.accelerate.liveness import Names
+from outlast.integrations.accelerate.plain_data import Path
+from outlast.integrations.accelerate.source.liveness import Names
 
-Path = tuple[Any, ...]  # A scope, a variable, and then attributes or keys.
 Saved = dict[Path, Any]
 
 # A value is copied at every step only if it is this small when the loop begins. It may then grow.
@@ -41,6 +41,8 @@ _OF_LOADERS = (
     "batch_sampler", "dataset",
 )  # fmt: skip
 _MISSING = object()
+_TOO_LARGE = "{} changes, and is too large to save"
+LOADERS = "<loaders>"  # The root that has the prepared loaders.
 
 
 class Scope:
@@ -48,12 +50,14 @@ class Scope:
 
     def __init__(self, frame: FrameType, names: Names, *, is_global: bool) -> None:
         self._frame, self._is_global = frame, is_global
-        self._names = sorted(name for name in names if not name.startswith("__"))
+        self.names = sorted(name for name in names if not name.startswith("__"))
 
     def read(self) -> dict[str, Any]:
+        if not self.names:
+            return {}
         frame = self._frame
         variables = frame.f_globals if self._is_global else frame.f_locals
-        found = {name: variables[name] for name in self._names if name in variables}
+        found = {name: variables[name] for name in self.names if name in variables}
         if sys.version_info < (3, 13) and not self._is_global and not sys.gettrace():
             variables.clear()  # It is a copy, which would keep the last step's tensors alive.
         return found
@@ -68,15 +72,11 @@ class Scope:
 @dataclass(slots=True)
 class _Walk:
     freezer: plain_data.Freezer
+    passing: set[Path]  # The variables that the next turn assigns anew.
     values: Saved = field(default_factory=dict)
     objects: dict[Path, Any] = field(default_factory=dict)
     visited: set[int] = field(default_factory=set)
     problem: str | None = None
-
-
-class _Everything:
-    def __contains__(self, _: object) -> bool:
-        return True
 
 
 class Variables:
@@ -86,32 +86,45 @@ class Variables:
         """Make it as the loop begins. The objects in ``foreign``, by id, are saved elsewhere."""
         self._roots, self._foreign = roots, foreign
         self._large: dict[Path, LargeValue] = {}
+        self._outer_large = outer._large if outer else {}
         # A value that has changed is saved from then on, even if it changes back.
         self._changed: set[Path] = set(outer._changed if outer else ())
         self._entry: _Walk | None = None
-        self._entry = self._walk()
+        self._entry = self._walk({})
         self._baseline: Saved = outer._baseline if outer else self._entry.values
         self._lasting_problem = outer and self._find_copy_of_weights(outer)
 
-    def capture(self) -> tuple[Saved, str | None]:
-        """The values to restore, and why those would not be enough."""
-        walk = self._walk()
+    def capture(self, further: dict[str, Scope] | None = None) -> tuple[Saved, str | None]:
+        """The values to restore, and why those would not be enough.
+
+        ``further`` has variables that count only at this point of the turn.
+        """
+        walk = self._walk(further or {})
+        passing = walk.passing
         for path, value in walk.values.items():
             # Unless the script seeds them, the generators differ from one launch to the next.
             is_random = path[-1] == "initial_seed" or (
                 type(value) is tuple and "generator" in value[:1]
             )
-            if is_random or value != self._baseline.get(path, _MISSING):
+            if path not in passing and (is_random or value != self._baseline.get(path, _MISSING)):
                 self._changed.add(path)
-        return {
-            path: value for path, value in walk.values.items() if path in self._changed
-        }, self._lasting_problem or walk.problem
+        saved = {k: value for k, value in walk.values.items() if k in self._changed or k in passing}
+        return saved, self._lasting_problem or walk.problem
 
-    def note_changed(self, saved: Saved) -> None:
-        self._changed |= saved.keys()
+    def check_large_values(self) -> str | None:
+        """Compares every byte of those that no outer loop has. Any thread may call it."""
+        for path, large in self._large.items():
+            if large is not self._outer_large.get(path) and large.has_changed(thorough=True):
+                return _TOO_LARGE.format(_name(path))
+        return None
+
+    def first_integers(self) -> dict[str, int]:
+        """By name, as the outermost loop began."""
+        found = ((path, value) for path, value in self._baseline.items() if type(value) is int)
+        return {_name(path): value for path, value in found if path[0] != LOADERS}
 
     def restore(self, saved: Saved) -> None:
-        self.note_changed(saved)
+        self._changed |= saved.keys()
         for path, frozen in saved.items():
             owner = self._roots
             for key in path[:-1]:
@@ -130,10 +143,11 @@ class Variables:
                 return f"{_name(path)} is made anew before the loop, and is too large to save"
         return None
 
-    def _walk(self) -> _Walk:
-        old = self._entry.freezer.seen if self._entry else _Everything()
-        walk = _Walk(plain_data.Freezer(old, self._foreign))
-        for name, root in self._roots.items():
+    def _walk(self, further: dict[str, Scope]) -> _Walk:
+        old = self._entry.freezer.seen if self._entry else None
+        passing: set[Path] = {(name, key) for name, scope in further.items() for key in scope.names}
+        walk = _Walk(plain_data.Freezer(old, self._foreign), passing)
+        for name, root in [*self._roots.items(), *further.items()]:
             self._visit_children(walk, (name,), root)
         return walk
 
@@ -149,8 +163,9 @@ class Variables:
         is_known = entry is not None and entry.objects.get(path, _MISSING) is value
         if not is_known:
             try:
-                limit_bytes = _GROWN_BYTES if entry or path in self._changed else _SMALL_BYTES
-                walk.values[path] = walk.freezer.freeze(value, limit_bytes)
+                may_grow = (entry or path in self._changed) and path not in walk.passing
+                limit_bytes = _GROWN_BYTES if may_grow else _SMALL_BYTES
+                walk.values[path] = walk.freezer.freeze(value, limit_bytes, path)
                 return
             except plain_data.TooLarge:
                 is_large = True
@@ -160,13 +175,17 @@ class Variables:
         if entry and not is_known:
             what = "is too large to save at every step" if is_large else "is replaced in the loop"
             walk.problem = walk.problem or f"{_name(path)}, a {type(value).__name__}, {what}"
-        elif id(value) in self._foreign or id(value) in walk.visited or len(path) > _MAX_DEPTH:
+        elif id(value) in self._foreign or id(value) in walk.visited:
             pass
         elif path in self._large:
-            if self._large[path].has_changed():
-                walk.problem = walk.problem or f"{_name(path)} changes, and is too large to save"
-        elif entry is None and (is_large or _has_many_parts(value)):
-            self._large[path] = LargeValue(value, self._foreign)
+            if self._large[path].has_changed(thorough=False):
+                walk.problem = walk.problem or _TOO_LARGE.format(_name(path))
+        elif entry is None and (is_large or _has_many_parts(value) or len(path) > _MAX_DEPTH):
+            outer = self._outer_large.get(path)
+            is_same = outer is not None and outer.value is value
+            self._large[path] = (
+                outer if outer and is_same else LargeValue(value, self._foreign, _children)
+            )
         elif isinstance(value, torch.optim.Optimizer):
             walk.problem = walk.problem or f"{_name(path)} is an optimizer that is not prepared"
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):

@@ -46,6 +46,7 @@ class Liveness:
 
     def _block(self, body: list[ast.stmt], live: Names, exits: _Exits) -> Names:
         for statement in reversed(body):
+            self.after[statement] |= live
             live = self._statement(statement, live, exits) | exits.on_raise
         return live
 
@@ -86,7 +87,6 @@ class Liveness:
 
     def _loop(self, node: ast.For | ast.While, head: ast.expr, live: Names, exits: _Exits) -> Names:
         """``head`` is the target or the test, which runs at the start of each turn."""
-        self.after[node] |= live
         at_head = self._block(node.orelse, live, exits) | _reads(head)
         while True:
             in_body = self._block(node.body, at_head, _Exits(live, at_head, exits.on_raise))

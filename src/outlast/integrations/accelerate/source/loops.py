@@ -1,16 +1,19 @@
-"""Finds a script's training loops, and puts a hook around each. It imports no framework.
+"""Finds a script's training loops, and puts a hook around each.
 
 ``for batch in loader: ...`` becomes ``with HOOK.loop(n): for batch in HOOK.turns(loader): ...``,
 with the same line numbers.
 """
 
 import ast
+import re
 from dataclasses import dataclass
 
-from outlast.integrations.accelerate.liveness import Liveness, Names, own_nodes, shared_names
+from outlast.integrations.accelerate.source import batch_work, midpoints
+from outlast.integrations.accelerate.source.calls import called, is_backward
+from outlast.integrations.accelerate.source.liveness import Liveness, Names, own_nodes, shared_names
 
 HOOK = "__outlast_loops__"
-_METHODS_OF_TORCH = {"backward", "eval", "forward", "step", "train"}
+_MUTATES = re.compile(r"^(pop|update|append|extend|setdefault|clear)|_$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +23,10 @@ class Loop:
     is_innermost: bool
     live_in_body: Names
     live_after: Names | None  # None if its end may lead elsewhere than to the next statement.
+    live_at_midpoint: Names | None  # None if it has none.
+    step_line: int | None  # Of the ``optimizer.step()`` that the midpoint follows at once.
     shared_globals: Names
+    batch_work: batch_work.BatchWork
 
 
 def add_hooks(module: ast.Module) -> list[Loop]:
@@ -29,6 +35,7 @@ def add_hooks(module: ast.Module) -> list[Loop]:
     training_functions = _training_functions(functions)
     shared_globals = shared_names(module)
     loops: dict[ast.AST, Loop] = {}
+    ways: dict[ast.AST, list[ast.stmt]] = {}
     scopes: list[ast.Module | ast.FunctionDef] = [module, *functions]
     for scope in scopes:
         nodes = list(own_nodes(scope))
@@ -44,16 +51,24 @@ def add_hooks(module: ast.Module) -> list[Loop]:
         for number, node in enumerate(found, 1):
             inside = list(own_nodes(node))
             ends_plainly = not (node.orelse or any(isinstance(n, ast.Return) for n in inside))
-            calls = {_called(each) for each in inside} & training_functions
+            calls = {called(each) for each in inside} & training_functions
+            is_last = set(found).isdisjoint(inside)
+            way = midpoints.find(node.body, training_functions) if is_last else []
+            ways[node] = way = [] if way == node.body[-1:] and not _is_step(way) else way
             loops[node] = Loop(
                 name=f"loop {number} of {getattr(scope, 'name', 'the script')}",
                 line=node.lineno,
-                is_innermost=not calls and set(found).isdisjoint(inside),
+                is_innermost=is_last and not calls,
                 live_in_body=liveness.in_body[node] | shared,
                 live_after=liveness.after[node] | shared if ends_plainly else None,
+                live_at_midpoint=liveness.after[way[-1]] - _refetched(node) | shared
+                if way
+                else None,
+                step_line=way[-1].lineno if _is_step(way) else None,
                 shared_globals=shared_globals,
+                batch_work=batch_work.describe(node, scope, liveness.after[node]),
             )
-    _Hooks(list(loops)).visit(module)
+    _Hooks(ways).visit(module)
     return list(loops.values())
 
 
@@ -66,37 +81,39 @@ def _training_functions(functions: list[ast.FunctionDef]) -> set[str]:
 
 
 def _trains(node: ast.AST, training_functions: set[str]) -> bool:
-    return any(_is_backward(n) or _called(n) in training_functions for n in own_nodes(node))
+    return any(is_backward(n) or called(n) in training_functions for n in own_nodes(node))
 
 
-def _is_backward(node: ast.AST) -> bool:
-    """Unlike a tensor's method, the Accelerator's is given the loss."""
-    match node:
-        case ast.Call(func=ast.Attribute(attr="backward")):
-            return bool(node.args) or any(keyword.arg == "loss" for keyword in node.keywords)
-        case _:
-            return False
+def _is_step(way: list[ast.stmt]) -> bool:
+    return bool(way) and midpoints.is_optimizer_step(way[-1])
 
 
-def _called(node: ast.AST) -> str | None:
-    match node:
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(ast.Name(id="self"), attr=name)):
-            return name
-        case ast.Call(func=ast.Attribute(attr=name)) if name not in _METHODS_OF_TORCH:
-            return name
-        case _:
-            return None
+def _refetched(loop: ast.For | ast.While) -> set[str]:
+    """The loop's targets that its body leaves alone. A resume gets them from the iterator."""
+    if isinstance(loop, ast.While):
+        return set()
+    nodes = [node for statement in loop.body for node in ast.walk(statement)]
+    changed = [
+        node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+    ]
+    changed += [n.value for n in nodes if isinstance(n, ast.Attribute) and _MUTATES.search(n.attr)]
+    return _names_in([loop.target]) - _names_in(changed)
+
+
+def _names_in(trees: list[ast.AST]) -> set[str]:
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 class _Hooks(ast.NodeTransformer):
-    def __init__(self, loops: list[ast.AST]) -> None:
-        self._loops = loops
+    def __init__(self, ways: dict[ast.AST, list[ast.stmt]]) -> None:
+        """``ways`` has each loop in order, with the way to its midpoint."""
+        self._ways = ways
 
     def visit(self, node: ast.AST) -> ast.AST:
         self.generic_visit(node)
-        if node not in self._loops:
+        if node not in self._ways:
             return node
-        hook = _call("loop", ast.Constant(self._loops.index(node)))
+        hook = _call("loop", ast.Constant(list(self._ways).index(node)))
         if isinstance(node, ast.While):
             leave = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
             loop = ast.For(ast.Name("__turn__", ast.Store()), _call("turns"), [leave], [])
@@ -104,10 +121,16 @@ class _Hooks(ast.NodeTransformer):
         else:
             assert isinstance(node, ast.For)
             loop, node.iter = node, _call("turns", node.iter)
+        if way := self._ways[node]:
+            loop.body = midpoints.insert(loop.body, way, _of_hook)
         return ast.fix_missing_locations(
             ast.copy_location(ast.With([ast.withitem(hook)], [loop]), node)
         )
 
 
 def _call(method: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(ast.Attribute(ast.Name(HOOK, ast.Load()), method, ast.Load()), [*arguments], [])
+    return ast.Call(_of_hook(method), [*arguments], [])
+
+
+def _of_hook(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(HOOK, ast.Load()), name, ast.Load())

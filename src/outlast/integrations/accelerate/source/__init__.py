@@ -1,0 +1,1 @@
+"""Reads and rewrites the script's syntax tree. It imports no framework."""
