@@ -1,10 +1,12 @@
 """Trains in one of the usual parallel layouts: ``layouts.py LAYOUT [JSON options]``.
 
-``faults`` are [step, rank, where] of kills. At ``pause`` all ranks wait until the test allows "go".
+``faults`` are [step, rank, where] of kills. At the steps in ``pauses``, all wait for the test.
 """
 
 import json
+import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -106,6 +108,30 @@ def fault(state, where):
         kit.die(step=state.step + 1)
 
 
+def catch_in_the_barrier(state):
+    """In that step, rank 1 learns of rank 3's death as if just before its barrier had completed."""
+    from outlast.worker.snapshot.peer_transfer import Exchange
+
+    real = Exchange.barrier
+
+    def barrier(exchange):
+        real(exchange)
+        if (state.step + 1, state.rank) == (OPTIONS["caught"], 1) and kit.once("caught"):
+            kit.wait_for("break")
+            raise outlast.Regroup
+
+    Exchange.barrier = barrier
+
+
+def pause(step):
+    """The collective lets a failure interrupt the wait, and has all ranks leave it together."""
+    kit.note("paused", step=step, node=os.environ.get("NODE"))
+    allowed = torch.zeros(1)
+    while not allowed:
+        time.sleep(0.02)
+        dist.all_reduce(allowed.fill_(kit.allowed(f"pause-{step}")))
+
+
 def average(parameters, group=None):
     for parameter in parameters:
         dist.all_reduce(parameter.grad, group=group)
@@ -115,6 +141,8 @@ def average(parameters, group=None):
 @outlast.elastic
 def train(state):
     kit.note("entered", step=state.step, size=state.world_size)
+    if "caught" in OPTIONS:
+        catch_in_the_barrier(state)
     model, loss_of = state.model, nn.functional.mse_loss
     if "stages" in LAYOUT:
         pipeline = mesh["columns"]
@@ -124,11 +152,8 @@ def train(state):
     elif LAYOUT == "zero":
         model = outlast.ddp(model)
     for step in state.data:
-        if state.step == OPTIONS.get("pause") and not kit.allowed("go"):
-            kit.note("paused")
-            while not kit.allowed("go"):
-                outlast.heartbeat()
-                dist.barrier()
+        if state.step in OPTIONS.get("pauses", []):
+            pause(state.step)
         fault(state, "forward")
         state.optimizer.zero_grad()
         for (x, y), weight in step.batches():
@@ -148,6 +173,7 @@ def train(state):
         fault(state, "after update")
         state.schedule.step()
         state.commit()
+        kit.note("step", step=state.step)
     weights = {
         name: (p.full_tensor() if hasattr(p, "full_tensor") else p).tolist()
         for name, p in state.model.named_parameters()
@@ -155,4 +181,8 @@ def train(state):
     kit.note("result", step=state.step, weights=weights)
 
 
-train(build)
+if OPTIONS.get("own_group"):
+    dist.init_process_group("gloo")
+    train(build())
+else:
+    train(build)

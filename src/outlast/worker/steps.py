@@ -130,8 +130,8 @@ class Steps:
     @contextlib.contextmanager
     def data_loop(self) -> Iterator[None]:
         """Inside a loop over ``Data``, a step ends at ``between_steps`` and not at its commit."""
-        if not self._uses_data and (reason := self._refusal_of_data()):
-            raise StateError(reason)
+        if not self._uses_data:
+            data_mesh.check(self.state_fields, self._mesh_dimensions)
         self.data_loops, self._uses_data = self.data_loops + 1, True
         try:
             yield
@@ -261,8 +261,7 @@ class Steps:
         if (flat := self._committed.flat) is None:
             return
         new = per_rank.mark_differing(self.state_fields, flat, names)
-        unfit = per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable)
-        if reason := unfit or self._refusal_of_data():
+        if reason := per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable):
             self._client.send(StateRefused(reason))
         elif new and self.spec.rank == 0:
             self.warn(per_rank.differing_warning(new))
@@ -318,9 +317,6 @@ class Steps:
         if self.spec.snapshot_first and self._committed.is_clean():
             self.saver.stage("snapshot")
 
-    def _refusal_of_data(self) -> str | None:
-        return data_mesh.refusal(self.state_fields, self._mesh_dimensions)
-
     def _end_step(self, *, more: bool) -> None:
         """The commit is final now. This is the only place where a rank leaves its group by plan."""
         if (flat := self._committed.flat) is not None:
@@ -354,6 +350,8 @@ class Steps:
     def _check_restorable(self, flat: FlatState) -> None:
         state_fields = self.state_fields
         self._missing_fields.check(state_fields, flat)
+        if flat.step == self.spec.step + 1:  # The step itself may have made a pipeline.
+            data_mesh.check(state_fields, self._mesh_dimensions)
         if flat.step.bit_count() == 1:
             for name, declared in state_fields.declared.items():
                 value = state_fields.values[name]

@@ -1,6 +1,7 @@
 """The usual sharded and model-parallel layouts, with real workers."""
 
 import json
+import signal
 
 import pytest
 import safetensors.torch
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import outlast
+from support.copies import await_copies
 from support.runs import OUTLAST, SCRIPTS
 
 long = pytest.mark.long
@@ -25,6 +27,7 @@ LAYOUTS = [
     pytest.param("experts,fsdp", False, marks=long),
     pytest.param("zero", False, marks=long),
 ]
+PLAIN_EXPERTS = ("experts", "experts,fsdp")
 
 
 def job(layout, **options):
@@ -76,9 +79,6 @@ def assert_stored_whole(lab, layout, by_rank):
     assert {name: tensor.tolist() for name, tensor in exported.items()} == expected
 
 
-PLAIN_EXPERTS = ("experts", "experts,fsdp")
-
-
 @pytest.mark.parametrize(("layout", "replicated"), LAYOUTS)
 def test_kills_and_a_resume_change_no_bit(lab, layout, replicated):
     lab.run("--nproc-per-node", 4, *job(layout), run_dir="calm")
@@ -103,21 +103,72 @@ def test_kills_and_a_resume_change_no_bit(lab, layout, replicated):
 
 
 @pytest.mark.parametrize(
+    ("layout", "replicated"),
+    [pytest.param(*each.values, marks=[long] * (each is not LAYOUTS[1])) for each in LAYOUTS],
+)
+def test_a_lost_node_and_a_stop_change_no_bit(cluster, lab, layout, replicated):
+    flags = ["--rdzv-backend", "c10d", "--nproc-per-node", 2]
+    command = [*flags, "--snapshot-every", 1000 if replicated else 2, *job(layout, pauses=[4, 8])]
+    cluster.start("abc", 2, *command)
+    lab.wait_for_notes("paused", 4, step=4)
+    if not replicated:
+        await_copies(lab)
+    lost = {note["node"] for note in lab.notes("paused")} - {"a"}
+    cluster.signal_all_of(*lost, signal.SIGKILL)
+    lab.wait_for_events("node_left", lost=True)
+    lab.allow("pause-4")
+    lab.wait_for_notes("paused", 4, step=8)
+    regroup = lab.events("group_formed")[1]
+    assert regroup["source"] == "memory"
+    assert regroup["step"] == 4 or not replicated
+    cluster.nodes["a"].signal(signal.SIGUSR1)
+    cluster.nodes["a"].wait_for("SIGUSR1")
+    lab.allow("pause-8")
+    cluster.exit({"a", "b", "c"} - lost, 75)
+    lab.run("--nproc-per-node", 4, *job(layout))
+    found = results(lab)
+    lab.run("--nproc-per-node", 4, *job(layout), run_dir="calm")
+    assert results(lab) == found
+
+
+@long
+@pytest.mark.parametrize("layout", ["stages,same-names", "experts", "hsdp"])
+def test_a_script_that_makes_its_own_group_keeps_its_layout_too(lab, layout):
+    lab.run("--nproc-per-node", 4, *job(layout), run_dir="calm")
+    expected, faults = results(lab), [[6, 1, "forward"]]
+    lab.run(
+        "--nproc-per-node", 4, "--snapshot-every", 2, *job(layout, own_group=True, faults=faults)
+    )
+    assert lab.notes("fault")
+    assert results(lab) == expected
+
+
+def test_a_rank_that_a_death_catches_in_the_barrier_follows_those_that_passed_it(lab):
+    """Rank 1 is the last holder of its shard, so the step is lost unless it applies the update."""
+    command = job("hsdp", faults=[[3, 3, "after update"]], caught=3, steps=4)
+    run = lab.start("--nproc-per-node", 4, "--snapshot-every", 1000, *command)
+    lab.wait_for_notes("fault")
+    lab.wait_for_notes("step", 2, step=3)
+    lab.allow("break")
+    run.exits()
+    assert (lab.folder / "caught.flag").exists()
+    assert lab.events("group_formed")[1]["step"] == 3
+    found = results(lab, 4)
+    lab.run("--nproc-per-node", 4, *job("hsdp", steps=4), run_dir="calm")
+    assert results(lab, 4) == found
+
+
+@pytest.mark.parametrize(
     ("layout", "sign"),
     [
-        ("stages,same-names", "'model' differs between ranks, as a pipeline's stages do"),
-        pytest.param("stages,fsdp", "the ranks hold different parts of 'model'", marks=long),
+        ("stages,same-names", "the script has made a PipelineStage"),
         pytest.param("tensor+fsdp", "model.0.weight is tensor parallel", marks=long),
     ],
 )
 def test_data_without_a_mesh_is_refused_where_ranks_need_the_same_samples(lab, layout, sign):
     run = lab.run("--nproc-per-node", 4, *job(layout, no_mesh=True), code=2)
     assert f"'data' gives each rank other samples, but {sign}" in run.said[-1]
-    assert outlast_has_no_trained_step(lab)
-
-
-def outlast_has_no_trained_step(lab):
-    return set(lab.checkpoints()) <= {"step-00000000"}
+    assert not lab.notes("step")
 
 
 @pytest.mark.parametrize("layout", ["hsdp", pytest.param("stages,same-names", marks=long)])

@@ -49,6 +49,8 @@ def results(lab):
         (2, ["seeded"]),
         (4, ["fsdp", "per-rank"]),
         pytest.param(2, ["names", "per-rank"], marks=pytest.mark.long),
+        pytest.param(2, ["names"], marks=pytest.mark.long),
+        pytest.param(4, ["fsdp"], marks=pytest.mark.long),
     ],
 )
 def test_ranks_that_train_their_own_weights_get_them_back(lab, workers, habits):
@@ -74,8 +76,6 @@ def test_ranks_that_train_their_own_weights_get_them_back(lab, workers, habits):
     ("flags", "habits", "said"),
     [
         ([2], [], "began with rank 0's values in place of their own"),
-        pytest.param([2], ["names"], "has other parameters", marks=pytest.mark.long),
-        pytest.param([4], ["fsdp"], "another device mesh", marks=pytest.mark.long),
         ([2, "--min-workers", 1], ["seeded"], "this job may change its size"),
     ],
 )

@@ -1,5 +1,6 @@
 """What device meshes say: which ranks hold the same shard, and which need the same data."""
 
+import gc
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -40,6 +41,15 @@ def holders(tensor: Any) -> list[int]:
 
 def pipelining_is_imported() -> bool:
     return "torch.distributed.pipelining" in sys.modules
+
+
+def has_pipeline_stage() -> bool:
+    """Looks through all objects, since a stage may be made anywhere and is kept by no field."""
+    if not pipelining_is_imported():
+        return False
+    stage = sys.modules["torch.distributed.pipelining"].PipelineStage
+    found = (each for each in gc.get_objects() if issubclass(type(each), stage))
+    return any(getattr(each, "group_size", 1) > 1 for each in found)
 
 
 def is_model_parallel(dimension_name: str) -> bool:

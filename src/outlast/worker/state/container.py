@@ -137,7 +137,7 @@ class State:
         rate: float | EllipsisType | None = ...,
         regroup: bool = False,
     ) -> bool:
-        """Ends a step: all work that must last comes before it. It waits for no other rank.
+        """Ends a step: all work that must last comes before it.
 
         With ``checkpoint``, it returns once this step is durable. If that save fails, training
         goes on, and the result is False. With ``regroup``, the workers form a new group before
