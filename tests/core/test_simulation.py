@@ -117,7 +117,7 @@ def ignoring_the_need_for_room(handle, event):
             overlooking(m.Quiesced, own_group=False),
             "keeps its members|every wait ends",
         ),
-        ("reporting", not_waiting_for_the_second_workers_upload, "a checkpoint is whole"),
+        ("reporting", not_waiting_for_the_second_workers_upload, "is whole|gets a folder"),
         ("reporting", overlooking(r.Scanned, damage=None), "only a good checkpoint is resumed"),
         ("sharded", overlooking(am.CopiesFetched, problem=None), "is whole|outlives any one"),
         (

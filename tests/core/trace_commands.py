@@ -144,6 +144,12 @@ class Trace:
         waiting = self.sample.waiting_for and f", waiting for {self.sample.waiting_for}"
         self.output.append(f"status: {self.sample.activity}{waiting}")
 
+    def do_risk(self):
+        """Shows what the event log last said that a failure would cost."""
+        self.output.append(
+            "steps at risk: {} for a worker, {} for a node".format(*self.sample.steps_at_risk)
+        )
+
     # Nodes.
 
     def do_join(self, names, /, workers=1, **fields):
@@ -361,7 +367,7 @@ class Trace:
             case am.OpenCopyPort():
                 self.receive(node, am.CopyPortOpened(0 if fields else 4000, **fields))
             case am.FetchCopies(wanted, source):
-                if not fields:
+                if "problem" not in fields:
                     held = self.nodes[node].parts.setdefault(wanted.version, {})
                     held |= dict.fromkeys(wanted.parts, wanted.total)
                 self.receive(node, am.CopiesFetched(wanted.version, source, wanted.parts, **fields))

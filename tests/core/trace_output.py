@@ -70,7 +70,8 @@ def _describe(what):
             return f"generation {what.generation}, from {_source(what.source)}"
         case m.ProposeStep():
             return ""
-        case m.DecideStep(_, step, purposes):
+        case m.DecideStep(_, step, purposes, cadence):
+            purposes = [*purposes, f"snapshots every {cadence.steps}"] if cadence else purposes
             return f"{' and '.join(purposes)} at step {step}" if step else "expired"
         case m.StageSnapshot(version, _, parts):
             flags = [flag for flag in ("durable", "undivided", "revision") if getattr(what, flag)]

@@ -118,12 +118,15 @@ class ElasticWorker(Worker):
         self.busy, self.held_back, self.state, self.step = False, None, state, step
         self.version = StateVersion(*group.key, step)
         if step == init.step + 1:
+            self.report(m.ShardHeld(init.rank if self.world.ranks_differ else 0))
             self.report(m.Stepped(init.generation, step))
-        self.report(m.Heartbeat(step, generation=init.generation))
+        timed = [(step, STEP_S)] if init.rank == 0 else []
+        self.report(m.Heartbeat(step, generation=init.generation, timed=timed))
         plans = self.plans.pop(step, [])
+        cadence = self.cadence = self.cadences.pop(step, self.cadence)
         if "checkpoint" in plans or (init.checkpoint_steps and step % init.checkpoint_steps == 0):
             self.stage(init.rank, init.world_size, durable=True)
-        elif "snapshot" in plans or (init.snapshot_steps and step % init.snapshot_steps == 0):
+        elif "snapshot" in plans or (cadence and (step - cadence.after) % cadence.steps == 0):
             self.stage(init.rank, init.world_size, durable=False)
         if step >= self.world.steps:
             self._quiesce("returned")
@@ -147,11 +150,12 @@ class ElasticWorker(Worker):
             case m.ProposeStep():
                 self.holding = True
                 self.report(m.StepHeld(command.proposal, self.step))
-            case m.DecideStep(_, step, purposes):
+            case m.DecideStep(_, step, purposes, cadence):
                 self.holding = False
                 if step is not None:
                     world.require(step > self.step or not self.group, "no rank passed the step")
                     self.plans.setdefault(step, []).extend(purposes)
+                    self.cadences |= {step: cadence} if cadence else {}
                 if self.held_back is not None:
                     self.commit(self.group, self.held_back)
             case m.QueryState():
@@ -182,6 +186,7 @@ class ElasticWorker(Worker):
             world.require(same, "a script's own group keeps its members")
         self.init, self.rank, self.quiesced, self.plans = init, init.rank, None, {}
         self.holding, self.step = False, init.step
+        self.cadence, self.cadences = init.snapshot_steps and m.StepCadence(init.snapshot_steps), {}
 
     def _describe(self, cause):
         kind, entered = self.world.kind, self.ranks > 0

@@ -109,5 +109,5 @@ class Worker:
     def stage(self, part, parts, *, durable, version=None):
         version = self.staged = version or StateVersion(*self.group.key, self.step)
         if self.agent.link is not None and not self.hung:
-            staged = m.SnapshotStaged(version, part, durable)
+            staged = m.SnapshotStaged(version, part, durable, cost_s=self.world.snapshot_cost_s)
             self.agent.memory.stage(self, staged, Part(parts, self.state, version))

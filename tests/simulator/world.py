@@ -38,6 +38,7 @@ class World:
         self.names = itertools.count()
         self.steps = chance.randint(4, 14)
         self.upload_s = chance.choice([0.05, 2])
+        self.snapshot_cost_s = chance.choice([0.001, 0.004, 0.1])
         self.copy_s = chance.choice([0.02, 0.02, 0.5, 20])
         self.firewalled = {chance.randrange(4)} if chance.random() < 0.1 else set()  # Places.
         self.workers_per_node = chance.randint(1, 2)

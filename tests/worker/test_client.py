@@ -68,3 +68,18 @@ def test_a_wait_for_a_save_takes_only_that_versions_result_and_ends_with_the_gro
     agent.tell(m.Interrupt())
     with pytest.raises(outlast.Regroup):
         client.await_save_result(StateVersion(1, 0, 6))
+
+
+def test_snapshots_change_their_cadence_at_the_decided_step_and_anew_in_each_group():
+    agent = Agent()
+    client = elastic_client(agent)
+
+    def staged(steps):
+        return [client.step for _ in range(steps) if "snapshot" in client.pass_boundary()]
+
+    agent.tell(m.DecideStep(0, None, [], m.StepCadence(1)))  # It has expired.
+    agent.tell(m.DecideStep(0, 3, [], m.StepCadence(1)))
+    agent.tell(m.DecideStep(0, 5, [], m.StepCadence(4, after=3)))
+    assert staged(12) == [3, 4, 7, 11]
+    agent.tell(m.InitGroup(1, 1, 0, 2, m.FromPeers([0]), 11, snapshot_steps=5))
+    assert staged(10) == [15, 20]

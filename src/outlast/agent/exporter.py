@@ -72,6 +72,7 @@ def _metrics(history: RunHistory) -> Iterator[Metric]:
     labelled = {
         "time_seconds": ("Wall time, by what it went to", "part", now["goodput"]["parts_s"]),
         "activity": ("1 for what the job is doing", "activity", {now["activity"] or "startup": 1}),
+        "steps_at_risk": ("What a failure would cost now", "failure", now["steps_at_risk"] or {}),
         "metric": ("What the script has recorded last", "name", scalars(now["metrics"])),
     }
     for name, (text, label, values) in labelled.items():

@@ -56,6 +56,9 @@ def _summary(status: dict[str, Any]) -> Iterator[Text]:
     facts += [f"{name} {_number(value)}" for name, value in scalars(status["metrics"]).items()][:4]
     if facts:
         yield text("  " + ", ".join(facts))
+    if at_risk := status["steps_at_risk"]:
+        worker, node = (count(at_risk[what], "step") for what in ("worker", "node"))
+        yield text(f"  a failed worker would cost {worker} now, and a lost node {node}")
     if rate and (status["stalled_s"] or 0) > max(10, 3 / rate):
         yield text(f"  no step has ended for {duration(status['stalled_s'])}", "yellow")
     if status["waiting_for"]:

@@ -13,6 +13,7 @@ from outlast.core.membership.drain import Drains
 from outlast.core.membership.failover import Failover, Succession
 from outlast.core.membership.placement import Placement
 from outlast.core.membership.rendezvous import Rendezvous
+from outlast.core.snapshots.pacing.pace import SnapshotPace
 from outlast.core.snapshots.schedule import TimedSaves
 from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.core.snapshots.writer import SnapshotWriter
@@ -41,9 +42,10 @@ class Components:
         self.script_checkpoints = ScriptCheckpoints(context)
 
         self.snapshots = SnapshotTracker(context, self.writer)
-        self.schedule = TimedSaves(context, self.snapshots, self.writer)
+        self.pace = SnapshotPace(context, self.snapshots)
+        self.schedule = TimedSaves(context, self.snapshots, self.pace)
 
-        self.progress = ProgressLog(context)
+        self.progress = ProgressLog(context, self.pace.exposure.steps_at_risk)
         self.stacks = StackCollector(context)
 
     @property

@@ -112,6 +112,7 @@ class Job:
         if not self._closed:
             if not self._parts.failover.in_progress:  # Until then, holders are still to come back.
                 self._parts.snapshots.advance_copies()
+                self._parts.pace.advance()
             self._log_progress()
         actions, context.actions = context.actions, []
         return actions
@@ -237,6 +238,7 @@ class Job:
                 if self._phase is JobPhase.RUNNING and not worker.dismissed:
                     self._supervise_elastically(own_group=message.own_group)
         parts.snapshots.on_message(worker, message)
+        parts.pace.on_message(worker, message)
         self._supervisor.on_message(worker, message)
 
     def _on_raised(self, worker: Worker, error: ExceptionInfo) -> None:

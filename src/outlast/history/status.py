@@ -52,6 +52,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
     failures = [incident for incident in history.incidents if incident.kind == "failure"]
     warnings = [incident for incident in history.incidents if incident.kind == "warning"]
     last = history.curve[-1][1] if history.curve else None
+    at_risk = sample.steps_at_risk if sample and state == "running" else None
     step, step_s = history.step, history.goodput.pace_s
     if sample is not None and sample.activity == "training" and last and step is not None:
         step = max(step, last.step) if history.curve[-1][0] >= history.sampled else step
@@ -71,6 +72,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "step": step,
         "steps_per_s": 1 / step_s if step_s else None,
         "stalled_s": sample.stalled_s if sample else None,
+        "steps_at_risk": dict(zip(("worker", "node"), at_risk, strict=True)) if at_risk else None,
         "metrics": last.metrics if last else {},
         "workers": sum(len(span.ranks) for span in spans if _took_part(span, history)),
         "nodes": [_node(span, history) for span in spans],

@@ -107,6 +107,7 @@ class CopiesFetched(Message):
     parts: list[int]
     problem: str | None = None
     short_of_memory: bool = False
+    seconds: float = 0
 
 
 class MemoryShort(Message):

@@ -110,6 +110,12 @@ class Stepped(Message):
     step: int
 
 
+class ShardHeld(Message):
+    """Ranks with the same ``shard`` can restore each other. It comes with a group's first step."""
+
+    shard: int
+
+
 class Heartbeat(Message):
     """A few times a second, from a thread that needs the GIL: its absence is evidence too."""
 
@@ -123,6 +129,7 @@ class Heartbeat(Message):
     rate: float | None = None
     recorded: list[tuple[int, dict[str, float], Metrics]] = []
     digests: list[tuple[StateVersion, Digests]] = []
+    timed: list[tuple[int, float]] = []  # From rank 0: steps, with the seconds that each took.
 
 
 class StepHeld(Message):
@@ -174,6 +181,7 @@ WorkerMessage = (
     | Quiesced
     | WorkerRaised
     | Stepped
+    | ShardHeld
     | Heartbeat
     | StepHeld
     | SnapshotStaged
@@ -275,12 +283,20 @@ class ProposeStep(Message):
 Purpose = Literal["snapshot", "checkpoint", "quiesce"]
 
 
+class StepCadence(Value):
+    """Every ``steps`` steps, counted from step ``after``."""
+
+    steps: int
+    after: int = 0
+
+
 class DecideStep(Message):
     """Ends a hold. ``step`` is None when the proposal expired."""
 
     generation: int
     step: int | None
     purposes: list[Purpose]
+    snapshots: StepCadence | None = None  # From that step on, they are staged unasked.
 
 
 class DecideUpdate(Message):
@@ -337,6 +353,12 @@ class SaveEvery(Message):
     cadence: Cadence
 
 
+class SnapshotInterval(Message):
+    """For a framework's rank 0, which decides for all: the least time between two snapshots."""
+
+    seconds: float
+
+
 class StoreReply(Message):
     call: int
     values: list[bytes]
@@ -357,6 +379,7 @@ WorkerCommand = (
     | FieldsDiffer
     | QueryState
     | SaveEvery
+    | SnapshotInterval
     | train.BarrierPassed
     | train.CatalogReply
     | train.Stopping

@@ -140,6 +140,7 @@ class Sampled(Record):
     waiting_for: str
     stragglers: dict[int, float]  # By rank: its rate over the fastest's.
     stepped: bool = False
+    steps_at_risk: tuple[int, int] | None = None  # If a worker failed now, and if a node did.
 
 
 class Progressed(Record):

@@ -1,6 +1,7 @@
 """The requests and replies that workers of every kind exchange with their agent."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -17,6 +18,7 @@ from outlast.protocol.messages import (
     Purpose,
     Restore,
     Signalled,
+    StepCadence,
     StepHeld,
     ToOwnWorker,
 )
@@ -63,6 +65,10 @@ class AgentClient:
         self._waiting = False
         self._held = False
         self._plans: dict[int, set[Purpose]] = {}  # What to do at each step that was agreed on.
+        self._cadence: StepCadence | None = None  # Of snapshots.
+        self._next_cadence: dict[int, StepCadence] = {}  # By the step at which it begins.
+        self._timed: list[tuple[int, float]] = []
+        self._last_timed: tuple[int, float] | None = None  # A step, and when it ended.
         agent.listen(self._receive)
 
     def pass_boundary(self) -> set[Purpose]:
@@ -71,7 +77,20 @@ class AgentClient:
             if self._held:
                 self._wait(lambda: not self._held)
             self.step += 1
-            return self._plans.pop(self.step, set())
+            purposes = self._plans.pop(self.step, set())
+            cadence = self._cadence = self._next_cadence.pop(self.step, self._cadence)
+            if cadence is not None and (self.step - cadence.after) % cadence.steps == 0:
+                purposes.add("snapshot")
+            return purposes
+
+    def time_step(self, step: int) -> None:
+        """Rank 0 calls it as each step ends, so that the coordinator sees what snapshots cost."""
+        with self._changed:
+            last, now = self._last_timed, time.monotonic()
+            if last is not None and step == last[0] + 1:
+                self._timed.append((step, now - last[1]))
+            if last is None or step != last[0]:
+                self._last_timed = step, now
 
     def plan(self, step: int, *purposes: Purpose) -> bool:
         """Schedules these for the end of a step. Returns False if that step has already ended."""
@@ -92,7 +111,9 @@ class AgentClient:
         """Also forwards the stop signals that have arrived since the last heartbeat."""
         while signals.received:
             self.send(Signalled(signals.received.popleft()))
-        return msgspec.structs.replace(beat, waiting=beat.waiting or self._waiting)
+        with self._changed:
+            timed, self._timed = self._timed, []
+        return msgspec.structs.replace(beat, waiting=beat.waiting or self._waiting, timed=timed)
 
     def check_interruption(self) -> None:
         """Raises if the worker should leave its process group."""
@@ -119,6 +140,8 @@ class AgentClient:
             case DecideStep():
                 self._held = False
                 self._on_step_decided(message.step, message.purposes)
+                if message.step is not None and message.snapshots is not None:
+                    self._next_cadence[message.step] = message.snapshots
             case BufferGranted() | BuffersPrepared() | Restore():
                 self._replies[type(message)] = message
             case _:

@@ -18,6 +18,7 @@ from outlast.protocol.messages import (
     Release,
     SaveFinished,
     StageSnapshot,
+    StepCadence,
     StoreCall,
     StoreReply,
     ToOwnWorker,
@@ -161,6 +162,9 @@ class ElasticClient(AgentClient):
                 self._leave_at, self._saved, self.broken, self._held = None, None, False, False
                 self._update = None
                 self._plans.clear()
+                steps = message.snapshot_steps
+                self._cadence, self._next_cadence = StepCadence(steps) if steps else None, {}
+                self._timed, self._last_timed = [], None
                 self._store_replies.clear()
                 self._commands.append(message)
             case Release():

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from outlast.errors import Regroup, StartOver, StateError, UsageError
-from outlast.protocol.messages import Heartbeat, InitGroup, StateRefused, Stepped, Warn
+from outlast.protocol.messages import Heartbeat, InitGroup, ShardHeld, StateRefused, Stepped, Warn
 from outlast.worker.checks import data_mesh, post_commit
 from outlast.worker.checks.digest_log import DigestLog
 from outlast.worker.checks.missing_fields import MissingFieldCheck
@@ -26,7 +26,7 @@ from outlast.worker.pytorch import patches, torch_private
 from outlast.worker.snapshot.peer_transfer import Exchange
 from outlast.worker.snapshot.saver import CommitSaver
 from outlast.worker.snapshot.staging import Stager
-from outlast.worker.state import initial, per_rank, seeding, structure
+from outlast.worker.state import initial, per_rank, placement, seeding, structure
 from outlast.worker.state.committed import CommittedState, Phase
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten
@@ -169,10 +169,13 @@ class Steps:
         self._check_restorable(flat)
         client.agent.publish_step(step)
         purposes = client.pass_boundary()
+        if spec.rank == 0:
+            client.time_step(step)
         self._unreported.append(
             (step, PendingMetrics(flat.recorded, given if spec.rank == 0 else {}))
         )
         if step == spec.step + 1:
+            self._report_shard(flat)
             client.send(Stepped(spec.generation, step))
             own = per_rank.own_fields(self.state_fields, flat)
             self._stager.prepare(flat, spec.world_size, own)
@@ -183,7 +186,7 @@ class Steps:
             dist.barrier()
         if "checkpoint" in purposes or _is_multiple(step, spec.checkpoint_steps):
             saver.schedule("periodic")
-        elif "snapshot" in purposes or _is_multiple(step, spec.snapshot_steps):
+        elif "snapshot" in purposes:
             saver.schedule("snapshot")
         durable = saver.checkpoint() if checkpoint else True
         if not self.data_loops:
@@ -261,6 +264,7 @@ class Steps:
         if (flat := self._committed.flat) is None:
             return
         new = per_rank.mark_differing(self.state_fields, flat, names)
+        self._report_shard(flat)
         if reason := per_rank.refusal(self.state_fields, flat, resizable=self.spec.resizable):
             self._client.send(StateRefused(reason))
         elif new and self.spec.rank == 0:
@@ -284,6 +288,12 @@ class Steps:
             recorded=steps,
             digests=digests,
         )
+
+    def _report_shard(self, flat: FlatState) -> None:
+        replica = placement.replica(self.state_fields, flat)
+        alone = flat.own or per_rank.is_divided(self.state_fields, flat)
+        shard = replica.shard if replica else -1 - self.spec.rank if alone else 0
+        self._client.send(ShardHeld(shard))
 
     def _begin_step(self) -> None:
         self._committed.begin_step()

@@ -94,6 +94,14 @@ class Hosts:
                     name, self._nft, "-f", "-", input=f"table ip cut {{ chain c {{ {chain} }}; }}"
                 )
 
+    def block_ports_of(self, name, pid):
+        """Drops all packets to the ports on which that process listens."""
+        command = [*self.enter(name), need_program("ss", "iproute2"), "-Hltnp"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        ports = [line.split()[3].rpartition(":")[2] for line in lines if f"pid={pid}," in line]
+        chain = f"type filter hook input priority 0; tcp dport {{ {', '.join(ports)} }} drop;"
+        self._run(name, self._nft, "-f", "-", input=f"table ip wall {{ chain c {{ {chain} }}; }}")
+
     def heal(self):
         for name in self._holders:
             self._run(name, self._nft, "flush", "ruleset")

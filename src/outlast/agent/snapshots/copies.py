@@ -1,11 +1,12 @@
 """Serves this node's snapshot parts to other agents, and fetches theirs, as the coordinator says.
 
-``core/snapshots/copier.py`` decides, and ``net/part_stream.py`` is the protocol.
+``core/snapshots/copies/copier.py`` decides, and ``net/part_stream.py`` is the protocol.
 """
 
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -56,6 +57,7 @@ class CopyService:
 
     async def fetch(self, command: FetchCopies) -> CopiesFetched:
         wanted, problem, short = command.wanted, None, False
+        began = time.monotonic()
         try:
             async with asyncio.timeout(min(_CONNECT_S, self._patience_s)):
                 stream = await PartStream.connect(command.address, command.port)
@@ -69,7 +71,8 @@ class CopyService:
             self._store.buffers.close_free_copies()
         except OSError as error:
             problem = _why(error)
-        return CopiesFetched(wanted.version, command.source, wanted.parts, problem, short)
+        seconds = time.monotonic() - began
+        return CopiesFetched(wanted.version, command.source, wanted.parts, problem, short, seconds)
 
     def check_memory(self) -> MemoryShort | None:
         """Call it once a second."""

@@ -1,27 +1,25 @@
 """When a save that goes by the clock is due. The workers start those that go by steps."""
 
 from outlast.core.context import Context
+from outlast.core.snapshots.pacing.pace import SNAPSHOT_MIN_INTERVAL_S, SnapshotPace
 from outlast.core.snapshots.tracker import SnapshotTracker
-from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.protocol.messages import Purpose
-
-SNAPSHOT_SHARE = 0.01  # Of training time, unless --snapshot-every says otherwise.
-SNAPSHOT_MIN_INTERVAL_S = 2.0
 
 
 class TimedSaves:
     """It outlasts generations, so that frequent failures cannot put a checkpoint off for ever."""
 
-    def __init__(self, context: Context, snapshots: SnapshotTracker, writer: SnapshotWriter):
+    def __init__(self, context: Context, snapshots: SnapshotTracker, pace: SnapshotPace) -> None:
         self._context = context
         self._snapshots = snapshots
-        self._writer = writer
+        self._pace = pace
+        self._asked_at: float | None = None  # For the last save, or else when training began.
         self._checkpoint = context.deadline()
         self._snapshot = context.deadline()
 
     def take_due(self, *, stepping: bool) -> list[Purpose]:
         """The saves to make at the next step. ``stepping`` means that every rank has made one."""
-        snapshots, writing = self._snapshots, self._writer.writes
+        snapshots, writing = self._snapshots, self._snapshots.writer.writes
         due: list[Purpose] = []
         has_room = snapshots.kept.fallback is None  # For a snapshot. A checkpoint makes room.
         if snapshots.redo is not None and (has_room or snapshots.redo != "snapshot"):
@@ -32,15 +30,20 @@ class TimedSaves:
         if every_s and self._checkpoint.waited(every_s) and idle and not writing:
             self._checkpoint.set(self._context.now + every_s)
             self._snapshot.cancel()
+            self._asked_at = self._context.now
             due.append("checkpoint")
-        every_s = self._snapshot_interval_s()
-        if every_s and idle and self._snapshot.waited(every_s) and has_room and not writing:
+        if idle and self._is_time_for_snapshot() and has_room and not writing:
             self._snapshot.cancel()
+            self._asked_at = self._context.now
             due.append("snapshot")
         return due
 
-    def _snapshot_interval_s(self) -> float | None:
-        cadence, last = self._context.settings.snapshot_every, self._snapshots.latest
+    def _is_time_for_snapshot(self) -> bool:
+        cadence, pace = self._context.settings.snapshot_every, self._pace
         if cadence is not None:
-            return cadence.seconds
-        return max(last.cost_s / SNAPSHOT_SHARE if last else 0, SNAPSHOT_MIN_INTERVAL_S)
+            return cadence.seconds is not None and self._snapshot.waited(cadence.seconds)
+        if self._asked_at is None:
+            self._asked_at = self._context.now
+        # Where they go by steps, the clock steps in only if those have become far slower.
+        every_s = max(pace.interval_s * (2 if pace.cadence else 1), SNAPSHOT_MIN_INTERVAL_S)
+        return self._snapshot.reached(max(self._asked_at, pace.counted_at) + every_s)

@@ -40,6 +40,7 @@ class Snapshot:
     durable: bool = False  # It is to become a checkpoint.
     finite: bool = True
     cost_s: float = 0  # What it cost the slowest worker.
+    copy_s: float = 0  # How long its slowest copy took.
     metrics: StepMetrics = field(default_factory=StepMetrics)
     holders: dict[int, list[Node]] = field(default_factory=dict)  # By part, in order of arrival.
     held: dict[Node, set[int]] = field(default_factory=dict)  # The same, by node.

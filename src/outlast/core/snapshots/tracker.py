@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from outlast.core.context import Context
 from outlast.core.nodes import Node, Worker
-from outlast.core.snapshots.copier import Copier
+from outlast.core.snapshots.copies.copier import Copier
 from outlast.core.snapshots.divergence import DivergenceDetector
 from outlast.core.snapshots.kept import KeptSnapshots
 from outlast.core.snapshots.snapshot import Snapshot, StageParts
@@ -28,7 +28,7 @@ class SnapshotTracker:
         self.checkpoint_owed = False  # A checkpoint was lost to a broken group.
         self.redo: m.Purpose | None = None  # A save to make again, at the next step.
         self.divergence = DivergenceDetector(context)
-        self._members: list[Worker] = []  # Empty once one of them has left.
+        self.members: list[Worker] = []  # Empty once one of them has left.
         self._revised: StateVersion | None = None
         self._copies = itertools.count(1)
         self._abandoned: dict[StateVersion, str] = {}
@@ -41,7 +41,7 @@ class SnapshotTracker:
 
     def begin(self, members: list[Worker]) -> None:
         """From now on these workers may stage snapshots unasked, each the part of its rank."""
-        self._members, self.redo = members, None
+        self.members, self.redo = members, None
         self.divergence.begin()
         self.copier.on_group_broken()
         self.kept.release_leftovers()
@@ -72,9 +72,9 @@ class SnapshotTracker:
 
     def advance_copies(self) -> None:
         """Follows each event, under any supervisor and between two launches."""
-        if self._members:  # The group has its state, so no node's return is waited for.
+        if self.members:  # The group has its state, so no node's return is waited for.
             self.kept.release_leftovers()
-        self.copier.advance()
+        self.copier.advance(self.members)
 
     def on_room_needed(self, node: Node, needed: am.RoomNeeded) -> None:
         """No save waits for copies. One that will not be kept in any case is refused."""
@@ -85,7 +85,7 @@ class SnapshotTracker:
             self._context.send(node, am.DropSnapshot(needed.version))
 
     def on_message(self, worker: Worker, message: m.WorkerMessage) -> None:
-        if self.copier.regrouping and self._members and self._shows_a_step(message):
+        if self.copier.regrouping and self.members and self._shows_a_step(message):
             self.copier.regrouping = False
         match message:
             case m.Heartbeat() | m.DigestsReported():
@@ -98,7 +98,7 @@ class SnapshotTracker:
 
     def on_departure(self, worker: Worker) -> None:
         """A worker quiesced or died. Parts that it has not delivered by now will never come."""
-        self._members = []
+        self.members = []
         self.copier.on_group_broken()
         for snapshot in [s for s in self.staging.values() if worker in s.awaited]:
             self.checkpoint_owed |= snapshot.durable
@@ -116,7 +116,7 @@ class SnapshotTracker:
 
     def inherit(self, node: Node, held: list[am.HeldSnapshot]) -> None:
         """A node brings parts from before a takeover, or from before it was cut off."""
-        self.kept.inherit(node, held, only_known=bool(self._members))
+        self.kept.inherit(node, held, only_known=bool(self.members))
 
     def _shows_a_step(self, message: m.WorkerMessage) -> bool:
         """Whether it shows that all members have their state, and train."""
@@ -130,16 +130,16 @@ class SnapshotTracker:
         current = version == StateVersion(
             self._context.term, self._context.generation, version.step
         )
-        return current and bool(self._members) and version not in self._abandoned
+        return current and bool(self.members) and version not in self._abandoned
 
     def _on_revised(self, worker: Worker, revised: m.StateRevised) -> None:
         if not revised.waits:
             self.redo = "checkpoint"
         elif revised.version == self._revised:
             pass  # Another rank was first. This one is answered when it delivers its part.
-        elif worker in self._members:
+        elif worker in self.members:
             self._revised = revised.version
-            self.request(revised.version, self._members, durable=True, revision=True)
+            self.request(revised.version, self.members, durable=True, revision=True)
         else:
             self._context.tell(worker, m.SaveFinished(revised.version, _BROKE_UP))
 
@@ -147,11 +147,11 @@ class SnapshotTracker:
         context, version = self._context, part.version
         snapshot = self.staging.get(version)
         if snapshot is None and self._is_unasked(version):
-            snapshot = self._open(version, self._members)
+            snapshot = self._open(version, self.members)
         if snapshot is None:
             if self.latest is None or self.latest.version != version:
                 context.send(worker.node, am.DropSnapshot(version))
-                self.checkpoint_owed |= part.durable and not self._members
+                self.checkpoint_owed |= part.durable and not self.members
                 problem = self._abandoned.get(version, _BROKE_UP)
                 context.tell(worker, m.SaveFinished(version, problem))
             return
@@ -200,7 +200,7 @@ class SnapshotTracker:
         if snapshot.blocks_workers and all(worker.id in workers for worker in snapshot.delivered):
             holders = sorted(snapshot.delivered, key=lambda worker: worker.rank)
             self.request(snapshot.version.state, holders, durable=snapshot.durable)
-        elif self._members:
+        elif self.members:
             self.redo = "checkpoint" if snapshot.durable else self.redo or "snapshot"
         else:
             self.checkpoint_owed |= snapshot.durable

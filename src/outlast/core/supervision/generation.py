@@ -35,7 +35,10 @@ class Generation:
         parts.snapshots.begin(ranked)
         if snapshot_first and parts.snapshots.kept.fallback is not None:
             parts.snapshots.redo = "snapshot"  # The first finds no buffer.
-        settings = context.settings
+        settings, self._pace = context.settings, parts.pace
+        self._pace.follow_group()
+        self._cadence = self._pace.cadence  # The one that the workers have been given.
+        snapshots = settings.snapshot_every or self._cadence
         parts.failover.announce_generation(self.nodes)
         node_ranks = {node: number for number, node in enumerate(self.nodes)}
         local_sizes = Counter(worker.node for worker in ranked)
@@ -50,7 +53,7 @@ class Generation:
                 decision.step,
                 context.run_id,
                 settings.checkpoint_every.steps,
-                settings.snapshot_every.steps if settings.snapshot_every else None,
+                snapshots.steps if snapshots else None,
                 snapshot_first or self.origin == "script",
                 resizable=may_grow(context, len(self.nodes), len(ranked))
                 or len(ranked) > context.min_workers,
@@ -70,6 +73,9 @@ class Generation:
         self.stragglers.advance(self.members)
         for purpose in self._schedule.take_due(stepping=not self.before_first_step):
             self.agreement.want(purpose)
+        if (cadence := self._pace.cadence) is not None and cadence != self._cadence:
+            self._cadence = cadence
+            self.agreement.change_cadence(cadence)
         self.agreement.advance()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
-from outlast.protocol.messages import DecideStep, ProposeStep, Purpose, StepHeld
+from outlast.protocol.messages import DecideStep, ProposeStep, Purpose, StepCadence, StepHeld
 
 EXPIRES_S = 2.0  # A worker that keeps the GIL cannot answer, and must not hold up the others.
 
@@ -22,6 +22,7 @@ class StepAgreement:
         self._context = context
         self._members = members
         self._wanted: list[Purpose] = []
+        self._cadence: StepCadence | None = None  # Of snapshots, if it is to change.
         self._proposal = 0
         self._unanswered: set[Worker] = set()
         self._furthest = 0
@@ -32,6 +33,11 @@ class StepAgreement:
         if purpose not in self._wanted and not self.quiescing:
             self._wanted.append(purpose)
 
+    def change_cadence(self, cadence: StepCadence) -> None:
+        """All ranks must change at one step, or a snapshot would wait for ever for some parts."""
+        if not self.quiescing:
+            self._cadence = cadence
+
     def on_held(self, worker: Worker, held: StepHeld) -> None:
         if held.proposal != self._proposal or worker not in self._unanswered:
             return
@@ -40,11 +46,11 @@ class StepAgreement:
         if not self._unanswered:
             self._decide(self._furthest + 1)
             self.quiescing = "quiesce" in self._wanted
-            self._wanted = []
+            self._wanted, self._cadence = [], None
 
     def advance(self) -> None:
         context = self._context
-        if not self._wanted:
+        if not (self._wanted or self._cadence):
             return
         if not self._unanswered:
             self._proposal += 1
@@ -57,5 +63,6 @@ class StepAgreement:
 
     def _decide(self, step: int | None) -> None:
         self._expiry.cancel()
+        decision = DecideStep(self._context.generation, step, self._wanted, self._cadence)
         for worker in self._members:
-            self._context.tell(worker, DecideStep(self._context.generation, step, self._wanted))
+            self._context.tell(worker, decision)

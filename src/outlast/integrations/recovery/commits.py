@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from outlast.core.snapshots import rescue
-from outlast.core.snapshots.schedule import SNAPSHOT_MIN_INTERVAL_S, SNAPSHOT_SHARE
+from outlast.core.snapshots.pacing.pace import SNAPSHOT_MIN_INTERVAL_S, SNAPSHOT_SHARE
 from outlast.errors import UsageError
 from outlast.integrations.recovery import restoring
 from outlast.integrations.recovery.links import RankLinks
@@ -67,8 +67,9 @@ class Recovery:
         self._updating = False
         self._held = False  # A rescue is under way, and the commit must stay.
         self._loan: StateLoan | None = None
-        self._snapshot_due = False
+        self._snapshot_due = self._has_committed = False
         self._snapshot_step, self._snapshot_at, self._snapshot_cost_s = -1, time.monotonic(), 0.0
+        self._interval_s: float | None = None  # Once the coordinator has seen what one costs.
         self._commands: queue.SimpleQueue[m.ToOwnWorker] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="outlast-rescue", daemon=True).start()
         self._client.on_command = self._on_command
@@ -174,7 +175,7 @@ class Recovery:
             {weight.shape for weight in weights} if copied else set(),
             self._shards.commit() if self._shards else None,
         )
-        self._client.committed_step = self._run.run_step(step)
+        self._report(step)
         with self._changed:
             self._await_release()
             self._commit, self._updating = commit, False
@@ -193,9 +194,19 @@ class Recovery:
 
     def _is_time_for_snapshot(self) -> bool:
         """By default, snapshots take a small share of the time. Rank 0's answer counts."""
-        cadence, least_s = self._launch.snapshot_every, SNAPSHOT_MIN_INTERVAL_S * (not self._shards)
+        cadence = self._launch.snapshot_every
+        least_s = self._interval_s or SNAPSHOT_MIN_INTERVAL_S * (not self._shards)
         share_s = max(self._snapshot_cost_s / SNAPSHOT_SHARE, least_s)
         return time.monotonic() - self._snapshot_at >= ((cadence and cadence.seconds) or share_s)
+
+    def _report(self, step: int) -> None:
+        client = self._client
+        if not self._has_committed:
+            self._has_committed = True
+            client.send(m.ShardHeld(self._shards.place.number if self._shards else 0))
+        client.committed_step = self._run.run_step(step)
+        if self._run.rank == 0:
+            client.time_step(client.committed_step)
 
     def _on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._optimizers.add(optimizer)
@@ -218,6 +229,8 @@ class Recovery:
         """Runs on the control thread, which must stay free to hear the agent's answers."""
         if isinstance(command, m.QueryState | m.StageSnapshot | m.StageAlone | m.Release):
             self._commands.put(command)
+        elif isinstance(command, m.SnapshotInterval):
+            self._interval_s = command.seconds
 
     def _serve(self) -> None:
         while True:

@@ -7,8 +7,8 @@ try, the fallback is released. Nothing else in the job ever waits for a copy.
 from dataclasses import dataclass
 
 from outlast.core.context import Context
-from outlast.core.nodes import Node
-from outlast.core.snapshots.copy_plan import plan_copies
+from outlast.core.nodes import Node, Worker
+from outlast.core.snapshots.copies.plan import plan_copies
 from outlast.core.snapshots.kept import KeptSnapshots
 from outlast.core.snapshots.snapshot import Snapshot
 from outlast.core.snapshots.writer import SnapshotWriter
@@ -36,7 +36,7 @@ class Copier:
         self._writer = writer
         self.regrouping = False  # A group has broken, and no new one has made a step.
         self._snapshot: Snapshot | None = None  # The one that it works on.
-        self._membership = (0, 0)  # Shows whether the working nodes have changed.
+        self._membership = (0, 0, -1)  # Shows whether the working nodes have changed.
         self._must_plan = False
         self._yielding = False  # The plan waits for a regroup.
         self._fetching: set[tuple[Node, Node]] = set()
@@ -78,14 +78,19 @@ class Copier:
         self._fetching = {route for route in self._fetching if node not in route}
         self._rests = {route: rest for route, rest in self._rests.items() if node not in route}
 
-    def advance(self) -> None:
-        membership, snapshot = self._context.membership, self._kept.latest
-        changes = membership.changes, len(membership.draining)
+    def advance(self, members: list[Worker]) -> None:
+        """``members`` are those of the group, or none between two groups."""
+        context, membership, snapshot = self._context, self._context.membership, self._kept.latest
         if snapshot is not self._snapshot:
+            self._snapshot, self._must_plan, self._yielding = snapshot, True, False
             self._fetching.clear()
-        if (snapshot, changes) != (self._snapshot, self._membership):
-            self._snapshot, self._membership = snapshot, changes
-            self._must_plan, self._yielding = True, False
+        changes = (
+            membership.changes,
+            len(membership.draining),
+            context.generation if members else -1,
+        )
+        if changes != self._membership and not context.outcome.decided:
+            self._membership, self._must_plan = changes, True
         if self._doubting and self._last_try.expired:
             self._doubting, self._must_plan = False, True
         if snapshot is None:
@@ -93,7 +98,7 @@ class Copier:
             return
         ready = self._must_plan and not (self._fetching or self._opening)
         if ready and not (self._yielding and self._must_yield(snapshot)):
-            self._plan(snapshot)
+            self._plan(snapshot, members)
 
     def _must_yield(self, snapshot: Snapshot) -> bool:
         """Copies would take the network from a restore, or from the last save of the job."""
@@ -102,9 +107,10 @@ class Copier:
         written = snapshot.version in self._writer.writes  # A draining node's parts must get out.
         return self.regrouping and not written and not self._head_start.waited(HEAD_START_S)
 
-    def _plan(self, snapshot: Snapshot) -> None:
+    def _plan(self, snapshot: Snapshot, members: list[Worker]) -> None:
         context = self._context
-        working = [node for node in context.membership.active.values() if not node.drain_signal]
+        nodes = dict.fromkeys(w.node for w in members) or context.membership.active.values()
+        working = [node for node in nodes if not node.drain_signal]
         plan = plan_copies(snapshot, working, context.settings.snapshot_copies, self._is_open)
         self._yielding = bool(plan.copies) and self._must_yield(snapshot)
         if self._yielding:
@@ -141,6 +147,7 @@ class Copier:
             self._fetching.discard((source, target))
         if fetched.problem is None:
             self._kept.add_holder(snapshot, target, fetched.parts)
+            snapshot.copy_s = max(snapshot.copy_s, fetched.seconds)
             self._writer.on_copied(snapshot, target)
             if source is not None:
                 self._rests.pop((source, target), None)
