@@ -17,6 +17,7 @@ from simulator.world import KINDS, Violation, simulate
 
 SEEDS = range(300)
 FAULTS = ["crash", "pause", "cut", "takeover", "drain", "stop", "kill", "raise", "hang"]
+WITH_REPLICAS = ["replicas stood in", "an update was applied late", "a size did not fit the mesh"]
 WITH_COPIES = [
     "a copy was restored",
     "a copy was damaged",
@@ -31,6 +32,7 @@ def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind):
     faults = sum((simulate(seed, kind) for seed in SEEDS), collections.Counter())
     assert all(faults[fault] > 10 for fault in FAULTS), faults
     assert faults["restore"] > 10 or kind != "snapshots"
+    assert all(faults[event] for event in WITH_REPLICAS) or kind != "replicas", faults
     assert all(faults[event] for event in WITH_COPIES) or kind == "reporting", faults
 
 
@@ -100,6 +102,15 @@ def keeping_no_fallback(handle, event):
                 yield action
 
 
+def applying_every_pending_update(handle, event):
+    for action in handle(event):
+        match action:
+            case Send(node, am.ToWorker(worker, m.DecideUpdate())):
+                yield Send(node, am.ToWorker(worker, m.DecideUpdate(True)))
+            case _:
+                yield action
+
+
 def ignoring_the_need_for_room(handle, event):
     return [] if isinstance(getattr(event, "message", None), am.RoomNeeded) else handle(event)
 
@@ -126,6 +137,8 @@ def ignoring_the_need_for_room(handle, event):
             "outlives any one node|is whole|until it is written",
         ),
         ("sharded", ignoring_the_need_for_room, "no save waits for a copy"),
+        ("replicas", applying_every_pending_update, "no rank applies an incomplete step"),
+        ("replicas", overlooking(m.Quiesced, replica=None), "a failure costs one step"),
         ("snapshots", giving_only_rank_0_the_snapshot, "all ranks restore one snapshot"),
     ],
 )

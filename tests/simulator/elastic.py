@@ -44,13 +44,15 @@ class Generation(Group):
             anew = all(worker.state == 0 for worker in self.members.values())
             world.require(anew, "no rank begins anew beside another's later values")
             return
-        world.require(world.kind != "sharded", "no peer has another's shard")
+        world.require(world.kind not in ("sharded", "replicas"), "no peer has another's shard")
         former = [self.members[rank] for rank in range(min(first.ranks, self.size))]
         kept = all(worker.holds_state and worker.version == first.version for worker in former)
         world.require(kept, "no peer has another rank's own values")
 
 
 class ElasticWorker(Worker):
+    generation_class = Generation
+
     def __init__(self, agent, spawn):
         super().__init__(agent, spawn)
         self.busy = self.stuck = self.holding = False
@@ -105,8 +107,16 @@ class ElasticWorker(Worker):
         if self.step >= self.world.steps:
             self._quiesce("returned")
 
-    def begin_update(self):
-        self.busy, self.state = True, HALF_UPDATED
+    @property
+    def shard_number(self):
+        return self.rank if self.world.ranks_differ else 0
+
+    def has_all_it_must_save(self, command):
+        return command.parts == self.ranks or not self.world.ranks_differ
+
+    def begin_update(self, group, state):
+        self.state = HALF_UPDATED
+        super().begin_update(group, state)
 
     def commit(self, group, state):
         if self.group is not group or self.gone or self.hung or self.stuck:
@@ -118,7 +128,7 @@ class ElasticWorker(Worker):
         self.busy, self.held_back, self.state, self.step = False, None, state, step
         self.version = StateVersion(*group.key, step)
         if step == init.step + 1:
-            self.report(m.ShardHeld(init.rank if self.world.ranks_differ else 0))
+            self.report(m.ShardHeld(self.shard_number))
             self.report(m.Stepped(init.generation, step))
         timed = [(step, STEP_S)] if init.rank == 0 else []
         self.report(m.Heartbeat(step, generation=init.generation, timed=timed))
@@ -162,7 +172,7 @@ class ElasticWorker(Worker):
                 self.report(m.StateOffered(self._describe("planned")))
             case m.StageSnapshot(version, part, parts, durable) if self.staged != version:
                 if self.holds_state and self.version == version.state:
-                    everyone = parts == self.ranks or not world.ranks_differ
+                    everyone = self.has_all_it_must_save(command)
                     world.require(everyone, "a save has a part from each rank that differs")
                     self.stage(part, parts, durable=durable, version=version)
                 else:
@@ -177,7 +187,7 @@ class ElasticWorker(Worker):
         world, key = self.world, (init.term, init.generation)
         world.require(self.quiesced is not None, "only a quiesced worker joins a group")
         if key not in world.groups:
-            world.groups[key] = Generation(world, init)
+            world.groups[key] = self.generation_class(world, init)
         self.group = world.groups[key]
         self.group.add(init.rank, self)
         if world.kind == "own group":

@@ -69,9 +69,6 @@ class ReportingWorker(Worker):
         if broken and not (self.busy or self.hung) and self.world.random.random() < 0.5:
             self.fail(lost_peer=True)
 
-    def begin_update(self):
-        self.busy = True
-
     def commit(self, group, state):
         self.state, self.step, self.has_committed = state, self.step + 1, True
         self.offers = self.step % CHECKPOINT_STEPS == 0 or self.step == self.world.steps

@@ -59,8 +59,7 @@ class Group:
         state = hash((members[0].state, len(members), self.key)) & 0xFFFFFFFFFFFF
         world.history[state], world.furthest_step = step, max(world.furthest_step, step)
         for worker in members:
-            worker.begin_update()
-            worker.agent.later(world.random.random() * STEP_S / 2, worker.commit, self, state)
+            worker.begin_update(self, state)
 
     def state_in_memory(self, source):
         """A rank reads a part from its own agent if that holds it, and else from its server."""
@@ -93,6 +92,10 @@ class Worker:
     def report(self, report):
         if not self.gone and not self.hung:
             self.agent.report(am.FromWorker(self.id, report))
+
+    def begin_update(self, group, state):
+        self.busy = True
+        self.agent.later(self.world.random.random() * STEP_S / 2, self.commit, group, state)
 
     def wait_for_peers(self, broken):
         self.report(m.Heartbeat(self.step, waiting=True))

@@ -9,11 +9,13 @@ from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.elastic import ElasticWorker
 from simulator.nodes import Agent
+from simulator.replicas import ReplicaWorker
 from simulator.reporting import ReportingWorker
 
 KINDS = {
     "replicated": ElasticWorker,
     "sharded": ElasticWorker,  # It takes all ranks to make the state whole.
+    "replicas": ReplicaWorker,  # Its shards have replicas.
     "per rank": ElasticWorker,  # The state has PerRank fields.
     "own group": ElasticWorker,  # The script made the process group.
     "reporting": ReportingWorker,
@@ -31,7 +33,7 @@ class World:
     def __init__(self, seed, kind):
         self.kind, self.worker_class = kind, KINDS[kind]
         self.reports = self.worker_class is ReportingWorker
-        self.ranks_differ = kind in ("sharded", "per rank")
+        self.ranks_differ = kind in ("sharded", "replicas", "per rank")
         self.random = chance = random.Random(seed)
         self.now = 0.0
         self._queue, self._order = [], itertools.count()
@@ -43,6 +45,7 @@ class World:
         self.firewalled = {chance.randrange(4)} if chance.random() < 0.1 else set()  # Places.
         self.workers_per_node = chance.randint(1, 2)
         max_nodes = chance.randint(1, 4)
+        max_nodes += kind == "replicas" and max_nodes * self.workers_per_node % 2
         self.settings = Settings(
             min_nodes=chance.randint(1, max_nodes),
             max_nodes=max_nodes,
@@ -77,6 +80,7 @@ class World:
         self.faults = collections.Counter()
         self.seen = collections.Counter()  # What else has happened that a test wants to have.
         self.covered = False  # Any one node can be lost, and a snapshot is still whole.
+        self.struck_group = None  # The one that had made the last step, at the last fault.
         self.owed = None  # After such a loss: its time, and the step that must not be lost.
         self.agents = []
         for place in range(max_nodes + (max_nodes > 1 and chance.random() < 0.3)):
@@ -236,6 +240,7 @@ class World:
         kind = chance.choice(
             kinds + ["kill", "kill", "kill all", "raise", "hang"] * 2 * bool(workers)
         )
+        self.struck_group = self.groups.get(self.newest_group)
         lasts_s = chance.choice([0.3, 1.0, 3.0, 6.0])
         if kind == "crash":
             self._crash(agent, lasts_s)

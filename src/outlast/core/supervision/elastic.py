@@ -442,7 +442,8 @@ class ElasticSupervisor(Supervisor):
     def _on_unusable_size(self) -> None:
         """There are as many workers as the job needs, but the script's mesh cannot use them."""
         context, workers = self._context, len(self._workers.quiesced)
-        if may_grow(context, len(context.membership.active), workers):
+        staying = sum(not node.drain_signal for node in context.membership.active.values())
+        if may_grow(context, staying, workers):
             context.warn(f"{count(workers, 'worker')} cannot train: {self._size.describe()}")
         else:
             context.outcome.refuse(self._size.describe())
