@@ -3,6 +3,7 @@
 import asyncio
 from unittest import mock
 
+from outlast.agent import memory
 from outlast.agent.snapshots import store as snapshots
 from outlast.agent.snapshots.buffers import Buffers
 from outlast.agent.workers.manager import WorkerManager
@@ -47,6 +48,30 @@ def test_a_restarted_worker_is_given_the_kept_snapshot_and_joins_no_group():
         assert await stage(store, 2) == unfinished
 
     asyncio.run(main())
+
+
+def test_a_snapshot_that_has_a_budget_never_waits_for_storage():
+    async def main():
+        store = snapshots.SnapshotStore(Buffers(print), print, paced=True)
+        await stage(store, 1)
+        store.pin(version(1), pinned=True)
+        await stage(store, 2)
+        store.keep(version(2), {0})
+        assert (await acquire(store, 3, "snapshot")).problem == "both buffers are in use"
+
+    asyncio.run(main())
+
+
+def test_agents_on_one_machine_do_not_promise_the_same_memory(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 2**50)
+    said = []
+    first, second = Buffers(said.append), Buffers(said.append)
+    buffer = first.for_worker(0, 2**49)
+    try:
+        assert second.for_worker(0, 2**49) is None
+    finally:
+        buffer.close()
+    assert "snapshots need 2 x" in said[0]
 
 
 def test_while_both_buffers_are_busy_a_periodic_save_is_skipped_and_a_needed_one_waits(monkeypatch):

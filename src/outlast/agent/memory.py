@@ -64,6 +64,24 @@ def reserve_bytes() -> int:
     return min(min(total for total, _ in _limits()) // 10, _MAX_RESERVE_BYTES)
 
 
+def untouched_bytes(status: os.stat_result) -> int:
+    return max(status.st_size - status.st_blocks * 512, 0)
+
+
+def promised_bytes(name: str) -> int:
+    """The untouched bytes of all memfds of that name that this user holds in this cgroup."""
+    own_cgroup, found = _read("/proc/self/cgroup"), {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        if _read(f"/proc/{pid}/cgroup") != own_cgroup:
+            continue
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(entry.path) == f"/memfd:{name} (deleted)":
+                        found[entry.stat().st_ino] = untouched_bytes(entry.stat())
+    return sum(found.values())
+
+
 def machine_id() -> str:
     """The same for all agents that share this memory, also from different containers."""
     return _read("/proc/sys/kernel/random/boot_id").strip()

@@ -53,7 +53,10 @@ class PartStream:
     @classmethod
     async def connect(cls, address: str, port: int) -> "PartStream":
         loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(address, port, type=socket.SOCK_STREAM)
+        try:
+            found = socket.getaddrinfo(address.encode(), port, flags=socket.AI_NUMERICHOST)
+        except socket.gaierror:  # It is a name, whose look-up may block.
+            found = await loop.getaddrinfo(address.encode(), port)
         family, *_, place = min(found, key=lambda item: item[0] != socket.AF_INET)
         stream = cls(socket.socket(family))
         try:
@@ -108,7 +111,10 @@ class PartStream:
         timeout = struct.pack("ll", *map(int, divmod(patience_s * 10**6, 10**6)))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeout)
-        thread = SerialExecutor("outlast-copy")
+        try:
+            thread = SerialExecutor("outlast-copy")
+        except RuntimeError as error:  # A limit on threads must cost a copy, and not the agent.
+            raise OSError(str(error)) from None
         try:
             return await thread.run(work)
         except BlockingIOError:

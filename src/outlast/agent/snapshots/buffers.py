@@ -15,7 +15,9 @@ from outlast import wording
 from outlast.agent import memory
 from outlast.system import processes
 
+_NAME = "outlast-snapshot"
 _MEMORY_SHARE = 0.9
+_MAX_AGENTS = 16  # If this many could take the same bytes at once, none need look at the others.
 _SLACK_BYTES = 2**16  # Headers vary in length.
 _serials = itertools.count()
 
@@ -28,7 +30,7 @@ class Buffer:
     def __init__(self, folder: str | None = None) -> None:
         """With a ``folder`` it is a file there, and not memory."""
         if folder is None:
-            self.fd = os.memfd_create("outlast-snapshot")
+            self.fd = os.memfd_create(_NAME)
         else:
             os.makedirs(folder, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
@@ -46,8 +48,7 @@ class Buffer:
 
     @property
     def untouched_bytes(self) -> int:
-        status = os.fstat(self.fd)
-        return max(status.st_size - status.st_blocks * 512, 0)
+        return memory.untouched_bytes(os.fstat(self.fd))
 
     def is_oversized(self, size_bytes: int) -> bool:
         """A first step's snapshot may hold gradients that later ones do not."""
@@ -181,7 +182,8 @@ class Buffers:
         return buffer
 
     def _grow(self, buffer: Buffer, size_bytes: int) -> bool:
-        more = size_bytes - buffer.size_bytes
+        before_bytes = buffer.size_bytes
+        more = size_bytes - before_bytes
         if more <= 0:
             return True
         if more > self._room_bytes():
@@ -189,7 +191,15 @@ class Buffers:
         if more <= (room := self._room_bytes()):
             with contextlib.suppress(OSError):
                 os.ftruncate(buffer.fd, size_bytes + _SLACK_BYTES)
-                return True
+                # Pages count as free until they are touched, so other agents here may have been
+                # promised the same ones. Each grows its buffer first and looks afterwards: of two
+                # that do so at once, at least one sees the other.
+                if more * _MAX_AGENTS > room:
+                    promised_bytes = memory.promised_bytes(_NAME) - more - _SLACK_BYTES
+                    room = memory.available_bytes() * _MEMORY_SHARE - promised_bytes
+                if more <= room:
+                    return True
+                os.ftruncate(buffer.fd, before_bytes)
         if self._copies:
             self._refused_bytes = size_bytes
         elif not self._warned:

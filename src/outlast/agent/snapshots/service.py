@@ -25,7 +25,8 @@ class SnapshotService:
         run: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
         """``reply_with`` reports a result, unless the coordinator has changed meanwhile."""
-        self.store = SnapshotStore(Buffers(say), report)
+        paced = launch.settings.snapshot_every is None
+        self.store = SnapshotStore(Buffers(say), report, paced=paced)
         self._copies = CopyService(self.store, node, token, launch.settings.node_timeout_s, run)
         self._endpoint = launch.rendezvous.endpoint
         self._report = report

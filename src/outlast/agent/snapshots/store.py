@@ -48,7 +48,11 @@ class _Snapshot:
 
 
 class SnapshotStore:
-    def __init__(self, buffers: Buffers, report: Callable[[RoomNeeded], None]) -> None:
+    def __init__(
+        self, buffers: Buffers, report: Callable[[RoomNeeded], None], *, paced: bool = False
+    ) -> None:
+        """``paced`` says that snapshots have a budget, so that none is worth any wait."""
+        self._paced = paced
         self.buffers = buffers
         self._report = report
         self._snapshots: dict[StateVersion, _Snapshot] = {}
@@ -232,6 +236,8 @@ class SnapshotStore:
                 return "the last snapshot is still being copied"
             if len(filled) < 2:
                 return None
+            if self._paced and request.need == "snapshot":
+                return "both buffers are in use"
             if copying:
                 if not await self._make_room(request.version):
                     return "the group broke up"

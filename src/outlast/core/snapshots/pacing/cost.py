@@ -73,10 +73,13 @@ def _excess(samples: list[tuple[float, list[float]]], clean: list[float]) -> tup
     usual_s = statistics.median(clean)
     noise_s = _MAD_TO_DEVIATION * statistics.median(abs(each - usual_s) for each in clean)
     # Far more than it can have cost is an evaluation, or some other pause.
-    excesses = [
+    excesses = sorted(
         min(sum(steps) - len(steps) * usual_s, busy_s + 3 * noise_s * math.sqrt(len(steps)))
         for busy_s, steps in samples
-    ]
+    )
+    if len(excesses) > 2:  # Clean steps have their outliers too, which the median leaves out.
+        trimmed = math.ceil(len(excesses) / 16)
+        excesses = excesses[trimmed:-trimmed]
     width = statistics.fmean(len(steps) for _, steps in samples)
     spread_s = max(statistics.pstdev(excesses), noise_s * math.sqrt(width))
     error_s = spread_s / math.sqrt(len(samples)) + width * noise_s / math.sqrt(len(clean))
