@@ -155,7 +155,7 @@ def test_a_resume_passes_over_the_tuner_and_the_finished_folds(lab):
         "model parallel",
         *(
             pytest.param(name, marks=pytest.mark.long)
-            for name in ("fsdp", "deepspeed 1", "deepspeed 2", "deepspeed 3", "zero optimizer")
+            for name in ("manual", "fsdp", "zero optimizer", *(f"deepspeed {n}" for n in "123"))
         ),
     ],
 )
@@ -172,3 +172,46 @@ def test_a_sharded_training_resumes_from_a_stop_and_from_a_snapshot(lab, strateg
     got, want = results(lab)
     assert got["logged"] == want["logged"]
     assert lab.events("warned") == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("strategy", "nodes"), [("model parallel", 1), ("fsdp", 2), ("deepspeed 2", 2)]
+)
+def test_a_sharded_training_that_loses_a_node_goes_on_from_the_copies(
+    cluster, lab, strategy, nodes
+):
+    """It goes on with a spare, or with the one node that is left."""
+    if strategy.startswith("deepspeed"):
+        pytest.importorskip("deepspeed")
+    undisturbed(lab, 2, SHARDED, STRATEGY=strategy)
+    environment = {"STRIKES": "hang:1:forward:9", "STRATEGY": strategy}
+    command = [f"{nodes}:2", "--rdzv-backend", "c10d", "--snapshot-every", 7, SHARDED]
+    cluster.start("ab", *command, env=environment)
+    lab.wait_for_notes("fault")
+    cluster.start("c", *command, env=environment)  # Meanwhile the copies arrive.
+    lab.wait_for_events("node_joined", 3)
+    lost = [lab.notes("fault")[0]["node"], *["c"] * (nodes == 1)]
+    for name in reversed(lost):
+        cluster.signal_all_of(name, 9)
+        cluster.exit(name, -9)
+    cluster.exit({"a", "b", "c"} - {*lost})
+    assert first_steps(lab) == [1, 8]  # The last checkpoint is of step 6.
+    if nodes == 2:
+        assert history(lab) == history(lab, "calm")
+    else:
+        last = [note for note in lab.notes("batch", tag="", epoch=2) if note["step"] == 7]
+        last += lab.notes("batch", pid=lab.notes("done", tag="")[0]["pid"])
+        assert sorted(row for note in last for row in note["rows"]) == list(range(24))
+
+
+@pytest.mark.long
+def test_deepspeed_is_told_if_its_accumulation_runs_across_epochs(lab):
+    pytest.importorskip("deepspeed")
+    environment = {"STRATEGY": "deepspeed 2", "ROWS": "20"}
+    undisturbed(lab, 2, SHARDED, **environment)
+    flags = ["--nproc-per-node", 2, "--snapshot-every", 1]
+    lab.run(*flags, SHARDED, env=environment | {"STRIKES": "kill:1:forward:6"})
+    assert "5 batches, which is no multiple of" in lab.events("warned")[0]["text"]
+    assert first_steps(lab) == [1, 6]
+    assert history(lab) == history(lab, "calm")

@@ -9,6 +9,7 @@ import os
 import lightning.pytorch as pl
 import lightning_faults as job
 import torch
+from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -20,14 +21,29 @@ class Model(job.Model):
         self.trainer.optimizers[0].param_groups[0]["eps"] *= 100  # A resume must not do it twice.
 
     def configure_model(self):
-        if NAME == "model parallel":
-            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
-            fully_shard(self.last, mesh=self.device_mesh["data_parallel"])
+        if NAME in ("model parallel", "manual"):
+            mesh = self.device_mesh["data_parallel"]
+            if job.WORKERS == 4:  # Two replicas of each shard.
+                mesh = init_device_mesh(mesh.device_type, (2, 2), mesh_dim_names=("copy", "shard"))
+            fully_shard(self.layers, mesh=mesh)
+            fully_shard(self.last, mesh=mesh)
 
     def configure_optimizers(self):
         if NAME == "zero optimizer":
             return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.05)
         return super().configure_optimizers()
+
+
+class Manual(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch))
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
 
 
 class FSDP(pl.strategies.FSDPStrategy):
@@ -53,8 +69,8 @@ class DeepSpeed(pl.strategies.DeepSpeedStrategy):
 
 
 def strategy():
-    if NAME == "model parallel":
-        return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    if NAME in ("model parallel", "manual"):
+        return pl.strategies.ModelParallelStrategy(job.WORKERS, tensor_parallel_size=1)
     if NAME == "fsdp":
         return FSDP(state_dict_type="sharded")
     if NAME.startswith("deepspeed"):
@@ -62,4 +78,9 @@ def strategy():
     return "ddp"
 
 
-job.main(processes=0, kind=Model, strategy=strategy(), max_epochs=3)
+devices = int(os.environ["LOCAL_WORLD_SIZE"])
+options = {"devices": devices, "num_nodes": job.WORKERS // devices, "max_epochs": 3}
+if NAME == "manual":
+    options["accumulate_grad_batches"] = 1
+kind = Manual if NAME == "manual" else Model
+job.main(int(os.environ.get("ROWS", 24)), 0, kind, strategy=strategy(), **options)

@@ -186,6 +186,7 @@ class Fit:
                 validated = self._validations.step or 0
                 is_saved = 0 < validated < step and self._run.find(validated) is not None
                 self._step, self._saved_step = step - 1, validated if is_saved else 0
+        self._batch.check_accumulation()
         cadence = self._choose_cadence()
         self._schedule = SaveSchedule(self._run, cadence, self._step if cadence.steps else step)
         if self._recovery is not None:

@@ -87,6 +87,18 @@ class GlobalBatch:
         total.increment_by(math.floor(total.completed * factor) - total.completed)
         return min(math.ceil(began_at * factor), int(done))
 
+    def check_accumulation(self) -> None:
+        """DeepSpeed carries an epoch's last batches into the next, and saves no gradients."""
+        batches, each = self._trainer.num_training_batches, self._trainer.accumulate_grad_batches
+        is_uneven = math.isfinite(batches) and batches % each
+        if is_uneven and self._trainer.strategy.handles_gradient_accumulation:
+            self._warn(
+                f"an epoch has {batches} batches, which is no multiple of accumulate_grad_batches."
+                " DeepSpeed's updates then drift from Lightning's steps, and a resume from a"
+                " checkpoint may drop the gradients of a few batches. To avoid that, set"
+                f" limit_train_batches={batches - batches % each or each}."
+            )
+
     def _can_change_accumulation(self) -> bool:
         trainer = self._trainer
         return bool(
