@@ -120,7 +120,10 @@ def verdicts(faults):
 
 @pytest.mark.parametrize(
     "names",
-    ["kill,damage", pytest.param("kill,freeze,stop,crash,damage,shrink", marks=pytest.mark.long)],
+    [
+        "kill,damage",
+        pytest.param("kill,freeze,node,stop,crash,damage,shrink", marks=pytest.mark.long),
+    ],
 )
 def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, names):
     example = [ROOT / "examples/gpt.py", "--width", 16, "--context", 16]
@@ -204,6 +207,7 @@ def test_pretraining_on_a_mesh_has_its_bits_after_a_lost_node(lab, seed, node):
     flags = ["--steps", 12, "--seed", seed, "--faults", "node"]
     lost = drill(lab, *flags, ROOT / "examples/pretrain.py", workers=4)[1]["node"]
     assert (lost["verdict"], lost["rank"] // 2) == ("bit-identical", node)
+    assert (lost["steps_redone"], lost["source"] != "storage") == (1, True)
 
 
 @pytest.mark.long
@@ -235,7 +239,9 @@ def test_a_job_that_reports_and_does_not_resume_fails(lab, flaw):
     assert "it started over" in faults["crash"]["reason"]
 
 
-@pytest.mark.parametrize("names", ["damage", pytest.param("kill,damage", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "names", ["damage", pytest.param("kill,node,damage", marks=pytest.mark.long)]
+)
 def test_a_plain_script_through_its_checkpoint_folder(lab, names):
     real = lab.script("weeks of work", "real/step_900.pt")
     command = [

@@ -36,14 +36,15 @@ def undisturbed(lab, *arguments, env=QUIET):
     [
         ("counted", "kill:3 kill:eval-4 stop:eval-8", [1, 3, 5, 9]),
         ("evaluating_within", "kill:update-2 kill:eval-3 stop:eval-6", [1, 3, 4, 7]),
+        pytest.param("evaluating_within noisily", "kill:eval-3 stop:5", [1, 4, 6], marks=LONG),
         pytest.param("counted", "kill:5 stop:6", [1, 5, 7], marks=LONG),
         pytest.param("in_functions", "kill:eval-8 kill:12 stop:15", [1, 9, 12, 16], marks=LONG),
         pytest.param("twice", "kill:3 stop:5", [1, 3, 6], marks=LONG),
     ],
 )
 def test_a_loop_trains_through_kills_and_a_stop_as_without_outlast(lab, loop, faults, firsts):
-    undisturbed(lab, loop)
-    launch = ["--attach", *TWO, JOB, loop]
+    undisturbed(lab, *loop.split())
+    launch = ["--attach", *TWO, JOB, *loop.split()]
     lab.run(*launch, env=QUIET | {"FAULTS": faults}, code=75)
     assert committed(lab)[-1] == firsts[-1] - 1
     lab.run(*launch, env=QUIET)

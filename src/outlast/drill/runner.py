@@ -155,6 +155,8 @@ class DrillRunner:
         if len(times) < MIN_STEPS or not points:
             what = {"state": "steps", "report": "reports", "plain": "checkpoints"}[kind]
             saved = "" if points else ", and left no checkpoint that verifies"
+            if "--attach" in self._job.flags:
+                what, saved = "checkpoints", f"{saved}. Give it --checkpoint-every with a few steps"
             raise UsageError(f"a drill needs {MIN_STEPS} {what}; the job made {len(times)}{saved}")
         steps, ordered = sorted(times), sorted(times.items())
         gaps = [(b[1] - a[1], b[0] - a[0]) for a, b in itertools.pairwise(ordered)]

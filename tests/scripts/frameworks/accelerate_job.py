@@ -153,6 +153,8 @@ def evaluating_within():
     scheduler = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95))
     step, total, scores = 0, 0.0, []
     optimizer.optimizer.register_step_post_hook(lambda *_: strike("update", step))
+    if sys.argv[2:] == ["noisily"]:  # As an optimizer with stochastic rounding does.
+        optimizer.optimizer.register_step_post_hook(lambda *_: torch.rand(1))
     for batch in loader:
         step += 1
         loss = loss_of(model, batch, step)
