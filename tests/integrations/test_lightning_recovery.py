@@ -63,6 +63,13 @@ def test_files_that_are_written_in_the_background_are_whole_for_readers_and_afte
     assert history(lab) == history(lab, "calm")
 
 
+@pytest.mark.long
+def test_a_write_that_fails_in_the_background_ends_the_job_and_holds_no_reader_up(lab):
+    flags = ["--nproc-per-node", 2, "--max-restarts", 0]
+    assert "No space left on device" in lab.run(*flags, FILES, env={"FULL": "1"}, code=1).output
+    assert not list(lab.folder.glob("logs/files/*.ckpt"))
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_a_crash_changes_no_weight(lab):
     lab.environment.pop("CUDA_VISIBLE_DEVICES")

@@ -1,9 +1,10 @@
 """``lightning_faults`` with a ``ModelCheckpoint`` whose files are written in the background.
 
 The write of step 2 is held back until a reader comes, that of step 4 until a rescue has begun, and
-that of step 8 until its worker is killed.
+that of step 8 until its worker is killed. With ``FULL``, the first of them fails.
 """
 
+import errno
 import os
 
 import lightning.pytorch as pl
@@ -26,6 +27,8 @@ def hold_writes():
     def write_late(file):
         if file._path.endswith("-2-1"):
             kit.wait_for("reading")
+            if os.environ.get("FULL"):
+                raise OSError(errno.ENOSPC, "No space left on device")
         elif file._path.endswith("-4-1"):
             kit.wait_for("rescuing")
         elif file._path.endswith("-8-1") and kit.once("held"):
