@@ -22,6 +22,7 @@ from support.trainer_runs import (
     calm,
     disturb,
     finish,
+    lose_a_node,
     results,
     steps,
 )
@@ -53,6 +54,34 @@ def test_faults_and_a_stop_around_an_evaluation_cost_a_step_and_change_nothing(l
     assert state["best_model_checkpoint"] == "out/checkpoint-3"
 
 
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_failure_in_the_save_of_the_best_or_with_no_restart_left_costs_a_step(lab):
+    options = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "rows": 40} | BEST
+    command, large = (RANDOM, json.dumps(options | {"max_steps": 9})), {"BALLAST": str(2**19)}
+    calm(lab, 2, *command, env=large)
+    flags, env = ["--nproc-per-node", 2, "--max-restarts", 1], QUIET | large
+    env |= {"MOMENTS": "writer:batch:3 kill:batch:6", "OMP_NUM_THREADS": "1"}
+    finish(lab.start(*flags, *command, env=env), 1)
+    assert "from the snapshot of step 5" in finish(lab.start(*flags, *command, env=env), 0).output
+    assert len(lab.notes("fault")) == 2
+    assert_same_result(lab)
+    assert_each_fault_cost_at_most_a_step(lab)
+    assert committed(lab) == [3, 6, 9]
+    assert os.listdir(lab.run_dir / "last-snapshot") == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_lost_node_costs_a_step(network, lab):
+    command = RANDOM, json.dumps({"save_strategy": "no"})
+    calm(lab, 2, *command)
+    node = lose_a_node(network, lab, "hang:batch:5", *command)
+    assert node["watched"]
+    assert_same_result(lab)
+    assert_each_fault_cost_at_most_a_step(lab)
+
+
 STEPWISE = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 4, "eval_on_start": True}
 VARIATIONS = {
     "three workers": (
@@ -78,7 +107,7 @@ VARIATIONS = {
     "stream that ends inside an accumulation": (
         2,
         {"stream": True, "rows": 20, "max_steps": 9} | BY_EPOCH,
-        "kill:batch:3 kill:evaluation:4 stop:evaluation:6 kill:batch:7",
+        "kill:batch:3 kill:evaluation:6 stop:evaluation:6 kill:batch:8",
     ),
     "one step in each epoch": (
         2,
@@ -198,13 +227,15 @@ def test_unchanged_scripts_of_real_packages_end_as_under_torchrun(lab, kind, pac
     command = REAL, kind, fetching.output.split()[-1]
     try:
         calm(lab, 2, *command, env=ON_CPU)
-        disturb(lab, 2, moments, *command, flags=["--attach"], env=ON_CPU)
+        disturb(lab, 2, moments, *command, flags=["--attach", "--snapshot-every", 1], env=ON_CPU)
     finally:
         for folder in lab.folder.glob("tiny*"):
             shutil.rmtree(folder)
     ours, theirs = results(lab, ""), results(lab, "calm")
     last = max(theirs)
     assert ours[last] == theirs[last]
+    if kind == "lora":  # The base model has 330 MB.
+        assert 0 < max(note["size"] for note in lab.notes("snapshot")) < 2_000_000
     if kind in ("lora", "trl"):
         assert_each_fault_cost_at_most_a_step(lab)
     else:

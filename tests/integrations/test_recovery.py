@@ -195,3 +195,18 @@ def test_a_survivor_is_saved_while_nccl_waits_for_a_dead_peer(lab, fault):
     assert len(lab.notes("fault")) == 1
     assert starts(lab) == [0, 4]
     assert [note["same"] for note in lab.notes("result")] == [True, True]
+
+
+def test_numpys_state_is_exact_after_any_draws():
+    import numpy as np
+
+    from outlast.integrations import recovery
+
+    for draw in (np.random.randn, np.random.randn, np.random.rand, float, np.random.randn):
+        draw()
+        saved, expected = recovery.random_state(), np.random.randn(3).tolist()
+        for _ in range(2):
+            recovery.set_random_state(saved)
+            assert recovery.random_state()["random.numpy"] == saved["random.numpy"]
+            assert np.random.randn(3).tolist() == expected
+        recovery.set_random_state(saved)

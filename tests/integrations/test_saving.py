@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -147,3 +148,30 @@ def test_a_failed_write_names_its_cause_and_nothing_is_done_after_it(writer):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert os.listdir() == ["a.pt"]
+
+
+def test_a_script_that_rewrites_a_linked_file_leaves_the_runs_copy_as_it_was(lab):
+    text = """
+        import os, pathlib, shutil, torch
+        from outlast.integrations.saving import links
+
+        links.copy_on_write()
+        ours = pathlib.Path("the run's")
+        ours.write_bytes(b"saved")
+
+        def append(path):
+            with open(path, "ab") as file:
+                file.write(b"!")
+            assert pathlib.Path(path).read_bytes() == b"saved!"
+
+        for write in (append, lambda path: torch.save(1, path), lambda p: shutil.copy(__file__, p)):
+            links.link(ours, "theirs")
+            assert not os.stat("theirs").st_mode & 0o222
+            shutil.copy("theirs", "copy")
+            for path in ("theirs", "copy"):
+                write(path)
+                assert os.stat(path).st_mode & 0o200
+                os.unlink(path)
+            assert ours.read_bytes() == b"saved"
+    """
+    lab.spawn(sys.executable, lab.script(text)).exits()

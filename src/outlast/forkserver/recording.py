@@ -120,7 +120,7 @@ def _process_state() -> dict[str, object]:
     state["surroundings"] = (
         sys.stdout,
         sys.stderr,
-        list(logging.root.handlers) if logging else [],
+        list(logging.root.handlers) if logging and _is_loaded("logging") else [],
         os.readlink("/proc/self/cwd"),
         os.sched_getaffinity(0),
         sys.getdlopenflags(),

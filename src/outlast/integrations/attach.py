@@ -95,6 +95,9 @@ def warn_if_unused() -> None:
 
 def _add_callback_at_train(trainer: Any) -> None:
     """Wraps the instance's ``train``, so that it comes before a subclass's own."""
+    from outlast.integrations.hugging_face import search
+
+    search.make_repeatable(trainer)  # A search chooses its first trial before it trains.
     train = trainer.train
 
     @functools.wraps(train)

@@ -28,7 +28,9 @@ class SaveSchedule:
         # says how many steps to let pass before the next one.
         spent_s = max(time.monotonic() - self._saved_at, 1e-9)
         left_s = self._cadence.seconds - spent_s
-        steps = int(min(left_s, _AGREE_EVERY_S) / spent_s * (step - self._saved_step))
+        steps = int(
+            min(left_s, max(left_s / 8, _AGREE_EVERY_S)) / spent_s * (step - self._saved_step)
+        )
         due, self._next_check = self._run.broadcast((left_s <= 0, step + steps))
         return due
 

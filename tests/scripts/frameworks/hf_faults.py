@@ -8,6 +8,7 @@ import os
 import signal
 import time
 
+import psutil
 import torch
 from transformers import TrainerCallback
 
@@ -20,7 +21,7 @@ _TIMED = ("runtime", "per_second", "preparation_time", "total_flos")
 def at(moment, step):
     """A kill, an exception or a hang hits one rank, and "all" kills every rank. Each comes once.
 
-    A stop is agreed before this returns.
+    "writer" kills rank 0 within the next save. A stop is agreed before this returns.
     """
     rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     for number, fault in enumerate(os.environ.get("MOMENTS", "").split()):
@@ -35,15 +36,46 @@ def at(moment, step):
         elif kind == "all" and kit.once(f"{fault}-{rank}"):
             torch.distributed.barrier()
             kit.die(fault=fault)
-        elif kind not in ("stop", "all") and rank == number % workers and kit.once(fault):
+        elif kind == "writer" and rank == 0 and kit.once(fault):
+            _die_in_the_next_background_save(fault)
+        elif kind in ("kill", "raise", "hang") and rank == number % workers and kit.once(fault):
             _session().flush()
             _session().ask("committed")
             if kind == "kill":
                 kit.die(fault=fault)
             kit.note("fault", fault=fault)
             if kind == "hang":
+                kit.note(
+                    "hung", watched=_session().channel.is_training, node=os.environ.get("NODE")
+                )
                 kit.sleep_for_ever()
             raise RuntimeError(fault)
+
+
+def _die_in_the_next_background_save(fault):
+    """Once the training waits for that save, or has gone two steps on without it."""
+    from outlast.integrations.saving import capture
+
+    def write(_):
+        channel = _session().channel
+        step = channel.committed_step
+        while not channel._catalog_replies and channel.committed_step < step + 2:
+            time.sleep(0.01)
+        kit.die(fault=fault)
+
+    capture.PendingFile.write = write
+
+
+def _largest_snapshot_part():
+    """In bytes, of those that this process has staged."""
+    return max(
+        [
+            m.size
+            for m in psutil.Process().memory_maps(grouped=False)
+            if "outlast-snapshot" in m.path
+        ]
+        + [0]
+    )
 
 
 def _session():
@@ -68,6 +100,8 @@ class Witness(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         self._pass("step_end", state)
+        if not TAG and state.global_step == state.max_steps:
+            kit.note("snapshot", size=_largest_snapshot_part())
 
     def on_prediction_step(self, args, state, control, **_):
         self._pass("evaluation", state)
@@ -93,3 +127,7 @@ class Witness(TrainerCallback):
         best = state.best_model_checkpoint and os.path.basename(state.best_model_checkpoint)
         result = {"weights": digest.hexdigest(), "logs": logs, "best": best}
         kit.note("result", tag=TAG, offset=self.offset, **result)
+
+
+if "writer" in os.environ.get("MOMENTS", ""):
+    del Witness.on_save  # The training would wait for each save's files, to show them to it.

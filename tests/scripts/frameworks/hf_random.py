@@ -46,6 +46,7 @@ class Model(torch.nn.Module):
         super().__init__()
         first = torch.nn.Linear(8, 32), torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.2)
         self.layers = torch.nn.Sequential(*first, torch.nn.Linear(32, 1))
+        self.register_buffer("ballast", torch.zeros(int(os.environ.get("BALLAST", 1))))
 
     def forward(self, x, labels):
         return {"loss": (self.layers(x)[:, 0] - labels / 20).square().mean()}

@@ -7,9 +7,10 @@ import accelerate
 import torch
 import transformers
 from hf_faults import TAG, Witness
+from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig
 
 layout, options = sys.argv[1], json.loads(sys.argv[2]) if sys.argv[2:] else {}
-on_cpu = not torch.cuda.is_available()
+on_cpu, dropout = not torch.cuda.is_available(), options.pop("dropout", 0.1)
 if layout.startswith("zero"):
     import deepspeed
 
@@ -20,7 +21,7 @@ if layout.startswith("zero"):
     options["deepspeed"] = {"zero_optimization": zero} | dict.fromkeys(sizes, "auto")
 else:
     options["fsdp"] = "full_shard auto_wrap"
-    options["fsdp_config"] = {"version": 1 if layout == "fsdp1" else 2}
+    options["fsdp_config"] = {"version": 1 if layout == "fsdp1" else 2, "sync_module_states": False}
 if layout == "hybrid":
     options["parallelism_config"] = accelerate.ParallelismConfig(2, 2)
 
@@ -39,8 +40,13 @@ defaults = {
 arguments = transformers.TrainingArguments(**defaults | options)
 if "fsdp" in options and on_cpu:  # Accelerate shards only on what it takes for GPUs.
     accelerate.PartialState().distributed_type = accelerate.DistributedType.MULTI_GPU
+    for kind in (FullStateDictConfig, FullOptimStateDictConfig):  # On a CPU, that crashes.
+        kind.offload_to_cpu = property(lambda _: False, lambda *_: None)
 transformers.set_seed(0)
-config = transformers.GPT2Config(vocab_size=33, n_positions=8, n_embd=9, n_layer=2, n_head=1)
+config = transformers.GPT2Config(
+    vocab_size=33, n_positions=8, n_embd=9, n_layer=2, n_head=1, eos_token_id=0, bos_token_id=0
+)
+config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = dropout
 model = transformers.GPT2LMHeadModel(config)
 model.transformer.wpe.requires_grad_(False)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(33, (24, 8))]

@@ -7,6 +7,7 @@ A framework's snapshot takes the same way when its job ends, and yet is no check
 callback can read it. So it stays out of the catalog, and goes once a checkpoint has overtaken it.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ class CheckpointManager:
         self.catalog = catalog
         self.last_problem: str | None = None  # Why the latest checkpoint failed, if it did.
         self._last_snapshot: CatalogEntry | None = None
+        self._folders = itertools.count()  # A node that was cut off may still write into one.
         self._opening: list[tuple[StateVersion, Callable[[a.StagingReady], None]]] = []
         self._committing: dict[StateVersion, _PendingCommit] = {}
 
@@ -60,7 +62,7 @@ class CheckpointManager:
     ) -> None:
         script = self._context.script
         if isinstance(request, a.Stage) and script.reports and not script.is_elastic:
-            folder = f"{LAST_SNAPSHOT}/{self.attempt(request.version)}"
+            folder = f"{LAST_SNAPSHOT}/{request.version}-{self._context.term}-{next(self._folders)}"
             ready(a.StagingReady(request.version, folder))
             return
         self._opening.append((request.version, ready))

@@ -14,6 +14,7 @@ from outlast.integrations.hugging_face import private
 from outlast.integrations.recipes import TrainingRecipe
 from outlast.integrations.recovery.shards import saved_parameters
 from outlast.integrations.run import RunClient
+from outlast.integrations.saving import links
 from outlast.integrations.saving.writer import saved_sizes
 from outlast.protocol.entries import CatalogEntry, RetentionHint
 from outlast.storage.base import is_url
@@ -35,6 +36,7 @@ class Checkpoints:
 
     def __init__(self, trainer: Trainer, run: RunClient, recipe: TrainingRecipe) -> None:
         self._trainer, self._run, self._recipe = trainer, run, recipe
+        links.copy_on_write()
         self.output_dir: str = trainer.args.output_dir  # A search has one for each trial.
         self.saved_step = 0
         self.best_step: int | None = None

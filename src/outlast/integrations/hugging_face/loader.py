@@ -21,8 +21,11 @@ from outlast.integrations import recovery
 from outlast.integrations.hugging_face import private
 from outlast.integrations.hugging_face.progress import RankState
 from outlast.worker.heartbeat import heartbeat
+from outlast.worker.pytorch import loaders
 
 _PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn", "data_collator")
+_GENERATORS = torch.Generator, np.random.Generator
+_NO_GENERATORS = frozenset((bool, int, float, str, list, dict, type(None)))  # To pass over quickly.
 
 
 class LoaderPosition:
@@ -89,14 +92,12 @@ class LoaderPosition:
         generators: dict[tuple[str, str], Any] = {}
         for path, fields in self._parts.items():
             for name, value in fields.items():
-                if isinstance(value, torch.Generator):
-                    generators[path, name] = value.get_state().numpy().tobytes()
-                elif isinstance(value, np.random.Generator):
-                    generators[path, name] = _without_arrays(value.bit_generator.state)
-                elif isinstance(value, np.random.RandomState):
-                    generators[path, name] = _without_arrays(value.get_state(legacy=False))
-                elif type(value) is random.Random:
-                    generators[path, name] = value.getstate()
+                if type(value) in _NO_GENERATORS:
+                    continue
+                if isinstance(value, np.random.RandomState):
+                    generators[path, name] = loaders.without_arrays(value.get_state(legacy=False))
+                elif isinstance(value, _GENERATORS) or type(value) is random.Random:
+                    generators[path, name] = loaders.generator_state(value)
         return recovery.random_state() | {"generators": generators}
 
     def _set_random_state(self, saved: RankState) -> None:
@@ -105,14 +106,10 @@ class LoaderPosition:
             fields = self._parts.get(path, {})
             if isinstance(state, bytes) and fields.get(name, self) is None:
                 fields[name] = torch.Generator()  # A collator makes its own at its first batch.
-            if isinstance(value := fields.get(name), torch.Generator):
-                value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-            elif isinstance(value, np.random.Generator):
-                value.bit_generator.state = state
-            elif isinstance(value, np.random.RandomState):
+            if isinstance(value := fields.get(name), np.random.RandomState):
                 value.set_state(state)
-            elif isinstance(value, random.Random):
-                value.setstate(state)
+            elif isinstance(value, (*_GENERATORS, random.Random)):
+                loaders.set_generator_state(value, state)
 
 
 def unwrap(loader: Any) -> Any:
@@ -131,12 +128,6 @@ def _parts_of(owner: Any, path: str, depth: int = 4) -> Iterator[tuple[str, dict
         yield path, fields
         for name in _PARTS:
             yield from _parts_of(fields.get(name), f"{path}.{name}", depth - 1)
-
-
-def _without_arrays(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def _may_augment(loader: Any) -> bool:

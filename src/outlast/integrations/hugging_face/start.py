@@ -14,7 +14,7 @@ from transformers.trainer_utils import has_length
 
 from outlast.errors import UsageError
 from outlast.integrations import settings
-from outlast.integrations.hugging_face import private, progress, search, snapshots
+from outlast.integrations.hugging_face import private, progress, snapshots
 from outlast.integrations.hugging_face.checkpoints import STATE, Checkpoints
 from outlast.integrations.hugging_face.global_batch import GlobalBatch
 from outlast.integrations.hugging_face.progress import Progress, RankState, Stage
@@ -104,9 +104,7 @@ class Start:
         self._recipe.check_changes(
             finished=finished or was_finished, overshot=state.global_step > state.max_steps
         )
-        if self.folder and self._trainer.hp_search_backend is not None:
-            search.report_again(self._trainer)
-        if self._stopped_early and self._entry:
+        if self._stopped_early and self._entry and self._trainer.hp_search_backend is None:
             self._run.explain_early_stop(state.global_step)
         if self._entry and self.progress and self.progress.in_output_dir:
             self._checkpoints.put_back(self._entry)

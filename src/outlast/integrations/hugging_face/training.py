@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from outlast.integrations.hugging_face import logs, private
+from outlast.integrations.hugging_face import logs, private, search
 from outlast.integrations.hugging_face.checkpoints import Checkpoints
 from outlast.integrations.hugging_face.progress import Progress, Stage
 from outlast.integrations.hugging_face.resumption import Resumption
@@ -99,6 +99,8 @@ class Training:
             )
         if obstacle := commits.begin(self._recovery):
             run.warn(f"with {obstacle}, a failure costs the steps since the last checkpoint")
+        if start.folder and trainer.hp_search_backend is not None:
+            search.report_again(trainer)
         return control
 
     def _wrap_loop(self) -> None:

@@ -250,8 +250,11 @@ class Recovery:
         self._stager.finish()  # This rank's part may be the last that a snapshot lacks.
         commit = self._commit
         version = self._version(commit) if commit and commit.is_intact() else None
-        divided = self._shards is not None
-        holds = m.Quiesced("interrupted", version, ranks=self._run.world_size, divided=divided)
+        shards, ranks = self._shards, self._run.world_size
+        replica = m.Replica(self._run.rank, *shards.place) if shards else None
+        holds = m.Quiesced(
+            "interrupted", version, ranks=ranks, divided=bool(shards), replica=replica
+        )
         self._client.send(m.StateOffered(holds))
 
     def _stage_alone(self) -> None:

@@ -1,8 +1,7 @@
 """Hands a folder that a framework has saved over to the run, and leaves the user's files in it.
 
 A large file is in both places as a hard link, so either side may delete its own. A small one is
-copied, since those are the ones that people edit. A large one that is rewritten in place changes
-in both: ``prepare`` keeps the framework from doing that, and a checksum finds anyone else.
+copied, since those are the ones that people edit.
 """
 
 import contextlib
@@ -15,6 +14,7 @@ from typing import Any
 import xxhash
 
 from outlast.checkpoints import folders
+from outlast.integrations.saving import links
 from outlast.integrations.saving.capture import LARGE_BYTES
 from outlast.integrations.saving.writer import BackgroundWriter
 from outlast.storage.factory import open_storage
@@ -121,7 +121,7 @@ class Handover:
         is_large = captured or os.path.getsize(source) >= LARGE_BYTES
         if not os.path.islink(source) and (is_large or not stays):
             with contextlib.suppress(OSError):
-                (os.link if stays else os.rename)(source, target)
+                (links.link if stays else os.rename)(source, target)
                 return
         if captured:
             self._writer.wait()
@@ -156,7 +156,7 @@ def put_back(source: str, folder: str, draft: str, keep: Keep) -> None:
             os.makedirs(os.path.dirname(target := f"{draft}/{name}"), exist_ok=True)
             with contextlib.suppress(OSError):
                 if size >= LARGE_BYTES:
-                    os.link(f"{source}/{name}", target)
+                    links.link(f"{source}/{name}", target)
                     continue
             shutil.copyfile(f"{source}/{name}", target)
     if os.path.isdir(draft):

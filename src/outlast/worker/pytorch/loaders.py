@@ -57,7 +57,7 @@ def generator_state(generator: Any) -> Any:
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    return _without_arrays(_bit_generator(generator).state)
+    return without_arrays(_bit_generator(generator).state)
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
@@ -73,9 +73,9 @@ def _bit_generator(generator: Any) -> Any:
     return getattr(generator, "bit_generator", None) or generator._bit_generator
 
 
-def _without_arrays(state: Any) -> Any:
+def without_arrays(state: Any) -> Any:
     if isinstance(state, dict):
-        return {key: _without_arrays(value) for key, value in state.items()}
+        return {key: without_arrays(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
@@ -166,7 +166,7 @@ class _Worker:
 
     def collate(self, samples: Any) -> dict[str, Any]:
         batch = self.collate_fn(samples)
-        numpy = _without_arrays(np.random.get_state(legacy=False))
+        numpy = without_arrays(np.random.get_state(legacy=False))
         state = random.getstate(), numpy, [generator_state(each) for each in self.generators]
         return {"batch": batch, "process": str(self.number), "state": pickle.dumps(state)}
 
