@@ -15,6 +15,7 @@ from outlast.agent.coordinator_client import Connection, CoordinatorClient
 from outlast.agent.discovery import DiscoveryFile, DiscoveryRecord
 from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
+from outlast.agent.relay import Relay
 from outlast.agent.run_paths import RunPaths
 from outlast.agent.snapshots.service import SnapshotService
 from outlast.agent.workers import preload
@@ -28,6 +29,7 @@ from outlast.forkserver.protocol import Preload, search_path
 from outlast.net.endpoints import Endpoint
 from outlast.net.links import Link
 from outlast.protocol import agent_messages as am
+from outlast.protocol import batches
 from outlast.protocol import messages as m
 from outlast.protocol.report_messages import Scan, Validate
 from outlast.protocol.values import ExitCode
@@ -47,6 +49,7 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._outcome: asyncio.Future[am.Dismiss] = self._loop.create_future()
         self._link: Link | None = None
+        self._relay = Relay(self._send, self._loop.call_later)
         self._paths: RunPaths | None = None
         self._failover_state = am.FailoverState()
         self._drain: am.Drain | None = None
@@ -290,6 +293,7 @@ class Agent:
             connection.link.start(self._on_command, lost.set_result)
             reason = await asyncio.shield(lost)
             self._link = None
+            self._relay.flush()  # Into nowhere: it was meant for that coordinator.
             if self._outcome.done():
                 return
             self._say(f"lost the coordinator: {reason}")
@@ -345,9 +349,13 @@ class Agent:
             return rendezvous.endpoint.port
         return self._ports[0]
 
-    def _report(self, message: am.NodeMessage) -> None:
+    def _send(self, message: am.NodeMessage) -> None:
         if self._link is not None:
             self._link.send(message)
+
+    def _report(self, message: am.NodeMessage) -> None:
+        if self._link is not None:
+            self._relay.report(message)
         elif isinstance(message, am.FromWorker) and isinstance(message.message, m.SnapshotStaged):
             self._snapshots.store.drop(message.message.version)
 
@@ -356,7 +364,13 @@ class Agent:
         assert paths is not None
         match command:
             case am.Spawn():
+                self._relay.resize(command.world_size, command.local_size)
                 manager.spawn(command, paths)
+            case am.ToWorkers():
+                if isinstance(group := command.command, m.InitGroup):
+                    self._relay.resize(group.world_size, group.local_size)
+                for each in batches.unpack(command):
+                    self._command_child(each)
             case am.StopWorker() | am.DumpStack() | am.ToWorker():
                 self._command_child(command)
             case am.FailoverState():

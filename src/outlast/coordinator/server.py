@@ -29,6 +29,7 @@ from outlast.net.handshake import Welcome
 from outlast.net.links import Link, LocalLink, SocketLink
 from outlast.protocol import records
 from outlast.protocol.agent_messages import Dismiss, Say
+from outlast.protocol.batches import Packer
 from outlast.protocol.values import ExitCode, Settings
 from outlast.system.executor import SerialExecutor
 
@@ -233,7 +234,16 @@ class Coordinator:
             self._acceptor.yield_port(self._job.store_port)
         # Commands go out first, because workers wait for them. Logging comes next, and dismissals
         # last, so that every node still prints the log lines.
-        for action in sorted(actions, key=_priority):
+        packer, rest = Packer(), []
+        for action in actions:
+            if isinstance(action, a.Send) and not isinstance(action.command, Dismiss):
+                packer.add(action.node, action.command)
+            else:
+                rest.append(action)
+        for node, commands in packer.by_node.items():
+            for command in commands if node in self._links else ():
+                self._links[node].send(command)
+        for action in sorted(rest, key=_priority):
             self._execute(action)
         deadline = min(self._job.deadline or math.inf, now + TICK_S)
         if self._timer is None or deadline < self._timer.when():
@@ -254,11 +264,10 @@ class Coordinator:
     def _execute(self, action: a.Action) -> None:
         store = self._store
         match action:
-            case a.Send():
+            case a.Send():  # Only dismissals are left.
                 if link := self._links.get(action.node):
                     link.send(action.command)
-                    if isinstance(action.command, Dismiss):
-                        self._dismissed.add(action.node)
+                    self._dismissed.add(action.node)
             case a.Log():
                 self._log(action.record)
             case a.Stage() | a.Reserve():
@@ -357,7 +366,4 @@ class Coordinator:
 def _priority(action: a.Action) -> int:
     if isinstance(action, a.Log):
         return 1
-    last = isinstance(action, a.Close) or (
-        isinstance(action, a.Send) and isinstance(action.command, Dismiss)
-    )
-    return 2 if last else 0
+    return 2 if isinstance(action, a.Close | a.Send) else 0

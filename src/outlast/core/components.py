@@ -13,6 +13,7 @@ from outlast.core.membership.drain import Drains
 from outlast.core.membership.failover import Failover, Succession
 from outlast.core.membership.placement import Placement
 from outlast.core.membership.rendezvous import Rendezvous
+from outlast.core.membership.store import RendezvousStore
 from outlast.core.snapshots.pacing.pace import SnapshotPace
 from outlast.core.snapshots.schedule import TimedSaves
 from outlast.core.snapshots.tracker import SnapshotTracker
@@ -28,6 +29,8 @@ class Components:
         self.failover = Failover(context, succession)
         self.placement = Placement(context, self.failover)
         self.rendezvous = Rendezvous(context, self.placement)
+        # It outlasts the @elastic function, since the script may go on using the last group.
+        self.store = RendezvousStore()
         self.drains = Drains(context, self.failover)
 
         self.hangs = HangDetector(context)

@@ -106,6 +106,12 @@ class Job:
         context.clock.now = now
         self.recent.append(event)
         self._on_event(event)
+        if not _can_wait_for_a_tick(event):
+            self._draw_conclusions()
+        actions, context.actions = context.actions, []
+        return actions
+
+    def _draw_conclusions(self) -> None:
         while self._advance():
             pass
         self._parts.stacks.advance()
@@ -114,8 +120,6 @@ class Job:
                 self._parts.snapshots.advance_copies()
                 self._parts.pace.advance()
             self._log_progress()
-        actions, context.actions = context.actions, []
-        return actions
 
     @property
     def _closed(self) -> bool:
@@ -177,6 +181,11 @@ class Job:
     def _on_node_message(self, node: Node, message: am.NodeMessage) -> None:
         parts = self._parts
         match message:
+            case am.FromWorkers():
+                for item in message.items:
+                    worker = self._context.membership.workers.get(item.worker)
+                    if worker is not None and worker.node is node:
+                        self._on_worker_message(worker, item.message)
             case am.SnapshotWritten():
                 parts.writer.on_written(node, message)
             case am.RoomNeeded():
@@ -215,10 +224,17 @@ class Job:
 
     def _on_worker_message(self, worker: Worker, message: m.WorkerMessage) -> None:
         context, parts = self._context, self._parts
-        saves = isinstance(message, Registered | m.Quiesced)
+        if isinstance(message, m.StoreCall):
+            self._on_store_call(worker, message)
+            return
+        saves = isinstance(message, (Registered, m.Quiesced))
         if saves and (dismissal := self._roster.check_can_save(worker, self._supervisor)):
             self._dismiss(worker.node, dismissal)
         match message:
+            case m.Heartbeat():
+                parts.hangs.on_heartbeat(worker, message)
+                parts.progress.on_heartbeat(worker, message)
+                parts.failures.budget.note_step(message.step)
             case m.ElasticDeclared():
                 context.script.declares_elastic = True
             case m.Warn():
@@ -227,10 +243,6 @@ class Job:
                 self._on_raised(worker, message.error)
             case m.StateRefused():
                 context.outcome.refuse(message.reason)
-            case m.Heartbeat():
-                parts.hangs.on_heartbeat(worker, message)
-                parts.progress.on_heartbeat(worker, message)
-                parts.failures.budget.note_step(message.step)
             case m.Stepped():
                 parts.failures.budget.note_step(message.step)
             case m.Quiesced():
@@ -240,6 +252,13 @@ class Job:
         parts.snapshots.on_message(worker, message)
         parts.pace.on_message(worker, message)
         self._supervisor.on_message(worker, message)
+
+    def _on_store_call(self, worker: Worker, call: m.StoreCall) -> None:
+        context, workers = self._context, self._context.membership.workers
+        if call.generation == context.generation:
+            for caller, reply in self._parts.store.handle(worker.id, call):
+                if caller in workers:
+                    context.tell(workers[caller], reply)
 
     def _on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
         if worker.error is None:
@@ -417,3 +436,11 @@ class Job:
         self._parts.progress.advance(
             self._supervisor, self._phase is JobPhase.RENDEZVOUS, force=force
         )
+
+
+def _can_wait_for_a_tick(event: a.Event) -> bool:
+    """Store calls and a large job's heartbeats are most events by far, and decide nothing."""
+    message = event.message if isinstance(event, a.Received) else None
+    if isinstance(message, am.FromWorkers):
+        return all(isinstance(item.message, (m.Heartbeat, m.StoreCall)) for item in message.items)
+    return isinstance(message, am.FromWorker) and isinstance(message.message, m.StoreCall)

@@ -67,6 +67,12 @@ class FromWorker(Message):
     message: WorkerMessage
 
 
+class FromWorkers(Message):
+    """Routine messages of a large job's workers: see ``agent/relay.py``."""
+
+    items: list[FromWorker]
+
+
 class Exited(Message):
     worker: str
     exit_status: ExitStatus
@@ -132,6 +138,7 @@ class Drain(Message):
 NodeMessage = (
     Join
     | FromWorker
+    | FromWorkers
     | Exited
     | StackDumped
     | SnapshotMessage
@@ -179,6 +186,14 @@ class DumpStack(Message):
 class ToWorker(Message):
     worker: str
     command: WorkerCommand
+
+
+class ToWorkers(Message):
+    """What ``ToWorker`` becomes on the wire: see ``batches``."""
+
+    workers: list[str]
+    command: WorkerCommand
+    source_ranks: list[tuple[int, int]] = []  # The ranks in the command's source, as ranges.
 
 
 class KeepSnapshot(Message):
@@ -274,6 +289,7 @@ AgentCommand = (
     | StopWorker
     | DumpStack
     | ToWorker
+    | ToWorkers
     | FailoverState
     | SnapshotCommand
     | Say

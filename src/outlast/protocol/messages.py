@@ -128,6 +128,7 @@ class Heartbeat(Message):
     generation: int = -1
     rate: float | None = None
     recorded: list[tuple[int, dict[str, float], Metrics]] = []
+    summed: dict[int, int] = {}  # By step: of how many ranks an agent has summed ``recorded``.
     digests: list[tuple[StateVersion, Digests]] = []
     timed: list[tuple[int, float]] = []  # From rank 0: steps, with the seconds that each took.
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
 from outlast.protocol.agent_messages import DumpStack, StackDumped
+from outlast.protocol.batches import heartbeat_delay_s
 from outlast.protocol.messages import Heartbeat
 from outlast.protocol.records import Hung
 from outlast.wording import name_ranks
@@ -107,7 +108,9 @@ class HangDetector:
                 least[group] = min(least.get(group, entered), entered)
         quiet_s = {w: self._context.now - seen[w][1] for w in suspects if w in seen}
         # If one worker has been silent for long, a far shorter silence of another is chance.
-        limit_s = max(SILENT_S, max(quiet_s.values(), default=0) / 2)
+        limit_s = max(
+            SILENT_S + 2 * heartbeat_delay_s(len(workers)), max(quiet_s.values(), default=0) / 2
+        )
         silent = [w for w in suspects if w not in seen or quiet_s[w] > limit_s]
 
         def waits(worker: Worker) -> bool:

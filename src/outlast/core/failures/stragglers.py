@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
+from outlast.protocol.batches import heartbeat_delay_s
 from outlast.protocol.messages import FastestRate
 from outlast.protocol.records import StragglerFound
 
@@ -13,6 +14,7 @@ COMPARE_EVERY_S = 0.25
 NAME_AFTER_S = 3.0  # A rank must lag this long before the console names it.
 NAMED_AT_ONCE = 16
 NAME_AGAIN_AFTER_S = 600.0
+_LARGE_JOB_TOLERANCE = 0.02  # A smaller change of the fastest rate is not worth telling all ranks.
 
 
 class StragglerDetector:
@@ -21,7 +23,7 @@ class StragglerDetector:
         self._rates: dict[Worker, float] = {}
         self._slow_since: dict[Worker, float] = {}
         self._named_at: dict[Worker, float] = {}
-        self._fastest = 0.0
+        self._fastest = self._told = 0.0
         self._changed = False
         self._compare = context.deadline()
 
@@ -43,15 +45,17 @@ class StragglerDetector:
 
     def advance(self, members: Collection[Worker]) -> None:
         context = self._context
-        if not self._changed or not self._compare.waited(COMPARE_EVERY_S):
+        delay_s = heartbeat_delay_s(len(members))
+        if not self._changed or not self._compare.waited(max(COMPARE_EVERY_S, delay_s)):
             return
         self._compare.cancel()
         self._changed = False
         fastest = max(self._rates.values(), default=0.0)
         if fastest <= 0:
             return
-        if fastest != self._fastest:
-            self._fastest = fastest
+        self._fastest = fastest
+        if abs(fastest - self._told) > (_LARGE_JOB_TOLERANCE * self._told if delay_s else 0):
+            self._told = fastest
             for worker in members:
                 context.tell(worker, FastestRate(fastest))
         self._slow_since = {

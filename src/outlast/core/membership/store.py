@@ -3,17 +3,18 @@
 It lives in the coordinator, so it needs no port, dies with no worker, and starts empty each time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from outlast.protocol.messages import StoreCall, StoreReply
 
 Replies = list[tuple[str, StoreReply]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Waiter:
     worker: str
     call: StoreCall
+    values: list[bytes] = field(default_factory=list)  # Of its first keys, which have been set.
 
 
 class RendezvousStore:
@@ -47,11 +48,12 @@ class RendezvousStore:
         return [(worker, StoreReply(call.call, [answer])), *woken]
 
     def _get(self, waiter: _Waiter) -> Replies:
-        for key in waiter.call.keys:
-            if key not in self._values:
+        keys, values = waiter.call.keys, waiter.values
+        while len(values) < len(keys):
+            if (key := keys[len(values)]) not in self._values:
                 self._waiters.setdefault(key, []).append(waiter)
                 return []
-        values = [self._values[key] for key in waiter.call.keys]
+            values.append(self._values[key])
         return [(waiter.worker, StoreReply(waiter.call.call, values))]
 
     def _set(self, key: str, value: bytes) -> Replies:

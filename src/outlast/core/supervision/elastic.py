@@ -61,6 +61,7 @@ class ElasticSupervisor(Supervisor):
         self._stop_save = StopSave(context, parts.snapshots)
         self._updates = PendingUpdates(context, self._workers)
         self._size = GroupSize()
+        self._has_replicas = False  # Of the workers that have come back from this generation.
         self._shutdown = context.deadline()
         self._staging = context.deadline()
         self._handover = context.deadline()
@@ -120,8 +121,6 @@ class ElasticSupervisor(Supervisor):
                     self._unexplained = 0
             case _ if generation is None:
                 pass
-            case m.StoreCall(generation=number) if number == context.generation:
-                generation.on_store_call(worker, message)
             case m.StepHeld():
                 generation.agreement.on_held(worker, message)
             case m.Stepped(generation=number) if number == context.generation:
@@ -129,7 +128,7 @@ class ElasticSupervisor(Supervisor):
             case m.Heartbeat(generation=number) if number == context.generation:
                 self._note_step(message.step)
                 generation.stragglers.on_rate(worker, message.rate)
-                if record := self._curve.add(message.recorded, context.now):
+                if record := self._curve.add(message, context.now):
                     context.log(record)
 
     def on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
@@ -171,6 +170,7 @@ class ElasticSupervisor(Supervisor):
     def on_worker_lost(self, worker: Worker) -> None:
         self._as_launched = False
         self._stop_save.forget(worker)
+        self._updates.forget(worker)
         member = self._workers.remove(worker)
         if member or not isinstance(self._phase, Training):
             self._parts.snapshots.on_departure(worker)
@@ -190,6 +190,8 @@ class ElasticSupervisor(Supervisor):
         workers.quiesced[worker] = quiesced
         self._context.script.own_group |= quiesced.own_group
         self._size.learn(quiesced)
+        self._has_replicas |= quiesced.replica is not None
+        self._updates.on_back(worker, quiesced.version)
         if newcomer:
             if isinstance(phase, Training):
                 phase.newcomers += 1
@@ -394,7 +396,7 @@ class ElasticSupervisor(Supervisor):
         context, parts, quiesced = self._context, self._parts, self._workers.quiesced
         # A process group that the script made serves only the launch that made it, and only once.
         rebuild = self._own_group and not self._as_launched
-        if any(each.replica for each in quiesced.values()):
+        if self._has_replicas:
             self._saver.save(durable=False)  # At once, before a shard's last holder is lost too.
         if not (rebuild or self._has_enough_workers()) or not self._has_saved(rebuild=rebuild):
             return
@@ -490,6 +492,8 @@ class ElasticSupervisor(Supervisor):
         self._cause_known = self._as_launched = False
         self._unexplained += 1
         self._saver.begin()
+        self._updates.begin()
+        self._has_replicas = False
         self._stop_save.cancel()
         self._shutdown.cancel()
         self._parts.hangs.reset()

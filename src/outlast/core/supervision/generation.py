@@ -9,7 +9,7 @@ from outlast.core.membership.store import RendezvousStore
 from outlast.core.nodes import Worker
 from outlast.core.snapshots.restore_sources import RestoreDecision
 from outlast.core.supervision.step_agreement import StepAgreement
-from outlast.protocol.messages import FromMemory, FromPeers, InitGroup, RestoreSource, StoreCall
+from outlast.protocol.messages import FromMemory, FromPeers, InitGroup, RestoreSource
 from outlast.protocol.records import RestoreOrigin
 
 
@@ -29,7 +29,7 @@ class Generation:
         self.nodes = list(dict.fromkeys(worker.node for worker in ranked))
         self.origin = _origin(decision.source)
         self.before_first_step = set(ranked)
-        self._store = RendezvousStore()
+        parts.store = RendezvousStore()
         self.agreement = StepAgreement(context, ranked)
         self.stragglers = StragglerDetector(context)
         parts.snapshots.begin(ranked)
@@ -62,12 +62,6 @@ class Generation:
                 local_size=local_sizes[worker.node],
             )
             context.tell(worker, command)
-
-    def on_store_call(self, worker: Worker, call: StoreCall) -> None:
-        workers = self._context.membership.workers
-        for caller, reply in self._store.handle(worker.id, call):
-            if caller in workers:
-                self._context.tell(workers[caller], reply)
 
     def advance(self) -> None:
         self.stragglers.advance(self.members)

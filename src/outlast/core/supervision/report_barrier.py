@@ -179,7 +179,9 @@ class ReportBarrier:
             self._step += 1
         if first:
             self._note_first_report(resumed=latest is not None)
-        if record := self._curve.add([(self._step, {}, scalars(metrics))], self._context.now):
+        if record := self._curve.add(
+            Heartbeat(recorded=[(self._step, {}, scalars(metrics))]), self._context.now
+        ):
             self._context.log(record)
 
     def _note_first_report(self, *, resumed: bool) -> None:

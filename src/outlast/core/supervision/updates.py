@@ -16,20 +16,32 @@ class PendingUpdates:
         self._context = context
         self._workers = workers
         self._waiting: dict[Worker, StateVersion] = {}
+        self._version: StateVersion | None = None  # The newest at which one waits.
+        self._held: set[StateVersion | None] = set()  # By those that have come back.
         self._patience = context.deadline()
+
+    def begin(self) -> None:
+        """A generation starts."""
+        self._version = None
+        self._held.clear()
 
     def add(self, worker: Worker, version: StateVersion) -> None:
         self._waiting[worker] = version
+        self._version = max(version, self._version or version)
+
+    def on_back(self, worker: Worker, version: StateVersion | None) -> None:
+        self.forget(worker)
+        self._held.add(version)
+
+    def forget(self, worker: Worker) -> None:
+        self._waiting.pop(worker, None)
 
     def advance(self) -> None:
-        training = self._workers.training
-        self._waiting = {worker: at for worker, at in self._waiting.items() if worker in training}
-        if not self._waiting:
+        training, version, held = self._workers.training, self._version, self._held
+        if not self._waiting or version is None:
             self._patience.cancel()
             return
-        version = max(self._waiting.values())
         following = StateVersion(version.term, version.generation, version.step + 1)
-        held = {quiesced.version for quiesced in self._workers.quiesced.values()}
         if (
             held & {version, following}
             or len(self._waiting) == len(training)

@@ -2,6 +2,7 @@
 
 import math
 
+from outlast.protocol.messages import Heartbeat
 from outlast.protocol.metrics import storable
 from outlast.protocol.records import Progressed
 from outlast.protocol.values import Metrics
@@ -24,8 +25,8 @@ class StepMetrics:
         self._sums: dict[str, float] = {}
         self._given: Metrics = {}
 
-    def add(self, recorded: dict[str, float], given: Metrics) -> None:
-        self.ranks += 1
+    def add(self, recorded: dict[str, float], given: Metrics, ranks: int = 1) -> None:
+        self.ranks += ranks
         self._given.update(given)
         for name, value in recorded.items():
             self._sums[name] = self._sums.get(name, 0.0) + value
@@ -49,14 +50,12 @@ class Curve:
         self._world_size = world_size
         self._open.clear()
 
-    def add(
-        self, steps: list[tuple[int, dict[str, float], Metrics]], now: float
-    ) -> Progressed | None:
-        """Takes one rank's steps, and returns a record if one is due."""
+    def add(self, heartbeat: Heartbeat, now: float) -> Progressed | None:
+        """Takes the steps in it, and returns a record if one is due."""
         first = None
-        for step, recorded, given in steps:
+        for step, recorded, given in heartbeat.recorded:
             metrics = self._open.setdefault(step, StepMetrics())
-            metrics.add(recorded, given)
+            metrics.add(recorded, given, heartbeat.summed.get(step, 1))
             if metrics.ranks == self._world_size:
                 self._unlogged = Progressed(step, self._open.pop(step).result())
                 if self._logged_at == -math.inf:  # The curve starts at the first step.

@@ -28,12 +28,19 @@ from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.pytorch import patches, torch_private
 
 _DROP_TIMEOUT_S = 1.0
+# From this size on, gloo connects two ranks only once they talk. Its full mesh would have every
+# rank fetch every other's address and open a socket to it, for each group.
+LAZY_FROM_RANKS = 128
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 class ProcessGroups:
     def __init__(self) -> None:
         self._sockets: dict[int, int] = {}  # The inode of each of gloo's sockets, by descriptor.
         self._peers: dict[int, int] = {}  # The same, for the default group only.
+        self._epolls: set[str] = set()  # gloo's own, in which later sockets are found.
+        self._default_epolls: set[str] = set()
+        self._user_set_lazy = _LAZY in os.environ
         self._hang_ups = select.poll()
         # Kept alive here: torch holds only its C++ half.
         self._store: GenerationStore | None = None
@@ -59,6 +66,8 @@ class ProcessGroups:
         """Makes the default group. Raises ``Regroup`` if it is interrupted."""
         if spec.interface and not self._user_set_interface:
             os.environ["GLOO_SOCKET_IFNAME"] = spec.interface
+        if not self._user_set_lazy:
+            os.environ[_LAZY] = str(int(spec.world_size >= LAZY_FROM_RANKS))
         self._store = GenerationStore(client, spec)
         backend = backend or _agree_on_backend(self._store, spec, device)
         self.nccl = "nccl" in backend
@@ -73,13 +82,18 @@ class ProcessGroups:
             )
         finally:
             sys.excepthook = hook  # torch wraps it once more with each group.
-        self._peers = dict(self._sockets)
-        for fd in self._peers:
-            self._hang_ups.register(fd, select.POLLRDHUP)
+        self._default_epolls = set(self._epolls)
+        self._watch_peers()
         if self.nccl:
             # Until NCCL has a communicator, nothing can abort its wait for its peers.
             run_in_thread(client, functools.partial(_connect_nccl, torch.cuda.current_device()))
             self._watched = spec
+
+    def _watch_peers(self) -> None:
+        for epoll_fd in self._default_epolls:
+            for fd, inode in _sockets_of(epoll_fd).items():
+                if self._peers.setdefault(fd, inode) == inode:
+                    self._hang_ups.register(fd, select.POLLRDHUP)
 
     def break_if_nccl_failed(self, client: ElasticClient) -> None:
         """Runs on the heartbeat thread.
@@ -91,6 +105,8 @@ class ProcessGroups:
 
     def has_lost_a_peer(self) -> bool:
         """Whether one of gloo's sockets has closed, which shows before the coordinator tells us."""
+        if os.environ.get(_LAZY) == "1":
+            self._watch_peers()
         try:
             reused = any(os.fstat(fd).st_ino != inode for fd, inode in self._peers.items())
         except OSError:
@@ -106,6 +122,7 @@ class ProcessGroups:
         before = _epoll_fds()
         backend = run_in_thread(client, construct)
         for epoll_fd in _epoll_fds() - before:  # Each gloo device has an epoll instance of its own.
+            self._epolls.add(epoll_fd)
             self._sockets.update(_sockets_of(epoll_fd))
         if client.broken:  # ``interrupt`` may have run before these sockets were recorded.
             raise Regroup
@@ -113,6 +130,8 @@ class ProcessGroups:
 
     def interrupt(self) -> None:
         """Frees every thread that is blocked in a collective. Does not block."""
+        for epoll_fd in list(self._epolls) if os.environ.get(_LAZY) == "1" else ():
+            self._sockets.update(_sockets_of(epoll_fd))
         for fd, inode in list(self._sockets.items()):
             _shut_down(fd, inode)  # gloo's abort() does nothing.
         if self.nccl and self._aborting is None and dist.is_initialized():
@@ -141,6 +160,7 @@ class ProcessGroups:
         if self._store is not None:
             torch_private.forget_meshes()
         self._peers, self._hang_ups = {}, select.poll()
+        self._epolls, self._default_epolls = set(), set()
         self._sockets, self._store, self._aborting = {}, None, None
 
     def keep_until_exit(self) -> None:
@@ -180,12 +200,13 @@ def _connect_nccl(device: int) -> None:
 
 def _agree_on_backend(store: GenerationStore, spec: InitGroup, device: torch.device) -> str:
     """NCCL, if every rank has a GPU. A node may have fewer of them than workers."""
-    keys = [f"outlast/device/{rank}" for rank in range(spec.world_size)]
-    store.set(keys[spec.rank], device.type)
-    if device.type != "cuda":
-        return "gloo"
-    store.wait(keys)
-    return "cpu:gloo,cuda:nccl" if {store.get(key) for key in keys} == {b"cuda"} else "gloo"
+    size = spec.world_size
+    # One number counts the ranks, and above them those that have no GPU. The last rank decides.
+    counts = store.add("outlast/devices", 1 + (size + 1) * (device.type != "cuda"))
+    without_gpu, ranks = divmod(counts, size + 1)
+    if ranks == size:
+        store.set("outlast/backend", "gloo" if without_gpu else "cpu:gloo,cuda:nccl")
+    return "gloo" if without_gpu else store.get("outlast/backend").decode()
 
 
 def _epoll_fds() -> set[str]:

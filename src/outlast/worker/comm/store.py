@@ -26,7 +26,8 @@ class GenerationStore(Store):
         self._call("set", [key], [value])
 
     def get(self, key: str) -> bytes:
-        return self._fetched.pop(key) if key in self._fetched else self._call("get", [key], [])[0]
+        value = self._fetched.pop(key, None)  # In one step: gloo may call from several threads.
+        return self._call("get", [key], [])[0] if value is None else value
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         self._fetched = dict(zip(keys, self._call("get", keys, [], timeout), strict=True))

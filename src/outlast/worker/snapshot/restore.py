@@ -207,7 +207,7 @@ class Restorer:
         everyone = among or range(exchange.world_size)
         if exchange.rank not in everyone:
             return seed
-        lacking = tuple(rank for rank in everyone if rank not in holders)
+        lacking = tuple(sorted(set(everyone) - set(holders)))
         followers = tuple(rank for rank in everyone if rank != leader)
         sizes = {p.name: p.size_bytes for p in manifest.pieces if p.name in manifest.replicated}
         shares = shards.share_out(sizes, len(holders))

@@ -24,6 +24,7 @@ from outlast.protocol.values import StateVersion
 
 SNAPSHOT_SHARE = 0.01  # Of training time.
 SNAPSHOT_MIN_INTERVAL_S = 2.0  # For those that go by the clock.
+_INTERVAL_PER_RANK_S = 0.001  # The coordinator's work for a snapshot grows with the ranks.
 _LEAST_COST_S = 0.001
 _COLD_SNAPSHOTS = 2  # Each node's first two fault their buffers in.
 _FEW_CLEAN_STEPS = 16  # Enough, if they show that snapshots may come as fast as they can.
@@ -94,13 +95,14 @@ class SnapshotPace:
     def _update(self, busy_s: float) -> None:
         context = self._context
         self._has_news, self._measured_at = False, context.now
+        least_s = _INTERVAL_PER_RANK_S * len(self._members)
         if not (self.exposure.relies_on_snapshots and self._history.steps):
             if self.cadence is None:
-                self.interval_s = max(busy_s / SNAPSHOT_SHARE, SNAPSHOT_MIN_INTERVAL_S)
+                self.interval_s = max(busy_s / SNAPSHOT_SHARE, SNAPSHOT_MIN_INTERVAL_S, least_s)
             interval_s = self.interval_s
         else:
             step_s = self._history.step_s()
-            steps = self._steps_between(busy_s, step_s)
+            steps = max(self._steps_between(busy_s, step_s), int(least_s / step_s))
             if self.cadence is None or _differ(steps, self.cadence.steps):
                 last = self._history.taken[-1].step if self._history.taken else 0
                 self.cadence = StepCadence(steps, last)
