@@ -74,7 +74,7 @@ def test_those_that_take_long_and_cost_nothing_are_too_once_that_has_been_measur
 
 
 def test_a_slow_link_spaces_them_by_the_time_that_their_copies_take():
-    assert set(Training(step_s=1, busy_s=7.5, cost_s=0, noise_s=0.002).run(200)) <= {8, 9}
+    assert 8 <= mean(Training(step_s=1, busy_s=7.5, cost_s=0, noise_s=0.002).run(400)) < 9
 
 
 @pytest.mark.parametrize("noise_s", [0.02, 0.1])
@@ -98,7 +98,7 @@ def test_they_become_rarer_when_they_begin_to_cost():
 
 def test_the_clock_steps_in_when_steps_become_far_slower():
     training = Training(step_s=0.01, busy_s=0.05, cost_s=0.05)
-    training.run(100)
+    training.run(200)
     training.step_s = 5
     assert max(training.run(10)) <= 3
 

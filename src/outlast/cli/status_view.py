@@ -59,6 +59,8 @@ def _summary(status: dict[str, Any]) -> Iterator[Text]:
     if at_risk := status["steps_at_risk"]:
         worker, node = (count(at_risk[what], "step") for what in ("worker", "node"))
         yield text(f"  a failed worker would cost {worker} now, and a lost node {node}")
+        if every := status["snapshot_steps"]:
+            yield text(f"  a snapshot is due every {count(every, 'step').removeprefix('1 ')}")
     if rate and (status["stalled_s"] or 0) > max(10, 3 / rate):
         yield text(f"  no step has ended for {duration(status['stalled_s'])}", "yellow")
     if status["waiting_for"]:

@@ -48,7 +48,7 @@ class Components:
         self.pace = SnapshotPace(context, self.snapshots)
         self.schedule = TimedSaves(context, self.snapshots, self.pace)
 
-        self.progress = ProgressLog(context, self.pace.exposure.steps_at_risk)
+        self.progress = ProgressLog(context, self.pace)
         self.stacks = StackCollector(context)
 
     @property

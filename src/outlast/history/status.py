@@ -73,6 +73,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "steps_per_s": 1 / step_s if step_s else None,
         "stalled_s": sample.stalled_s if sample else None,
         "steps_at_risk": dict(zip(("worker", "node"), at_risk, strict=True)) if at_risk else None,
+        "snapshot_steps": sample.snapshot_steps if sample else None,
         "metrics": last.metrics if last else {},
         "workers": sum(len(span.ranks) for span in spans if _took_part(span, history)),
         "nodes": [_node(span, history) for span in spans],

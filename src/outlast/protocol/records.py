@@ -141,6 +141,7 @@ class Sampled(Record):
     stragglers: dict[int, float]  # By rank: its rate over the fastest's.
     stepped: bool = False
     steps_at_risk: tuple[int, int] | None = None  # If a worker failed now, and if a node did.
+    snapshot_steps: int | None = None  # Between two snapshots, if they go by steps.
 
 
 class Progressed(Record):

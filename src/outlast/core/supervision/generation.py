@@ -38,7 +38,6 @@ class Generation:
         settings, self._pace = context.settings, parts.pace
         self._pace.follow_group()
         self._cadence = self._pace.cadence  # The one that the workers have been given.
-        snapshots = settings.snapshot_every or self._cadence
         parts.failover.announce_generation(self.nodes)
         node_ranks = {node: number for number, node in enumerate(self.nodes)}
         local_sizes = Counter(worker.node for worker in ranked)
@@ -53,7 +52,7 @@ class Generation:
                 decision.step,
                 context.run_id,
                 settings.checkpoint_every.steps,
-                snapshots.steps if snapshots else None,
+                self._pace.snapshot_steps,
                 snapshot_first or self.origin == "script",
                 resizable=may_grow(context, len(self.nodes), len(ranked))
                 or len(ranked) > context.min_workers,

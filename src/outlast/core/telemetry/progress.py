@@ -4,7 +4,8 @@ The log must not grow with the steps, so the intervals grow, and readers work ou
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import Protocol
 
 from outlast.core.context import Context
 from outlast.core.nodes import Worker
@@ -43,10 +44,19 @@ class ProgressSource(ABC):
         return {}
 
 
+class SnapshotSource(Protocol):
+    """What the log asks of the job's snapshots."""
+
+    @property
+    def snapshot_steps(self) -> int | None: ...
+
+    def steps_at_risk(self, step: int) -> tuple[int, int]: ...
+
+
 class ProgressLog:
-    def __init__(self, context: Context, steps_at_risk: Callable[[int], tuple[int, int]]) -> None:
+    def __init__(self, context: Context, snapshots: SnapshotSource) -> None:
         self._context = context
-        self._steps_at_risk = steps_at_risk
+        self._snapshots = snapshots
         self._began = self._moved_at = context.now
         self._activity: Activity | None = None
         self._step: int | None = None
@@ -106,10 +116,10 @@ class ProgressLog:
         shows_progress = step is not None or context.settings.checkpoint_dir is not None
         stalled_s = context.now - self._moved_at if shows_progress else 0
         times = round(stalled_s, 4), round(saving_s, 4)
-        at_risk = self._steps_at_risk(step) if training and step is not None else None
-        context.log(
-            Sampled(activity, step, *times, waiting_for, stragglers, source.counts_steps, at_risk)
-        )
+        at_risk = self._snapshots.steps_at_risk(step) if training and step is not None else None
+        every = self._snapshots.snapshot_steps if at_risk else None
+        facts = waiting_for, stragglers, source.counts_steps, at_risk, every
+        context.log(Sampled(activity, step, *times, *facts))
 
     def _log_ranks(self, members: Collection[Worker]) -> None:
         """Only the nodes whose ranks have changed are logged."""

@@ -6,6 +6,7 @@ Only the steps can tell which it is: those that a snapshot overlaps are compared
 """
 
 import bisect
+import itertools
 import math
 import statistics
 from collections import deque
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 
 HISTORY_STEPS = 1000
 _MIN_CLEAN_STEPS = 5
+_BESIDE = 64
 _SAMPLES = 48
 _RECENT_SAMPLES = 4
 _MAD_TO_DEVIATION = 1.4826
@@ -25,6 +27,13 @@ class Taken:
     typical: bool  # It found its buffers ready, and was not written to storage.
 
 
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    clean_steps: int
+    samples: int
+    cost_s: float | None  # Of one snapshot, plus the standard error.
+
+
 class StepHistory:
     """The latest steps of one process group, and the snapshots among them."""
 
@@ -34,48 +43,53 @@ class StepHistory:
 
     def step_s(self) -> float:
         """The median of the latest few."""
-        return statistics.median(seconds for _, seconds in list(self.steps)[-25:])
+        return statistics.median(each[1] for each in itertools.islice(reversed(self.steps), 25))
 
-    def measure(self, until_step: float) -> tuple[float | None, int]:
-        """Returns a snapshot's cost plus its standard error, and how many steps were clean.
-
-        The steps after ``until_step`` are left out, since a snapshot may be under way in them.
-        """
+    def measure(self, until_step: float) -> Measurement:
+        """The steps after ``until_step`` are left out: a snapshot may be under way in them."""
         step_s, taken = self.step_s(), list(self.taken)
         starts = [each.step for each in taken]
-        clean: list[float] = []
+        clean: list[tuple[int, float]] = []
         overlapped: dict[int, list[float]] = {}  # By the snapshot's index.
-        for step, seconds in (each for each in self.steps if each[0] <= until_step):
+        for step, seconds in self.steps:
+            # Workers check their state more closely around each step that is a power of two.
+            if step > until_step or 1 in (step.bit_count(), (step - 1).bit_count()):
+                continue
             index = bisect.bisect_left(starts, step) - 1
             if index >= 0 and step - starts[index] <= reach(taken[index].busy_s, step_s):
                 overlapped.setdefault(index, []).append(seconds)
             else:
-                clean.append(seconds)
+                clean.append((step, seconds))
         samples = []
         for index, durations in overlapped.items():
             gap = starts[index + 1] - starts[index] if index + 1 < len(starts) else math.inf
-            busy_s = taken[index].busy_s
-            if taken[index].typical and len(durations) == min(reach(busy_s, step_s), gap):
-                samples.append((busy_s, durations))
+            snapshot = taken[index]
+            if snapshot.typical and len(durations) == min(reach(snapshot.busy_s, step_s), gap):
+                samples.append((snapshot, durations))
         if len(clean) < _MIN_CLEAN_STEPS or not samples:
-            return None, len(clean)
+            return Measurement(len(clean), len(samples), None)
         cost_s, error_s = _excess(samples[-_SAMPLES:], clean)
         # Many samples give a small error, but hide it for long when snapshots begin to cost more.
         recent_s, recent_error_s = _excess(samples[-_RECENT_SAMPLES:], clean)
-        return max(cost_s + error_s, recent_s - error_s - recent_error_s), len(clean)
+        cost_s = max(cost_s + error_s, recent_s - error_s - recent_error_s)
+        return Measurement(len(clean), len(samples), cost_s)
 
 
-def _excess(samples: list[tuple[float, list[float]]], clean: list[float]) -> tuple[float, float]:
+def _excess(
+    samples: list[tuple[Taken, list[float]]], all_clean: list[tuple[int, float]]
+) -> tuple[float, float]:
     """By how much a snapshot's steps take longer than clean ones, and the standard error of that.
 
-    A sample is the snapshot's ``busy_s``, and the durations of the steps that it overlapped.
+    A machine's speed drifts, so only the clean steps among and beside the samples count.
     """
+    first, last = (bisect.bisect_left(all_clean, (samples[i][0].step, 0)) for i in (0, -1))
+    clean = [seconds for _, seconds in all_clean[max(first - _BESIDE, 0) : last + _BESIDE]]
     usual_s = statistics.median(clean)
     noise_s = _MAD_TO_DEVIATION * statistics.median(abs(each - usual_s) for each in clean)
     # Far more than it can have cost is an evaluation, or some other pause.
     excesses = sorted(
-        min(sum(steps) - len(steps) * usual_s, busy_s + 3 * noise_s * math.sqrt(len(steps)))
-        for busy_s, steps in samples
+        min(sum(steps) - len(steps) * usual_s, taken.busy_s + 3 * noise_s * math.sqrt(len(steps)))
+        for taken, steps in samples
     )
     if len(excesses) > 2:  # Clean steps have their outliers too, which the median leaves out.
         trimmed = math.ceil(len(excesses) / 16)
