@@ -118,8 +118,8 @@ class ProgressLog:
         times = round(stalled_s, 4), round(saving_s, 4)
         at_risk = self._snapshots.steps_at_risk(step) if training and step is not None else None
         every = self._snapshots.snapshot_steps if at_risk else None
-        facts = waiting_for, stragglers, source.counts_steps, at_risk, every
-        context.log(Sampled(activity, step, *times, *facts))
+        rest = *times, waiting_for, stragglers, source.counts_steps, at_risk, every
+        context.log(Sampled(activity, step, *rest))
 
     def _log_ranks(self, members: Collection[Worker]) -> None:
         """Only the nodes whose ranks have changed are logged."""
