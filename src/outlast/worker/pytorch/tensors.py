@@ -47,9 +47,7 @@ def check_savable(tensor: torch.Tensor, path: str) -> None:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's data, as a detached view."""
-    detached: Any = tensor.detach()
-    result: torch.Tensor = detached.to_local() if is_sharded(tensor) else detached
-    return result
+    return (torch_private.local_tensor(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def piece_of(name: str, tensor: torch.Tensor) -> Piece:

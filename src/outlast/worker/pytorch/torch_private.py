@@ -238,6 +238,12 @@ def pickled_tensor(storage: object, shape: tuple[int, ...], dtype: torch.dtype) 
     )
 
 
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """A DTensor's data on this rank. Its public methods take a hundred times as long."""
+    local: torch.Tensor = tensor._local_tensor
+    return local
+
+
 def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and the origin of this rank's part of a DTensor."""
     (chunk,) = tensor.__create_chunk_list__()

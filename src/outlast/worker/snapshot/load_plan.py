@@ -1,5 +1,6 @@
 """Plans how saved pieces fill this rank's tensors, however either side is sharded."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout, Piece
-from outlast.checkpoints.tiles import Tiles, overlap
+from outlast.checkpoints.tiles import Tiles, covered, overlap
+from outlast.errors import CheckpointError
 from outlast.worker.fields import codec
 from outlast.worker.heartbeat import progress
 from outlast.worker.pytorch import tensors
@@ -55,10 +57,17 @@ Placer = Callable[[Piece, str], torch.Tensor]
 class LoadPlan:
     """Decodes fields into tensors that are still empty, and lists the pieces that fill them."""
 
-    def __init__(self, layouts: list[Layout], place: Placer, have: dict[str, torch.Tensor]) -> None:
-        self._place = place
+    def __init__(
+        self,
+        layouts: list[Layout],
+        place: Placer,
+        have: dict[str, torch.Tensor],
+        *,
+        whole: bool = True,
+    ) -> None:
+        self._place, self._whole = place, whole
         self._made = dict(have)
-        self._tiles = Tiles(layouts)
+        self._tiles = Tiles(layouts, whole=whole)
         self.reads: list[ReadItem] = []
 
     def decode(self, saved: dict[str, Field]) -> dict[str, Any]:
@@ -72,6 +81,10 @@ class LoadPlan:
             # A rank that saves a DTensor for itself saves its shard as a whole tensor.
             is_shard = stored[0].piece.full_shape != tensor.shape
             ours = tensors.piece_of(name, data if is_shard else tensor)
+            if not self._whole and covered(ours, (t.piece for t in stored)) != math.prod(
+                ours.shape
+            ):
+                raise CheckpointError(f"the pieces at hand do not fill this rank's part of {name}")
             for part, offset, piece in stored:
                 if common := overlap(piece, ours):
                     theirs, target = common[0], data[common[1]]

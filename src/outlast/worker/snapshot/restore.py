@@ -5,7 +5,6 @@
 
 import contextlib
 import gc
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -22,10 +21,10 @@ from outlast.wording import count
 from outlast.worker.checks import changed_settings
 from outlast.worker.client import AgentClient
 from outlast.worker.fields import kinds
-from outlast.worker.link import buffer_file
 from outlast.worker.pytorch import meshes, tensors
 from outlast.worker.snapshot import load_plan
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
+from outlast.worker.snapshot.memory_reader import SnapshotReader
 from outlast.worker.snapshot.peer_transfer import Exchange, Move
 from outlast.worker.state import initial, partition, per_rank, placement
 from outlast.worker.state.flat_state import GRADIENTS
@@ -44,45 +43,6 @@ class _PeerManifest(msgspec.Struct):
     contents: Contents
     pieces: list[Piece]
     replicated: set[str]
-
-
-class SnapshotReader:
-    """Reads a snapshot from the agents' memory. All ranks make the same calls together."""
-
-    def __init__(self, exchange: Exchange, source: FromMemory, paths: dict[int, str]) -> None:
-        """``paths`` are the parts that this rank's agent holds, copies included."""
-        self._exchange, self._servers = exchange, source.servers
-        self._buffers = {part: _map(path) for part, path in paths.items()}
-        local = {part: _layout(buffer) for part, buffer in self._buffers.items()}
-        served = {part: local[part] for part in local if source.servers[part] == exchange.rank}
-        layouts: dict[int, Layout] = {}
-        for encoded in exchange.gather(msgspec.msgpack.encode(served)):
-            layouts |= msgspec.msgpack.decode(encoded, type=dict[int, Layout])
-        # Nodes that lose their coordinator each stage the whole state, under headers of their own.
-        layouts |= local
-        steps = [layouts[part].contents.step for part in sorted(layouts)]
-        if steps != [source.version.step] * len(source.servers):
-            raise CheckpointError(f"the snapshot of step {source.version.step} is no longer whole")
-        self.layouts = [layouts[part] for part in sorted(layouts)]
-
-    def fetch(self, reads: list[ReadItem]) -> None:
-        exchange, local = self._exchange, self._buffers
-        remote = {(r.part, r.offset, r.piece.size_bytes): r for r in reads if r.part not in local}
-        targets: dict[tuple[int, int, int], list[int]] = {}
-        for rank, encoded in enumerate(exchange.gather(msgspec.msgpack.encode(list(remote)))):
-            for key in msgspec.msgpack.decode(encoded, type=list[tuple[int, int, int]]):
-                targets.setdefault(key, []).append(rank)
-        exchange.move(
-            [Move(key, key[2], self._servers[key[0]], tuple(to)) for key, to in targets.items()],
-            lambda key: remote[key].buffer(on_host=False) if key in remote else self._stored(*key),
-        )
-        for read in reads:
-            if read.part in local:
-                read.take(self._stored(read.part, read.offset, read.piece.size_bytes))
-            read.finish()
-
-    def _stored(self, part: int, offset: int, size_bytes: int) -> torch.Tensor:
-        return self._buffers[part][offset : offset + size_bytes]
 
 
 class Restorer:
@@ -248,8 +208,9 @@ class Restorer:
         )
 
     def _from_memory(self, source: FromMemory, paths: dict[int, str]) -> int:
-        reader = SnapshotReader(self._exchange, source, paths)
-        return self._load(reader.layouts, reader.fetch, "the snapshot", {})
+        sharded = [self._live.tensors[name] for name in self._live.sharded]
+        reader = SnapshotReader(self._exchange, source, paths, sharded)
+        return self._load(reader.layouts, reader.fetch, "the snapshot", {}, whole=reader.whole)
 
     def _from_storage(self, source: FromStorage) -> int:
         reader = CheckpointReader(open_storage(self._run_dir), source.folder)
@@ -276,6 +237,7 @@ class Restorer:
         *,
         from_peers: bool = False,
         keeps_weights: bool = False,
+        whole: bool = True,
     ) -> int:
         state_fields = self._state_fields
         if not from_peers:
@@ -296,7 +258,8 @@ class Restorer:
                 if kinds.kind_of(value) == "optimizer"
                 for index, parameter in enumerate(kinds.parameters(value, "optimizer"))
             }
-            plan = LoadPlan(layouts, load_plan.new_tensor if keeps_weights else self._place, have)
+            place = load_plan.new_tensor if keeps_weights else self._place
+            plan = LoadPlan(layouts, place, have, whole=whole)
             values = plan.decode(saved)
             kept = per_rank.own_fields(state_fields, live) if from_peers else {}
             for name, item in live.shared.items():
@@ -382,13 +345,3 @@ def _gc_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-def _map(path: str) -> torch.Tensor:
-    with open(buffer_file(path), "rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(mapping, dtype=torch.uint8)
-
-
-def _layout(buffer: torch.Tensor) -> Layout:
-    return shards.read_layout(lambda at, n: buffer[at : at + n].numpy().tobytes(), "the snapshot")

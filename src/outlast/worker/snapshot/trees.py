@@ -21,8 +21,8 @@ from outlast.worker.fields import codec
 from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.snapshot import load_plan, unpickling
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
+from outlast.worker.snapshot.memory_reader import SnapshotReader
 from outlast.worker.snapshot.peer_transfer import Exchange
-from outlast.worker.snapshot.restore import SnapshotReader
 from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import FlatState
 
