@@ -153,6 +153,8 @@ class Placement:
             self.capacity() if context.settings.max_workers else len(context.membership.workers)
         )
         state = "came" if context.generation < 0 else "is left" if workers == 1 else "are left"
+        if workers >= context.min_workers:
+            return f"{count(workers, 'worker')} {state} {came}, and the script's mesh needs more"
         return (
             f"{count(workers, 'worker')} of the {context.min_workers} needed {state} {came};"
             f" {context.min_workers - workers} missing"
