@@ -1,17 +1,17 @@
 """Connects this node to the coordinator, or makes it the coordinator if it wins the election."""
 
 import asyncio
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from outlast.agent.endpoint import open_endpoint
 from outlast.coordinator.election.config import RendezvousConfig
 from outlast.coordinator.election.takeover import Election, LeaderView, NodeExit
 from outlast.coordinator.server import Coordinator
 from outlast.errors import UsageError, describe
 from outlast.net import endpoints, handshake
-from outlast.net.endpoints import Endpoint, Listener, PortTaken
+from outlast.net.endpoints import Endpoint, Listener
 from outlast.net.links import Link, SocketLink
 from outlast.protocol.addresses import is_loopback
 from outlast.protocol.agent_messages import AgentCommand
@@ -172,33 +172,12 @@ class CoordinatorClient:
         first = not self.election.has_joined
         if rendezvous.etcd:
             self.address = self.address or endpoints.address_towards(endpoint)
-        elif not first or rendezvous.node_rank in (None, 0):
-            own = endpoints.own_address(endpoint.host)
-            # Node 0, or one marked as the host, may be behind a name that it cannot resolve itself.
-            told = rendezvous.is_host or rendezvous.node_rank == 0
-            if (own is not None and rendezvous.is_host is not False) or (told and first):
-                try:
-                    listener = Listener(
-                        own or "" if is_loopback(endpoint.host) else "", endpoint.port
-                    )
-                except PortTaken as taken:
-                    if first and not taken.by_outlast:
-                        raise UsageError(
-                            f"{rendezvous.flag}: port {endpoint.port} is in use"
-                        ) from None
-                except OSError as error:
-                    raise UsageError(f"{rendezvous.flag}: {endpoint}: {error.strerror}") from None
-                else:
-                    self.address = self.address or own or _by_hostname()
-                    literal = own is not None and not is_loopback(own)
-                    return listener, own if own and literal else endpoint.host
+        elif opened := open_endpoint(rendezvous, first=first):
+            self.address = self.address or opened.address
+            return opened.listener, opened.advertised
         if self.address is None or (first and not rendezvous.etcd):
             return None
         return Listener(self.address if is_loopback(self.address) else "", 0), self.address
-
-
-def _by_hostname() -> str:
-    return endpoints.own_address(socket.gethostname()) or "127.0.0.1"
 
 
 def _why(error: Exception) -> str:
