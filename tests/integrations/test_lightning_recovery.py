@@ -35,6 +35,7 @@ def test_a_kill_and_a_stop_in_a_validation_change_no_weight_no_row_and_no_file(l
     for code in (75, 0):
         lab.run("--nproc-per-node", 2, JOB, env=strikes, code=code)
     assert (len(lab.notes("fault")), len(lab.notes("stop"))) == (1, 2)
+    assert lab.notes("fault")[0]["watched"]  # A hang there would have been noticed.
     assert first_steps(lab) == [1, 5, 10]
     assert history(lab) == history(lab, "calm")
     got, want = results(lab)
@@ -179,6 +180,17 @@ def test_a_sharded_training_resumes_from_a_stop_and_from_a_snapshot(lab, strateg
     got, want = results(lab)
     assert got["logged"] == want["logged"]
     assert lab.events("warned") == []
+
+
+@pytest.mark.long
+def test_with_replicas_of_each_shard_a_kill_costs_one_step(lab):
+    environment = {"STRATEGY": "model parallel", "ROWS": "48"}
+    undisturbed(lab, 4, SHARDED, **environment)
+    flags = ["--nproc-per-node", 4, "--snapshot-every", "1h"]
+    lab.run(*flags, SHARDED, env=environment | {"STRIKES": "kill:1:forward:6"})
+    assert len(lab.notes("fault")) == 1
+    assert first_steps(lab) == [1, 6]
+    assert history(lab) == history(lab, "calm")
 
 
 @pytest.mark.long

@@ -31,7 +31,7 @@ def strike(place, step):
             faults.at(step)
         elif int(rank) == RANK and kit.once(planned):
             if kind == "kill":
-                kit.die()
+                kit.die(watched=faults._session().channel.is_training)
             kit.note("fault", node=os.environ.get("NODE"))
             if kind == "raise":
                 raise RuntimeError("a planted bug")

@@ -41,9 +41,8 @@ class FakeRun:
 
     def __init__(self, *_):
         self.mark_trained = self.close = self.drop_download = self.log = self.find = lambda *_: None
-        self.watch_for_hangs = self.should_stop = self.is_stopping = self.is_pending = lambda *_: (
-            False
-        )
+        self.should_stop = self.is_stopping = self.is_pending = lambda *_: False
+        self.watch_for_hangs = lambda _: None
         self.explain_early_stop = lambda step: kit.note("passed_over", step=step)
         self.warn = lambda text: kit.note("warned", text=text)
         self.broadcast = self.locate = lambda value: value
