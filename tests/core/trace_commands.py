@@ -271,6 +271,13 @@ class Trace:
         for worker in self.select(who):
             self.report(worker, m.UpdatePending(worker.version))
 
+    def do_know(self, who, /, generation=None):
+        """The worker knows that its NCCL group is broken, and asks to abort it."""
+        for worker in self.select(who):
+            settled = worker.version
+            settled = settled if generation is None else replace(settled, generation=generation)
+            self.report(worker, m.AbortPending(settled))
+
     def do_stage(self, who, /, step=None, **fields):
         """The worker copies its part of its step into its agent's memory, unasked."""
         for worker in self.select(who):

@@ -23,6 +23,7 @@ from torch import nn
 
 import kit
 import outlast
+from outlast.worker.comm import nccl
 from outlast.worker.pytorch import torch_private
 
 options = json.loads(sys.argv[1]) if sys.argv[1:] else {}
@@ -238,7 +239,6 @@ def train(state):
 
 def die_while_forming():
     """Adds fault points after this rank has published its address and before it has connected."""
-    from outlast.worker.comm import process_groups
     from outlast.worker.comm.store import GenerationStore
 
     wait = GenerationStore.wait
@@ -249,14 +249,16 @@ def die_while_forming():
         return wait(store, keys, *rest)
 
     GenerationStore.wait = wait_or_die
-    connect = process_groups._connect_nccl
-    process_groups._connect_nccl = lambda device: (at("connecting"), connect(device))
+    connect = nccl._connect
+    nccl._connect = lambda *args: (at("connecting"), connect(*args))
 
 
 if __name__ == "__main__":
     kit.note("started")
     at("script")
     die_while_forming()
+    if options.get("aborts_hang"):
+        nccl._abort = lambda _: kit.sleep_for_ever()
     if options.get("own_group"):
         dist.init_process_group(options.get("backend", "gloo"))
     kit.note("result", **train(build if options.get("fsdp") or options.get("factory") else build()))

@@ -1,5 +1,7 @@
 """The workers of an ``@elastic`` job."""
 
+from msgspec.structs import replace
+
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, StateVersion
@@ -153,8 +155,9 @@ class ElasticWorker(Worker):
             case _ if self.gone or (self.hung and not isinstance(command, m.Release)):
                 pass
             case m.Interrupt() if self.group is not None:
-                if world.kind == "own group" and world.random.random() < 0.5:
-                    self.busy = self.stuck = True  # Nothing frees it from that group's collective.
+                if world.random.random() < (0.5 if world.kind == "own group" else 0.1):
+                    self.busy = self.stuck = True  # Nothing frees it from its collective.
+                    self.agent.later(0.5, self._quiesce, "interrupted", self.group)
                 else:
                     self.agent.later(world.delay(), self._quiesce, "interrupted", self.group)
             case m.ProposeStep():
@@ -186,6 +189,7 @@ class ElasticWorker(Worker):
     def _join(self, init):
         world, key = self.world, (init.term, init.generation)
         world.require(self.quiesced is not None, "only a quiesced worker joins a group")
+        world.require(not self.quiesced.stuck, "a stuck worker joins no group")
         if key not in world.groups:
             world.groups[key] = self.generation_class(world, init)
         self.group = world.groups[key]
@@ -217,6 +221,6 @@ class ElasticWorker(Worker):
         if self.waits_for_buffer:
             self.agent.later(0.01, self._quiesce, cause, group or self.group)
             return
-        self.group, self.busy, self.stuck, self.held_back = None, False, False, None
-        self.quiesced, self.agent.elastic = self._describe(cause), True
+        self.group, self.busy, self.held_back = None, False, None
+        self.quiesced, self.agent.elastic = replace(self._describe(cause), stuck=self.stuck), True
         self.report(self.quiesced)

@@ -8,6 +8,7 @@ import outlast
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 from outlast.worker.client import AgentClient
+from outlast.worker.comm.process_groups import ProcessGroups
 from outlast.worker.elastic_client import ElasticClient
 from support.runs import wait_until
 
@@ -22,7 +23,7 @@ class Agent:
 
 
 def elastic_client(agent):
-    client = ElasticClient(agent, lambda: None, None, None)
+    client = ElasticClient(agent, ProcessGroups(), None, None, None)
     agent.tell(m.InitGroup(1, 0, 0, 2, m.FromPeers([0]), 0))
     return client
 

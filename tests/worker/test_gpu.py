@@ -104,10 +104,67 @@ def test_a_rank_that_holds_nccl_up_is_the_one_that_is_killed(lab, how):
     assert replaced(lab) == struck(lab)
 
 
-def test_a_script_with_a_group_of_its_own_goes_back_to_the_snapshot(lab):
-    options = {"own_group": True, "backend": "nccl", "lockstep": True}
-    survive(lab, 2, [["backward", 5, 1]], "--snapshot-every", 2, **options)
-    assert lab.events("group_formed", source="memory", step=4)
+@pytest.mark.parametrize("backend", ["nccl", None])
+def test_a_script_with_a_group_of_its_own_hands_its_state_over(lab, backend):
+    options = {"own_group": True, "backend": backend, "lockstep": True}
+    survive(lab, 2, [["backward", 5, 1]], "--snapshot-every", 1000, **options)
+    assert lab.events("group_formed", source="memory", step=5)
+
+
+def test_a_survivor_whose_abort_hangs_is_copied_from_a_side_stream(lab):
+    faults = [["backward", 5, 1]]
+    survive(lab, 2, faults, "--snapshot-every", 1000, lockstep=True, aborts_hang=True)
+    assert lab.events("group_formed", source="memory", step=5)
+    assert not lab.events("hung")
+
+
+def test_a_kill_with_non_blocking_communicators(lab):
+    lab.environment["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "1"
+    survive(lab, 3, [["backward", 3, 1], ["connecting", 3, 0]], lockstep=True)
+    assert replaced(lab) == struck(lab)
+
+
+SUMS = """
+    import sys, kit, outlast, torch, torch.distributed as dist
+    kit.note("started")
+    how, graphs, total = sys.argv[1], [], torch.ones(1, device="cuda")
+
+    @outlast.elastic(backend="nccl")
+    def train(state):
+        groups = [dist.new_group() for _ in range(3)] if how == "groups" else [None]
+
+        def add_up():
+            total.fill_(1)
+            for work in [dist.all_reduce(total.clone(), group=g, async_op=True) for g in groups]:
+                work.wait()
+            dist.all_reduce(total)
+
+        add_up()
+        if how == "graph":
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1]):
+                add_up()
+        while state.step < 8:
+            if state.step == 5 and state.rank == 1 and kit.once("fault"):
+                if how == "stall":
+                    kit.note("fault")
+                    torch.cuda._sleep(2**42)
+                else:
+                    kit.die()
+            graphs[-1].replay() if graphs else add_up()
+            state.sums.append(total.item())
+            state.commit(regroup=state.step == 1)
+        kit.note("result", sums=state.sums)
+
+    train(outlast.State(sums=[]))
+"""
+
+
+@pytest.mark.parametrize("how", ["groups", "graph", "stall"])
+def test_neither_other_groups_nor_a_graph_nor_a_peers_stuck_gpu_holds_up_an_abort(lab, how):
+    lab.run(*on_gpus(lab, 2), "--hang-timeout", 30, lab.script(SUMS), how)
+    assert replaced(lab) == struck(lab) != set()
+    assert [note["sums"] for note in lab.notes("result")] == [[2] * 8] * 2
 
 
 def test_fsdp_recovers_and_its_checkpoint_loads_on_fewer_workers_and_on_cpus(lab):

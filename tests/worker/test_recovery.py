@@ -120,12 +120,12 @@ def test_batchnorm_ema_a_fused_optimizer_and_a_grad_scaler_recover(lab):
     assert outlast.load(lab.run_dir)["model"]["norm.num_batches_tracked"] == 12 * 4
 
 
-def test_a_script_with_its_own_process_group_restarts_from_memory(lab):
-    options = trainer(faults=[["backward", 7, 1]], own_group=True, lockstep=True)
-    lab.run("--nproc-per-node", 2, "--snapshot-every", 3, *options)
-    assert len(lab.notes("fault")) == 1
-    assert len(lab.notes("started")) == 4
-    assert lab.events("group_formed", source="memory", step=6)
+def test_with_its_own_process_group_a_failure_costs_a_restart_and_one_step(lab):
+    faults = [["backward", 7, 1], ["forward", 9, 0, "raise"]]
+    lab.run("--nproc-per-node", 2, *trainer(faults=faults, own_group=True, lockstep=True))
+    assert len(lab.notes("fault")) == 2
+    assert len(lab.notes("started")) == 6
+    assert [event["step"] for event in lab.events("group_formed", source="memory")] == [7, 9]
     assert result(lab)["digest"] == undisturbed(2)["digest"]
 
 

@@ -39,7 +39,6 @@ def test_collectives_are_counted_by_group(group):
     before = torch_private.collectives()
     dist.all_reduce(torch.ones(1))
     assert torch_private.collectives() == {"0": before["0"] + 1}
-    torch_private.abort_all()
 
 
 def test_a_failed_forming_is_forgotten():

@@ -19,7 +19,7 @@ from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult, Outcome
 from outlast.core.roster import Roster
 from outlast.core.snapshots.state_saver import StateSaver
-from outlast.core.supervision.elastic import ElasticSupervisor
+from outlast.core.supervision.elastic.supervisor import ElasticSupervisor
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.restarting import RestartingSupervisor
 from outlast.core.supervision.supervisor import Next, Supervisor

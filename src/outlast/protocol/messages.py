@@ -58,6 +58,8 @@ class Quiesced(Message):
     replica: Replica | None = None  # If not, a divided state takes all the ranks.
     multiple: int = 1  # The script's mesh needs a multiple of this many workers.
     unfit_size: int = 0  # The script cannot run on this many workers, as ``error`` says.
+    # A side thread says this. The worker can stage its state, but it can join no other group.
+    stuck: bool = False
 
 
 class StateOffered(Message):
@@ -70,6 +72,15 @@ class UpdatePending(Message):
     """The group broke in the barrier before the update that follows ``version``."""
 
     version: StateVersion
+
+
+class AbortPending(Message):
+    """The worker knows that its group is broken, and waits for ``Abort``.
+
+    All its collectives up to the step of ``settled`` have finished.
+    """
+
+    settled: StateVersion
 
 
 class DigestsReported(Message):
@@ -123,6 +134,7 @@ class Heartbeat(Message):
     beats: int = 0  # Calls of outlast.heartbeat().
     collectives: dict[str, int] = {}  # How many it has entered, by process group.
     waiting: bool = False  # For a peer, or for the coordinator.
+    gpu_stalled: bool = False  # It stands still, and so does the work that its GPU was given.
     training: bool = False  # A framework is at work on a step, so a long standstill is a hang.
     saving_s: float = 0  # How long it has waited for checkpoints, in all.
     generation: int = -1
@@ -191,6 +203,7 @@ WorkerMessage = (
     | RequestRestore
     | StateOffered
     | UpdatePending
+    | AbortPending
     | DigestsReported
     | StateRevised
     | StateRefused
@@ -274,6 +287,14 @@ class Interrupt(Message):
 
     grace_s: float = 0
     after_step: int = 0
+
+
+class Abort(Message):
+    """Every rank knows that the group is over, so its NCCL communicators may be aborted."""
+
+
+class HandOver(Message):
+    """Quiesce now, from a side thread and as ``stuck``."""
 
 
 class ProposeStep(Message):
@@ -368,6 +389,8 @@ class StoreReply(Message):
 WorkerCommand = (
     InitGroup
     | Interrupt
+    | Abort
+    | HandOver
     | ProposeStep
     | DecideStep
     | DecideUpdate

@@ -2,15 +2,19 @@
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 from outlast.errors import Regroup
 from outlast.protocol.messages import (
+    Abort,
+    AbortPending,
     DecideUpdate,
     FastestRate,
     FieldsDiffer,
+    HandOver,
     InitGroup,
     Interrupt,
     ProposeStep,
@@ -29,23 +33,40 @@ from outlast.worker.client import AgentClient, AgentConnection
 
 Operation = Literal["set", "get", "add", "check", "compare_set", "delete", "count"]
 _ASK_AGAIN_S = 0.25
+_ASK_TO_ABORT_AGAIN_S = 1.0
+
+
+class Groups(Protocol):
+    """What a client does to the process groups. None of it blocks."""
+
+    @property
+    def uses_nccl(self) -> bool: ...
+
+    def interrupt(self) -> None: ...
+
+    def abort(self) -> None: ...
 
 
 class ElasticClient(AgentClient):
     def __init__(
         self,
         agent: AgentConnection,
-        interrupt_group: Callable[[], None],
-        serve: Callable[[StageSnapshot | QueryState], None],
+        groups: Groups,
+        settled_step: Callable[[], int],
+        serve: Callable[[StageSnapshot | QueryState | HandOver], None],
         on_fields_differ: Callable[[FieldsDiffer], None],
     ) -> None:
         """``serve`` gets a new thread for each command. The other callbacks must not block."""
         self.spec: InitGroup | None = None  # The newest generation.
         self.fastest_rate = 0.0
-        self._interrupt_group = interrupt_group
+        self.broken_at: float | None = None
+        self._groups = groups
+        self._settled_step = settled_step
+        self._may_abort = False
+        self._asked_to_abort_at = 0.0
         self._serve = serve
         self._on_fields_differ = on_fields_differ
-        self._commands: deque[InitGroup | Release] = deque()
+        self._commands: deque[InitGroup | Abort | Release] = deque()
         self._calls = itertools.count()
         self._store_replies: dict[int, list[bytes]] = {}
         self._saved: SaveFinished | None = None
@@ -62,7 +83,7 @@ class ElasticClient(AgentClient):
         if self.broken:
             raise Regroup
 
-    def next_command(self) -> InitGroup | Release:
+    def next_command(self) -> InitGroup | Abort | Release:
         """Has no timeout, since every wait of the coordinator has one."""
         with self._changed:
             self._wait(lambda: bool(self._commands))
@@ -131,9 +152,40 @@ class ElasticClient(AgentClient):
             if self.is_current(spec):
                 # The flag comes first. An aborted NCCL collective ends without an error, so the
                 # training thread must find the flag set as soon as its wait returns.
-                self.broken = True
-                self._interrupt_group()
+                self.broken, self.broken_at = True, time.monotonic()
+                self._groups.interrupt()
+                self.ask_to_abort()
                 self._changed.notify_all()
+
+    def ask_to_abort(self) -> None:
+        """Heartbeats call it too, since the coordinator may be the one that has failed."""
+        with self._changed:
+            spec, now = self.spec, time.monotonic()
+            due = now >= self._asked_to_abort_at + _ASK_TO_ABORT_AGAIN_S
+            if spec is None or not self._awaits_abort:
+                return
+            if spec.world_size == 1:
+                self._allow_abort()
+            elif due:
+                self._asked_to_abort_at = now
+                settled = StateVersion(spec.term, spec.generation, self._settled_step())
+                self.send(AbortPending(settled))
+
+    def await_leave_to_abort(self) -> None:
+        """Waits, if an NCCL group is broken, until no peer can be misled by its abort."""
+        with self._changed:
+            while self._awaits_abort:
+                self.ask_to_abort()
+                self._changed.wait_for(lambda: not self._awaits_abort, _ASK_TO_ABORT_AGAIN_S)
+
+    @property
+    def _awaits_abort(self) -> bool:
+        return self.broken and self._groups.uses_nccl and not self._may_abort
+
+    def _allow_abort(self) -> None:
+        self._may_abort = True
+        self.break_group(self.spec)
+        self._groups.abort()
 
     def wake(self) -> None:
         with self._changed:
@@ -144,7 +196,7 @@ class ElasticClient(AgentClient):
 
     def _receive(self, message: ToOwnWorker) -> None:
         match message:
-            case StageSnapshot() | QueryState():
+            case StageSnapshot() | QueryState() | HandOver():
                 # Serving these may wait for a reply that only the control thread can receive.
                 threading.Thread(target=self._serve, args=(message,), daemon=True).start()
             case FieldsDiffer():
@@ -160,14 +212,21 @@ class ElasticClient(AgentClient):
             case InitGroup():
                 self.spec, self.step = message, message.step
                 self._leave_at, self._saved, self.broken, self._held = None, None, False, False
-                self._update = None
+                self._update, self.broken_at = None, None
+                self._may_abort, self._asked_to_abort_at = False, 0.0
                 self._plans.clear()
                 steps = message.snapshot_steps
                 self._cadence, self._next_cadence = StepCadence(steps) if steps else None, {}
                 self._timed, self._last_timed = [], None
                 self._store_replies.clear()
                 self._commands.append(message)
+            case Abort() if not self._may_abort:
+                self._allow_abort()
+                self._commands.append(message)
             case Release():
+                if self._awaits_abort:
+                    self._allow_abort()
+                self._may_abort = True
                 self._commands.append(message)
             case Interrupt():
                 self._interrupt(message)

@@ -25,9 +25,11 @@ from outlast.errors import (
     UsageError,
 )
 from outlast.protocol.messages import (
+    Abort,
     FieldsDiffer,
     FoundDamage,
     FromStorage,
+    HandOver,
     Heartbeat,
     InitGroup,
     QueryState,
@@ -41,6 +43,7 @@ from outlast.wording import count
 from outlast.worker import heartbeat, signals, steps
 from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.client import AgentConnection
+from outlast.worker.comm.handover import Handover
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
 from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
@@ -93,7 +96,10 @@ class ElasticSession:
         self._failures = 0
         self._failed_step = 0
         self._client = ElasticClient(
-            agent, self._groups.interrupt, self._serve, self._on_fields_differ
+            agent, self._groups, self._settled_step, self._serve, self._on_fields_differ
+        )
+        self._handover = Handover(
+            self._client, self._groups.nccl, self._describe_aside, own_group=self._own_group
         )
         self._stager = Stager(self._client)
 
@@ -103,8 +109,7 @@ class ElasticSession:
                 return self._loop(function)
         except BaseException as error:
             if not isinstance(error, Stop | JoinTimeout) and not _is_clean_exit(error):
-                self._send_last_heartbeat()
-                self._client.agent.leave(heartbeat.describe(error))
+                self._leave_with(error)
             self._groups.clean_exit = _is_clean_exit(error)
             raise
         finally:
@@ -113,19 +118,26 @@ class ElasticSession:
             self._ddp.unhook()
             self._groups.keep_until_exit()
 
+    def _leave_with(self, error: BaseException) -> None:
+        client = self._client
+        self._send_last_heartbeat()
+        if self._groups.uses_nccl:
+            client.break_group(client.spec)
+        client.agent.leave(heartbeat.describe(error))
+        client.await_leave_to_abort()  # The end of this process aborts its communicators.
+
     def _loop(self, function: Callable[[State], R]) -> R:
         quiesced = self._quiesce("start")
         result: R | None = None
         clean_exit: BaseException | None = None
         while True:
-            if self._client.broken and self._groups.nccl:
-                # Aborting NCCL can hang, and the coordinator has a deadline only for workers that
-                # have not quiesced yet. So abort first.
-                self._leave_group()
-            self._client.send(quiesced)
+            if self._client.broken and self._groups.uses_nccl:
+                self._leave_group()  # An abort can hang, and no new group should count on us then.
+            self._handover.quiesce(quiesced)
             if self._client.broken:
                 self._leave_group()  # Meanwhile the others quiesce, and the replacement starts.
-            command = self._client.next_command()
+            while isinstance(command := self._client.next_command(), Abort):
+                self._leave_group()
             if isinstance(command, Release):
                 if command.join_timeout is not None:
                     raise JoinTimeout(command.join_timeout)
@@ -150,6 +162,7 @@ class ElasticSession:
         self, function: Callable[[State], R], spec: InitGroup
     ) -> tuple[R | None, BaseException | None]:
         """Returns the function's result, or the ``SystemExit(0)`` that it ended with."""
+        self._handover.on_join()
         self._stager.finish()
         device = self._join_group(spec)
         if self._trial.pending and self._build is not None:
@@ -221,7 +234,7 @@ class ElasticSession:
             has_lost_a_peer=self._groups.has_lost_a_peer,
             trial=self._trial,
             mesh_dimensions=self._mesh_dimensions,
-            steps_together=state_fields.partition.steps_together and not self._own_group,
+            steps_together=state_fields.partition.steps_together,
         )
         entered.sync_collectives()
         flat = committed.replace(spec.step, spec.rank, reported)
@@ -247,11 +260,15 @@ class ElasticSession:
             raise UsageError(
                 "the process group that the script made does not span this job's workers"
             )
+        else:
+            self._groups.nccl.watch_own_group(spec)
         return device
 
     def _leave_group(self) -> None:
         if not self._own_group:
             self._groups.interrupt()
+            self._client.await_leave_to_abort()
+            self._groups.abort()
             self._ddp.retire()
             self._groups.end()
 
@@ -309,7 +326,8 @@ class ElasticSession:
             self._client.send(FoundDamage(spec.source.checkpoint, str(error)))
             return self._quiesce("interrupted")
         # An aborted NCCL collective raises nothing itself, and its result may cause any error.
-        if (raised.lost_peer or (self._groups.nccl and self._client.broken)) and not self._local:
+        aborted = self._groups.uses_nccl and self._client.broken
+        if (raised.lost_peer or aborted) and not self._local:
             return self._quiesce("interrupted", raised)
         if raised.refusal or not isinstance(error, options.retry_on):
             raise error
@@ -391,23 +409,43 @@ class ElasticSession:
                 stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
             yield
 
-    # These three run on other threads.
+    # These run on other threads.
 
     def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
-        beat = self._client.extend_heartbeat(beat)
-        self._groups.break_if_nccl_failed(self._client)
-        if self._steps is not None:
-            gpu.allow_graph_capture()
-            beat = self._steps.extend_heartbeat(beat)
-        return beat
-
-    def _serve(self, command: StageSnapshot | QueryState) -> None:
         gpu.allow_graph_capture()
-        if isinstance(command, StageSnapshot):
-            if self._steps is not None:
-                self._steps.saver.on_command(command)
-            return
+        self._groups.nccl.break_if_failed(self._client)
+        self._client.ask_to_abort()
+        beat = self._client.extend_heartbeat(self._handover.watch(beat))
+        return beat if self._steps is None else self._steps.extend_heartbeat(beat)
+
+    def _settled_step(self) -> int:
+        """The last step of this generation of which no collective is still under way."""
+        client = self._client
+        entered = self._steps_of(client.spec) is not None and steps.running() is not None
+        return client.step - (not entered or self._committed.phase is Phase.POST_COMMIT)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Locks the commit. In a broken group the training's stream may be stuck, so leaves it."""
+        gpu.allow_graph_capture()
         with self._committed.lock:
+            marks = self._committed.ready if self._client.broken else {}
+            with gpu.side_stream(marks, "snapshot"):
+                yield
+
+    def _describe_aside(self) -> Quiesced:
+        with self._aside():
+            return self._describe_state("interrupted", usable=self._committed.is_resumable())
+
+    def _serve(self, command: StageSnapshot | QueryState | HandOver) -> None:
+        if isinstance(command, HandOver):
+            self._handover.on_request()
+            return
+        with self._aside():
+            if isinstance(command, StageSnapshot):
+                if self._steps is not None:
+                    self._steps.saver.on_command(command)
+                return
             clean = self._committed.is_clean()
             self._client.send(StateOffered(self._describe_state("planned", usable=clean)))
             if clean and self._committed.phase is Phase.POST_COMMIT and self._steps is not None:

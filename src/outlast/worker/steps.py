@@ -22,7 +22,7 @@ from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.comm import updates
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
-from outlast.worker.pytorch import patches, torch_private
+from outlast.worker.pytorch import gpu, patches, torch_private
 from outlast.worker.snapshot.peer_transfer import Exchange
 from outlast.worker.snapshot.saver import CommitSaver
 from outlast.worker.snapshot.staging import Stager
@@ -88,7 +88,7 @@ class Steps:
         self._loaders_in_step = 0
         self._digests = DigestLog(state_fields, spec, client.agent)
         self._drill_hook = _drill_hook()
-        self._nccl = "nccl" in dist.get_backend()
+        self._nccl = gpu.group_uses_nccl()
         self._synced_collectives: dict[str, int] | None = None
         self._given_rate: float | EllipsisType | None = ...
         self._measured_rate: float | None = None
@@ -113,7 +113,7 @@ class Steps:
         global _running
         try:
             with (
-                patches.work_wait_wrapped(self.timer.waiting),
+                patches.work_wait_wrapped(self._wrap_wait),
                 patches.loaders_started_in(self._starting_loader),
                 self._committed.before_optimizer_steps(self._before_update),
             ):
@@ -244,14 +244,13 @@ class Steps:
 
         Call it before anything that cannot be undone. A script may have swallowed gloo's error,
         and aborting NCCL lets the queued kernels run on unreduced gradients. Unless ``always``, it
-        does nothing if no collective was counted since the last call; NCCL does not count sends.
+        does nothing if no collective was counted or waited for since the last call.
         """
         entered = torch_private.collectives()
         if entered == self._synced_collectives and not (always and self._nccl):
             return
         if self._nccl:
-            on_gpu = self.device.type == "cuda"
-            torch.cuda.current_stream(self.device if on_gpu else None).synchronize()
+            gpu.current_stream(self.device).synchronize()
         if self._client.broken or self._has_lost_a_peer():
             raise Regroup
         self._synced_collectives = entered
@@ -273,8 +272,11 @@ class Steps:
     def extend_heartbeat(self, beat: Heartbeat, *, last: bool = False) -> Heartbeat:
         """For any thread. Only the ``last`` waits for a GPU: a late heartbeat looks like a hang."""
         steps, digests = [], []
+        if not self._reporting.acquire(blocking=last):
+            return msgspec.structs.replace(beat, step=self.state_fields.step)
         # If the CUDA context is broken, the training thread reports that.
-        with self._reporting, contextlib.suppress(RuntimeError):
+        with contextlib.ExitStack() as stack, contextlib.suppress(RuntimeError):
+            stack.callback(self._reporting.release)
             self._measured_rate = self.timer.rate()
             while self._unreported and (last or self._unreported[0][1].ready):
                 step, metrics = self._unreported.popleft()
@@ -294,6 +296,13 @@ class Steps:
         alone = flat.own or per_rank.is_divided(self.state_fields, flat)
         shard = replica.shard if replica else -1 - self.spec.rank if alone else 0
         self._client.send(ShardHeld(shard))
+
+    def _wrap_wait(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._synced_collectives = None  # NCCL does not count sends and receives.
+            return wait(*args, **kwargs)
+
+        return self.timer.waiting(noted if self._nccl else wait)
 
     def _begin_step(self) -> None:
         self._committed.begin_step()

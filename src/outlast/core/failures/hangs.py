@@ -57,11 +57,13 @@ class HangDetector:
         *,
         kill: bool,
         suspect: Callable[[Worker], bool] = lambda _: True,
+        on_stall: Callable[[str], None] | None = None,
     ) -> None:
         """Has the culprits' stacks read.
 
         Without ``kill``, each standstill is reported once. In a framework's step it then
-        still ends in a kill, after as long as under ``@elastic``.
+        still ends in a kill, after as long as under ``@elastic``. If every rank waits for its
+        GPU, nothing shows which GPU holds up the rest, and ``on_stall`` is called instead.
         """
         context, limit_s = self._context, self._context.settings.elastic_hang_timeout_s
         if not kill and self._train(workers) and self._limit.reached(self._moved_at + limit_s):
@@ -72,11 +74,15 @@ class HangDetector:
         if kill:
             self._moved_at = context.now  # If killing these does not help, the next ones are due.
             self._deadline.set(context.now + timeout_s)
-        culprits = self._culprits(workers, [w for w in workers if suspect(w) and not w.dismissed])
+        suspects = [w for w in workers if suspect(w) and not w.dismissed]
+        culprits = self._culprits(workers, suspects)
         waiting = set(workers).difference(culprits)
         if not (waiting or kill):
             return  # All are busy outside collectives, which is a script's own business.
         reason = f"no progress for {timeout_s:g} s"
+        if on_stall and len(culprits) == len(suspects) > 1 and all(map(self._stalled, culprits)):
+            on_stall(f"{reason}, and every rank waits for its GPU")
+            return
         if waiting:
             verb = "waits" if len(waiting) == 1 else "wait"
             reason += f"; {name_ranks(worker.rank for worker in waiting)} {verb} for it"
@@ -93,11 +99,15 @@ class HangDetector:
     def _train(self, workers: Collection[Worker]) -> bool:
         return all(w in self._heartbeats and self._heartbeats[w][0].training for w in workers)
 
+    def _stalled(self, worker: Worker) -> bool:
+        return worker in self._heartbeats and self._heartbeats[worker][0].gpu_stalled
+
     def _culprits(self, workers: Collection[Worker], suspects: list[Worker]) -> list[Worker]:
         """Who is blamed for a hang.
 
         First, the workers whose heartbeats have stopped. If there are none, those that wait for
-        nobody: they have entered no collective that a peer has yet to enter. Otherwise all.
+        nobody: they have entered no collective that a peer has yet to enter. NCCL counts a
+        collective when it is queued, so those with an idle GPU go first. Otherwise all.
         """
         seen = {
             worker: self._heartbeats[worker] for worker in workers if worker in self._heartbeats
@@ -119,7 +129,8 @@ class HangDetector:
                 n > least[group] for group, n in heartbeat.collectives.items()
             )
 
-        return silent or [worker for worker in suspects if not waits(worker)] or suspects
+        behind = [worker for worker in suspects if worker in seen and not waits(worker)]
+        return silent or [w for w in behind if not self._stalled(w)] or behind or suspects
 
 
 def _position(heartbeat: Heartbeat) -> object:

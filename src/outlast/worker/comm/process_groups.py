@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from outlast.errors import Regroup
 from outlast.protocol.messages import InitGroup
+from outlast.worker.comm.nccl import Nccl
 from outlast.worker.comm.store import GenerationStore
 from outlast.worker.comm.waits import interruptible, run_in_thread
 from outlast.worker.elastic_client import ElasticClient
@@ -44,18 +45,23 @@ class ProcessGroups:
         self._hang_ups = select.poll()
         # Kept alive here: torch holds only its C++ half.
         self._store: GenerationStore | None = None
-        self._aborting: threading.Thread | None = None
-        self._watched: InitGroup | None = None
         self._user_set_interface = "GLOO_SOCKET_IFNAME" in os.environ
         # False if peers may be stuck in collectives that will never complete.
         self.clean_exit = True
-        self.nccl = False
+        self.nccl = Nccl()
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.nccl.in_use
 
     @contextlib.contextmanager
     def made_interruptible(self, client: ElasticClient) -> Iterator[None]:
-        """Patches torch so that ``interrupt`` can end every wait on gloo."""
+        """Patches torch so that ``interrupt`` can end every wait on gloo, and an abort can end."""
         with (
-            patches.work_wait_wrapped(lambda wait: interruptible(client, wait, lambda: self.nccl)),
+            patches.work_wait_wrapped(
+                lambda wait: interruptible(client, wait, lambda: self.uses_nccl)
+            ),
+            self.nccl.tracking_graphs(),
             patches.gloo_made_by(functools.partial(self._make_gloo, client)),
         ):
             yield
@@ -70,11 +76,10 @@ class ProcessGroups:
             os.environ[_LAZY] = str(int(spec.world_size >= LAZY_FROM_RANKS))
         self._store = GenerationStore(client, spec)
         backend = backend or _agree_on_backend(self._store, spec, device)
-        self.nccl = "nccl" in backend
-        if self.nccl:
-            _disable_nccl_watchdog()
         if device.type == "cuda":
             torch.cuda.set_device(device)
+        if "nccl" in backend:
+            self.nccl.prepare()
         hook = sys.excepthook
         try:
             dist.init_process_group(
@@ -84,24 +89,14 @@ class ProcessGroups:
             sys.excepthook = hook  # torch wraps it once more with each group.
         self._default_epolls = set(self._epolls)
         self._watch_peers()
-        if self.nccl:
-            # Until NCCL has a communicator, nothing can abort its wait for its peers.
-            run_in_thread(client, functools.partial(_connect_nccl, torch.cuda.current_device()))
-            self._watched = spec
+        if self.uses_nccl:
+            self.nccl.connect(client, spec)
 
     def _watch_peers(self) -> None:
         for epoll_fd in self._default_epolls:
             for fd, inode in _sockets_of(epoll_fd).items():
                 if self._peers.setdefault(fd, inode) == inode:
                     self._hang_ups.register(fd, select.POLLRDHUP)
-
-    def break_if_nccl_failed(self, client: ElasticClient) -> None:
-        """Runs on the heartbeat thread.
-
-        After a network error, NCCL's kernels would wait for ever.
-        """
-        if (spec := self._watched) is not None and torch_private.nccl_has_failed():
-            client.break_group(spec)
 
     def has_lost_a_peer(self) -> bool:
         """Whether one of gloo's sockets has closed, which shows before the coordinator tells us."""
@@ -129,24 +124,20 @@ class ProcessGroups:
         return backend
 
     def interrupt(self) -> None:
-        """Frees every thread that is blocked in a collective. Does not block."""
+        """Frees every thread that is blocked in one of gloo's collectives. Does not block."""
         for epoll_fd in list(self._epolls) if os.environ.get(_LAZY) == "1" else ():
             self._sockets.update(_sockets_of(epoll_fd))
         for fd, inode in list(self._sockets.items()):
             _shut_down(fd, inode)  # gloo's abort() does nothing.
-        if self.nccl and self._aborting is None and dist.is_initialized():
-            # This can hang. The coordinator then replaces the worker, at its deadline.
-            self._aborting = threading.Thread(
-                target=torch_private.abort_all, name="outlast-abort", daemon=True
-            )
-            self._aborting.start()
+
+    def abort(self) -> None:
+        """Does the same for NCCL's. Every peer must know by now that the group is over."""
+        self.nccl.abort()
 
     def end(self) -> None:
         """Drops all groups, in whatever condition they are."""
-        self._watched = None
         self.interrupt()
-        if self._aborting is not None:
-            self._aborting.join()
+        self.nccl.end()
         if dist.is_initialized():
             groups = torch_private.process_groups()
             dist.destroy_process_group()
@@ -161,7 +152,7 @@ class ProcessGroups:
             torch_private.forget_meshes()
         self._peers, self._hang_ups = {}, select.poll()
         self._epolls, self._default_epolls = set(), set()
-        self._sockets, self._store, self._aborting = {}, None, None
+        self._sockets, self._store = {}, None
 
     def keep_until_exit(self) -> None:
         """Lets the script use the group after its function returns, and destroys it at exit."""
@@ -182,20 +173,6 @@ def end_kept_groups() -> None:
             dist.destroy_process_group()
         else:
             groups.end()
-
-
-def _disable_nccl_watchdog() -> None:
-    """When a peer dies, the watchdog would end this process, or first sleep for a minute."""
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
-    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")
-
-
-def _connect_nccl(device: int) -> None:
-    """An empty collective makes the communicator, and queues no kernel that could be left over."""
-    torch.cuda.set_device(device)
-    dist.all_reduce(torch.empty(0, device="cuda"))
 
 
 def _agree_on_backend(store: GenerationStore, spec: InitGroup, device: torch.device) -> str:

@@ -5,7 +5,7 @@ hold the same step. Left alone, a stage whose gradients are complete would go on
 for the dead rank. So the ranks meet before the update.
 
 That barrier can break too, after some have passed it. A rank that is caught in it has complete
-gradients and can go either way, so it asks the coordinator: see ``core/supervision/updates.py``.
+gradients and can go either way, so it asks the coordinator's ``PendingUpdates``.
 """
 
 from collections.abc import Callable

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 
 Marks = dict[torch.device, torch.cuda.Event]
 
@@ -17,6 +18,20 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE
 
 _pinned: dict[int, int] = {}  # By address: the device in whose context it was pinned.
+
+
+def group_uses_nccl() -> bool:
+    """For the default group. Its backend's name is "undefined" if the script gave none."""
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
+def current_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """This thread's stream on that GPU, or on the current one if ``device`` is no GPU."""
+    return torch.cuda.current_stream(device if device.type == "cuda" else None)
 
 
 def mark(tensors: Iterable[torch.Tensor]) -> Marks:

@@ -80,6 +80,27 @@ def meshes_announced(
     return _wrapped(device_mesh.DeviceMesh, "__init__", wrap)
 
 
+@contextlib.contextmanager
+def graph_captures_announced(
+    on_begin: Callable[[Any], None], on_end: Callable[[Any], None]
+) -> Iterator[None]:
+    """Each gets the ``CUDAGraph``, just before its capture begins or ends."""
+
+    def announcing(announce: Callable[[Any], None], real: Function) -> Function:
+        @functools.wraps(real)
+        def method(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            announce(graph)
+            return real(graph, *args, **kwargs)
+
+        return method
+
+    with (
+        _wrapped(torch.cuda.CUDAGraph, "capture_begin", functools.partial(announcing, on_begin)),
+        _wrapped(torch.cuda.CUDAGraph, "capture_end", functools.partial(announcing, on_end)),
+    ):
+        yield
+
+
 def connect_to_store_promptly() -> None:
     """Polls until rank 0 serves the store. torch would back off for up to a second."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]

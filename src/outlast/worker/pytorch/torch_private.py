@@ -45,19 +45,6 @@ def nccl_has_failed() -> bool:
     return False
 
 
-def abort_all() -> None:
-    """Aborts all groups in one NCCL group call. Separate aborts would deadlock across ranks."""
-    groups = list(_c10d._world.pg_names)
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(RuntimeError, AttributeError, IndexError):
-            nccl = groups[0]._get_backend(torch.device("cuda"))
-            nccl._group_start()
-            stack.callback(nccl._group_end)
-        for group in groups:
-            with contextlib.suppress(RuntimeError):
-                group.abort()
-
-
 def forget_failed_forming() -> None:
     """Resets the counter by which c10d names groups.
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from outlast.errors import Regroup
 from outlast.worker.heartbeat import progress
+from outlast.worker.pytorch import gpu
 
 T = TypeVar("T")
 _SMALL_BYTES = 256 * 1024  # Smaller pieces travel together.
@@ -31,10 +32,8 @@ class Exchange:
         self._aborted = aborted
         grouped = dist.is_initialized()  # A framework makes no group for a lone worker.
         self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-        on_gpu = grouped and "nccl" in dist.get_backend()
-        self._device = (
-            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        )
+        self._nccl = gpu.group_uses_nccl()
+        self._device = gpu.current_device() if self._nccl else torch.device("cpu")
 
     def broadcast(self, data: bytes | None, source: int) -> bytes:
         """Returns the ``data`` of rank ``source``. That of the other ranks is ignored."""
@@ -109,8 +108,8 @@ class Exchange:
 
     def _synchronize(self) -> None:
         """NCCL only queues operations, and when it is aborted they end without an error."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        if self._nccl:
+            gpu.current_stream(self._device).synchronize()
             if self._aborted():
                 raise Regroup
 

@@ -27,7 +27,7 @@ from outlast.checkpoints.shards import Field
 from outlast.protocol.values import Metrics
 from outlast.worker.fields import kinds
 from outlast.worker.fields.gradients import Gradients
-from outlast.worker.pytorch import tensors, torch_private
+from outlast.worker.pytorch import gpu, tensors, torch_private
 from outlast.worker.state import per_rank, structure
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten, has_changed, note_fingerprints
@@ -57,6 +57,7 @@ class CommittedState:
         self.lock = threading.RLock()
         self.flat: FlatState | None = None
         self.phase = Phase.IN_STEP
+        self.ready: gpu.Marks = {}  # Once they are reached, any stream can read the commit.
         self._fields = StateFields()
         self._dirty = False
         self._loans: list[StateLoan] = []
@@ -79,8 +80,17 @@ class CommittedState:
     def lend(self) -> StateLoan:
         """Lets another thread read the commit. The caller holds ``lock``."""
         assert self.flat is not None
-        self._loans.append(StateLoan(self.flat, self.is_clean))
+        self._loans.append(StateLoan(self.flat, self._is_still_clean))
         return self._loans[-1]
+
+    def _is_still_clean(self) -> bool:
+        """It looks from a side stream first, since the training's may be stuck in a collective.
+
+        There a checksum that is still queued would pass for a change, so a no is checked again.
+        """
+        with gpu.side_stream(self.ready, "snapshot"):
+            unchanged = not self._dirty and not self._detector.changed(wait_for_gpu=True)
+        return unchanged or self.is_clean()
 
     # Questions of the training thread.
 
@@ -231,6 +241,7 @@ class CommittedState:
             moments = [flat.tensors[name] for name in flat.owned - flat.weights - flat.copied]
             copied = list(flat.live.values())
             self._detector = MutationDetector(weights, moments, copied, audit=audit)
+            self.ready = gpu.mark(flat.tensors.values())
 
     def release(self) -> None:
         """Drops the commit and all references to the state, so that their memory is freed."""
@@ -245,7 +256,7 @@ class CommittedState:
 
     @contextlib.contextmanager
     def before_optimizer_steps(self, call: Callable[[], None]) -> Iterator[None]:
-        """``call`` runs with ``lock`` held, at the last moment at which the commit is clean."""
+        """``call`` runs at the last moment at which the commit is clean, and without ``lock``."""
         self._before_update = call
         try:
             yield
@@ -269,15 +280,16 @@ class CommittedState:
         with self.lock:
             # This check comes first, so that it overlaps with the work that a GPU still has queued.
             written = not self.optimizer_has_stepped and self._written(wait_for_gpu=False)
-            if self._before_update is not None:
-                self._before_update()
+        if self._before_update is not None:
+            self._before_update()  # It may wait for ever, and the commit must then be handed over.
+        with self.lock:
             self._await_readers()
             if self.optimizer_has_stepped or self.flat is None:
                 return  # Another optimizer has already stepped since the commit.
             self._collectives_at_step = torch_private.collectives()
             if self._needs_undo and not written:
                 self.flat.copy(self.flat.owned, self._undo)
-                self._detector = _NO_DETECTOR
+                self._detector, self.ready = _NO_DETECTOR, gpu.mark(self.flat.tensors.values())
             else:
                 self.mark_dirty()
 

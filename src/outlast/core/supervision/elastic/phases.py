@@ -41,6 +41,8 @@ class Interrupted:
     """The process group is broken, and the members that still train have been told to leave it."""
 
     come_back: Deadline
+    answers: Deadline  # To ``HandOver``, once the late ones have been ``asked``.
+    asked: bool = False
 
 
 @dataclass(slots=True)
@@ -56,3 +58,12 @@ class Released:
 
 
 GroupPhase = Regrouping | Training | Quiescing | Interrupted | Restarting | Released
+
+
+def is_stepping(phase: GroupPhase) -> bool:
+    """Whether the generation is whole, and every member of it has made a step."""
+    return isinstance(phase, Training) and not phase.generation.before_first_step
+
+
+def is_below_minimum(phase: GroupPhase) -> bool:
+    return isinstance(phase, Regrouping) and phase.below_minimum

@@ -19,6 +19,7 @@ class WorkerGroup:
         self.returning: OrderedDict[Worker, None] = OrderedDict()
         self.training: dict[Worker, None] = {}
         self.quiesced: dict[Worker, Quiesced] = {}
+        self.stuck: dict[Worker, None] = {}  # Those of ``quiesced`` that can join no group.
         self._start = context.deadline()
         self._return = context.deadline()
 
@@ -29,7 +30,14 @@ class WorkerGroup:
         quiesced = self.quiesced.pop(worker, None)
         member = worker in self.training or (quiesced is not None and quiesced.cause == "returned")
         self.training.pop(worker, None)
+        self.stuck.pop(worker, None)
         return member
+
+    def quiesce(self, worker: Worker, quiesced: Quiesced) -> None:
+        self.remove(worker)
+        self.quiesced[worker] = quiesced
+        if quiesced.stuck:
+            self.stuck[worker] = None
 
     def raising(self) -> list[Worker]:
         """Workers that have raised and not yet exited. Each is judged once it has exited."""

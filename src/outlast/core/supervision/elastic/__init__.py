@@ -1,0 +1,1 @@
+"""The supervisor of an ``@elastic`` job, and its parts."""
