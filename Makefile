@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Compiling all that is installed takes minutes. Python caches what is imported instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest check bench soak
+.PHONY: demo test test-all test-oldest test-gpu gpu-wheels check bench soak
 
 demo: .venv/installed
 	$(BIN)/outlast drill --nproc-per-node 4 examples/gpt.py --steps 24
@@ -22,6 +22,26 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -p timeout -n 2 \
 		-k "$(ONLY)" tests/integrations tests/platforms/test_accelerate.py
 
+# For a GPU that is lent for ten minutes. It installs nothing from a network: it borrows torch and
+# pytest from PYTHON, and takes what that lacks from the wheels in .whl. ONLY is as above.
+GPU_REPORT ?= gpu-report
+test-gpu:
+	$(PYTHON) -m venv --clear --without-pip .venv-gpu
+	packages=$$(.venv-gpu/bin/python $(PACKAGES)) && \
+	echo "$(CURDIR)/src" > "$$packages/borrowed.pth" && \
+	echo "import site; site.addsitedir('$$($(PYTHON) $(PACKAGES))')" >> "$$packages/borrowed.pth" && \
+	if [ -d .whl ]; then $(PYTHON) -m pip install --quiet --no-compile --no-index --no-deps \
+		--target "$$packages" .whl/*.whl; fi
+	.venv-gpu/bin/python tests/support/gpu_runner.py "$(GPU_REPORT)" --only "$(ONLY)" $(GPU_FLAGS)
+
+# Run it where there is a network, with the Python version of the GPU's machine.
+GPU_PYTHON ?= 3.12
+WHEELS ?= msgspec zlib-ng
+gpu-wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest .whl $(WHEELS)
+
 check: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -35,10 +55,11 @@ bench: .venv/installed
 # Needs root, for the namespaces. Each of the two sizes gets FAULTS; `make -j2` runs both at once.
 FAULTS ?= 500
 SEED ?= 0
+BACKEND ?= gloo
 soak: soak-fixed soak-elastic
 
 soak-%: .venv/installed
-	cd tests && TEST_COLD=1 unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED)
+	cd tests && TEST_COLD=1 unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED) $(BACKEND)
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

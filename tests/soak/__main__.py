@@ -1,4 +1,4 @@
-"""``python -m soak fixed|elastic FAULTS SEED``, in a mount namespace of its own."""
+"""``python -m soak fixed|elastic FAULTS SEED [gloo|stand-in]``, in a mount namespace of its own."""
 
 import collections
 import os
@@ -17,7 +17,7 @@ import torch
 import outlast
 from outlast.system import processes
 from soak.faults import LONG_LIVED, WEIGHTS
-from soak.site import JOB, NODES, Site
+from soak.site import NODES, Site
 from support.runs import SCRIPTS, Lab, wait_until
 from support.warm import templates
 
@@ -93,19 +93,19 @@ def check_weights(site, folder):
     soaked = outlast.load(site.lab.run_dir)
     reference = Lab(folder / "undisturbed")
     reference.folder.mkdir()
-    run = reference.start("--nproc-per-node", len(NODES), JOB, soaked["step"])
+    run = reference.start("--nproc-per-node", len(NODES), *site.job, soaked["step"])
     assert run.process.wait() == 0, run.output
     weights = outlast.load(reference.run_dir)["model"]
     assert all(torch.equal(weights[name], soaked["model"][name]) for name in weights)
     return soaked["step"]
 
 
-def soak(folder, faults, seed, *, fixed):
+def soak(folder, faults, seed, *, fixed, backend):
     rng, fired = random.Random(f"{seed} {fixed}"), collections.Counter()
     # Each kind comes once early, so that a short soak has met them all by its 11th fault.
     opening = rng.sample(list(WEIGHTS), len(WEIGHTS))
     plan = [*opening, *rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)][:faults]
-    site = Site(Lab(folder), fixed=fixed)
+    site = Site(Lab(folder), fixed=fixed, backend=backend)
     templates.enable(site.lab.environment)
     try:
         site.start(NODES)
@@ -140,11 +140,12 @@ def soak(folder, faults, seed, *, fixed):
         subprocess.run(["umount", "--lazy", site.disk], check=True)
 
 
-def main(size, faults, seed):
+def main(size, faults, seed, backend="gloo"):
     processes.adopt_orphans()  # A leaked process then stays our descendant, and is found.
     folder = Path(tempfile.mkdtemp(prefix="outlast-soak-"))
     print(f"seed {seed}; if it fails, see {folder}")
-    soak(folder, int(faults), int(seed), fixed={"fixed": True, "elastic": False}[size])
+    fixed = {"fixed": True, "elastic": False}[size]
+    soak(folder, int(faults), int(seed), fixed=fixed, backend=backend)
     shutil.rmtree(folder)
 
 

@@ -15,14 +15,16 @@ NODE_TIMEOUT_S = 4
 HANG_TIMEOUT_S = 4
 DISK_MIB = 96
 BLOCKLISTED = "leaving it out"
-JOB = SCRIPTS / "soaked_gpt.py"
+_GPT = SCRIPTS / "soaked_gpt.py"
+JOBS = {"gloo": [_GPT], "stand-in": [SCRIPTS / "on_stand_in.py", _GPT]}
 
 
 class Site:
-    def __init__(self, lab, *, fixed):
+    def __init__(self, lab, *, fixed, backend):
         """The caller is in a mount namespace of its own."""
         self.lab = lab
         self.fixed = fixed
+        self.job = JOBS[backend]
         self.disk = lab.folder / "disk"
         self.disk.mkdir()
         subprocess.run(
@@ -41,7 +43,7 @@ class Site:
         flags = ["--rdzv-backend", "c10d", "--checkpoint-every", 10, "--max-restarts", 10**6]
         flags += ["--node-timeout", NODE_TIMEOUT_S, "--hang-timeout", HANG_TIMEOUT_S]
         flags += ["--regroup-timeout", 2 * HANG_TIMEOUT_S]
-        self.cluster.start(names, "3" if self.fixed else "2:3", *flags, JOB, last_call_s=1)
+        self.cluster.start(names, "3" if self.fixed else "2:3", *flags, *self.job, last_call_s=1)
 
     def restart(self, name, *codes):
         run = self.cluster.nodes[name]
