@@ -85,8 +85,7 @@ def test_power_lost_at_any_operation_leaves_the_old_checkpoint_or_the_new(
         root = shutil.copytree(start, tmp_path / f"{crash_at}")
         disk, committed, crashed = Disk(root, crash_at), False, False
         with monkeypatch.context() as patch:
-            patch.setattr(local, "os", disk)
-            patch.setattr(local, "shutil", disk)
+            disk.insert(patch)
             try:
                 store, _ = take_over(root)
                 save(root, store, 20, 4, rejected=["step-00000020"] * replayed)
@@ -139,8 +138,7 @@ def test_power_lost_with_checkpoints_on_another_file_system(tmp_path, monkeypatc
         root = shutil.copytree(start, tmp_path / f"{crash_at}")
         disk, committed, crashed = TwoDisks(root, crash_at), False, False
         with monkeypatch.context() as patch:
-            patch.setattr(local, "os", disk)
-            patch.setattr(local, "shutil", disk)
+            disk.insert(patch)
             try:
                 store, _ = take_over(root)
                 save(root, store, 20, 4)

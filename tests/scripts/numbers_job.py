@@ -83,6 +83,8 @@ def train(state):
 
 
 kit.note("started", node=node)
+if options.get("wait"):
+    kit.wait_for("start")
 data = outlast.Data(NUMBERS, 4, shuffle=False)
 try:
     result = train(outlast.State(total=0, taken=0, spy=FailsOnLoad(), data=data))

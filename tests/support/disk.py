@@ -8,6 +8,8 @@ import os
 import shutil
 import stat
 
+from outlast.storage import drafts, local
+
 _CHANGES = {"open", "pwrite", "fsync", "link", "unlink", "rename", "mkdir", "ftruncate", "rmtree"}
 
 
@@ -26,19 +28,24 @@ class Disk:
             for path in (folder, *(f"{folder}/{name}" for name in names)):
                 self._sync(path)
 
+    def insert(self, monkeypatch):
+        for module in (local, drafts):
+            monkeypatch.setattr(module, "os", self)
+            monkeypatch.setattr(module, "shutil", self)
+
     def __getattr__(self, name):
         real = getattr(shutil if name == "rmtree" else os, name)
         if name not in _CHANGES:
             return real
 
-        def operation(*arguments):
+        def operation(*arguments, **options):
             if name != "open" or arguments[1] & os.O_CREAT:
                 if self.operations >= self.crash_at:
                     raise PowerLoss
                 self.operations += 1
             if name == "fsync":
                 return self._sync(os.readlink(f"/proc/self/fd/{arguments[0]}"))
-            return real(*arguments)
+            return real(*arguments, **options)
 
         return operation
 

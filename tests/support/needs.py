@@ -1,5 +1,6 @@
 """What a test needs from the machine. If it is missing, CI fails and other runs skip."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -16,6 +17,11 @@ def need(present, what):
 def need_program(name, package):
     path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
     return need(shutil.which(name, path=path), f"{name}, from {package}")
+
+
+def need_packages(*names):
+    for name in names:
+        need(any(importlib.metadata.distributions(name=name)), f"{name}, from the `dev` extra")
 
 
 def need_namespaces(*kinds):

@@ -1,6 +1,7 @@
 """Checkpoints that are folders of a script's own files: copying and checksumming them."""
 
 import errno
+import functools
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import xxhash
 from outlast.checkpoints.manifest import MANIFEST, SEGMENT_BYTES, CheckpointReader
 from outlast.errors import CheckpointError, UsageError
 from outlast.protocol.values import FileSum
-from outlast.storage.base import Storage
+from outlast.storage.base import Chunks, Storage
 
 T = TypeVar("T")
 MAX_FILES = 100_000
@@ -48,7 +49,7 @@ def upload(
 
     def copy(name: str) -> FileSum:
         path, file = f"{folder}/{name}", _ChecksummedFile(source, name, sizes[name], tick)
-        if not target.exists(path) and target.add(path, file.chunks(), sizes[name]):
+        if not target.exists(path) and target.add(path, file.chunks, sizes[name]):
             return file.result
         ours = file.checksum()
         if _ChecksummedFile(target, path, target.size(path), tick).checksum() != ours:
@@ -76,17 +77,14 @@ def download(
     sizes |= {name: file.size for name, file in listed.items()}
 
     def copy(name: str) -> None:
-        plain = _ChecksummedFile(source, name, sizes[name], tick).chunks()
+        chunks: Chunks = _ChecksummedFile(source, name, sizes[name], tick).chunks
         if target.names(name):
             raise IsADirectoryError(errno.EISDIR, "A folder is in the way", target.locate(name))
         if reader and name in listed:
             reader.require_size(name)
+            chunks = functools.partial(_verified_chunks, reader, name, tick)
         target.remove(name)
-        target.add(
-            name,
-            _verified_chunks(reader, name, tick) if reader and name in listed else plain,
-            sizes[name],
-        )
+        target.add(name, chunks, sizes[name])
 
     _map_parallel(copy, sizes)
 
@@ -150,22 +148,21 @@ def _verified_chunks(
 
 
 class _ChecksummedFile:
-    """Reads a file once, and computes each segment's checksum on the way."""
+    """Reads a file, and computes each segment's checksum on the way."""
 
     def __init__(self, storage: Storage, path: str, size: int, tick: Callable[[], None]) -> None:
         self._storage, self._path, self._tick = storage, path, tick
-        self._read = 0
         self.result = FileSum(size, [])
 
     def chunks(self) -> Iterator[bytes | bytearray]:
-        while self._read < self.result.size:
-            chunk = bytearray(min(SEGMENT_BYTES, self.result.size - self._read))
+        self.result = FileSum(self.result.size, [])
+        for offset in range(0, self.result.size, SEGMENT_BYTES):
+            chunk = bytearray(min(SEGMENT_BYTES, self.result.size - offset))
             try:
-                self._storage.read_into(self._path, self._read, memoryview(chunk))
+                self._storage.read_into(self._path, offset, memoryview(chunk))
             except EOFError:
                 where = self._storage.locate(self._path)
                 raise CheckpointError(f"{where} shrank while it was being read") from None
-            self._read += len(chunk)
             self.result.segments.append((len(chunk), xxhash.xxh3_64_hexdigest(chunk)))
             self._tick()
             yield chunk

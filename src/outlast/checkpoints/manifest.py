@@ -85,18 +85,28 @@ def write_shard(storage: Storage, path: str, buffer: memoryview) -> FileSum:
         return FileSum(layout.size_bytes, segments.result())
 
 
+def read_manifest(storage: Storage, folder: str) -> bytes:
+    path = f"{folder}/{MANIFEST}" if folder else MANIFEST
+    storage.revalidate(folder)  # Another node may have put a new save in an old one's place.
+    with _reading(storage, path):
+        if storage.size(path) > checksummed.MAX_BYTES:
+            raise CheckpointError(f"{storage.locate(path)} is damaged: it is too large")
+        return storage.read(path)
+
+
 class CheckpointReader:
     """Hands out only bytes that match the manifest. Anything else is a ``CheckpointError``."""
 
-    def __init__(self, storage: Storage, folder: str) -> None:
+    def __init__(self, storage: Storage, folder: str, manifest: bytes | None = None) -> None:
+        """``manifest`` is what ``read_manifest`` has returned, perhaps in another process."""
         self._storage = storage
         self._prefix = f"{folder}/" if folder else ""
         self._starts: dict[str, list[int]] = {}
-        with self._reading(MANIFEST) as path:
-            if storage.size(path) > checksummed.MAX_BYTES:
-                raise CheckpointError(f"{self.locate(MANIFEST)} is damaged: it is too large")
-            data = storage.read(path)
-        self.manifest: Manifest = checksummed.decode(data, Manifest, self.locate(MANIFEST))
+        if manifest is None:
+            manifest = read_manifest(storage, folder)
+        else:
+            storage.revalidate(folder)
+        self.manifest: Manifest = checksummed.decode(manifest, Manifest, self.locate(MANIFEST))
         for name, file in self.manifest.files.items():
             lengths = [length for length, _ in file.segments]
             self._starts[name] = [0, *itertools.accumulate(lengths)]
@@ -109,28 +119,46 @@ class CheckpointReader:
 
     def require_size(self, name: str) -> None:
         expected = self.manifest.files[name].size
-        with self._reading(name) as path:
+        with _reading(self._storage, path := self._prefix + name):
             size = self._storage.size(path)
         if size != expected:
             raise CheckpointError(f"{self.locate(name)} has {size} bytes instead of {expected}")
 
-    def layouts(self) -> dict[str, shards.Layout]:
-        """The shards' headers, in the order of their parts."""
+    def edges(self, name: str) -> list[int]:
+        """The offsets at which the file's segments begin, and its size."""
+        return self._starts[name]
+
+    def shard_names(self) -> list[str]:
+        """In the order of their parts."""
         if self.manifest.kind != "state":
             raise UsageError(
                 f"{self.locate('').rstrip('/')} holds a script's own files, and not a State;"
                 " outlast.train.Checkpoint reads those"
             )
-
-        def layout(name: str) -> shards.Layout:
-            self.require_size(name)
-            return shards.read_layout(lambda at, n: self.read(name, at, n), self.locate(name))
-
-        names = sorted(self.manifest.files)
-        if not names:
+        if not self.manifest.files:
             raise CheckpointError(f"{self.locate(MANIFEST)} lists no shard")
+        return sorted(self.manifest.files)
+
+    def layouts(self) -> dict[str, shards.Layout]:
+        names = self.shard_names()
+        pairs = zip(names, self.headers(names), strict=True)
+        return {name: self.layout(name, header) for name, header in pairs}
+
+    def headers(self, names: list[str]) -> list[bytes]:
+        """Checks the shards' sizes too."""
+
+        def header(name: str) -> bytes:
+            self.require_size(name)
+            # The first segment is all of it, unless it is very long. It begins with its length.
+            data = self.read(name, 0, self._starts[name][:2][-1])
+            end = 8 + min(int.from_bytes(data[:8], "little"), shards.MAX_HEADER_BYTES)
+            return data + self.read(name, len(data), end - len(data)) if end > len(data) else data
+
         with ThreadPoolExecutor(_READERS) as pool:
-            return dict(zip(names, pool.map(layout, names), strict=True))
+            return list(pool.map(header, names))
+
+    def layout(self, name: str, header: bytes) -> shards.Layout:
+        return shards.read_layout(lambda at, n: header[at : at + n], self.locate(name))
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         starts = self._starts[name]
@@ -184,7 +212,7 @@ class CheckpointReader:
             return
         first = run[0]
         whole = first.buffer if len(run) == 1 else memoryview(bytearray(run[-1].end - first.start))
-        with self._reading(first.file) as path:
+        with _reading(self._storage, path := self._prefix + first.file):
             self._storage.read_into(path, first.start, whole)
         for segment in run:
             if len(run) > 1:
@@ -195,16 +223,17 @@ class CheckpointReader:
                     f" to {segment.end} does not match"
                 )
 
-    @contextlib.contextmanager
-    def _reading(self, name: str) -> Iterator[str]:
-        try:
-            yield self._prefix + name
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise CheckpointError(f"{self.locate(name)} is missing") from None
-        except EOFError:
-            raise CheckpointError(f"{self.locate(name)} is cut short") from None
-        except OSError as error:
-            raise Unreadable(f"{self.locate(name)} cannot be read: {error.strerror}") from None
+
+@contextlib.contextmanager
+def _reading(storage: Storage, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise CheckpointError(f"{storage.locate(path)} is missing") from None
+    except EOFError:
+        raise CheckpointError(f"{storage.locate(path)} is cut short") from None
+    except OSError as error:
+        raise Unreadable(f"{storage.locate(path)} cannot be read: {error.strerror}") from None
 
 
 def holds_attempt(storage: Storage, folder: str, attempt: str) -> bool:

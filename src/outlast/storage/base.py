@@ -1,11 +1,21 @@
 """The interface of a storage. Paths are relative to its root, with forward slashes."""
 
+import contextlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 # Also what was meant as a URL: s3:/bucket, as pathlib spells it, s3:bucket and s3//bucket.
 _URL = re.compile(r".*://|[a-z][-+.a-z0-9]*:[/\\]|(s3a?|gc?s|az)(:|//)", re.IGNORECASE)
+
+PATIENCE_S = 300.0  # For an object store's outage. A peer's NCCL collective waits twice as long.
+
+# Yields a file's bytes. It is called again if an upload must start over.
+Chunks = Callable[[], Iterator[bytes | bytearray]]
+
+
+class Unavailable(OSError):
+    """An object store fails in a way that may pass."""
 
 
 class Storage(ABC):
@@ -53,7 +63,7 @@ class Storage(ABC):
         self.write(path, memoryview(data))
 
     @abstractmethod
-    def add(self, path: str, chunks: Iterator[bytes | bytearray], size: int) -> bool:
+    def add(self, path: str, chunks: Chunks, size: int) -> bool:
         """Streams a file that appears atomically. Returns False if it is known to exist."""
 
     def sync(self, folder: str, names: Iterable[str]) -> None:  # noqa: B027
@@ -73,6 +83,13 @@ class Storage(ABC):
 
     def hold(self) -> None:  # noqa: B027
         """From now on ``locate`` follows the root folder if that is moved, where it can."""
+
+    def revalidate(self, folder: str) -> None:  # noqa: B027
+        """Drops what this machine has cached of the way to a folder, and of the names in it."""
+
+    def hurry(self, limit_s: float) -> contextlib.AbstractContextManager[None]:
+        """In the block, a call of this thread waits out no outage that is longer than that."""
+        return contextlib.nullcontext()
 
     def exists(self, path: str) -> bool:
         try:

@@ -16,7 +16,7 @@ def open_storage(location: str) -> Storage:
             " For a local folder of that name, put ./ in front."
         )
     try:
-        from outlast.storage.cloud import CloudStorage
+        from outlast.storage.cloud.objects import CloudStorage
     except ImportError:
-        raise UsageError(f"{location} needs Outlast's `cloud` extra (obstore)") from None
+        raise UsageError(f"{location} needs Outlast's `cloud` extra") from None
     return CloudStorage(location)

@@ -11,7 +11,7 @@ _SERVER = """
 
     def serve(request, respond):
         if "step-00000004/" in request["PATH_INFO"] and request["REQUEST_METHOD"] != "DELETE":
-            respond("503 Slow Down", [])
+            respond("403 Forbidden", [])
             return []
         return moto(request, respond)
 
@@ -20,7 +20,7 @@ _SERVER = """
 
 
 class Bucket:
-    """The bucket ``runs``, which fails every upload of step 4."""
+    """The bucket ``runs``, which refuses every upload of step 4."""
 
     def __init__(self, lab):
         self._lab, self._network = lab, Loopback(lab)

@@ -1,8 +1,12 @@
 """A network that has only loopback."""
 
 import os
+import sys
 
 from support.needs import need_namespaces, need_program
+from support.runs import ROOT
+
+_OF_CLOUDS = "AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "GCE_"
 
 
 class Loopback:
@@ -15,11 +19,26 @@ class Loopback:
         self._holder = lab.spawn("unshare", "--net", "sh", "-c", line, stdin=self.lifeline)
         self._holder.wait_for("isolated")
         self.enter = ["nsenter", f"--net=/proc/{self._holder.pid}/ns/net"]
-        self.environment = {
+        self._lab = lab
+        theirs = [n for n in lab.environment if n.startswith(_OF_CLOUDS) or "_proxy" in n.lower()]
+        # No client gets the user's credentials, or asks an instance's metadata for any.
+        self.environment = dict.fromkeys(theirs) | {
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": "dummy",
             "AWS_EC2_METADATA_DISABLED": "true",
-        } | {name: None for name in lab.environment if name.lower().endswith("_proxy")}
+            "AZURE_TOKEN_CREDENTIALS": "AzureCliCredential",
+            "NO_GCE_CHECK": "true",
+        }
+
+    def check(self, file, *arguments, env=None):
+        """Runs the tests in that file inside the network."""
+        flags = "-q", "--tb=short", "--disable-plugin-autoload", "-ptimeout", "-pno:cacheprovider"
+        place = f"--confcutdir={file.parent}", f"--basetemp={self._lab.folder / 'inside'}"
+        command = *self.enter, sys.executable, "-m", "pytest", *flags, *place, file, *arguments
+        variables = self.environment | (env or {}) | {"ONLY_LOOPBACK": "1"}
+        run = self._lab.spawn(*command, env=variables, cwd=ROOT)
+        run.process.wait()
+        run.exits()
 
     def close(self):
         os.close(self.lifeline)

@@ -10,6 +10,8 @@ from outlast.checkpoints.journal import (
 )
 from outlast.coordinator.time_limit import Scheduler
 from outlast.net.endpoints import Endpoint
+from outlast.storage.drafts import draft_name
+from outlast.storage.local import LocalStorage
 
 DEFAULT_ROOT = "outlast-runs"
 
@@ -44,6 +46,9 @@ def default_root() -> str:
     """torchrun needs no writable working folder, so neither does a script that comes from it."""
     if may_use_default_root():
         with contextlib.suppress(OSError):
-            os.makedirs(DEFAULT_ROOT, exist_ok=True)
-            return os.path.abspath(DEFAULT_ROOT)
+            # Some mounts let us write, and yet cannot hold a journal.
+            root, probe = LocalStorage(DEFAULT_ROOT), draft_name()
+            root.create(probe, b"")
+            root.remove(probe)
+            return root.location
     return tempfile.mkdtemp(prefix="outlast-runs-")

@@ -15,6 +15,7 @@ from outlast.checkpoints.journal import Fenced, Journal, Leader, Resigned
 from outlast.storage.base import Storage
 
 LEASES = "leases"
+_SHORTEST_PATIENCE_S = 2.0
 
 
 class LeaseState(Enum):
@@ -26,6 +27,11 @@ class LeaseState(Enum):
 def clock() -> float:
     """Unlike the monotonic clock, it runs on while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def patience_s(lease_s: float) -> float:
+    """For one request to an object store. After one that stalls, a renewal is still in time."""
+    return max(lease_s / 3, _SHORTEST_PATIENCE_S)
 
 
 def machine_id() -> str:
@@ -42,12 +48,24 @@ class Lease:
         self.journal = Journal(storage)
         self._node = node
         self._lock: int | None = None
+        self._device = 0  # Of the file that we have locked.
         self._renewals = 0
         self._watched: tuple[int, bytes | None] | None = None  # The term, and its lease's contents.
         self._watched_since = 0.0
         self._seen_renewal = False
 
     def observe(self) -> LeaseState:
+        try:
+            return self._observe()
+        except OSError:
+            self.watch_anew()
+            raise
+
+    def watch_anew(self) -> None:
+        """For when storage has failed us. It may have failed the leader's renewals too."""
+        self._watched = None
+
+    def _observe(self) -> LeaseState:
         journal = self.journal
         journal.refresh()
         leader = journal.leader
@@ -70,6 +88,8 @@ class Lease:
         watched = self._watched if self._watched and self._watched[0] == self.journal.term else None
         self._write_lease()
         self._hold_lock()
+        if self._lock is not None:
+            self._write_lease()  # Now with the lock's device.
         try:
             self.journal.append(leader)
         except Fenced:
@@ -112,7 +132,10 @@ class Lease:
 
     def _write_lease(self) -> None:
         self._renewals += 1
-        self.storage.overwrite(f"{LEASES}/{self._node}", b"%020d\n" % self._renewals)
+        text = b"%020d\n" % self._renewals
+        if self.storage.is_local:
+            text += b"%020d\n" % self._device
+        self.storage.overwrite(f"{LEASES}/{self._node}", text)
 
     def _read_lease(self, leader: Leader) -> bytes | None:
         try:
@@ -122,19 +145,21 @@ class Lease:
 
     def _hold_lock(self) -> None:
         """Locks our lease file. A rival may have removed the one that we locked before."""
-        if self._lock is not None and os.fstat(self._lock).st_nlink == 0:
+        if self._lock is not None and _is_removed(self._lock):
             self._drop_lock()
         if self.storage.is_local and self._lock is None:
             self._lock = os.open(self.storage.locate(f"{LEASES}/{self._node}"), os.O_RDWR)
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
+                self._device = os.fstat(self._lock).st_dev
             except OSError:  # Not every file system has locks. Then no rival here can get one.
                 self._drop_lock()
 
     def _drop_lock(self) -> None:
         lock, self._lock = self._lock, None
         if lock is not None:
-            os.close(lock)
+            with contextlib.suppress(OSError):  # NFS reports a stale file here too.
+                os.close(lock)
 
     def _release(self) -> None:
         self._drop_lock()
@@ -144,13 +169,23 @@ class Lease:
         """Whether the leader's process lives, where a lock can tell."""
         if not self.storage.is_local or not leader.machine or leader.machine != machine_id():
             return None
+        self.storage.revalidate(LEASES)
         try:
             with open(self.storage.locate(f"{LEASES}/{leader.node}"), "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                # Two containers may each have mounted the folder, and then have locks of their own.
+                device = b"%020d" % os.fstat(file.fileno()).st_dev
+                return False if file.read().split()[1:] in ([], [device]) else None
         except BlockingIOError:
             return True
         except FileNotFoundError:
             return False
         except OSError:
             return None
-        return False
+
+
+def _is_removed(fd: int) -> bool:
+    try:
+        return os.fstat(fd).st_nlink == 0
+    except OSError:  # On NFS, a file that another machine has removed is stale.
+        return True

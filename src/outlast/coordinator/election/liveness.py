@@ -7,6 +7,8 @@ from outlast.coordinator.election.lease import Lease, LeaseState, clock
 from outlast.coordinator.mailbox import poll_interval_s
 from outlast.storage.base import Storage
 
+_PATIENCE_S = 10.0  # Someone is waiting for the answer, and may have a time limit.
+
 
 class Liveness(Enum):
     NO_RUN = auto()  # Nothing has ever run in the folder.
@@ -30,6 +32,10 @@ class RunObserver:
         return self._vacant is not None and self._vacant[0] == self.journal.term
 
     def look(self) -> Liveness:
+        with self.journal.storage.hurry(_PATIENCE_S):
+            return self._look()
+
+    def _look(self) -> Liveness:
         journal = self.journal
         holder = self._lease.observe()
         leader, length = journal.leader, journal.length
@@ -47,7 +53,7 @@ class RunObserver:
         # we read the journal, the missing file would look like a crash, so read it again.
         journal.refresh()
         if journal.length != length:
-            return self.look()
+            return self._look()
         if self._vacant is None or self._vacant[0] != journal.term:
             self._vacant = journal.term, clock()
         # Another node takes over once it, too, has watched the lease run out.

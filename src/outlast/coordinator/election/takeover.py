@@ -31,11 +31,12 @@ from outlast.checkpoints.unlisted import require_own_checkpoints
 from outlast.coordinator import launch_command
 from outlast.coordinator.election.config import RendezvousConfig, default_root
 from outlast.coordinator.election.etcd_lease import EtcdLease
-from outlast.coordinator.election.lease import Lease, LeaseState, clock, machine_id
+from outlast.coordinator.election.lease import Lease, LeaseState, clock, machine_id, patience_s
 from outlast.core.membership.failover import Succession
-from outlast.errors import UsageError
+from outlast.errors import UsageError, describe
 from outlast.net.handshake import Welcome
 from outlast.protocol.values import ExitCode, Settings
+from outlast.storage.base import PATIENCE_S, Unavailable
 from outlast.storage.factory import open_storage
 
 # A leader acts for only this share of its lease, so that it stops before a standby takes over.
@@ -78,6 +79,7 @@ class Election:
         self._joined_term = 0
         self._run_id = ""
         self._trusted_until = 0.0
+        self._failing_since: float | None = None
         self.sees_folder = True
         self.resume_warnings: list[str] = []  # How this launch differs from the run's first.
 
@@ -100,6 +102,21 @@ class Election:
         return self._rendezvous.endpoint is not None or self._rendezvous.replaced
 
     def observe(self) -> LeaderView:
+        """It does not block for an object store's outage, so the node can say why it waits."""
+        try:
+            with self._hurried():
+                view = self._observe()
+        except Unavailable as error:
+            assert self._lease is not None
+            self._lease.watch_anew()
+            self._failing_since = self._failing_since or clock()
+            if clock() - self._failing_since > PATIENCE_S:
+                raise
+            return LeaderView(waiting_for=describe(error))
+        self._failing_since = None
+        return view
+
+    def _observe(self) -> LeaderView:
         leader = self._etcd.observe() if self._etcd else None
         if leader is not None and leader.node == self._node and self._etcd:
             self._etcd.resign()
@@ -183,8 +200,14 @@ class Election:
         if self._lease is None or (not given and self._lease.storage.location != welcome.run_dir):
             self._lease = Lease(open_storage(welcome.run_dir), self._node)
         for delay_s in (0.2, 1.0, None):  # A network file system may show the record late.
-            with contextlib.suppress(OSError):
-                self.journal.refresh()
+            try:
+                with self._hurried():
+                    self.journal.refresh()
+            except Unavailable:  # A URL means the same on every node.
+                self.sees_folder = self._lease.storage.location == welcome.run_dir
+                break
+            except OSError:
+                pass
             self.sees_folder = self.journal.leaders.get(welcome.term) == welcome.leader
             if self.sees_folder or delay_s is None:
                 break
@@ -202,7 +225,7 @@ class Election:
         began = clock()
         leases: list[EtcdLease | Lease] = [self._etcd, self._lease] if self._etcd else [self._lease]
         for lease in leases:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), self._hurried():
                 if not lease.renew():
                     self._trusted_until = 0
                     return False
@@ -220,6 +243,11 @@ class Election:
             self._lease.resign(resigned)
         if self._etcd is not None:
             self._etcd.resign()
+
+    def _hurried(self) -> contextlib.AbstractContextManager[None]:
+        if self._lease is None:
+            return contextlib.nullcontext()
+        return self._lease.storage.hurry(patience_s(self._settings.node_timeout_s))
 
     @property
     def _recipe(self) -> LaunchCommand:

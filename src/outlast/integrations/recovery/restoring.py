@@ -108,7 +108,7 @@ def _newest_stored(run: RunClient) -> tuple[str, int] | None:
 
 def _read_stored(run: RunClient, folder: str) -> Restored | None:
     try:
-        reader = TreeReader.of_storage(CheckpointReader(run.storage, folder))
+        reader = TreeReader.of_storage(run.storage, folder)
         if reader.label == run.training:
             run.check_folder(folder)  # Once shards are being loaded, there is no way back.
             return _read(run, reader, unpickling.wary(tensor_of_bytes))

@@ -12,7 +12,6 @@ import torch
 
 from outlast.checkpoints import shards, stages
 from outlast.checkpoints.checksummed import FORMAT_VERSION
-from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Contents, Field, Layout, Piece
 from outlast.errors import CheckpointError, StateError, UnfitSize
 from outlast.protocol.messages import FromMemory, FromPeers, FromStorage, RestoreSource, Warn
@@ -26,6 +25,7 @@ from outlast.worker.snapshot import load_plan
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
 from outlast.worker.snapshot.memory_reader import SnapshotReader
 from outlast.worker.snapshot.peer_transfer import Exchange, Move
+from outlast.worker.snapshot.stored_reader import StoredReader
 from outlast.worker.state import initial, partition, per_rank, placement
 from outlast.worker.state.flat_state import GRADIENTS
 from outlast.worker.state.flattening import flatten
@@ -213,17 +213,12 @@ class Restorer:
         return self._load(reader.layouts, reader.fetch, "the snapshot", {}, whole=reader.whole)
 
     def _from_storage(self, source: FromStorage) -> int:
-        reader = CheckpointReader(open_storage(self._run_dir), source.folder)
-        layouts = reader.layouts()
-        if any(layout.contents.step != self._step for layout in layouts.values()):
-            raise CheckpointError(f"{reader.locate('')} does not hold step {self._step}")
-
-        def fetch(reads: list[ReadItem]) -> None:
-            load_plan.read_from(reader, list(layouts), reads)
-            self._exchange.barrier()  # If one rank finds damage, all fall back together.
-
-        what = f"the checkpoint {reader.locate('').rstrip('/')}"
-        seed = self._load(list(layouts.values()), fetch, what, {})
+        storage = open_storage(self._run_dir)
+        reader = StoredReader(self._exchange, storage, source.folder)
+        where = storage.locate(source.folder)
+        if any(layout.contents.step != self._step for layout in reader.layouts):
+            raise CheckpointError(f"{where}/ does not hold step {self._step}")
+        seed = self._load(reader.layouts, reader.fetch, f"the checkpoint {where}", {})
         if self._rank == 0 and (changes := changed_settings.changes(self._state_fields)):
             self._send(Warn(changes))
         return seed

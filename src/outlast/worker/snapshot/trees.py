@@ -3,7 +3,6 @@
 One tree is the same on all ranks. In a sharded training, each shard has a tree of its own too.
 """
 
-import functools
 import io
 import pickle
 from collections.abc import Callable, Collection
@@ -13,16 +12,17 @@ from typing import Any, cast
 import msgspec
 import torch
 
-from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout, Piece, Resize
 from outlast.errors import StateError
 from outlast.protocol.messages import FromMemory
+from outlast.storage.base import Storage
 from outlast.worker.fields import codec
 from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.snapshot import load_plan, unpickling
 from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
 from outlast.worker.snapshot.memory_reader import SnapshotReader
 from outlast.worker.snapshot.peer_transfer import Exchange
+from outlast.worker.snapshot.stored_reader import StoredReader
 from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import FlatState
 
@@ -149,10 +149,9 @@ class TreeReader:
         return cls(reader.layouts, reader.fetch)
 
     @classmethod
-    def of_storage(cls, reader: CheckpointReader) -> "TreeReader":
-        layouts = reader.layouts()
-        fetch = functools.partial(load_plan.read_from, reader, list(layouts))
-        return cls(list(layouts.values()), fetch)
+    def of_storage(cls, storage: Storage, folder: str) -> "TreeReader":
+        reader = StoredReader(Exchange(), storage, folder)
+        return cls(reader.layouts, reader.fetch)
 
     def read_shared(self, loads: unpickling.Loads) -> Any:
         """The tree, with its tensors on the CPU."""
