@@ -1,11 +1,14 @@
 """How a drill compares two runs, without running any."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from outlast.drill.comparison import Noise, compare
-from outlast.drill.hooks.fingerprints import fingerprint
-from outlast.drill.points import Point
+from outlast.drill.hooks.fingerprints import Fingerprint, fingerprint
+from outlast.drill.hooks.tracing import Row
+from outlast.drill.points import Point, points_of
 
 WALK = torch.randn(40, 5000, generator=torch.Generator().manual_seed(0)).mul(1e-4).cumsum(0) + 1
 
@@ -33,3 +36,11 @@ def test_only_an_error_well_above_the_scripts_own_noise_is_caught():
     assert noise.comparison.step == 10
     assert compare(pairs(1e-3), 10, noise).verdict == "within tolerance"
     assert compare(pairs(2e-2), 10, noise).verdict == "diverged"
+
+
+def test_a_sharded_field_that_only_one_stage_has_is_compared():
+    shard = Fingerprint(1, 1, sketch=[1.0], sharded=True)
+    names = ["encoder", "encoder", "decoder", "decoder"]
+    rows = [Row("state", 1, r, 4, 0, 0, None, {name: shard}) for r, name in enumerate(names)]
+    (point,) = points_of(SimpleNamespace(rows=rows))
+    assert [point.fields[name].sketch for name in names] == [[2.0]] * 4

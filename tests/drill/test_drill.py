@@ -218,6 +218,13 @@ def test_sharded_state_is_compared_across_a_shrink(lab):
     assert "model" in faults["shrink"]["fields"]
 
 
+@pytest.mark.long
+def test_a_pipeline_shrinks_to_a_size_that_its_mesh_fits(lab):
+    flags = ["--steps", 10, "--min-workers", 2, "--faults", "shrink"]
+    _, faults, _ = drill(lab, *flags, ROOT / "tests/scripts/layouts.py", "stages,fsdp", workers=4)
+    assert verdicts(faults) == {"shrink": "within tolerance"}
+
+
 def test_a_job_that_reports(lab):
     script = lab.script(REPORTS)
     result, faults, _ = drill(lab, "--min-workers", 1, script, "right")

@@ -1,6 +1,7 @@
 """Trains in one of the usual parallel layouts: ``layouts.py LAYOUT [JSON options]``.
 
-``faults`` are [step, rank, where] of kills. At the steps in ``pauses``, all wait for the test.
+``faults`` are [step, rank, where] of kills, and ``errors`` those of exceptions. At the steps in
+``pauses``, all wait for the test.
 """
 
 import json
@@ -17,9 +18,9 @@ import kit
 import outlast
 
 LAYOUT, OPTIONS = sys.argv[1], json.loads(sys.argv[2] if sys.argv[2:] else "{}")
-WIDTH = 8
+WIDTH, STAGES = 8, 4 if "interleaved" in LAYOUT else 2
 if "stages" in LAYOUT:
-    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleaved1F1B
 
 
 def block():
@@ -56,18 +57,25 @@ def build_model():
     if LAYOUT == "fsdp":
         return shard(block()), None
     if LAYOUT == "hsdp":
-        return shard(block(), mesh=mesh_of("replicate", "shard")), None
+        return shard(block(), mesh=mesh_of("data", "model")), None
     if LAYOUT == "tensor+fsdp":
         from torch.distributed.tensor import parallel
 
         mesh = mesh_of("rows", "columns")
         plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
-        model = parallel.parallelize_module(block(), mesh["columns"], plan)
+        model = block().append(nn.LayerNorm(WIDTH))  # This one lies on a part of the mesh.
+        parallel.parallelize_module(model, mesh["columns"], plan)
         return shard(model, mesh=mesh["rows"]), mesh["rows"]
     if "stages" in LAYOUT:
         mesh = mesh_of("rows", "columns")
-        blocks, stage, model = [block(), block()], mesh["columns"].get_local_rank(), nn.Sequential()
-        model.add_module("block" if "same-names" in LAYOUT else f"block{stage}", blocks[stage])
+        if "outermost" in LAYOUT:
+            shape = 2, dist.get_world_size() // 2
+            mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=("columns", "rows"))
+        blocks, model = [block() for _ in range(STAGES)], nn.Sequential()
+        for each in blocks if OPTIONS.get("norm") else ():
+            each.append(nn.BatchNorm1d(WIDTH))
+        for stage in range(mesh["columns"].get_local_rank(), STAGES, 2):
+            model.add_module("block" if "same-names" in LAYOUT else f"block{stage}", blocks[stage])
         return shard(model, mesh=mesh["rows"]) if "fsdp" in LAYOUT else model, mesh["rows"]
     if "experts" in LAYOUT:
         experts = 0.3 * torch.randn(dist.get_world_size(), WIDTH, WIDTH)
@@ -80,6 +88,9 @@ def build_model():
             model = Experts(experts[dist.get_rank()].unsqueeze(0).clone())
         if "fsdp" in LAYOUT:
             shard(model.router)
+        model.experts.requires_grad_("frozen" not in LAYOUT)
+        if "ddp" in LAYOUT:
+            model._ddp_params_and_buffers_to_ignore = ["experts"]
         return model, None
     return block(), None
 
@@ -90,22 +101,27 @@ def build():
     if OPTIONS.get("unseeded"):
         torch.manual_seed(1 + dist.get_rank())
     model, data_mesh = build_model()
-    if LAYOUT == "zero":
+    if "zero" in LAYOUT:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+        group = data_mesh and data_mesh.get_group()
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, group, lr=0.01)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
     data_mesh = None if OPTIONS.get("no_mesh") else data_mesh
     data = outlast.Data(dataset, 24, epochs=None, steps=OPTIONS.get("steps", 12), mesh=data_mesh)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    return outlast.State(model=model, optimizer=optimizer, schedule=schedule, data=data)
+    more = {"home": outlast.PerRank([])} if "outermost" in LAYOUT else {}
+    return outlast.State(model=model, optimizer=optimizer, schedule=schedule, data=data, **more)
 
 
 def fault(state, where):
     fault = [state.step + 1, state.rank, where]
     if fault in OPTIONS.get("faults", []) and kit.once("-".join(map(str, fault))):
         kit.die(step=state.step + 1)
+    if fault in OPTIONS.get("errors", []) and kit.once("-".join(map(str, fault))):
+        kit.note("fault", step=state.step + 1)
+        raise RuntimeError("out of memory")
 
 
 def catch_in_the_barrier(state):
@@ -146,10 +162,21 @@ def train(state):
     model, loss_of = state.model, nn.functional.mse_loss
     if "stages" in LAYOUT:
         pipeline = mesh["columns"]
-        place = pipeline.get_local_rank(), 2, torch.device("cpu")
-        stage = PipelineStage(model, *place, group=pipeline.get_group())
-        schedule = ScheduleGPipe(stage, 2, loss_fn=loss_of)
-    elif LAYOUT == "zero":
+        if "ddp" in LAYOUT:
+            model = outlast.ddp(model, process_group=mesh["rows"].get_group())
+        parts, first = list(model) if STAGES > 2 else [model], pipeline.get_local_rank()
+        stages = [
+            PipelineStage(part, first + 2 * i, STAGES, state.device, group=pipeline.get_group())
+            for i, part in enumerate(parts)
+        ]
+        if STAGES > 2:
+            schedule = ScheduleInterleaved1F1B(stages, 2, loss_fn=loss_of)
+        else:
+            schedule = ScheduleGPipe(stages[0], 2, loss_fn=loss_of)
+        if "outermost" in LAYOUT:
+            state.home = state.home or [first]
+            assert state.home == [first], "a PerRank field has come from another stage"
+    elif LAYOUT == "zero" or "ddp" in LAYOUT:
         model = outlast.ddp(model)
     for step in state.data:
         if state.step in OPTIONS.get("pauses", []):
@@ -159,15 +186,17 @@ def train(state):
         for (x, y), weight in step.batches():
             if "stages" not in LAYOUT:
                 (weight * loss_of(model(x), y)).backward()
-            elif stage.is_first:
+            elif first == 0:
                 schedule.step(x)
             else:
                 schedule.step(target=y)
         fault(state, "backward")
-        if "stages" in LAYOUT and "fsdp" not in LAYOUT:
+        if "stages" in LAYOUT and "dp" not in LAYOUT:
             average(model.parameters(), mesh["rows"].get_group())
-        elif "experts" in LAYOUT and "fsdp" not in LAYOUT:
+        elif "experts" in LAYOUT and "dp" not in LAYOUT:
             average(model.router.parameters())
+        if OPTIONS.get("drift"):
+            model[-1].weight.grad *= -1 if state.rank % 2 else 1
         fault(state, "before update")
         state.optimizer.step()
         fault(state, "after update")

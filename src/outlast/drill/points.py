@@ -52,13 +52,14 @@ def _steps(rows: list[Row]) -> list[Point]:
         ranks[row.rank] = row
     points = []
     for step, ranks in sorted(rows_by_step.items()):
-        fields = {}
+        fields, shards = {}, dict[str, list[Fingerprint]]()
         for rank, row in sorted(ranks.items()):
             for name, part in row.fields.items():
                 if not part.sharded:
                     fields[f"{name} on rank {rank}" if rank else name] = part
-                elif rank == 0 and len(ranks) == row.size:
-                    fields[name] = merged([ranks[r].fields[name] for r in range(row.size)])
+                elif len(ranks) == row.size:  # A pipeline's stages may have different fields.
+                    shards.setdefault(name, []).append(part)
+        fields |= {name: merged(parts) for name, parts in shards.items()}
         points.append(Point(step, "", fields, frozenset(fields)))
     return points
 

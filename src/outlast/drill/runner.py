@@ -123,7 +123,9 @@ class DrillRunner:
                 self._check_fired(name, trial)
                 recovery_s, since = self._measure_recovery(trial, injected_at, gate[0])
                 points, records = points_of(trial), [i.record for i in trial.history.incidents]
-            compared = self._compare(name, points, since)
+                # The script's mesh may have made some of the survivors stand by.
+                workers = trial.rows[-1].size if trial.rows else self._job.workers
+            compared = self._compare(name, points, since, workers)
         except TrialError as error:
             return result(verdict="failed", reason=str(error))
         redone = max(gate[0] - since + 1, 0) + (fault.interrupts and self.baseline.kind != "plain")
@@ -197,7 +199,7 @@ class DrillRunner:
         baseline, flags = self.baseline, dict[str, object]()
         flags["--max-restarts"] = 0 if name == "shrink" else 3
         # Otherwise the survivors would go on alone while a replacement starts.
-        flags["--min-workers"] = self._job.workers - (name == "shrink")
+        flags["--min-workers"] = 1 if name == "shrink" else self._job.workers
         if baseline.kind == "state":
             flags["--checkpoint-every"] = max(len(baseline.steps) // _CHECKPOINTS, 1)
             flags["--keep"] = 2
@@ -292,13 +294,14 @@ class DrillRunner:
             raise TrialError(f"it made {points[-1].step} steps, and not {reference[-1].step}")
         return pairs
 
-    def _compare(self, name: str, points: list[Point], since: int) -> Comparison:
+    def _compare(self, name: str, points: list[Point], since: int, workers: int) -> Comparison:
+        """``workers`` are those that the trial ended with."""
         pairs = self._pairs(points)
         compared = comparison.first_difference(pairs)
         if compared.step is None:
             return compared
         if name == "shrink":
-            smaller = self._run_undisturbed("smaller", [self._job.workers - 1])
+            smaller = self._run_undisturbed("smaller", [workers])
             return comparison.compare(pairs, since, Noise(self._match(smaller)))
         if name == "node":  # The script may lay its mesh out by the nodes.
             pairs = self._match(points, self._run_undisturbed("two-nodes", self._two_nodes()))

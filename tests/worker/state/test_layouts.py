@@ -26,8 +26,11 @@ LAYOUTS = [
     pytest.param("experts,dtensor", False, marks=long),
     pytest.param("experts,fsdp", False, marks=long),
     pytest.param("zero", False, marks=long),
+    pytest.param("stages,interleaved", True, marks=long),
+    pytest.param("stages,zero", False, marks=long),
+    pytest.param("experts,ddp,frozen", False, marks=long),
 ]
-PLAIN_EXPERTS = ("experts", "experts,fsdp")
+PLAIN_EXPERTS = ("experts", "experts,fsdp", "experts,ddp,frozen")
 
 
 def job(layout, **options):
@@ -83,7 +86,7 @@ def assert_stored_whole(lab, layout, by_rank):
 def test_kills_and_a_resume_change_no_bit(lab, layout, replicated):
     lab.run("--nproc-per-node", 4, *job(layout), run_dir="calm")
     expected = results(lab)
-    if "stages" in layout:
+    if "stages" in layout and "interleaved" not in layout:
         assert_stages_trained_as_one_model(expected)
     if layout in PLAIN_EXPERTS:
         assert len({repr(weights["experts"]) for weights in expected.values()}) == 4
@@ -188,6 +191,51 @@ def test_a_shrinking_job_keeps_a_multiple_of_what_its_mesh_needs(lab, layout):
     assert [event["world_size"] for event in lab.events("group_formed")] == [4, 2]
     assert "1 of 3 workers will stand by: the script's mesh needs a multiple of 2" in run.output
     assert_stages_trained_as_one_model(results(lab))
+
+
+@pytest.mark.parametrize("layout", ["tensor+fsdp", pytest.param("stages,outermost", marks=long)])
+def test_a_resume_on_fewer_workers_is_resharded(lab, layout):
+    lab.run("--nproc-per-node", 4, *job(layout, steps=2))
+    before = results(lab, 2)
+    assert_stored_whole(lab, layout, before)
+    lab.run("--reopen", "--nproc-per-node", 2, *job(layout, steps=2))
+    assert results(lab, 2) == {0: before[0], 1: before[3]}
+
+
+@long
+@pytest.mark.parametrize("layout", ["experts", "stages,same-names"])
+def test_failures_in_the_first_step_and_exceptions_change_no_bit(lab, layout):
+    lab.run("--nproc-per-node", 4, *job(layout, steps=4), run_dir="calm")
+    expected = results(lab, 4)
+    faults, errors = [[1, 0, "before update"]], [[1, 1, "after update"], [3, 2, "backward"]]
+    lab.run("--nproc-per-node", 4, *job(layout, steps=4, faults=faults, errors=errors))
+    assert len(lab.notes("fault")) == 3
+    assert results(lab, 4) == expected
+
+
+@long
+def test_a_pipeline_grows_by_a_copy_of_its_stages(cluster, lab):
+    command = ["--rdzv-backend", "c10d", "--nproc-per-node", 2, *job("stages,fsdp", pauses=[4])]
+    cluster.start("a", "1:2", *command, last_call_s=0)
+    lab.wait_for_notes("paused", 2)
+    cluster.start("b", "1:2", *command, last_call_s=0)
+    lab.wait_for_events("workers_ready")
+    lab.allow("pause-4")
+    cluster.exit("ab")
+    assert [event["world_size"] for event in lab.events("group_formed")] == [2, 4]
+    assert_stages_trained_as_one_model(results(lab))
+
+
+@long
+def test_a_layer_that_trains_apart_on_parallel_meshes_is_saved_for_each_rank(lab):
+    run = lab.run("--nproc-per-node", 4, *job("tensor+fsdp", drift=True, steps=4), run_dir="calm")
+    assert "not all ranks have the same" in run.output
+    expected, faults = results(lab, 4), [[3, 0, "forward"]]
+    assert expected[0] != expected[1]
+    command = job("tensor+fsdp", drift=True, steps=4, faults=faults)
+    lab.run("--nproc-per-node", 4, "--snapshot-every", 1, *command)
+    assert lab.notes("fault")
+    assert results(lab, 4) == expected
 
 
 def test_a_size_that_the_mesh_does_not_fit_is_passed_over_or_refused(lab):

@@ -25,8 +25,8 @@ def built(values, identities=None, random_states=None):
     return [{"model": InitialDigest(*row, is_module=True)} for row in rows]
 
 
-def first_step(digests, unreduced=(), ddp=False):
-    return [Gradients(digest, list(unreduced), ddp) for digest in digests]
+def first_step(digests, unreduced=(), ddp=False, **frozen):
+    return [Gradients(digest, list(unreduced), ddp, **frozen) for digest in digests]
 
 
 def test_meshes_connect_ranks_through_other_ranks():
@@ -39,6 +39,12 @@ def test_the_ranks_that_hold_one_shard_are_replicas_and_step_together():
     found = divide(hsdp(3, 2), 3, staged=False)
     assert (found.replicas, found.shard, found.shards) == ([1, 3, 5], 1, 2)
     assert found.steps_together
+
+
+def test_a_mesh_that_covers_a_part_of_the_stage_has_parallel_ones():
+    seats = [{"linear": (7, rank), "norm": (8 + rank % 2, rank // 2)} for rank in range(4)]
+    found = divide([Place([0], seats=each) for each in seats], 1, staged=False)
+    assert found.parallel == {9: {0: [0, 1], 1: [2, 3]}}
 
 
 def test_copies_of_a_stage_are_replicas_and_share_its_tensors_out_among_those_present():
@@ -98,17 +104,51 @@ def test_weights_that_only_rank_0_has_loaded_stand_once_ddp_wraps_them():
 
 
 @pytest.mark.parametrize(
-    ("places", "keep"), [([Place([0])] * 2, "its own"), (pipeline(1, 2), "its stage's")]
+    ("places", "keep"), [([Place([0])] * 3, "its own"), (pipeline(1, 3), "its stage's")]
 )
 def test_weights_that_were_built_by_rank_and_are_not_reduced_are_given_back(places, keep):
     trial = Trial()
-    trial.begin(places, built([1, 2]))
-    assert not trial.judge(first_step([5, 5], ["model"]))
-    trial.begin(places, built([1, 2]))
+    trial.begin(places, built([1, 2, 3]))
+    assert not trial.judge(first_step([5, 5, 5], ["model"]))
+    trial.begin(places, built([1, 2, 3]))
     assert (trial.keep, trial.pending) == (keep, True)
     with pytest.raises(StateError, match="all get the same gradients"):
-        trial.judge(first_step([5, 5]))
-    assert trial.judge(first_step([5, 6]))
+        trial.judge(first_step([5, 5, 5]))
+    assert trial.judge(first_step([5, 6, 7]))
+
+
+def verdict(values, step):
+    """Whose weights are kept in the end, if the first step always shows the same."""
+    trial, places = Trial(), [Place([0])] * len(values)
+    trial.begin(places, built(values))
+    while trial.pending and not trial.judge(step):
+        trial.begin(places, built(values))
+    return trial.keep
+
+
+@pytest.mark.parametrize("values", [[1, 2], [1, 2, 2, 2]])
+def test_weights_that_only_rank_0_has_loaded_reach_a_script_that_averages_by_hand(values):
+    assert verdict(values, first_step([5] * len(values), ["model"])) == "rank 0's"
+
+
+@pytest.mark.parametrize(
+    ("values", "set_apart", "keep"),
+    [
+        ([1, 2, 3], True, "its own"),
+        ([1, 2], True, "its own"),
+        ([1, 2], False, "rank 0's"),
+        ([1, 2, 2], False, "rank 0's"),
+    ],
+)
+def test_frozen_experts_are_told_from_a_frozen_model_that_rank_0_loaded(values, set_apart, keep):
+    step = first_step([5] * len(values), ddp=True, frozen=["model"], set_apart=set_apart)
+    assert verdict(values, step) == keep
+
+
+@pytest.mark.parametrize(("values", "unreduced"), [([1, 2], ["model"]), ([1, 2, 3], [])])
+def test_frozen_weights_are_refused_where_nothing_tells_what_they_are(values, unreduced):
+    with pytest.raises(StateError, match="was built with other weights"):
+        verdict(values, first_step([5] * len(values), unreduced, frozen=["model"]))
 
 
 def test_a_script_that_only_imports_pipelining_has_replicas_after_all():

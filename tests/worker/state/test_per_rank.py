@@ -141,7 +141,7 @@ SYMMETRIC = """
 
 
 def test_experts_that_would_never_train_apart_are_refused_too(lab):
-    run = lab.run("--nproc-per-node", 2, lab.script(SYMMETRIC), "experts", code=2)
+    run = lab.run("--nproc-per-node", 3, lab.script(SYMMETRIC), "experts", code=2)
     assert "'model' was built with other weights on each rank" in run.said[-1]
     assert not lab.checkpoints()
 

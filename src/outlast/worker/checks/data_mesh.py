@@ -27,14 +27,16 @@ def check(state_fields: StateFields, dimensions: Collection[str]) -> None:
 def _sign_of_model_parallelism(
     state_fields: StateFields, dimensions: Collection[str]
 ) -> str | None:
+    modules = {n: v for n, v in state_fields.values.items() if isinstance(v, torch.nn.Module)}
     for name in filter(meshes.is_model_parallel, dimensions):
-        return f"the script's mesh has the dimension {name!r}"
+        # Some scripts give this name to the dimension over which FSDP shards the model.
+        if name != "model" or not any(meshes.lies_along(each, name) for each in modules.values()):
+            return f"the script's mesh has the dimension {name!r}"
     if meshes.has_pipeline_stage():
         return "the script has made a PipelineStage"
+    for name, module in modules.items() if state_fields.partition.shards > 1 else ():
+        for weight in meshes.tensor_parallel_weights(module, name):
+            return f"{weight} is tensor parallel"
     for name in sorted(state_fields.unlike):
         return f"the ranks hold different parts of {name!r}"
-    for name, value in state_fields.values.items() if state_fields.partition.shards > 1 else ():
-        if isinstance(value, torch.nn.Module):
-            for weight in meshes.tensor_parallel_weights(value, name):
-                return f"{weight} is tensor parallel"
     return None

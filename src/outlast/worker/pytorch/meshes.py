@@ -3,7 +3,7 @@
 import gc
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,11 @@ _MODEL_PARALLEL = re.compile(r"[tpcs]p|model|(tensor|pipe|stage|context|seq).*",
 def ranks(mesh: Any) -> list[int]:
     found: list[int] = mesh.mesh.flatten().tolist()
     return found
+
+
+def key(mesh: Any) -> int:
+    """Equal for meshes with the same ranks in the same places, in any process."""
+    return hash((tuple(mesh.shape), tuple(ranks(mesh))))
 
 
 def sharding(tensor: Any) -> object:
@@ -39,6 +44,15 @@ def holders(tensor: Any) -> list[int]:
     return sorted(mesh.mesh[replicas].flatten().tolist())
 
 
+def all_holders(tensor: Any, parallel: Mapping[int, Mapping[int, list[int]]]) -> list[int]:
+    """The ``holders``, with the ranks at their positions in a ``Partition``'s parallel meshes."""
+    mesh, found = tensor.device_mesh, holders(tensor)
+    if (at := parallel.get(key(mesh))) is None:
+        return found
+    positions = {rank: position for position, rank in enumerate(ranks(mesh))}
+    return sorted(rank for holder in found for rank in at[positions[holder]])
+
+
 def pipelining_is_imported() -> bool:
     return "torch.distributed.pipelining" in sys.modules
 
@@ -54,6 +68,11 @@ def has_pipeline_stage() -> bool:
 
 def is_model_parallel(dimension_name: str) -> bool:
     return _MODEL_PARALLEL.fullmatch(dimension_name) is not None
+
+
+def lies_along(module: torch.nn.Module, dimension_name: str) -> bool:
+    sharded = one_of_each_sharding(filter(tensors.is_sharded, module.parameters()))
+    return any(dimension_name in (each.device_mesh.mesh_dim_names or ()) for each in sharded)
 
 
 def tensor_parallel_weights(

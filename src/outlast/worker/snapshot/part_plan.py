@@ -74,7 +74,9 @@ class _ShardSavers:
         self._flat, self._stage_size = flat, stage_size
         sharded = meshes.one_of_each_sharding(flat.tensors[name] for name in flat.sharded)
         self._holders = {
-            meshes.sharding(tensor): [r for r in meshes.holders(tensor) if r not in absent]
+            meshes.sharding(tensor): [
+                r for r in meshes.all_holders(tensor, flat.partition.parallel) if r not in absent
+            ]
             for tensor in sharded
         }
 

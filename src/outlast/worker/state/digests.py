@@ -2,7 +2,7 @@
 
 A field has one digest of its structure and plain values, and one of its tensors. A module's
 buffers and the plain values of a value field are left out: there, rank 0's win. Stages are
-compared each within itself, and shards among their replicas, so their keys name the stage or shard.
+compared each within itself, and shards among their holders, so their keys name the stage or those.
 """
 
 import re
@@ -104,20 +104,17 @@ def _key(flat: FlatState, field: str) -> str:
 
 def _by_key(flat: FlatState, field: str, names: list[str]) -> dict[str, list[str]]:
     """Groups tensors by the ranks that should have them alike."""
-    replicas = set(flat.partition.replicas)
-    sharded = [flat.tensors[name] for name in names if name in flat.sharded and len(replicas) > 1]
-    copied = {
-        meshes.sharding(tensor)
-        for tensor in meshes.one_of_each_sharding(sharded)
-        if replicas <= set(meshes.holders(tensor))
-    }
-    found = {
-        f"{_key(flat, field)}/": [name for name in names if name not in flat.sharded],
-        f"{field}/shard{flat.partition.shard}/": [
-            n for n in names if n in flat.sharded and meshes.sharding(flat.tensors[n]) in copied
-        ],
-    }
-    return {key: names for key, names in found.items() if names}
+    keys = {}
+    for tensor in meshes.one_of_each_sharding(flat.tensors[n] for n in names if n in flat.sharded):
+        if len(holders := meshes.all_holders(tensor, flat.partition.parallel)) > 1:
+            keys[meshes.sharding(tensor)] = f"{field}/holders{hash(tuple(holders))}/"
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if name not in flat.sharded:
+            found.setdefault(f"{_key(flat, field)}/", []).append(name)
+        elif key := keys.get(meshes.sharding(flat.tensors[name])):
+            found.setdefault(key, []).append(name)
+    return found
 
 
 def _local(flat: FlatState, name: str) -> torch.Tensor:
@@ -132,8 +129,11 @@ def tensors_digest(
     return xxhash.xxh3_64_intdigest(b"".join(order(map(checksums.read, pending))))
 
 
-def compared(flat: FlatState) -> dict[str, tuple[int, list[str]]]:
-    """By field: a digest of its tensors' names and shapes, and the tensors to compare."""
+def compared(flat: FlatState, *, any_ranks: bool = False) -> dict[str, tuple[int, list[str]]]:
+    """By field: a digest of its tensors' names and shapes, and the tensors to compare.
+
+    The digest covers the ranks of a DTensor's mesh, unless it has parallel ones or ``any_ranks``.
+    """
     found: dict[str, list[str]] = {field: [] for field in flat.shared if field != GRADIENTS}
     for name in sorted(flat.tensors):
         field = flat.field_of[name]
@@ -144,7 +144,7 @@ def compared(flat: FlatState) -> dict[str, tuple[int, list[str]]]:
         if name in flat.weights or kind in ("optimizer", "object") or is_array:
             found[field].append(name)
     return {
-        field: (_structure(flat, names), names)
+        field: (_structure(flat, names, any_ranks), names)
         for field, names in found.items()
         if names or flat.shared[field].kind != "value"
     }
@@ -158,8 +158,16 @@ def plain_digest(flat: FlatState, field: str, structure: int) -> int:
     return xxhash.xxh3_64_intdigest(_canonical(tree), structure)
 
 
-def _structure(flat: FlatState, names: list[str]) -> int:
-    facts = [(name, *tensors.outline(flat.tensors[name])) for name in names]
+def _structure(flat: FlatState, names: list[str], any_ranks: bool) -> int:
+    facts, parallel = [], flat.partition.parallel
+    for name in names:
+        tensor: Any = flat.tensors[name]
+        outline = tensors.outline(tensor)
+        if name in flat.sharded and (
+            any_ranks or (parallel and meshes.key(tensor.device_mesh) in parallel)
+        ):
+            outline = tensor.shape, tensor.dtype, tensor.device_mesh.shape, tensor.placements
+        facts.append((name, *outline))
     return xxhash.xxh3_64_intdigest(repr(facts).encode())
 
 

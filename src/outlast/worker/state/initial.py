@@ -5,16 +5,18 @@ Where the first weights alone do not tell which they are, the first step does. I
 guess was wrong, it is made again from the weights as the script built them.
 """
 
+import gc
 from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
 import torch
 import xxhash
+from torch.nn.parallel import DistributedDataParallel
 
 from outlast.errors import StateError
 from outlast.worker.fields import kinds, optimizers
-from outlast.worker.pytorch import checksums, tensors
+from outlast.worker.pytorch import checksums, meshes, tensors
 from outlast.worker.state import digests, per_rank
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten
@@ -32,6 +34,9 @@ class Gradients(msgspec.Struct, frozen=True, array_like=True):
     digest: int
     unreduced: list[str]  # Modules that were built by rank, and that no DDP keeps alike.
     uses_ddp: bool
+    # Those with frozen weights that no DDP has made alike. No gradient says what these are.
+    frozen: list[str] = []
+    set_apart: bool = False  # DDP was told to ignore such weights, or they lie beside shards.
 
 
 @dataclass(slots=True)
@@ -44,6 +49,8 @@ class Trial:
     _suspect: str = ""  # The module whose unreduced weights led to ``keep``.
     _guessed: bool = False
     _connected: int = 1
+    # Weights were built by rank, on more ranks than two. With two, rank 0 may just have loaded its.
+    _by_rank: bool = False
 
     def begin(self, places: list[Place], by_rank: ByRank) -> list[list[int]]:
         """Returns the ranks of each stage."""
@@ -56,37 +63,53 @@ class Trial:
             self._guessed = pipeline and not distinct
             self.keep = "its stage's" if distinct or self._guessed else "rank 0's"
         stages = [list(range(len(places)))] if self.keep == "rank 0's" else connected
-        doubt = any(_built_by_rank([by_rank[rank] for rank in peers]) for peers in stages)
-        self.pending = not self._final and (doubt or self._guessed or bool(self._suspect))
+        doubted = [peers for peers in stages if _built_by_rank([by_rank[r] for r in peers])]
+        self._by_rank |= any(len(peers) > 2 for peers in doubted)
+        self.pending = not self._final and bool(doubted or self._guessed or self._suspect)
         return stages
 
     def judge(self, by_rank: list[Gradients]) -> bool:
         """Returns whether the step stands. If not, ``keep`` says how to begin again."""
         alike = len({each.digest for each in by_rank}) == 1
         guessed, self._guessed = self._guessed, False
-        if alike and (guessed or self._suspect):  # They are replicas after all.
-            if self._suspect and not any(each.uses_ddp for each in by_rank):
-                raise StateError(
-                    f"State field {self._suspect!r} was built with other weights on each rank,"
-                    " although the ranks were seeded alike, and yet all get the same gradients."
-                    " If they are replicas, build or load the same weights on all. If each rank"
-                    " holds another part, wrap it and its optimizer in outlast.PerRank"
-                )
+        frozen = [name for each in by_rank for name in each.frozen]
+        unreduced = [name for each in by_rank for name in each.unreduced]
+        if any(each.set_apart for each in by_rank):
+            if self.keep != "its own":
+                return self._keep_more("")
+        elif alike and (guessed or self._suspect):  # They are replicas after all.
+            by_hand = not any(each.uses_ddp for each in by_rank)
+            if self._suspect and (frozen or (by_hand and self._by_rank)):
+                raise _unclear(self._suspect, "all get the same gradients")
             self.keep, self._final = "rank 0's", bool(self._suspect)
             return False
-        unreduced = [name for each in by_rank for name in each.unreduced]
-        if unreduced and self.keep != "its own":
-            by_stage = self.keep == "rank 0's" and self._connected > 1
-            self.keep, self._suspect = "its stage's" if by_stage else "its own", unreduced[0]
-            return False
+        elif unreduced and self.keep != "its own":
+            return self._keep_more(unreduced[0])
+        elif frozen and self._by_rank and self.keep != "its own":
+            raise _unclear(frozen[0], "they are frozen, so no gradient shows what they are")
         self.pending = False
         return True
+
+    def _keep_more(self, suspect: str) -> bool:
+        by_stage = self.keep == "rank 0's" and self._connected > 1
+        self.keep, self._suspect = "its stage's" if by_stage else "its own", suspect
+        return False
+
+
+def _unclear(name: str, why: str) -> StateError:
+    return StateError(
+        f"State field {name!r} was built with other weights on each rank, although the ranks were"
+        f" seeded alike, but {why}. If they are replicas, build or load the same weights on all."
+        " If each rank holds another part, wrap it and its optimizer in outlast.PerRank"
+    )
 
 
 def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
     found, random_state = {}, xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().tobytes())
-    for name, (structure, names) in digests.compared(flat).items():
+    for name, (structure, names) in digests.compared(flat, any_ranks=True).items():
         item, identity = flat.shared[name], structure
+        sharded = meshes.one_of_each_sharding(flat.tensors[n] for n in names if n in flat.sharded)
+        where = hash(frozenset(meshes.key(tensor.device_mesh) for tensor in sharded))
         names = [each for each in names if each not in flat.sharded]
         if item.kind == "optimizer":
             identity = optimizers.checksum(item.members)
@@ -97,7 +120,7 @@ def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
             identity = digests.plain_digest(flat, name, structure ^ exact)
         # The ranks have yet to agree on the order of an optimizer's parameters.
         values = digests.tensors_digest(flat, names, sorted)
-        found[name] = InitialDigest(identity, values, random_state, item.kind == "module")
+        found[name] = InitialDigest(identity, values, random_state, item.kind == "module", where)
     return found
 
 
@@ -114,11 +137,12 @@ def compare(
         seen = [digests_of_rank[name] for digests_of_rank in peers if name in digests_of_rank]
         differs = len({each.identity for each in seen}) > 1
         is_scheduler = isinstance(values[name], torch.optim.lr_scheduler.LRScheduler)
+        if item.kind == "module" and (differs or len({each.meshes for each in seen}) > 1):
+            state_fields.unlike.add(name)
         if differs and item.kind != "value" and not is_scheduler:
             kept.append(name)
-            state_fields.unlike |= {name} if item.kind == "module" else set()
         elif len({each[:2] for each in seen}) > 1 and per_rank.has_weights(flat, name):
-            if keep == "its own" and len({each.random_state for each in seen}) == 1:
+            if keep == "its own" and _differs_by_rank(seen):
                 kept.append(name)
             else:
                 state_fields.declared[name].overwritten = True
@@ -145,6 +169,7 @@ def first_gradients(state_fields: StateFields) -> Gradients:
     plain = [p for p in trained if not tensors.is_sharded(p)]
     sums = sorted(checksums.read(checksums.checksum(_dense(p.grad))) for p in plain)
     unreduced = set(map(id, plain)) - state_fields.reduced
+    frozen, set_apart = _unsynced_frozen({n: values[n] for n in sorted(state_fields.built_by_rank)})
     return Gradients(
         xxhash.xxh3_64_intdigest(b"".join(sums)),
         [
@@ -153,6 +178,27 @@ def first_gradients(state_fields: StateFields) -> Gradients:
             if not unreduced.isdisjoint(map(id, values[name].parameters()))
         ],
         bool(state_fields.reduced),
+        frozen,
+        set_apart,
+    )
+
+
+def _unsynced_frozen(modules: dict[str, torch.nn.Module]) -> tuple[list[str], bool]:
+    """Returns ``frozen`` and ``set_apart`` for ``Gradients``."""
+    frozen = {
+        name: {id(p) for p in module.parameters() if not (p.requires_grad or tensors.is_sharded(p))}
+        for name, module in modules.items()
+    }
+    synced: set[int] = set()
+    ignored: set[int] = set()
+    for each in gc.get_objects() if any(frozen.values()) else ():
+        if issubclass(type(each), DistributedDataParallel):
+            for name, weight in each.module.named_parameters():
+                (ignored if name in each.parameters_to_ignore else synced).add(id(weight))
+    names = [name for name, weights in frozen.items() if weights - synced]
+    return names, any(
+        frozen[name] & ignored or any(map(tensors.is_sharded, modules[name].parameters()))
+        for name in names
     )
 
 
@@ -160,18 +206,21 @@ def _dense(gradient: torch.Tensor | None) -> torch.Tensor:
     return torch.zeros(1) if gradient is None else gradient.to_dense()
 
 
-def _modules(digests_of_rank: dict[str, InitialDigest]) -> frozenset[tuple[str, int]]:
-    return frozenset((n, each.identity) for n, each in digests_of_rank.items() if each.is_module)
+def _modules(digests_of_rank: dict[str, InitialDigest]) -> frozenset[tuple[str, int, int]]:
+    return frozenset((n, e.identity, e.meshes) for n, e in digests_of_rank.items() if e.is_module)
 
 
 def _built_by_rank(peers: ByRank) -> set[str]:
     """The modules whose weights differ with the rank, and not with the seed."""
-    found = set()
-    for name, first in peers[0].items():
-        seen = [each[name] for each in peers if name in each]
-        alike = all(
-            (e.identity, e.random_state) == (first.identity, first.random_state) for e in seen
-        )
-        if first.is_module and alike and any(each.values != first.values for each in seen):
-            found.add(name)
-    return found
+    return {
+        name
+        for name, first in peers[0].items()
+        if first.is_module and _differs_by_rank([each[name] for each in peers if name in each])
+    }
+
+
+def _differs_by_rank(seen: list[InitialDigest]) -> bool:
+    """Not if several ranks agree and only the first differs: it has loaded weights for all."""
+    if len({(each.identity, each.random_state) for each in seen}) > 1:
+        return False
+    return len({each.values for each in (seen[1:] if len(seen) > 2 else seen)}) > 1

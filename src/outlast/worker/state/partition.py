@@ -4,11 +4,15 @@ Ranks that share ``Data``'s mesh or a DTensor's make up one *stage*, as in a pip
 has fields of its own, whatever their names. Within a stage, a DTensor is cut into shards and all
 else is alike. Ranks that hold the same shards of the same stage are *replicas*: each can stand in
 for another.
+
+A DTensor's mesh may be smaller than its stage, like that of a layer which FSDP shards and tensor
+parallelism leaves alone. The other ranks then have the same tensor on *parallel* meshes. It is
+taken to be alike on all of them until digests show otherwise.
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -19,10 +23,12 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     links: list[int] = []  # The lowest rank of each mesh that it is in.
     shards: list[int] = []  # For each way in which its tensors are sharded, the lowest holder.
     data_parallel: int = 0  # The size of the first dimension of ``Data``'s mesh.
-    meshes: list[tuple[int, ...]] = []  # The shapes of its DTensors' meshes.
+    meshes: list[tuple[int, ...]] = []  # The shapes of its DTensors' other meshes.
     has_optimizer: bool = True
     pipelining: bool = False  # The script has imported ``torch.distributed.pipelining``.
     irreplaceable: bool = False  # It has a field that no other rank has.
+    # For each mesh, under the name of its first DTensor: its key, and this rank's position in it.
+    seats: dict[str, tuple[int, int]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +45,8 @@ class Partition:
     steps_together: bool = False
     multiple: int = 1  # The number of workers must be a multiple of this.
     resizable: bool = True  # Without a mesh, nothing says how stages would be laid out anew.
+    # By the key of each mesh that has parallel ones: the ranks at each position of them all.
+    parallel: Mapping[int, Mapping[int, list[int]]] = field(default_factory=dict)
 
     def share(self, rank: int, absent: Collection[int]) -> tuple[int, int]:
         """This rank's position among those of its stage that are present, and their number."""
@@ -89,7 +97,18 @@ def divide(places: list[Place], rank: int, *, staged: bool) -> Partition:
         1 < len(replicas) < len(places) and replaceable,
         len(places) // varying if has_meshes else 1,
         resizable=has_meshes or len(stages) == 1,
+        parallel=_parallel(places, rank, stages[stage]),
     )
+
+
+def _parallel(places: list[Place], rank: int, peers: list[int]) -> dict[int, dict[int, list[int]]]:
+    found: dict[int, dict[int, list[int]]] = {}
+    for name, (key, _) in places[rank].seats.items():
+        seats = {peer: places[peer].seats[name] for peer in peers if name in places[peer].seats}
+        if len(seats) == len(peers) and any(other != key for other, _ in seats.values()):
+            for peer, (_, position) in seats.items():
+                found.setdefault(key, {}).setdefault(position, []).append(peer)
+    return found
 
 
 def _varying(place: Place, ranks: int) -> int:

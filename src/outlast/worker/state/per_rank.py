@@ -133,8 +133,11 @@ def select(
 ) -> dict[str, Field]:
     """Picks this rank's own fields from the parts of a save."""
     partition, every = state_fields.partition, [layout.contents for layout in layouts]
-    own = dict(next((part.own for part in every if part.rank == rank), {}))
     parts = stages.parts_of(layouts, partition.stage)
+    # After a resize, a rank's number may have belonged to another stage.
+    ranks = sorted(part.rank for part in parts)
+    was = dict(zip(partition.peers, ranks, strict=False)).get(rank) if partition.peers else rank
+    own = dict(next((part.own for part in parts if part.rank == was), {}))
     for name, item in parts[0].own.items():
         if item.resize == "merge":
             kept = optimizers.held_indices(state_fields.values.get(name))

@@ -15,15 +15,30 @@ def place_of(state_fields: StateFields, flat: FlatState) -> Place:
     given = list(state_fields.data_meshes().values())
     found = [tensor.device_mesh for tensor in sharded] + [mesh for mesh in given if mesh]
     outermost = [next((size for size in mesh.shape if size > 1), 1) for mesh in given if mesh]
+    of_data = {meshes.key(mesh) for mesh in given if mesh}
     return Place(
         [min(meshes.ranks(mesh)) for mesh in found] + [0] * (None in given),
         [meshes.holders(tensor)[0] for tensor in sharded],
         min(outermost, default=0),
-        [tuple(tensor.device_mesh.shape) for tensor in sharded],
+        [tuple(mesh.shape) for mesh in found if meshes.key(mesh) not in of_data],
         any(item.kind == "optimizer" for item in flat.fields.values()),
         meshes.pipelining_is_imported(),
         bool(per_rank.own_fields(state_fields, flat)),
+        _seats(flat),
     )
+
+
+def _seats(flat: FlatState) -> dict[str, tuple[int, int]]:
+    # In reverse order, so that each mesh ends up with its first name.
+    names = sorted(flat.sharded - flat.private, reverse=True)
+    tensors: dict[str, Any] = flat.tensors
+    by_object = {id(tensors[name].device_mesh): name for name in names}
+    found = {}
+    for name in sorted(by_object.values(), reverse=True):
+        mesh = tensors[name].device_mesh
+        if mesh.get_coordinate() is not None:
+            found[meshes.key(mesh)] = name, meshes.ranks(mesh).index(flat.rank)
+    return {name: (key, position) for key, (name, position) in found.items()}
 
 
 def replica(state_fields: StateFields, flat: FlatState) -> Replica | None:

@@ -20,6 +20,7 @@ class InitialDigest(NamedTuple):
     values: int
     random_state: int  # Of torch's generator, once the script had built the state.
     is_module: bool
+    meshes: int = 0  # Of the ranks that its DTensors lie on.
 
 
 class StateFields:
