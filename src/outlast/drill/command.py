@@ -111,8 +111,7 @@ class DrillCommand:
         agents, gpus, token = [], devices.gpus(), {"OUTLAST_TOKEN": secrets.token_hex()}
         for node, workers in enumerate(sizes):
             own = gpus[sum(sizes[:node]) :][:workers] if len(gpus) >= self.workers else []
-            # Node 1 must leave the port to rank 0, also after it has become the coordinator.
-            flags |= {"--node-rank": node, "--rdzv-conf": f"is_host={node == 0}"}
+            flags |= {"--node-rank": node}
             words = _words(self.launcher, [], flags | {"--nproc-per-node": workers})
             agents.append((words, token | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {})))
         return agents
