@@ -10,7 +10,7 @@ import re
 import pytest
 
 from outlast.checkpoints.layout import OWN_NAMES
-from outlast.cli import drill, main
+from outlast.cli import doctor, drill, main
 from outlast.platforms import run_flags
 from outlast.platforms.launch_builder import build_launch
 from outlast.platforms.launchers import deepspeed_flags, paddle_flags, torchrun_flags
@@ -19,7 +19,7 @@ from support.manual import PAGES, parser_of
 from support.runs import ROOT
 
 SOURCE = ROOT / "src/outlast"
-TABLES = {"`outlast run`": run_flags.FLAGS, "`outlast drill`": drill.FLAGS}
+TABLES = {"`outlast run`": run_flags.FLAGS, "`outlast drill`": drill.FLAGS, "`outlast doctor`": doctor.FLAGS}
 LAUNCHERS = {
     "torchrun's flags": torchrun_flags.FLAGS,
     "DeepSpeed's flags": deepspeed_flags.FLAGS,
@@ -64,7 +64,7 @@ def test_each_command_has_a_section(capsys):
     main.main(["--help"])
     commands = re.findall(r"^  (\w+)", capsys.readouterr().out, re.M)
     listed = re.findall(r"^## `outlast (\w+)`", PAGES["reference"].read_text(), re.M)
-    assert sorted(listed) == sorted(commands) == sorted(["run", "drill", *ARGPARSED])
+    assert sorted(listed) == sorted(commands) == sorted(["run", "drill", "doctor", *ARGPARSED])
 
 
 @pytest.mark.parametrize("heading", TABLES)

@@ -13,6 +13,7 @@ _COMMANDS = {
     "stop": "stop a job, ours or another launcher's, and prove its checkpoint",
     "verify": "check a checkpoint, ours or another trainer's, or a folder of them",
     "status": "show a live or ended run: workers, failures, checkpoints, goodput",
+    "doctor": "try the nodes, GPUs, network and run folder as a job would use them",
     "drill": "run a job undisturbed and under faults, and compare",
     "timeline": "draw a run as one HTML file: nodes, failures, curves, goodput",
     "export": "write a run's or a checkpoint's tensors to one .safetensors or .pt file",

@@ -121,6 +121,15 @@ def positive_seconds(text: str) -> float:
     return seconds(text)
 
 
+def size_bytes(text: str) -> int:
+    pattern = r"([0-9]{1,18}\.?[0-9]*|\.[0-9]+) ?([KMGT])(i?B)?"
+    match = re.fullmatch(pattern, text.strip(), re.IGNORECASE)
+    if match is None or not float(match[1]):
+        raise ValueError("a size such as 500MiB, 80GB or 1.5T")
+    base = 1000 if match[3] in ("B", "b") else 1024
+    return math.ceil(float(match[1]) * int(base ** ("KMGT".index(match[2].upper()) + 1)))
+
+
 def cadence(text: str) -> Cadence:
     with contextlib.suppress(ValueError):
         if text[-1:].isdigit():

@@ -26,19 +26,28 @@ _REMEMBERED = (
 
 
 def build_launch(
-    argv: list[str], *, scheduled: bool = False, warn: Callable[[str], None] = lambda _: None
+    argv: list[str],
+    *,
+    scheduled: bool = False,
+    dry_run: bool = False,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> Launch:
     """With ``scheduled``, Slurm or Kubernetes fills in the flags that are left out.
 
-    ``warn`` is called with a message about each flag that can have no effect.
+    ``warn`` is called with a message about each flag that can have no effect. ``dry_run`` is
+    for a launch that will not be started, and makes no file or folder for it.
     """
     launcher = run_flags.launcher_name(argv)
     if launcher in _LAUNCHERS:
-        return _from_flags(launcher, argv, scheduled, warn)
-    translation = TRANSLATORS[launcher](argv, warn)
+        return _from_flags(launcher, argv, scheduled, dry_run, warn)
+    translation = TRANSLATORS[launcher](argv, warn, dry_run=dry_run)
     try:
         launch = _from_flags(
-            "torchrun", translation.argv, scheduled, lambda line: warn(translation.reword(line))
+            "torchrun",
+            translation.argv,
+            scheduled,
+            dry_run,
+            lambda line: warn(translation.reword(line)),
         )
     except UsageError as error:
         raise UsageError(translation.reword(str(error))) from None
@@ -46,7 +55,7 @@ def build_launch(
 
 
 def _from_flags(
-    launcher: str, argv: list[str], scheduled: bool, warn: Callable[[str], None]
+    launcher: str, argv: list[str], scheduled: bool, dry_run: bool, warn: Callable[[str], None]
 ) -> Launch:
     tables = [command_line.LAUNCHER_FLAGS[launcher], run_flags.FLAGS]
     flags = [flag for table in tables for flag in table]
@@ -56,6 +65,7 @@ def _from_flags(
         raise UsageError("no script is named: outlast run [flags] SCRIPT [args]")
     explicit = command_line.explicit_keys(flags, found)
     build = functools.partial(_build, launcher, command, explicit)
+    values["dry_run"] = dry_run
     request = LaunchRequest(values, explicit, command, build)
     if scheduled and slurm.is_here():  # Slurm comes first, because its nodes may be pods.
         launch = slurm.launch(request)

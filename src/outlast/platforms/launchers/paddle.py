@@ -103,6 +103,8 @@ class Paddle:
         self._pod = secrets.token_hex(3)
         self._log_dir = os.path.abspath(values["log_dir"])
         self.environment: dict[str, str] = {}
+        if values["dry_run"]:
+            return
         programs.make_folder(self._log_dir, "--log_dir")
         for index in range(workers if values["log_overwrite"] else 0):
             with contextlib.suppress(FileNotFoundError):

@@ -160,7 +160,7 @@ class Torchrun:
                 self._cpus = numa.cpus_by_local_rank(values["numa_binding"], workers)
             except numa.CannotBind as error:
                 self.why_unbound = str(error)
-        if values["log_dir"] and values["log_dir"] != os.devnull:
+        if values["log_dir"] and values["log_dir"] != os.devnull and not values["dry_run"]:
             programs.make_folder(values["log_dir"], "--log-dir")
 
     def plan(self, spawn: Spawn, scratch: str) -> WorkerPlan:

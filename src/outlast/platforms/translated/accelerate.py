@@ -47,7 +47,9 @@ class Answer:
     lacks_address: bool = False  # There are several machines, and none is named to meet at.
 
 
-def translate(argv: list[str], warn: Callable[[str], None]) -> Translation:
+def translate(
+    argv: list[str], warn: Callable[[str], None], *, dry_run: bool = False
+) -> Translation:
     answer = _ask_accelerate(argv)
     if answer.error:
         raise UsageError(answer.error)
@@ -62,7 +64,7 @@ def translate(argv: list[str], warn: Callable[[str], None]) -> Translation:
         launcher=(lambda launch: launch.launcher) if answer.distributed else SingleProcess,
     )
     if answer.through_deepspeed:
-        translation = deepspeed.translate(translation.argv, warn)
+        translation = deepspeed.translate(translation.argv, warn, dry_run=dry_run)
 
     def launcher(launch: Launch) -> Launcher:
         inner = translation.launcher(launch)

@@ -36,11 +36,13 @@ _SPELLINGS = {
 }
 
 
-def translate(argv: list[str], warn: _Warn) -> Translation:
+def translate(argv: list[str], warn: _Warn, *, dry_run: bool = False) -> Translation:
     found, command = command_line.scan(argv, [FLAGS, *translation.OWN_TABLES])
     words = translation.own_flags("deepspeed", found, command)
     _check_flags(found, warn)
     values = command_line.values(FLAGS, found, variables_win=False)
+    if dry_run:
+        values["enable_each_rank_log"] = None
     for key in ("num_nodes", "num_gpus"):  # DeepSpeed's own default is -1.
         values[key] = max(values[key] or 0, 0)
     hostfile = values["hostfile"]
