@@ -283,7 +283,7 @@ def shard(dataset: Any) -> Any:
 
 
 def _collective_device(groups: list[Any]) -> str:
-    return "cuda" if groups and dist.get_backend() == "nccl" else "cpu"
+    return "cuda" if groups and "cpu:" not in dist.get_backend_config() else "cpu"
 
 
 def _gather(groups: list[Any], numbers: list[int]) -> list[list[int]]:
