@@ -68,7 +68,9 @@ class Memory:
             case am.OpenCopyPort():
                 self.world.require(len(self.world.agents) > 1, "a lone node opens no port")
                 self.agent.report(am.CopyPortOpened(1))
-            case am.FetchCopies():
+            case am.FetchCopies(wanted):
+                if wanted.version not in self.kept:
+                    self._keep(sorted([*self.kept, wanted.version]))
                 self.world.on_copy(self.world.agent_named(command.source), self.agent)
                 seconds = self.world.random.random() * self.world.copy_s
                 self.agent.later(seconds, self._fetch, link, command)

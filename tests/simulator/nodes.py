@@ -124,6 +124,11 @@ class Leader:
                 case a.Log(records.NodeLeft(node)):
                     del self.joined[node]
                     self.world.covered = False
+                case a.Log(records.Warned(text)) if "firewall" in text:
+                    world = self.world
+                    excuses = world.faults.keys() & {"pause", "cut", "short"} or world.firewalled
+                    damaged = world.seen["a copy was damaged"] > 1
+                    world.require(excuses or damaged, "a sound route is never given up")
                 case a.Log(records.NodeBenched()):
                     self.world.covered = False
                 case a.Log(records.WorkersLaunched() | records.GroupFormed() as record):

@@ -38,7 +38,7 @@ class World:
         self.now = 0.0
         self._queue, self._order = [], itertools.count()
         self.names = itertools.count()
-        self.steps = chance.randint(4, 14)
+        self.steps = chance.choice([4, 7, 10, 14, 14, 30])
         self.upload_s = chance.choice([0.05, 2])
         self.snapshot_cost_s = chance.choice([0.001, 0.004, 0.1])
         self.copy_s = chance.choice([0.02, 0.02, 0.5, 20])
@@ -52,7 +52,7 @@ class World:
             min_workers=chance.choice([None, None, 1]),
             max_restarts=1000,
             checkpoint_every=chance.choice([Cadence(steps=3), Cadence(seconds=2)]),
-            snapshot_every=chance.choice([None, Cadence(steps=1), Cadence(steps=2)]),
+            snapshot_every=chance.choice([None, *(Cadence(steps=n) for n in (1, 2, 9))]),
             snapshot_copies=chance.choice([0, 1, 1, 1, 2]),
             keep=chance.choice([None, 1]),
             hang_timeout_s=8,

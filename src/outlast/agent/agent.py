@@ -107,7 +107,7 @@ class Agent:
             self._say("WARNING: --hang-timeout has no effect with --bare")
         elif launch.settings.hang_timeout_s and program.kind == "command":
             self._say("WARNING: --hang-timeout sees inside a program only once it uses @elastic")
-        _allow_many_connections()
+        allow_many_connections()
 
     async def run(self) -> am.Dismiss:
         try:
@@ -409,7 +409,7 @@ class Agent:
         self._start_task(answer(self._link))
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """Raises our file limit. Call it after starting the fork server: workers keep the user's."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -1,6 +1,9 @@
 """FSDP2 on several agents: a lost node's part of the snapshot comes from its copy."""
 
+import contextlib
+import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +20,14 @@ LONG = {"fsdp": True, "steps": 60, "micro": 16, "dropout": 0}
 def kill(cluster, name):
     cluster.signal_all_of(name, signal.SIGKILL)
     cluster.exit(name, -signal.SIGKILL)
+
+
+def holds_a_buffer(pid):
+    with contextlib.suppress(FileNotFoundError):
+        return any(
+            "outlast-snapshot" in os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()
+        )
+    return False
 
 
 def restores(lab):
@@ -74,6 +85,27 @@ def test_three_hosts_lose_two_in_turn_and_reshard_from_memory_each_time(network,
     assert (len(lab.notes("started")), lab.events("warned")) == (3, [])
     expected = undisturbed(1, **LONG)["weights"]
     torch.testing.assert_close(result(lab)["weights"], expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.long
+def test_a_late_replacement_takes_copies_of_the_old_snapshot_and_a_second_loss_is_survived(
+    cluster, lab
+):
+    command = [*C10D, "--snapshot-every", 99, *trainer(slow=1, save_at=[2], **LONG)]
+    cluster.start("ab", 2, *command)
+    await_copies(lab)
+    kill(cluster, "b")
+    cluster.start("c", 2, *command)
+    lab.wait_for_events("recovered")
+    wait_until(lambda: holds_a_buffer(cluster.nodes["c"].pid), lab.consoles)
+    steps = len(lab.notes("step"))
+    lab.wait_for_notes("step", steps + 4)
+    kill(cluster, "a")
+    cluster.start("d", 2, *command)
+    lab.allow("hurry")
+    cluster.exit("cd")
+    assert (restores(lab), lab.events("warned")) == ([("memory", 2)] * 2, [])
+    assert result(lab)["digest"] == undisturbed(2, **LONG)["digest"]
 
 
 @pytest.mark.long

@@ -16,7 +16,7 @@ from outlast.agent import memory
 from outlast.system import processes
 
 _NAME = "outlast-snapshot"
-_MEMORY_SHARE = 0.9
+MEMORY_SHARE = 0.9
 _MAX_AGENTS = 16  # If this many could take the same bytes at once, none need look at the others.
 _SLACK_BYTES = 2**16  # Headers vary in length.
 _serials = itertools.count()
@@ -196,7 +196,7 @@ class Buffers:
                 # that do so at once, at least one sees the other.
                 if more * _MAX_AGENTS > room:
                     promised_bytes = memory.promised_bytes(_NAME) - more - _SLACK_BYTES
-                    room = memory.available_bytes() * _MEMORY_SHARE - promised_bytes
+                    room = memory.available_bytes() * MEMORY_SHARE - promised_bytes
                 if more <= room:
                     return True
                 os.ftruncate(buffer.fd, before_bytes)
@@ -212,4 +212,4 @@ class Buffers:
         return False
 
     def _room_bytes(self) -> float:
-        return memory.available_bytes() * _MEMORY_SHARE - self._promised_bytes()
+        return memory.available_bytes() * MEMORY_SHARE - self._promised_bytes()

@@ -50,6 +50,7 @@ class SnapshotService:
                 only_here = is_loopback(self._endpoint.host) and is_loopback(command.address)
                 self._report(self._copies.open_port(command.address if only_here else ""))
             case am.FetchCopies():
+                store.keep_too(command.wanted.version)
                 self._reply_with(self._copies.fetch(command))
             case am.DropCopies():
                 store.drop_copies(command.version, command.parts)

@@ -182,6 +182,11 @@ class SnapshotStore:
     def parts(self, version: StateVersion) -> dict[int, Part]:
         return self._snapshots[version].parts if version in self._snapshots else {}
 
+    def keep_too(self, version: StateVersion) -> None:
+        """A node that joined after a snapshot was kept hears of it only when it is to copy it."""
+        if version not in self._kept:
+            self._set_kept(sorted([*self._kept, version]))
+
     def is_kept(self, version: StateVersion) -> bool:
         return version in self._kept
 
@@ -196,7 +201,7 @@ class SnapshotStore:
 
     def add_copies(self, of: HeldSnapshot, copies: dict[int, Part]) -> None:
         snapshot = self._snapshots.setdefault(of.version, _Snapshot(of.total))
-        snapshot.finite &= of.finite
+        snapshot.finite, snapshot.dropped = snapshot.finite and of.finite, False
         for number, part in copies.items():
             if number in snapshot.parts:  # A worker may be reading the one that is there.
                 part.buffer.free()
