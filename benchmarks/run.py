@@ -21,6 +21,7 @@ PARTS = (
     "framework_saves",
     "launch",
     "checkpoints",
+    "copies",
     "scale",
     "reports",
     "verify",

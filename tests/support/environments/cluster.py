@@ -102,6 +102,13 @@ class Hosts:
         chain = f"type filter hook input priority 0; tcp dport {{ {', '.join(ports)} }} drop;"
         self._run(name, self._nft, "-f", "-", input=f"table ip wall {{ chain c {{ {chain} }}; }}")
 
+    def shape(self, names, rate):
+        """Limits what each sends, to a ``rate`` such as ``2gbit``, with Linux's own queue."""
+        limit = f"qdisc add dev eth0 root handle 1: tbf rate {rate} burst 1mb latency 50ms"
+        steps = f"{limit}\nqdisc add dev eth0 parent 1:1 pfifo_fast\n"
+        for name in names:
+            self._run(name, need_program("tc", "iproute2"), "-batch", "-", input=steps)
+
     def heal(self):
         for name in self._holders:
             self._run(name, self._nft, "flush", "ruleset")
