@@ -109,8 +109,9 @@ class Copier:
 
     def _plan(self, snapshot: Snapshot, members: list[Worker]) -> None:
         context = self._context
-        nodes = dict.fromkeys(w.node for w in members) or context.membership.active.values()
-        working = [node for node in nodes if not node.drain_signal]
+        working = [node for node in dict.fromkeys(w.node for w in members) if not node.drain_signal]
+        if len(working) < 2:  # Then a node whose workers are still starting is better than none.
+            working = [node for node in context.membership.active.values() if not node.drain_signal]
         plan = plan_copies(snapshot, working, context.settings.snapshot_copies, self._is_open)
         self._yielding = bool(plan.copies) and self._must_yield(snapshot)
         if self._yielding:
