@@ -19,7 +19,11 @@ from support.manual import PAGES, parser_of
 from support.runs import ROOT
 
 SOURCE = ROOT / "src/outlast"
-TABLES = {"`outlast run`": run_flags.FLAGS, "`outlast drill`": drill.FLAGS, "`outlast doctor`": doctor.FLAGS}
+TABLES = {
+    "`outlast run`": run_flags.FLAGS,
+    "`outlast drill`": drill.FLAGS,
+    "`outlast doctor`": doctor.FLAGS,
+}
 LAUNCHERS = {
     "torchrun's flags": torchrun_flags.FLAGS,
     "DeepSpeed's flags": deepspeed_flags.FLAGS,

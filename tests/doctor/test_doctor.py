@@ -229,6 +229,13 @@ def test_the_abort_frees_a_stuck_collective_on_the_stand_in_for_nccl(lab):
         assert '"stage":"done"' in run.exits().output
 
 
+@LONG
+def test_gpus_that_torch_cannot_use_are_each_named(lab):
+    run = doctor(lab, env={"CUDA_VISIBLE_DEVICES": "98,99"}).exits(1)
+    said = [text.partition(":")[0] for _, text in found(run, "problem")]
+    assert said == ["computing on GPU 98 failed", "computing on GPU 99 failed"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("workers", [1, 2])
 def test_each_gpu_aborts_nccl_and_connects_it_again(lab, workers):

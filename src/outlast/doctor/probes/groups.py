@@ -69,6 +69,8 @@ def try_all(request: TryTorch, index: int, progress: Progress) -> None:
 
 
 def _try_gpu(index: int, progress: Progress) -> None:
+    if not progress.trial.cuda:
+        raise RuntimeError("this torch is built for CPUs only")
     torch.cuda.set_device(index)
     nccl = torch.cuda.nccl.version()
     progress.note(gpu=torch.cuda.get_device_name(), nccl=".".join(map(str, nccl)))
