@@ -171,7 +171,7 @@ class ElasticClient(AgentClient):
                 settled = StateVersion(spec.term, spec.generation, self._settled_step())
                 self.send(AbortPending(settled))
 
-    def await_leave_to_abort(self) -> None:
+    def await_abort_permission(self) -> None:
         """Waits, if an NCCL group is broken, until no peer can be misled by its abort."""
         with self._changed:
             while self._awaits_abort:

@@ -124,7 +124,7 @@ class ElasticSession:
         if self._groups.uses_nccl:
             client.break_group(client.spec)
         client.agent.leave(heartbeat.describe(error))
-        client.await_leave_to_abort()  # The end of this process aborts its communicators.
+        client.await_abort_permission()  # The end of this process aborts its communicators.
 
     def _loop(self, function: Callable[[State], R]) -> R:
         quiesced = self._quiesce("start")
@@ -267,7 +267,7 @@ class ElasticSession:
     def _leave_group(self) -> None:
         if not self._own_group:
             self._groups.interrupt()
-            self._client.await_leave_to_abort()
+            self._client.await_abort_permission()
             self._groups.abort()
             self._ddp.retire()
             self._groups.end()
