@@ -22,7 +22,7 @@ from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.comm import updates
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
-from outlast.worker.pytorch import gpu, patches, torch_private
+from outlast.worker.pytorch import gpu, patches, pipelines, torch_private
 from outlast.worker.snapshot.peer_transfer import Exchange
 from outlast.worker.snapshot.saver import CommitSaver
 from outlast.worker.snapshot.staging import Stager
@@ -115,6 +115,7 @@ class Steps:
             with (
                 patches.work_wait_wrapped(self._wrap_wait),
                 patches.loaders_started_in(self._starting_loader),
+                pipelines.inference_hidden(self.spec.step),
                 self._committed.before_optimizer_steps(self._before_update),
             ):
                 _running, self.active = self, True

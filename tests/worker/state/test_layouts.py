@@ -238,6 +238,16 @@ def test_a_layer_that_trains_apart_on_parallel_meshes_is_saved_for_each_rank(lab
     assert results(lab, 4) == expected
 
 
+@long
+def test_the_pass_in_which_a_new_stage_infers_its_shapes_changes_no_bit(lab):
+    layout = "stages,same-names,ddp"
+    lab.run("--nproc-per-node", 4, *job(layout, norm=True, steps=4), run_dir="calm")
+    lab.run("--nproc-per-node", 4, *job(layout, norm=True, steps=4, faults=[[3, 3, "forward"]]))
+    assert lab.notes("fault")
+    found, expected = (outlast.load(lab.folder / name)["model"] for name in ("run", "calm"))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def test_a_size_that_the_mesh_does_not_fit_is_passed_over_or_refused(lab):
     run = lab.run("--nproc-per-node", 3, *job("hsdp"), code=2)
     assert "on 3 workers the script asks for a device mesh of the shape (1, 2)" in run.said[-1]
