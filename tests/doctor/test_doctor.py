@@ -1,5 +1,6 @@
 """The real command: alone, on nodes in namespaces, beside a live run, and under Slurm."""
 
+import contextlib
 import json
 import signal
 import subprocess
@@ -7,7 +8,9 @@ import sys
 
 import pytest
 
+from support.environments.bucket import Bucket
 from support.environments.cluster import start_etcd
+from support.environments.nfs import Mounts
 from support.environments.slurm import Slurm
 from support.gpus import on_gpus
 from support.needs import need_namespaces, need_program
@@ -192,6 +195,32 @@ def test_nodes_meet_through_etcd(quick):
     server.process.terminate()
     server.process.wait()
     assert len(report(outputs)["nodes"]) == 3
+
+
+@LONG
+def test_two_mounts_that_cache_names_and_one_that_can_commit_nothing(quick):
+    with contextlib.closing(Mounts(quick)) as mounts:
+        flags = ["--nnodes", 2, "--master-port", free_port()]
+        runs = [
+            doctor(quick, *flags, "--node-rank", rank, "--run-dir", mounts.mount(name) / "run")
+            for rank, name in enumerate("ab")
+        ]
+        head, _ = (run.exits() for run in runs)
+        assert any("commits atomically for 2 nodes" in text for _, text in found(head, "ok"))
+        poor = doctor(quick, "--run-dir", mounts.mount("c", "links", "folder-renames") / "run")
+        assert "no hard links" in found(poor.exits(1), "problem")[0][1]
+        assert not files(mounts.server)
+
+
+@LONG
+def test_a_bucket(quick):
+    with contextlib.closing(Bucket(quick)) as bucket:
+        flags = ["--nnodes", 2, "--master-port", 29500, "--run-dir", "s3://runs/gpt"]
+        options = {"prefix": bucket.prefix, "env": bucket.environment}
+        runs = [doctor(quick, *flags, "--node-rank", rank, **options) for rank in (0, 1)]
+        head, _ = (run.exits() for run in runs)
+        assert any("commits atomically for 2 nodes" in text for _, text in found(head, "ok"))
+        assert bucket.call("print(obstore.list(store).collect())") == "[]"
 
 
 @LONG

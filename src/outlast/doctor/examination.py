@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import os
-import resource
 import signal
 import socket
 import tempfile
 from collections.abc import Callable
 
+from outlast.agent.agent import allow_many_connections
 from outlast.agent.launch import Launch
 from outlast.coordinator.election.config import DEFAULT_ROOT, may_use_default_root
 from outlast.doctor.findings import judgement
@@ -51,9 +51,7 @@ class Examination:
 
     def run(self) -> int:
         os.environ.update(self._launch.launcher.environment)
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):  # The head has a socket for each node.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        allow_many_connections()
         try:
             return asyncio.run(self._examine())
         except asyncio.CancelledError:

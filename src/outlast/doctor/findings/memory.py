@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from outlast.agent.snapshots.buffers import MEMORY_SHARE
 from outlast.doctor.record import Finding, NodeRecord
 from outlast.protocol.values import Settings
 from outlast.wording import size
 
 _SHM_BYTES = 2**30
-_MEMORY_SHARE = 0.9  # Of what is available, an agent gives its workers' buffers no more.
 
 
 def judge(
@@ -29,7 +29,7 @@ def judge(
             yield Finding("warning", "memory", text, advice, names)
         # A node holds two snapshots of its share, and as much again for each copy.
         share = min(machine.workers / workers, 1)
-        own_fits = machine.memory_bytes * _MEMORY_SHARE / (2 * share)
+        own_fits = machine.memory_bytes * MEMORY_SHARE / (2 * share)
         room_bytes = max(machine.memory_bytes - machine.reserve_bytes, 0)
         all_fits = min(own_fits, room_bytes / (2 * share * (1 + copies))) if copies else own_fits
         fitting.append(all_fits)
