@@ -13,7 +13,7 @@ import botocore.session
 from outlast.storage.cloud.access import Access, Credentials, any_set
 from outlast.storage.cloud.failures import Refused
 
-# With any of these, obstore finds the credentials. It alone knows all but the first.
+# With any of these, obstore finds the credentials. botocore knows only the first.
 _FOR_OBSTORE = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SKIP_SIGNATURE",

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -31,6 +32,10 @@ class StoredReader:
     def __init__(self, exchange: Exchange, storage: Storage, folder: str) -> None:
         self._exchange = exchange
         rank, size = exchange.rank, exchange.world_size
+        # The ranks of one machine share its page cache, which is faster than any exchange.
+        self._cached = (
+            storage.is_local and len(set(exchange.gather(socket.gethostname().encode()))) == 1
+        )
         manifest = self._together(lambda: read_manifest(storage, folder) if rank == 0 else None)
         reader = self._reader = CheckpointReader(storage, folder, exchange.broadcast(manifest, 0))
         files = self._files = reader.shard_names()
@@ -46,6 +51,9 @@ class StoredReader:
 
     def fetch(self, reads: list[ReadItem]) -> None:
         exchange, reader = self._exchange, self._reader
+        if self._cached:
+            self._together(lambda: load_plan.read_from(reader, self._files, reads))
+            return
         reads = [read for read in reads if read.piece.size_bytes]
         wish = read_plan.joined(
             Span(r.part, r.offset, r.offset + r.piece.size_bytes) for r in reads
@@ -65,7 +73,7 @@ class StoredReader:
 
     def _share(self, runs: list[Run], arrivals: "_Arrivals") -> None:
         ours = [span for run in runs if run.reader == self._exchange.rank for span in run.segments]
-        read = {span: torch.empty(span.end - span.start, dtype=torch.uint8) for span in ours}
+        read = {s: torch.empty(s.end - s.start, dtype=torch.uint8, device="cpu") for s in ours}
         requests = [(self._files[s.part], s.start, tensors.as_memory(read[s])) for s in ours]
         self._together(functools.partial(self._reader.fill, requests))
         moves = [
@@ -86,10 +94,8 @@ class StoredReader:
         try:
             result = work()
         except _PROBLEMS as error:
-            found = (
-                next(_PROBLEMS.index(k) for k in type(error).mro() if k in _PROBLEMS),
-                str(error),
-            )
+            nearest = next(kind for kind in type(error).mro() if kind in _PROBLEMS)
+            found = _PROBLEMS.index(nearest), str(error)
         kind: Any = tuple[int, str] | None
         if problems := list(filter(None, self._exchange.gather_values(found, kind))):
             index, text = min(problems)
