@@ -79,7 +79,7 @@ def test_a_lost_node_costs_the_steps_since_a_snapshot(cluster, lab, layout):
 
     def is_copied():
         return any(
-            (each["steps_at_risk"] or [4, 4])[1] <= 1 for each in lab.events("sampled", step=4)
+            (each["steps_at_risk"] or [5, 5])[1] <= 2 for each in lab.events("sampled", step=4)
         )
 
     command = "--attach", "--snapshot-every", 3, SHARDED, layout

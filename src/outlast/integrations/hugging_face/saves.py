@@ -89,7 +89,7 @@ class Saves:
         wanted = self._stopping or (self.is_unsaved() and (self._is_due or ends_training))
         if wanted and (at_epoch_end or not now.ends_epoch(control)):
             self._save()
-        self._commits.catch_up()
+        self._commits.catch_up(waits=False)
         if ends_training:
             self._run.wait_for_files()
 

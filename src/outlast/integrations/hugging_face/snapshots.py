@@ -114,15 +114,21 @@ class Commits:
             step = self._trainer.state.global_step
             self._recovery.commit(step, self._prepare(), is_last=is_last)
 
-    def catch_up(self) -> None:
+    def catch_up(self, *, waits: bool = True) -> None:
         """Commits the step again, if more has happened since.
 
         A commit has no gradients. So while some are carried over, the step's own commit stays, and
         a resume makes them again.
         """
-        if self._recovery and self.is_behind and not self.carries_gradients:
+        if not (self._recovery and self.is_behind) or self.carries_gradients:
+            return
+        if waits:
             self._recovery.amend(self.own())
             self.commit()
+        else:
+            self.is_behind = False
+            step = self._trainer.state.global_step
+            self._recovery.commit_again(step, self.own(), self._prepare())
 
     def end(self) -> None:
         """From here on, the weights may be others than the last step's."""

@@ -1,13 +1,14 @@
 """Keeps a training's last whole step at hand, and copies it to the agent when it must."""
 
 import contextlib
+import dataclasses
 import pickle
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -31,8 +32,10 @@ from outlast.worker.snapshot.staging import Stager
 from outlast.worker.state.loan import StateLoan
 from outlast.worker.state.mutations import MutationDetector
 
+_AMENDMENT_S = 0.5
 
-@dataclass(frozen=True, slots=True)
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class _Commit:
     step: int
     build: Callable[[], Any]
@@ -62,6 +65,8 @@ class Recovery:
         self._records = RankRecords(run.world_size, self._links.gather)
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._shards: Shards | None = None
+        self._amender = futures.ThreadPoolExecutor(1, "outlast-amend")
+        self._amendment: futures.Future[None] | None = None
         self._changed = threading.Condition()  # Guards what other threads read: the next four.
         self._commit: _Commit | None = None
         self._updating = False
@@ -99,6 +104,7 @@ class Recovery:
             self.withdraw()
             self._stager.close()
             self._links.close()
+            self._amender.shutdown()
             self._shards = None
 
     def before_update(self, own: dict[str, Any]) -> None:
@@ -113,6 +119,7 @@ class Recovery:
 
     def amend(self, own: dict[str, Any]) -> None:
         """In place of ``before_update``, to commit a step again without changing its weights."""
+        self._await_amendment()
         with self._client.awaiting_peers():
             # A GPU only queues its work. If the gradients' all-reduce is stuck, wait for it here,
             # where the last commit can still be saved.
@@ -122,6 +129,7 @@ class Recovery:
 
     def highest(self, level: int) -> int:
         """Of what the ranks give, from 0 to 255. It costs far less than ``amend``."""
+        self._await_amendment()
         with self._client.awaiting_peers():
             return max(self._links.gather(bytes([level])))[0]
 
@@ -164,17 +172,7 @@ class Recovery:
         A step may be committed again, say once it is evaluated. A snapshot that is due waits for a
         commit that ``is_last`` as far as the caller knows.
         """
-        weights = self._shards.weights() if self._shards else self._trained_weights()
-        live = [*watched] if copied else [*weights, *watched]
-        commit = _Commit(
-            step,
-            build,
-            self._records.records,
-            MutationDetector(live, [], [], aliases=False),
-            gpu.mark(weights),
-            {weight.shape for weight in weights} if copied else set(),
-            self._shards.commit() if self._shards else None,
-        )
+        commit = self._make_commit(step, build, watched, copied=copied)
         self._report(step)
         with self._changed:
             self._await_release()
@@ -186,11 +184,56 @@ class Recovery:
                 self._stage(commit, m.StageSnapshot(self._version(commit), *part, durable=False))
                 self._snapshot_cost_s = time.monotonic() - self._snapshot_at
 
+    def commit_again(self, step: int, own: dict[str, Any], build: Callable[[], Any]) -> None:
+        """Like ``amend`` and ``commit``, but it waits for no peer unless a snapshot is due.
+
+        The step's earlier commit counts until a thread has every rank's ``own``.
+        """
+        if self.is_snapshot_due(step) or self._run.world_size == 1:
+            self.amend(own)
+            self.commit(step, build)
+            return
+        self._await_amendment()
+        earlier, commit = self._commit, self._make_commit(step, build, (), copied=False)
+
+        def amend() -> None:
+            self._records.share(own, False)
+            with self._changed:
+                if self._commit is earlier and not self._held:
+                    self._commit = dataclasses.replace(commit, records=self._records.records)
+
+        self._amendment = self._amender.submit(amend)
+
     def is_snapshot_due(self, step: int) -> bool:
         """Whether a commit of this step would be copied. All ranks get the same answer."""
         cadence = self._launch.snapshot_every
         due = step % cadence.steps == 0 if cadence and cadence.steps else self._snapshot_due
         return due and step != self._snapshot_step
+
+    def _make_commit(
+        self, step: int, build: Callable[[], Any], watched: Sequence[torch.Tensor], *, copied: bool
+    ) -> _Commit:
+        weights = self._shards.weights() if self._shards else self._trained_weights()
+        return _Commit(
+            step,
+            build,
+            self._records.records,
+            MutationDetector([*watched] if copied else [*weights, *watched], [], [], aliases=False),
+            gpu.mark(weights),
+            {weight.shape for weight in weights} if copied else set(),
+            self._shards.commit() if self._shards else None,
+        )
+
+    def _await_amendment(self) -> None:
+        """The links serve one exchange at a time. It raises if a peer has left."""
+        if self._amendment is not None:
+            with self._client.awaiting_peers():
+                self._amendment.result()
+
+    def _give_amendment_time(self) -> None:
+        """Before a rescue, and without the lock. It never ends if a peer hangs."""
+        if self._amendment is not None:
+            futures.wait([self._amendment], _AMENDMENT_S)
 
     def _is_time_for_snapshot(self) -> bool:
         """By default, snapshots take a small share of the time. Rank 0's answer counts."""
@@ -218,6 +261,7 @@ class Recovery:
                 self._changed.wait_for(lambda: not self._held, rescue.LIMIT_S)
 
     def _await_rescue(self) -> None:
+        self._give_amendment_time()
         with self._changed:
             self._updating, self._held = False, True
             self._changed.notify_all()
@@ -235,6 +279,8 @@ class Recovery:
     def _serve(self) -> None:
         while True:
             command = self._commands.get()
+            if isinstance(command, m.QueryState | m.StageAlone):
+                self._give_amendment_time()
             with self._changed:
                 self._held = not isinstance(command, m.Release)
                 self._changed.notify_all()

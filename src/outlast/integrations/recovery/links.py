@@ -43,6 +43,10 @@ class RankLinks:
         return blocks[self._rank :: -1] + blocks[: self._rank : -1]
 
     def close(self) -> None:
+        """A ``gather`` on another thread then raises."""
+        for link in [*self._ahead.values(), *self._behind.values()]:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
         self._sockets.close()
 
     def _connect(self, gather: Callable[[Any], list[Any]]) -> None:
