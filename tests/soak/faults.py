@@ -84,7 +84,10 @@ def fill_disk(site, rng):
 
 
 def damage_checkpoint(site, rng):
-    """Every worker and two parts of the snapshot go too, so that the job must read storage."""
+    """Every worker and two nodes go too, so that the job must read storage.
+
+    It need not if the third node happens to hold copies of the whole snapshot.
+    """
 
     def two_are_good():
         site.journal.refresh()
@@ -113,6 +116,7 @@ def damage_checkpoint(site, rng):
 
     wait_until(two_are_good, "two checkpoints in a row that are not damaged")
     wait_until(freeze_between_saves, "a moment between two saves")
+    from_memory = len(site.lab.events("group_formed", source="memory"))
     *older, newest = site.journal.entries.values()
     files = sorted((site.lab.run_dir / newest.folder).glob("*"))
     if files and older:
@@ -132,8 +136,14 @@ def damage_checkpoint(site, rng):
     site.cluster.signal_all_of(LONG_LIVED, signal.SIGCONT)
     for name in RESTARTED:
         site.restart(name, -signal.SIGKILL)
+
+    def passed_over():
+        nodes, text = site.cluster.nodes, f"not using checkpoint {newest.name}"
+        unread = len(site.lab.events("group_formed", source="memory")) > from_memory
+        return unread or any(text in nodes[name].output[at:] for name, at in said.items())
+
     if newest.attempt in site.damaged:
-        site.await_said(f"not using checkpoint {newest.name}", said)
+        wait_until(passed_over, lambda: f"the damage was not found:\n{site.consoles()}")
 
 
 def strike_during_recovery(site, rng):
