@@ -47,6 +47,8 @@ NOT_RUN = {
         Quote("CONTRIBUTING", "make test$"),
         Quote("CONTRIBUTING", "make test-all"),
         Quote("CONTRIBUTING", "make test-oldest"),
+        Quote("CONTRIBUTING", "make gpu-wheels"),
+        Quote("CONTRIBUTING", "make test-gpu"),
         Quote("CONTRIBUTING", "REWRITE_TRACES"),
     ],
     "it needs a cluster, whose own tests set one up": [
