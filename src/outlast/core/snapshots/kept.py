@@ -25,7 +25,7 @@ class KeptSnapshots:
 
     def add(self, snapshot: Snapshot) -> None:
         """Makes a snapshot that has just been staged the latest."""
-        context, older = self._context, self.fallback or self.latest
+        context, older = self._context, self._safer()
         copied = context.settings.snapshot_copies > 0 and len(context.membership.nodes) > 1
         if not (copied and older and older.version < snapshot.version):
             older = None
@@ -59,7 +59,7 @@ class KeptSnapshots:
     def make_room(self, node: Node, kept: list[StateVersion], *, latest_stays: bool) -> None:
         """Frees one of the snapshots that fill a node's buffers, for a save that cannot wait.
 
-        The latest goes if it can, since the fallback is the one that survives a lost node.
+        The one stays that is more likely to outlive a node, unless the latest must.
         """
         useful = [each.version for each in (self.latest, self.fallback) if each is not None]
         useless = [version for version in kept if version not in useful]
@@ -69,7 +69,7 @@ class KeptSnapshots:
             else:
                 self._context.send(node, ReleaseSnapshot(version))
         if not useless:
-            self._release(useful[-1 if latest_stays else 0])
+            self._release(useful[-1 if latest_stays or self._safer() is self.latest else 0])
 
     def release_fallback(self) -> None:
         if self.fallback is not None:
@@ -86,6 +86,11 @@ class KeptSnapshots:
         self._all.clear()
         self._rank()
 
+    def _safer(self) -> Snapshot | None:
+        """Usually the fallback. But it may have lost a holder, or never have got its copies."""
+        whole = (each for each in (self.latest, self.fallback) if each is not None)
+        return max(whole, key=_safety, default=None)
+
     def _release(self, version: StateVersion) -> None:
         del self._all[version]
         self._rank()
@@ -95,3 +100,9 @@ class KeptSnapshots:
     def _rank(self) -> None:
         whole = [self._all[v] for v in sorted(self._all, reverse=True) if self._all[v].whole]
         self.latest, self.fallback, *_ = *whole, None, None
+
+
+def _safety(snapshot: Snapshot) -> tuple[float, int]:
+    """The share of its parts that have a copy, and the fewest holders that any has."""
+    counts = [len(nodes) for nodes in snapshot.holders.values()]
+    return sum(count > 1 for count in counts) / len(counts), min(counts)
