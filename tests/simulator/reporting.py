@@ -33,9 +33,13 @@ class Launch(Group):
             worker.go_on()
 
     def _step_in_memory(self):
-        """Of the newest snapshot that this launch's nodes keep whole."""
+        """Of the newest snapshot that this launch's nodes have staged and keep whole.
+
+        Copies do not count: one may have arrived since the launch was told where to start.
+        """
         agents = {worker.agent for worker in self.members.values()}
-        return max((version.step for version in self.world.whole_among(agents)), default=0)
+        whole = self.world.whole_among(agents, lambda memory, version: memory.own.get(version, {}))
+        return max((version.step for version in whole), default=0)
 
 
 class ReportingWorker(Worker):

@@ -8,6 +8,7 @@ import random
 from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.elastic import ElasticWorker
+from simulator.memory import Memory
 from simulator.nodes import Agent
 from simulator.replicas import ReplicaWorker
 from simulator.reporting import ReportingWorker
@@ -158,12 +159,12 @@ class World:
     def agent_named(self, name):
         return next(agent for agent in self.agents if agent.id == name)
 
-    def whole_among(self, agents):
+    def whole_among(self, agents, parts_of=Memory.parts):
         """The versions that these agents keep, and have all the parts of."""
         found = collections.defaultdict(dict)
         for memory in (agent.memory for agent in agents):
             for version in memory.kept:
-                found[version] |= memory.parts(version)
+                found[version] |= parts_of(memory, version)
         return [v for v, parts in found.items() if parts and len(parts) == parts[min(parts)].total]
 
     def note_copied(self, version):
