@@ -11,7 +11,7 @@ import stat
 import sys
 from typing import Any
 
-import torch
+from outlast.worker.pytorch import patches
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _MARK = stat.S_ISVTX  # On a file it means nothing else. shutil copies it along with the mode.
@@ -27,14 +27,7 @@ def link(source: str, target: str) -> None:
 def copy_on_write() -> None:
     """From now on, in this process. ``torch.save`` opens its file where Python does not see it."""
     sys.addaudithook(_on_audit)
-    archive: Any = torch.serialization._open_zipfile_writer_file
-    initialize = archive.__init__
-
-    def detach_and_initialize(self: object, name: str) -> None:
-        _detach(name, keeps_contents=False)
-        initialize(self, name)
-
-    archive.__init__ = detach_and_initialize
+    patches.announce_saves(functools.partial(_detach, keeps_contents=False))
 
 
 def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -231,3 +231,15 @@ def loaders_started_in(
         return initialize
 
     return _wrapped(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__", wrap)
+
+
+def announce_saves(announce: Callable[[str], None]) -> None:
+    """From now on, ``announce`` gets each path that ``torch.save`` is about to open."""
+    archive: Any = torch.serialization._open_zipfile_writer_file
+    initialize = archive.__init__
+
+    def announce_and_initialize(self: object, name: str) -> None:
+        announce(name)
+        initialize(self, name)
+
+    archive.__init__ = announce_and_initialize
