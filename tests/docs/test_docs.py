@@ -152,7 +152,8 @@ def test_a_command_that_is_not_run_parses_and_names_what_exists(quote, notebook)
             command_line.values([flag for flag, _ in found], found, variables_win=False)
         case ["outlast", command, *rest]:
             parser_of(command).parse_args(rest)
-        case ["make", *_, target]:
+        case ["make", *rest]:
+            target = [word for word in rest if "=" not in word][-1]
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case ["pip", "install", ours, *_]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
