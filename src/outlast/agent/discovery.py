@@ -9,6 +9,7 @@ import os
 import msgspec
 
 from outlast.protocol.values import Value
+from outlast.system import syscalls
 from outlast.system.processes import Process
 
 _NAME = "outlast-agent"
@@ -21,7 +22,7 @@ class DiscoveryRecord(Value):
 
 class DiscoveryFile:
     def __init__(self) -> None:
-        self._fd = os.memfd_create(_NAME)
+        self._fd = syscalls.memfd_create(_NAME)
 
     def write(self, record: DiscoveryRecord) -> None:
         data = msgspec.msgpack.encode([os.fsencode(record.run_dir), record.sees_folder])

@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from outlast.system import syscalls
+
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -155,7 +157,7 @@ def look_up_inner(pid: int) -> Process | None:
     if own_pid() == os.getpid():
         return look_up(pid)
     try:
-        handle = os.pidfd_open(pid)
+        handle = syscalls.pidfd_open(pid)
     except OSError:
         return None
     try:
@@ -237,9 +239,7 @@ def kill_descendants() -> None:
 
 def _signal_folder(folder: int, pid: int, number: int) -> None:
     try:
-        signal.pidfd_send_signal(folder, number)
-    except AttributeError:
-        os.kill(pid, number)
+        syscalls.pidfd_send_signal(folder, number)
     except OSError as error:  # Before Linux 5.1, and in some sandboxes.
         if error.errno not in (errno.ENOSYS, errno.EBADF, errno.EINVAL, errno.EPERM):
             raise

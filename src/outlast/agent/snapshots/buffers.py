@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from outlast import wording
 from outlast.agent import memory
-from outlast.system import processes
+from outlast.system import processes, syscalls
 
 _NAME = "outlast-snapshot"
 MEMORY_SHARE = 0.9
@@ -30,7 +30,7 @@ class Buffer:
     def __init__(self, folder: str | None = None) -> None:
         """With a ``folder`` it is a file there, and not memory."""
         if folder is None:
-            self.fd = os.memfd_create(_NAME)
+            self.fd = syscalls.memfd_create(_NAME)
         else:
             os.makedirs(folder, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:

@@ -19,7 +19,7 @@ from outlast.protocol.agent_messages import Survivor
 from outlast.protocol.messages import Digests, Quiesced, ToOwnWorker
 from outlast.protocol.report_messages import Halt
 from outlast.protocol.values import ExceptionInfo, ExitStatus, StateVersion
-from outlast.system import processes
+from outlast.system import processes, syscalls
 from outlast.worker.link import (
     AGENT_VARIABLE,
     DUMP_AND_PAUSE_SIGNAL,
@@ -57,7 +57,7 @@ class ChildProcess:
         self.quiesced: Quiesced | None = None
         self.takes_snapshots = False  # Outside any @elastic function.
         self.released = False
-        self._page = os.memfd_create("outlast-worker")
+        self._page = syscalls.memfd_create("outlast-worker")
         os.ftruncate(self._page, PAGE_BYTES)
         self._error: ExceptionInfo | None = None
         self._error_file: str | None = None

@@ -13,7 +13,7 @@ from outlast.agent.workers.fork_client import ForkServer
 from outlast.forkserver.protocol import Program
 from outlast.protocol.report_messages import Validate, Validated
 from outlast.protocol.values import ExitStatus
-from outlast.system import processes
+from outlast.system import processes, syscalls
 
 
 class Validator:
@@ -33,7 +33,7 @@ class Validator:
     async def run(self, command: Validate, paths: RunPaths) -> Validated:
         self.cancel()
         async with self._lock:
-            task_fd = os.memfd_create("outlast-validation")
+            task_fd = syscalls.memfd_create("outlast-validation")
             try:
                 os.write(task_fd, msgspec.json.encode(command))
                 return await self._run(command, paths, task_fd)

@@ -11,6 +11,7 @@ import msgspec
 from outlast.doctor.messages import Trial, Trials, TryTorch
 from outlast.doctor.redaction import explain
 from outlast.net.endpoints import interface_of
+from outlast.system import syscalls
 
 _MAIN = "outlast.doctor.probes.trial_main"
 _DEATH_S = 5.0  # A process that is stuck in the driver may outlive SIGKILL.
@@ -28,7 +29,10 @@ async def _run(request: TryTorch, index: int, limit_s: float) -> Trial:
     environment = ({"GLOO_SOCKET_IFNAME": interface} if interface else {}) | os.environ
     # With -P, a folder here that is named like a package does not shadow it.
     command = [sys.executable, "-P", "-m", _MAIN, str(os.getpid()), str(index)]
-    with open(os.memfd_create("trial"), "rb") as told, open(os.memfd_create("log"), "rb") as log:
+    with (
+        open(syscalls.memfd_create("trial"), "rb") as told,
+        open(syscalls.memfd_create("log"), "rb") as log,
+    ):
         try:
             process = await asyncio.create_subprocess_exec(
                 *command,

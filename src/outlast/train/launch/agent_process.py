@@ -18,7 +18,7 @@ import msgspec
 from outlast.protocol.agent_messages import Dismiss
 from outlast.protocol.framing import Frames
 from outlast.protocol.values import ExitCode
-from outlast.system import processes
+from outlast.system import processes, syscalls
 from outlast.train.launch.payloads import (
     AgentEvent,
     AgentExited,
@@ -111,7 +111,8 @@ class AgentProcess:
         self._files.close()
 
     def _memory_file(self, data: bytes) -> IO[bytes]:
-        file = self._files.enter_context(open(os.memfd_create("outlast-payload"), "r+b"))  # noqa: SIM115
+        fd = syscalls.memfd_create("outlast-payload")
+        file = self._files.enter_context(open(fd, "r+b"))  # noqa: SIM115
         file.write(data)
         file.seek(0)
         return file

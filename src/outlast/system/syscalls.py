@@ -1,0 +1,27 @@
+"""Linux calls that ``os`` lacks in a Python that was built for an old glibc, as conda's is."""
+
+import ctypes
+import os
+
+_MFD_CLOEXEC = 1
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # The same on all architectures that torch runs on.
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return result
