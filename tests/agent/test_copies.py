@@ -88,7 +88,8 @@ async def bad_link(source, after_bytes, fault):
                 await near_out.drain()
         asking.cancel()
 
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as server:
+    # From Python 3.12 on, leaving a server's own block would wait for a stalled connection.
+    with contextlib.closing(await asyncio.start_server(relay, "127.0.0.1", 0)) as server:
         yield server.sockets[0].getsockname()[1]
 
 
