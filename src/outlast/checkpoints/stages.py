@@ -10,7 +10,12 @@ _STAGED = re.compile(r"^([^.:'@]*)@stage\d+")
 
 def staged_name(name: str, stage: int) -> str:
     """``model.weight`` becomes ``model@stage1.weight``. No field's name has an ``@``."""
-    return _FIELD.sub(rf"\g<0>@stage{stage}", name, count=1)
+    return marked_name(name, f"@stage{stage}")
+
+
+def marked_name(name: str, mark: str) -> str:
+    """Puts the mark after the field's name, with which a tensor's name begins."""
+    return _FIELD.sub(rf"\g<0>{mark}", name, count=1)
 
 
 def plain_name(name: str) -> str:

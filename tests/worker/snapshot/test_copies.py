@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import outlast
+from support.copies import await_copies
 from support.runs import OUTLAST, wait_until
 from support.training import result, trainer, undisturbed
 
@@ -32,17 +33,6 @@ def holds_a_buffer(pid):
 
 def restores(lab):
     return [(event["source"], event["world_size"]) for event in lab.events("group_formed")[1:]]
-
-
-def await_copies(lab):
-    """Until the log says anew that a lost node would not send the job back to its start."""
-    seen = len(lab.events("sampled"))
-
-    def copied():
-        samples = [each for each in lab.events("sampled")[seen:] if each["steps_at_risk"]]
-        return any(each["steps_at_risk"][1] <= each["step"] for each in samples)
-
-    wait_until(copied, lab.consoles)
 
 
 def in_launcher(lab, code):

@@ -14,13 +14,12 @@ from outlast.worker.pytorch import torch_private
 from outlast.worker.state.flat_state import GRADIENTS, FlatState
 from outlast.worker.state.state_fields import StateFields
 
-_FIELD = re.compile(r"[^.:']*")
 _RANK = re.compile(r"^([^.:'@]*)\.rank\d+")
 
 
 def ranked_name(name: str, rank: int) -> str:
     """``model.weight`` becomes ``model.rank3.weight``."""
-    return _FIELD.sub(rf"\g<0>.rank{rank}", name, count=1)
+    return stages.marked_name(name, f".rank{rank}")
 
 
 def plain_name(name: str, live: FlatState) -> str:

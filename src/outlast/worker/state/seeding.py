@@ -30,19 +30,17 @@ def seed_step(*key: object) -> None:
 
 @contextlib.contextmanager
 def preserving_host_rng() -> Iterator[None]:
-    python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    restore = checkpoint_rng(gpu=False)
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensor)
+        restore()
 
 
-def checkpoint_rng() -> Callable[[], None]:
-    """Returns a function that sets the generators, the current GPU's too, as they are now."""
+def checkpoint_rng(*, gpu: bool = True) -> Callable[[], None]:
+    """Returns a function that sets the generators as they are now. ``gpu`` adds the GPU's."""
     python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    on_gpu = torch.cuda.get_rng_state() if gpu and torch.cuda.is_initialized() else None
 
     def restore() -> None:
         random.setstate(python)
