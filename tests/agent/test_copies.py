@@ -11,6 +11,7 @@ from outlast.agent.snapshots.buffers import Buffers
 from outlast.agent.snapshots.copies import CopyService
 from outlast.agent.snapshots.store import SnapshotStore
 from outlast.protocol import agent_messages as am
+from outlast.protocol import local_messages as lm
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 
@@ -37,7 +38,7 @@ class Agent:
         self.tasks.append(asyncio.create_task(work))
 
     async def acquire(self, which, need, part=0, size_bytes=100):
-        request = m.AcquireBuffer(which, part, 2, size_bytes, need)
+        request = lm.AcquireBuffer(which, part, 2, size_bytes, need)
         return await self.store.acquire("worker", part, request, "")
 
     async def stage(self, step, *contents, fallback=None):
@@ -253,7 +254,7 @@ def test_with_the_coordinator_lost_no_save_waits_for_its_answer():
         await agent.reports.get()
         agent.store.forget_pending()
         assert (await save).problem == "the group broke up"
-        assert (await agent.acquire(version(3, m.ALONE), "must")).problem is None
+        assert (await agent.acquire(version(3, lm.ALONE), "must")).problem is None
         assert [held.version for held in agent.store.rejoin()] == [version(1)]
 
     asyncio.run(main())

@@ -8,6 +8,7 @@ from outlast.agent.snapshots import store as snapshots
 from outlast.agent.snapshots.buffers import Buffers
 from outlast.agent.workers.manager import WorkerManager
 from outlast.protocol import agent_messages as am
+from outlast.protocol import local_messages as lm
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 
@@ -17,7 +18,7 @@ def version(step):
 
 
 async def acquire(store, step, need="periodic"):
-    return await store.acquire("worker", 0, m.AcquireBuffer(version(step), 0, 1, 100, need), "")
+    return await store.acquire("worker", 0, lm.AcquireBuffer(version(step), 0, 1, 100, need), "")
 
 
 async def stage(store, step):

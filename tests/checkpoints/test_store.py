@@ -315,7 +315,7 @@ def test_every_flipped_bit_in_a_checkpoint_or_its_record_is_noticed(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checksummed, "FORMAT_VERSION", 2)
+        patch.setattr(checksummed, "FORMAT_VERSION", checksummed.FORMAT_VERSION + 1)
         save(tmp_path, take_over(tmp_path)[0], 1, 1)
     with pytest.raises(UsageError, match="Upgrade Outlast"):
         latest(tmp_path)
@@ -326,7 +326,7 @@ def test_a_newer_release_deposes_a_leader_and_no_older_one_reads_past_it(tmp_pat
     journal = Journal(LocalStorage(str(tmp_path)))
     journal.refresh()
     with monkeypatch.context() as patch:
-        patch.setattr(checksummed, "FORMAT_VERSION", 2)
+        patch.setattr(checksummed, "FORMAT_VERSION", checksummed.FORMAT_VERSION + 1)
         take_over(tmp_path)
     assert journal.deposed()
     for _ in range(2):
@@ -335,7 +335,7 @@ def test_a_newer_release_deposes_a_leader_and_no_older_one_reads_past_it(tmp_pat
 
 
 def test_a_newer_shard_is_refused_whatever_its_fields_are():
-    data, _ = shards.header([], {"outlast": '{"version": 2}'})
+    data, _ = shards.header([], {"outlast": '{"version": 1000}'})
     with pytest.raises(checksummed.NewerFormat, match="Upgrade Outlast"):
         shards.read_layout(lambda start, length: data[start : start + length], "file")
 

@@ -25,6 +25,7 @@ from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol import report_messages as r
+from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry, ValidationTask, checkpoint_name
 from outlast.protocol.values import ExceptionInfo, ExitStatus, FileSum, Settings, StateVersion
 
@@ -89,6 +90,7 @@ class Trace:
         self.now, self.term, self.job, self.sample = 0.0, 0, None, None
         self.nodes, self.workers, self.names, self.catalog = {}, {}, {}, {}
         self.shown, self.traits, self.requests = [], {}, []
+        self.decisions = []  # As the journal has them.
         self.serials = itertools.count(1)
 
     def do_stored(self, step, /, **fields):
@@ -113,6 +115,7 @@ class Trace:
             own_node=node,
             succession=succession,
             now=self.now,
+            decisions=self.decisions,
         )
 
     def do_wait(self, seconds, /):
@@ -224,6 +227,11 @@ class Trace:
         """Any other message of a worker."""
         for worker in self.select(who):
             self.report(worker, _build(getattr(m, kind, None) or getattr(r, kind), **fields))
+
+    def do_decide(self, who, step, action, cause, /, **fields):
+        """The worker's guard has decided about a bad step."""
+        for worker in self.select(who):
+            self.report(worker, m.Decided(Decision(int(step), action, cause, **fields)))
 
     # Workers of an elastic job.
 
@@ -452,6 +460,8 @@ class Trace:
                 self.requests.append((node, None, command))
             case a.Log(records.Sampled() as sample):
                 self.sample = sample
+            case a.Remember(decision):
+                self.decisions.append(decision)
             case a.Amend(entry):
                 self.catalog[entry.name] = entry
             case a.Delete(entry) if self.catalog.get(entry.name) == entry:

@@ -65,9 +65,14 @@ def _describe(what):
             return "then kill" if kill else ""
         case m.InitGroup():
             start = f"generation {what.generation}, step {what.step} from {_source(what.source)}"
-            return _listed(start, what.snapshot_first and "snapshot first")
+            return _listed(
+                start, what.snapshot_first and "snapshot first", _decided(what.decisions)
+            )
         case m.Restore():
-            return f"generation {what.generation}, from {_source(what.source)}"
+            start = f"generation {what.generation}, from {_source(what.source)}"
+            return _listed(start, _decided(what.decisions))
+        case a.Remember(decision):
+            return _decided([decision])
         case m.ProposeStep():
             return ""
         case m.DecideStep(_, step, purposes, cadence):
@@ -129,6 +134,10 @@ def _source(source):
         case m.FromStorage(checkpoint):
             return f"storage ({checkpoint})"
     return "the script's own checkpoint"
+
+
+def _decided(decisions):
+    return _listed(*(f"{each.action} step {each.step}" for each in decisions))
 
 
 def _entry(entry):

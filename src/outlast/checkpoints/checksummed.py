@@ -8,7 +8,7 @@ import xxhash
 
 from outlast.errors import CheckpointError, UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 256 * 2**20
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from outlast.checkpoints import checksummed
 from outlast.errors import CheckpointError, OutlastError
+from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.values import Value
 from outlast.storage.base import Storage
@@ -101,7 +102,11 @@ class Finished(_Record, tag="finished"):
     """The ``@elastic`` function ran to its end."""
 
 
-JournalRecord = Leader | Resigned | Reserved | Committed | Amended | Deleted | Finished
+class Decided(_Record, tag="decided"):
+    decision: Decision
+
+
+JournalRecord = Leader | Resigned | Reserved | Committed | Amended | Deleted | Finished | Decided
 
 
 class Journal:
@@ -126,6 +131,7 @@ class Journal:
         self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
         self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
+        self.decisions: list[Decision] = []
         self.damage: list[str] = []
         self._committer: LaunchCommand | None = None  # Of the last commit.
         # The leader's record and the last one, to recognise this journal by.
@@ -271,6 +277,8 @@ class Journal:
                 if (known := self.entries.get(record.name)) and known.attempt == record.attempt:
                     del self.entries[record.name]
                 self.deleted[record.folder] = record
+            case Decided():
+                self.decisions.append(record.decision)
             case Finished():
                 self.finished_at = self.length
                 self._note_finish()

@@ -26,7 +26,7 @@ _ACTIVITIES = {
 
 def lines(status: dict[str, Any]) -> Iterator[Text]:
     yield from _summary(status)
-    for section in (_nodes, _failures, _warnings, _checkpoints, _goodput, _stacks):
+    for section in (_nodes, _failures, _decisions, _warnings, _checkpoints, _goodput, _stacks):
         if found := list(section(status)):
             yield Text()
             yield from found
@@ -102,6 +102,16 @@ def _failures(status: dict[str, Any]) -> Iterator[Text]:
             + text(failure["cause"])
             + text(then, "dim")
         )
+
+
+def _decisions(status: dict[str, Any]) -> Iterator[Text]:
+    shown = status["decisions"][-_MAX_ROWS:]
+    if not shown:
+        return
+    yield text(f"{count(status['decision_count'], 'decision')} about bad steps", "bold")
+    yield from _more(status["decision_count"] - len(shown))
+    for each in shown:
+        yield text(f"  {_clock(each['time'])}  ", "dim") + text(each["text"], "yellow")
 
 
 def _warnings(status: dict[str, Any]) -> Iterator[Text]:

@@ -9,7 +9,7 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.checkpoints.journal import Fenced, Finished, Resigned, RunFolderGone
+from outlast.checkpoints.journal import Decided, Fenced, Finished, Resigned, RunFolderGone
 from outlast.checkpoints.store import CheckpointStore
 from outlast.coordinator import folder_watcher
 from outlast.coordinator.acceptor import Acceptor
@@ -99,6 +99,7 @@ class Coordinator:
             own_node=self._node,
             succession=succession,
             now=self._loop.time(),
+            decisions=journal.decisions,
         )
         host, takeover = socket.gethostname(), succession != "none"
         if succession == "crash":
@@ -290,6 +291,8 @@ class Coordinator:
             case a.Reply():
                 storage = self._election.journal.storage
                 self._run_in_store(lambda: reply(storage, action.request, action.stacks))
+            case a.Remember():
+                self._run_in_store(lambda: self._election.journal.append(Decided(action.decision)))
             case a.MarkFinished():
                 self._run_in_store(lambda: self._election.journal.append(Finished()))
             case a.VerifyScriptCheckpoints():

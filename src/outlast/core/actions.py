@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from outlast.protocol.agent_messages import AgentCommand, Dismiss, NodeMessage
+from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry
 from outlast.protocol.records import Record
 from outlast.protocol.values import ExitCode, FileSum, Stack, StateVersion
@@ -152,6 +153,13 @@ class Delete:
 
 
 @dataclass(frozen=True, slots=True)
+class Remember:
+    """Put a decision into the journal."""
+
+    decision: Decision
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """Answers ``StacksAsked``."""
 
@@ -193,6 +201,7 @@ Action = (
     | Discard
     | Amend
     | Delete
+    | Remember
     | Reply
     | MarkFinished
     | Close

@@ -1,5 +1,7 @@
 """The long-lived parts of a job, which ``Job`` and both supervisors share."""
 
+from collections.abc import Iterable
+
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.checkpointing.manager import CheckpointManager
 from outlast.core.checkpointing.scans import Scans
@@ -7,6 +9,7 @@ from outlast.core.checkpointing.script_checkpoints import ScriptCheckpoints
 from outlast.core.checkpointing.uploads import Uploads
 from outlast.core.checkpointing.validations import Validations
 from outlast.core.context import Context
+from outlast.core.decisions import Decisions
 from outlast.core.failures.handler import FailureHandler
 from outlast.core.failures.hangs import HangDetector
 from outlast.core.membership.drain import Drains
@@ -20,11 +23,19 @@ from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.core.telemetry.progress import ProgressLog
 from outlast.core.telemetry.stacks import StackCollector
+from outlast.protocol.decisions import Decision
 
 
 class Components:
-    def __init__(self, context: Context, catalog: Catalog, succession: Succession) -> None:
+    def __init__(
+        self,
+        context: Context,
+        catalog: Catalog,
+        succession: Succession,
+        decisions: Iterable[Decision],
+    ) -> None:
         self.context = context
+        self.decisions = Decisions(context, decisions)
 
         self.failover = Failover(context, succession)
         self.placement = Placement(context, self.failover)

@@ -5,6 +5,7 @@ calls for. All that depends on the kind of job is left to the ``Supervisor``.
 """
 
 from collections import deque
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import assert_never
 
@@ -27,6 +28,7 @@ from outlast.core.telemetry.narration import resume_hint
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
+from outlast.protocol.decisions import Decision
 from outlast.protocol.report_messages import Registered, Scanned, Validated
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure, Settings
 
@@ -49,12 +51,13 @@ class Job:
         own_node: str,
         succession: Succession,
         now: float,
+        decisions: Iterable[Decision] = (),
     ) -> None:
         self.settings = settings
         self.catalog = catalog
         self.recent: deque[a.Event] = deque(maxlen=64)  # To explain a crash of the coordinator.
         self._context = Context(settings, run_id, term, own_node, now)
-        self._parts = Components(self._context, catalog, succession)
+        self._parts = Components(self._context, catalog, succession, decisions)
         self._roster = Roster(self._parts)
         self._reports = ReportBarrier(self._parts)
         self._restarting = RestartingSupervisor(self._parts, self._reports)
@@ -239,6 +242,8 @@ class Job:
                 context.script.declares_elastic = True
             case m.Warn():
                 context.warn(message.text)
+            case m.Decided():
+                parts.decisions.add(message.decision)
             case m.WorkerRaised():
                 self._on_raised(worker, message.error)
             case m.StateRefused():

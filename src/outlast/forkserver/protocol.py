@@ -5,7 +5,7 @@ import pkgutil
 import sys
 from typing import Literal
 
-from outlast.protocol.messages import Imported
+from outlast.protocol.local_messages import Imported
 from outlast.protocol.values import Message, Value
 
 # By path and not by -m: the working folder must not shadow what Outlast itself imports.

@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from outlast.forkserver import import_hooks
-from outlast.protocol.messages import Imported
+from outlast.protocol.local_messages import Imported
 from outlast.worker import link
 
 # Importing these does no work of the user's. Any other package counts as a part of the script,

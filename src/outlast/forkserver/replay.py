@@ -12,7 +12,7 @@ from typing import Any
 
 from outlast.forkserver import recording
 from outlast.forkserver.protocol import Replay
-from outlast.protocol.messages import Imported
+from outlast.protocol.local_messages import Imported
 
 # These read the rank when they are imported. ``set_ranks`` reads it again for them.
 _LIGHTNING_RANKS = ("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero")

@@ -14,7 +14,7 @@ from outlast.history.goodput import Goodput
 from outlast.protocol import records as r
 from outlast.storage.base import Storage
 
-IncidentKind = Literal["failure", "recovery", "warning", "notice"]
+IncidentKind = Literal["failure", "recovery", "warning", "decision", "notice"]
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +34,7 @@ class NodeSpan:
 
 @dataclass(slots=True)
 class Incident:
-    """A failure, recovery, warning or notice. Its text is made lazily, as few are ever shown."""
+    """Something that happened to the run. Its text is made lazily, as few are ever shown."""
 
     time: float
     kind: IncidentKind
@@ -284,6 +284,9 @@ class RunHistory:
                 incident.step = self.step if record.step is None else record.step
             case r.Hung() | r.StragglerFound():
                 self._add_incident("warning", record, rank=record.rank, host=record.host)
+            case r.StepDecided(decision=decision):
+                rank = decision.ranks[0] if len(decision.ranks) == 1 else None
+                self._add_incident("decision", record, rank=rank).step = decision.step
             case r.NodeBenched():
                 self._add_incident("warning", record, host=record.host)
             case r.Recovered():

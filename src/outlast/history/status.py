@@ -4,11 +4,14 @@ import time
 from collections import Counter
 from typing import Any
 
+import msgspec
+
 from outlast.coordinator.election.liveness import Liveness, RunObserver
 from outlast.core.checkpointing.catalog import contenders, score_of
 from outlast.core.telemetry.metrics import interval_s
 from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.records import StepDecided
 from outlast.protocol.values import ExitCode
 
 VERSION = 1
@@ -51,6 +54,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
     by_rank = {rank: span for span in history.present.values() for rank in span.ranks}
     failures = [incident for incident in history.incidents if incident.kind == "failure"]
     warnings = [incident for incident in history.incidents if incident.kind == "warning"]
+    decisions = [incident for incident in history.incidents if incident.kind == "decision"]
     last = history.curve[-1][1] if history.curve else None
     at_risk = sample.steps_at_risk if sample and state == "running" else None
     step, step_s = history.step, history.goodput.pace_s
@@ -89,6 +93,8 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "failures": [_failure(failure) for failure in failures[-MAX_FAILURES:]],
         "warning_count": len(warnings),
         "warnings": _warnings(warnings),
+        "decision_count": len(decisions),
+        "decisions": [_decision(each) for each in decisions[-MAX_FAILURES:]],
         "failing_saves": failing_saves(history),
         "missing_checkpoints": sorted(history.missing),
         "score": history.start.score.metric if history.start and history.start.score else None,
@@ -163,6 +169,12 @@ def _failure(incident: Incident) -> dict[str, Any]:
         "detail": incident.detail,
         "recovery_s": incident.seconds,
     }
+
+
+def _decision(incident: Incident) -> dict[str, Any]:
+    assert isinstance(incident.record, StepDecided)
+    fields = msgspec.structs.asdict(incident.record.decision)
+    return {"time": incident.time, "text": incident.headline, **fields}
 
 
 def _checkpoints(history: RunHistory) -> list[dict[str, Any]]:

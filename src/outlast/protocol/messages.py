@@ -1,4 +1,4 @@
-"""What a worker says to the coordinator and to its own agent, and what it is told.
+"""What a worker says to the coordinator, and what it is told.
 
 A worker talks only to its agent, which relays in the envelopes of ``agent_messages``. The same
 messages serve one machine and many. They are never stored, and all nodes of a job run the same
@@ -8,6 +8,7 @@ release.
 from typing import Literal
 
 from outlast.protocol import report_messages as train
+from outlast.protocol.decisions import Decision
 from outlast.protocol.values import (
     Cadence,
     ExceptionInfo,
@@ -114,6 +115,12 @@ class Warn(Message):
     text: str
 
 
+class Decided(Message):
+    """Any number of ranks may tell of one decision, and again whenever they replay it."""
+
+    decision: Decision
+
+
 class Stepped(Message):
     """The worker made its first commit of a generation."""
 
@@ -208,6 +215,7 @@ WorkerMessage = (
     | StateRevised
     | StateRefused
     | Warn
+    | Decided
     | train.Registered
     | train.BarrierReached
     | train.MetricsLogged
@@ -257,6 +265,7 @@ class InitGroup(Message):
     node_rank: int = 0  # Nodes are in the order of their lowest ranks.
     nodes: int = 1
     local_size: int = 1
+    decisions: tuple[Decision, ...] = ()
     # The agent fills these in.
     interface: str | None = None
     buffers: dict[int, str] = {}
@@ -276,6 +285,7 @@ class Restore(Message):
     world_size: int
     source: FromMemory | None
     snapshot_every: Cadence | None = None
+    decisions: tuple[Decision, ...] = ()
     buffers: dict[int, str] = {}  # The agent fills this in, as for ``InitGroup``.
 
 
@@ -408,68 +418,3 @@ WorkerCommand = (
     | train.CatalogReply
     | train.Stopping
 )
-
-
-# Between a worker and its own agent.
-
-
-class Attach(Message):
-    secret: str
-
-
-class Attached(Message):
-    run_dir: str
-    page: str  # A file: the worker keeps its step at the start, and appends stack dumps.
-    validates: bool = False
-
-
-class Signalled(Message):
-    """The worker got a stop signal that was perhaps meant for the whole node."""
-
-    signal: str
-
-
-class AcquireBuffer(Message):
-    """Asks for a buffer for one part. ``need`` says how long it is worth waiting for."""
-
-    version: StateVersion
-    part: int
-    parts: int
-    size_bytes: int
-    need: Literal["snapshot", "periodic", "must"]
-
-
-class BufferGranted(Message):
-    path: str = ""
-    on_disk: bool = False
-    problem: str | None = None
-
-
-class PrepareBuffers(Message):
-    """Asks for this worker's buffers ahead of time, to fault their pages in."""
-
-    size_bytes: int
-
-
-class BuffersPrepared(Message):
-    paths: list[str]
-
-
-ALONE = 1  # The ``copy`` of the version that answers ``StageAlone``.
-
-
-class StageAlone(Message):
-    """The coordinator is lost. Stage the last commit as one part, and send ``SnapshotStaged``."""
-
-
-class Imported(Message):
-    """The script has imported a library, which a fork server might import for later workers."""
-
-    name: str
-    modules: list[str]  # All that this import has loaded.
-    digest: int | None  # Of those modules. None if it is unsafe to preload them.
-    variables: list[str]  # Those that the script had set by then.
-
-
-FromOwnWorker = WorkerMessage | Attach | Signalled | Imported | AcquireBuffer | PrepareBuffers
-ToOwnWorker = WorkerCommand | Attached | BufferGranted | BuffersPrepared | StageAlone | train.Halt

@@ -7,6 +7,7 @@ Readers skip a record that they do not know, and refuse a log with a greater ``E
 import re
 from typing import Literal
 
+from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import Status
 from outlast.protocol.values import ExceptionInfo, Failure, Metrics, Score, Value
 
@@ -89,6 +90,10 @@ class StepRaised(Record):
     host: str
     step: int | None
     error: ExceptionInfo
+
+
+class StepDecided(Record):
+    decision: Decision
 
 
 class Hung(Record):

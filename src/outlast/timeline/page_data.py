@@ -25,7 +25,7 @@ MAX_RANK_CHANGES = 20_000  # With more, only changes between working and spare a
 MAX_ALARMS = 8  # Warnings at the top of the page. All are also listed as incidents.
 MAX_DETAIL = 4_000  # Characters for one incident's details.
 MAX_DETAILS = 1_500_000  # And for all of them together.
-_WEIGHTS = {"failure": 3, "warning": 2, "recovery": 1, "notice": 0}
+_WEIGHTS = {"failure": 3, "warning": 2, "decision": 2, "recovery": 1, "notice": 0}
 
 
 def describe(history: RunHistory, state: str) -> dict[str, Any]:

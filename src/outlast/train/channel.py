@@ -8,7 +8,8 @@ from typing import Literal
 import msgspec
 
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.messages import Heartbeat, ProposeStep, Purpose, SaveEvery, ToOwnWorker
+from outlast.protocol.local_messages import ToOwnWorker
+from outlast.protocol.messages import Heartbeat, ProposeStep, Purpose, SaveEvery
 from outlast.protocol.report_messages import (
     BarrierPassed,
     BarrierReached,

@@ -7,20 +7,22 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from outlast.protocol.messages import (
+from outlast.protocol.local_messages import (
     BufferGranted,
     BuffersPrepared,
+    FromOwnWorker,
+    Signalled,
+    ToOwnWorker,
+)
+from outlast.protocol.messages import (
     DecideStep,
     Digests,
-    FromOwnWorker,
     Heartbeat,
     ProposeStep,
     Purpose,
     Restore,
-    Signalled,
     StepCadence,
     StepHeld,
-    ToOwnWorker,
 )
 from outlast.protocol.values import ExceptionInfo, StateVersion
 from outlast.worker import signals

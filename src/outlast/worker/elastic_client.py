@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from outlast.errors import Regroup
+from outlast.protocol.local_messages import ToOwnWorker
 from outlast.protocol.messages import (
     Abort,
     AbortPending,
@@ -25,7 +26,6 @@ from outlast.protocol.messages import (
     StepCadence,
     StoreCall,
     StoreReply,
-    ToOwnWorker,
     UpdatePending,
 )
 from outlast.protocol.values import StateVersion

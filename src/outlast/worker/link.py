@@ -15,14 +15,8 @@ import msgspec
 
 from outlast.errors import UsageError
 from outlast.protocol.framing import Frames, frame
-from outlast.protocol.messages import (
-    Attach,
-    Attached,
-    Digests,
-    FromOwnWorker,
-    ToOwnWorker,
-    WorkerRaised,
-)
+from outlast.protocol.local_messages import Attach, Attached, FromOwnWorker, ToOwnWorker
+from outlast.protocol.messages import Digests, WorkerRaised
 from outlast.protocol.values import ExceptionInfo, StateVersion
 
 AGENT_VARIABLE = "OUTLAST_AGENT"

@@ -5,21 +5,23 @@ import warnings
 from collections.abc import Callable
 
 from outlast.core.membership.store import RendezvousStore
-from outlast.protocol.messages import (
+from outlast.protocol.local_messages import (
     AcquireBuffer,
     BufferGranted,
     BuffersPrepared,
-    Digests,
     FromOwnWorker,
+    PrepareBuffers,
+    ToOwnWorker,
+)
+from outlast.protocol.messages import (
+    Digests,
     FromPeers,
     InitGroup,
-    PrepareBuffers,
     Quiesced,
     Release,
     SaveFinished,
     SnapshotStaged,
     StoreCall,
-    ToOwnWorker,
     Warn,
 )
 from outlast.protocol.values import ExceptionInfo, ExitCode, StateVersion

@@ -15,7 +15,8 @@ from outlast.checkpoints import shards
 from outlast.checkpoints.manifest import write_shard
 from outlast.errors import CheckpointError, describe
 from outlast.protocol.agent_messages import HeldSnapshot, RoomNeeded, SnapshotWritten, WriteSnapshot
-from outlast.protocol.messages import ALONE, AcquireBuffer, BufferGranted, SnapshotStaged
+from outlast.protocol.local_messages import ALONE, AcquireBuffer, BufferGranted
+from outlast.protocol.messages import SnapshotStaged
 from outlast.protocol.values import FileSum, StateVersion
 from outlast.storage.base import Storage
 from outlast.system.executor import SerialExecutor

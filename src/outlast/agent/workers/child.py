@@ -16,7 +16,8 @@ from outlast.core.failures import root_cause
 from outlast.forkserver.protocol import Fork, Forked, Program, Reaped, Signal
 from outlast.net.links import SocketLink
 from outlast.protocol.agent_messages import Survivor
-from outlast.protocol.messages import Digests, Quiesced, ToOwnWorker
+from outlast.protocol.local_messages import ToOwnWorker
+from outlast.protocol.messages import Digests, Quiesced
 from outlast.protocol.report_messages import Halt
 from outlast.protocol.values import ExceptionInfo, ExitStatus, StateVersion
 from outlast.system import processes, syscalls

@@ -13,7 +13,8 @@ import msgspec
 from outlast.agent.launch import Launch
 from outlast.agent.workers.fork_client import ForkServer
 from outlast.forkserver.protocol import Preload, Replay, Replayed
-from outlast.protocol.messages import Heartbeat, Imported
+from outlast.protocol.local_messages import Imported
+from outlast.protocol.messages import Heartbeat
 
 _FRAMEWORKS = {"accelerate", "lightning", "pytorch_lightning", "transformers"}
 # After this many heartbeats that show progress, a worker trains and has made its lazy imports.

@@ -24,6 +24,7 @@ from outlast.forkserver.protocol import ATTACH_VARIABLE, RECORD_VARIABLE
 from outlast.net.endpoints import interface_of
 from outlast.net.links import SocketLink
 from outlast.protocol import agent_messages as am
+from outlast.protocol import local_messages as lm
 from outlast.protocol import messages as m
 from outlast.protocol.framing import WireError
 from outlast.protocol.report_messages import Registered
@@ -67,7 +68,7 @@ class WorkerManager:
 
     async def open(self) -> None:
         self._server = await asyncio.get_running_loop().create_unix_server(
-            lambda: SocketLink(m.Attach, lambda link: self._run(self._authenticate(link))),
+            lambda: SocketLink(lm.Attach, lambda link: self._run(self._authenticate(link))),
             f"\0{self._address}",
         )
 
@@ -127,7 +128,7 @@ class WorkerManager:
             if child.released:
                 continue
             if child is self._last_holder:
-                child.send(m.StageAlone())
+                child.send(lm.StageAlone())
                 child.end(None, max(grace_s, rescue.LIMIT_S))
             elif not self.elastic:
                 child.end("SIGTERM", grace_s)
@@ -205,36 +206,36 @@ class WorkerManager:
                 and secrets.compare_digest(child.secret.encode(), secret)
             ):
                 child.attach(link, pid)
-                link.trust(m.FromOwnWorker, None)
+                link.trust(lm.FromOwnWorker, None)
                 validates = self._launch.validator is not None
-                link.send(m.Attached(self.paths.run_dir, child.page_path, validates))
+                link.send(lm.Attached(self.paths.run_dir, child.page_path, validates))
                 link.start(functools.partial(self._on_message, child), lambda _: None)
                 return
         link.abort()
 
-    def _on_message(self, child: ChildProcess, message: m.FromOwnWorker) -> None:
+    def _on_message(self, child: ChildProcess, message: lm.FromOwnWorker) -> None:
         match message:
-            case m.Attach():
+            case lm.Attach():
                 return
-            case m.Signalled():
+            case lm.Signalled():
                 if not child.signalled:  # Otherwise we sent the signal ourselves.
                     self._on_signal(message.signal)
                 return
-            case m.AcquireBuffer():
+            case lm.AcquireBuffer():
                 self._run(self._grant_buffer(child, message))
                 return
-            case m.PrepareBuffers():
+            case lm.PrepareBuffers():
                 paths = self._snapshots.buffers.prepare(child.local_rank, message.size_bytes)
-                child.send(m.BuffersPrepared(paths))
+                child.send(lm.BuffersPrepared(paths))
                 return
-            case m.Imported():
+            case lm.Imported():
                 self._preloader.on_imported(message)
                 return
             case m.Heartbeat() if child.local_rank == 0 and not message.waiting:
                 self._preloader.on_heartbeat(message)
             case m.SnapshotStaged():
                 self._snapshots.on_staged(message)
-                if child is self._last_holder and message.version.copy == m.ALONE:
+                if child is self._last_holder and message.version.copy == lm.ALONE:
                     if message.problem is None:
                         self._snapshots.keep(message.version, {child.local_rank})
                     child.end("SIGTERM", self._launch.settings.failure_grace_s)
@@ -249,7 +250,7 @@ class WorkerManager:
                 child.member, child.quiesced = False, None
         self._report(am.FromWorker(child.id, message))
 
-    async def _grant_buffer(self, child: ChildProcess, request: m.AcquireBuffer) -> None:
+    async def _grant_buffer(self, child: ChildProcess, request: lm.AcquireBuffer) -> None:
         child.send(
             await self._snapshots.acquire(child.id, child.local_rank, request, self.paths.spill)
         )

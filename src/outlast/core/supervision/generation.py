@@ -59,6 +59,7 @@ class Generation:
                 node_rank=node_ranks[worker.node],
                 nodes=len(self.nodes),
                 local_size=local_sizes[worker.node],
+                decisions=parts.decisions.all,
             )
             context.tell(worker, command)
 

@@ -125,9 +125,8 @@ class RestartingSupervisor(Supervisor):
             snapshots.begin(launch.members)
         launch.snapshot_takers[worker] = None
         place = context.term, context.generation, worker.rank, len(launch.members)
-        context.tell(
-            worker, m.Restore(*place, launch.restore_from, context.settings.snapshot_every)
-        )
+        cadence, decisions = context.settings.snapshot_every, self._parts.decisions.all
+        context.tell(worker, m.Restore(*place, launch.restore_from, cadence, decisions))
 
     def _rescue(self) -> Rescue:
         """Starts one, unless this failure has one."""

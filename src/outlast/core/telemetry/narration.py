@@ -1,6 +1,7 @@
 """The console's line for a record."""
 
 from outlast.core.failures import root_cause
+from outlast.core.telemetry import decision_text
 from outlast.protocol import records as r
 from outlast.protocol.entries import CatalogEntry
 from outlast.wording import count, size
@@ -39,6 +40,8 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             at = "" if record.step is None else f" at step {record.step}"
             what = root_cause.first_line(record.error.summary)
             return f"rank {record.rank} on {record.host} raised {what}{at}; regrouping"
+        case r.StepDecided():
+            return decision_text.describe(record.decision)
         case r.Hung():
             then = "killing it" if record.killed else "--hang-timeout would kill it"
             where = f"rank {record.rank} on {record.host}"

@@ -23,6 +23,7 @@ from outlast.integrations.recovery.records import RankRecords, Records
 from outlast.integrations.recovery.restoring import Contents, Restored, Sharding
 from outlast.integrations.recovery.shards import Shards
 from outlast.integrations.run import RunClient
+from outlast.protocol import local_messages as lm
 from outlast.protocol import messages as m
 from outlast.protocol.values import StateVersion
 from outlast.worker.heartbeat import progress
@@ -75,7 +76,7 @@ class Recovery:
         self._snapshot_due = self._has_committed = False
         self._snapshot_step, self._snapshot_at, self._snapshot_cost_s = -1, time.monotonic(), 0.0
         self._interval_s: float | None = None  # Once the coordinator has seen what one costs.
-        self._commands: queue.SimpleQueue[m.ToOwnWorker] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[lm.ToOwnWorker] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="outlast-rescue", daemon=True).start()
         self._client.on_command = self._on_command
         self._launch = self._client.request(m.RequestRestore(), m.Restore)
@@ -269,9 +270,9 @@ class Recovery:
             self._changed.wait_for(lambda: not self._held, rescue.LIMIT_S)
             self._held = False
 
-    def _on_command(self, command: m.ToOwnWorker) -> None:
+    def _on_command(self, command: lm.ToOwnWorker) -> None:
         """Runs on the control thread, which must stay free to hear the agent's answers."""
-        if isinstance(command, m.QueryState | m.StageSnapshot | m.StageAlone | m.Release):
+        if isinstance(command, m.QueryState | m.StageSnapshot | lm.StageAlone | m.Release):
             self._commands.put(command)
         elif isinstance(command, m.SnapshotInterval):
             self._interval_s = command.seconds
@@ -279,7 +280,7 @@ class Recovery:
     def _serve(self) -> None:
         while True:
             command = self._commands.get()
-            if isinstance(command, m.QueryState | m.StageAlone):
+            if isinstance(command, m.QueryState | lm.StageAlone):
                 self._give_amendment_time()
             with self._changed:
                 self._held = not isinstance(command, m.Release)
@@ -289,7 +290,7 @@ class Recovery:
                     self._offer()
                 elif isinstance(command, m.StageSnapshot):
                     self._stage(self._commit, command)
-                elif isinstance(command, m.StageAlone):
+                elif isinstance(command, lm.StageAlone):
                     self._stage_alone()
 
     def _offer(self) -> None:
@@ -304,7 +305,7 @@ class Recovery:
         self._client.send(m.StateOffered(holds))
 
     def _stage_alone(self) -> None:
-        version = self._version(self._commit, m.ALONE)
+        version = self._version(self._commit, lm.ALONE)
         if self._shards:
             self._client.send(m.SnapshotStaged(version, 0, False, "it holds only a shard"))
         else:

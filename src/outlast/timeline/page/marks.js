@@ -7,6 +7,7 @@ const SHAPES = {
   failure: CROSS,
   damaged: CROSS,
   warning: "m0,-6l6,11h-12z",
+  decision: "m0,6l6,-11h-12z",
   recovery: "m-4.5,0a4.5,4.5 0 1 0 9,0a4.5,4.5 0 1 0 -9,0z",
   notice: "m-3,-3h6v6h-6z",
   kept: DIAMOND,

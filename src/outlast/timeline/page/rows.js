@@ -1,6 +1,8 @@
 // The rows for the job as a whole: its activity, its incidents and its checkpoints.
 
-const WEIGHTS = { failure: 3, damaged: 3, warning: 2, kept: 2, recovery: 1, gone: 0, notice: 0 };
+const WEIGHTS = {
+  failure: 3, damaged: 3, warning: 2, decision: 2, kept: 2, recovery: 1, gone: 0, notice: 0,
+};
 const stepOf = (item) => item.step != null && `step ${withCommas(item.step)}`;
 
 function lastLines(text, most) {
@@ -128,10 +130,12 @@ class MarkRow extends Row {
 }
 
 function jobRows() {
+  const decisions = ofKind("decision");
   return [
     run.sampled && new ActivityRow(),
     new MarkRow("Failures", ofKind("failure")),
     new MarkRow("Recoveries", ofKind("recovery")),
+    decisions.length && new MarkRow("Bad steps", decisions),
     new MarkRow("Checkpoints", checkpoints),
     new MarkRow("Other events", ofKind("warning", "notice")),
   ].filter(Boolean);

@@ -16,14 +16,13 @@ import torch
 from outlast.checkpoints import shards
 from outlast.checkpoints.shards import Resize
 from outlast.errors import StateError, describe
-from outlast.protocol.messages import (
+from outlast.protocol.local_messages import (
     AcquireBuffer,
     BufferGranted,
     BuffersPrepared,
     PrepareBuffers,
-    SnapshotStaged,
-    StageSnapshot,
 )
+from outlast.protocol.messages import SnapshotStaged, StageSnapshot
 from outlast.protocol.values import StateVersion
 from outlast.worker.client import AgentClient
 from outlast.worker.link import buffer_file

@@ -1,0 +1,48 @@
+"""A decision about a bad step, in words."""
+
+from outlast.protocol.decisions import Cause, Decision
+from outlast.wording import count, name_ranks
+
+_MAX_SAMPLES = 8
+_CAUSES: dict[Cause, str] = {
+    "nonfinite": "gave gradients that are not finite",
+    "spike": "gave a gradient norm far above the recent ones",
+    "memory": "ran out of memory",
+    "unloadable": "has a sample that cannot be loaded",
+    "operator": "is named by --skip-steps",
+}
+
+
+def describe(decision: Decision) -> str:
+    step, cause = f"step {decision.step}", _CAUSES[decision.cause]
+    ranks = name_ranks(decision.ranks) if decision.ranks else ""
+    what = f"{step} {cause}{ranks and ' on '}{ranks}"
+    if decision.detail:
+        what += f" ({decision.detail})"
+    match decision.action:
+        case "redo":
+            return f"{what}; making it again"
+        case "cleared":
+            machine = f"the machine of {ranks}" if ranks else "a machine"
+            return f"{step} was fine when it was made again, so {machine} has erred"
+        case "skip" if decision.cause == "operator":
+            steps = f"steps {decision.step}-{decision.last_step}" if decision.steps > 1 else step
+            return f"passing over the data of {steps}, as --skip-steps asks"
+        case "skip":
+            return f"{what}; skipping its batch{_samples(decision, ' of ')}"
+        case "split" if decision.splits:
+            return f"{what}; going on with 1/{2**decision.splits} of the micro-batch"
+        case "split":
+            return f"trying the full micro-batch again from {step}"
+        case "omit":
+            return f"{what}; leaving out{_samples(decision, ' ')}"
+
+
+def _samples(decision: Decision, before: str) -> str:
+    samples = decision.samples
+    if not samples:
+        return ""
+    listed = ", ".join(map(str, samples[:_MAX_SAMPLES]))
+    if len(samples) > _MAX_SAMPLES:
+        return f"{before}{count(len(samples), 'sample')}: {listed}, ..."
+    return f"{before}sample{'s' * (len(samples) > 1)} {listed}"
