@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from outlast.worker.data.batches import Data, Step, shard
     from outlast.worker.ddp import ddp
     from outlast.worker.elastic import elastic
+    from outlast.worker.guard.options import Guard
     from outlast.worker.heartbeat import heartbeat
     from outlast.worker.snapshot.loading import load
     from outlast.worker.state.container import PerRank, State
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Data",
+    "Guard",
     "Interruption",
     "JoinTimeout",
     "OutlastError",
@@ -58,6 +60,7 @@ __all__ = [
 
 _HOMES = {
     "Data": "worker.data.batches",
+    "Guard": "worker.guard.options",
     "PerRank": "worker.state.container",
     "Problem": "verification.verdict",
     "State": "worker.state.container",

@@ -7,6 +7,7 @@ _MAX_SAMPLES = 8
 _CAUSES: dict[Cause, str] = {
     "nonfinite": "gave gradients that are not finite",
     "spike": "gave a gradient norm far above the recent ones",
+    "weights": "left weights that are not finite",
     "memory": "ran out of memory",
     "unloadable": "has a sample that cannot be loaded",
     "operator": "is named by --skip-steps",
@@ -19,9 +20,16 @@ def describe(decision: Decision) -> str:
     what = f"{step} {cause}{ranks and ' on '}{ranks}"
     if decision.detail:
         what += f" ({decision.detail})"
+    if decision.cause == "unloadable" and decision.action != "omit" and decision.samples:
+        what = f"{step} cannot load{_samples(decision, ' ')}{ranks and ' on '}{ranks}"
+        what += f" ({decision.detail})" if decision.detail else ""
     match decision.action:
+        case "redo" if decision.cause == "weights":
+            return f"{what}; going back to the last finite state"
         case "redo":
             return f"{what}; making it again"
+        case "cleared" if decision.cause in ("memory", "unloadable"):
+            return f"{step} was fine when it was made again"
         case "cleared":
             machine = f"the machine of {ranks}" if ranks else "a machine"
             return f"{step} was fine when it was made again, so {machine} has erred"
@@ -36,6 +44,9 @@ def describe(decision: Decision) -> str:
             return f"trying the full micro-batch again from {step}"
         case "omit":
             return f"{what}; leaving out{_samples(decision, ' ')}"
+        case "stop":
+            samples = _samples(decision, " with ") if decision.cause == "memory" else ""
+            return f"{what}{samples}; stopping, since {decision.reason}"
 
 
 def _samples(decision: Decision, before: str) -> str:

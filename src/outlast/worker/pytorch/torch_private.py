@@ -144,6 +144,11 @@ def versions_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
         yield
 
 
+def norms(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> list[torch.Tensor]:
+    """Each one's Euclidean norm. A GPU computes them in a few kernels."""
+    return list(torch._foreach_norm(tensors, 2, dtype))
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, and 0 for one that has none of its own."""
     try:
