@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import gc
 import math
 import os
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar, cast
+from typing import TypeVar, cast
 
 import msgspec
 import torch
@@ -19,7 +18,6 @@ from outlast.errors import (
     JoinTimeout,
     Regroup,
     StartOver,
-    StateError,
     Stop,
     UnfitSize,
     UsageError,
@@ -47,18 +45,15 @@ from outlast.worker.comm.handover import Handover
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
 from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.fields import kinds
+from outlast.worker.holder import Cause, StateHolder
 from outlast.worker.local_agent import LocalAgent
 from outlast.worker.pytorch import gpu, patches
-from outlast.worker.snapshot.restore import Restorer
 from outlast.worker.snapshot.staging import Stager
-from outlast.worker.state import initial, per_rank, placement, seeding, structure
-from outlast.worker.state.committed import CommittedState, Phase
-from outlast.worker.state.container import State, bind, fields_of
-from outlast.worker.state.state_fields import StateFields, default_device
+from outlast.worker.state.committed import Phase
+from outlast.worker.state.container import State
+from outlast.worker.state.state_fields import StateFields
 
 R = TypeVar("R")
-Cause = Literal["start", "planned", "interrupted", "raised", "returned"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,21 +73,13 @@ class ElasticSession:
         end_kept_groups()
         self._options = options
         self._local = isinstance(agent, LocalAgent)
-        self._build = None if isinstance(given, State) else given
-        self._state = given if isinstance(given, State) else None
         self._own_group = dist.is_initialized()
         self._groups = ProcessGroups()
-        self._committed = CommittedState()
+        self._holder = StateHolder(given, local=self._local, own_group=self._own_group)
+        self._committed = self._holder.committed
         self._ddp = DDPTracker(self._committed)
         self._missing_fields = MissingFieldCheck()
-        self._steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
-        self._seed = torch.initial_seed()
-        self._pristine = True  # The state is still as the script built it.
-        self._declared = False
-        self._trial = initial.Trial()
-        self._first_random_state: Callable[[], None] | None = None
         self._mesh_dimensions: set[str] = set()  # The names of those with several ranks.
-        self._multiple = 1
         self._failures = 0
         self._failed_step = 0
         self._client = ElasticClient(
@@ -151,7 +138,7 @@ class ElasticSession:
                 result, clean_exit = self._train(function, command)
                 quiesced = self._quiesce("returned")
             except Regroup:
-                entered = self._steps_of(command)
+                entered = self._holder.steps_of(command)
                 quiesced = self._quiesce(
                     "planned" if entered and entered.leaving else "interrupted"
                 )
@@ -165,17 +152,16 @@ class ElasticSession:
         self._handover.on_join()
         self._stager.finish()
         device = self._join_group(spec)
-        if self._trial.pending and self._build is not None:
-            self._committed.release()  # It may hold another rank's first weights.
-        self._trial = initial.Trial()
-        enter = functools.partial(self._enter, spec, device)
-        state, entered = enter(self._build)
+        self._holder.begin_generation()
+        make_steps = functools.partial(self._make_steps, spec, device)
+        enter = functools.partial(self._holder.enter, spec, self._client, make_steps)
+        state, entered = enter(rebuild=True)
         while True:
             try:
                 return self._call(function, state, entered)
             except StartOver:
                 self._ddp.retire()
-                state, entered = enter(None)
+                state, entered = enter(rebuild=False)
 
     def _call(
         self, function: Callable[[State], R], state: State, entered: steps.Steps
@@ -191,69 +177,31 @@ class ElasticSession:
             entered.finish()
         return outcome
 
-    def _enter(
-        self, spec: InitGroup, device: torch.device, build: Callable[[], State] | None
-    ) -> tuple[State, steps.Steps]:
-        """Brings the state to the step that the generation starts from."""
-        client, committed = self._client, self._committed
-        resumable = committed.is_resumable()
-        # The step may be staged again, with the metrics that it was committed with.
-        reported = committed.flat.reported(spec.step) if committed.flat else ({}, {})
-        if not resumable:
-            committed.mark_dirty()
-        state = self._rebuild(build) if build is not None else self._state
-        assert state is not None
-        state_fields = fields_of(state)
-        if build is not None or not self._declared:
-            structure.declare(state_fields, spec.rank)
-            committed.track(state_fields)
-            self._declared = True
-        _drop_gradients(state_fields)
-        committed.roll_back(only_per_rank=not resumable)
-        pristine = self._pristine or build is not None
-        if state_fields.as_built is not None:
-            committed.mark_dirty()
-            initial.put_back(state_fields, state_fields.as_built)
-        restorer = Restorer(state_fields, client, spec.step, self._before_restore)
-        seed = restorer.restore(
-            spec.source, spec.buffers, self._seed, pristine=pristine, trial=self._trial
-        )
-        if not self._trial.pending:
-            state_fields.as_built = None
-        self._multiple = max(self._multiple, state_fields.partition.multiple)
-        entered = steps.Steps(
+    def _make_steps(
+        self, spec: InitGroup, device: torch.device, state_fields: StateFields, seed: int
+    ) -> steps.Steps:
+        return steps.Steps(
             state_fields,
             spec,
-            state_fields.device() if self._build else device,
-            client,
-            committed,
+            state_fields.device() if self._holder.builds else device,
+            self._client,
+            self._committed,
             self._stager,
             self._missing_fields,
             seed=seed,
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
-            trial=self._trial,
+            trial=self._holder.trial,
             mesh_dimensions=self._mesh_dimensions,
             steps_together=state_fields.partition.steps_together,
         )
-        entered.sync_collectives()
-        flat = committed.replace(spec.step, spec.rank, reported)
-        if reason := per_rank.refusal(state_fields, flat, resizable=spec.resizable):
-            raise StateError(reason)
-        bind(state, entered)
-        self._steps, self._seed, self._pristine = entered, seed, False
-        client.agent.publish_step(spec.step)
-        restorer.await_all()
-        return state, entered
 
     def _join_group(self, spec: InitGroup) -> torch.device:
         self._leave_group()
         self._mesh_dimensions.clear()
         if not self._local:
             _update_rank_variables(spec)
-        # Survivors must pick the same backend as a replacement, which has not built its state yet.
-        given = None if self._build else self._state
-        device = default_device() if given is None else fields_of(given).device()
+        device = self._holder.first_device()
         if not self._own_group:
             self._groups.form(self._client, spec, self._options.backend, device)
         elif (dist.get_rank(), dist.get_world_size()) != (spec.rank, spec.world_size):
@@ -272,47 +220,9 @@ class ElasticSession:
             self._ddp.retire()
             self._groups.end()
 
-    def _rebuild(self, build: Callable[[], State]) -> State:
-        had_state = self._committed.flat is not None
-        if self._is_divided() and not self._local:  # All of it comes back from a snapshot.
-            self._committed.release()
-        self._state = None
-        if had_state:
-            gc.collect()  # Free the old model before the new one is allocated.
-        # It may draw a dataset or first weights, and must draw the same as in a new process.
-        self._first_random_state = self._first_random_state or seeding.checkpoint_rng()
-        self._first_random_state()
-        state = build()
-        if not isinstance(state, State):
-            raise UsageError(
-                f"the function that builds the State returned a {type(state).__name__}"
-            )
-        self._state = state
-        return state
-
-    def _before_restore(self) -> None:
-        self._committed.mark_dirty()
-        self._pristine = False
-
-    def _is_as_built(self) -> bool:
-        has_copy = self._state is not None and fields_of(self._state).as_built is not None
-        return self._pristine or self._build is not None or has_copy
-
-    def _is_divided(self) -> bool:
-        if self._state is None:
-            return False
-        state_fields, flat = fields_of(self._state), self._committed.flat
-        if flat is None:
-            return bool(state_fields.differing)
-        return per_rank.is_divided(state_fields, flat)
-
-    def _steps_of(self, spec: InitGroup | None) -> steps.Steps | None:
-        """None if this rank did not get as far as training in that generation."""
-        return self._steps if self._steps is not None and self._steps.spec is spec else None
-
     def _on_error(self, error: Exception, spec: InitGroup) -> Quiesced:
         """Quiesces for another attempt, or raises."""
-        entered, committed = self._steps_of(spec), self._committed
+        entered, committed = self._holder.steps_of(spec), self._committed
         stepped = entered is not None and entered.state_fields.step > spec.step
         if stepped and not self._local and heartbeat.lost_peer(error):
             # The usual case. It skips formatting the traceback, which takes milliseconds.
@@ -343,7 +253,7 @@ class ElasticSession:
             raise RuntimeError(limit) from error
         if kept:
             committed.replace(step + (committed.phase is Phase.IN_STEP), spec.rank, ({}, {}))
-        if self._local and not (committed.is_resumable() or self._pristine):
+        if self._local and not (committed.is_resumable() or self._holder.pristine):
             raise error  # The commit is dirty, and there is no peer or snapshot to restore from.
         traceback.print_exception(error)
         return self._quiesce("raised", raised, kept=kept)
@@ -352,33 +262,14 @@ class ElasticSession:
         self, cause: Cause, error: ExceptionInfo | None = None, *, kept: bool = False
     ) -> Quiesced:
         self._send_last_heartbeat()
-        held = self._describe_state(cause, usable=self._committed.is_resumable())
+        held = self._holder.describe(cause, usable=self._committed.is_resumable())
         return msgspec.structs.replace(held, no_rollback=kept, error=error)
 
-    def _describe_state(self, cause: Cause, *, usable: bool) -> Quiesced:
-        entered, flat = self._steps, self._committed.flat
-        usable &= not self._trial.pending  # It may yet turn out to hold the wrong first weights.
-        return Quiesced(
-            cause,
-            version=entered.saver.version if entered and usable else None,
-            pristine=self._is_as_built(),
-            ranks=entered.spec.world_size if entered else 0,
-            divided=self._is_divided(),
-            own_group=self._own_group,
-            per_rank=bool(flat and flat.own),
-            revised=entered is not None and entered.saver.revised,
-            weights_revised=entered is not None
-            and entered.saver.revised
-            and entered.saver.weights_revised,
-            replica=placement.replica(entered.state_fields, flat) if entered and flat else None,
-            multiple=self._multiple,
-        )
-
     def _send_last_heartbeat(self) -> None:
-        if self._steps is not None and not self._local:
+        if (entered := self._holder.steps) is not None and not self._local:
             progress = heartbeat.progress
             last = Heartbeat(beats=progress.beats, waiting=True, saving_s=progress.saving_s)
-            self._client.send(self._steps.extend_heartbeat(last, last=True))
+            self._client.send(entered.extend_heartbeat(last, last=True))
 
     def _on_mesh(self, shape: tuple[int, ...], names: tuple[str, ...]) -> None:
         if math.prod(shape) != (workers := dist.get_world_size()):
@@ -416,12 +307,13 @@ class ElasticSession:
         self._groups.nccl.break_if_failed(self._client)
         self._client.ask_to_abort()
         beat = self._client.extend_heartbeat(self._handover.watch(beat))
-        return beat if self._steps is None else self._steps.extend_heartbeat(beat)
+        entered = self._holder.steps
+        return beat if entered is None else entered.extend_heartbeat(beat)
 
     def _settled_step(self) -> int:
         """The last step of this generation of which no collective is still under way."""
         client = self._client
-        entered = self._steps_of(client.spec) is not None and steps.running() is not None
+        entered = self._holder.steps_of(client.spec) is not None and steps.running() is not None
         return client.step - (not entered or self._committed.phase is Phase.POST_COMMIT)
 
     @contextlib.contextmanager
@@ -435,38 +327,32 @@ class ElasticSession:
 
     def _describe_aside(self) -> Quiesced:
         with self._aside():
-            return self._describe_state("interrupted", usable=self._committed.is_resumable())
+            return self._holder.describe("interrupted", usable=self._committed.is_resumable())
 
     def _serve(self, command: StageSnapshot | QueryState | HandOver) -> None:
         if isinstance(command, HandOver):
             self._handover.on_request()
             return
         with self._aside():
+            entered = self._holder.steps
             if isinstance(command, StageSnapshot):
-                if self._steps is not None:
-                    self._steps.saver.on_command(command)
+                if entered is not None:
+                    entered.saver.on_command(command)
                 return
             clean = self._committed.is_clean()
-            self._client.send(StateOffered(self._describe_state("planned", usable=clean)))
-            if clean and self._committed.phase is Phase.POST_COMMIT and self._steps is not None:
-                self._steps.warn(
-                    f"saving step {self._steps.saver.version.step} while the code after its commit"
+            self._client.send(StateOffered(self._holder.describe("planned", usable=clean)))
+            if clean and self._committed.phase is Phase.POST_COMMIT and entered is not None:
+                entered.warn(
+                    f"saving step {entered.saver.version.step} while the code after its commit"
                     " still runs. If the job is killed first, no resume runs the rest of it"
                 )
 
     def _on_fields_differ(self, message: FieldsDiffer) -> None:
-        entered, version = self._steps_of(self._client.spec), message.version
+        entered, version = self._holder.steps_of(self._client.spec), message.version
         if entered is None:
             return
         if (entered.spec.term, entered.spec.generation) == (version.term, version.generation):
             entered.on_fields_differ(message.fields)
-
-
-def _drop_gradients(state_fields: StateFields) -> None:
-    """The gradients that a later step adds to are part of the commit, and come back with it."""
-    for value in state_fields.values.values():
-        for parameter in kinds.parameters(value, kinds.kind_of(value)):
-            parameter.grad = None
 
 
 def _update_rank_variables(spec: InitGroup) -> None:
