@@ -1,21 +1,10 @@
-"""The blocklist's times, and how a failure is put into words."""
+"""How a failure is put into words."""
 
 import pytest
 
 from outlast.core.failures import root_cause
-from outlast.core.membership.blocklist import Blocklist
 from outlast.protocol.values import ExitStatus, Failure
 from outlast.wording import name_ranks
-
-
-def test_a_node_that_keeps_failing_is_left_out_for_a_growing_time():
-    blocklist, waits = Blocklist(), []
-    for now in range(0, 600, 100):
-        blocklist.strike("node", now)
-        waits.append(max(blocklist.until("node") - now, 0))
-    assert waits == [0, 0, 10, 20, 40, 80]
-    blocklist.strike("node", 10_000)
-    assert blocklist.until("node") < 0
 
 
 @pytest.mark.parametrize(

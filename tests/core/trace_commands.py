@@ -27,6 +27,7 @@ from outlast.protocol import records
 from outlast.protocol import report_messages as r
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry, ValidationTask, checkpoint_name
+from outlast.protocol.health import CheckResult, QuarantineEntry, Readmission, Strike
 from outlast.protocol.values import ExceptionInfo, ExitStatus, FileSum, Settings, StateVersion
 
 
@@ -91,6 +92,7 @@ class Trace:
         self.nodes, self.workers, self.names, self.catalog = {}, {}, {}, {}
         self.shown, self.traits, self.requests = [], {}, []
         self.decisions = []  # As the journal has them.
+        self.quarantine, self.strikes = {}, []
         self.serials = itertools.count(1)
 
     def do_stored(self, step, /, **fields):
@@ -116,6 +118,8 @@ class Trace:
             succession=succession,
             now=self.now,
             decisions=self.decisions,
+            quarantine=self.quarantine.values(),
+            strikes=self.strikes,
         )
 
     def do_wait(self, seconds, /):
@@ -188,6 +192,16 @@ class Trace:
 
     def do_drain(self, name, /, signal="SIGTERM", **fields):
         self.receive(name, am.Drain(signal, **fields))
+
+    def do_checked(self, names, check, /, **fields):
+        """A health check that nobody has asked for has ended."""
+        for name in names.split(","):
+            self.receive(name, am.Checked(CheckResult(check, **fields)))
+
+    def do_readmit(self, name, /):
+        """Somebody runs ``outlast readmit``."""
+        (entry,) = (each for each in self.quarantine.values() if each.name == name)
+        self.handle(a.ReadmissionAsked(entry.id))
 
     def do_cramp(self, names, /, step=None):
         """The nodes have no buffer for a save: the one that was asked for, or that of ``step``."""
@@ -379,6 +393,9 @@ class Trace:
             case am.WriteSnapshot(version, folder, parts):
                 files = {f"part{part}": FileSum(1, []) for part in parts}
                 self.receive(node, am.SnapshotWritten(version, folder, files, **fields))
+            case am.CheckHealth(checks):  # Each field names a check that fails, with its problem.
+                for check in checks:
+                    self.receive(node, am.Checked(CheckResult(check, fields.get(check, ""))))
             case am.OpenCopyPort():
                 self.receive(node, am.CopyPortOpened(0 if fields else 4000, **fields))
             case am.FetchCopies(wanted, source):
@@ -462,6 +479,12 @@ class Trace:
                 self.sample = sample
             case a.Remember(decision):
                 self.decisions.append(decision)
+            case a.RecordHealth(Strike() as strike):
+                self.strikes.append((self.now, strike))
+            case a.RecordHealth(QuarantineEntry() as entry):
+                self.quarantine[entry.id] = entry
+            case a.RecordHealth(Readmission() as readmission):
+                del self.quarantine[readmission.id]
             case a.Amend(entry):
                 self.catalog[entry.name] = entry
             case a.Delete(entry) if self.catalog.get(entry.name) == entry:

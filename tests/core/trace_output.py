@@ -17,6 +17,7 @@ from outlast.protocol.values import ExitCode, StateVersion
 ROUTINE = {
     *("FailoverState", "KeepSnapshot", "PinSnapshot", "UnpinSnapshot", "SaveFinished"),
     *("ReleaseSnapshot", "OpenCopyPort", "Stage", "WriteSnapshot", "Reserve", "Scan", "Commit"),
+    "RecordHealth",
 }
 
 
@@ -73,6 +74,8 @@ def _describe(what):
             return _listed(start, _decided(what.decisions))
         case a.Remember(decision):
             return _decided([decision])
+        case am.CheckHealth(checks):
+            return _listed(*checks)
         case m.ProposeStep():
             return ""
         case m.DecideStep(_, step, purposes, cadence):

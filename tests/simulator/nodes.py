@@ -129,7 +129,8 @@ class Leader:
                     excuses = world.faults.keys() & {"pause", "cut", "short"} or world.firewalled
                     damaged = world.seen["a copy was damaged"] > 1
                     world.require(excuses or damaged, "a sound route is never given up")
-                case a.Log(records.NodeBenched()):
+                case a.Log(records.NodeQuarantined(node)):
+                    self.draining.add(node)
                     self.world.covered = False
                 case a.Log(records.WorkersLaunched() | records.GroupFormed() as record):
                     self.has_group = isinstance(record, records.GroupFormed)

@@ -381,6 +381,8 @@ class Agent:
             case Validate():
                 assert self._validator is not None
                 self._reply_with(self._validator.run(command, paths))
+            case am.CheckHealth():  # Only for an agent whose Join offers checks.
+                pass
             case am.Say():
                 self._say(command.text)
             case am.Dismiss():

@@ -12,6 +12,7 @@ from outlast.checkpoints import checksummed
 from outlast.errors import CheckpointError, OutlastError
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.health import QuarantineEntry, Readmission, Strike
 from outlast.protocol.values import Value
 from outlast.storage.base import Storage
 
@@ -102,11 +103,36 @@ class Finished(_Record, tag="finished"):
     """The ``@elastic`` function ran to its end."""
 
 
+class Struck(_Record, tag="struck"):
+    strike: Strike
+    time: float  # Seconds since 1970.
+
+
+class Quarantined(_Record, tag="quarantined"):
+    entry: QuarantineEntry
+
+
+class Readmitted(_Record, tag="readmitted"):
+    readmission: Readmission
+
+
 class Decided(_Record, tag="decided"):
     decision: Decision
 
 
-JournalRecord = Leader | Resigned | Reserved | Committed | Amended | Deleted | Finished | Decided
+JournalRecord = (
+    Leader
+    | Resigned
+    | Reserved
+    | Committed
+    | Amended
+    | Deleted
+    | Finished
+    | Struck
+    | Quarantined
+    | Readmitted
+    | Decided
+)
 
 
 class Journal:
@@ -132,6 +158,8 @@ class Journal:
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
         self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
         self.decisions: list[Decision] = []
+        self.strikes: list[Struck] = []
+        self.quarantine: dict[str, QuarantineEntry] = {}  # By id.
         self.damage: list[str] = []
         self._committer: LaunchCommand | None = None  # Of the last commit.
         # The leader's record and the last one, to recognise this journal by.
@@ -277,6 +305,14 @@ class Journal:
                 if (known := self.entries.get(record.name)) and known.attempt == record.attempt:
                     del self.entries[record.name]
                 self.deleted[record.folder] = record
+            case Struck():
+                self.strikes.append(record)
+            case Quarantined():
+                self.quarantine[record.entry.id] = record.entry
+            case Readmitted(readmission=end):
+                self.quarantine.pop(end.id, None)
+                if end.by_command:
+                    self.strikes = [each for each in self.strikes if each.strike.name != end.name]
             case Decided():
                 self.decisions.append(record.decision)
             case Finished():

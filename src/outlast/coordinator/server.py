@@ -11,13 +11,13 @@ import msgspec
 
 from outlast.checkpoints.journal import Decided, Fenced, Finished, Resigned, RunFolderGone
 from outlast.checkpoints.store import CheckpointStore
-from outlast.coordinator import folder_watcher
+from outlast.coordinator import folder_watcher, health_records
 from outlast.coordinator.acceptor import Acceptor
 from outlast.coordinator.election.renewal import LeaseRenewer
 from outlast.coordinator.election.takeover import Election
 from outlast.coordinator.event_log import EventLog
-from outlast.coordinator.mailbox import Request, StacksRequest, reply
-from outlast.coordinator.mailbox_watcher import MailboxWatcher
+from outlast.coordinator.mailbox import StacksRequest, reply
+from outlast.coordinator.mailbox_watcher import Asked, MailboxWatcher
 from outlast.coordinator.time_limit import Scheduler, TimeLimitWatcher
 from outlast.core import actions as a
 from outlast.core.job import Job
@@ -87,6 +87,7 @@ class Coordinator:
         welcome, settings, journal = self._welcome, self._settings, self._election.journal
         try:
             catalog = await self._storage_executor.run(self._store.recover)
+            readmitted = await self._storage_executor.run(self._asked_readmissions)
         except OSError as error:
             if self._election.waits_for_storage:
                 raise
@@ -100,6 +101,8 @@ class Coordinator:
             succession=succession,
             now=self._loop.time(),
             decisions=journal.decisions,
+            quarantine=journal.quarantine.values(),
+            strikes=health_records.strikes(journal, self._loop.time()),
         )
         host, takeover = socket.gethostname(), succession != "none"
         if succession == "crash":
@@ -113,6 +116,8 @@ class Coordinator:
             self._warn(remark)
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()
+        for entry_id in readmitted:
+            self._handle(a.ReadmissionAsked(entry_id))
         self._admit(self._node, ours)
         serving = self._inbox.serve(lambda: self._job.takes_requests, self._on_request)
         self._watcher_tasks.append(asyncio.create_task(serving))
@@ -133,6 +138,10 @@ class Coordinator:
             self._acceptor = Acceptor(listener, token, settings, welcome, self._admit)
             self._acceptor.yield_port(None)
         return theirs
+
+    def _asked_readmissions(self) -> list[str]:
+        journal = self._election.journal
+        return health_records.asked_readmissions(journal.storage) if journal.quarantine else []
 
     @property
     def closing(self) -> bool:
@@ -252,8 +261,10 @@ class Coordinator:
                 self._timer.cancel()
             self._timer = self._loop.call_at(deadline, self._on_timer)
 
-    def _on_request(self, request: Request) -> None:
-        if isinstance(request, StacksRequest):
+    def _on_request(self, request: Asked) -> None:
+        if isinstance(request, a.ReadmissionAsked):
+            self._handle(request)
+        elif isinstance(request, StacksRequest):
             self._handle(a.StacksAsked(request.name))
         else:
             self._handle(a.StopAsked(request.signal, request.host, request.kill))
@@ -288,6 +299,9 @@ class Coordinator:
                 self._run_in_store(lambda: store.amend(action.entry))
             case a.Delete():
                 self._run_in_store(lambda: store.delete(action.entry))
+            case a.RecordHealth():
+                journal = self._election.journal
+                self._run_in_store(lambda: health_records.record(journal, action.change))
             case a.Reply():
                 storage = self._election.journal.storage
                 self._run_in_store(lambda: reply(storage, action.request, action.stacks))

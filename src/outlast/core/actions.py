@@ -6,6 +6,7 @@ from typing import Literal
 from outlast.protocol.agent_messages import AgentCommand, Dismiss, NodeMessage
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.health import HealthChange
 from outlast.protocol.records import Record
 from outlast.protocol.values import ExitCode, FileSum, Stack, StateVersion
 
@@ -62,6 +63,13 @@ class StopAsked:
 
 
 @dataclass(frozen=True, slots=True)
+class ReadmissionAsked:
+    """``outlast readmit`` was run for this entry of the quarantine."""
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
 class StacksAsked:
     request: str
 
@@ -91,6 +99,7 @@ Event = (
     | Tick
     | Slept
     | StopAsked
+    | ReadmissionAsked
     | StacksAsked
     | ScriptSaved
     | ScriptCheckpointsVerified
@@ -160,6 +169,13 @@ class Remember:
 
 
 @dataclass(frozen=True, slots=True)
+class RecordHealth:
+    """Put a strike, a quarantine or its end into the journal."""
+
+    change: HealthChange
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """Answers ``StacksAsked``."""
 
@@ -202,6 +218,7 @@ Action = (
     | Amend
     | Delete
     | Remember
+    | RecordHealth
     | Reply
     | MarkFinished
     | Close

@@ -12,6 +12,9 @@ from outlast.core.context import Context
 from outlast.core.decisions import Decisions
 from outlast.core.failures.handler import FailureHandler
 from outlast.core.failures.hangs import HangDetector
+from outlast.core.health.checks import HealthChecks
+from outlast.core.health.quarantine import Quarantine
+from outlast.core.health.strikes import Dated, Strikes
 from outlast.core.membership.drain import Drains
 from outlast.core.membership.failover import Failover, Succession
 from outlast.core.membership.placement import Placement
@@ -24,6 +27,7 @@ from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.core.telemetry.progress import ProgressLog
 from outlast.core.telemetry.stacks import StackCollector
 from outlast.protocol.decisions import Decision
+from outlast.protocol.health import QuarantineEntry
 
 
 class Components:
@@ -33,19 +37,27 @@ class Components:
         catalog: Catalog,
         succession: Succession,
         decisions: Iterable[Decision],
+        quarantine: Iterable[QuarantineEntry],
+        strikes: Iterable[Dated],
     ) -> None:
         self.context = context
         self.decisions = Decisions(context, decisions)
 
+        self.quarantine = Quarantine(context, quarantine)
+        self.strikes = Strikes(context, self.quarantine, strikes)
+        self.checks = HealthChecks(context, self.quarantine)
+
         self.failover = Failover(context, succession)
-        self.placement = Placement(context, self.failover)
+        self.placement = Placement(context, self.failover, self.checks)
         self.rendezvous = Rendezvous(context, self.placement)
         # It outlasts the @elastic function, since the script may go on using the last group.
         self.store = RendezvousStore()
         self.drains = Drains(context, self.failover)
 
         self.hangs = HangDetector(context)
-        self.failures = FailureHandler(context, self.placement, self.failover)
+        self.failures = FailureHandler(
+            context, self.placement, self.failover, self.checks, self.strikes
+        )
 
         # One checkpoint manager, and its two producers: reported files and written snapshots.
         self.checkpoints = CheckpointManager(context, catalog)

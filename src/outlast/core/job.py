@@ -15,6 +15,7 @@ from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.components import Components
 from outlast.core.context import Context
+from outlast.core.health.strikes import Dated
 from outlast.core.membership.failover import Succession
 from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult, Outcome
@@ -29,6 +30,7 @@ from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol.decisions import Decision
+from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.report_messages import Registered, Scanned, Validated
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure, Settings
 
@@ -52,12 +54,14 @@ class Job:
         succession: Succession,
         now: float,
         decisions: Iterable[Decision] = (),
+        quarantine: Iterable[QuarantineEntry] = (),
+        strikes: Iterable[Dated] = (),
     ) -> None:
         self.settings = settings
         self.catalog = catalog
         self.recent: deque[a.Event] = deque(maxlen=64)  # To explain a crash of the coordinator.
         self._context = Context(settings, run_id, term, own_node, now)
-        self._parts = Components(self._context, catalog, succession, decisions)
+        self._parts = Components(self._context, catalog, succession, decisions, quarantine, strikes)
         self._roster = Roster(self._parts)
         self._reports = ReportBarrier(self._parts)
         self._restarting = RestartingSupervisor(self._parts, self._reports)
@@ -90,6 +94,17 @@ class Job:
     def script_saved_nothing(self) -> bool:
         """After a stop: ``--checkpoint-dir`` is known to have gained nothing in this term."""
         return self._context.generation < 0 or self._parts.script_checkpoints.nothing_saved
+
+    @property
+    def quarantine(self) -> list[QuarantineEntry]:
+        return list(self._parts.quarantine.entries.values())
+
+    @property
+    def failed_for_a_node(self) -> bool:
+        """Whether the job has failed through a quarantined node, and so might run on others."""
+        node, quarantined = self._parts.failures.latest_node, self._context.membership.quarantined
+        blamed = bool(node and node.quarantine) or any(n.unfit for n in quarantined.values())
+        return blamed and self.outcome.failed and not self.outcome.refused
 
     @property
     def store_port(self) -> int | None:
@@ -159,6 +174,8 @@ class Job:
                 parts.progress.note_progress()
                 parts.hangs.reset()
                 parts.failures.budget.note_progress()
+            case a.ReadmissionAsked():
+                self._roster.readmit(event.id)
             case a.StacksAsked():
                 parts.stacks.ask(event.request)
             case a.Tick():
@@ -201,6 +218,8 @@ class Job:
                 parts.validations.on_validated(message)
             case am.Drain():
                 self._on_drain(node, message)
+            case am.Checked():
+                parts.checks.on_result(node, message.result)
             case am.FromWorker() | am.Exited() | am.StackDumped():
                 worker = self._context.membership.workers.get(message.worker)
                 if worker is None or worker.node is not node:
@@ -243,7 +262,8 @@ class Job:
             case m.Warn():
                 context.warn(message.text)
             case m.Decided():
-                parts.decisions.add(message.decision)
+                if parts.decisions.add(message.decision):
+                    parts.failures.on_step_decided(message.decision)
             case m.WorkerRaised():
                 self._on_raised(worker, message.error)
             case m.StateRefused():
@@ -322,12 +342,15 @@ class Job:
 
     def _advance(self) -> bool:
         """Returns whether it changed something that calls for another round."""
-        context, parts = self._context, self._parts
+        parts = self._parts
         if self._closed:
             return False
         if contender := parts.rendezvous.admit_contender():
             self._on_join(*contender)
-        before = self._phase, self.outcome.result, len(context.membership.nodes)
+        before = self._situation
+        parts.checks.advance()
+        running = self._phase is JobPhase.RUNNING
+        self._follow(self._roster.relieve_quarantined(self._supervisor, running=running))
         self._reports.advance()
         parts.validations.advance()
         match self._phase:
@@ -339,7 +362,12 @@ class Job:
                 self._await_exits()
         if not (self.outcome.decided or parts.failover.in_progress):
             self._dismiss_drained_nodes()
-        return before != (self._phase, self.outcome.result, len(context.membership.nodes))
+        return before != self._situation
+
+    @property
+    def _situation(self) -> tuple[object, ...]:
+        membership = self._context.membership
+        return self._phase, self.outcome.result, len(membership.nodes), len(membership.draining)
 
     def _await_nodes(self) -> None:
         context, parts, rendezvous = self._context, self._parts, self._parts.rendezvous
@@ -355,11 +383,13 @@ class Job:
         elif self.outcome.decided:
             self._phase = JobPhase.STOPPING
         elif rendezvous.wait_if(rendezvous.below_minimum):
-            if self.outcome.decided and context.script.declares_elastic and rendezvous.nodes:
+            timed_out = self.outcome.result is not None and self.outcome.result.join_timeout
+            if timed_out and context.script.declares_elastic and rendezvous.nodes:
                 self._launch()  # So that @elastic raises JoinTimeout in the script.
         elif (
             not context.membership.workers
             and rendezvous.is_complete()
+            and parts.checks.may_launch
             and parts.script_checkpoints.may_launch()
         ):
             self._launch()
@@ -382,6 +412,8 @@ class Job:
             return
         if self.outcome.stopped and self._has_state and self._saver.unsaved:
             self._saver.fail(self.outcome.result)
+        if self.outcome.result.code == ExitCode.FAILED and parts.checks.delay_the_end:
+            return
         if parts.script_checkpoints.may_close() and not parts.validations.delay_the_end():
             self._end(self.outcome.result, trained_to_the_end=finished)
 
@@ -412,7 +444,9 @@ class Job:
             if snapshot is not None and snapshot.leaves_with(node) and not self._save_snapshot():
                 continue
             hands_over = node.id == self._context.own_node
-            if not hands_over or not (parts.committing or self._phase is JobPhase.STOPPING):
+            if node.stays:
+                parts.placement.stand_down(node)
+            elif not hands_over or not (parts.committing or self._phase is JobPhase.STOPPING):
                 self._dismiss(node, am.Dismiss(ExitCode.STOPPED, "this node has left on request"))
 
     def _end(self, result: JobResult, *, trained_to_the_end: bool) -> None:

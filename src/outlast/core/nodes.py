@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from outlast.protocol.addresses import is_loopback
 from outlast.protocol.agent_messages import Join
+from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.values import ExceptionInfo
 
 
@@ -16,6 +17,9 @@ class Node:
     workers: dict[int, "Worker"] = field(default_factory=dict)  # By local rank.
     vacancies: dict[int, int | None] = field(default_factory=dict)  # Local rank to its last rank.
     drain_signal: str | None = None
+    stays: bool = False  # It is drained for its quarantine, and will be a spare afterwards.
+    quarantine: QuarantineEntry | None = None
+    held: bool = False  # It gets no worker until its health checks have ended.
     retired: int = 0  # Workers that the job goes on without, since no restart was left for them.
 
     @property
@@ -25,6 +29,10 @@ class Node:
     @property
     def host(self) -> str:
         return self.join.host
+
+    @property
+    def unfit(self) -> bool:
+        return self.quarantine is not None and self.quarantine.unfit
 
 
 @dataclass(eq=False, slots=True)
@@ -42,13 +50,14 @@ class Worker:
 
 
 class Membership:
-    """Nodes are active (they run workers), spare, or, on their way out, draining as well."""
+    """Nodes are active (they run workers) or spare, and may be draining or quarantined as well."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.active: dict[str, Node] = {}
         self.spares: OrderedDict[str, Node] = OrderedDict()  # Taken from the front.
         self.draining: dict[str, Node] = {}
+        self.quarantined: dict[str, Node] = {}
         self.workers: dict[str, Worker] = {}
         self.workers_per_node = 0  # The least that a node has offered.
         self.changes = 0  # How often a node has become active, spare or gone.
@@ -78,10 +87,24 @@ class Membership:
         self.spares[node.id] = self.active.pop(node.id)
         node.vacancies.clear()
 
+    def set_quarantine(self, node: Node, entry: QuarantineEntry | None) -> None:
+        node.quarantine = entry
+        if entry is None:
+            del self.quarantined[node.id]
+        else:
+            self.quarantined[node.id] = node
+
+    @property
+    def available(self) -> int:
+        """How many nodes could work: all but those that are leaving or unfit."""
+        leaving = sum(not node.stays for node in self.draining.values())
+        unfit = (node for node in self.quarantined.values() if node.unfit)
+        return len(self.nodes) - leaving - sum(n.stays or not n.drain_signal for n in unfit)
+
     def remove_node(self, node: Node) -> None:
         self.changes += 1
         self._node_ranks.pop(node.join.node_rank, None)
-        for nodes in (self.nodes, self.active, self.spares, self.draining):
+        for nodes in (self.nodes, self.active, self.spares, self.draining, self.quarantined):
             nodes.pop(node.id, None)
         for worker in list(node.workers.values()):
             self.remove_worker(worker)

@@ -2,9 +2,9 @@
 
 from outlast.core.components import Components
 from outlast.core.nodes import Node, Worker
-from outlast.core.supervision.supervisor import Supervisor
+from outlast.core.supervision.supervisor import Next, Supervisor
 from outlast.protocol import records
-from outlast.protocol.agent_messages import Dismiss, Join
+from outlast.protocol.agent_messages import Dismiss, Drain, Join
 from outlast.protocol.values import ExitCode
 
 
@@ -22,7 +22,8 @@ class Roster:
         node = Node(name, join, join.address)
         context.membership.add_node(node, context.own_node)
         context.log(records.NodeJoined(name, node.host, join.workers))
-        parts.placement.note_arrival(node)
+        parts.quarantine.on_join(node)
+        parts.checks.on_join(node)
         parts.failover.on_join(node)
         parts.snapshots.inherit(node, join.held)
         return node
@@ -56,7 +57,7 @@ class Roster:
 
     def on_lost(self, node: Node, reason: str, supervisor: Supervisor) -> None:
         self._context.log(records.NodeLeft(node.id, node.host, reason, lost=True))
-        self._parts.placement.note_failure(node, lost=True)
+        self._parts.failures.on_node_lost(node)
         if any(not worker.dismissed for worker in node.workers.values()):
             supervisor.on_node_lost(node, reason)
         self._remove(node, supervisor)
@@ -68,9 +69,47 @@ class Roster:
         context.log(records.NodeLeft(node.id, node.host, reason, lost=False))
         self._remove(node, supervisor)
 
+    def relieve_quarantined(self, supervisor: Supervisor, *, running: bool) -> Next:
+        """Takes quarantined nodes off their work, as far as the job can do without them.
+
+        A node with workers is drained, so that nothing that only they hold is lost.
+        """
+        context, placement = self._context, self._parts.placement
+        membership = context.membership
+        for node in [n for n in membership.quarantined.values() if n.id in membership.active]:
+            if node.unfit and not context.outcome.finished:
+                self._expel(node, supervisor)
+            elif node.drain_signal or context.outcome.decided or self._parts.failover.in_progress:
+                continue
+            elif not placement.can_spare(node):
+                placement.note_needed(node)
+            elif not node.workers:
+                placement.stand_down(node)
+            elif running:
+                node.drain_signal, node.stays = "SIGTERM", True
+                membership.draining[node.id] = node
+                return supervisor.on_drain(node, Drain("SIGTERM"))
+        return Next.CONTINUE
+
+    def readmit(self, entry_id: str) -> None:
+        quarantine = self._parts.quarantine
+        if (entry := quarantine.entries.get(entry_id)) is not None:
+            self._parts.strikes.forgive(entry.name)
+            quarantine.readmit(entry_id, "outlast readmit was run", by_command=True)
+
     def remove_worker(self, worker: Worker) -> None:
         self._context.membership.remove_worker(worker)
         self._forget(worker)
+
+    def _expel(self, node: Node, supervisor: Supervisor) -> None:
+        """What its workers hold is not to be trusted, so the job takes them for lost at once."""
+        workers = [worker for worker in node.workers.values() if not worker.dismissed]
+        if workers:
+            supervisor.on_node_lost(node, "it computes wrong results")
+        for worker in workers:
+            self._context.dismiss(worker, None, 0)
+            supervisor.on_worker_lost(worker)
+        self._parts.placement.stand_down(node)
 
     def _remove(self, node: Node, supervisor: Supervisor) -> None:
         parts, workers = self._parts, list(node.workers.values())
@@ -78,6 +117,8 @@ class Roster:
         self._context.membership.remove_node(node)
         for part in (parts.snapshots, parts.writer, parts.scans, parts.validations):
             part.on_node_gone(node)
+        parts.quarantine.on_node_gone(node)
+        parts.checks.on_node_gone(node)
         for worker in workers:
             self._forget(worker)
             supervisor.on_worker_lost(worker)

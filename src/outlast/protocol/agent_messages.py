@@ -1,6 +1,7 @@
 """What agents and the coordinator say to each other. Like a worker's messages, none is stored."""
 
 from outlast.protocol import report_messages as train
+from outlast.protocol.health import Check, CheckResult
 from outlast.protocol.messages import Quiesced, WorkerCommand, WorkerMessage
 from outlast.protocol.values import ExitCode, ExitStatus, FileSum, Message, StateVersion, Value
 
@@ -49,6 +50,10 @@ class Join(Message):
     worker_ports: list[int] = []  # For launchers that give every rank an endpoint.
     via: str = ""  # The address at which it reached the coordinator.
     machine: str = ""  # The same for all agents that one kernel runs.
+    name: str = ""  # The machine's name in a quarantine, if that is not ``host``.
+    devices: str = ""  # The GPUs that it was told to use, if it was.
+    check_limit_s: float = 0  # The longest that its health checks can take; 0 if it has none.
+    awaits_command: bool = False  # Its first --health-check has yet to be reported.
     sees_folder: bool = True
     cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.
     stands_by: bool = False  # If its node rank is taken, it may be the holder's replacement.
@@ -135,8 +140,15 @@ class Drain(Message):
     reason: str = ""  # If it was neither.
 
 
+class Checked(Message):
+    """One health check has ended: at the agent's start, or after ``CheckHealth``."""
+
+    result: CheckResult
+
+
 NodeMessage = (
     Join
+    | Checked
     | FromWorker
     | FromWorkers
     | Exited
@@ -269,6 +281,10 @@ SnapshotCommand = (
 )
 
 
+class CheckHealth(Message):
+    checks: tuple[Check, ...]
+
+
 class Say(Message):
     text: str
 
@@ -292,6 +308,7 @@ AgentCommand = (
     | ToWorkers
     | FailoverState
     | SnapshotCommand
+    | CheckHealth
     | Say
     | Dismiss
     | train.Scan

@@ -9,6 +9,7 @@ from typing import Literal
 
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import Status
+from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.values import ExceptionInfo, Failure, Metrics, Score, Value
 
 EVENTS = "events.jsonl"
@@ -50,7 +51,22 @@ class NodeLeft(Record):
     lost: bool
 
 
+class NodeQuarantined(Record):
+    node: str
+    host: str
+    entry: QuarantineEntry
+    earlier: bool = False  # It has joined, and was quarantined before.
+
+
+class NodeReadmitted(Record):
+    id: str  # Of its entry.
+    name: str
+    reason: str
+
+
 class NodeBenched(Record):
+    """Only in the logs of releases that had no quarantine."""
+
     host: str
     failures: int
     for_s: float

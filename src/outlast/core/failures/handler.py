@@ -4,24 +4,36 @@ Each method returns the job's result if the failure leaves no way to go on.
 """
 
 from outlast.core.context import Context
-from outlast.core.failures import policy, root_cause
+from outlast.core.failures import policy, root_cause, symptoms
 from outlast.core.failures.evidence import Evidence
 from outlast.core.failures.policy import Decision, RestartBudget
+from outlast.core.health.checks import HealthChecks
+from outlast.core.health.strikes import TOGETHER_S, Strikes, Symptom
 from outlast.core.membership.failover import Failover
 from outlast.core.membership.placement import Placement
-from outlast.core.nodes import Worker
+from outlast.core.nodes import Node, Worker
 from outlast.core.outcome import JobResult
+from outlast.protocol.decisions import Decision as StepDecision
 from outlast.protocol.records import Waiting, WorkerFailed
 from outlast.protocol.values import ExitCode, Failure
 
-_PREEMPTIONS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
-
 
 class FailureHandler:
-    def __init__(self, context: Context, placement: Placement, failover: Failover) -> None:
+    def __init__(
+        self,
+        context: Context,
+        placement: Placement,
+        failover: Failover,
+        checks: HealthChecks,
+        strikes: Strikes,
+    ) -> None:
         self._context = context
         self._placement = placement
         self._failover = failover
+        self._checks = checks
+        self._strikes = strikes
+        self._siblings: dict[Worker, float] = {}  # Of the workers that have just failed, and when.
+        self.latest_node: Node | None = None  # Where the latest failure began.
         self.budget = RestartBudget(context.settings.max_restarts)
         self.restarted_at: float | None = None  # When the failure behind a restart was noticed.
         # The run's first and latest failures, each as a headline and an explanation.
@@ -36,14 +48,13 @@ class FailureHandler:
             self._note(str(evidence.lost_node), str(evidence.lost_node))
         else:
             self._note(root_cause.headline(cause), root_cause.explain(cause, victims))
-        preempted = cause is None or cause.death.signal in _PREEMPTIONS
+        preempted = cause is None or cause.death.signal in symptoms.PREEMPTIONS
         if context.outcome.refused or (context.membership.draining and preempted):
             return None
         decision = self._decide_on_launch(worker, cause, node_lost=evidence.lost_node is not None)
         if worker is not None and cause is not None:
             context.log(WorkerFailed(cause, victims, _in_words("restarting", decision)))
-            self._placement.note_failure(worker.node, lost=False)
-            self._placement.block_if_due(worker.node)
+            self._suspect([(worker, cause), *evidence.in_order()], goes_on=decision.allowed)
         elif decision.allowed and not context.outcome.decided:
             context.log(Waiting(f"restarting all workers ({decision.reason})"))
         return None if decision.allowed else self._result(decision, cause)
@@ -59,17 +70,34 @@ class FailureHandler:
         if context.outcome.decided or node.drain_signal is not None or not alone:
             why = "the run is ending" if alone else "its script made the process group"
             context.log(WorkerFailed(failure, [], f"not replacing it alone ({why})"))
+            self._suspect([(worker, failure)], goes_on=not context.outcome.decided)
             return None
         decision = self._spend_restart(worker)
-        self._placement.note_failure(node, lost=False)
         context.log(WorkerFailed(failure, [], _in_words("replacing it", decision)))
+        self._suspect([(worker, failure)], goes_on=decision.allowed)
         if not decision.allowed:
             return self._result(decision, failure)
         self._placement.vacate(worker)
-        if self._placement.block_if_due(node):
-            for sibling in node.workers.values():
-                context.dismiss(sibling, None, 0)
         return None
+
+    def on_node_lost(self, node: Node) -> None:
+        """A node that was draining has been preempted, which is not its fault."""
+        if (node.stays or node.drain_signal is None) and not self._context.outcome.decided:
+            self.latest_node = node
+            self._strikes.add([Symptom(node, "a lost connection", "machine")])
+
+    def on_step_decided(self, decision: StepDecision) -> None:
+        """A bad step that came out clean when it was made again was a machine's error."""
+        if decision.action == "cleared":
+            workers = self._context.membership.workers.values()
+            erred = [w for w in workers if w.rank in decision.ranks and not w.dismissed]
+            self.on_machine_error([worker.node for worker in erred], "a step that went wrong once")
+
+    def on_machine_error(self, nodes: list[Node], symptom: str) -> None:
+        """Counts a strike against each of the nodes, and has them checked."""
+        self._strikes.add(Symptom(node, symptom, "machine") for node in nodes)
+        if len(set(nodes)) == 1:
+            self._checks.check(nodes[0])
 
     def on_group_restart(self, failed_at: float | None) -> JobResult | None:
         """All workers of an elastic job must restart. Only a failure uses up a restart."""
@@ -81,6 +109,24 @@ class FailureHandler:
             return self._result(decision, None)
         self._context.log(Waiting(f"restarting all workers ({decision.reason})"))
         return None
+
+    def _suspect(self, failures: list[tuple[Worker, Failure]], *, goes_on: bool) -> None:
+        """Counts a failure against the nodes that it began on, and has the first one checked."""
+        context, found = self._context, []
+        since = context.now - TOGETHER_S
+        self._siblings = {worker: at for worker, at in self._siblings.items() if at >= since}
+        for worker, failure in failures:
+            node = worker.node
+            together = worker in self._siblings  # Workers that die together are one failure.
+            stays = node.id in context.membership.nodes and node.drain_signal is None
+            if stays and not together and (symptom := symptoms.of_failure(node, failure)):
+                found.append(symptom)
+        if not found:
+            return
+        self.latest_node = node = found[0].node
+        self._siblings |= dict.fromkeys(node.workers.values(), context.now)
+        self._strikes.add(found, replaceable=goes_on and self._placement.can_spare(node))
+        self._checks.on_failure(node)
 
     def _decide_on_launch(
         self, worker: Worker | None, cause: Failure | None, *, node_lost: bool

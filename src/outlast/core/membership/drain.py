@@ -17,12 +17,12 @@ class Drains:
 
     def on_drain(self, node: Node, drain: Drain) -> None:
         context = self._context
-        if not context.outcome.stopped and (drain.whole_job or node.drain_signal is None):
+        if not context.outcome.stopped and (drain.whole_job or node.stays or not node.drain_signal):
             host, by_command = drain.asked_on or node.host, bool(drain.asked_on)
             context.log(
                 StopRequested(host, drain.signal, drain.whole_job, by_command, drain.reason)
             )
-        node.drain_signal = drain.signal
+        node.drain_signal, node.stays = drain.signal, False
         context.membership.draining[node.id] = node
         cause = "outlast stop" if drain.asked_on else drain.reason or drain.signal
         self._stop = JobResult(ExitCode.STOPPED, f"stopped on request ({cause})")
@@ -33,6 +33,6 @@ class Drains:
     def stop_if_all_drain(self) -> None:
         """Not during a failover: the nodes that have yet to join again may be staying."""
         membership = self._context.membership
-        everyone = len(membership.draining) == len(membership.nodes)
+        everyone = bool(membership.draining) and not membership.available
         if self._stop is not None and everyone and not self._failover.in_progress:
             self._context.outcome.decide(self._stop)

@@ -4,22 +4,23 @@ import itertools
 import math
 
 from outlast.core.context import Context
-from outlast.core.membership.blocklist import Blocklist
+from outlast.core.health.checks import HealthChecks
 from outlast.core.membership.failover import Failover
 from outlast.core.membership.rank_plan import RankPlan
 from outlast.core.nodes import Node, Worker
 from outlast.protocol.agent_messages import Spawn
-from outlast.protocol.records import NodeBenched, WorkersLaunched
+from outlast.protocol.records import WorkersLaunched
 from outlast.wording import count
 
 
 class Placement:
-    def __init__(self, context: Context, failover: Failover) -> None:
+    def __init__(self, context: Context, failover: Failover, checks: HealthChecks) -> None:
         self._context = context
         self._failover = failover
-        self._unblock = context.deadline()
+        self._checks = checks
+        self._needed_nodes = context.settings.min_nodes
+        self._called_up = context.deadline()
         self._checkpoint: str | None = None  # What ${checkpoint} stands for in this launch.
-        self._blocklist = Blocklist()
         self._serial = 0
         self._master: Node | None = None
         self._rank_plan: tuple[int, RankPlan] | None = None  # With its generation.
@@ -51,9 +52,9 @@ class Placement:
         membership = self._context.membership
         self._promote()
         vacant = [n for n in self._vacant if membership.active.get(n.id) is n and n.vacancies]
-        self._vacant.clear()
+        self._vacant = {n: None for n in vacant if n.held or self._checks.is_in_doubt(n)}
         node_ranks: dict[Worker, int] = {}
-        for node in (node for node in vacant if node.drain_signal is None):
+        for node in (n for n in vacant if n.drain_signal is None and n not in self._vacant):
             plan = self._current_rank_plan()
             node_rank = plan.node_rank(node)
             for local_rank in sorted(node.vacancies):
@@ -91,29 +92,47 @@ class Placement:
         if node.id in self._context.membership.active:
             self._current_rank_plan().note_departure()
 
-    def note_failure(self, node: Node, *, lost: bool) -> None:
-        """A lost node returns under another id, so losses count against its host and address."""
-        self._blocklist.strike(_machine(node) if lost else node.id, self._context.now)
-
-    def block_if_due(self, node: Node) -> bool:
-        """Takes a node off work if it keeps failing and the job can do without it."""
-        context, membership = self._context, self._context.membership
-        for_s = self._blocked_until(node) - context.now
-        others = len(membership.active) - len(membership.draining) - 1
-        if for_s <= 0 or node.id not in membership.active or others < context.settings.min_nodes:
+    def can_spare(self, node: Node) -> bool:
+        """Whether the job has its minimum without this node, counting the sound spares."""
+        membership = self._context.membership
+        if len(membership.nodes) <= self._needed_nodes:
             return False
-        self.free_ranks(node)
-        membership.deactivate(node)
-        self._log_blocked(node, for_s)
-        return True
+        working = [n for n in membership.active.values() if n is not node and not n.drain_signal]
+        spares = (n for n in membership.spares.values() if n is not node and self._is_idle(n))
+        return self._suffice(working + [n for n in spares if self._is_sound(n)])
 
-    def note_arrival(self, node: Node) -> None:
-        for_s = self._blocked_until(node) - self._context.now
-        if for_s > 0 and len(self._context.membership.active) >= self._context.settings.min_nodes:
-            self._log_blocked(node, for_s)
+    def note_needed(self, node: Node) -> None:
+        self._context.warn(f"{node.host} works in spite of its quarantine, as the job needs it")
+
+    def stand_down(self, node: Node) -> None:
+        """Makes a working node a spare."""
+        membership = self._context.membership
+        if node.id in membership.active:
+            self.free_ranks(node)
+            membership.deactivate(node)
+        if node.stays:
+            node.drain_signal, node.stays = None, False
+            del membership.draining[node.id]
+
+    def call_up_reserve(self) -> None:
+        """The job is stuck for lack of workers, so its minimum is greater than its flags say.
+
+        That happens when the script's mesh cannot use the workers that are left.
+        """
+        context, membership = self._context, self._context.membership
+        idle = (node for node in membership.spares.values() if self._is_idle(node))
+        if (
+            any(idle)
+            and not self.promotable()
+            and not any(n.held for n in membership.nodes.values())
+        ):
+            working = sum(not node.drain_signal for node in membership.active.values())
+            if self._needed_nodes <= working < context.settings.max_nodes:
+                self._needed_nodes = working + 1
+                self._called_up.set(context.now + 0.1)
 
     def promotable(self) -> list[Node]:
-        """The spares for which there is room. Blocked ones serve only to reach the minimum."""
+        """The spares for which there is room. Suspect ones serve only to reach the minimum."""
         context, membership = self._context, self._context.membership
         if not membership.spares:
             return []
@@ -122,18 +141,27 @@ class Placement:
         )
         room = context.settings.max_nodes - working
         ready: list[Node] = []
-        blocked: list[Node] = []
+        reserve: list[Node] = []
         most = context.settings.max_workers
         free = most - self._active_capacity() if most else math.inf
-        for node in membership.spares.values():
+        awaited = False
+        for node in filter(self._is_idle, membership.spares.values()):
             if len(ready) >= room:
                 break
-            if node.drain_signal is None and not node.workers and node.size <= free:
+            if node.held or self._checks.is_in_doubt(node):
+                awaited = True
+            elif node.quarantine is not None:
+                reserve.append(node)
+            elif node.size <= free:
                 free -= node.size
-                (blocked if self._blocked_until(node) > context.now else ready).append(node)
-        if blocked:
-            self._unblock.set(min(map(self._blocked_until, blocked)))
-        return ready + blocked[: max(context.settings.min_nodes - working - len(ready), 0)]
+                ready.append(node)
+        if reserve and not awaited:
+            staying = [node for node in membership.active.values() if node.drain_signal is None]
+            for node in reserve:
+                if len(ready) < room and node.size <= free and not self._suffice(staying + ready):
+                    free -= node.size
+                    ready.append(node)
+        return ready
 
     def capacity(self) -> int:
         """How many workers a launch would start."""
@@ -142,9 +170,10 @@ class Placement:
     def shortfall(self) -> str:
         """Who came, and how many are missing."""
         context = self._context
-        nodes = [node for node in context.membership.nodes.values() if node.drain_signal is None]
-        names = [f"{node.host} at {node.address}" for node in nodes[:8]]
-        more = f" and {len(nodes) - 8} more" if len(nodes) > 8 else ""
+        present = [node for node in context.membership.nodes.values() if node.drain_signal is None]
+        nodes = [node for node in present if not node.unfit]
+        names = [f"{n.host} at {n.address}{' is quarantined' * n.unfit}" for n in present[:8]]
+        more = f" and {len(present) - 8} more" if len(present) > 8 else ""
         came = f"({', '.join(names)}{more})"
         needed = context.settings.min_nodes
         if len(nodes) < needed:
@@ -164,8 +193,21 @@ class Placement:
         active = self._context.membership.active.values()
         return sum(node.size for node in active if node.drain_signal is None)
 
+    def _suffice(self, nodes: list[Node]) -> bool:
+        workers = sum(node.size for node in nodes)
+        return len(nodes) >= self._needed_nodes and workers >= self._context.min_workers
+
+    def _is_sound(self, node: Node) -> bool:
+        return not (node.quarantine or node.held or self._checks.is_in_doubt(node))
+
+    @staticmethod
+    def _is_idle(spare: Node) -> bool:
+        return not (spare.drain_signal or spare.workers or spare.unfit)
+
     def _promote(self) -> None:
         for node in self.promotable():
+            if node.quarantine is not None:
+                self.note_needed(node)
             self._context.membership.activate(node)
             self._vacant[node] = None
 
@@ -205,16 +247,3 @@ class Placement:
             node.size,
         )
         context.send(node, spawn)
-
-    def _blocked_until(self, node: Node) -> float:
-        if self._context.settings.max_workers:  # Whoever places the nodes chooses among them.
-            return -math.inf
-        return max(self._blocklist.until(node.id), self._blocklist.until(_machine(node)))
-
-    def _log_blocked(self, node: Node, for_s: float) -> None:
-        strikes = max(self._blocklist.strikes(node.id), self._blocklist.strikes(_machine(node)))
-        self._context.log(NodeBenched(node.host, strikes, round(for_s, 1)))
-
-
-def _machine(node: Node) -> str:
-    return f"{node.host}/{node.join.address}"

@@ -5,6 +5,7 @@ from outlast.core.context import Context
 from outlast.core.membership.placement import Placement
 from outlast.core.outcome import JobResult
 from outlast.protocol.agent_messages import Dismiss, Join, Say
+from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.records import Waiting
 from outlast.protocol.values import ExitCode
 
@@ -17,11 +18,12 @@ class Rendezvous:
         self._contention = context.deadline()
         self._last_call = context.deadline()
         self._join = context.deadline()
+        self._spare = context.deadline()
         self._contenders: dict[str, tuple[Join, float]] = {}
 
     @property
     def nodes(self) -> int:
-        return len(self._context.membership.nodes) - len(self._context.membership.draining)
+        return self._context.membership.available
 
     @property
     def below_minimum(self) -> bool:
@@ -68,8 +70,9 @@ class Rendezvous:
     def is_complete(self) -> bool:
         """Whether a job that has its minimum should start. Only its first launch waits."""
         context, settings = self._context, self._context.settings
+        reserve = sum(not node.unfit for node in context.membership.quarantined.values())
         return (
-            self.nodes >= settings.max_nodes
+            self.nodes - reserve >= settings.max_nodes
             or context.generation >= 0
             or (
                 settings.max_workers is not None
@@ -83,10 +86,30 @@ class Rendezvous:
         context, timeout_s = self._context, self._context.settings.join_timeout_s
         if not short:
             self._join.cancel()
+            self._spare.cancel()
+        elif entry := self._unfit_but_needed:
+            # A spare may be starting, or on its way back after a takeover.
+            if context.settings.max_nodes == 1 or self._spare.waited(context.settings.last_call_s):
+                context.outcome.fail(
+                    f"the job cannot do without {entry.name}, which is quarantined: {entry.reason}."
+                    " Run it on another machine, or let this one back with `outlast readmit`"
+                )
         elif self._join.waited(timeout_s):
             reason = f"JoinTimeout after {timeout_s:g} s: {self._placement.shortfall()}"
             context.outcome.decide(JobResult(ExitCode.FAILED, reason, join_timeout=True))
         elif not self._was_short:
             context.log(Waiting(f"{self._placement.shortfall()}; waiting up to {timeout_s:g} s"))
         self._was_short = short
+        if short and context.membership.quarantined:
+            self._placement.call_up_reserve()
         return short
+
+    @property
+    def _unfit_but_needed(self) -> QuarantineEntry | None:
+        """If a job of a fixed size has all its nodes and one is unfit, no other is expected."""
+        context, settings = self._context, self._context.settings
+        entries = (node.quarantine for node in context.membership.quarantined.values())
+        unfit = [entry for entry in entries if entry is not None and entry.unfit]
+        fixed = settings.min_nodes == settings.max_nodes and settings.max_workers is None
+        needed = fixed and self.nodes < settings.min_nodes <= self.nodes + len(unfit)
+        return unfit[0] if needed else None

@@ -23,6 +23,10 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             return f"run folder: {record.folder}"
         case r.NodeLeft():
             return f"node {record.host} {'was lost' if record.lost else 'left'}: {record.reason}"
+        case r.NodeQuarantined(entry=entry):
+            return f"node {entry.name} is {'still ' * record.earlier}quarantined: {entry.reason}"
+        case r.NodeReadmitted():
+            return f"node {record.name} is out of quarantine: {record.reason}"
         case r.NodeBenched():
             return (
                 f"node {record.host} has failed {record.failures} times;"

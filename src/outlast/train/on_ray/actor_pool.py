@@ -13,11 +13,11 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from outlast.core.membership.blocklist import Blocklist
 from outlast.storage.factory import open_storage
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload
 from outlast.train.on_ray import placement
+from outlast.train.on_ray.backoff import Backoff
 from outlast.train.on_ray.node import AgentProgress, NodeActor
 from outlast.train.on_ray.placement import RayNode, Resources
 
@@ -62,7 +62,7 @@ class ActorPool:
         self._arguments = work, handles
         self._environment = environment
         self._class: Any = ray.remote(NodeActor)
-        self._blocklist = Blocklist()
+        self._backoff = Backoff()
         self._unfit: set[str] = set()
         self._start_s = _START_S
         self._probe: str | None = None
@@ -92,7 +92,7 @@ class ActorPool:
             RayNode(name, node["NodeManagerAddress"], free.get(name, {}))
             for node in nodes
             if node["Alive"] and (name := node["NodeID"]) not in busy
-            if self._blocklist.until(name) <= now
+            if self._backoff.until(name) <= now
         ]
 
     def add_actor(self, node_info: RayNode, workers: int) -> None:
@@ -152,7 +152,7 @@ class ActorPool:
             answered = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]
         for call, member in calls.items():
             if member in self.members and (lost := self._handle_reply(member, call in answered)):
-                self._blocklist.strike(member.node_info.node, time.monotonic())
+                self._backoff.strike(member.node_info.node, time.monotonic())
                 self._unfit.update([member.node_info.node] * lost.unfit)
                 self._remove(member)
                 yield lost
