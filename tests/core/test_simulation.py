@@ -31,6 +31,8 @@ WITH_COPIES = [
 def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind):
     faults = sum((simulate(seed, kind) for seed in SEEDS), collections.Counter())
     assert all(faults[fault] > 10 for fault in FAULTS), faults
+    assert faults["slow"] > 10 or kind in ("reporting", "snapshots")
+    assert faults["the short limit ended a hang"] or kind not in ("replicated", "replicas"), faults
     assert faults["restore"] > 10 or kind != "snapshots"
     assert all(faults[event] for event in WITH_REPLICAS) or kind != "replicas", faults
     assert all(faults[event] for event in WITH_COPIES) or kind == "reporting", faults
@@ -111,6 +113,13 @@ def applying_every_pending_update(handle, event):
                 yield action
 
 
+def taking_work_for_idleness(handle, event):
+    match event:
+        case Received(node, am.Examined(worker)):
+            return handle(Received(node, am.Examined(worker, "idle")))
+    return handle(event)
+
+
 def ignoring_the_need_for_room(handle, event):
     return [] if isinstance(getattr(event, "message", None), am.RoomNeeded) else handle(event)
 
@@ -130,7 +139,11 @@ def ignoring_the_need_for_room(handle, event):
         ),
         ("reporting", not_waiting_for_the_second_workers_upload, "is whole|gets a folder"),
         ("reporting", overlooking(r.Scanned, damage=None), "only a good checkpoint is resumed"),
-        ("sharded", overlooking(am.CopiesFetched, problem=None), "is whole|outlives any one"),
+        (
+            "sharded",
+            overlooking(am.CopiesFetched, problem=None),
+            "is whole|outlives any one|until it is written",
+        ),
         (
             "sharded",
             keeping_no_fallback,
@@ -139,6 +152,7 @@ def ignoring_the_need_for_room(handle, event):
         ("sharded", ignoring_the_need_for_room, "no save waits for a copy"),
         ("replicas", applying_every_pending_update, "no rank applies an incomplete step"),
         ("replicas", overlooking(m.Quiesced, replica=None), "a failure costs one step"),
+        ("replicated", taking_work_for_idleness, "no healthy work is killed"),
         ("snapshots", giving_only_rank_0_the_snapshot, "all ranks restore one snapshot"),
     ],
 )

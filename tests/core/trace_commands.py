@@ -93,6 +93,7 @@ class Trace:
         self.shown, self.traits, self.requests = [], {}, []
         self.decisions = []  # As the journal has them.
         self.quarantine, self.strikes = {}, []
+        self.hang_lessons = None
         self.serials = itertools.count(1)
 
     def do_stored(self, step, /, **fields):
@@ -120,6 +121,7 @@ class Trace:
             decisions=self.decisions,
             quarantine=self.quarantine.values(),
             strikes=self.strikes,
+            hang_lessons=self.hang_lessons,
         )
 
     def do_wait(self, seconds, /):
@@ -235,7 +237,35 @@ class Trace:
     def do_heartbeat(self, who, /, **fields):
         for worker in self.select(who):
             known = {"step": worker.step, "generation": worker.group[1] if worker.group else -1}
-            self.report(worker, m.Heartbeat(**known | fields))
+            self.report(worker, _build(m.Heartbeat, **known | fields))
+
+    def do_stall(self, seconds, who, finding, /, *, peers="step", **fields):
+        """For that long these workers stand still, and their agents' examinations find ``finding``.
+
+        ``fields`` go into their heartbeats. The others wait, at the place ``peers``. It ends early
+        at a kill.
+        """
+        still, until = self.select(who), self.now + float(seconds)
+        common = {"training": True} if self.kind == "reporting" else {}
+        due = {}  # When each examination ends.
+        while self.now < until and not any(getattr(x[2], "kill", 0) for x in self.requests):
+            for worker in self.select("all"):
+                if worker not in still:
+                    self.do_heartbeat(
+                        worker.name, **common, waiting=True, whereabouts={"place": peers}
+                    )
+                elif finding != "stopped":
+                    self.do_heartbeat(worker.name, **common | fields)
+            for request in [each for each in self.requests if isinstance(each[2], am.Examine)]:
+                node, worker, examine = request
+                if self.now >= due.setdefault(worker.id, self.now + examine.seconds):
+                    self.requests.remove(request)
+                    del due[worker.id]
+                    found = am.Examined(worker.id, finding if worker in still else "idle")
+                    self.handle(a.Received(node, found), prefix=f"at {self.now:g} s: ")
+                    if any(isinstance(x[2], am.Examine) and x[1] is worker for x in self.requests):
+                        due[worker.id] = self.now + examine.seconds
+            self.do_wait(1)
 
     def do_send(self, who, kind, /, **fields):
         """Any other message of a worker."""
@@ -465,7 +495,7 @@ class Trace:
                 pass
             case a.Send(node, am.ToWorker(key, command) | (am.StopWorker(key) as command)):
                 self.tell(node, self.workers.get(key), command)
-            case a.Send(node, am.DumpStack(key) as command):
+            case a.Send(node, (am.DumpStack(key) | am.Examine(key)) as command):
                 self.tell(node, self.workers.get(key), command)
             case a.Send(node, am.FailoverState() as state):
                 self.nodes[node].failover = state
@@ -485,6 +515,8 @@ class Trace:
                 self.quarantine[entry.id] = entry
             case a.RecordHealth(Readmission() as readmission):
                 del self.quarantine[readmission.id]
+            case a.RememberHangs(lessons):
+                self.hang_lessons = lessons
             case a.Amend(entry):
                 self.catalog[entry.name] = entry
             case a.Delete(entry) if self.catalog.get(entry.name) == entry:

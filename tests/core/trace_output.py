@@ -18,6 +18,7 @@ ROUTINE = {
     *("FailoverState", "KeepSnapshot", "PinSnapshot", "UnpinSnapshot", "SaveFinished"),
     *("ReleaseSnapshot", "OpenCopyPort", "Stage", "WriteSnapshot", "Reserve", "Scan", "Commit"),
     "RecordHealth",
+    *("Examine", "RememberHangs"),
 }
 
 
@@ -76,7 +77,9 @@ def _describe(what):
             return _decided([decision])
         case am.CheckHealth(checks):
             return _listed(*checks)
-        case m.ProposeStep():
+        case a.RememberHangs(lessons):
+            return _describe(lessons)
+        case m.ProposeStep() | am.Examine():
             return ""
         case m.DecideStep(_, step, purposes, cadence):
             purposes = [*purposes, f"snapshots every {cadence.steps}"] if cadence else purposes

@@ -76,7 +76,7 @@ class ElasticWorker(Worker):
 
     def wait_for_peers(self, broken):
         generation = self.init.generation if self.init else -1
-        self.report(m.Heartbeat(self.step, waiting=True, generation=generation))
+        self.report(m.Heartbeat(self.step, waiting=not self.is_slow, generation=generation))
 
     def start(self):
         world = self.world

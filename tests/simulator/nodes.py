@@ -62,6 +62,7 @@ class Leader:
             own_node=agent.id,
             succession=succession if agent.has_served else "none",
             now=world.now,
+            hang_lessons=world.hang_lessons,
         )
         world.leader, world.handed_over = self, False
 
@@ -129,6 +130,8 @@ class Leader:
                     excuses = world.faults.keys() & {"pause", "cut", "short"} or world.firewalled
                     damaged = world.seen["a copy was damaged"] > 1
                     world.require(excuses or damaged, "a sound route is never given up")
+                case a.Send(node, am.DumpStack(worker, kill=True)):
+                    self._check_kill(self.world.agent_named(node).workers.get(worker))
                 case a.Log(records.NodeQuarantined(node)):
                     self.draining.add(node)
                     self.world.covered = False
@@ -143,6 +146,11 @@ class Leader:
                     self.joined[node].discard(worker)
         working = {node for node, workers in self.joined.items() if workers} - self.draining
         self.world.require(len(working) <= self.world.settings.max_nodes, "at most MAX nodes work")
+
+    def _check_kill(self, worker):
+        world = self.world
+        if worker is not None and set(+world.faults) <= {"slow", "short", "disk full"}:
+            world.require(not worker.is_slow, "no healthy work is killed")
 
     def _tick(self, deadline):
         if self._timer == deadline:
@@ -166,6 +174,9 @@ class Leader:
                 world.discard(folder)
             case a.Delete(entry):
                 world.delete(entry)
+            case a.RememberHangs(lessons):
+                world.hang_lessons = lessons
+                world.seen["the short limit ended a hang"] += 0 < lessons.killed_after_s < 8
             case a.MarkFinished():
                 world.finished = True
             case a.Close():
@@ -312,6 +323,8 @@ class Agent:
             case am.DumpStack() if worker:
                 self.report(am.StackDumped(worker.id, "", command.kill))
                 worker.die()
+            case am.Examine() if worker:
+                self.later(command.seconds, self._examine, link, worker)
             case am.ToWorker() if worker:
                 worker.obey(command.command)
             case am.FailoverState():
@@ -329,6 +342,10 @@ class Agent:
                 self._leave(command)
             case _:
                 self.memory.obey(link, command)
+
+    def _examine(self, link, worker):
+        if link is self.link:
+            self.report(am.Examined(worker.id, "working" if worker.is_slow else "idle"))
 
     def stop_worker(self, worker, signal, grace_s):
         worker.ending = True

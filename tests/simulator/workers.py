@@ -33,7 +33,7 @@ class Group:
         able = [
             worker
             for worker in present
-            if not (worker.hung or worker.busy or worker.waits_for_buffer)
+            if not (worker.hung or worker.is_slow or worker.busy or worker.waits_for_buffer)
             and (worker.agent.reachable or (one_node and world.now >= worker.agent.paused_until))
         ]
         if len(able) < self.size:
@@ -82,12 +82,18 @@ class Worker:
         self.id, self.local_rank, self.rank = spawn.worker, spawn.local_rank, spawn.rank
         self.launch = agent.link.leader.term, agent.failover.generation
         self.gone = self.ending = self.hung = False
+        self.slow_until = 0.0
         self.state, self.step, self.group, self.staged = 0, 0, None, None
         agent.later(0.05 + self.world.random.random() * 0.3, self.start)
 
     @property
     def waits_for_buffer(self):
         return any(save[0] is self for save in self.agent.memory.waiting)
+
+    @property
+    def is_slow(self):
+        """It is at long and healthy work of its own, which its agent can see."""
+        return self.world.now < self.slow_until and not self.hung
 
     def report(self, report):
         if not self.gone and not self.hung:

@@ -56,7 +56,9 @@ class World:
             snapshot_every=chance.choice([None, *(Cadence(steps=n) for n in (1, 2, 9))]),
             snapshot_copies=chance.choice([0, 1, 1, 1, 2]),
             keep=chance.choice([None, 1]),
-            hang_timeout_s=8,
+            hang_timeout_s=8 if self.reports or seed % 3 else None,
+            hang_floor_s=3.5,
+            hang_long_floor_s=8,
             node_timeout_s=NODE_TIMEOUT_S,
             regroup_timeout_s=4,
             last_call_s=1,
@@ -70,6 +72,7 @@ class World:
         self.staged = collections.defaultdict(dict)  # By folder, then by part: the state in it.
         self.checkpoints = {}  # By name: the entry and its state.
         self.damaged = set()  # Folders.
+        self.hang_lessons = None
         self.finished = False
         self.exit_code = None
         # What the promises are checked against.
@@ -238,6 +241,7 @@ class World:
         agent = self.leader.agent if leading else chance.choice(agents)
         workers = list(agent.workers.values())
         kinds = ["crash", "pause", "cut", "drain", "disk full"] * 2 + ["stop", "crash", "short"]
+        kinds += ["slow", "hang"] * 4 * bool(workers and self.settings.hang_timeout_s is None)
         kind = chance.choice(
             kinds + ["kill", "kill", "kill all", "raise", "hang"] * 2 * bool(workers)
         )
@@ -268,6 +272,8 @@ class World:
                     worker.die()
             case "raise":
                 chance.choice(workers).fail()
+            case "slow":
+                chance.choice(workers).slow_until = self.now + 3 * lasts_s
             case "hang":
                 worker = chance.choice(workers)
                 worker.hung = bool(worker.can_hang) and not worker.ending

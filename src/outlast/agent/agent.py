@@ -371,7 +371,7 @@ class Agent:
                     self._relay.resize(group.world_size, group.local_size)
                 for each in batches.unpack(command):
                     self._command_child(each)
-            case am.StopWorker() | am.DumpStack() | am.ToWorker():
+            case am.StopWorker() | am.DumpStack() | am.Examine() | am.ToWorker():
                 self._command_child(command)
             case am.FailoverState():
                 self._failover_state = command
@@ -391,7 +391,9 @@ class Agent:
                 local_ranks = {child.local_rank for child in manager.children.values()}
                 self._snapshots.obey(command, local_ranks, paths.storage)
 
-    def _command_child(self, command: am.StopWorker | am.DumpStack | am.ToWorker) -> None:
+    def _command_child(
+        self, command: am.StopWorker | am.DumpStack | am.Examine | am.ToWorker
+    ) -> None:
         child = self._manager.children.get(command.worker)
         if child is None or child.status.done():
             return
@@ -399,6 +401,8 @@ class Agent:
             child.end(command.signal, command.grace_s)
         elif isinstance(command, am.DumpStack):
             self._start_task(self._manager.dump_stack(child, kill=command.kill))
+        elif isinstance(command, am.Examine):
+            self._reply_with(child.examine(command.seconds))
         else:
             self._manager.send(child, command.command)
 

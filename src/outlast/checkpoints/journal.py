@@ -12,6 +12,7 @@ from outlast.checkpoints import checksummed
 from outlast.errors import CheckpointError, OutlastError
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import QuarantineEntry, Readmission, Strike
 from outlast.protocol.values import Value
 from outlast.storage.base import Storage
@@ -120,6 +121,10 @@ class Decided(_Record, tag="decided"):
     decision: Decision
 
 
+class Learned(_Record, tag="learned"):
+    hangs: HangLessons
+
+
 JournalRecord = (
     Leader
     | Resigned
@@ -132,6 +137,7 @@ JournalRecord = (
     | Quarantined
     | Readmitted
     | Decided
+    | Learned
 )
 
 
@@ -160,6 +166,7 @@ class Journal:
         self.decisions: list[Decision] = []
         self.strikes: list[Struck] = []
         self.quarantine: dict[str, QuarantineEntry] = {}  # By id.
+        self.hang_lessons: HangLessons | None = None
         self.damage: list[str] = []
         self._committer: LaunchCommand | None = None  # Of the last commit.
         # The leader's record and the last one, to recognise this journal by.
@@ -315,6 +322,8 @@ class Journal:
                     self.strikes = [each for each in self.strikes if each.strike.name != end.name]
             case Decided():
                 self.decisions.append(record.decision)
+            case Learned():
+                self.hang_lessons = record.hangs
             case Finished():
                 self.finished_at = self.length
                 self._note_finish()

@@ -61,12 +61,21 @@ def _summary(status: dict[str, Any]) -> Iterator[Text]:
         yield text(f"  a failed worker would cost {worker} now, and a lost node {node}")
         if every := status["snapshot_steps"]:
             yield text(f"  a snapshot is due every {count(every, 'step').removeprefix('1 ')}")
+    if limits := status["hang_limits"]:
+        yield text(f"  {_hang_limits(**limits)}")
     if rate and (status["stalled_s"] or 0) > max(10, 3 / rate):
         yield text(f"  no step has ended for {duration(status['stalled_s'])}", "yellow")
     if status["waiting_for"]:
         yield text(f"  waiting for {status['waiting_for']}", "yellow")
     if state in ("failed", "stopped") and status["reason"]:
         yield from (text(f"  {line}") for line in status["reason"].splitlines()[:40])
+
+
+def _hang_limits(short_s: float | None, long_s: float, learned: bool) -> str:
+    line = f"a hang is killed after {duration(long_s)}"
+    if short_s is not None and short_s < long_s:
+        line += f", or {duration(short_s)} if all wait for one idle rank"
+    return f"{line} ({'learned' if learned else '--hang-timeout'})"
 
 
 def _nodes(status: dict[str, Any]) -> Iterator[Text]:

@@ -9,7 +9,7 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.checkpoints.journal import Decided, Fenced, Finished, Resigned, RunFolderGone
+from outlast.checkpoints.journal import Decided, Fenced, Finished, Learned, Resigned, RunFolderGone
 from outlast.checkpoints.store import CheckpointStore
 from outlast.coordinator import folder_watcher, health_records
 from outlast.coordinator.acceptor import Acceptor
@@ -103,6 +103,7 @@ class Coordinator:
             decisions=journal.decisions,
             quarantine=journal.quarantine.values(),
             strikes=health_records.strikes(journal, self._loop.time()),
+            hang_lessons=journal.hang_lessons,
         )
         host, takeover = socket.gethostname(), succession != "none"
         if succession == "crash":
@@ -307,6 +308,8 @@ class Coordinator:
                 self._run_in_store(lambda: reply(storage, action.request, action.stacks))
             case a.Remember():
                 self._run_in_store(lambda: self._election.journal.append(Decided(action.decision)))
+            case a.RememberHangs():
+                self._run_in_store(lambda: self._election.journal.append(Learned(action.lessons)))
             case a.MarkFinished():
                 self._run_in_store(lambda: self._election.journal.append(Finished()))
             case a.VerifyScriptCheckpoints():

@@ -6,6 +6,7 @@ from typing import Literal
 from outlast.protocol.agent_messages import AgentCommand, Dismiss, NodeMessage
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import HealthChange
 from outlast.protocol.records import Record
 from outlast.protocol.values import ExitCode, FileSum, Stack, StateVersion
@@ -176,6 +177,13 @@ class RecordHealth:
 
 
 @dataclass(frozen=True, slots=True)
+class RememberHangs:
+    """Put these into the journal, in place of the earlier ones."""
+
+    lessons: HangLessons
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """Answers ``StacksAsked``."""
 
@@ -219,6 +227,7 @@ Action = (
     | Delete
     | Remember
     | RecordHealth
+    | RememberHangs
     | Reply
     | MarkFinished
     | Close

@@ -27,6 +27,7 @@ from outlast.core.snapshots.writer import SnapshotWriter
 from outlast.core.telemetry.progress import ProgressLog
 from outlast.core.telemetry.stacks import StackCollector
 from outlast.protocol.decisions import Decision
+from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import QuarantineEntry
 
 
@@ -39,6 +40,7 @@ class Components:
         decisions: Iterable[Decision],
         quarantine: Iterable[QuarantineEntry],
         strikes: Iterable[Dated],
+        hang_lessons: HangLessons | None,
     ) -> None:
         self.context = context
         self.decisions = Decisions(context, decisions)
@@ -54,7 +56,7 @@ class Components:
         self.store = RendezvousStore()
         self.drains = Drains(context, self.failover)
 
-        self.hangs = HangDetector(context)
+        self.hangs = HangDetector(context, hang_lessons or HangLessons())
         self.failures = FailureHandler(
             context, self.placement, self.failover, self.checks, self.strikes
         )

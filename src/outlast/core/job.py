@@ -30,6 +30,7 @@ from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import records
 from outlast.protocol.decisions import Decision
+from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.report_messages import Registered, Scanned, Validated
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure, Settings
@@ -56,12 +57,15 @@ class Job:
         decisions: Iterable[Decision] = (),
         quarantine: Iterable[QuarantineEntry] = (),
         strikes: Iterable[Dated] = (),
+        hang_lessons: HangLessons | None = None,
     ) -> None:
         self.settings = settings
         self.catalog = catalog
         self.recent: deque[a.Event] = deque(maxlen=64)  # To explain a crash of the coordinator.
         self._context = Context(settings, run_id, term, own_node, now)
-        self._parts = Components(self._context, catalog, succession, decisions, quarantine, strikes)
+        self._parts = Components(
+            self._context, catalog, succession, decisions, quarantine, strikes, hang_lessons
+        )
         self._roster = Roster(self._parts)
         self._reports = ReportBarrier(self._parts)
         self._restarting = RestartingSupervisor(self._parts, self._reports)
@@ -220,7 +224,7 @@ class Job:
                 self._on_drain(node, message)
             case am.Checked():
                 parts.checks.on_result(node, message.result)
-            case am.FromWorker() | am.Exited() | am.StackDumped():
+            case am.FromWorker() | am.Exited() | am.StackDumped() | am.Examined():
                 worker = self._context.membership.workers.get(message.worker)
                 if worker is None or worker.node is not node:
                     return
@@ -228,6 +232,8 @@ class Job:
                     self._on_worker_message(worker, message.message)
                 elif isinstance(message, am.Exited):
                     self._on_exit(worker, message.exit_status)
+                elif isinstance(message, am.Examined):
+                    parts.hangs.on_examined(worker, message.finding)
                 else:
                     parts.stacks.on_stack(worker, message.stack)
                     parts.hangs.on_stack(worker, message)

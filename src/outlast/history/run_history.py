@@ -100,6 +100,7 @@ class RunHistory:
         self.step_times: list[tuple[float, int, float]] = []  # Time, step, seconds a step.
         self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
         self.resume_choice: r.ResumeChosen | None = None
+        self.hang_limits: r.HangLimitsSet | None = None
         self.goodput = Goodput()
         self._kept: dict[str, int] = {}  # From a name to its index in ``saves``.
         self._by_rank: dict[int, NodeSpan] = {}
@@ -155,7 +156,10 @@ class RunHistory:
         match record:
             case r.ResumeChosen():
                 self.resume_choice = record
+            case r.HangLimitsSet():
+                self.hang_limits = record
             case r.RunStarted():
+                self.hang_limits = None
                 self._on_start(record, before)
             case r.RunEnded():
                 self.end = record

@@ -11,7 +11,7 @@ from outlast.core.checkpointing.catalog import contenders, score_of
 from outlast.core.telemetry.metrics import interval_s
 from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.records import StepDecided
+from outlast.protocol.records import HangLimitsSet, Record, StepDecided
 from outlast.protocol.values import ExitCode
 
 VERSION = 1
@@ -57,6 +57,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
     decisions = [incident for incident in history.incidents if incident.kind == "decision"]
     last = history.curve[-1][1] if history.curve else None
     at_risk = sample.steps_at_risk if sample and state == "running" else None
+    limits = history.hang_limits if state == "running" else None
     step, step_s = history.step, history.goodput.pace_s
     if sample is not None and sample.activity == "training" and last and step is not None:
         step = max(step, last.step) if history.curve[-1][0] >= history.sampled else step
@@ -78,6 +79,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "stalled_s": sample.stalled_s if sample else None,
         "steps_at_risk": dict(zip(("worker", "node"), at_risk, strict=True)) if at_risk else None,
         "snapshot_steps": sample.snapshot_steps if sample else None,
+        "hang_limits": _fields(limits, HangLimitsSet) if limits else None,
         "metrics": last.metrics if last else {},
         "workers": sum(len(span.ranks) for span in spans if _took_part(span, history)),
         "nodes": [_node(span, history) for span in spans],
@@ -169,6 +171,11 @@ def _failure(incident: Incident) -> dict[str, Any]:
         "detail": incident.detail,
         "recovery_s": incident.seconds,
     }
+
+
+def _fields(record: Record, kind: type[Record]) -> dict[str, Any]:
+    """A record that was read from the log has further fields, for its line's envelope."""
+    return {name: getattr(record, name) for name in kind.__struct_fields__}
 
 
 def _decision(incident: Incident) -> dict[str, Any]:

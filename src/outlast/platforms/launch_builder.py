@@ -10,6 +10,7 @@ from outlast.coordinator import launch_command
 from outlast.errors import UsageError
 from outlast.platforms import checkpoint_argument, command_line, programs, run_flags, unused_flags
 from outlast.platforms.clusters import kubernetes, slurm
+from outlast.platforms.flags import positive_seconds, variable
 from outlast.platforms.launchers import paddle, torchrun
 from outlast.platforms.request import LaunchRequest, with_rendezvous
 from outlast.platforms.translated import accelerate, deepspeed
@@ -90,6 +91,7 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         validation=Validation(values["validate_timeout"]) if values["validate"] else None,
         resume_nonfinite=values["resume_nonfinite"],
         hang_timeout_s=values["hang_timeout"],
+        hang_floor_s=variable("OUTLAST_HANG_FLOOR", positive_seconds) or Settings().hang_floor_s,
         hang_report_s=values["hang_report"],
         join_timeout_s=values["join_timeout"] or Settings().join_timeout_s,
         node_timeout_s=values["node_timeout"],

@@ -80,7 +80,7 @@ FLAGS = [
     Flag(
         "--hang-timeout",
         _time,
-        "after no progress for this long, kill the culprit (default: 10m under @elastic)",
+        "after no progress for this long, kill the culprit (default: learned from the job's steps)",
         metavar="T",
     ),
     Flag("--hang-report", _time, "without that, when to name a plain script's culprit", "60s", "T"),

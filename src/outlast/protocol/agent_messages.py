@@ -1,6 +1,7 @@
 """What agents and the coordinator say to each other. Like a worker's messages, none is stored."""
 
 from outlast.protocol import report_messages as train
+from outlast.protocol.hangs import Finding
 from outlast.protocol.health import Check, CheckResult
 from outlast.protocol.messages import Quiesced, WorkerCommand, WorkerMessage
 from outlast.protocol.values import ExitCode, ExitStatus, FileSum, Message, StateVersion, Value
@@ -89,6 +90,11 @@ class StackDumped(Message):
     killed: bool
 
 
+class Examined(Message):
+    worker: str
+    finding: Finding
+
+
 class SnapshotWritten(Message):
     """This node's parts of a checkpoint are durable in its staging folder."""
 
@@ -153,6 +159,7 @@ NodeMessage = (
     | FromWorkers
     | Exited
     | StackDumped
+    | Examined
     | SnapshotMessage
     | Drain
     | train.Scanned
@@ -193,6 +200,13 @@ class DumpStack(Message):
 
     worker: str
     kill: bool
+
+
+class Examine(Message):
+    """Watch the worker for this long, and say whether it was at work."""
+
+    worker: str
+    seconds: float
 
 
 class ToWorker(Message):
@@ -304,6 +318,7 @@ AgentCommand = (
     Spawn
     | StopWorker
     | DumpStack
+    | Examine
     | ToWorker
     | ToWorkers
     | FailoverState

@@ -9,6 +9,7 @@ from typing import Literal
 
 from outlast.protocol import report_messages as train
 from outlast.protocol.decisions import Decision
+from outlast.protocol.hangs import Whereabouts
 from outlast.protocol.values import (
     Cadence,
     ExceptionInfo,
@@ -150,6 +151,12 @@ class Heartbeat(Message):
     summed: dict[int, int] = {}  # By step: of how many ranks an agent has summed ``recorded``.
     digests: list[tuple[StateVersion, Digests]] = []
     timed: list[tuple[int, float]] = []  # From rank 0: steps, with the seconds that each took.
+    whereabouts: Whereabouts | None = None  # Only while its position stays the same.
+
+    @property
+    def position(self) -> object:
+        """Any change of it is progress."""
+        return self.step, self.beats, self.collectives, self.training
 
 
 class StepHeld(Message):

@@ -120,6 +120,14 @@ class Hung(Record):
     killed: bool
 
 
+class HangLimitsSet(Record):
+    """A hang is killed after ``long_s``, or after ``short_s`` if all wait for one idle rank."""
+
+    short_s: float | None
+    long_s: float
+    learned: bool
+
+
 class GroupFormed(Record):
     generation: int
     world_size: int

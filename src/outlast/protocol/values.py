@@ -81,6 +81,8 @@ class Settings(Value, kw_only=True):
     validation: Validation | None = None
     resume_nonfinite: bool = False
     hang_timeout_s: float | None = None
+    hang_floor_s: float = 35  # The least that the learned limits, the short and the long, can be.
+    hang_long_floor_s: float = 600
     hang_report_s: float = 60
     join_timeout_s: float = 600
     node_timeout_s: float = 15
@@ -94,7 +96,7 @@ class Settings(Value, kw_only=True):
 
     @property
     def elastic_hang_timeout_s(self) -> float:
-        return self.hang_timeout_s or 600
+        return self.hang_timeout_s or self.hang_long_floor_s
 
 
 class ExceptionInfo(Value):

@@ -70,7 +70,7 @@ class Process:
     @property
     def zombie(self) -> bool:
         """A leader whose other threads still run shows as a zombie too, but is not one."""
-        return self.state in "ZX" and len(_listing(f"/proc/{self.pid}/task")) <= 1
+        return self.state in "ZX" and len(listing(f"/proc/{self.pid}/task")) <= 1
 
     def is_running(self) -> bool:
         now = look_up(self.pid)
@@ -93,15 +93,15 @@ class Process:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
 
     def command(self) -> list[str]:
-        return [word for word in _text(f"/proc/{self.pid}/cmdline").split("\0") if word]
+        return [word for word in text(f"/proc/{self.pid}/cmdline").split("\0") if word]
 
     def environment(self) -> dict[str, str]:
         """As it was at the last ``exec``; empty if the process is another user's."""
-        pairs = (item.partition("=") for item in _text(f"/proc/{self.pid}/environ").split("\0"))
+        pairs = (item.partition("=") for item in text(f"/proc/{self.pid}/environ").split("\0"))
         return {name: value for name, _, value in pairs if name}
 
     def control_groups(self) -> str:
-        return _text(f"/proc/{self.pid}/cgroup")
+        return text(f"/proc/{self.pid}/cgroup")
 
     def handles(self, number: int) -> bool:
         """Whether it has a handler for the signal, or blocks it in order to wait for it."""
@@ -116,7 +116,7 @@ class Process:
         return True
 
     def tag(self) -> int | None:
-        for line in _text(f"/proc/{self.pid}/limits").splitlines():
+        for line in text(f"/proc/{self.pid}/limits").splitlines():
             if line.startswith("Max file locks"):
                 soft = line.split()[3]
                 return int(soft) if soft.isdigit() else None
@@ -143,7 +143,7 @@ class Process:
 
 
 def look_up(pid: int) -> Process | None:
-    head, _, tail = _text(f"/proc/{pid}/stat").rpartition(")")
+    head, _, tail = text(f"/proc/{pid}/stat").rpartition(")")
     fields = tail.split()
     if len(fields) < 20:
         return None
@@ -161,14 +161,14 @@ def look_up_inner(pid: int) -> Process | None:
     except OSError:
         return None
     try:
-        lines = _text(f"/proc/self/fdinfo/{handle}").splitlines()
+        lines = text(f"/proc/self/fdinfo/{handle}").splitlines()
         return next((look_up(int(line[4:])) for line in lines if line.startswith("Pid:")), None)
     finally:
         os.close(handle)
 
 
 def every_process() -> list[Process]:
-    found = (look_up(int(name)) for name in _listing("/proc") if name.isdigit())
+    found = (look_up(int(name)) for name in listing("/proc") if name.isdigit())
     return [process for process in found if process is not None]
 
 
@@ -199,9 +199,9 @@ class Walk:
 
     def _child_pids(self, parent: int) -> list[int]:
         if _HAS_CHILDREN_FILES:
-            tasks = _listing(f"/proc/{parent}/task")
+            tasks = listing(f"/proc/{parent}/task")
             return [
-                int(p) for t in tasks for p in _text(f"/proc/{parent}/task/{t}/children").split()
+                int(p) for t in tasks for p in text(f"/proc/{parent}/task/{t}/children").split()
             ]
         if self._by_parent is None:
             self._by_parent = {}
@@ -252,11 +252,11 @@ def _namespace_pids(name: str) -> list[int]:
 
 
 def _status(name: str, key: str) -> list[str]:
-    lines = _text(f"/proc/{name}/status").split("\n")
+    lines = text(f"/proc/{name}/status").split("\n")
     return next((line.split()[1:] for line in lines if line.startswith(f"{key}:")), [])
 
 
-def _text(path: str) -> str:
+def text(path: str) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode(errors="replace")
@@ -264,7 +264,7 @@ def _text(path: str) -> str:
         return ""
 
 
-def _listing(path: str) -> list[str]:
+def listing(path: str) -> list[str]:
     try:
         return os.listdir(path)
     except OSError:

@@ -94,6 +94,9 @@ class Channel(AgentClient):
         beat = msgspec.structs.replace(beat, step=self.committed_step, training=self.is_training)
         return super().extend_heartbeat(beat)
 
+    def is_between_steps(self) -> bool:
+        return not self.is_training
+
     def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
         self._stop_at = step  # Stopping is the only thing that reporting workers agree on.
 

@@ -11,11 +11,14 @@ import traceback
 from collections.abc import Iterator
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from outlast.core.failures import root_cause
 from outlast.errors import Unreadable, UsageError
 from outlast.protocol.messages import Heartbeat
 from outlast.protocol.values import ExceptionInfo, ExitCode
 from outlast.worker.link import AgentLink
+from outlast.worker.whereabouts import StackWatch
 
 HEARTBEAT_INTERVAL_S = 0.25
 _TEXT_LIMIT = 32_000
@@ -27,6 +30,9 @@ class Reporter(Protocol):
 
     def extend_heartbeat(self, beat: Heartbeat) -> Heartbeat:
         """Runs on the heartbeat thread, and must not block."""
+
+    def is_between_steps(self) -> bool:
+        """Whether a step's update is done, and the next has not begun. For that thread too."""
 
     def check_interruption(self) -> None:
         """Runs in each call of ``heartbeat``, and may raise."""
@@ -58,6 +64,7 @@ class Progress:
 
 progress = Progress()
 _reporter: Reporter | None = None
+_reporting_thread = 0
 _started_in: int | None = None
 
 
@@ -74,8 +81,9 @@ def heartbeat() -> None:
 
 @contextlib.contextmanager
 def reporting(reporter: Reporter) -> Iterator[None]:
-    global _reporter
-    previous, _reporter = _reporter, reporter
+    """For the thread that trains."""
+    global _reporter, _reporting_thread
+    previous, _reporter, _reporting_thread = _reporter, reporter, threading.get_ident()
     try:
         yield
     finally:
@@ -90,13 +98,14 @@ def start(link: AgentLink) -> None:
     _started_in = os.getpid()
     busy = threading.Lock()
     main_thread = threading.main_thread().ident
+    watch = StackWatch()
 
     def send_for_ever() -> None:
         while True:
             with busy:
                 beat = _measure(main_thread)
                 reporter = _reporter
-                link.send(reporter.extend_heartbeat(beat) if reporter else beat)
+                link.send(_extend(beat, reporter, watch) if reporter else beat)
             time.sleep(HEARTBEAT_INTERVAL_S)
 
     def stop_sending() -> None:
@@ -170,6 +179,12 @@ def _measure(main_thread: int | None) -> Heartbeat:
         waiting=waiting,
         saving_s=progress.saving_s,
     )
+
+
+def _extend(beat: Heartbeat, reporter: Reporter, watch: StackWatch) -> Heartbeat:
+    beat, between_steps = reporter.extend_heartbeat(beat), reporter.is_between_steps()
+    frame = sys._current_frames().get(_reporting_thread)
+    return replace(beat, whereabouts=watch.look(frame, beat.position, between_steps=between_steps))
 
 
 def _distributed_is_loaded() -> bool:

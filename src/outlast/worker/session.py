@@ -310,6 +310,10 @@ class ElasticSession:
         entered = self._holder.steps
         return beat if entered is None else entered.extend_heartbeat(beat)
 
+    def is_between_steps(self) -> bool:
+        committed = self._committed
+        return committed.optimizer_has_stepped or committed.phase is not Phase.IN_STEP
+
     def _settled_step(self) -> int:
         """The last step of this generation of which no collective is still under way."""
         client = self._client

@@ -11,11 +11,12 @@ from collections.abc import Callable
 
 from outlast.agent.launch import WorkerPlan
 from outlast.agent.logs.output import Output
+from outlast.agent.workers import activity
 from outlast.agent.workers.fork_client import ForkServer
 from outlast.core.failures import root_cause
 from outlast.forkserver.protocol import Fork, Forked, Program, Reaped, Signal
 from outlast.net.links import SocketLink
-from outlast.protocol.agent_messages import Survivor
+from outlast.protocol.agent_messages import Examined, Survivor
 from outlast.protocol.local_messages import ToOwnWorker
 from outlast.protocol.messages import Digests, Quiesced
 from outlast.protocol.report_messages import Halt
@@ -217,6 +218,15 @@ class ChildProcess:
         lines = [f'File "{file}", line {line}, in {name}' for file, line, name in reversed(frames)]
         lines = lines or ["(no stack: it did not answer, and may be stuck in the kernel)"]
         return "\n".join(lines + ["(the process is stopped, as by SIGSTOP)"] * stopped)
+
+    async def examine(self, seconds: float) -> Examined:
+        """Watches it for that long. One that cannot be seen gets the benefit of the doubt."""
+        process = self._attached_process()
+        before = process and activity.measure(process)
+        await asyncio.sleep(seconds)
+        if not (process and before and process.is_running()):
+            return Examined(self.id, "blocked")
+        return Examined(self.id, activity.compare(before, activity.measure(process)))
 
     def _on_fork_reply(self, reply: Forked | Reaped) -> None:
         if isinstance(reply, Forked):

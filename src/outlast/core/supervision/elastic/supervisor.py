@@ -337,6 +337,7 @@ class ElasticSupervisor(Supervisor):
                 kill=True,
                 suspect=lambda worker: worker in workers.training and not worker.node.drain_signal,
                 on_stall=None if isinstance(self._phase, Interrupted) else self._on_stall,
+                steady=is_stepping(self._phase),
             )
 
     def _on_stall(self, reason: str) -> None:
