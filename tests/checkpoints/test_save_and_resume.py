@@ -16,7 +16,7 @@ import torch
 import outlast
 from support.environments.bucket import Bucket
 from support.needs import need_namespaces
-from support.runs import Lab
+from support.runs import OUTLAST, Lab
 from support.training import result, trainer, undisturbed
 
 TWO = ("--nproc-per-node", 2)
@@ -60,6 +60,42 @@ def test_a_copied_run_resumes_finishes_and_then_exits_at_once_unless_reopened(la
     assert len(lab.notes("started")) == 2
     lab.run("--reopen", "--nproc-per-node", 3, *trainer(steps=14))
     assert outlast.load(copy)["step"] == 14
+
+
+def test_resume_from_goes_back_once_and_ends_with_an_undisturbed_runs_bits(lab, copy):
+    """The second launch dies before any save, so only the journal knows of the rewind."""
+    back = [*TWO, "--resume-from", 3, "--max-restarts", 0]
+    run = lab.run(*back, *trainer(save_at=[4], faults=[["forward", 4, 1]]), code=1)
+    assert "going back to step 3, which undoes 2 checkpoints" in run.output
+    status = json.loads(lab.spawn(*OUTLAST, "status", "--json", copy).exits().output)
+    listed = {each["step"]: each["undone"] for each in status["checkpoints"]}
+    assert listed == {3: False, 4: False, 6: True, 9: True}
+    assert outlast.load(copy)["step"] == 4
+    assert "--resume-from '3#2' would go back once more" in lab.run(*back, *trainer()).output
+    assert [note["step"] for note in lab.notes("entered", rank=0)] == [3, 4]
+    assert result(lab)["digest"] == undisturbed(2)["digest"]
+    assert lab.checkpoints() == ["step-00000003", "step-00000004", "step-00000012"]
+    assert "has finished" in lab.run(*back, *trainer()).output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["a folder", "a bucket"])
+def test_resume_from_takes_another_runs_checkpoint_and_reopens_a_finished_run(
+    lab, stopped_run, where
+):
+    options = {}
+    if where == "a bucket":
+        bucket = Bucket(lab)
+        options = {"run_dir": "s3://runs/one", "prefix": bucket.prefix, "env": bucket.environment}
+    before = stored(stopped_run)
+    lab.run(*TWO, "--resume-from", stopped_run / "checkpoints/step-00000006", *trainer(), **options)
+    lab.run(*TWO, "--resume-from", 6, *trainer(), **options)
+    lab.run(*TWO, "--resume-from", 0, *trainer(), **options)
+    assert [note["step"] for note in lab.notes("entered", rank=0)] == [6, 6, 0]
+    assert result(lab)["digest"] == undisturbed(2)["digest"]
+    assert stored(stopped_run) == before
+    if options:
+        bucket.close()
 
 
 def test_a_checkpoints_metrics_are_that_steps_mean_over_the_ranks(lab):

@@ -15,58 +15,16 @@ from outlast.checkpoints.journal import (
     Fenced,
     Journal,
     JournalRecord,
-    Leader,
     Resigned,
     RunFolderGone,
 )
-from outlast.checkpoints.lookup import read_latest
-from outlast.checkpoints.manifest import write_shard
-from outlast.checkpoints.store import CheckpointStore
 from outlast.checkpoints.tiles import Tiles
 from outlast.errors import CheckpointError, UsageError
-from outlast.protocol.entries import CatalogEntry, checkpoint_name
+from outlast.protocol.entries import CatalogEntry
 from outlast.storage import local
 from outlast.storage.local import LocalStorage
 from support.disk import Disk, PowerLoss
-
-
-def take_over(root, node="n", run_id="run"):
-    journal = Journal(LocalStorage(str(root)))
-    journal.refresh()
-    journal.append(Leader(run_id=run_id, node=node, host="h", pid=1, machine="", job="", lease_s=1))
-    store = CheckpointStore(journal)
-    return store, store.recover()
-
-
-def shard(step, fill):
-    piece = shards.Piece("t", "U8", (100,), (0,), (100,))
-    head, _ = shards.lay_out(shards.Contents(1, step, 0, 0), [piece])
-    return head + bytes([fill]) * 100
-
-
-def save(root, store, step, fill, rejected=()):
-    name = checkpoint_name(step)
-    staged, storage = store.stage(name), LocalStorage(str(root))
-    files = {
-        file: write_shard(storage, f"{staged}/{file}", memoryview(shard(step, fill)))
-        for file in (shards.file_name(part, 2) for part in range(2))
-    }
-    folder = staged if staged.startswith("checkpoints/") else f"checkpoints/{name}"
-    entry = CatalogEntry(name, step, f"attempt-{fill}", folder)
-    store.commit(staged, entry, files, list(rejected))
-    return entry
-
-
-def latest(root):
-    def read(reader):
-        fills = {
-            reader.read(name, layout.size_bytes - 100, 100)
-            for name, layout in reader.layouts().items()
-        }
-        (fill,) = set().union(*fills)
-        return reader.manifest.step, fill
-
-    return read_latest(str(root), read)
+from support.stores import latest, save, shard, take_over
 
 
 @pytest.mark.parametrize("replayed", [False, True], ids=["a new step", "a damaged step, again"])
@@ -242,7 +200,7 @@ def test_a_checkpoint_that_is_not_the_runs_newest_is_named_and_left_alone(tmp_pa
     assert [entry.step for entry in catalog.entries] == [2]
     (remark,) = store.remarks
     assert f"{old.folder}, checkpoints/mine, {damaged.folder}" in remark
-    assert "copy it into the checkpoints/ of an empty run folder" in remark
+    assert "give its path to --resume-from" in remark
     assert len(os.listdir(root / "checkpoints")) == 4
     (root / "checkpoints/step-00000002/outlast.json").write_text("damaged")
     with pytest.raises(CheckpointError, match=f"does not list {old.folder}"):

@@ -22,11 +22,11 @@ from outlast.core import actions as a
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
 from outlast.protocol import agent_messages as am
+from outlast.protocol import audits, records
 from outlast.protocol import messages as m
-from outlast.protocol import records
 from outlast.protocol import report_messages as r
 from outlast.protocol.decisions import Decision
-from outlast.protocol.entries import CatalogEntry, ValidationTask, checkpoint_name
+from outlast.protocol.entries import CatalogEntry, Rewind, ValidationTask, checkpoint_name
 from outlast.protocol.health import CheckResult, QuarantineEntry, Readmission, Strike
 from outlast.protocol.values import ExceptionInfo, ExitStatus, FileSum, Settings, StateVersion
 
@@ -91,7 +91,7 @@ class Trace:
         self.now, self.term, self.job, self.sample = 0.0, 0, None, None
         self.nodes, self.workers, self.names, self.catalog = {}, {}, {}, {}
         self.shown, self.traits, self.requests = [], {}, []
-        self.decisions = []  # As the journal has them.
+        self.decisions, self.undone, self.abandoned = [], {}, []  # As the journal has them.
         self.quarantine, self.strikes = {}, []
         self.hang_lessons = None
         self.serials = itertools.count(1)
@@ -112,7 +112,7 @@ class Trace:
             self.workers.clear()
         self.job = Job(
             self.settings,
-            Catalog(self.catalog.values()),
+            Catalog(self.catalog.values(), self.undone.values(), self.abandoned),
             run_id="run",
             term=self.term,
             own_node=node,
@@ -318,6 +318,17 @@ class Trace:
             worker.quiesced = self.state_of(worker, cause, whole, **error | fields)
             self.report(worker, worker.quiesced)
 
+    def do_vouch(self, who, step, /):
+        """An audit has shown all workers to be sound."""
+        for worker in self.select(who):
+            self.report(worker, audits.Vouched(StateVersion(*worker.group, int(step))))
+
+    def do_accuse(self, who, /, *, rank, sound_at):
+        """An audit has caught that rank computing wrong results."""
+        for worker in self.select(who):
+            sound = StateVersion(*worker.group, sound_at)
+            self.report(worker, audits.FaultyWorker(rank, "its checksums differ", sound))
+
     def do_pend(self, who, /):
         """The group has broken while the worker was in the barrier before its update."""
         for worker in self.select(who):
@@ -507,6 +518,10 @@ class Trace:
                 self.requests.append((node, None, command))
             case a.Log(records.Sampled() as sample):
                 self.sample = sample
+            case a.Remember(Rewind(_, kept, abandoned=abandoned)):
+                self.undone |= self.catalog
+                self.catalog = {name: self.undone.pop(name) for name in kept if name in self.undone}
+                self.abandoned.append(abandoned)
             case a.Remember(decision):
                 self.decisions.append(decision)
             case a.RecordHealth(Strike() as strike):

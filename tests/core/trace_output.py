@@ -12,6 +12,7 @@ from outlast.core.telemetry.narration import narrate
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
+from outlast.protocol.entries import Rewind
 from outlast.protocol.values import ExitCode, StateVersion
 
 ROUTINE = {
@@ -73,6 +74,8 @@ def _describe(what):
         case m.Restore():
             start = f"generation {what.generation}, from {_source(what.source)}"
             return _listed(start, _decided(what.decisions))
+        case a.Remember(Rewind(step, kept)):
+            return _listed(f"rewind to step {step}", *(f"keep {name}" for name in kept))
         case a.Remember(decision):
             return _decided([decision])
         case am.CheckHealth(checks):

@@ -148,6 +148,20 @@ def test_under_attach_an_unchanged_script_loses_one_step_to_a_kill(lab, framewor
     assert not lab.events("warned")
 
 
+@pytest.mark.parametrize(
+    "framework", ["trainer", pytest.param("lightning", marks=pytest.mark.long)]
+)
+def test_resume_from_takes_a_framework_back_once_and_to_the_same_training(lab, framework):
+    text = OPENING + UNCHANGED[framework].replace("assert preloaded", "")
+    command, env = ["--attach", "--checkpoint-every", 1, *TWO, lab.script(text)], QUIET | ON_CPU
+    lab.run(*command, env=env | {"TAG": "first"})
+    lab.run("--resume-from", 2, *command, env=env | {"TAG": "first"})
+    lab.run("--resume-from", 2, *command, env=env | {"TAG": "first"})
+    assert first_steps(lab, "first") == [1, 3]
+    assert len({note["loss"] for note in lab.notes("batch", rank=0, step=4)}) == 1
+    assert [event["step"] for event in lab.events("run_rewound")] == [2]
+
+
 def test_under_attach_a_kill_before_any_trainer_exists_gets_a_restart(lab):
     text = "import kit\nif kit.once('fault'):\n    kit.die()"
     run = lab.run("--attach", lab.script(text))

@@ -89,6 +89,18 @@ def download(
     _map_parallel(copy, sizes)
 
 
+def copy_verified(reader: CheckpointReader, target: Storage, folder: str) -> None:
+    """Copies the files that a manifest lists into an empty folder, durably."""
+    files = reader.manifest.files
+
+    def copy(name: str) -> None:
+        chunks = functools.partial(_verified_chunks, reader, name, _no_tick)
+        target.add(f"{folder}/{name}", chunks, files[name].size)
+
+    _map_parallel(copy, files)
+    target.sync(folder, files)
+
+
 def checksum_and_sync(
     storage: Storage, folder: str, sizes: dict[str, int], known: Collection[str]
 ) -> dict[str, FileSum]:

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from outlast.checkpoints import checksummed
 from outlast.errors import CheckpointError, OutlastError
 from outlast.protocol.decisions import Decision
-from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.entries import CatalogEntry, ResumeRequest, Rewind
 from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import QuarantineEntry, Readmission, Strike
-from outlast.protocol.values import Value
+from outlast.protocol.values import StateVersion, Value
 from outlast.storage.base import Storage
 
 JOURNAL = "journal"
@@ -125,6 +125,16 @@ class Learned(_Record, tag="learned"):
     hangs: HangLessons
 
 
+class Withdrawn(_Record, tag="withdrawn"):
+    """An operator has taken a decision back."""
+
+    decision: Decision
+
+
+class Rewound(_Record, tag="rewound"):
+    rewind: Rewind
+
+
 JournalRecord = (
     Leader
     | Resigned
@@ -138,6 +148,8 @@ JournalRecord = (
     | Readmitted
     | Decided
     | Learned
+    | Withdrawn
+    | Rewound
 )
 
 
@@ -159,6 +171,10 @@ class Journal:
         self.first_recipe: LaunchCommand | None = None  # Of the first launch that committed.
         self.finishing_commands: list[LaunchCommand] = []  # Of the launches that finished the run.
         self.entries: dict[str, CatalogEntry] = {}
+        self.undone: dict[str, CatalogEntry] = {}  # By a rewind. They are still stored.
+        self.rewinds: list[Rewind] = []
+        self.is_at_beginning = False  # A rewind has gone back there, and no commit has followed.
+        self._lines: dict[str, tuple[CatalogEntry, ...]] = {}  # What counted beside an undone one.
         self.last_commit: Committed | None = None
         self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
         self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
@@ -244,6 +260,21 @@ class Journal:
             return last.staged
         return entry.folder
 
+    @property
+    def resume_requests(self) -> list[ResumeRequest]:
+        return [rewind.request for rewind in self.rewinds if rewind.request]
+
+    @property
+    def abandoned(self) -> list[StateVersion]:
+        return [rewind.abandoned for rewind in self.rewinds if rewind.abandoned]
+
+    def line_to(self, entry: CatalogEntry) -> list[CatalogEntry]:
+        """It and the stored checkpoints that came before it in its history, oldest first."""
+        line = self._lines[entry.name] if entry.name in self.undone else (*self.entries.values(),)
+        stored = {(each.name, each.attempt) for each in (self.undone | self.entries).values()}
+        earlier = line[: line.index(entry)]
+        return [*(each for each in earlier if (each.name, each.attempt) in stored), entry]
+
     def superseded(self) -> bool:
         """Whether someone has written past what this reader knows."""
         return self.storage.exists(_path(self.length + 1))
@@ -296,7 +327,7 @@ class Journal:
                 self.reserved[record.folder] = False
             case Committed(entry=entry):
                 for name in [*record.rejected, entry.name]:
-                    if former := self.entries.pop(name, None):
+                    if former := self.entries.pop(name, None) or self.undone.pop(name, None):
                         self.written_off.add((former.folder, former.attempt))
                 self.entries[entry.name] = entry
                 self.deleted.clear()
@@ -304,13 +335,14 @@ class Journal:
                     self.reserved[entry.folder] = True
                 self.last_commit, self.finished_at = record, 0
                 self.has_finished, self.first_recipe = False, self.first_recipe or self.recipe
-                self._committer = self.recipe
+                self._committer, self.is_at_beginning = self.recipe, False
             case Amended(entry=entry):
                 if (known := self.entries.get(entry.name)) and known.attempt == entry.attempt:
                     self.entries[entry.name] = entry
             case Deleted():
-                if (known := self.entries.get(record.name)) and known.attempt == record.attempt:
-                    del self.entries[record.name]
+                for listed in (self.entries, self.undone):
+                    if (known := listed.get(record.name)) and known.attempt == record.attempt:
+                        del listed[record.name]
                 self.deleted[record.folder] = record
             case Struck():
                 self.strikes.append(record)
@@ -324,9 +356,25 @@ class Journal:
                 self.decisions.append(record.decision)
             case Learned():
                 self.hang_lessons = record.hangs
+            case Withdrawn():
+                self.decisions = [each for each in self.decisions if each != record.decision]
+            case Rewound():
+                self._rewind(record.rewind)
             case Finished():
                 self.finished_at = self.length
                 self._note_finish()
+
+    def _rewind(self, rewind: Rewind) -> None:
+        self._lines |= dict.fromkeys(self.entries, tuple(self.entries.values()))
+        self.undone |= self.entries
+        if (imported := rewind.imported) is not None:
+            self.undone[imported.name], self.reserved[imported.folder] = imported, True
+        self.entries = {name: self.undone.pop(name) for name in rewind.kept if name in self.undone}
+        shared = 0 if imported else rewind.step  # Steps that the old and the new history share.
+        self.decisions = [each for each in self.decisions if each.outlasts_rewind(shared)]
+        self.finished_at, self.has_finished = 0, False
+        self.is_at_beginning = not rewind.kept
+        self.rewinds.append(rewind)
 
     def _is_the_reporting_command(self) -> bool:
         """Another command that exits 0, such as an evaluation, does not finish the run."""

@@ -40,6 +40,9 @@ class CheckpointStore:
             self._publish(journal.last_commit)
         for deleted in journal.deleted.values():
             deletion.remove_checkpoint(journal, deleted, self._temporary)
+        for rewind in journal.rewinds[-1:]:
+            for folder in rewind.snapshots:
+                self.discard(folder)
         unlisted = find_unlisted(journal)
         for other in unlisted.run_dirs:
             require_own_checkpoints(storage.location, other)
@@ -48,7 +51,11 @@ class CheckpointStore:
             journal.append(Committed(entry, entry.folder, rejected=unlisted.outdated))
         spared = {*unlisted.unreadable, *(entry.folder for entry in unlisted.unused)}
         deletion.remove_uncommitted(journal, spared)
-        return catalog_of(journal, UnlistedCheckpoints())
+        return self.catalog()
+
+    def catalog(self) -> Catalog:
+        """Once it has recovered."""
+        return catalog_of(self._journal, UnlistedCheckpoints())
 
     def stage(self, name: str) -> str:
         """Returns a folder to write a save into. No other attempt has used it, or will."""
@@ -70,7 +77,8 @@ class CheckpointStore:
     def _reserve(self, name: str, taken: Container[str]) -> str:
         journal, storage = self._journal, self._storage
         names = (f"{name}{f'.{n}' if n > 1 else ''}" for n in itertools.count(1))
-        free = (each for each in names if not {each, f"../{each}"} & journal.entries.keys())
+        listed = journal.entries.keys() | journal.undone.keys()
+        free = (each for each in names if not {each, f"../{each}"} & listed)
         candidates = (f"{CHECKPOINTS}/{each}" for each in free)
         folder = next(f for f in candidates if f not in taken and not storage.names(f))
         journal.append(Reserved(folder))
@@ -162,7 +170,9 @@ def catalog_of(journal: Journal, unlisted: UnlistedCheckpoints | None = None) ->
     outdated = {*unlisted.outdated, *(entry.name for entry in unlisted.adopted)}
     entries = [entry for entry in journal.entries.values() if entry.name not in outdated]
     entries += unlisted.adopted
-    return Catalog(entries, unreadable=not entries and _has_unlisted(journal))
+    # A run that has gone back to its beginning may start there, whatever lies in its folder.
+    unreadable = not entries and not journal.is_at_beginning and _has_unlisted(journal)
+    return Catalog(entries, journal.undone.values(), journal.abandoned, unreadable=unreadable)
 
 
 def _has_unlisted(journal: Journal) -> bool:

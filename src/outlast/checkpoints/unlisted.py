@@ -43,7 +43,7 @@ class UnlistedCheckpoints:
             remarks.append(
                 f"the journal in {journal.storage.location} does not list {_names(unused)}: older"
                 " than one that it does, renamed, another run's, or once found damaged. To train"
-                f" from one, copy it into the {CHECKPOINTS}/ of an empty run folder"
+                " from one, give its path to --resume-from"
             )
         return remarks
 
@@ -51,7 +51,7 @@ class UnlistedCheckpoints:
 def find_unlisted(journal: Journal) -> UnlistedCheckpoints:
     """Reads only the manifests of folders that are not listed, and usually there are none."""
     storage, unlisted = journal.storage, UnlistedCheckpoints()
-    listed = {entry.folder for entry in journal.entries.values()}
+    listed = {entry.folder for entry in [*journal.entries.values(), *journal.undone.values()]}
     inside = checkpoint_folders(storage)
     found: list[tuple[CatalogEntry, Manifest, bool]] = []
     for folder in sorted({*inside, *storage.names("")} - listed):
@@ -76,7 +76,9 @@ def find_unlisted(journal: Journal) -> UnlistedCheckpoints:
         for name, entry in journal.entries.items()
         if storage.exists(f"{journal.folder_of(entry)}/{MANIFEST}")
     }
-    newest = max((entry.step for entry in present.values() if entry.finite), default=-1)
+    # One that is older than an undone checkpoint may well be of the undone history too.
+    rivals = [*present.values(), *journal.undone.values()]
+    newest = max((entry.step for entry in rivals if entry.finite), default=-1)
     seeding = not _has_had_checkpoints(journal)  # Then a user has put them there, by any name.
     lineage = {"", journal.run_id}
     for entry in list(present.values())[-1:]:  # This run may have been seeded from another.

@@ -154,6 +154,7 @@ def _checkpoints(status: dict[str, Any]) -> Iterator[Text]:
     for each in shown:
         note = "damaged" if each["damaged"] else each["status"].lower().replace("_", " ")
         note += "" if each["finite"] else ", not finite"
+        note += ", undone by a rewind" * each["undone"]
         note += ", best" * each["best"]
         bad = each["problem"] or not each["finite"]
         score = "" if each["score"] is None else f"{each['score_metric']} {_number(each['score'])}"

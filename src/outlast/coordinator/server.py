@@ -9,9 +9,17 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.checkpoints.journal import Decided, Fenced, Finished, Learned, Resigned, RunFolderGone
+from outlast.checkpoints.journal import (
+    Decided,
+    Fenced,
+    Finished,
+    Learned,
+    Resigned,
+    Rewound,
+    RunFolderGone,
+)
 from outlast.checkpoints.store import CheckpointStore
-from outlast.coordinator import folder_watcher, health_records
+from outlast.coordinator import folder_watcher, health_records, interventions
 from outlast.coordinator.acceptor import Acceptor
 from outlast.coordinator.election.renewal import LeaseRenewer
 from outlast.coordinator.election.takeover import Election
@@ -20,6 +28,7 @@ from outlast.coordinator.mailbox import StacksRequest, reply
 from outlast.coordinator.mailbox_watcher import Asked, MailboxWatcher
 from outlast.coordinator.time_limit import Scheduler, TimeLimitWatcher
 from outlast.core import actions as a
+from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.job import Job
 from outlast.core.membership.failover import Succession
 from outlast.core.telemetry.narration import narrate
@@ -30,6 +39,8 @@ from outlast.net.links import Link, LocalLink, SocketLink
 from outlast.protocol import records
 from outlast.protocol.agent_messages import Dismiss, Say
 from outlast.protocol.batches import Packer
+from outlast.protocol.decisions import Decision
+from outlast.protocol.entries import Rewind
 from outlast.protocol.values import ExitCode, Settings
 from outlast.system.executor import SerialExecutor
 
@@ -86,7 +97,7 @@ class Coordinator:
         """Recovers the catalog and begins to serve. Returns the link of its own node."""
         welcome, settings, journal = self._welcome, self._settings, self._election.journal
         try:
-            catalog = await self._storage_executor.run(self._store.recover)
+            catalog, logged = await self._storage_executor.run(self._recover)
             readmitted = await self._storage_executor.run(self._asked_readmissions)
         except OSError as error:
             if self._election.waits_for_storage:
@@ -115,6 +126,8 @@ class Coordinator:
             self._log(records.JournalDamaged(problem))
         for remark in [*self._store.remarks, *self._election.resume_warnings]:
             self._warn(remark)
+        for record in logged if succession == "none" else ():
+            self._log(record)
         ours, theirs = LocalLink.pair()
         self._handled_at = self._loop.time()
         for entry_id in readmitted:
@@ -143,6 +156,14 @@ class Coordinator:
     def _asked_readmissions(self) -> list[str]:
         journal = self._election.journal
         return health_records.asked_readmissions(journal.storage) if journal.quarantine else []
+
+    def _recover(self) -> tuple[Catalog, list[records.Record]]:
+        def say(text: str) -> None:
+            self._loop.call_soon_threadsafe(self._say, text)
+
+        self._store.recover()
+        logged = interventions.carry_out(self._election.journal, self._store, self._settings, say)
+        return self._store.catalog(), logged
 
     @property
     def closing(self) -> bool:
@@ -307,7 +328,7 @@ class Coordinator:
                 storage = self._election.journal.storage
                 self._run_in_store(lambda: reply(storage, action.request, action.stacks))
             case a.Remember():
-                self._run_in_store(lambda: self._election.journal.append(Decided(action.decision)))
+                self._remember(action.what)
             case a.RememberHangs():
                 self._run_in_store(lambda: self._election.journal.append(Learned(action.lessons)))
             case a.MarkFinished():
@@ -320,6 +341,13 @@ class Coordinator:
                 self.close(action.code)
             case _:
                 assert_never(action)
+
+    def _remember(self, what: Decision | Rewind) -> None:
+        append = self._election.journal.append
+        if isinstance(what, Decision):
+            self._run_in_store(lambda: append(Decided(what)))
+        else:
+            self._run_in_store(lambda: append(Rewound(what)), lambda why: a.RewindFailed(what, why))
 
     def _correct_dismissal(self, farewell: Dismiss) -> Dismiss:
         """If the run folder is gone, the final message must not promise a resume from it."""

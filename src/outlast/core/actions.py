@@ -5,7 +5,7 @@ from typing import Literal
 
 from outlast.protocol.agent_messages import AgentCommand, Dismiss, NodeMessage
 from outlast.protocol.decisions import Decision
-from outlast.protocol.entries import CatalogEntry
+from outlast.protocol.entries import CatalogEntry, Rewind
 from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import HealthChange
 from outlast.protocol.records import Record
@@ -39,6 +39,14 @@ class CommitFinished:
 
     version: StateVersion
     problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RewindFailed:
+    """Its record may not be in the journal."""
+
+    rewind: Rewind
+    problem: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +105,7 @@ Event = (
     | NodeLost
     | StagingReady
     | CommitFinished
+    | RewindFailed
     | Tick
     | Slept
     | StopAsked
@@ -164,9 +173,9 @@ class Delete:
 
 @dataclass(frozen=True, slots=True)
 class Remember:
-    """Put a decision into the journal."""
+    """Put this into the journal."""
 
-    decision: Decision
+    what: Decision | Rewind
 
 
 @dataclass(frozen=True, slots=True)

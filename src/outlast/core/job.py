@@ -167,6 +167,8 @@ class Job:
                 parts.checkpoints.on_staging_ready(event)
             case a.CommitFinished():
                 parts.checkpoints.on_commit_finished(event)
+            case a.RewindFailed():
+                parts.checkpoints.on_rewind_failed(event)
             case a.Slept():
                 self._context.clock.postpone(event.seconds)
                 parts.hangs.reset()
@@ -305,7 +307,7 @@ class Job:
         self._parts.failures.budget.note_step(status.step or 0)
         if worker.error is not None and not status.provoked and status.error is None:
             status = msgspec.structs.replace(status, error=worker.error)
-        failure = Failure(worker.rank, worker.node.host, status, worker.hang)
+        failure = Failure(worker.rank, worker.node.host, status, worker.hang, worker.corruption)
         if dismissal := self._supervisor.on_exit(worker, failure):
             self._dismiss(worker.node, dismissal)
 

@@ -45,6 +45,7 @@ class Worker:
     stepped: bool = False  # It has committed a step.
     dismissed: bool = False  # Its end is planned, so its exit is no failure.
     hang: str | None = None  # Why it is being killed as hung.
+    corruption: str | None = None  # Likewise, for computing wrong results.
     error: ExceptionInfo | None = None  # The exception that is carrying it out of its script.
     raised_at: float | None = None
 

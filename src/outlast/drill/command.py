@@ -19,7 +19,7 @@ from outlast.storage.base import is_url, lies_in
 _DROPPED = (
     "--run-dir", "--reopen", "--log-dir", "--metrics-port", "--validate", "--keep", "--score",
     "--nnodes", "--node-rank", "--rdzv-", "--master-", "--local-addr", "--min-workers",
-    "--standalone", "--launcher",
+    "--standalone", "--launcher", "--resume-from",
 )  # fmt: skip
 _SIZE_FLAGS = {
     "torchrun": ["--nproc-per-node={}"],

@@ -71,7 +71,7 @@ class CheckpointHistory(r.CheckpointCommitted, kw_only=True):
     """A committed checkpoint, and what has happened to it since."""
 
     time: float
-    fate: Literal["kept", "deleted", "replaced", "damaged"] = "kept"
+    fate: Literal["kept", "deleted", "replaced", "damaged", "undone"] = "kept"
     problem: str = ""
 
 
@@ -110,11 +110,11 @@ class RunHistory:
 
     @property
     def kept(self) -> dict[str, CheckpointHistory]:
-        """The checkpoints still in the folder, damaged ones too, in the order of their commits."""
+        """The checkpoints still in the folder, also those that do not count, oldest first."""
         return {name: self.saves[at] for name, at in self._kept.items() if name not in self.missing}
 
     def fate(self, saved: CheckpointHistory) -> str:
-        lost = saved.name in self.missing and saved.fate in ("kept", "damaged")
+        lost = saved.name in self.missing and saved.fate in ("kept", "damaged", "undone")
         return "missing" if lost else saved.fate
 
     def check_storage(self) -> "RunHistory":
@@ -296,6 +296,12 @@ class RunHistory:
             case r.Recovered():
                 incident = self._add_incident("recovery", record)
                 incident.seconds, incident.step = record.seconds, record.step
+            case r.RunRewound():
+                for name in record.undone:
+                    self._update_checkpoint(name, fate="undone")
+                for name in record.revived:
+                    self._update_checkpoint(name, fate="kept")
+                self._add_incident("warning", record).step = self.step = record.step
             case r.CheckpointRejected():
                 self._update_checkpoint(record.name, fate="damaged", problem=record.problem)
                 self._add_incident("warning", record)

@@ -188,8 +188,8 @@ def _checkpoints(history: RunHistory) -> list[dict[str, Any]]:
     """Each training has its own best: by ``--score``, or else as its framework says."""
     score = history.start.score if history.start else None
     kept = list(history.kept.values())
-    latest = {saved.training: saved for saved in kept}
-    intact = [saved for saved in kept if saved.fate != "damaged"]
+    intact = [saved for saved in kept if saved.fate == "kept"]
+    latest = {saved.training: saved for saved in sorted(kept, key=lambda s: s.fate != "undone")}
     if score is None:
         best = {s.training: s.name for s in intact if s.step == latest[s.training].best_step}
     else:
@@ -215,6 +215,7 @@ def _checkpoint(saved: CheckpointHistory, metric: str | None) -> dict[str, Any]:
         "status": saved.status.upper(),
         "finite": saved.finite,
         "damaged": saved.fate == "damaged",
+        "undone": saved.fate == "undone",
         "problem": saved.problem or None,
         "metrics": saved.metrics,
     }

@@ -90,6 +90,8 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         score=values["score"],
         validation=Validation(values["validate_timeout"]) if values["validate"] else None,
         resume_nonfinite=values["resume_nonfinite"],
+        resume_from=values["resume_from"],
+        skip_steps=values["skip_steps"],
         hang_timeout_s=values["hang_timeout"],
         hang_floor_s=variable("OUTLAST_HANG_FLOOR", positive_seconds) or Settings().hang_floor_s,
         hang_report_s=values["hang_report"],
@@ -103,6 +105,13 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
     )
     if launcher != "torchrun" and values["bare"]:
         raise UsageError(f"--bare and --launcher {launcher} cannot be used together")
+    if (settings.resume_from or settings.skip_steps) and (
+        values["bare"] or settings.checkpoint_dir
+    ):
+        raise UsageError(
+            "--resume-from and --skip-steps need a script that saves through Outlast. With --bare"
+            " or --checkpoint-dir, move the script's later checkpoints away instead"
+        )
     launch = _LAUNCHERS[launcher](values, command, settings)
     if launch.settings.max_nodes == 1 and (settings.min_workers or 0) > launch.workers:
         raise UsageError(

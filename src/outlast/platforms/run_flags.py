@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import re
 
 from outlast.errors import UsageError
 from outlast.platforms import checkpoint_argument, command_line, flags
 from outlast.platforms.command_line import LAUNCHER_FLAGS
 from outlast.platforms.flags import Flag
-from outlast.protocol.values import Score
+from outlast.protocol.values import Score, SkipSteps
 from outlast.storage.base import is_url
 from outlast.storage.factory import open_storage
 
@@ -44,6 +45,27 @@ def _location(text: str) -> str:
     return text if os.path.exists(text) else os.path.expanduser(text)
 
 
+def _step_or_location(text: str) -> str:
+    if (
+        not text.strip()
+        or not text.isprintable()
+        or re.fullmatch(r"\s*-[0-9]+\s*|[0-9]{19,}", text)
+    ):
+        raise ValueError("a step, or a checkpoint's path or URL")
+    return _location(text.strip())
+
+
+def _skip_steps(text: str) -> SkipSteps:
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    ranges = []
+    for item in (item for item in items if item != "none"):
+        match = re.fullmatch(r"([0-9]{1,18})(?:\s*[-\N{EN DASH}]\s*([0-9]{1,18}))?", item)
+        if match is None or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+            raise ValueError("a list of steps from 1 up, such as 120-135,200, or none")
+        ranges.append((int(match[1]), int(match[2] or match[1])))
+    return SkipSteps(sorted(ranges), forget="none" in items)
+
+
 _time = flags.positive_seconds
 FLAGS = [
     Flag("--help", None, "show this; with --launcher, that launcher's flags", aliases=("-h",)),
@@ -56,6 +78,18 @@ FLAGS = [
     ),
     Flag("--attach", None, "recover the script's Trainer, Lightning Trainer or Accelerator"),
     Flag("--reopen", None, "train on in a run that has finished"),
+    Flag(
+        "--resume-from",
+        _step_or_location,
+        "go back to that checkpoint, of this run or another, once",
+        metavar="STEP_OR_PATH",
+    ),
+    Flag(
+        "--skip-steps",
+        _skip_steps,
+        "pass over the data of those steps; the run remembers it",
+        metavar="A-B,...",
+    ),
     Flag(
         "--min-workers",
         flags.integer(1),

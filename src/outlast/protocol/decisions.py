@@ -43,6 +43,10 @@ class Decision(Value):
     def last_step(self) -> int:
         return self.step + self.steps - 1
 
+    def outlasts_rewind(self, step: int) -> bool:
+        """After a rewind, the guard judges the later steps anew."""
+        return self.step <= step or self.cause == "operator"
+
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for one decision, whichever rank tells of it and however often it is replayed."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from outlast.protocol.values import Metrics, Value
+from outlast.protocol.values import Metrics, StateVersion, Value
 
 # In a run's folder: a framework's snapshot, from a job that ended before it could save.
 LAST_SNAPSHOT = "last-snapshot"
@@ -50,10 +50,32 @@ class CatalogEntry(Value):
     status: Status = "committed"
     task: ValidationTask | None = None
     wish: RetentionHint | None = None  # Stored under this name.
+    vouched: int | None = None  # The last step that audits had shown to be sound by then.
 
     @property
     def training(self) -> Training:
         return (self.wish and self.wish.training) or Training()
+
+
+class ResumeRequest(Value):
+    """A value of ``--resume-from``, in each form by which a later launch may name the same."""
+
+    place: str  # As it was typed, less its ``#`` and ``repeat``.
+    repeat: int
+    path: str = ""
+    attempt: str = ""  # Of the checkpoint, if it is the run's own.
+
+
+class Rewind(Value):
+    """Takes a run back to ``step``. Every checkpoint but those named in ``kept`` is undone."""
+
+    step: int
+    kept: list[str]  # Oldest first.
+    imported: CatalogEntry | None = None  # Another run's, which was copied in.
+    request: ResumeRequest | None = None  # Unless the job itself has decided to go back.
+    # Workers and agents may still hold later steps of this generation or of earlier ones.
+    abandoned: StateVersion | None = None
+    snapshots: list[str] = []  # The folders in last-snapshot/, which go.
 
 
 def checkpoint_name(step: int) -> str:

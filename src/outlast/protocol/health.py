@@ -9,7 +9,7 @@ from outlast.protocol.values import Value
 
 Check = Literal["product", "nvml", "disk", "memory", "command"]
 CHECKS: tuple[Check, ...] = ("product", "nvml", "disk", "memory", "command")
-QuarantineCause = Literal[Check, "failures", "wrong_results"]
+QuarantineCause = Literal[Check, "failures", "audit", "wrong_results"]
 # Whose fault a failure looks like.
 Suspicion = Literal["machine", "script", "unclear"]
 

@@ -7,6 +7,7 @@ release.
 
 from typing import Literal
 
+from outlast.protocol import audits
 from outlast.protocol import report_messages as train
 from outlast.protocol.decisions import Decision
 from outlast.protocol.hangs import Whereabouts
@@ -223,6 +224,8 @@ WorkerMessage = (
     | StateRefused
     | Warn
     | Decided
+    | audits.Vouched
+    | audits.FaultyWorker
     | train.Registered
     | train.BarrierReached
     | train.MetricsLogged

@@ -212,6 +212,15 @@ class Resumed(Record):
     step: int
 
 
+class RunRewound(Record):
+    """The run has gone back to ``step``. The lists name checkpoints."""
+
+    step: int
+    reason: str
+    undone: list[str]
+    revived: list[str]
+
+
 class CheckpointFailed(Record):
     step: int
     problem: str

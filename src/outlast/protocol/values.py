@@ -63,6 +63,13 @@ class Validation(Value):
     max_retries: int = 3
 
 
+class SkipSteps(Value):
+    """Each range is a first and a last step. ``forget`` drops those that the run remembers."""
+
+    ranges: list[tuple[int, int]]
+    forget: bool = False
+
+
 class Settings(Value, kw_only=True):
     """What all the nodes of a job must agree on."""
 
@@ -80,6 +87,8 @@ class Settings(Value, kw_only=True):
     score: Score | None = None
     validation: Validation | None = None
     resume_nonfinite: bool = False
+    resume_from: str | None = None
+    skip_steps: SkipSteps | None = None
     hang_timeout_s: float | None = None
     hang_floor_s: float = 35  # The least that the learned limits, the short and the long, can be.
     hang_long_floor_s: float = 600
@@ -132,6 +141,7 @@ class Failure(Value):
     host: str
     death: ExitStatus
     hang: str | None = None  # Why Outlast killed it, if it did.
+    corruption: str | None = None  # Or how it was caught computing wrong results.
 
 
 class Stack(Value):

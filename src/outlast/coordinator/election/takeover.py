@@ -19,6 +19,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from outlast.checkpoints import rewinds
 from outlast.checkpoints.journal import (
     Fenced,
     Journal,
@@ -255,7 +256,9 @@ class Election:
 
     def _refusal(self, journal: Journal) -> NodeExit | None:
         """Why a node that has just started must run nothing in this folder, if so."""
-        if not self._rendezvous.reopen:
+        resume_from = self._settings.resume_from
+        goes_back = resume_from is not None and not rewinds.is_done(journal, resume_from)
+        if not (self._rendezvous.reopen or goes_back):
             # Other node ranks may have arguments of their own. The recorded ones are rank 0's.
             by_arguments = not self._rendezvous.node_rank
             if refusal := launch_command.refusal(journal, self._recipe, by_arguments=by_arguments):

@@ -7,7 +7,7 @@ from outlast.protocol.entries import (
     CatalogEntry,
     Kind,
 )
-from outlast.protocol.values import Metrics, Score
+from outlast.protocol.values import Metrics, Score, StateVersion
 from outlast.wording import count
 
 _IN_A_TRAINER = ", or a trainer's CheckpointConfig(resume_nonfinite=True)"
@@ -16,8 +16,19 @@ _IN_A_TRAINER = ", or a trainer's CheckpointConfig(resume_nonfinite=True)"
 class Catalog:
     """Checkpoints in the order of their commits, which after a fall-back is not that of steps."""
 
-    def __init__(self, entries: Iterable[CatalogEntry] = (), *, unreadable: bool = False) -> None:
+    def __init__(
+        self,
+        entries: Iterable[CatalogEntry] = (),
+        undone: Iterable[CatalogEntry] = (),
+        abandoned: Iterable[StateVersion] = (),
+        *,
+        unreadable: bool = False,
+    ) -> None:
         self._entries = {entry.name: entry for entry in entries}
+        self.undone = {entry.name: entry for entry in undone}  # By a rewind. They do not count.
+        self._abandoned = list(abandoned)
+        # The last step that no faulty worker can have spoilt, in a job that audits its workers.
+        self.vouched_step = self.entries[-1].vouched if self._entries else None
         self.pending = {e.name: e for e in self.entries if e.status == "pending_validation"}
         self.pruned: set[str] = set()  # The folders of reports that were deleted in this launch.
         self.score_noted = False  # The score's metric has been seen, or its absence told.
@@ -72,7 +83,26 @@ class Catalog:
 
     def remove(self, name: str) -> CatalogEntry | None:
         self.pending.pop(name, None)
-        return self._entries.pop(name, None)
+        return self._entries.pop(name, None) or self.undone.pop(name, None)
+
+    def rewind(self, abandoned: StateVersion) -> list[str]:
+        """Undoes the checkpoints after that step, and returns their names."""
+        later = [entry for entry in self.entries if entry.step > abandoned.step]
+        for entry in later:
+            self.remove(entry.name)
+            self.undone[entry.name] = entry
+        self._abandoned.append(abandoned)
+        if not self._entries and not self._rejected:
+            self._trainings.clear()
+        return [entry.name for entry in later]
+
+    def is_abandoned(self, version: StateVersion) -> bool:
+        """Whether a rewind has given that state up."""
+        return any(
+            version.step > last.step
+            and (version.term, version.generation) <= (last.term, last.generation)
+            for last in self._abandoned
+        )
 
     def reject(self, name: str) -> bool:
         """Stops counting on a damaged checkpoint. Returns whether that is news."""

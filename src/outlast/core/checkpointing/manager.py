@@ -17,7 +17,7 @@ from outlast.core import actions as a
 from outlast.core.checkpointing import retention, unused_settings
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.context import Context
-from outlast.protocol.entries import LAST_SNAPSHOT, CatalogEntry, RetentionHint
+from outlast.protocol.entries import LAST_SNAPSHOT, CatalogEntry, RetentionHint, Rewind
 from outlast.protocol.metrics import scalars
 from outlast.protocol.records import (
     CheckpointCommitted,
@@ -86,6 +86,10 @@ class CheckpointManager:
         """Publishes the files in ``folder``. ``done`` gets the problem, if there is one."""
         if folder.startswith(f"{LAST_SNAPSHOT}/"):
             entry = msgspec.structs.replace(entry, folder=folder)
+        if self.catalog.vouched_step is not None:
+            entry = msgspec.structs.replace(
+                entry, vouched=min(self.catalog.vouched_step, entry.step)
+            )
         size = sum(file.size for file in files.values())
         self._committing[version] = _PendingCommit(entry, size, began_at, done)
         self._context.actions.append(a.Commit(version, folder, entry, files, self.catalog.rejected))
@@ -94,6 +98,9 @@ class CheckpointManager:
         context, commit = self._context, self._committing.pop(event.version)
         if event.problem is None and commit.entry.folder.startswith(f"{LAST_SNAPSHOT}/"):
             self.note_last_snapshot(commit.entry.folder, commit.entry.step)
+        elif event.problem is None and self.catalog.is_abandoned(event.version):
+            self.catalog.remove(commit.entry.name)
+            self.catalog.undone[commit.entry.name] = commit.entry  # The rewind's record follows.
         elif event.problem is None:
             entry, self.last_problem = commit.entry, None
             reported = entry.kind == "files"
@@ -116,9 +123,29 @@ class CheckpointManager:
                     best_by=hint.metric,
                 )
             )
+            self._delete(retention.overtaken(self.catalog, entry, context.settings.keep))
             self.prune()
             self._drop_overtaken_snapshot()
         commit.done(event.problem)
+
+    def is_committing(self, version: StateVersion) -> bool:
+        return version in self._committing
+
+    def rewind(self, abandoned: StateVersion) -> list[str]:
+        """Gives up the steps after that one. Returns the names of the undone checkpoints."""
+        undone = self.catalog.rewind(abandoned)
+        coming = [commit.entry for commit in self._committing.values()]  # Their records come first.
+        kept = [e.name for e in [*self.catalog.entries, *coming] if e.step <= abandoned.step]
+        self._context.actions.append(a.Remember(Rewind(abandoned.step, kept, abandoned=abandoned)))
+        return undone
+
+    def on_rewind_failed(self, event: a.RewindFailed) -> None:
+        """Training on would hide that the journal still lists spoilt checkpoints."""
+        sound = event.rewind.kept[-1] if event.rewind.kept else 0
+        self._context.outcome.fail(
+            f"cannot record that the steps after {event.rewind.step} are spoilt: {event.problem}."
+            f" Launch again with --resume-from {sound}, whatever checkpoint is newer"
+        )
 
     def note_last_snapshot(self, folder: str, step: int) -> CatalogEntry:
         entry = self._last_snapshot = CatalogEntry(f"the snapshot of step {step}", step, "", folder)
@@ -157,7 +184,11 @@ class CheckpointManager:
         context, catalog = self._context, self.catalog
         surplus = retention.surplus(catalog, context.settings.keep, context.settings.score)
         unused_settings.check_score(context, catalog, overdue=bool(surplus) and not catalog.pending)
-        for old in surplus:
+        self._delete(surplus)
+
+    def _delete(self, entries: list[CatalogEntry]) -> None:
+        context, catalog = self._context, self.catalog
+        for old in entries:
             catalog.remove(old.name)
             if old.kind == "files":
                 catalog.pruned.add(old.folder)

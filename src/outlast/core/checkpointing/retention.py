@@ -30,17 +30,31 @@ def surplus(catalog: Catalog, keep: int | None, score: Score | None) -> list[Cat
     ]
 
 
+def overtaken(catalog: Catalog, new: CatalogEntry, keep: int | None) -> list[CatalogEntry]:
+    """The checkpoints that a rewind has undone, and that ``new`` makes needless."""
+    if not new.finite or _keeps_all(new, keep):
+        return []
+    return [entry for entry in catalog.undone.values() if entry.step <= new.step]
+
+
+def _keeps_all(last: CatalogEntry, keep: int | None) -> bool:
+    """As in Ray Train, reported checkpoints all stay unless a limit is set."""
+    return last.kind == "files" and not (keep or (last.wish or RetentionHint()).keep)
+
+
 def _surplus_of_training(
     catalog: Catalog, entries: list[CatalogEntry], keep: int | None, score: Score | None
 ) -> list[CatalogEntry]:
     last = entries[-1]
+    if _keeps_all(last, keep):
+        return []
     keep = keep or (last.wish or RetentionHint()).keep
-    if last.kind == "files" and keep is None:
-        return []  # As in Ray Train, reported checkpoints all stay unless a limit is set.
     finite = [entry for entry in entries if entry.finite]
     kept = [*ranked(finite, score)[-(keep or DEFAULT_KEEP) :], last, *catalog.pending.values()]
     kept += finite[-ALWAYS_KEPT if last.kind == "state" else -1 :]
     kept += _frameworks_best(entries)
+    if (vouched := catalog.vouched_step) is not None:
+        kept += [entry for entry in finite if entry.step <= vouched][-1:]
     names = {entry.name for entry in kept}
     return [entry for entry in entries if entry.name not in names]
 

@@ -26,7 +26,7 @@ def lost_peer(text: str) -> bool:
 
 def is_victim(failure: Failure) -> bool:
     status = failure.death
-    if failure.hang is not None or (status.clean and status.error is None):
+    if failure.hang is not None or failure.corruption or (status.clean and status.error is None):
         return False
     if status.provoked:
         return True
@@ -48,6 +48,8 @@ def headline(failure: Failure) -> str:
     at = "" if status.step is None else f" at step {status.step}"
     if failure.hang is not None:
         what = f"hung{at} ({failure.hang}) and was killed"
+    elif failure.corruption is not None:
+        what = f"computed wrong results{at} ({failure.corruption}) and was killed"
     elif status.error is not None and status.error.traceback:
         what = f"failed{at} with {first_line(status.error.summary)[:300]}"
     elif status.signal is not None:

@@ -5,6 +5,8 @@ holds the fallback: the last one that had its copies. No further snapshot is tak
 slow link makes snapshots rarer, and never makes them pile up.
 """
 
+from collections.abc import Callable
+
 from outlast.core.context import Context
 from outlast.core.nodes import Node
 from outlast.core.snapshots.snapshot import Snapshot
@@ -79,6 +81,10 @@ class KeptSnapshots:
         """Gives up on those that are neither the latest nor its fallback."""
         for snapshot in [s for s in self._all.values() if s not in (self.latest, self.fallback)]:
             self._release(snapshot.version)
+
+    def release_if(self, unwanted: Callable[[StateVersion], bool]) -> None:
+        for version in list(filter(unwanted, self._all)):
+            self._release(version)
 
     def forget(self) -> None:
         self.release_leftovers()

@@ -16,6 +16,7 @@ from outlast.protocol.values import StateVersion
 
 REMIND_AFTER_S = 1.0
 _BROKE_UP = "the group broke up"
+_REWOUND = "the run has gone back to an earlier step"
 
 
 class SnapshotTracker:
@@ -117,6 +118,17 @@ class SnapshotTracker:
     def inherit(self, node: Node, held: list[am.HeldSnapshot]) -> None:
         """A node brings parts from before a takeover, or from before it was cut off."""
         self.kept.inherit(node, held, only_known=bool(self.members))
+        self.kept.release_if(self.writer.checkpoints.catalog.is_abandoned)
+
+    def drop_abandoned(self) -> None:
+        """After a rewind, no state that it has given up is restored or written."""
+        is_abandoned = self.writer.checkpoints.catalog.is_abandoned
+        self.members = []
+        self.copier.on_group_broken()
+        for snapshot in [each for each in self.staging.values() if is_abandoned(each.version)]:
+            self._abandon(snapshot, _REWOUND)
+        self.writer.abandon_if(is_abandoned, _REWOUND)
+        self.kept.release_if(is_abandoned)
 
     def _shows_a_step(self, message: m.WorkerMessage) -> bool:
         """Whether it shows that all members have their state, and train."""

@@ -1,5 +1,6 @@
 """Has the agents write a whole snapshot to storage: one of the two producers of checkpoints."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -54,6 +55,12 @@ class SnapshotWriter:
         """The snapshot was to become a checkpoint, and will not."""
         self.checkpoints.note_failure(snapshot.version.step, problem)
         snapshot.notify(self._context, problem)
+
+    def abandon_if(self, unwanted: Callable[[StateVersion], bool], problem: str) -> None:
+        """It is too late for a write that is being committed."""
+        for version, write in list(self.writes.items()):
+            if unwanted(version) and not self.checkpoints.is_committing(version):
+                self._abandon(write, problem)
 
     def on_written(self, node: Node, written: SnapshotWritten) -> None:
         write = self.writes.get(written.version)

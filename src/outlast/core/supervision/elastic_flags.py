@@ -23,7 +23,7 @@ def on_message(
                 context.tell(worker, SaveEvery(settings.checkpoint_every))
         case BarrierReached():
             if not takes_snapshots:
-                _warn_of_snapshot_every(context)
+                _warn_of_callback_flags(context)
             if settings.checkpoint_every_given and message.step is None:  # A callback gives a step.
                 context.warn(
                     "--checkpoint-every has no effect: this script saves by its own report()"
@@ -32,15 +32,17 @@ def on_message(
 
 def on_plain_end(context: Context) -> None:
     """Until it ends, a script may yet come to use Outlast."""
-    _warn_of_snapshot_every(context)
+    _warn_of_callback_flags(context)
     _warn_of_regroup_timeout(context)
     if context.settings.checkpoint_every_given:
         context.warn("--checkpoint-every has no effect without an @elastic function or a callback")
 
 
-def _warn_of_snapshot_every(context: Context) -> None:
-    if context.settings.snapshot_every is not None:
-        context.warn("--snapshot-every has no effect without an @elastic function or a callback")
+def _warn_of_callback_flags(context: Context) -> None:
+    settings = context.settings
+    given = {"--snapshot-every": settings.snapshot_every, "--skip-steps": settings.skip_steps}
+    for flag in (flag for flag, value in given.items() if value is not None):
+        context.warn(f"{flag} has no effect without an @elastic function or a callback")
 
 
 def _warn_of_regroup_timeout(context: Context) -> None:

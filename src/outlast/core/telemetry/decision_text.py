@@ -34,8 +34,7 @@ def describe(decision: Decision) -> str:
             machine = f"the machine of {ranks}" if ranks else "a machine"
             return f"{step} was fine when it was made again, so {machine} has erred"
         case "skip" if decision.cause == "operator":
-            steps = f"steps {decision.step}-{decision.last_step}" if decision.steps > 1 else step
-            return f"passing over the data of {steps}, as --skip-steps asks"
+            return f"passing over the data of {name_steps(decision)}, as --skip-steps asks"
         case "skip":
             return f"{what}; skipping its batch{_samples(decision, ' of ')}"
         case "split" if decision.splits:
@@ -47,6 +46,11 @@ def describe(decision: Decision) -> str:
         case "stop":
             samples = _samples(decision, " with ") if decision.cause == "memory" else ""
             return f"{what}{samples}; stopping, since {decision.reason}"
+
+
+def name_steps(decision: Decision) -> str:
+    first, last = decision.step, decision.last_step
+    return f"steps {first}-{last}" if first < last else f"step {first}"
 
 
 def _samples(decision: Decision, before: str) -> str:

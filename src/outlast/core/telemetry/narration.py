@@ -77,6 +77,11 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             return f"WARNING: {record.name} is not validated: {record.problem}"
         case r.Resumed():
             return f"resuming from {record.name}"
+        case r.RunRewound():
+            undone = f", which undoes {count(len(record.undone), 'checkpoint')}"
+            return (
+                f"going back to step {record.step}{undone * bool(record.undone)}, {record.reason}"
+            )
         case r.CheckpointFailed():
             return f"WARNING: no checkpoint of step {record.step}: {record.problem}"
         case r.CheckpointRejected():

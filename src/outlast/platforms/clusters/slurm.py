@@ -66,7 +66,7 @@ def launch(request: LaunchRequest) -> Launch:
     if launch.rendezvous.run_dir is None and may_use_default_root():
         task = step.task if step and separate_runs else None
         folder = _run_dir(job, task, request.command, step)
-        if not (launch.rendezvous.reopen or request.values["dry_run"]):
+        if not (launch.rendezvous.reopen or settings.resume_from or request.values["dry_run"]):
             _refuse_second_run(folder, step, writes=separate_runs or not (step and step.node))
         launch = with_rendezvous(launch, default_run_dir=folder)
     elif launch.rendezvous.run_dir is None:

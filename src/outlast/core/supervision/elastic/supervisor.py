@@ -11,6 +11,7 @@ from outlast.core.nodes import Node, Worker
 from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.snapshots.stop_save import StopSave
 from outlast.core.supervision.elastic.aborts import AbortGate
+from outlast.core.supervision.elastic.audits import Audits
 from outlast.core.supervision.elastic.phases import (
     GroupPhase,
     Interrupted,
@@ -31,8 +32,8 @@ from outlast.core.supervision.elastic.worker_group import WorkerGroup
 from outlast.core.supervision.generation import Generation
 from outlast.core.supervision.supervisor import Next, Supervisor
 from outlast.protocol import agent_messages as am
+from outlast.protocol import audits, records
 from outlast.protocol import messages as m
-from outlast.protocol import records
 from outlast.protocol.values import ExceptionInfo, ExitCode, Failure, StateVersion
 
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
@@ -53,6 +54,7 @@ class ElasticSupervisor(Supervisor):
         self._report = GroupReport(parts, self._workers)
         self._saver = StateSaver(context, parts.snapshots, self._workers.quiesced)
         self._aborts = AbortGate(context, self._workers)
+        self._audits = Audits(parts, self._workers)
         self._survivors = Survivors(parts, self._workers, self._saver)
         self._stop_save = StopSave(context, parts.snapshots)
         self._updates = PendingUpdates(context, self._workers)
@@ -110,7 +112,7 @@ class ElasticSupervisor(Supervisor):
             case m.AbortPending():
                 self._on_abort_pending(worker, message.settled)
             case m.StateOffered():
-                self._stop_save.on_offered(worker, message.holds)
+                self._stop_save.on_offered(worker, self._audits.vet(message.holds))
             case m.UpdatePending() if worker in workers.training:
                 self._updates.add(worker, message.version)
                 self._interrupt(0)
@@ -119,6 +121,11 @@ class ElasticSupervisor(Supervisor):
                     self._regrouper.unexplained = 0
             case _ if generation is None:
                 pass
+            case audits.Vouched():
+                self._audits.on_vouched(message)
+            case audits.FaultyWorker() if self._audits.on_faulty(message, generation.members):
+                self.note_failure()
+                self._interrupt(0)
             case m.StepHeld():
                 generation.agreement.on_held(worker, message)
             case m.Stepped(generation=number) if number == context.generation:
@@ -181,7 +188,7 @@ class ElasticSupervisor(Supervisor):
     def _on_quiesced(self, worker: Worker, quiesced: m.Quiesced) -> None:
         context, workers, phase = self._context, self._workers, self._phase
         newcomer = worker in workers.starting
-        quiesced = self._aborts.vet(worker, quiesced)
+        quiesced = self._vet(worker, quiesced)
         self._aborts.on_left(worker)
         workers.quiesce(worker, quiesced)
         self._context.script.own_group |= quiesced.own_group
@@ -221,7 +228,10 @@ class ElasticSupervisor(Supervisor):
     def _on_quiesced_again(self, worker: Worker, quiesced: m.Quiesced) -> None:
         """Its abort has got stuck since, or has ended after all."""
         if quiesced.stuck or worker in self._workers.stuck:
-            self._workers.quiesce(worker, self._aborts.vet(worker, quiesced))
+            self._workers.quiesce(worker, self._vet(worker, quiesced))
+
+    def _vet(self, worker: Worker, holds: m.Quiesced) -> m.Quiesced:
+        return self._audits.vet(self._aborts.vet(worker, holds))
 
     def _on_abort_pending(self, worker: Worker, settled: StateVersion) -> None:
         context, workers = self._context, self._workers

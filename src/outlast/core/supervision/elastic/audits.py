@@ -1,0 +1,80 @@
+"""Acts on an invariant job's audits: takes the run back to before a worker's wrong results.
+
+Such a worker's gradients reach every replica alike, so all later states are spoilt: those of the
+survivors, the snapshots and the checkpoints. The rewind is journaled at once, with the generation
+that it gives up. So a successor refuses those states too, though the survivors still offer them.
+"""
+
+import msgspec
+
+from outlast.core.components import Components
+from outlast.core.nodes import Worker
+from outlast.core.supervision.elastic.worker_group import WorkerGroup
+from outlast.protocol.agent_messages import StopWorker
+from outlast.protocol.audits import FaultyWorker, Vouched
+from outlast.protocol.messages import Quiesced
+from outlast.protocol.records import RunRewound
+from outlast.protocol.values import StateVersion
+
+
+class Audits:
+    def __init__(self, parts: Components, workers: WorkerGroup) -> None:
+        self._parts, self._context = parts, parts.context
+        self._catalog = parts.checkpoints.catalog
+        self._workers = workers
+
+    def on_vouched(self, vouched: Vouched) -> None:
+        if self._is_current(vouched.version):
+            self._catalog.vouched_step = vouched.version.step
+
+    def on_faulty(self, found: FaultyWorker, members: list[Worker]) -> bool:
+        """Returns whether it is news. The group must then be broken."""
+        context, parts, vouched = self._context, self._parts, self._catalog.vouched_step
+        if not self._is_current(found.sound_at):
+            return False
+        # Workers know only of the audits since they joined.
+        step = found.sound_at.step if vouched is None else min(found.sound_at.step, vouched)
+        undone = parts.checkpoints.rewind(StateVersion(context.term, context.generation, step))
+        parts.snapshots.drop_abandoned()
+        for worker, holds in self._workers.quiesced.items():
+            self._workers.quiesced[worker] = self.vet(holds)
+        self._catalog.vouched_step = step
+        checkpoint, snapshot = self._catalog.latest(), parts.snapshots.latest
+        stored = max(checkpoint.step if checkpoint else 0, snapshot.version.step if snapshot else 0)
+        culprit = None if found.rank is None else members[found.rank]
+        who = f"rank {culprit.rank} on {culprit.node.host}" if culprit else "a worker"
+        why = f"since {who} may have computed wrong results after step {step}"
+        context.log(RunRewound(stored, why, undone, []))
+        if culprit is None:
+            context.outcome.fail(found.reason)
+        elif culprit.id in context.membership.workers:
+            self._remove(culprit, found.reason)
+        return True
+
+    def _remove(self, culprit: Worker, how: str) -> None:
+        """A node that the job needs gets one more chance, since the fault may be the process's.
+
+        Its new worker is audited in its first step.
+        """
+        parts, node = self._parts, culprit.node
+        reason = f"rank {culprit.rank} computed wrong results ({how})"
+        again = node.quarantine is not None and node.quarantine.cause == "audit"
+        if again or parts.placement.can_spare(node):
+            parts.quarantine.add(node, "wrong_results", reason)
+        else:
+            parts.quarantine.add(node, "audit", reason)
+            culprit.corruption = how
+            self._context.send(node, StopWorker(culprit.id, None, 0))
+
+    def vet(self, holds: Quiesced) -> Quiesced:
+        """Takes away a state that a rewind has given up."""
+        if holds.version is None or not self._catalog.is_abandoned(holds.version):
+            return holds
+        return msgspec.structs.replace(holds, version=None, revised=False)
+
+    def _is_current(self, version: StateVersion) -> bool:
+        """Whether it is of this generation, and no rewind has ended that."""
+        context = self._context
+        current = (version.term, version.generation) == (context.term, context.generation)
+        later = msgspec.structs.replace(version, step=version.step + 1)
+        return current and not self._catalog.is_abandoned(later)
