@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import errno
+import os
 import stat
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -131,3 +134,15 @@ def test_nodes_that_share_a_home_folder_need_no_token_variable(tmp_path, monkeyp
     token.chmod(0o644)
     with pytest.raises(UsageError, match="others may read"):
         handshake.find_token()
+
+
+def test_a_home_folder_needs_no_hard_links(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "no hard links")
+
+    monkeypatch.delenv("OUTLAST_TOKEN", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(os, "link", refuse)
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(lambda _: handshake.find_token(), range(8)))) == 1
+    assert os.listdir(tmp_path / ".outlast") == ["token"]

@@ -12,6 +12,7 @@ from outlast import __version__
 from outlast.errors import UsageError, describe
 from outlast.net.links import SocketLink
 from outlast.protocol.values import Message, Settings
+from outlast.storage import drafts
 
 TOKEN_VARIABLE = "OUTLAST_TOKEN"
 
@@ -77,12 +78,14 @@ def find_token() -> bytes:
 
 def _make_token(path: str) -> None:
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-    draft = f"{path}.{secrets.token_hex(8)}"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write(secrets.token_hex(32) + "\n")
-    with contextlib.suppress(FileExistsError):  # Nodes that share the home folder race for it.
-        os.link(draft, path)
-    os.unlink(draft)
+    draft = f"{os.path.dirname(path)}/{drafts.draft_name()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(secrets.token_hex(32) + "\n")
+        drafts.publish(draft, path)  # Nodes that share the home folder race for it.
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def proof_of(token: bytes, role: bytes, challenge: bytes, answer: bytes) -> bytes:
