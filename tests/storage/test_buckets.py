@@ -87,6 +87,25 @@ def test_a_resume_reads_each_byte_once_and_all_go_back_for_one_rank_s_damage(lab
     assert "Traceback" not in run.output
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("store", ["gs", "az"], indirect=True)
+def test_a_job_saves_is_killed_and_resumes(lab, store):
+    place = {"run_dir": f"{store.url}/one", "prefix": store.prefix, "env": store.environment}
+    flags = "--nproc-per-node", 2, "--node-timeout", 3, "--keep", 1
+    run = lab.start(*flags, RESUMED, 1000, **place)
+    run.wait_for("step-00000002")
+    run.signal(signal.SIGKILL)
+    run.exits(-signal.SIGKILL)
+    run = lab.start(*flags, RESUMED, 1000, **place)
+    step = lab.wait_for_notes("entered", 4)[-1]["step"]
+    run.wait_for(f"step-{step + 2:08d}")
+    run.signal(signal.SIGTERM)
+    run.exits(75)
+    assert step >= 2
+    assert [note["right"] for note in lab.notes("entered")] == [True] * 4
+    assert any(each["method"] == "DELETE" for each in reads_of(store, "step-00000001", 0))
+
+
 @pytest.mark.parametrize("seconds", [3, pytest.param(120, marks=pytest.mark.long)])
 def test_a_job_keeps_its_lease_its_stop_s_save_and_its_resume_through_outages(lab, store, seconds):
     def outage(during):

@@ -33,8 +33,7 @@ def proxy():
         if IS_S3:
             os.environ["AWS_ENDPOINT_URL"] = proxy.url
         elif os.environ["STORE_URL"].startswith("gs"):
-            os.environ.update(GOOGLE_BASE_URL=proxy.url, GOOGLE_ALLOW_HTTP="true")
-            os.environ["GOOGLE_BEARER_TOKEN"] = "dummy"
+            os.environ["GOOGLE_BASE_URL"] = proxy.url
         else:
             os.environ["AZURE_STORAGE_CONNECTION_STRING"] = connection_string(proxy.url)
         yield proxy

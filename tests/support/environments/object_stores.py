@@ -1,6 +1,7 @@
 """Real servers for S3 and Azure, each with the bucket ``runs``, in a network of only loopback.
 
-The one for S3 also stands in for GCS, behind the proxy.
+The one for S3 also stands in for GCS, behind the proxy. The emulators of GCS serve its JSON API,
+and obstore needs the XML API's uploads, conditions and deletions.
 
 ``.ci/install-servers`` puts them into ``.servers``. ``TEST_SERVERS`` names another such folder.
 """
@@ -112,7 +113,8 @@ class ObjectStore:
         command = "unshare", "--mount", "sh", "-c", line, program, "mini"
         self._start("S3 API", *command, *(f"-{name}={value}" for name, value in flags.items()))
         self.python(_MAKE_BUCKET, f"http://127.0.0.1:{self._port}")
-        return {"AWS_ENDPOINT_URL": front}
+        for_gcs = {"BASE_URL": front, "ALLOW_HTTP": "true", "BEARER_TOKEN": "dummy"}
+        return {"AWS_ENDPOINT_URL": front} | {f"GOOGLE_{n}": value for n, value in for_gcs.items()}
 
     def _start_azurite(self, program, front):
         flags = "--disableTelemetry", "--silent", "--skipApiVersionCheck", "--blobHost=127.0.0.1"
