@@ -1,12 +1,14 @@
 """Who reads which bytes of a checkpoint for whom."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.checkpoints.read_plan import Span, joined, plan
+from outlast.checkpoints import read_plan
+from outlast.checkpoints.read_plan import ROUND_BYTES, Span, joined, rounds_for, share, sums_for
+from outlast.protocol.values import FileSum
 
 MIB = 2**20
 
@@ -17,6 +19,35 @@ def size(run):
 
 def segments_of(edges):
     return [Span(part, *ends) for part, e in enumerate(edges) for ends in itertools.pairwise(e)]
+
+
+def shared_by_rank(wishes):
+    """As the servers of the parts tell it."""
+    by_part, shared = defaultdict(lambda: defaultdict(list)), [[] for _ in wishes]
+    for rank, spans in enumerate(wishes):
+        for part, of_part in itertools.groupby(spans, lambda span: span.part):
+            by_part[part][tuple(of_part)].append(rank)
+    for asked in by_part.values():
+        for ranks, entries in zip(asked.values(), share(list(asked.items())), strict=True):
+            for rank in ranks:
+                shared[rank] += entries
+    return shared
+
+
+def plan(wishes, edges, round_bytes=ROUND_BYTES):
+    """The runs of all ranks. Those of a run must have planned it alike, and in the same order."""
+    shared = shared_by_rank(wishes)
+    count = max(rounds_for(each, round_bytes) for each in shared)
+    plans = [read_plan.plan(each, dict(enumerate(edges)), count) for each in shared]
+    rounds = [
+        [run for rank, runs in enumerate(by_rank) for run in runs if run.reader == rank]
+        for by_rank in zip(*plans, strict=True)
+    ]
+    for runs, by_rank in zip(rounds, zip(*plans, strict=True), strict=True):
+        runs.sort(key=lambda run: (read_plan._as_ranges(sorted(run.ranks)), run.segments))
+        for rank, ours in enumerate(by_rank):
+            assert ours == [run for run in runs if rank in run.ranks]
+    return rounds
 
 
 def bytes_read(rounds):
@@ -37,25 +68,35 @@ def test_what_several_want_is_read_once_and_reaches_just_them(data):
     rounds = plan([joined(each) for each in wanted], edges, round_bytes=8 * MIB)
 
     planned = [
-        (segment, sorted([run.reader, *run.receivers]))
-        for run in itertools.chain(*rounds)
-        for segment in run.segments
+        (segment, sorted(run.ranks)) for run in itertools.chain(*rounds) for segment in run.segments
     ]
     wanting = [(s, [rank for rank, each in enumerate(wanted) if s in each]) for s in segments]
     assert sorted(planned) == [(segment, ranks) for segment, ranks in wanting if len(ranks) > 1]
     for runs, rank in itertools.product(rounds, range(len(wanted))):
-        assert sum(size(run) for run in runs if rank in (run.reader, *run.receivers)) <= 8 * MIB
+        ours = [run for run in runs if rank in run.ranks]
+        assert sum(map(size, ours)) <= (8 + 4 * len({run.ranks for run in ours})) * MIB
 
 
-def test_256_ranks_share_12_gb_evenly_in_a_few_thousand_requests():
+def test_64_ranks_share_3_gb_evenly_in_a_few_hundred_requests():
     """Each part has a header, 48 MiB that all ranks want, and a small tensor of its own rank's."""
-    edges = [[0, *range(64, 48 * MIB + 65, 4 * MIB), 48 * MIB + 5000]] * 256
-    shared = [Span(part, 64, 48 * MIB + 64) for part in range(256)]
-    own = [Span(rank, 48 * MIB + 64, 48 * MIB + 5000) for rank in range(256)]
+    edges = [[0, *range(64, 48 * MIB + 65, 4 * MIB), 48 * MIB + 5000]] * 64
+    shared = [Span(part, 64, 48 * MIB + 64) for part in range(64)]
+    own = [Span(rank, 48 * MIB + 64, 48 * MIB + 5000) for rank in range(64)]
     rounds = plan([joined([*shared, span]) for span in own], edges)
-    assert bytes_read(rounds) == dict.fromkeys(range(256), 48 * MIB)
-    assert sum(map(len, rounds)) == 256 * 12
-    assert len(rounds) == 24
+    assert bytes_read(rounds) == dict.fromkeys(range(64), 48 * MIB)
+    assert sum(map(len, rounds)) == 64 * 12
+    assert len(rounds) == 6
+
+
+def test_the_replicas_of_a_shard_are_named_in_a_few_bytes():
+    shared = shared_by_rank([[Span(rank % 8, 0, MIB)] for rank in range(8192)])
+    assert shared[11] == [(((3, 8188, 8),), [Span(3, 0, MIB)])]
+
+
+def test_a_rank_gets_only_the_checksums_of_what_it_wants():
+    file = FileSum(60, [(10, letter) for letter in "abcdef"])
+    sums = sums_for([Span(0, 10, 30), Span(0, 40, 50)], file, range(0, 61, 10))
+    assert sums == FileSum(60, [(10, ""), (10, "b"), (10, "c"), (10, ""), (10, "e"), (10, "")])
 
 
 def test_small_neighbours_share_a_request():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from outlast.worker.pytorch import tensors
+from outlast.worker.pytorch import meshes, tensors
 
 BUCKETS = 61  # A prime, so that no usual row length lines up with it.
 _CHUNK = BUCKETS * 2**16
@@ -24,9 +24,9 @@ def sketch(
     buckets, squares = torch.zeros(BUCKETS, dtype=torch.float64), 0.0
     for name, tensor in named.items():
         digest(memory(tensor))
-        if sharded and not (
-            tensors.saves_shard(tensor) if tensors.is_sharded(tensor) else rank == 0
-        ):
+        if sharded and (meshes.holders(tensor)[:1] if tensors.is_sharded(tensor) else [0]) != [
+            rank
+        ]:
             continue
         piece = tensors.piece_of(name, tensor) if tensors.is_sharded(tensor) else None
         start = piece.origin[0] * math.prod(piece.full_shape[1:]) if piece else 0

@@ -110,7 +110,6 @@ def _read_stored(run: RunClient, folder: str) -> Restored | None:
     try:
         reader = TreeReader.of_storage(run.storage, folder)
         if reader.label == run.training:
-            run.check_folder(folder)  # Once shards are being loaded, there is no way back.
             return _read(run, reader, unpickling.wary(tensor_of_bytes))
     except Unreadable:
         raise

@@ -18,11 +18,6 @@ def ranks(mesh: Any) -> list[int]:
     return found
 
 
-def key(mesh: Any) -> int:
-    """Equal for meshes with the same ranks in the same places, in any process."""
-    return hash((tuple(mesh.shape), tuple(ranks(mesh))))
-
-
 def sharding(tensor: Any) -> object:
     """Equal for DTensors that have the same ``holders``, and much cheaper to get."""
     return id(tensor.device_mesh), tensor.placements
@@ -47,7 +42,7 @@ def holders(tensor: Any) -> list[int]:
 def all_holders(tensor: Any, parallel: Mapping[int, Mapping[int, list[int]]]) -> list[int]:
     """The ``holders``, with the ranks at their positions in a ``Partition``'s parallel meshes."""
     mesh, found = tensor.device_mesh, holders(tensor)
-    if (at := parallel.get(key(mesh))) is None:
+    if (at := parallel.get(tensors.mesh_key(mesh))) is None:
         return found
     positions = {rank: position for position, rank in enumerate(ranks(mesh))}
     return sorted(rank for holder in found for rank in at[positions[holder]])

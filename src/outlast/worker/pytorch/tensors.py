@@ -1,6 +1,7 @@
 """Converts between tensors and the pieces and bytes that shards are made of."""
 
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ _TORCH_NAMES = {
 }  # fmt: skip
 DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items()}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+# A key takes as long as its mesh has ranks, and is needed for every tensor. They are kept by id,
+# since a mesh equals that of an earlier group in which this process had another rank.
+_mesh_keys: dict[int, int] = {}
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -58,10 +62,18 @@ def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     return Piece(name, _CODES[tensor.dtype], shape, origin, full_shape)
 
 
+def mesh_key(mesh: Any) -> int:
+    """Equal for meshes with the same ranks in the same places, in any process."""
+    if id(mesh) not in _mesh_keys:
+        _mesh_keys[id(mesh)] = hash((tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist())))
+        weakref.finalize(mesh, _mesh_keys.pop, id(mesh), None)
+    return _mesh_keys[id(mesh)]
+
+
 def outline(tensor: Any) -> tuple[object, ...]:
     """The properties that a tensor must have on all ranks, to count as the same tensor."""
-    ranks = tensor.device_mesh.mesh.tolist() if is_sharded(tensor) else None
-    return tuple(tensor.shape), tensor.dtype, ranks
+    mesh = mesh_key(tensor.device_mesh) if is_sharded(tensor) else None
+    return tuple(tensor.shape), tensor.dtype, mesh
 
 
 def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -70,15 +82,6 @@ def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
         return False
     ours = as_bytes(local(one))
     return torch.equal(ours, as_bytes(local(other)).to(ours.device))
-
-
-def saves_shard(tensor: Any) -> bool:
-    """Whether this rank saves its shard of a DTensor. Of a shard's replicas, one does."""
-    coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None or (tensor.numel() > 0 and local(tensor).numel() == 0):
-        return False
-    places = zip(_placements(tensor), coordinate, strict=True)
-    return not any(placement.is_replicate() and index for placement, index in places)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,17 @@
 """Plans how saved pieces fill this rank's tensors, however either side is sharded."""
 
-import math
-from collections.abc import Callable, Iterator
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from outlast.checkpoints import assembly
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field, Layout, Piece
-from outlast.checkpoints.tiles import Tiles, covered, overlap
-from outlast.errors import CheckpointError
+from outlast.checkpoints.tiles import Tile, Tiles, overlap
 from outlast.worker.fields import codec
 from outlast.worker.heartbeat import progress
 from outlast.worker.pytorch import tensors
@@ -50,47 +51,111 @@ class ReadItem:
         self.target.copy_(piece if self.overlap is None else piece[self.overlap])
 
 
+Fetch = Callable[[list[ReadItem]], None]
 # Returns a tensor for the whole of which a piece is a part, given the saved device type.
 Placer = Callable[[Piece, str], torch.Tensor]
+
+
+class Index(Protocol):
+    """Finds the stored pieces of tensors."""
+
+    def prepare(self, names: Iterable[str]) -> None:
+        """Announces the names that the other methods will be given."""
+
+    def first(self, name: str) -> Tile:
+        """Raises ``CheckpointError`` unless the tensor's pieces cover it exactly once."""
+
+    def overlapping(self, boxes: Sequence[Piece]) -> list[list[Tile]]: ...
+
+
+class TileIndex:
+    """An ``Index`` of layouts that are all at hand."""
+
+    def __init__(self, layouts: Iterable[Layout]) -> None:
+        self._tiles = Tiles(layouts)
+        self._checked: dict[str, list[Tile]] = {}
+        self._grids: dict[str, _Grid] = {}
+
+    def prepare(self, names: Iterable[str]) -> None:
+        pass
+
+    def first(self, name: str) -> Tile:
+        if name not in self._checked:
+            self._checked[name] = self._tiles.of(name)
+        return self._checked[name][0]
+
+    def overlapping(self, boxes: Sequence[Piece]) -> list[list[Tile]]:
+        for name in {box.name for box in boxes if box.name not in self._grids}:
+            self._grids[name] = _Grid(self._checked[name])
+        return [self._grids[box.name].under(box) for box in boxes]
+
+
+class _Grid:
+    """A tensor, cut along each axis wherever a tile begins. Each cell lies in one tile."""
+
+    def __init__(self, tiles: list[Tile]) -> None:
+        tiles = [tile for tile in tiles if tile.piece.size_bytes]
+        origins = zip(*(tile.piece.origin for tile in tiles), strict=True)
+        self._cuts = [sorted(set(axis)) for axis in origins]
+        self._tiles = {cell: tile for tile in tiles for cell in self._cells(tile.piece)}
+
+    def under(self, box: Piece) -> list[Tile]:
+        return list(dict.fromkeys(filter(None, map(self._tiles.get, self._cells(box)))))
+
+    def _cells(self, box: Piece) -> Iterator[tuple[int, ...]]:
+        return itertools.product(
+            *(
+                range(bisect.bisect_right(cuts, start) - 1, bisect.bisect_left(cuts, start + size))
+                for cuts, start, size in zip(self._cuts, box.origin, box.shape, strict=False)
+            )
+        )
 
 
 class LoadPlan:
     """Decodes fields into tensors that are still empty, and lists the pieces that fill them."""
 
-    def __init__(
-        self,
-        layouts: list[Layout],
-        place: Placer,
-        have: dict[str, torch.Tensor],
-        *,
-        whole: bool = True,
-    ) -> None:
-        self._place, self._whole = place, whole
+    def __init__(self, index: Index, place: Placer, have: dict[str, torch.Tensor]) -> None:
+        self._index, self._place = index, place
         self._made = dict(have)
-        self._tiles = Tiles(layouts, whole=whole)
+        self._divided: dict[Piece, torch.Tensor] = {}  # Ours, of what was saved in several pieces.
         self.reads: list[ReadItem] = []
 
     def decode(self, saved: dict[str, Field]) -> dict[str, Any]:
-        return codec.decode_fields(saved, self._get)
+        self._index.prepare(_tensor_names(saved))
+        values = codec.decode_fields(saved, self._get)
+        divided, self._divided = self._divided, {}
+        found = self._index.overlapping(list(divided))
+        for (ours, data), tiles in zip(divided.items(), found, strict=True):
+            self._read(ours, data, tiles)
+        return values
 
     def _get(self, name: str, device: str) -> torch.Tensor:
         if name not in self._made:
-            stored = self._tiles.of(name)
-            tensor = self._made[name] = self._place(stored[0].piece, device)
+            first = self._index.first(name)
+            tensor = self._made[name] = self._place(first.piece, device)
             data = tensors.local(tensor)
             # A rank that saves a DTensor for itself saves its shard as a whole tensor.
-            is_shard = stored[0].piece.full_shape != tensor.shape
+            is_shard = first.piece.full_shape != tensor.shape
             ours = tensors.piece_of(name, data if is_shard else tensor)
-            if not self._whole and covered(ours, (t.piece for t in stored)) != math.prod(
-                ours.shape
-            ):
-                raise CheckpointError(f"the pieces at hand do not fill this rank's part of {name}")
-            for part, offset, piece in stored:
-                if common := overlap(piece, ours):
-                    theirs, target = common[0], data[common[1]]
-                    cut = None if target.shape == piece.shape else theirs
-                    self.reads.append(ReadItem(part, offset, piece, target, cut))
+            if first.piece.shape == first.piece.full_shape:
+                self._read(ours, data, [first])
+            else:
+                self._divided[ours] = data
         return self._made[name]
+
+    def _read(self, ours: Piece, data: torch.Tensor, tiles: list[Tile]) -> None:
+        for part, offset, piece in tiles:
+            if common := overlap(piece, ours):
+                theirs, target = common[0], data[common[1]]
+                cut = None if target.shape == piece.shape else theirs
+                self.reads.append(ReadItem(part, offset, piece, target, cut))
+
+
+def _tensor_names(saved: dict[str, Field]) -> Iterator[str]:
+    found: dict[str, str] = {}
+    for item in saved.values():
+        assembly.renamed([item.tree, *item.extra.values()], lambda n: found.setdefault(n, n))
+    yield from found
 
 
 def new_tensor(piece: Piece, device: str) -> torch.Tensor:
@@ -99,7 +164,7 @@ def new_tensor(piece: Piece, device: str) -> torch.Tensor:
     return torch.empty(piece.full_shape, dtype=dtype, device=device if usable else "cpu")
 
 
-def read_from(reader: CheckpointReader, files: list[str], reads: list[ReadItem]) -> None:
+def read_from(reader: CheckpointReader, files: Mapping[int, str], reads: list[ReadItem]) -> None:
     for batch in _batches(reads):
         buffers = [tensors.as_memory(read.buffer(on_host=True)) for read in batch]
         reader.fill((files[w.part], w.offset, b) for w, b in zip(batch, buffers, strict=True))

@@ -11,7 +11,6 @@ from outlast.checkpoints.lookup import read_latest
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.checkpoints.shards import Field
 from outlast.worker.snapshot import load_plan
-from outlast.worker.state.flat_state import GRADIENTS
 
 Decoder = Callable[[dict[str, Field]], dict[str, Any]]
 
@@ -39,19 +38,20 @@ def decode_fields(source: WholeTensors, decode: Decoder) -> dict[str, Any]:
 
 
 def _user_visible(saved: dict[str, Field]) -> dict[str, Field]:
-    """Drops the extras that only a resume needs, and keeps parameters that no module holds."""
+    """Drops the fields and extras that only a resume needs. Parameters outside modules stay."""
     return {
         name: msgspec.structs.replace(
             item, extra={part: tree for part, tree in item.extra.items() if part == "parameters"}
         )
         for name, item in saved.items()
-        if name != GRADIENTS
+        if not name.startswith("outlast-")
     }
 
 
 def _read(reader: CheckpointReader) -> dict[str, Any]:
     source = WholeTensors(reader)
-    plan = load_plan.LoadPlan(source.layouts, lambda p, _: load_plan.new_tensor(p, "cpu"), {})
+    index = load_plan.TileIndex(source.layouts)
+    plan = load_plan.LoadPlan(index, lambda p, _: load_plan.new_tensor(p, "cpu"), {})
     fields = decode_fields(source, plan.decode)
-    load_plan.read_from(reader, source.files, plan.reads)
+    load_plan.read_from(reader, dict(enumerate(source.files)), plan.reads)
     return fields

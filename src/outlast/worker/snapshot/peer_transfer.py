@@ -22,7 +22,7 @@ class Move:
     key: Hashable
     size_bytes: int
     source: int
-    targets: tuple[int, ...]
+    targets: frozenset[int]  # It makes no difference whether the source is among them.
 
 
 class Exchange:
@@ -48,21 +48,22 @@ class Exchange:
         return buffer.cpu().numpy().tobytes()
 
     def gather(self, data: bytes) -> list[bytes]:
+        """For a few bytes: every rank gets as many from each as the longest has."""
         if self.world_size == 1:
             return [data]
-        size = torch.tensor([len(data)], device=self._device)
-        sizes = [torch.empty_like(size) for _ in range(self.world_size)]
-        dist.all_gather(sizes, size)
-        self._synchronize()
-        own = _tensor(data, max(map(int, sizes))).to(self._device)
-        buffers = [torch.empty_like(own) for _ in sizes]
-        dist.all_gather(buffers, own)
-        self._synchronize()
-        return [b[: int(n)].cpu().numpy().tobytes() for b, n in zip(buffers, sizes, strict=True)]
+        sizes = self._gather_rows(torch.tensor([len(data)])).flatten().tolist()
+        rows = self._gather_rows(_tensor(data, max(*sizes, 1))).numpy()
+        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
     def gather_values(self, value: T, kind: type[T]) -> list[T]:
         gathered = self.gather(msgspec.msgpack.encode(value))
         return [msgspec.msgpack.decode(each, type=kind) for each in gathered]
+
+    def shift(self, data: bytes, distance: int) -> bytes:
+        """Sends to the rank that far ahead in a ring, and receives from the one that far behind."""
+        size = int(self._shift(torch.tensor([len(data)]), torch.tensor([0]), distance))
+        received = self._shift(_tensor(data, len(data) or 1), _tensor(b"", size or 1), distance)
+        return received[:size].numpy().tobytes()
 
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1, device=self._device))
@@ -71,7 +72,8 @@ class Exchange:
     def move(self, moves: list[Move], buffer: Callable[[Any], torch.Tensor]) -> None:
         """``buffer(key)`` is the bytes to send or receive into. Sources send in parallel."""
         pending: list[Any] = []
-        for bundle in _bundles([move for move in moves if move.size_bytes and move.targets]):
+        moves = [m for m in moves if m.size_bytes and len(m.targets) > (m.source in m.targets)]
+        for bundle in _bundles(moves):
             source, targets = bundle[0].source, bundle[0].targets
             if self.rank != source and self.rank not in targets:
                 continue
@@ -93,10 +95,24 @@ class Exchange:
                     part.copy_(received)
         self._wait(pending)
 
-    def _post(self, data: torch.Tensor, source: int, targets: tuple[int, ...]) -> list[Any]:
-        if len(targets) == self.world_size - 1 > 1:
+    def _gather_rows(self, row: torch.Tensor) -> torch.Tensor:
+        rows = row.new_empty((self.world_size, len(row)), device=self._device)
+        dist.all_gather(list(rows.unbind()), row.to(self._device))
+        self._synchronize()
+        return rows.cpu()
+
+    def _shift(self, sent: torch.Tensor, room: torch.Tensor, distance: int) -> torch.Tensor:
+        sent, room = sent.to(self._device), room.to(self._device)
+        send = dist.P2POp(dist.isend, sent, (self.rank + distance) % self.world_size)
+        receive = dist.P2POp(dist.irecv, room, (self.rank - distance) % self.world_size)
+        self._wait(list(dist.batch_isend_irecv([send, receive])))
+        return room.cpu()
+
+    def _post(self, data: torch.Tensor, source: int, targets: frozenset[int]) -> list[Any]:
+        if len(targets) + (source not in targets) == self.world_size > 2:
             return [dist.broadcast(data, source, async_op=True)]
-        post, peers = (dist.isend, targets) if self.rank == source else (dist.irecv, (source,))
+        post = dist.isend if self.rank == source else dist.irecv
+        peers = sorted(targets - {source}) if self.rank == source else [source]
         # Outside a batch, NCCL would make a communicator for each pair of ranks.
         return list(dist.batch_isend_irecv([dist.P2POp(post, data, peer) for peer in peers]))
 
@@ -117,7 +133,7 @@ class Exchange:
 def _bundles(moves: list[Move]) -> Iterator[list[Move]]:
     """The large ones first, so that they are under way while the small ones are packed."""
     yield from ([move] for move in moves if move.size_bytes >= _SMALL_BYTES)
-    routes: dict[tuple[int, tuple[int, ...]], tuple[list[Move], int]] = {}
+    routes: dict[tuple[int, frozenset[int]], tuple[list[Move], int]] = {}
     for move in moves:
         if move.size_bytes < _SMALL_BYTES:
             bundle, size_bytes = routes.pop((move.source, move.targets), ([], 0))

@@ -22,10 +22,11 @@ from outlast.worker.client import AgentClient
 from outlast.worker.fields import kinds
 from outlast.worker.pytorch import meshes, tensors
 from outlast.worker.snapshot import load_plan
-from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
-from outlast.worker.snapshot.memory_reader import SnapshotReader
+from outlast.worker.snapshot.load_plan import Fetch, Index, LoadPlan, ReadItem, TileIndex
 from outlast.worker.snapshot.peer_transfer import Exchange, Move
-from outlast.worker.snapshot.stored_reader import StoredReader
+from outlast.worker.snapshot.readers.memory import MemoryReader
+from outlast.worker.snapshot.readers.parts import Head, Parts
+from outlast.worker.snapshot.readers.stored import StoredReader
 from outlast.worker.state import initial, partition, per_rank, placement
 from outlast.worker.state.flat_state import GRADIENTS
 from outlast.worker.state.flattening import flatten
@@ -138,13 +139,14 @@ class Restorer:
         own = per_rank.own_fields(self._state_fields, live)
         names = sorted(name for name in live.sharded if live.field_of[name] not in own)
         for tensor in meshes.one_of_each_sharding(live.tensors[name] for name in names):
-            source, *targets = meshes.holders(tensor)
+            source, *others = meshes.holders(tensor)
+            targets = frozenset(others)
             alike = [
                 n for n in names if meshes.sharding(live.tensors[n]) == meshes.sharding(tensor)
             ]
             pieces = {name: tensors.local(live.tensors[name]) for name in alike if targets}
             data = {name: tensors.as_bytes(shard) for name, shard in pieces.items()}
-            moves = [Move(name, len(each), source, tuple(targets)) for name, each in data.items()]
+            moves = [Move(name, len(each), source, targets) for name, each in data.items()]
             self._exchange.move(moves, data.__getitem__)
             for name, shard in pieces.items():
                 if not shard.is_contiguous():
@@ -163,18 +165,18 @@ class Restorer:
             contents = Contents(FORMAT_VERSION, live.step, seed, leader, shared)
             pieces = [tensors.piece_of(name, live.tensors[name]) for name in names]
             encoded = msgspec.msgpack.encode(_PeerManifest(contents, pieces, live.replicated))
-        manifest = msgspec.msgpack.decode(exchange.broadcast(encoded, leader), type=_PeerManifest)
-        everyone = among or range(exchange.world_size)
-        if exchange.rank not in everyone:
+        encoded = exchange.broadcast(encoded, leader)
+        if among and exchange.rank not in among:
             return seed
-        lacking = tuple(sorted(set(everyone) - set(holders)))
-        followers = tuple(rank for rank in everyone if rank != leader)
+        manifest = msgspec.msgpack.decode(encoded, type=_PeerManifest)
+        everyone = frozenset(among or range(exchange.world_size))
+        lacking = everyone.difference(holders)
         sizes = {p.name: p.size_bytes for p in manifest.pieces if p.name in manifest.replicated}
         shares = shards.share_out(sizes, len(holders))
         moves = [
             Move(p.name, p.size_bytes, holders[shares[p.name]], lacking)
             if p.name in shares
-            else Move(p.name, p.size_bytes, leader, followers)
+            else Move(p.name, p.size_bytes, leader, everyone)
             for p in manifest.pieces
         ]
 
@@ -198,54 +200,65 @@ class Restorer:
         kept = live.sharded | (manifest.replicated if holder else set())
         have = {name: live.tensors[name].detach() for name in kept & live.tensors.keys()}
         layout = Layout(manifest.contents, [(piece, 0) for piece in manifest.pieces], 0)
-        return self._load(
-            [layout],
-            fetch,
-            f"the State of rank {leader}",
-            have,
-            from_peers=True,
-            keeps_weights=holder,
-        )
+        what = f"the State of rank {leader}"
+        index, saved = TileIndex([layout]), manifest.contents.shared
+        self._load(index, saved, fetch, what, have, from_peers=True, keeps_weights=holder)
+        return manifest.contents.seed
 
     def _from_memory(self, source: FromMemory, paths: dict[int, str]) -> int:
-        sharded = [self._live.tensors[name] for name in self._live.sharded]
-        reader = SnapshotReader(self._exchange, source, paths, sharded)
-        return self._load(reader.layouts, reader.fetch, "the snapshot", {}, whole=reader.whole)
+        reader = MemoryReader.of_snapshot(self._exchange, source, paths)
+        return self._from_parts(reader.parts, reader.fetch, "the snapshot")
 
     def _from_storage(self, source: FromStorage) -> int:
         storage = open_storage(self._run_dir)
         reader = StoredReader(self._exchange, storage, source.folder)
         where = storage.locate(source.folder)
-        if any(layout.contents.step != self._step for layout in reader.layouts):
+        if any(head.step != self._step for head in reader.parts.heads):
             raise CheckpointError(f"{where}/ does not hold step {self._step}")
-        seed = self._load(reader.layouts, reader.fetch, f"the checkpoint {where}", {})
+        seed = self._from_parts(reader.parts, reader.fetch, f"the checkpoint {where}")
         if self._rank == 0 and (changes := changed_settings.changes(self._state_fields)):
             self._send(Warn(changes))
         return seed
 
+    def _from_parts(self, parts: Parts, fetch: Fetch, what: str) -> int:
+        state_fields, heads = self._state_fields, parts.heads
+        self._divide_as_saved(heads, what)
+        ours = parts.of_stage(state_fields.partition.stage)
+        with _fitting(what):
+            first, own = per_rank.select(
+                state_fields,
+                [heads[part].rank for part in ours],
+                lambda positions: parts.contents([ours[at] for at in positions]),
+                self._rank,
+                self._world_size,
+                len(heads),
+            )
+        saved_by = 0 if GRADIENTS in first.shared else len(ours)
+        self._load(parts.directory, first.shared | own, fetch, what, {}, saved_by=saved_by)
+        for name, item in own.items():
+            if item.resize == "keep":
+                state_fields.per_rank.add(name)
+            elif item.resize in ("refuse", "shards", "first") and name not in state_fields.per_rank:
+                state_fields.differing |= {name: item.resize}
+            if item.resize == "first" and self._world_size != len(heads):
+                self._send(Warn(f"on another number of workers, all have rank 0's {name}"))
+        return first.seed
+
     def _load(
         self,
-        layouts: list[Layout],
-        fetch: Callable[[list[ReadItem]], None],
+        index: Index,
+        saved: dict[str, Field],
+        fetch: Fetch,
         what: str,
         have: dict[str, torch.Tensor],
         *,
         from_peers: bool = False,
         keeps_weights: bool = False,
-        whole: bool = True,
-    ) -> int:
+        saved_by: int = 0,
+    ) -> None:
+        """``saved_by`` is the number of ranks that have each saved their own gradients."""
         state_fields = self._state_fields
-        if not from_peers:
-            self._divide_as_saved(layouts, what)
-        parts = stages.parts_of(layouts, 0 if from_peers else state_fields.partition.stage)
-        first = parts[0]
-        try:
-            own = (
-                {}
-                if from_peers
-                else per_rank.select(state_fields, layouts, self._rank, self._world_size)
-            )
-            saved = first.shared | own
+        with _fitting(what):
             live = self._live = arrange(state_fields, saved, self._live)
             self._optimized = {
                 f"{name}.state.{index}": parameter
@@ -254,15 +267,13 @@ class Restorer:
                 for index, parameter in enumerate(kinds.parameters(value, "optimizer"))
             }
             place = load_plan.new_tensor if keeps_weights else self._place
-            plan = LoadPlan(layouts, place, have, whole=whole)
+            plan = LoadPlan(index, place, have)
             values = plan.decode(saved)
             kept = per_rank.own_fields(state_fields, live) if from_peers else {}
             for name, item in live.shared.items():
                 if name not in saved and name not in kept and item.kind != "value":
                     raise StateError(f"it has no field {name!r}")
             check_fields(state_fields, saved, values)
-        except StateError as error:
-            raise StateError(f"{what} does not fit this State: {error}") from None
         if not keeps_weights:
             self._before_write()
         with torch.no_grad():
@@ -270,31 +281,22 @@ class Restorer:
         if not from_peers:
             self._forget_later_state(saved)
         peers = state_fields.partition.peers or range(self._world_size)
-        share = per_rank.gradient_share(peers.index(self._rank), len(peers), len(parts))
-        assign(state_fields, saved, values, live, share if GRADIENTS not in first.shared else 1)
+        position = peers.index(self._rank)
+        share = per_rank.gradient_share(position, len(peers), saved_by) if saved_by else 1
+        assign(state_fields, saved, values, live, share)
         for name in follow_weights(state_fields, saved, live):
             self._send(Warn(_LACKS_PARAMETERS.format(what=what, name=name)))
-        for name, item in own.items():
-            if item.resize == "keep":
-                state_fields.per_rank.add(name)
-            elif item.resize in ("refuse", "shards", "first") and name not in state_fields.per_rank:
-                state_fields.differing |= {name: item.resize}
-            if item.resize == "first" and self._world_size != len(layouts):
-                self._send(Warn(f"on another number of workers, all have rank 0's {name}"))
-        return first.seed
 
-    def _divide_as_saved(self, layouts: list[Layout], what: str) -> None:
-        state_fields, saved = self._state_fields, stages.count(layouts)
+    def _divide_as_saved(self, heads: list[Head], what: str) -> None:
+        state_fields, saved = self._state_fields, 1 + max(head.stage for head in heads)
         place = placement.place_of(state_fields, self._live)
-        place = msgspec.structs.replace(
-            place, irreplaceable=any(layout.contents.own for layout in layouts)
-        )
+        place = msgspec.structs.replace(place, irreplaceable=any(head.has_own for head in heads))
         self._divide(self._exchange.gather_values(place, Place), staged=saved > 1)
         if (found := state_fields.partition.stages) != saved:
             raise UnfitSize(
                 f"{what} has {saved} stages, or ranks with parts of their own, and on"
                 f" {count(self._world_size, 'worker')} this script makes {found}. Resume on"
-                f" {1 + max(layout.contents.rank for layout in layouts)}"
+                f" {1 + max(head.rank for head in heads)}"
             )
 
     def _forget_later_state(self, saved: dict[str, Field]) -> None:
@@ -328,6 +330,14 @@ class Restorer:
         if not piece.full_shape:
             return load_plan.new_tensor(piece, device)
         return torch.empty_like(tensor.detach(), dtype=dtype)
+
+
+@contextlib.contextmanager
+def _fitting(what: str) -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        raise StateError(f"{what} does not fit this State: {error}") from None
 
 
 @contextlib.contextmanager

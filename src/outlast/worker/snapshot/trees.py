@@ -13,16 +13,17 @@ import msgspec
 import torch
 
 from outlast.checkpoints.shards import Field, Layout, Piece, Resize
-from outlast.errors import StateError
+from outlast.errors import StateError, UsageError
 from outlast.protocol.messages import FromMemory
 from outlast.storage.base import Storage
 from outlast.worker.fields import codec
 from outlast.worker.pytorch import tensors, torch_private
 from outlast.worker.snapshot import load_plan, unpickling
-from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
-from outlast.worker.snapshot.memory_reader import SnapshotReader
+from outlast.worker.snapshot.load_plan import LoadPlan
 from outlast.worker.snapshot.peer_transfer import Exchange
-from outlast.worker.snapshot.stored_reader import StoredReader
+from outlast.worker.snapshot.readers.directory import Directory
+from outlast.worker.snapshot.readers.memory import MemoryReader
+from outlast.worker.snapshot.readers.stored import StoredReader
 from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import FlatState
 
@@ -136,43 +137,70 @@ def _place(layout: Layout) -> tuple[int | None, _Boxes]:
     return msgspec.json.decode(saved.tree, type=tuple[int, _Boxes])
 
 
+def _tiled(layout: Layout) -> Layout:
+    """With only the DTensors' pieces, each at its place in the whole."""
+    contents, boxes, pieces = layout.contents, _place(layout)[1], []
+    names = {per_rank.ranked_name(name, contents.rank): name for name in boxes}
+    for stored, offset in layout.pieces:
+        if name := names.get(stored.name):
+            piece = Piece(name, stored.dtype, stored.shape, *boxes[name])
+            if piece.size_bytes or 0 in piece.full_shape:
+                pieces.append((piece, offset))
+    return Layout(contents, pieces, layout.size_bytes)
+
+
 class TreeReader:
     """Every rank of the default process group makes the same calls at the same time."""
 
-    def __init__(self, layouts: list[Layout], fetch: Callable[[list[ReadItem]], None]) -> None:
-        self._layouts, self._fetch = layouts, fetch
-        self.label: int = layouts[0].contents.shared[_LABEL].tree
+    def __init__(self, reader: MemoryReader | StoredReader) -> None:
+        self._reader = reader
+        self._shared = reader.parts.contents([0])[0].shared
+        self.label: int = self._shared[_LABEL].tree
 
     @classmethod
     def of_memory(cls, source: FromMemory, buffers: dict[int, str]) -> "TreeReader":
-        reader = SnapshotReader(Exchange(), source, buffers)
-        return cls(reader.layouts, reader.fetch)
+        return cls(MemoryReader.of_snapshot(Exchange(), source, buffers))
 
     @classmethod
     def of_storage(cls, storage: Storage, folder: str) -> "TreeReader":
-        reader = StoredReader(Exchange(), storage, folder)
-        return cls(reader.layouts, reader.fetch)
+        return cls(StoredReader(Exchange(), storage, folder))
 
     def read_shared(self, loads: unpickling.Loads) -> Any:
-        """The tree, with its tensors on the CPU."""
-        return self._read(self._layouts[0].contents.shared[_TREE], loads)
+        """The tree, with its tensors on the CPU. No later call finds the snapshot damaged."""
+        reader = self._reader
+        # Shards are loaded into the live weights, and from there is no way back.
+        if isinstance(reader, StoredReader) and any(head.has_own for head in reader.parts.heads):
+            self._reader = reader.into_memory()
+        return self._read(self._shared[_TREE], loads)
 
     def read_shard(self, number: int, loads: unpickling.Loads) -> Any:
         """That shard's tree, with its plain tensors on the CPU, and ``Pieces`` for its DTensors."""
-        holder = next(layout for layout in self._layouts if _place(layout)[0] == number)
-        return self._read(holder.contents.own[_SHARD], loads)
+        parts = self._reader.parts
+        ours = [(part, _place(layout)[0]) for part, layout in parts.served.items()]
+        gathered = parts.exchange.gather_values(ours, list[tuple[int, int | None]])
+        holder = min(part for each in gathered for part, held in each if held == number)
+        return self._read(parts.contents([holder])[0].own[_SHARD], loads)
 
     def fill(self, targets: list[tuple[Pieces, torch.Tensor]]) -> None:
         """Loads into these DTensors, however they are sharded."""
-        by_name = {pieces.name: target for pieces, target in targets}
-        plan = LoadPlan(self._tiled(), lambda piece, _: by_name[piece.name], {})
+        for pieces, target in targets:
+            if pieces.shape != tuple(target.shape):
+                raise UsageError(
+                    f"the snapshot has a weight of the shape {list(pieces.shape)} where the script"
+                    f" has one of {list(target.shape)}"
+                )
+        parts, by_name = self._reader.parts, {pieces.name: target for pieces, target in targets}
+        served = {part: _tiled(layout) for part, layout in parts.served.items()}
+        directory = Directory(parts.exchange, served, {}, repeats=True)
+        plan = LoadPlan(directory, lambda piece, _: by_name[piece.name], {})
         plan.decode({_SHARD: Field("value", [{"tensor": name} for name in by_name])})
-        self._fetch(plan.reads)
+        self._reader.fetch(plan.reads)
 
     def _read(self, saved: Field, loads: unpickling.Loads) -> Any:
-        plan = LoadPlan(self._layouts, lambda piece, _: load_plan.new_tensor(piece, ""), {})
+        directory = self._reader.parts.directory
+        plan = LoadPlan(directory, lambda piece, _: load_plan.new_tensor(piece, ""), {})
         *found, skeleton = plan.decode({_TREE: saved})[_TREE]
-        self._fetch(plan.reads)
+        self._reader.fetch(plan.reads)
 
         def resolve(key: tuple[Any, ...]) -> Any:
             if isinstance(key[0], str):
@@ -181,20 +209,3 @@ class TreeReader:
             return torch.nn.Parameter(tensor, tensor.is_floating_point()) if key[1] else tensor
 
         return loads(skeleton.numpy().tobytes(), resolve)
-
-    def _tiled(self) -> list[Layout]:
-        """The layouts with only the DTensors' pieces, each once and at its place in the whole."""
-        seen: set[Piece] = set()
-        layouts = []
-        for layout in self._layouts:
-            contents, pieces = layout.contents, []
-            boxes = _place(layout)[1]
-            names = {per_rank.ranked_name(name, contents.rank): name for name in boxes}
-            for stored, offset in layout.pieces:
-                if name := names.get(stored.name):
-                    piece = Piece(name, stored.dtype, stored.shape, *boxes[name])
-                    if piece not in seen and (piece.size_bytes or 0 in piece.full_shape):
-                        seen.add(piece)
-                        pieces.append((piece, offset))
-            layouts.append(Layout(contents, pieces, layout.size_bytes))
-        return layouts

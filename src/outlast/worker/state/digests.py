@@ -164,7 +164,7 @@ def _structure(flat: FlatState, names: list[str], any_ranks: bool) -> int:
         tensor: Any = flat.tensors[name]
         outline = tensors.outline(tensor)
         if name in flat.sharded and (
-            any_ranks or (parallel and meshes.key(tensor.device_mesh) in parallel)
+            any_ranks or (parallel and tensors.mesh_key(tensor.device_mesh) in parallel)
         ):
             outline = tensor.shape, tensor.dtype, tensor.device_mesh.shape, tensor.placements
         facts.append((name, *outline))

@@ -109,7 +109,7 @@ def initial_digests(flat: FlatState) -> dict[str, InitialDigest]:
     for name, (structure, names) in digests.compared(flat, any_ranks=True).items():
         item, identity = flat.shared[name], structure
         sharded = meshes.one_of_each_sharding(flat.tensors[n] for n in names if n in flat.sharded)
-        where = hash(frozenset(meshes.key(tensor.device_mesh) for tensor in sharded))
+        where = hash(frozenset(tensors.mesh_key(tensor.device_mesh) for tensor in sharded))
         names = [each for each in names if each not in flat.sharded]
         if item.kind == "optimizer":
             identity = optimizers.checksum(item.members)

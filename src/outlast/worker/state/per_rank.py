@@ -1,13 +1,14 @@
 """State that differs between ranks: detecting it, saving it, and giving each rank its part back."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import torch
 
 from outlast.checkpoints import assembly, stages
-from outlast.checkpoints.shards import Field, Layout, Resize
+from outlast.checkpoints.shards import Contents, Field, Resize
 from outlast.errors import StateError
 from outlast.worker.fields import optimizers
 from outlast.worker.pytorch import torch_private
@@ -128,21 +129,32 @@ def _is_replica(state_fields: StateFields, value: Any) -> bool:
 
 
 def select(
-    state_fields: StateFields, layouts: list[Layout], rank: int, size: int
-) -> dict[str, Field]:
-    """Picks this rank's own fields from the parts of a save."""
-    partition, every = state_fields.partition, [layout.contents for layout in layouts]
-    parts = stages.parts_of(layouts, partition.stage)
+    state_fields: StateFields,
+    ranks: list[int],
+    read: Callable[[list[int]], list[Contents]],
+    rank: int,
+    size: int,
+    saved_size: int,
+) -> tuple[Contents, dict[str, Field]]:
+    """Returns the first part of this rank's stage, and this rank's own fields.
+
+    ``ranks`` have saved that stage's parts. ``read`` is called once, with positions in that list.
+    """
+    partition, resized = state_fields.partition, size != saved_size
     # After a resize, a rank's number may have belonged to another stage.
-    ranks = sorted(part.rank for part in parts)
-    was = dict(zip(partition.peers, ranks, strict=False)).get(rank) if partition.peers else rank
-    own = dict(next((part.own for part in parts if part.rank == was), {}))
-    for name, item in parts[0].own.items():
+    former = dict(zip(partition.peers, sorted(ranks), strict=False))
+    was = former.get(rank) if partition.peers else rank
+    ours = [ranks.index(was)] if was is not None and was in ranks else []
+    position, peers = partition.share(rank, ()) if partition.peers else (rank, size)
+    inherited = (list(range(position, len(ranks), peers)) or [0]) if resized else []
+    first, *parts = read([0, *ours, *inherited])
+    own = dict(parts.pop(0).own) if ours else {}
+    for name, item in first.own.items():
         if item.resize == "merge":
             kept = optimizers.held_indices(state_fields.values.get(name))
-            own[name] = assembly.merge_zero([part.own[name] for part in parts], kept)
+            own[name] = assembly.merge_zero([item], kept)
         elif (
-            size == len(every)
+            not resized
             or item.resize in ("keep", "mean")
             or (name in state_fields.per_rank and item.resize != "shards")
         ):
@@ -150,15 +162,14 @@ def select(
         elif item.resize == "first":
             own[name] = item
         else:
-            advice = _advice(item.resize, f"Resume on {len(every)} workers")
+            advice = _advice(item.resize, f"Resume on {saved_size} workers")
             raise StateError(f"{_unfit(name, item.resize)}, and there are {size} now. {advice}")
-    if size != len(every):  # DDP averages over the ranks, and that average must stay.
+    if resized:  # DDP averages over the ranks, and that average must stay.
         own.pop(GRADIENTS, None)
-        rank, size = partition.share(rank, ()) if partition.peers else (rank, size)
-        for part in parts[rank::size] or parts[:1]:
+        for part in parts:
             if GRADIENTS in part.own:
                 own[f"{GRADIENTS}{part.rank}"] = part.own[GRADIENTS]
-    return own
+    return first, own
 
 
 def gradient_share(rank: int, size: int, saved_size: int) -> float:

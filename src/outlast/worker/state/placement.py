@@ -3,7 +3,7 @@
 from typing import Any
 
 from outlast.protocol.messages import Replica
-from outlast.worker.pytorch import meshes
+from outlast.worker.pytorch import meshes, tensors
 from outlast.worker.state import per_rank
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.partition import Place
@@ -15,12 +15,12 @@ def place_of(state_fields: StateFields, flat: FlatState) -> Place:
     given = list(state_fields.data_meshes().values())
     found = [tensor.device_mesh for tensor in sharded] + [mesh for mesh in given if mesh]
     outermost = [next((size for size in mesh.shape if size > 1), 1) for mesh in given if mesh]
-    of_data = {meshes.key(mesh) for mesh in given if mesh}
+    of_data = {tensors.mesh_key(mesh) for mesh in given if mesh}
     return Place(
         [min(meshes.ranks(mesh)) for mesh in found] + [0] * (None in given),
         [meshes.holders(tensor)[0] for tensor in sharded],
         min(outermost, default=0),
-        [tuple(mesh.shape) for mesh in found if meshes.key(mesh) not in of_data],
+        [tuple(mesh.shape) for mesh in found if tensors.mesh_key(mesh) not in of_data],
         any(item.kind == "optimizer" for item in flat.fields.values()),
         meshes.pipelining_is_imported(),
         bool(per_rank.own_fields(state_fields, flat)),
@@ -31,13 +31,13 @@ def place_of(state_fields: StateFields, flat: FlatState) -> Place:
 def _seats(flat: FlatState) -> dict[str, tuple[int, int]]:
     # In reverse order, so that each mesh ends up with its first name.
     names = sorted(flat.sharded - flat.private, reverse=True)
-    tensors: dict[str, Any] = flat.tensors
-    by_object = {id(tensors[name].device_mesh): name for name in names}
+    live: dict[str, Any] = flat.tensors
+    by_object = {id(live[name].device_mesh): name for name in names}
     found = {}
     for name in sorted(by_object.values(), reverse=True):
-        mesh = tensors[name].device_mesh
+        mesh = live[name].device_mesh
         if mesh.get_coordinate() is not None:
-            found[meshes.key(mesh)] = name, meshes.ranks(mesh).index(flat.rank)
+            found[tensors.mesh_key(mesh)] = name, meshes.ranks(mesh).index(flat.rank)
     return {name: (key, position) for key, (name, position) in found.items()}
 
 
