@@ -19,7 +19,7 @@ RESUMED = SCRIPTS / "resumed.py"
 SIZES = """
     import sys
     from outlast.storage.factory import open_storage
-    print([size for _, size in open_storage("s3://runs/one/checkpoints").files(sys.argv[1])])
+    print([size for _, size in open_storage(f"{sys.argv[1]}/one/checkpoints").files(sys.argv[2])])
 """
 DAMAGE = """
     import sys
@@ -74,7 +74,7 @@ def test_a_resume_reads_each_byte_once_and_all_go_back_for_one_rank_s_damage(lab
         return run, {note["step"] for note in entered}, since
 
     resume(4, 1)
-    stored = sum(json.loads(store.python(SIZES, "step-00000001")))
+    stored = sum(json.loads(store.python(SIZES, store.url, "step-00000001")))
     _, steps, since = resume(6, 2)
     reads = reads_of(store, "step-00000001", since)
     assert steps == {1}
@@ -103,7 +103,7 @@ def test_a_job_saves_is_killed_and_resumes(lab, store):
     run.exits(75)
     assert step >= 2
     assert [note["right"] for note in lab.notes("entered")] == [True] * 4
-    assert any(each["method"] == "DELETE" for each in reads_of(store, "step-00000001", 0))
+    assert store.python(SIZES, store.url, "step-00000001") == "[]\n"
 
 
 @pytest.mark.parametrize("seconds", [3, pytest.param(120, marks=pytest.mark.long)])
