@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
@@ -16,6 +17,8 @@ from support.warm import templates
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# From Python 3.14 on, the default starts a server that would outlive its test.
+multiprocessing.set_start_method("fork")
 processes.adopt_orphans()  # A leaked process then stays our descendant, and is found.
 # A shell's background job ignores these two signals, and the launches would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

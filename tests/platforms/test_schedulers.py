@@ -314,7 +314,8 @@ def test_a_plain_script_s_loaders_survive_a_signal_to_every_process(lab, in_job)
         import signal, torch, kit
         stopping = []
         signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
-        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        batches = iter(torch.utils.data.DataLoader(range(10**6), **options))
         next(batches)
         kit.note("began")
         kit.wait_for("signalled")

@@ -206,7 +206,9 @@ def test_a_lone_script_is_signalled_and_not_its_data_loaders(lab):
     script = """
         import signal, sys, time, kit, saver, torch
         signal.signal(signal.SIGTERM, lambda *_: (saver.write(3), sys.exit(0)))
-        for batch in torch.utils.data.DataLoader(range(10**6), num_workers=2):
+        for batch in torch.utils.data.DataLoader(
+            range(10**6), num_workers=2, multiprocessing_context="fork"
+        ):
             if batch == 1:  # Both loaders have begun.
                 kit.note("up")
             time.sleep(0.05)

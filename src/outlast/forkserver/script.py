@@ -61,7 +61,9 @@ def run(kind: str, argv: list[str]) -> None:
     if os.environ.pop(link.SHIELD_VARIABLE, None) is not None:
         signals.shield_every_loader()
     main = types.ModuleType("__main__")
-    main.__dict__.update(__builtins__=builtins, __annotations__={})
+    main.__dict__.update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     _launcher_main.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
     if "__mp_main__" in sys.modules:  # multiprocessing's name for it, bound when that is imported.

@@ -20,6 +20,7 @@ from outlast.system import syscalls
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_TRACKER_GRACE_S = 2.0
 _SHELLS = {"sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "tcsh", "zsh"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -217,13 +218,19 @@ def kill_below(
     began = time.monotonic()
     while True:
         walk = Walk(root, skip)
-        for process in walk.found:
-            process.signal(signal.SIGKILL)
-        reap()
         elapsed_s = time.monotonic() - began
+        for process in walk.found:
+            if elapsed_s > _TRACKER_GRACE_S or not _is_resource_tracker(process):
+                process.signal(signal.SIGKILL)
+        reap()
         if (not walk.found and walk.settled) or elapsed_s > timeout_s:
             return walk.found
         time.sleep(0.001 if elapsed_s > 0.02 else 0)
+
+
+def _is_resource_tracker(process: Process) -> bool:
+    """Once its clients are dead, it removes their semaphores from ``/dev/shm``, and exits."""
+    return any("multiprocessing.resource_tracker" in word for word in process.command())
 
 
 def kill_descendants() -> None:

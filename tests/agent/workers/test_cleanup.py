@@ -62,6 +62,23 @@ def test_nothing_outlives_a_killed_agent_or_fork_server(lab, victim):
     wait_until(tree_is_gone, "the tree's end", timeout_s=10)
 
 
+@pytest.mark.parametrize("victim", ["agent", "worker"])
+def test_the_semaphores_of_a_loader_that_is_not_forked_do_not_outlive_a_kill(lab, victim):
+    script = """
+        import multiprocessing, kit
+        lock = multiprocessing.get_context("forkserver").Lock()
+        kit.note("locked", name=lock._semlock.name[1:])
+        kit.sleep_for_ever()
+    """
+    run = lab.start(lab.script(script))
+    (note,) = lab.wait_for_notes("locked")
+    assert os.path.exists(semaphore := f"/dev/shm/sem.{note['name']}")
+    os.kill(run.pid if victim == "agent" else note["pid"], signal.SIGKILL)
+    run.exits(-9 if victim == "agent" else 1)
+    wait_until(tree_is_gone, "the tree's end", timeout_s=10)
+    assert not os.path.exists(semaphore)
+
+
 def test_an_agent_killed_while_torch_is_preloaded_leaves_nothing(lab):
     run = lab.start(lab.script("import torch, kit; kit.sleep_for_ever()"), cold=True)
     lab.wait_for_events("workers_launched")

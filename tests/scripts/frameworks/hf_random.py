@@ -1,6 +1,7 @@
 """A Trainer in which all that can be random is. Each argument is a training's options, as JSON."""
 
 import json
+import multiprocessing
 import os
 import random
 import sys
@@ -84,6 +85,7 @@ def train(number, model, rows=20, stream=False, patience=None, **options):
     trainer.train(os.environ.get("RESUME"))
 
 
+multiprocessing.set_start_method("fork")  # Its loaders must not run this script again.
 set_seed(0)
 shared = Model()
 for place, text in enumerate(sys.argv[1:]):
