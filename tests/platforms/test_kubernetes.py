@@ -1,4 +1,4 @@
-"""The example's Job: against the schema, and as pods in namespaces. No cluster takes part."""
+"""The example's Job: against the schema, as pods in namespaces, and under a real controller."""
 
 import copy
 import signal
@@ -6,8 +6,9 @@ import signal
 import kubernetes_validate
 import pytest
 
+from support.environments.control_plane import ControlPlane
 from support.environments.pods import IndexedJob, manifests
-from support.runs import SCRIPTS, wait_until
+from support.runs import ROOT, SCRIPTS, wait_until
 from support.training import result, trainer, undisturbed
 
 COUNTER = SCRIPTS / "no_torch/counter.py"
@@ -62,6 +63,63 @@ def test_evicting_each_pod_in_turn_gives_the_same_weights(job, lab):
         pod.exits(0)
     assert [note["step"] for note in lab.notes("step", rank=0)] == list(range(1, 81))
     assert result(lab)["digest"] == undisturbed(2, steps=80)["digest"]
+
+
+@pytest.fixture
+def control_plane(lab):
+    plane = ControlPlane(lab)
+    yield plane
+    plane.close()
+
+
+@pytest.mark.long
+def test_a_real_job_controller_restarts_stopped_pods_for_free_and_ends_at_bad_usage(
+    control_plane, job, lab
+):
+    plane, running = control_plane, {}
+    script, example = trainer(steps=200, slow=1), ROOT / "examples/kubernetes/job.yaml"
+
+    def start(count, *arguments):
+        for pod in [plane.schedule() for _ in range(count)]:
+            index = int(pod["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"])
+            assert (pod["spec"]["hostname"], pod["spec"]["subdomain"]) == (f"gpt-{index}", "gpt")
+            assert "JOB_COMPLETION_INDEX" in str(pod["spec"]["containers"][0]["env"])
+            running[index] = pod, job.start(index, *arguments)
+
+    def end(indices, code):
+        for index in indices:
+            plane.report_exit(running[index][0], running[index][1].exits(code).process.returncode)
+
+    def terminate(*indices):
+        lab.wait_for_notes("step", len(lab.notes("step")) + 2)
+        for index in indices:
+            assert plane.await_deletion(running[index][0]) == 600
+            job.evict(running[index][1])
+        end(indices, 75)
+
+    plane.kubectl("create", "secret", "generic", "gpt-token", "--from-literal=token=dummy")
+    plane.kubectl("apply", "--validate=strict", "-f", example)
+    start(2, *script)
+    plane.post(running[0][0], "eviction", "policy/v1")
+    terminate(0)
+    start(1, *script)
+    plane.kubectl("patch", "job/gpt", "-p", '{"spec": {"suspend": true}}')
+    terminate(0, 1)
+    plane.kubectl("patch", "job/gpt", "-p", '{"spec": {"suspend": false}}')
+    lab.allow("hurry")
+    start(2, *script)
+    end([0, 1], 0)
+    status = plane.await_condition("gpt", "Complete")
+    assert (status["succeeded"], status.get("failed", 0)) == (2, 0)
+    assert [note["step"] for note in lab.notes("step", rank=0)] == list(range(1, 201))
+    assert result(lab)["digest"] == undisturbed(2, steps=200)["digest"]
+
+    plane.kubectl("delete", "job/gpt", "--wait=false")
+    plane.kubectl("apply", "-f", example)
+    start(1, "--keep=none", *script)
+    end([index for index, (_, pod) in running.items() if pod is lab.runs[-1]], 2)
+    conditions = plane.await_condition("gpt", "FailureTarget")["conditions"]
+    assert conditions[0]["reason"] == "PodFailurePolicy"
 
 
 def test_the_example_s_own_script_saves_when_the_job_is_deleted(job, lab):

@@ -21,14 +21,14 @@ def manifests():
 
 
 class IndexedJob:
-    def __init__(self, lab, pods=4):
+    def __init__(self, lab):
         need_namespaces("--mount", "--uts", "--pid", "--fork")
         self.lab = lab
         job = manifests()["Job"]
         self.name, self.spec = job["metadata"]["name"], job["spec"]
         self.pod = self.spec["template"]["spec"]
         (self.container,) = self.pod["containers"]
-        self._free = list("abcdef"[:pods])
+        self._free = list("abcdef")
         self._hosts = Hosts(self._free)
         self._records = {}
         self._own_records = {}
