@@ -25,6 +25,7 @@ from outlast.core.supervision.elastic.supervisor import ElasticSupervisor
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.restarting import RestartingSupervisor
 from outlast.core.supervision.supervisor import Next, Supervisor
+from outlast.core.telemetry import decision_text
 from outlast.core.telemetry.narration import resume_hint
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
@@ -272,6 +273,8 @@ class Job:
             case m.Decided():
                 if parts.decisions.add(message.decision):
                     parts.failures.on_step_decided(message.decision)
+                if message.decision.action == "stop":
+                    self.outcome.fail(decision_text.describe(message.decision))
             case m.WorkerRaised():
                 self._on_raised(worker, message.error)
             case m.StateRefused():

@@ -35,7 +35,7 @@ class DDPState:
         wrapper: Any = inner if isinstance(inner, DistributedDataParallel) else None
         is_first = wrapper is None or dist.get_rank(wrapper.process_group) == 0
         self._buckets = _Buckets(wrapper) if _rebuilds_buckets(wrapper) else None
-        self._wrapper, self._is_first = wrapper, is_first
+        self.wrapper, self._is_first = wrapper, is_first
         self._sends_buffers = is_first or every_rank or not _broadcasts_buffers(wrapper)
         self._buffers = _Buffers(model if wrapper is None else wrapper.module)
 
@@ -47,7 +47,7 @@ class DDPState:
         values: dict[str, Any] = {}
         if self._buckets and (order := self._buckets.order()) and self._is_first:
             values[_ORDER] = order
-        if self._wrapper is not None and not self._wrapper.require_forward_param_sync:
+        if self.wrapper is not None and not self.wrapper.require_forward_param_sync:
             values[_SKIPS] = True  # The last forward pass was an evaluation's, or was not reduced.
         return values | self._buffers.capture() if self._sends_buffers else values
 
@@ -59,9 +59,25 @@ class DDPState:
         """
         if self._buckets and _ORDER in first:
             self._buckets.lay_out(first[_ORDER])
-        if self._wrapper is not None and first.get(_SKIPS):
-            self._wrapper.require_forward_param_sync = False
+        if self.wrapper is not None and first.get(_SKIPS):
+            self.wrapper.require_forward_param_sync = False
         self._buffers.restore(own if own and _LAYOUT in own else first)
+
+    def mark(self) -> None:
+        """Before a step's first forward pass. It waits for no GPU."""
+        self._buffers.mark()
+        self._broadcasts = self.wrapper is not None and self.wrapper.require_forward_param_sync
+
+    def rewind(self, *, is_broken: bool) -> None:
+        """All ranks go back to their ``mark``. ``is_broken`` says that a pass was cut short."""
+        self._buffers.rewind()
+        if (wrapper := self.wrapper) is None:
+            return
+        wrapper.require_forward_param_sync = self._broadcasts
+        if self._buckets:
+            self._buckets.rewind(is_broken=is_broken)
+        elif is_broken and hasattr(wrapper, "reducer"):
+            torch_private.renew_reducer(wrapper, *wrapper._build_params_for_reducer())
 
 
 def _rebuilds_buckets(wrapper: Any) -> bool:
@@ -107,6 +123,14 @@ class _Buckets:
         sparse = [self._sparse[index] for index in order]
         torch_private.rebuild_reducer(self._wrapper, parameters, sparse)
 
+    def rewind(self, *, is_broken: bool) -> None:
+        """A first step that is made again must have the first layout again."""
+        if not self._order:
+            self._ready.clear()
+            torch_private.renew_reducer(self._wrapper, self._parameters, self._sparse)
+        elif is_broken:
+            self.lay_out(self._order)
+
     def _note(self, index: int, _: torch.Tensor) -> None:
         if self._wrapper.require_forward_param_sync:  # It is false after a pass under ``no_sync``.
             self._ready.setdefault(index)
@@ -144,6 +168,30 @@ class _Buffers:
             if not isinstance(owner, _NormBase)
         }
         self._captures = 0
+        self._marked: list[tuple[list[tuple[str, torch.Tensor]], torch.Tensor]] = []
+
+    def mark(self) -> None:
+        """Until the first capture, any buffer may be one that changes."""
+        groups: dict[object, list[tuple[str, torch.Tensor]]] = {}
+        for name, (owner, key) in self._places.items():
+            may_change = name not in self._constant or not self._captures
+            if may_change and _is_plain(buffer := owner._buffers.get(key)):
+                groups.setdefault((buffer.dtype, buffer.device), []).append((name, buffer))
+        with torch.no_grad():
+            self._marked = [
+                (group, torch.cat([each.ravel() for _, each in group])) for group in groups.values()
+            ]
+
+    def rewind(self) -> None:
+        for group, joined in self._marked:
+            values = joined.split([buffer.numel() for _, buffer in group])
+            for (name, buffer), value in zip(group, values, strict=True):
+                owner, key = self._places[name]
+                if getattr(owner._buffers.get(key), "shape", None) != buffer.shape:
+                    continue  # A cache that has grown, and whose length the module has noted.
+                if not buffer.ravel().equal(value):
+                    buffer.detach().copy_(value.view_as(buffer))
+                owner._buffers[key] = buffer
 
     def capture(self) -> dict[str, Any]:
         self._captures += 1

@@ -157,6 +157,12 @@ class RunClient:
         own = (self.place.for_framework(e) for e in entries if e.training.number == self.training)
         return {entry.step: entry for entry in own}.get(step)
 
+    def await_checkpoints(self) -> None:
+        """Returns once those that are under way are committed. One rank may call it alone."""
+        with progress.saving():
+            self._session.flush()
+            self._session.ask("committed")
+
     def locate(self, entry: CatalogEntry) -> str:
         return f"{self._location}/{entry.folder}"
 

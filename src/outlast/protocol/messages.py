@@ -121,6 +121,7 @@ class Decided(Message):
     """Any number of ranks may tell of one decision, and again whenever they replay it."""
 
     decision: Decision
+    leaves: bool = False  # A framework's worker exits for it, which is no failure.
 
 
 class Stepped(Message):

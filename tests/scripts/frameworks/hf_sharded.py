@@ -7,10 +7,12 @@ import accelerate
 import torch
 import transformers
 from hf_faults import TAG, Witness
+from hf_spoiler import Spoiled
 from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig
 
 layout, options = sys.argv[1], json.loads(sys.argv[2]) if sys.argv[2:] else {}
 on_cpu, dropout = not torch.cuda.is_available(), options.pop("dropout", 0.1)
+plan = options.pop("plan", "")
 if layout.startswith("zero"):
     import deepspeed
 
@@ -50,4 +52,5 @@ config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = dropout
 model = transformers.GPT2LMHeadModel(config)
 model.transformer.wpe.requires_grad_(False)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(33, (24, 8))]
-transformers.Trainer(model, arguments, None, rows, rows[:8], callbacks=[Witness()]).train()
+trainer = Spoiled(model, arguments, None, rows, rows[:8], callbacks=[Witness()], plan=plan)
+trainer.train()

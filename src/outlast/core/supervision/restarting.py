@@ -38,6 +38,8 @@ class _Launch:
         self.trains = False  # They have got as far as training.
         self.snapshot_takers: dict[Worker, None] = {}
         self.rescue: Rescue | None = None
+        self.earlier_decisions = 0
+        self.is_left = False  # A worker exits to carry out a decision about a bad step.
         self.restore_from: m.FromMemory | None = None
         self.newcomers = Deadline(context.clock)
         self.culprit = Deadline(context.clock)
@@ -63,6 +65,7 @@ class RestartingSupervisor(Supervisor):
         hangs.reset()
         self._reports.begin()
         self._launch = _Launch(self._context, self._context.membership.workers.values())
+        self._launch.earlier_decisions = len(self._parts.decisions.all)
         self.evidence = Evidence()
 
     def end(self) -> None:
@@ -72,6 +75,9 @@ class RestartingSupervisor(Supervisor):
             self._parts.failures.budget.note_step(snapshot.version.step)
         evidence, self.evidence = self.evidence, Evidence()
         if not evidence:
+            if self._launch.is_left and not self._context.outcome.decided:
+                self._context.log(Waiting("restarting all workers, which uses up no restart"))
+                self._parts.progress.recovering = True
             return
         if result := self._parts.failures.on_launch_failed(evidence):
             self._context.outcome.decide(result)
@@ -104,6 +110,10 @@ class RestartingSupervisor(Supervisor):
             self._answer_restore(worker)
         elif isinstance(message, m.StateOffered):
             self._rescue().on_offered(worker, message.holds)
+        elif isinstance(message, m.Decided) and message.leaves:
+            # Workers that have learned nothing new would come to the same place for ever.
+            is_news = len(self._parts.decisions.all) > self._launch.earlier_decisions
+            self._launch.is_left |= is_news or self._context.outcome.decided
         takes_snapshots = bool(self._launch.snapshot_takers)
         elastic_flags.on_message(self._context, worker, message, takes_snapshots=takes_snapshots)
         self._reports.on_message(worker, message)
@@ -155,6 +165,8 @@ class RestartingSupervisor(Supervisor):
         context, status = self._context, failure.death
         self._reports.on_exit(worker, clean=status.clean)
         self._forget(worker)
+        if self._launch.is_left and not self.evidence:
+            return  # Its peers may lose it before they are stopped.
         if status.clean:
             if not worker.dismissed:
                 self.evidence.clean_exits.append((worker, failure))
@@ -196,14 +208,15 @@ class RestartingSupervisor(Supervisor):
                 return Next.CONTINUE
         # Workers that are starting after a failure can still turn the snapshot into a checkpoint.
         saves = self._reports.active or (context.script.reports and self._has_unsaved_snapshot)
-        if not saves or self.evidence:
+        if not saves or self.evidence or self._launch.is_left:
             return self._stop_all(signal, settings.shutdown_timeout_s)
         self._reports.stop_at_checkpoint(signal, f"for up to {settings.shutdown_timeout_s:g} s")
         return self._stop_all(None, settings.shutdown_timeout_s)
 
     def advance(self) -> Next:
         context, settings, outcome = self._context, self._context.settings, self._context.outcome
-        if (self.evidence or self._launch.rescue) and not self._rescue().advance():
+        is_left = self._launch.is_left
+        if (self.evidence or is_left or self._launch.rescue) and not self._rescue().advance():
             return Next.CONTINUE
         if (self.evidence or outcome.failed) and self._awaits_uploads():
             return Next.CONTINUE
@@ -212,6 +225,8 @@ class RestartingSupervisor(Supervisor):
                 return Next.CONTINUE
             # After @elastic, a sibling may be exporting the result, for which it needs no peer.
             return self._stop_all(None if outcome.finished else "SIGTERM", settings.failure_grace_s)
+        if is_left:
+            return self._stop_all("SIGTERM", settings.failure_grace_s)
         if not context.membership.workers:
             outcome.decide(JobResult(ExitCode.FINISHED, "finished"))
             return Next.AWAIT_EXITS

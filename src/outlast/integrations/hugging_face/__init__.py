@@ -12,6 +12,7 @@ from outlast.integrations import run
 from outlast.integrations.hugging_face import search
 from outlast.integrations.hugging_face.training import Training
 from outlast.system.requirements import require_supported
+from outlast.worker.guard.options import Guard, checked
 from outlast.worker.heartbeat import heartbeat
 
 
@@ -20,14 +21,19 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
     Pass it in ``Trainer(callbacks=[...])``. For ``trainer.add_callback``, give it the ``trainer``.
     A training that the script has ended early stays ended, unless ``resume_after_early_stop``.
-    Outside an Outlast run it does nothing.
+    ``guard`` says what a bad step gets. Outside an Outlast run it does nothing.
     """
 
     def __init__(
-        self, trainer: Trainer | None = None, *, resume_after_early_stop: bool = False
+        self,
+        trainer: Trainer | None = None,
+        *,
+        guard: Guard | None = None,
+        resume_after_early_stop: bool = False,
     ) -> None:
         if trainer is not None and not isinstance(trainer, Trainer):
             raise UsageError(f"trainer must be a Trainer, and is a {type(trainer).__name__}")
+        self._guard = None if guard is None else checked(guard)
         self._resume_after_early_stop = resume_after_early_stop
         self._is_training = False
         if trainer is not None:
@@ -65,7 +71,9 @@ class HuggingFaceCallback(TrainerCallback):  # type: ignore[misc]
 
         @functools.wraps(train)
         def train_in_run(resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-            training = Training(trainer, resume_after_early_stop=self._resume_after_early_stop)
+            training = Training(
+                trainer, self._guard, resume_after_early_stop=self._resume_after_early_stop
+            )
             self._is_training = True
             try:
                 return training.train(

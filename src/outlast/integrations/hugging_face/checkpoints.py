@@ -10,6 +10,7 @@ from typing import Any
 from transformers import Trainer
 
 from outlast.errors import CheckpointError, Unreadable, UsageError
+from outlast.integrations import patching
 from outlast.integrations.hugging_face import private
 from outlast.integrations.recipes import TrainingRecipe
 from outlast.integrations.recovery.shards import saved_parameters
@@ -84,8 +85,8 @@ class Checkpoints:
         saving = self._run.saving(folder, background=self._is_written_later)
         with saving, contextlib.ExitStack() as stack:
             if not in_output_dir:
-                stack.enter_context(private.replaced(args, "save_total_limit", None))
-                stack.enter_context(private.replaced(args, "push_to_hub", False))
+                stack.enter_context(patching.replaced(args, "save_total_limit", None))
+                stack.enter_context(patching.replaced(args, "push_to_hub", False))
             yield
             if args.hub_strategy in ("checkpoint", "all_checkpoints"):
                 trainer._finish_current_push()  # It reads the folder, which is about to change.

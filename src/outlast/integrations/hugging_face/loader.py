@@ -17,7 +17,7 @@ import torch
 from accelerate.data_loader import DataLoaderDispatcher  # type: ignore[import-untyped]
 from torch.utils.data import DataLoader, IterableDataset
 
-from outlast.integrations import recovery
+from outlast.integrations import patching, recovery
 from outlast.integrations.hugging_face import private
 from outlast.integrations.hugging_face.progress import RankState
 from outlast.worker.heartbeat import heartbeat
@@ -168,5 +168,5 @@ def _skipping(loader: Any, count: int) -> Iterator[None]:
     sampler = _SkippingSampler(loader.batch_sampler, count)
     if loader._iterator is not None:  # Its persistent processes are running.
         loader._iterator._index_sampler = sampler
-    with private.replaced(loader, "batch_sampler", sampler):
+    with patching.replaced(loader, "batch_sampler", sampler):
         yield

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from outlast.integrations.hugging_face import private
+from outlast.integrations import patching
 
 
 def identify(trainer: Trainer) -> dict[str, str]:
@@ -37,10 +37,10 @@ def continued(trainer: Trainer, logs: dict[str, str], step: int) -> Iterator[Non
                 )
             if "wandb" in logs and (wandb := getattr(callback, "_wandb", None)):
                 init = functools.partial(wandb.init, id=logs["wandb"], resume="allow")
-                stack.enter_context(private.replaced(wandb, "init", init))
+                stack.enter_context(patching.replaced(wandb, "init", init))
             if "mlflow" in logs and (mlflow := getattr(callback, "_ml_flow", None)):
                 resume = functools.partial(_resume_mlflow, stack, mlflow, logs["mlflow"])
-                stack.enter_context(private.wrapped(mlflow, "start_run", resume))
+                stack.enter_context(patching.wrapped(mlflow, "start_run", resume))
         yield
 
 
@@ -48,5 +48,5 @@ def _resume_mlflow(
     stack: contextlib.ExitStack, mlflow: Any, run_id: str, start: Any, **options: Any
 ) -> Any:
     # MLflow refuses a second value for a parameter, and some arguments differ at each launch.
-    stack.enter_context(private.replaced(mlflow, "log_params", lambda *_, **__: None))
+    stack.enter_context(patching.replaced(mlflow, "log_params", lambda *_, **__: None))
     return start(run_id=run_id, **options)

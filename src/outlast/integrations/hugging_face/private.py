@@ -5,7 +5,7 @@ import functools
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,29 +13,10 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from outlast.errors import UsageError
+from outlast.integrations import settings
+from outlast.worker.pytorch import tensors
 
 _KNOWN_PACKAGES = ("transformers", "trl", "outlast")
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    fields = vars(owner)
-    before = [fields[name]] if name in fields else []
-    fields[name] = value
-    try:
-        yield
-    finally:
-        if before:
-            fields[name] = before[0]
-        else:
-            fields.pop(name, None)
-
-
-def wrapped(
-    owner: object, name: str, wrapper: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Calls to this object's method go to ``wrapper``, with the method as the first argument."""
-    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
 def loop_variables(trainer: Trainer) -> dict[str, Any]:
@@ -58,6 +39,20 @@ def running_loss(trainer: Trainer) -> torch.Tensor:
     """The sum of this rank's losses since the last log. Older releases keep it in a variable."""
     loss: torch.Tensor | None = getattr(trainer, "_tr_loss", None)
     return loop_variables(trainer)["tr_loss"] if loss is None else loss
+
+
+def is_replicated(trainer: Trainer) -> bool:
+    """Whether every rank holds the whole model."""
+    sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_fsdp_xla_enabled
+    return not sharded and not any(map(tensors.is_sharded, trainer.model.parameters()))
+
+
+def is_trl(trainer: Trainer) -> bool:
+    return settings.is_from_package(trainer, "trl")
+
+
+def optimizer_name(trainer: Trainer) -> str:
+    return type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
 
 
 def is_custom(function: Any) -> bool:

@@ -122,6 +122,24 @@ def restore_sums(trainer: Trainer, own: RankState) -> None:
             by_mode[mode].update(copy.deepcopy(metrics))
 
 
+def count_metrics(trainer: Trainer) -> dict[tuple[str, str, str], int]:
+    """How many values TRL has of each."""
+    return {
+        (name, mode, key): len(values)
+        for name, by_mode in _trl_metrics(trainer).items()
+        for mode, metrics in by_mode.items()
+        for key, values in metrics.items()
+    }
+
+
+def drop_later_metrics(trainer: Trainer, counts: dict[tuple[str, str, str], int]) -> None:
+    for name, mode, key in count_metrics(trainer):
+        metrics = getattr(trainer, name)[mode]
+        del metrics[key][counts.get((name, mode, key), 0) :]
+        if not metrics[key]:
+            del metrics[key]
+
+
 def share_of(ranks: list[RankState], rank: int, world_size: int) -> RankState:
     """A rank's state. On another number of workers, the sums over all ranks stay as they were."""
     if len(ranks) == world_size:
@@ -179,6 +197,6 @@ def _stateful_callbacks(trainer: Trainer) -> dict[str, list[Any]]:
 
 
 def _trl_metrics(trainer: Trainer) -> dict[str, Any]:
-    if not settings.is_from_package(trainer, "trl"):
+    if not private.is_trl(trainer):
         return {}
     return {name: getattr(trainer, name) for name in _TRL_METRICS if hasattr(trainer, name)}

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from outlast.integrations.hugging_face import private, progress, search, snapshots
+from outlast.integrations import patching
+from outlast.integrations.hugging_face import private, progress, search
 from outlast.integrations.hugging_face.checkpoints import Checkpoints
 from outlast.integrations.hugging_face.progress import Progress, Stage
 from outlast.integrations.hugging_face.snapshots import Commits
@@ -49,10 +50,10 @@ class Saves:
         self._evaluated_weights: MutationDetector | None = None  # Set during an evaluation.
         self._ended_by_evaluation = finished
 
-    def end_step(self, control: Any) -> None:
+    def end_step(self, control: Any, *, is_due: bool) -> None:
         state = self._trainer.state
         self._stopping = self._run.should_stop()
-        self._is_due |= self._schedule.is_due(state.global_step)
+        self._is_due |= self._schedule.is_due(state.global_step) or is_due
         if self._run.is_stopping() and state.global_step < state.max_steps:
             control.should_training_stop = False  # All ranks leave at the agreed step instead.
         if self._progress.ends_epoch(control):
@@ -79,8 +80,8 @@ class Saves:
         self._save_arguments = model, trial
         options["learning_rate"] = now.learning_rate
         with (
-            private.wrapped(trainer, "_evaluate", self._evaluate),
-            private.wrapped(trainer, "_save_checkpoint", self._write_checkpoint),
+            patching.wrapped(trainer, "_evaluate", self._evaluate),
+            patching.wrapped(trainer, "_save_checkpoint", self._write_checkpoint),
         ):
             follow_up(loss, now.grad_norm, model, trial, epoch, *rest, **options)
         control, at_epoch_end = trainer.control, now.stage is Stage.EPOCH_ENDED
@@ -121,6 +122,7 @@ class Saves:
     def _evaluate(self, evaluate: Method, *rest: Any, **options: Any) -> Any:
         """At a stop, saves the state from before the evaluation, so that a resume repeats it."""
         trainer, commits = self._trainer, self._commits
+        commits.guard.examine_weights(trainer.state.global_step)
         commits.catch_up()
         before, own, logged = commits.capture(), commits.own(), len(trainer.state.log_history)
         if not self._stopping:
@@ -156,6 +158,7 @@ class Saves:
     def _save(self, resume_from: Progress | None = None) -> None:
         """A checkpoint that the Trainer has not asked for."""
         trainer, args = self._trainer, self._trainer.args
+        self._commits.guard.examine_weights(trainer.state.global_step)
         was_saved = trainer.state.global_step == self._checkpoints.saved_step
         self._progress.in_output_dir = args.save_strategy != "no" and (
             self._stopping or self._is_due or (was_saved and self._progress.in_output_dir)
@@ -167,6 +170,7 @@ class Saves:
         self._upload(resume_from, may_be_best=self._is_due)
 
     def _write_checkpoint(self, write: Method, *rest: Any, **options: Any) -> None:
+        self._commits.guard.examine_weights(self._trainer.state.global_step)
         self._commits.catch_up()
         self._progress.in_output_dir = True
         with self._checkpoints.writing(in_output_dir=True):
@@ -193,7 +197,7 @@ class Saves:
         commits.is_behind = True
 
     def _write_gradients(self, folder: str) -> None:
-        if not snapshots.is_replicated(self._trainer):
+        if not private.is_replicated(self._trainer):
             self._run.warn(
                 "the stream's pass ends inside an accumulation, and a resume from the checkpoint"
                 " there would leave its last batches out. Use transformers 5, which steps on them."

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerState
 
+from outlast.integrations import patching
 from outlast.integrations.ddp_state import DDPState
+from outlast.integrations.guarding import StepGuard
 from outlast.integrations.hugging_face import loader, private, progress
 from outlast.integrations.hugging_face.checkpoints import STATE, Checkpoints
 from outlast.integrations.hugging_face.progress import Progress, RankState, Stage
 from outlast.integrations.recovery import Recovery, Restored, Shards, commit_optimizer, find_shards
 from outlast.integrations.recovery.shards import saved_parameters
-from outlast.worker.pytorch import tensors
 
 # These change the weights outside their ``step``.
 _UNSUITABLE_OPTIMIZERS = ("ScheduleFree", "Lomo", "LayerWise")
@@ -44,13 +45,19 @@ class Commits:
     """Captures where the training stands, and keeps that at hand for a failure."""
 
     def __init__(
-        self, trainer: Trainer, checkpoints: Checkpoints, began: Progress, recipe: str
+        self,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
+        began: Progress,
+        recipe: str,
+        ddp: DDPState,
+        guard: StepGuard,
     ) -> None:
         self._trainer, self._checkpoints, self._recipe = trainer, checkpoints, recipe
         self.progress = began
         self.loader = loader.LoaderPosition(trainer.callback_handler.train_dataloader)
         self.is_behind = False  # Something has happened since the last commit.
-        self._ddp = DDPState(trainer.model_wrapped, every_rank=True)
+        self._ddp, self.guard = ddp, guard
         self._began_at = time.monotonic() - began.seconds
         self._recovery: Recovery | None = None
         self._shards: Shards | None = None
@@ -58,14 +65,14 @@ class Commits:
     def begin(self, recovery: Recovery) -> str | None:
         """Returns what keeps the training from having snapshots, if anything does."""
         trainer = self._trainer
-        name = type(getattr(trainer.optimizer, "optimizer", trainer.optimizer)).__name__
+        name = private.optimizer_name(trainer)
         if any(part in name for part in _UNSUITABLE_OPTIMIZERS):
             return name
         if shards := find_shards(trainer.model_wrapped, [trainer.optimizer]):
             if trainer.args.auto_find_batch_size:
                 return "auto_find_batch_size"
             recovery.use(shards)
-        elif not is_replicated(trainer):
+        elif not private.is_replicated(trainer):
             return "this kind of sharding"
         self._recovery, self._shards = recovery, shards
         return None
@@ -83,14 +90,18 @@ class Commits:
         """Those that can be watched for changes."""
         if self._shards:
             return self._shards.weights()
-        return list(self._trainer.model.parameters()) if is_replicated(self._trainer) else []
+        return (
+            list(self._trainer.model.parameters()) if private.is_replicated(self._trainer) else []
+        )
 
     def own(self) -> RankState:
-        return self.loader.capture() | progress.capture_sums(self._trainer) | self._ddp.capture()
+        sums = progress.capture_sums(self._trainer)
+        return self.loader.capture() | sums | self._ddp.capture() | self.guard.capture()
 
     def restore_own(self, first: RankState, own: RankState) -> None:
         self.loader.restore(own)
         self._ddp.restore(first, own)
+        self.guard.restore(first)
         progress.restore_sums(self._trainer, own)
 
     def capture(self) -> Progress:
@@ -155,12 +166,6 @@ class Commits:
         return build
 
 
-def is_replicated(trainer: Trainer) -> bool:
-    """Whether every rank holds the whole model."""
-    sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_fsdp_xla_enabled
-    return not sharded and not any(map(tensors.is_sharded, trainer.model.parameters()))
-
-
 @contextlib.contextmanager
 def as_checkpoint(trainer: Trainer, restored: Restored) -> Iterator[str]:
     """A folder to resume from. It has only the Trainer's state, and the rest comes from memory."""
@@ -186,9 +191,9 @@ def as_checkpoint(trainer: Trainer, restored: Restored) -> Iterator[str]:
     module = sys.modules[Trainer.__module__]
     with (
         tempfile.TemporaryDirectory(prefix="outlast-") as folder,
-        private.replaced(trainer, "_load_from_checkpoint", load_weights),
-        private.replaced(trainer, "_load_optimizer_and_scheduler", load_optimizer),
-        private.replaced(module, "deepspeed_load_checkpoint", lambda *_, **__: None),
+        patching.replaced(trainer, "_load_from_checkpoint", load_weights),
+        patching.replaced(trainer, "_load_optimizer_and_scheduler", load_optimizer),
+        patching.replaced(module, "deepspeed_load_checkpoint", lambda *_, **__: None),
     ):
         # JSON may not hold what was logged, so those fields are set once the state is loaded.
         known = {k: v for k, v in snapshot.state.items() if k in TrainerState.__dataclass_fields__}
@@ -198,7 +203,7 @@ def as_checkpoint(trainer: Trainer, restored: Restored) -> Iterator[str]:
 
 
 def _require_replicated(trainer: Trainer, restored: Restored) -> None:
-    if not is_replicated(trainer):
+    if not private.is_replicated(trainer):
         raise restored.misfit("a model that is not sharded")
 
 

@@ -13,8 +13,8 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import has_length
 
 from outlast.errors import UsageError
-from outlast.integrations import settings
-from outlast.integrations.hugging_face import private, progress, snapshots
+from outlast.integrations import patching, settings
+from outlast.integrations.hugging_face import progress, snapshots
 from outlast.integrations.hugging_face.checkpoints import STATE, Checkpoints
 from outlast.integrations.hugging_face.global_batch import GlobalBatch
 from outlast.integrations.hugging_face.progress import Progress, RankState, Stage
@@ -80,12 +80,12 @@ class Start:
             "_load_callback_state": self._load_state,
         }
         for name, wrapper in wrappers.items():
-            self._stack.enter_context(private.wrapped(trainer, name, wrapper))
+            self._stack.enter_context(patching.wrapped(trainer, name, wrapper))
         if trainer.hp_search_backend is None:
             self._add_settings()
             return
         for name in ("_load_from_checkpoint", "get_train_dataloader"):
-            self._stack.enter_context(private.wrapped(trainer, name, self._add_settings_first))
+            self._stack.enter_context(patching.wrapped(trainer, name, self._add_settings_first))
 
     def check(self) -> bool:
         """Once all is loaded, refuses what cannot resume. Returns whether no step is left."""
@@ -196,11 +196,11 @@ class Start:
 
         if batch.accumulation != accumulation:
             self._stack.enter_context(
-                private.replaced(args, "gradient_accumulation_steps", batch.accumulation)
+                patching.replaced(args, "gradient_accumulation_steps", batch.accumulation)
             )
         if batch.grouped == per_device * batch.accumulation:
             return make()
-        with private.wrapped(trainer, "_get_train_sampler", make_sampler):
+        with patching.wrapped(trainer, "_get_train_sampler", make_sampler):
             return make()
 
     def _continue_batch(self, asked: GlobalBatch, before: GlobalBatch) -> GlobalBatch:

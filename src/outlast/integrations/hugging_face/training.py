@@ -12,7 +12,10 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from outlast.integrations import patching
+from outlast.integrations.ddp_state import DDPState
 from outlast.integrations.hugging_face import logs, private, search
+from outlast.integrations.hugging_face.bad_steps import BadSteps
 from outlast.integrations.hugging_face.checkpoints import Checkpoints
 from outlast.integrations.hugging_face.progress import Progress, Stage
 from outlast.integrations.hugging_face.resumption import Resumption
@@ -22,7 +25,7 @@ from outlast.integrations.hugging_face.start import Start
 from outlast.integrations.recipes import TrainingRecipe
 from outlast.integrations.recovery import Recovery
 from outlast.integrations.run import RunClient
-from outlast.worker.pytorch import tensors
+from outlast.worker.guard.options import Guard
 
 _ADVICE = "Without GPUs, pass use_cpu=True to TrainingArguments."
 Method = Callable[..., Any]
@@ -31,11 +34,16 @@ Method = Callable[..., Any]
 class Training:
     """Wraps the Trainer's events, so that it can act both before and after all the callbacks."""
 
-    _commits: Commits  # These three are made when the loop begins.
+    _commits: Commits  # These four are made when the loop begins.
     _saves: Saves
+    _bad_steps: BadSteps
     _resumption: Resumption
 
-    def __init__(self, trainer: Trainer, *, resume_after_early_stop: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, guard: Guard | None, *, resume_after_early_stop: bool
+    ) -> None:
+        # A trial that diverges is a result of its search, and must not end that.
+        self._guard = guard or Guard("skip" if trainer.hp_search_backend is None else "ignore")
         self._trainer, args = trainer, trainer.args
         private.disable_jit_checkpoints(trainer)
         private.allow_loading_to_numbered_cpus()
@@ -63,7 +71,7 @@ class Training:
         handler = self._trainer.callback_handler
         with self._stack as stack:
             self._start.choose(self._recovery)
-            stack.enter_context(private.wrapped(handler, "on_train_begin", self._on_train_begin))
+            stack.enter_context(patching.wrapped(handler, "on_train_begin", self._on_train_begin))
             with self._loop, self._recovery.guard():
                 result = train(self._start.folder or checkpoint)
         self._run.close()
@@ -85,7 +93,11 @@ class Training:
             steps_per_epoch=start.steps_per_epoch,
             logs=run.broadcast(logs.identify(trainer)),
         )
-        self._commits = commits = Commits(trainer, self._checkpoints, began, self._recipe.text())
+        ddp = DDPState(trainer.model_wrapped, every_rank=True)
+        self._bad_steps = BadSteps(trainer, run, self._recovery, self._guard, ddp, self._loop)
+        self._commits = commits = Commits(
+            trainer, self._checkpoints, began, self._recipe.text(), ddp, self._bad_steps.guard
+        )
         self._saves = Saves(
             trainer, run, self._checkpoints, commits, is_due=start.lost_a_save, finished=finished
         )
@@ -125,13 +137,11 @@ class Training:
         }
         self._wrap(trainer, methods)
         self._wrap(trainer.callback_handler, events)
-        if trainer.is_deepspeed_enabled:
-            self._wrap(trainer.model_wrapped, {"step": self._step_engine})
 
     def _wrap(self, owner: object, wrappers: Mapping[str, Method]) -> None:
         for name, wrapper in wrappers.items():
             if hasattr(owner, name):
-                self._loop.enter_context(private.wrapped(owner, name, wrapper))
+                self._loop.enter_context(patching.wrapped(owner, name, wrapper))
 
     def _evaluate_on_start(self, evaluate: Method, *rest: Any, **options: Any) -> Any:
         """The first launch has done it, and a second one would count towards an early stop."""
@@ -155,17 +165,15 @@ class Training:
             return [], None
         self._run.watch_for_hangs(self._stepped)  # A first step may compile for long.
         self._commits.loader.note_fetch()
-        return fetch(
-            batches if resumption.batches is None else resumption.batches, *rest, **options
-        )
-
-    def _step_engine(self, step: Method, *rest: Any, **options: Any) -> Any:
-        """DeepSpeed updates the weights within the Trainer's backward pass."""
-        self._commits.withdraw()
-        return step(*rest, **options)
+        batches = batches if resumption.batches is None else resumption.batches
+        return fetch(self._bad_steps.admitted(batches), *rest, **options)
 
     def _on_pre_optimizer_step(self, call: Method, args: Any, state: Any, control: Any) -> Any:
-        control = call(args, state, control)
+        def call_hooks() -> None:
+            nonlocal control
+            control = call(args, state, control)
+
+        self._bad_steps.before_update(call_hooks, self._commits.withdraw)
         if not self._stepped:
             self._random_before_update = torch.get_rng_state()
         self._commits.before_update()
@@ -176,8 +184,7 @@ class Training:
         self._run.watch_for_hangs(False)
         now.stage, now.epoch = Stage.UPDATED, loop["epoch"]
         now.steps_in_epoch = loop["step"] // args.gradient_accumulation_steps + 1
-        norm, now.learning_rate = loop["grad_norm"], loop["learning_rate"]
-        now.grad_norm = norm.full_tensor() if tensors.is_sharded(norm) else norm
+        now.grad_norm, now.learning_rate = self._bad_steps.after_update(), loop["learning_rate"]
         self._commits.commit(is_last=self._stepped and not self._steps_have_effects)
         if not self._stepped:
             self._note_first_step()
@@ -201,7 +208,7 @@ class Training:
         arguments = trainer.args, trainer.state, trainer.control
         control = call(*arguments) if call else type(handler).on_step_end(handler, *arguments)
         trainer.control, self._commits.progress.stage = control, Stage.STEP_ENDED
-        self._saves.end_step(control)
+        self._saves.end_step(control, is_due=self._bad_steps.end_step())
         self._commits.is_behind |= not call
         return control
 

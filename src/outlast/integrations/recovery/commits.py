@@ -80,6 +80,7 @@ class Recovery:
         threading.Thread(target=self._serve, name="outlast-rescue", daemon=True).start()
         self._client.on_command = self._on_command
         self._launch = self._client.request(m.RequestRestore(), m.Restore)
+        self.decisions = self._launch.decisions  # About the run's bad steps, so far.
 
     def restore(self) -> Restored | None:
         """This training's snapshot, if it has one that is newer than its latest checkpoint."""
@@ -97,7 +98,7 @@ class Recovery:
             yield
         except Exception as error:
             if not isinstance(error, UsageError):
-                self._await_rescue()
+                self.await_rescue()
             raise
         finally:
             hook.remove()
@@ -130,9 +131,13 @@ class Recovery:
 
     def highest(self, level: int) -> int:
         """Of what the ranks give, from 0 to 255. It costs far less than ``amend``."""
+        return max(self.gather(bytes([level])))[0]
+
+    def gather(self, data: bytes, patience_s: float | None = None) -> list[bytes]:
+        """Each rank's. It needs no process group, and so serves while one is stuck."""
         self._await_amendment()
         with self._client.awaiting_peers():
-            return max(self._links.gather(bytes([level])))[0]
+            return self._links.gather(data, patience_s)
 
     def shared(self, key: str) -> list[Any]:
         """By rank, what each last gave for this key of ``own``."""
@@ -261,7 +266,8 @@ class Recovery:
             with progress.saving():
                 self._changed.wait_for(lambda: not self._held, rescue.LIMIT_S)
 
-    def _await_rescue(self) -> None:
+    def await_rescue(self) -> None:
+        """Has the last commit copied to the agents, since this worker is about to end."""
         self._give_amendment_time()
         with self._changed:
             self._updating, self._held = False, True

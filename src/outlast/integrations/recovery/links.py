@@ -34,12 +34,12 @@ class RankLinks:
         if world_size > 1:
             self._connect(gather)
 
-    def gather(self, data: bytes) -> list[bytes]:
-        """Returns every rank's, by rank."""
+    def gather(self, data: bytes, patience_s: float | None = None) -> list[bytes]:
+        """Returns every rank's, by rank. After a ``TimeoutError``, the links serve no more."""
         blocks = [data]  # Of this rank, the one behind it, and so on.
         for distance in self._ahead:
             wanted = msgspec.msgpack.encode(blocks[: self._world_size - distance])
-            blocks += _BLOCKS.decode(self._swap(distance, wanted))
+            blocks += _BLOCKS.decode(self._swap(distance, wanted, patience_s))
         return blocks[self._rank :: -1] + blocks[: self._rank : -1]
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class RankLinks:
                     return
         link.close()
 
-    def _swap(self, distance: int, data: bytes) -> bytearray:
+    def _swap(self, distance: int, data: bytes, patience_s: float | None) -> bytearray:
         """Sends and receives at once, since two ranks with full buffers would wait for ever."""
         ahead, behind = self._ahead[distance], self._behind[distance]
         unsent = memoryview(_LENGTH.pack(len(data)) + data)
@@ -104,8 +104,10 @@ class RankLinks:
                 waiting.register(ahead, select.POLLOUT)
             if len(received) < end:
                 waiting.register(behind, select.POLLIN)
-            if unsent or len(received) < end:
-                waiting.poll()
+            if (unsent or len(received) < end) and not waiting.poll(
+                patience_s and patience_s * 1e3
+            ):
+                raise TimeoutError
         return received[_LENGTH.size :]
 
 

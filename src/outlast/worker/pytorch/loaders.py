@@ -91,6 +91,37 @@ def is_indexed(loader: Any) -> bool:
     )
 
 
+@contextlib.contextmanager
+def intercepted(
+    loader: Any, parts: dict[str, Any], follow: Callable[[], Callable[[Callable[[], Any]], Any]]
+) -> Iterator[None]:
+    """The loader's iterators use these ``parts`` in place of its attributes.
+
+    Each gets a function from ``follow``, which is to fetch its next batch with the given call.
+    """
+    fields, make = vars(loader), loader._get_iterator  # A loader forbids assigning some.
+    earlier = {name: fields[name] for name in fields.keys() & {"_get_iterator"}}
+
+    def get_iterator() -> Any:
+        own = {name: fields[name] for name in parts}
+        fields.update(parts)
+        try:
+            iterator = make()
+        finally:
+            fields.update(own)
+        # Its processes must end as soon as it is dropped, so it must not refer to itself.
+        fetch = functools.partial(type(iterator)._next_data, weakref.proxy(iterator))
+        iterator._next_data = functools.partial(follow(), fetch)
+        return iterator
+
+    fields["_get_iterator"] = get_iterator
+    try:
+        yield
+    finally:
+        del fields["_get_iterator"]
+        fields.update(earlier)
+
+
 class LoaderProcesses:
     """Follows the processes of a loader that ``is_indexed``. It serves as its ``_get_iterator``."""
 

@@ -242,8 +242,8 @@ def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(chunk.sizes), tuple(chunk.offsets)
 
 
-def rebuild_reducer(wrapper: Any, parameters: list[Any], sparse: list[bool]) -> None:
-    """Gives a DDP wrapper the buckets of one whose gradients came in this order."""
+def renew_reducer(wrapper: Any, parameters: list[Any], sparse: list[bool]) -> None:
+    """Gives a DDP wrapper a reducer that has seen no pass."""
     names = {parameter: name for name, parameter in wrapper.module.named_parameters()}
     wrapper.reducer._remove_autograd_hooks()
     wrapper.reducer = wrapper.logger = None  # This frees the old buckets first.
@@ -255,8 +255,38 @@ def rebuild_reducer(wrapper: Any, parameters: list[Any], sparse: list[bool]) -> 
         wrapper.logger._set_static_graph()
     for hook, state in wrapper._comm_hooks:
         torch._C._distributed_c10d._register_comm_hook(wrapper.reducer, state, hook)
+    wrapper._has_rebuilt_buckets = wrapper._static_graph_delay_allreduce_enqueued = False
+
+
+def rebuild_reducer(wrapper: Any, parameters: list[Any], sparse: list[bool]) -> None:
+    """Gives a DDP wrapper the buckets of one whose gradients came in this order."""
+    renew_reducer(wrapper, parameters, sparse)
     wrapper.reducer._push_all_rebuilt_params()
     wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+
+def ddp_broadcasts(wrapper: Any) -> int:
+    """How many collectives the next forward pass takes for the buffers, unless those are huge."""
+    buffers = wrapper.modules_buffers if wrapper.will_sync_module_buffers() else ()
+    return len({buffer.dtype for buffer in buffers})
+
+
+def finish_reduction(wrapper: Any, made: int, total: int) -> bool:
+    """Enters the rest of a backward pass's collectives with zeros, as a rank that has joined does.
+
+    It returns False, and does nothing, unless DDP alone accounts for the ``total`` of them.
+    """
+    finds_unused = wrapper.find_unused_parameters and not wrapper.static_graph
+    if wrapper._comm_hooks or not (finds_unused or wrapper._has_rebuilt_buckets):
+        return False
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    if len(buckets) + finds_unused != total:
+        return False
+    for work in [wrapper.reducer._run_comm_hook(bucket) for bucket in buckets[made:]]:
+        work.wait()
+    if finds_unused and made < total:
+        wrapper.process_group.allreduce(wrapper.reducer._get_local_used_map()).wait()
+    return True
 
 
 def tree_leaves(tree: Any) -> list[Any]:

@@ -1,0 +1,67 @@
+"""What a framework supplies to a ``StepGuard``."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from outlast.integrations.guarding.samples import Loaded
+from outlast.worker.pytorch.norms import Norm
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """The forward and backward pass over one micro-batch.
+
+    ``run`` takes the batch or a piece of it, and the piece's share of the batch. It sends the loss
+    through ``StepGuard.before_backward``, and returns it detached, as it was before that.
+    """
+
+    batch: Any
+    run: Callable[[Any, float], torch.Tensor]
+    loaded: Loaded | None = None  # None for a stream.
+
+
+class Framework(ABC):
+    micro_batch_size: int  # The same on all ranks.
+    is_sharded = False
+    can_discard = True  # Otherwise the workers restart to be rid of a step's gradients.
+    can_repeat = True  # Whether a ``Pass`` can be run again.
+    fixed_by = ""  # What forbids a smaller micro-batch, if anything does.
+    handles_memory = False  # It has its own way to go on after running out of memory.
+    scales_loss = False  # With fp16. Its scaler skips the steps that overflow, which is normal.
+
+    @abstractmethod
+    def weights(self) -> list[torch.Tensor]:
+        """This rank's share of those that are trained."""
+
+    @abstractmethod
+    def gradients(self) -> list[torch.Tensor]:
+        """This rank's share."""
+
+    def gradient_norm(self) -> float:
+        """From before clipping: the whole, or this rank's share. It may be known already."""
+        return Norm(self.gradients()).read()
+
+    @abstractmethod
+    def mark(self) -> None:
+        """A step begins. Notes the sums and counters that its passes will change."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drops the gradients, and goes back to the ``mark``. It must use no collective."""
+
+    @abstractmethod
+    def repeating(self, *, is_last: bool, is_piece: bool) -> contextlib.AbstractContextManager[Any]:
+        """Around a pass that is run again, or a piece of one. The last reduces the gradients."""
+
+    @abstractmethod
+    def finish(self, losses: list[torch.Tensor]) -> None:
+        """The passes have been run again. Does what follows them, up to the update."""
+
+    def count_targets(self, batch: Any) -> int | None:
+        """What the loss is a mean over, unless that is the samples."""
+        return None

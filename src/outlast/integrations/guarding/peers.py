@@ -1,0 +1,44 @@
+"""Frees the ranks that wait in DDP's all-reduce for one whose pass has failed."""
+
+from typing import Any
+
+from outlast.worker.pytorch import torch_private
+
+
+def count_collectives() -> int:
+    """How many this rank has entered, in all groups."""
+    return sum(torch_private.collectives().values())
+
+
+class Reduction:
+    """Counts a step's collectives, to know whether all of them are DDP's own.
+
+    Only those can be made up for. If the peers wait in one of the script's, such as a gather of
+    metrics, an all-reduce would be matched with it, and either hang or garble both.
+    """
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        self._after_broadcasts = 0  # The count once DDP has sent the buffers of this step.
+        self._before_reduction: int | None = None
+        self._reductions: int | None = None  # Of the last step, if it had no other collective.
+
+    def begin(self) -> None:
+        self._after_broadcasts = count_collectives() + torch_private.ddp_broadcasts(self._wrapper)
+        self._before_reduction = None
+
+    def before_reducing(self) -> None:
+        if self._before_reduction is None:
+            self._before_reduction = count_collectives()
+
+    def end(self) -> None:
+        is_plain = self._before_reduction == self._after_broadcasts
+        self._reductions = count_collectives() - self._after_broadcasts if is_plain else None
+
+    def make_up(self) -> bool:
+        """Takes part with zeros in the rest of this step's collectives, if it knows them."""
+        made = count_collectives() - self._after_broadcasts
+        is_known = self._before_reduction == self._after_broadcasts or made == 0
+        if self._reductions is None or not is_known:
+            return False
+        return torch_private.finish_reduction(self._wrapper, made, self._reductions)

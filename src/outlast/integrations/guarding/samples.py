@@ -1,0 +1,141 @@
+"""Learns which samples are in each batch of a loader, and leaves out those that do not load."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable, Sequence, Set
+from numbers import Integral
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from outlast.integrations.recovery import random_state, set_random_state
+from outlast.worker.pytorch import loaders
+
+_STAND_INS = 16  # How many other samples are tried for a batch that has none left.
+_NO_FAULT_OF_A_SAMPLE = ConnectionError, TimeoutError, MemoryError
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Loaded:
+    """How a batch came about."""
+
+    indices: Sequence[Any]  # Of the samples in it.
+    failures: tuple[tuple[int, str], ...] = ()  # Those that are left out, and why.
+    # No sample is left. The rank must still make its pass, so the batch has one that must not
+    # count. If none was found, the batch is None.
+    is_void: bool = False
+
+    @property
+    def samples(self) -> tuple[int, ...]:
+        own = () if self.is_void else self.indices
+        return tuple(int(index) for index in own if isinstance(index, Integral))
+
+
+class SampleWatch:
+    """For a loader that ``loaders.is_indexed``.
+
+    ``ahead`` is how many batches the framework takes from it before it has need of them.
+    """
+
+    def __init__(self, loader: Any, *, ahead: int) -> None:
+        self._dataset, self._collate = _Samples(loader.dataset), _Collate(loader.collate_fn)
+        self._ahead = ahead
+        self._recent: collections.deque[Loaded | None] = collections.deque()
+
+    def following(self, loader: Any) -> contextlib.AbstractContextManager[None]:
+        """Of that loader, or of a copy."""
+        start = functools.partial(_start_process, loader.worker_init_fn)
+        parts = {"dataset": self._dataset, "collate_fn": self._collate, "worker_init_fn": start}
+        return loaders.intercepted(loader, parts, self._follow_iterator)
+
+    def last_taken(self) -> Loaded | None:
+        """Of the batch that the framework has just handed to its loop."""
+        return self._recent[0] if len(self._recent) > self._ahead else None
+
+    def load(self, indices: Sequence[Any], without: Set[int] = frozenset()) -> tuple[Any, Loaded]:
+        """Loads a batch anew, in this process. It leaves the random state as it was."""
+        before = random_state()
+        loaded = self._collate(self._dataset.load(indices, without))
+        set_random_state(before)
+        return loaded
+
+    def _follow_iterator(self) -> Callable[[Callable[[], Any]], Any]:
+        recent: collections.deque[Loaded | None] = collections.deque(maxlen=self._ahead + 1)
+
+        def take(fetch: Callable[[], Any]) -> Any:
+            self._recent, loaded = recent, None  # The script may have opened the loader too.
+            try:
+                batch, loaded = fetch()
+            finally:
+                recent.append(loaded)
+            return batch
+
+        return take
+
+
+class _Samples:
+    """Stands in for the dataset, in the loader's processes too."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitems__(self, indices: Sequence[Any]) -> tuple[Any, Loaded]:
+        before = random_state()
+        try:
+            return self._fetch(indices), Loaded(indices)
+        except Exception as error:
+            is_numbered = all(isinstance(index, Integral) for index in indices)
+            if isinstance(error, _NO_FAULT_OF_A_SAMPLE) or not is_numbered:
+                raise
+        set_random_state(before)
+        return self.load(indices, frozenset())
+
+    def load(self, indices: Sequence[Any], without: Set[int]) -> tuple[Any, Loaded]:
+        """Tries the samples one by one. The rest get the augmentations of a batch of just them."""
+        before, wanted = random_state(), [index for index in indices if index not in without]
+        failures = {int(index): why for index in wanted if (why := self._try(index))}
+        rest = [index for index in wanted if index not in failures]
+        if is_void := not rest:
+            following = ((indices[0] + n) % len(self.dataset) for n in range(1, _STAND_INS))
+            rest = next(([n] for n in following if n not in without and not self._try(n)), [])
+        set_random_state(before)
+        return self._fetch(rest) if rest else None, Loaded(rest, (*failures.items(),), is_void)
+
+    def _fetch(self, indices: Sequence[Any]) -> Any:
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            return fetch(indices)
+        return [self.dataset[index] for index in indices]
+
+    def _try(self, index: Any) -> str | None:
+        try:
+            self._fetch([index])
+        except _NO_FAULT_OF_A_SAMPLE:
+            raise
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            return f"{summary(error)}, at {where.filename}, line {where.lineno}"
+        return None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Collate:
+    collate: Callable[[Any], Any]
+
+    def __call__(self, fetched: tuple[Any, Loaded]) -> tuple[Any, Loaded]:
+        rows, loaded = fetched
+        return self.collate(rows) if len(loaded.indices) else None, loaded
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0][:200]
+
+
+def _start_process(start: Callable[[int], None] | None, number: int) -> None:
+    """The script's code must find its own dataset in ``get_worker_info``."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if start is not None:
+        start(number)

@@ -1,0 +1,340 @@
+"""Runs a step's passes, and makes them again, splits them or drops them as the judge decides."""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from outlast.errors import UsageError
+from outlast.integrations.ddp_state import DDPState
+from outlast.integrations.guarding import peers, pieces, samples
+from outlast.integrations.guarding.framework import Framework, Pass
+from outlast.integrations.guarding.judge import Evidence, Judge, Shortage
+from outlast.integrations.guarding.pieces import Piece
+from outlast.integrations.guarding.samples import Loaded, SampleWatch
+from outlast.integrations.recovery import Recovery, random_state, set_random_state
+from outlast.integrations.run import RunClient
+from outlast.worker.guard import memory
+from outlast.worker.guard.options import Guard
+from outlast.worker.guard.policy import MAX_IN_A_ROW
+from outlast.worker.heartbeat import heartbeat
+from outlast.worker.pytorch import torch_private
+from outlast.worker.pytorch.norms import Norm
+
+_PATIENCE_S = 10.0  # For the peers of a rank that is out of memory. They may be stuck.
+_WINDOW = "recent_norms"
+
+
+@dataclasses.dataclass(slots=True)
+class _Kept:
+    one: Pass
+    random: dict[str, Any]  # The state at its start.
+    tensors: list[torch.Tensor]  # The batch's, with their versions at that time.
+    versions: list[int]
+
+
+@dataclasses.dataclass(slots=True)
+class _Step:
+    number: int  # The run's.
+    window: bytes  # The recent norms before it.
+    skips: bool
+    is_put_off: bool  # Its passes are only collected, and ``settle`` runs them.
+    passes: list[_Kept] = dataclasses.field(default_factory=list)
+    losses: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    own_norm: Norm | None = None
+
+
+class StepGuard:
+    """Serves one training, in its own steps, which count from 1. All ranks make the same calls.
+
+    A step is: ``admit`` and ``make_pass`` for each micro-batch, ``settle``, the update unless that
+    has said no, and ``end_step``.
+    """
+
+    def __init__(
+        self,
+        run: RunClient,
+        recovery: Recovery,
+        guard: Guard,
+        framework: Framework,
+        ddp: DDPState,
+        watch: SampleWatch | None,
+    ) -> None:
+        self._run, self._guard, self._framework, self._ddp = run, guard, framework, ddp
+        self._watch, self._judge = watch, Judge(run, recovery, guard)
+        self._policy = self._judge.policy
+        self._reduction = peers.Reduction(ddp.wrapper) if ddp.wrapper is not None else None
+        self._looks = guard.nonfinite != "ignore" or guard.spike is not None
+        self._step: _Step | None = None
+        self._share, self._is_weighted = 1.0, False  # Of the running pass.
+        self._unloadable: list[tuple[int, str]] = []
+        self._had_finite_weights = True  # They were examined before this step, or were loaded.
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the step's passes are not being run, so that there are no gradients to clip."""
+        return self._step is not None and (self._step.skips or self._step.is_put_off)
+
+    def capture(self) -> dict[str, Any]:
+        """Keys for a rank's own state at the end of a step. It serves from ``settle`` on."""
+        return {_WINDOW: self._judge.window} if self._judge.window else {}
+
+    def restore(self, own: dict[str, Any]) -> None:
+        self._judge.window = own.get(_WINDOW, b"")
+
+    def admit(self, step: int, batch: Any) -> tuple[Any, Loaded | None]:
+        """Call it as the framework takes a batch from its loader, and go on with the result."""
+        number, judge = self._run.run_step(step), self._judge
+        if self._watch is None or (loaded := self._watch.last_taken()) is None:
+            return batch, None
+        omitted, failures = self._policy.omitted(number), dict(loaded.failures)
+        if omitted and not omitted.isdisjoint(loaded.samples):  # They load now, and once did not.
+            batch, loaded = self._watch.load(loaded.indices, omitted)
+        needed = "none of the samples near it loads either" if batch is None else ""
+        if not needed and self._policy.skip(number):
+            return batch, loaded
+        for sample, why in (failures | dict(loaded.failures)).items():
+            if needed or sample not in omitted:
+                decision = judge.on_unloadable(number, self._run.rank, sample, why, needed)
+                if decision.action == "stop":
+                    judge.leave(decision)
+                self._unloadable.append((sample, why))
+        return batch, loaded
+
+    def make_pass(self, step: int, one: Pass) -> torch.Tensor | None:
+        """Returns the loss, or None if the pass has been left out or put off."""
+        now = self._step = self._step or self._begin(self._run.run_step(step))
+        found = [each for each in _leaves(one.batch) if not each.is_inference()]
+        now.passes.append(_Kept(one, random_state(), found, torch_private.versions(found)))
+        if self.is_idle:
+            return None
+        return self._attempt(now, one, None)
+
+    def before_backward(self, loss: torch.Tensor) -> torch.Tensor:
+        """Returns what the backward pass must start from."""
+        share, now = self._share, self._step
+        if now is None:
+            return loss
+        if self._reduction and self._ddp.wrapper.require_backward_grad_sync:
+            self._reduction.before_reducing()
+            if self._looks and loss.requires_grad and not self._ddp.wrapper.gradient_as_bucket_view:
+                loss.register_hook(self._measure_before_reduction)
+        self._is_weighted = True
+        return loss if share == 1 else loss * share
+
+    def settle(self) -> bool:
+        """After the last pass and any clipping. Returns whether the update is to be made."""
+        now = self._step
+        if now is None:  # The framework has made its passes in a way of its own.
+            return True
+        while not now.skips:
+            if now.is_put_off:
+                self._repeat(now)
+                continue
+            if self._agree(now, self._read_norm()):
+                self._judge.keep_norm()
+                return True
+        self._rewind(now, is_broken=False)
+        return False
+
+    def confirm(self) -> bool:
+        """After ``settle``, if the script may have changed the gradients since.
+
+        Returns False if the step must be settled anew.
+        """
+        now = self._step
+        if now is None or self._guard.nonfinite == "ignore" or self._framework.scales_loss:
+            return True
+        return self._agree(now, self._measure_gradients().read(), may_spike=False)
+
+    def end_step(self, *, updated: bool) -> bool:
+        """After the update, and the script's hooks. ``updated`` is False if a scaler skipped it.
+
+        Returns whether to save a checkpoint now, since one more bad step would end the job.
+        """
+        now, self._step = self._step, None
+        if now is None:
+            return False
+        self._unloadable.clear()
+        is_suspect = self._policy.suspects_weights(now.number)
+        if is_suspect:
+            weights = self._framework.weights()
+            self._judge.examine(now.number, weights, made_here=self._had_finite_weights)
+        self._had_finite_weights = is_suspect
+        self._judge.end_step(now.number, updated=updated and not now.skips)
+        skip = self._policy.skip(now.number)
+        return skip is not None and skip.streak == MAX_IN_A_ROW - 1
+
+    def examine_weights(self, step: int) -> None:
+        """Before an evaluation and before a save, of which the training's end must have one."""
+        if self._guard.nonfinite != "ignore":
+            number = self._run.run_step(step)
+            self._judge.examine(number, self._framework.weights(), made_here=False)
+
+    def _begin(self, number: int) -> _Step:
+        self._framework.mark()
+        self._ddp.mark()
+        if self._reduction:
+            self._reduction.begin()
+        splits = self._policy.splits(number) and not self._framework.fixed_by
+        return _Step(
+            number, self._judge.window, self._policy.skip(number) is not None, bool(splits)
+        )
+
+    def _attempt(self, now: _Step, one: Pass, piece: Piece | None) -> torch.Tensor | None:
+        """Returns None if it has run out of memory. The ranks have then agreed how to go on."""
+        share = piece.share if piece else float(not (one.loaded and one.loaded.is_void))
+        self._share, self._is_weighted = share, False
+        try:
+            # The script may pop the labels from its batch.
+            loss = one.run(copy.copy(piece.batch if piece else one.batch), share)
+        except Exception as error:
+            if self._framework.handles_memory or not memory.is_out_of_memory(error):
+                raise
+            detail = samples.summary(error)
+        else:
+            if share != 1 and not self._is_weighted:
+                raise UsageError(
+                    f"step {now.number} needs a smaller batch, but the script calls backward"
+                    " itself, so its loss cannot be scaled. Leave that call to the framework."
+                )
+            now.losses.append(loss := loss if share == 1 else loss * share)
+            return loss
+        finally:
+            self._share = 1.0
+        self._on_shortage(now, piece or pieces.whole(one, self._framework), detail)
+        return None
+
+    def _on_shortage(self, now: _Step, piece: Piece, detail: str) -> None:
+        framework = self._framework
+        fixed_by = framework.fixed_by or ("" if piece.size else "the form of its batch")
+        shortage = Shortage(detail, piece.size or 0, piece.samples, fixed_by)
+        alone = self._judge.on_shortage(now.number, self._run.rank, shortage)
+        # A sharded model is left with some of its weights gathered, and its hooks half way.
+        is_whole = self._reduction is not None or self._run.world_size == 1
+        if not (is_whole and framework.can_discard and not framework.is_sharded):
+            self._judge.leave(alone)
+        framework.discard()
+        memory.release()
+        are_free = self._reduction is None or self._reduction.make_up()
+        evidence = Evidence(
+            unloadable=tuple(self._unloadable),
+            shortage=shortage,
+            can_repeat=self._can_repeat(now),
+            collectives=peers.count_collectives(),
+        )
+        try:
+            ranks = self._judge.exchange(
+                math.nan,
+                lambda: evidence,
+                has_trouble=True,
+                patience_s=None if are_free else _PATIENCE_S,
+            )
+        except TimeoutError:
+            self._judge.leave(alone)
+        self._follow(now, ranks)
+
+    def _read_norm(self) -> float:
+        if self._reduction:
+            self._reduction.end()
+        if not self._looks:
+            return 0.0
+        with self._run.channel.awaiting_peers():  # A GPU may still be in the all-reduce.
+            return self._framework.gradient_norm()
+
+    def _agree(self, now: _Step, norm: float, *, may_spike: bool = True) -> bool:
+        """Returns whether the gradients are good on all ranks."""
+        is_left_alone = self._guard.nonfinite == "ignore" or self._framework.scales_loss
+        is_finite = is_left_alone or math.isfinite(norm)
+
+        def collect() -> Evidence:
+            has_finite_loss = all(loss.isfinite().all() for loss in now.losses)
+            own_norm = now.own_norm.read() if now.own_norm else 0.0
+            loaded = filter(None, (kept.one.loaded for kept in now.passes))
+            return Evidence(
+                samples=tuple(sample for each in loaded for sample in each.samples),
+                unloadable=tuple(self._unloadable),
+                is_finite=is_finite,
+                own_norm=own_norm if has_finite_loss else math.nan,
+                has_finite_weights=self._judge.has_finite(self._framework.weights()),
+                can_repeat=self._can_repeat(now),
+                collectives=peers.count_collectives(),
+            )
+
+        has_trouble = bool(self._unloadable) or not is_finite
+        ranks = self._judge.exchange(
+            norm if may_spike else math.nan, collect, has_trouble=has_trouble
+        )
+        return not ranks or self._follow(now, ranks)
+
+    def _follow(self, now: _Step, ranks: list[Evidence]) -> bool:
+        """Does what the evidence leads to. Returns whether the gradients stay."""
+        self._unloadable.clear()
+        if (decision := self._judge.decide(now.number, ranks)) is None:
+            return True
+        now.skips, is_broken = decision.action == "skip", decision.cause == "memory"
+        is_stuck = is_broken and len({each.collectives for each in ranks}) > 1
+        can_go_on = now.skips or all(each.can_repeat for each in ranks)
+        if is_stuck or not (can_go_on and self._framework.can_discard):
+            self._judge.leave(decision)
+        self._judge.take(decision)
+        if not now.skips:
+            now.is_put_off = True
+            self._rewind(now, is_broken=is_broken)
+        return False
+
+    def _can_repeat(self, now: _Step) -> bool:
+        """Not if the script has written into a batch."""
+        return self._framework.can_repeat and all(
+            torch_private.versions(kept.tensors) == kept.versions for kept in now.passes
+        )
+
+    def _rewind(self, now: _Step, *, is_broken: bool) -> None:
+        """A step that is skipped leaves the same state whether its passes have run or not."""
+        self._framework.discard()
+        self._ddp.rewind(is_broken=is_broken)
+        set_random_state(now.passes[0].random)
+        now.losses, now.own_norm, self._judge.window = [], None, now.window
+
+    def _repeat(self, now: _Step) -> None:
+        framework, losses = self._framework, []
+        splits = 0 if framework.fixed_by else self._policy.splits(now.number)
+        now.is_put_off = False
+        if self._reduction:
+            self._reduction.begin()
+        for kept in now.passes:
+            # Pieces draw other numbers than the whole did, so they just go on from the first.
+            if kept is now.passes[0] or not splits:
+                set_random_state(kept.random)
+            parts, before = pieces.cut(kept.one, splits, framework, self._watch), len(now.losses)
+            for number, piece in enumerate(parts, 1):
+                is_piece = number < len(parts)
+                is_last = kept is now.passes[-1] and not is_piece
+                with framework.repeating(is_last=is_last, is_piece=is_piece):
+                    if self._attempt(now, kept.one, piece) is None:
+                        return
+                heartbeat()
+            losses.append(torch.stack(now.losses[before:]).sum(0))
+        framework.finish(losses)
+
+    def _measure_before_reduction(self, _: torch.Tensor) -> None:
+        """DDP copies the mean into the gradients in a callback that is queued after this one."""
+        now = self._step
+        assert now is not None
+
+        def measure() -> None:
+            now.own_norm = self._measure_gradients()
+
+        torch_private.after_backward(measure)
+
+    def _measure_gradients(self) -> Norm:
+        return Norm(self._framework.gradients())
+
+
+def _leaves(batch: Any) -> list[torch.Tensor]:
+    values = batch.values() if hasattr(batch, "values") and hasattr(batch, "keys") else [batch]
+    return [
+        each for each in torch_private.tree_leaves(list(values)) if isinstance(each, torch.Tensor)
+    ]
