@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from outlast.worker import steps
 from outlast.worker.comm import waits
 from outlast.worker.fields import kinds
+from outlast.worker.invariant import wrappers
 from outlast.worker.pytorch import patches, torch_private
 from outlast.worker.state.committed import CommittedState
 from outlast.worker.state.state_fields import StateFields
@@ -21,6 +22,7 @@ def ddp(model: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     """Stock ``DistributedDataParallel(model, **options)`` with a pinned bucket layout.
 
     A run that is wrapped anew after a failure then gives the same bits as one that never failed.
+    With ``Data(invariant=True)`` the wrapper only calls the model.
     """
     if (running := steps.running()) is not None and _is_shared(model, running.state_fields):
         options.setdefault("init_sync", False)  # Every rank has just been given the same state.
@@ -104,6 +106,9 @@ class DDPTracker:
         return initialize
 
     def _watch(self, wrapper: Any, running: steps.Steps | None) -> None:
+        if running is not None and running.passes is not None:
+            wrappers.silence(wrapper)
+            return
         _hide_buffer_sync(wrapper)
         torch_private.reduce_through(wrapper, waits.relayed(wrapper.process_group))
         if running is not None:

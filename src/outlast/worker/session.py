@@ -46,6 +46,7 @@ from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
 from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.holder import Cause, StateHolder
+from outlast.worker.invariant.audits import Soundness
 from outlast.worker.local_agent import LocalAgent
 from outlast.worker.pytorch import gpu, patches
 from outlast.worker.snapshot.staging import Stager
@@ -79,6 +80,7 @@ class ElasticSession:
         self._committed = self._holder.committed
         self._ddp = DDPTracker(self._committed)
         self._missing_fields = MissingFieldCheck()
+        self._soundness = Soundness(alone=self._local)
         self._mesh_dimensions: set[str] = set()  # The names of those with several ranks.
         self._failures = 0
         self._failed_step = 0
@@ -194,6 +196,7 @@ class ElasticSession:
             trial=self._holder.trial,
             mesh_dimensions=self._mesh_dimensions,
             steps_together=state_fields.partition.steps_together,
+            soundness=self._soundness,
         )
 
     def _join_group(self, spec: InitGroup) -> torch.device:
@@ -279,6 +282,11 @@ class ElasticSession:
             )
         self._mesh_dimensions.update(n for n, size in zip(names, shape, strict=False) if size > 1)
 
+    def _on_alias(self, tensor: torch.Tensor) -> None:
+        self._committed.on_alias(tensor)
+        if (entered := steps.running()) is not None and entered.passes is not None:
+            entered.passes.on_alias(tensor)
+
     def check_interruption(self) -> None:
         if (entered := steps.running()) is not None:
             entered.check_interruption()
@@ -288,7 +296,7 @@ class ElasticSession:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._ddp.tracking())
             stack.enter_context(self._missing_fields.watching(self._committed.on_any_step))
-            stack.enter_context(patches.aliases_announced(self._committed.on_alias))
+            stack.enter_context(patches.aliases_announced(self._on_alias))
             stack.enter_context(patches.meshes_announced(self._on_mesh))
             stack.enter_context(heartbeat.reporting(self))
             if not self._own_group:

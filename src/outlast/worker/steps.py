@@ -22,6 +22,8 @@ from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.comm import updates
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
+from outlast.worker.invariant.audits import Soundness
+from outlast.worker.invariant.passes import Passes
 from outlast.worker.pytorch import gpu, patches, pipelines, torch_private
 from outlast.worker.snapshot.peer_transfer import Exchange
 from outlast.worker.snapshot.saver import CommitSaver
@@ -31,7 +33,7 @@ from outlast.worker.state.committed import CommittedState, Phase
 from outlast.worker.state.flat_state import FlatState
 from outlast.worker.state.flattening import flatten
 from outlast.worker.state.state_fields import StateFields
-from outlast.worker.telemetry.metrics import PendingMetrics, Recorded, as_number, freeze
+from outlast.worker.telemetry.metrics import Alike, PendingMetrics, Recorded, as_number, freeze
 from outlast.worker.telemetry.step_timer import StepTimer
 
 _running: "Steps | None" = None
@@ -61,12 +63,18 @@ class Steps:
         trial: initial.Trial,
         mesh_dimensions: Collection[str],
         steps_together: bool,
+        soundness: Soundness,
     ) -> None:
         self.state_fields = state_fields
         self.spec = spec
         self.device = device
         self.timer = StepTimer(device)
         self.saver = CommitSaver(state_fields, spec, client, committed, stager, seed)
+        self.passes: Passes | None = None
+        if state_fields.is_invariant:
+            self.passes = Passes(
+                state_fields, spec, device, client, committed, self.timer, soundness
+            )
         self.check_interruption = client.check_interruption
         self.active = False  # The function is running, and its commits count.
         self.data_loops = 0  # How many loops over a ``Data`` field are open.
@@ -75,7 +83,7 @@ class Steps:
         self._committed = committed
         self._stager = stager
         self._missing_fields = missing_fields
-        self._seed = seed
+        self._seed, self._seed_rank = seed, 0 if self.passes else spec.rank
         self._wait_for_all = wait_for_all
         self._has_lost_a_peer = has_lost_a_peer
         self._trial = trial
@@ -105,7 +113,11 @@ class Steps:
     @property
     def _rate(self) -> float | None:
         given = self._given_rate
-        return self._measured_rate if isinstance(given, EllipsisType) else given
+        if not isinstance(given, EllipsisType):
+            return given
+        # A slow rank that has been given fewer micro-batches is still slow.
+        rate = self._measured_rate
+        return rate * self.passes.load if rate and self.passes else rate
 
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
@@ -117,6 +129,7 @@ class Steps:
                 patches.loaders_started_in(self._starting_loader),
                 pipelines.inference_hidden(self.spec.step),
                 self._committed.before_optimizer_steps(self._before_update),
+                self.passes.running() if self.passes else contextlib.nullcontext(),
             ):
                 _running, self.active = self, True
                 if self.spec.snapshot_first and not self._trial.pending:
@@ -140,7 +153,10 @@ class Steps:
             self.data_loops -= 1
 
     def record(self, name: str, value: torch.Tensor | float) -> None:
-        self._recorded.setdefault(name, []).append(value)
+        if self.passes is not None and self.passes.noted is not None:
+            self.passes.noted.setdefault(name, []).append(value)
+        else:
+            self._recorded.setdefault(name, Alike() if self.passes else []).append(value)
 
     def commit(
         self,
@@ -151,6 +167,8 @@ class Steps:
         regroup: bool,
     ) -> bool:
         spec, client, committed, saver = self.spec, self._client, self._committed, self.saver
+        if self.passes is not None:
+            self.passes.check_update()
         post_commit.forget()
         given = {} if metrics is None else freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
@@ -308,11 +326,15 @@ class Steps:
     def _begin_step(self) -> None:
         self._committed.begin_step()
         self._loaders_in_step = 0
+        if self.passes is not None:
+            self.passes.begin_step()
         if not self.data_loops:
-            seeding.seed_step(self._seed, self.state_fields.step, self.spec.rank)
+            seeding.seed_step(self._seed, self.state_fields.step, self._seed_rank)
         self.timer.begin_step()
 
     def _before_update(self) -> None:
+        if self.passes is not None:
+            self.passes.check_update()
         self.saver.stage_if_due()
         self.sync_collectives(always=not (self._agreed and self._steps_together))
         self._agree_on_step()
@@ -364,7 +386,7 @@ class Steps:
         self._loaders_in_step += 1
         with seeding.preserving_host_rng():
             step = self.state_fields.step
-            seeding.seed_host(self._seed, step, self.spec.rank, "loader", self._loaders_in_step)
+            seeding.seed_host(self._seed, step, self._seed_rank, "loader", self._loaders_in_step)
             yield
 
     def _check_restorable(self, flat: FlatState) -> None:

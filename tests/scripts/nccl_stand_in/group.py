@@ -98,6 +98,20 @@ class Group(dist.ProcessGroup):
     def reduce_scatter_tensor_coalesced(self, outputs, inputs, opts=None):
         return self.reduce_scatter_single(*outputs, *inputs, opts)
 
+    def all_to_all_single(self, output, tensor, incoming, outgoing, opts=None):
+        communicator, even = self._connected(), [len(tensor) // self._size] * self._size
+        communicator.connect_transports()
+        sends = dict(enumerate(map(_pack, tensor.split(outgoing or even))))
+        own, peers = sends.pop(self._rank), list(sends)
+
+        def compute(received):
+            _put(output, _unpack(b"".join(received.get(r, own) for r in range(self._size)), output))
+
+        self._entered += 1
+        return communicator.launch("all", sends, peers, [output], compute)
+
+    alltoall_base = all_to_all_single
+
     def scatter(self, outputs, inputs, opts):
         shares = inputs[0] if inputs else outputs * self._size
 

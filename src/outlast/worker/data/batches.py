@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch.utils.data import IterableDataset, Subset
 
 from outlast.errors import StateError, UsageError
 from outlast.worker import steps
-from outlast.worker.data import probing, sampler, split_streams
-from outlast.worker.data.sampler import Feed, Position, SamplingPlan, Share
+from outlast.worker.data import invariant_feed, probing, sampler, split_streams
+from outlast.worker.data.invariant_feed import Portion
+from outlast.worker.data.sampler import Position, SamplingPlan, Share
 from outlast.worker.state import seeding
 from outlast.worker.telemetry import metrics
 
@@ -29,6 +30,8 @@ class Data:
     An iterable dataset is not shuffled. It is resumed through its ``state_dict`` if it has one, and
     otherwise by skipping. If it is ``split`` by rank already, each rank trains on all of its own;
     by default its first samples tell.
+
+    With ``invariant``, training gives the same bits on any number of workers.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Data:
         drop_last: bool = False,
         mesh: Any = None,
         split: bool | None = None,
+        invariant: bool = False,
         **loader_options: Any,
     ) -> None:
         _check_count("global_batch_size", global_batch_size, 1)
@@ -57,6 +61,10 @@ class Data:
         if not isinstance(seed, int):
             raise UsageError(f"seed must be a whole number, and is {seed!r}")
         sampler.check_loader_options(loader_options)
+        if invariant:
+            invariant_feed.check_options(micro_batch_size, mesh, split)
+        self._outlast_invariant = bool(invariant)
+        self._arithmetic: dict[str, str] | None = None  # What the invariant steps were made on.
         self.dataset = dataset
         self._mesh = mesh
         self._plan = SamplingPlan(
@@ -102,11 +110,14 @@ class Data:
                         )
                 if (item := next(feed, None)) is None:
                     return
-                seeding.seed_step(self._plan.seed, self._position.steps, rank)
+                alike = self._outlast_invariant
+                seeding.seed_step(self._plan.seed, self._position.steps, 0 if alike else rank)
                 self._position = item[0].following
                 yield Step(*item, size, group)
 
-    def _feed(self, training: steps.Steps | None, rank: int, size: int, groups: list[Any]) -> Feed:
+    def _feed(
+        self, training: steps.Steps | None, rank: int, size: int, groups: list[Any]
+    ) -> Generator[tuple[Share, Callable[[], list[Any]] | Portion], None, None]:
         plan, position, first = self._plan, self._position, self._start.stream
         if plan.is_over(position):
             return
@@ -121,6 +132,8 @@ class Data:
             split = findings.split
         else:
             split = bool(self._split_among if self._split is None else self._split)
+        if split and self._outlast_invariant:
+            raise StateError(invariant_feed.SPLIT)
         if plan.length is None and size > 1:
             self._set_split(
                 size if split else 0, resizable=bool(training and training.spec.resizable)
@@ -129,7 +142,12 @@ class Data:
             self._set_split(0, resizable=False)
         for attributes in training.state_fields.attributes() if training is not None else ():
             attributes.begin_loop(resumed=position.steps > 0)
-        if self._split_among:
+        if self._outlast_invariant:
+            passes = training.passes if training is not None else None
+            if passes is not None:
+                self._arithmetic = passes.check_arithmetic(self._arithmetic)
+            yield from invariant_feed.feed(plan, position, rank, size, passes)
+        elif self._split_among:
             yield from split_streams.feed(plan, position, first, rank, size, gather)
         else:
             yield from sampler.feed(plan, position, rank, size)
@@ -167,7 +185,7 @@ class Data:
             "length": self._plan.length,
             "spent": position.exhausted,
             "split_among": self._split_among,
-        }
+        } | ({"arithmetic": self._arithmetic} if self._outlast_invariant else {})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         stream = copy.deepcopy(saved["stream"])
@@ -175,6 +193,7 @@ class Data:
             saved["epoch"], saved["offset"], saved["steps"], stream, saved.get("spent", False)
         )
         self._split_among = saved.get("split_among")
+        self._arithmetic = saved.get("arithmetic")
 
     @property
     def _outlast_mesh(self) -> Any:
@@ -191,6 +210,7 @@ class Data:
             "shuffle": plan.shuffle,
             "seed": plan.seed,
             "drop_last": plan.drop_last,
+            "invariant": self._outlast_invariant,
         }
 
     def _outlast_check(self, name: str, saved: Any) -> None:
@@ -221,7 +241,7 @@ class Step:
     """One global batch. ``indices`` are this rank's samples; ``ends_epoch`` marks the last."""
 
     def __init__(
-        self, share: Share, fetch: Callable[[], list[Any]], size: int, groups: list[Any]
+        self, share: Share, fetch: Callable[[], list[Any]] | Portion, size: int, groups: list[Any]
     ) -> None:
         self.epoch = share.epoch
         self.ends_epoch = share.following.epoch > share.epoch
@@ -230,6 +250,13 @@ class Step:
         self._fetch = fetch
         self._size = size
         self._groups = groups
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """What the micro-batches of all ranks have recorded, summed. It needs ``invariant``."""
+        if not isinstance(self._fetch, Portion):
+            raise UsageError("step.totals needs Data(invariant=True)")
+        return self._fetch.totals
 
     def batches(
         self,
@@ -247,6 +274,9 @@ class Step:
         """
         if sync not in ("last", "every"):
             raise UsageError(f'sync must be "last" or "every", and is {sync!r}')
+        if isinstance(self._fetch, Portion):
+            yield from self._fetch.batches(model, count)
+            return
         batches = self._fetch()
         amounts: list[float] = list(self._share.counts)
         total: float = self._share.total

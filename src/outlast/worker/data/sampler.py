@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
@@ -79,6 +79,13 @@ class Share:
     following: Position
 
 
+class GlobalBatch(NamedTuple):
+    epoch: int
+    pick: Callable[[int], int]  # Gives the index of the sample at a position of the batch.
+    total: int
+    following: Position
+
+
 Feed = Generator[tuple[Share, Callable[[], list[Any]]], None, None]
 
 
@@ -103,14 +110,15 @@ def feed(plan: SamplingPlan, start: Position, rank: int, size: int) -> Feed:
         for box, batches in stream_loader(_Stream(plan, start, rank, size), plan):
             yield box.item, functools.partial(list, batches)
         return
-    samples = _Samples(plan)
+    samples = Samples(plan)
     if not options.get("num_workers") and not options.get("pin_memory"):
         for share in _shares(plan, start, rank, size):
-            yield share, functools.cache(functools.partial(samples.fetch, share))
+            read = functools.partial(samples.read, share.epoch, share.micro_batches)
+            yield share, functools.cache(read)
         return
     shares, ahead = itertools.tee(_shares(plan, start, rank, size))
     requests = ((share.epoch, indices) for share in ahead for indices in share.micro_batches)
-    loaded = _loader(samples, requests, options)
+    loaded = loader(samples, requests, options)
     for share in shares:
         yield share, functools.partial(list, [next(loaded) for _ in share.micro_batches])
 
@@ -118,7 +126,7 @@ def feed(plan: SamplingPlan, start: Position, rank: int, size: int) -> Feed:
 def stream_loader(stream: IterableDataset[Any], plan: SamplingPlan) -> Iterator[Any]:
     """Uses at most one loader process, since each would have to read the whole stream."""
     options = plan.loader_options
-    return _loader(stream, None, options | {"num_workers": min(options.get("num_workers", 0), 1)})
+    return loader(stream, None, options | {"num_workers": min(options.get("num_workers", 0), 1)})
 
 
 def stream_items(
@@ -166,6 +174,11 @@ def _divide(
 
 
 def _shares(plan: SamplingPlan, position: Position, rank: int, size: int) -> Iterator[Share]:
+    for epoch, pick, total, following in global_batches(plan, position):
+        yield Share(epoch, *_divide(plan, pick, total, rank, size), total, following)
+
+
+def global_batches(plan: SamplingPlan, position: Position) -> Iterator[GlobalBatch]:
     assert plan.length is not None
     order: Sequence[int] | seeding.Permutation = range(plan.length)
     order_epoch = None
@@ -179,15 +192,14 @@ def _shares(plan: SamplingPlan, position: Position, rank: int, size: int) -> Ite
             order, order_epoch = seeding.Permutation(plan.length, plan.seed, epoch), epoch
         more = plan.is_step(plan.length - end)
         position = Position(epoch + (not more), end if more else 0, position.steps + 1)
-        pick = functools.partial(_at, order, start)
-        yield Share(epoch, *_divide(plan, pick, end - start, rank, size), end - start, position)
+        yield GlobalBatch(epoch, functools.partial(_at, order, start), end - start, position)
 
 
 def _at(order: Any, start: int, position: int) -> int:
     return int(order[start + position])
 
 
-class _Samples(Dataset[Any]):
+class Samples(Dataset[Any]):
     """Its items are micro-batches, asked for as (epoch, indices)."""
 
     def __init__(self, plan: SamplingPlan) -> None:
@@ -206,11 +218,11 @@ class _Samples(Dataset[Any]):
             samples.append(plan.dataset[index])
         return plan.collate(samples)
 
-    def fetch(self, share: Share) -> list[Any]:
+    def read(self, epoch: int, micro_batches: list[list[int]]) -> list[Any]:
         if self._deterministic and "collate_fn" not in self._plan.loader_options:
-            return [self[share.epoch, indices] for indices in share.micro_batches]
+            return [self[epoch, indices] for indices in micro_batches]
         with seeding.preserving_host_rng():
-            return [self[share.epoch, indices] for indices in share.micro_batches]
+            return [self[epoch, indices] for indices in micro_batches]
 
 
 class Opaque:
@@ -263,7 +275,7 @@ class Strided(IterableDataset[Any]):
         return itertools.islice(self._dataset, self._rank, None, self._size)
 
 
-def _loader(dataset: Dataset[Any], requests: Any, options: dict[str, Any]) -> Iterator[Any]:
+def loader(dataset: Dataset[Any], requests: Any, options: dict[str, Any]) -> Iterator[Any]:
     options = options | {
         "collate_fn": _unchanged,
         "worker_init_fn": functools.partial(_start_loader, options.get("worker_init_fn")),

@@ -27,7 +27,7 @@ class Gradients:
         self.kept = False  # The last commit includes them.
         self._kind = _USED
         self._stepped = False
-        self._restored = False
+        self._restored = self._restored_as_zeros = False
         # One gradient represents all: its parameter, the gradient, and its version at the commit.
         self._probe: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
         self._learned = True
@@ -40,6 +40,11 @@ class Gradients:
         return self.kept or not (self._lost or (not self._learned and self.unknown))
 
     @property
+    def came_back(self) -> bool:
+        """Whether any that the parameters have were kept by the commit that was just restored."""
+        return self._restored and not self._restored_as_zeros
+
+    @property
     def unknown(self) -> bool:
         return self._probe is not None and self._kind not in self.habits
 
@@ -48,6 +53,10 @@ class Gradients:
         """Whether those that the commit kept have been dropped or changed since."""
         gradient = self._probe[0].grad if self._probe else None
         return self.kept and (gradient is None or not self._is_untouched(gradient))
+
+    def before_backward(self) -> None:
+        """For code that takes the gradients away before autograd can add to them."""
+        self._learn(before_backward=True)
 
     def on_optimizer_step(self) -> None:
         self._learn(before_backward=False)
@@ -76,18 +85,19 @@ class Gradients:
 
     def habits_to_save(self) -> dict[str, bool]:
         """Also says whether the current gradients are unused, which a restore cannot see."""
-        return self.habits | ({_PENDING: True} if self._probe and self._kind == _UNUSED else {})
+        pending = (self._probe or self._restored) and self._kind == _UNUSED
+        return self.habits | ({_PENDING: True} if pending else {})
 
     def zeroed(self) -> list[torch.Tensor]:
         """The parameters to restore with a zero gradient. Optimizers skip None, but not zero."""
-        if self.kept or not self.habits.get(_ZEROED):
+        if self.kept or self.came_back or not self.habits.get(_ZEROED):
             return []
         return [parameter for parameter in self.parameters() if parameter.grad is not None]
 
     def reset(self, habits: dict[str, bool], zeroed: list[torch.Tensor]) -> None:
         self.habits = habits | {kind: adds for kind, adds in self.habits.items() if adds}
         self._kind = _UNUSED if self.habits.pop(_PENDING, False) else _USED
-        self._restored, self.kept = True, False
+        self._restored, self._restored_as_zeros, self.kept = True, bool(zeroed), False
         self._probe, self._learned, self._lost, self._stepped = None, True, False, False
         for parameter in self.parameters():
             parameter.grad = None

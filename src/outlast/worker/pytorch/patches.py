@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from outlast.worker.pytorch import torch_private
+
 Function = Callable[..., Any]
 
 
@@ -165,7 +167,7 @@ def pinning_buckets(wrapper: Any) -> Iterator[None]:
         yield
     finally:
         del vars(wrapper)["_build_params_for_reducer"]
-    if "reducer" in vars(wrapper) and not wrapper.find_unused_parameters:
+    if torch_private.ddp_reduces(wrapper) and not wrapper.find_unused_parameters:
         wrapper.reducer._push_all_rebuilt_params()
         wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
 
@@ -180,6 +182,23 @@ def around_buffer_sync(wrapper: Any, around: Callable[[Any], Any]) -> None:
     """Wraps the broadcast of rank 0's buffers, which this wrapper does in each forward pass."""
     if wrapper.modules_buffers:
         wrapper._sync_buffers = around(wrapper._sync_buffers)
+
+
+# The compiler.
+
+
+def compiling_each_shape() -> AbstractContextManager[None]:
+    """Keeps the code that runs for an input from depending on the inputs that came before.
+
+    By default ``torch.compile`` makes code for any size once it has seen two, and gives up on a
+    function after eight versions. Now it makes a version for each size, and raises at that limit.
+    """
+    from torch._dynamo import config
+
+    changed: AbstractContextManager[None] = config.patch(
+        automatic_dynamic_shapes=False, fail_on_recompile_limit_hit=not config.suppress_errors
+    )
+    return changed
 
 
 # Tensors and loaders.

@@ -54,6 +54,12 @@ def forget_failed_forming() -> None:
     _c10d._world.group_count = 0
 
 
+def all_gather(output: torch.Tensor, ours: torch.Tensor, group: Any) -> Any:
+    """Returns the work. The function has another name from torch 2.13 on."""
+    gather = getattr(_c10d, "all_gather_single", None) or _c10d.all_gather_into_tensor
+    return gather(output, ours, group, async_op=True)
+
+
 def forget_meshes() -> None:
     """Clears DTensor's cache, in which a new mesh would match an old one whose groups are gone."""
     if "torch.distributed.tensor" in sys.modules:
@@ -87,13 +93,29 @@ def retire_ddp(wrapper: Any) -> None:
     If the script still refers to it, its hooks would otherwise go on firing and keep the group
     alive.
     """
-    if "reducer" in vars(wrapper) and not isinstance(wrapper.reducer, _Retired):
+    if ddp_reduces(wrapper):
         wrapper._remove_autograd_hooks()
         for handle in getattr(wrapper, "_accum_grad_hooks", []):
             handle.remove()
         wrapper.reducer = wrapper.logger = _Retired()
         wrapper.process_group = None
         _reducers_groups.pop(wrapper, None)
+
+
+def stop_reducing(wrapper: Any) -> None:
+    """The wrapper's forward pass then only calls the module, and its buckets are freed."""
+    if ddp_reduces(wrapper):
+        wrapper._remove_autograd_hooks()
+    wrapper.reducer = wrapper.logger = _Retired()
+    wrapper._use_python_reducer = True
+
+
+def ddp_reduces(wrapper: Any) -> bool:
+    return "reducer" in vars(wrapper) and not isinstance(wrapper.reducer, _Retired)
+
+
+def has_comm_hook(wrapper: Any) -> bool:
+    return bool(wrapper._comm_hooks)
 
 
 def reduce_through(wrapper: Any, group: Any) -> None:
@@ -127,6 +149,15 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
         if inner is None:
             return module
         module = inner
+
+
+def uncompiled(model: object) -> object:
+    return getattr(model, "_modules", {}).get("_orig_mod", model)
+
+
+def add_each(targets: list[torch.Tensor], others: list[torch.Tensor]) -> None:
+    """On a GPU it takes a few kernels for all."""
+    torch._foreach_add_(targets, others)
 
 
 def version(tensor: torch.Tensor) -> int:

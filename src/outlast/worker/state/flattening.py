@@ -219,11 +219,13 @@ def _is_hidden(optimizer: Any, flat: FlatState) -> bool:
 
 
 def _read_gradients(state_fields: StateFields, encoder: "_Encoder") -> None:
-    flat = encoder.flat
+    # An invariant job's are the same on all ranks, so a survivor passes them on after its rollback.
+    flat, alike = encoder.flat, state_fields.is_invariant
     kept = {
         name: parameter.grad
         for declared in state_fields.declared.values()
-        if declared.gradients is not None and declared.gradients.kept
+        if declared.gradients is not None
+        and (declared.gradients.kept or (alike and declared.gradients.came_back))
         for parameter in declared.gradients.parameters()
         if parameter.grad is not None and (name := flat.name_of(parameter, False))
     }
@@ -231,6 +233,7 @@ def _read_gradients(state_fields: StateFields, encoder: "_Encoder") -> None:
         private = not all(map(tensors.is_sharded, kept.values())) or not flat.private.isdisjoint(
             kept
         )
+        private &= not alike
         encoder.begin(GRADIENTS, "value", private=private)
         (flat.own if private else flat.shared)[GRADIENTS] = Field(
             "value", encoder.read(kept, GRADIENTS)

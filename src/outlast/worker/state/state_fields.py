@@ -59,6 +59,11 @@ class StateFields:
         found = {name: v for name, v in self.values.items() if hasattr(type(v), "_outlast_mesh")}
         return {name: value._outlast_mesh for name, value in found.items()}
 
+    @property
+    def is_invariant(self) -> bool:
+        """Whether a field is a ``Data(invariant=True)``."""
+        return any(self.values[name]._outlast_invariant for name in self.data_meshes())
+
     def device(self) -> torch.device:
         """The modules' device. Without modules, this rank's GPU if it has one."""
         found = [

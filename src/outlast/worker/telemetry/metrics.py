@@ -1,5 +1,6 @@
 """Metrics on their way out of a step. Tensors are read later, so that no step waits for a GPU."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,11 @@ from outlast.protocol.values import Metrics
 from outlast.worker.pytorch import gpu, tensors
 
 Recorded = dict[str, list[torch.Tensor | float]]
+_ALIKE_BITS = 36  # Of a float's 53. Up to 131,072 such numbers add up without rounding.
+
+
+class Alike(list[torch.Tensor | float]):
+    """Values that all ranks record alike. Their mean must not depend on the number of ranks."""
 
 
 class PendingMetrics:
@@ -28,7 +34,7 @@ class PendingMetrics:
     def read(self) -> tuple[dict[str, float], Metrics]:
         """The recorded totals, and the given metrics."""
         with gpu.side_stream(self._marks, "metrics"):
-            totals = {name: sum(map(float, values)) for name, values in self._recorded.items()}
+            totals = {name: _total(values) for name, values in self._recorded.items()}
             return totals, _resolve(self._given)
 
 
@@ -43,6 +49,14 @@ def as_number(name: str, value: object) -> torch.Tensor | float:
 def freeze(metrics: object) -> Metrics:
     """Checks and copies the metrics given to a commit."""
     return plain.freeze(metrics, "metrics", as_number)
+
+
+def _total(values: list[torch.Tensor | float]) -> float:
+    total = sum(map(float, values), 0.0)
+    if not (isinstance(values, Alike) and math.isfinite(total)):
+        return total
+    mantissa, exponent = math.frexp(total)
+    return math.ldexp(math.trunc(mantissa * 2**_ALIKE_BITS), exponent - _ALIKE_BITS)
 
 
 def _resolve(value: Any) -> Any:
