@@ -5,8 +5,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-oldest test-gpu gpu-wheels check bench soak
 
+DEMO = examples/gpt.py --steps 24 --invariant
 demo: .venv/installed
-	$(BIN)/outlast drill --nproc-per-node 4 examples/gpt.py --steps 24
+	$(BIN)/outlast drill --nproc-per-node 4 --min-workers 3 $(DEMO)
+	@echo; echo "The same training on other numbers of workers:"
+	@runs=$$(mktemp -d) && trap 'rm -rf "$$runs"' EXIT && for workers in 1 3 4; do \
+		$(BIN)/outlast run --nproc-per-node $$workers --run-dir "$$runs/$$workers" $(DEMO) \
+			> "$$runs/log" 2>&1 || { cat "$$runs/log"; exit 1; }; \
+		echo "--nproc-per-node $$workers: $$(grep -o 'final weights.*' "$$runs/log")"; \
+	done
 
 # Many tests wait for a timeout, so it takes four pytest processes to keep two cores busy.
 JOBS ?= 4

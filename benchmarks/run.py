@@ -16,6 +16,7 @@ from common import HERE, rows
 PARTS = (
     "recovery",
     "steady",
+    "invariant",
     "checks",
     "frameworks",
     "framework_saves",

@@ -3,7 +3,8 @@
     outlast run --nproc-per-node 4 --run-dir runs/gpt examples/gpt.py
 
 Kill any worker while it runs, or stop it and run the same command again: the final weights come
-out the same. It also runs under plain ``python``, as one worker.
+out the same. It also runs under plain ``python``, as one worker. With ``--invariant``, the weights
+are the same on any number of workers too.
 """
 
 import argparse
@@ -61,6 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--invariant", action="store_true", help="in micro-batches of 4 samples")
     return parser.parse_args()
 
 
@@ -127,7 +129,8 @@ def main() -> None:
     windows, vocabulary = load_windows(args)
     torch.manual_seed(0)
     model = GPT(vocabulary, args.context, args.width, args.layers).to(pick_device())
-    data = outlast.Data(windows, args.batch_size, epochs=None, steps=args.steps)
+    options = {"invariant": True, "micro_batch_size": 4} if args.invariant else {}
+    data = outlast.Data(windows, args.batch_size, epochs=None, steps=args.steps, **options)
     state = outlast.State(model=model, data=data, **make_optimizer(model, args))
     train(state)
     if state.rank == 0:

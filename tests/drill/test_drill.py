@@ -143,6 +143,16 @@ def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, na
     assert not lab.run_dir.exists()
 
 
+@pytest.mark.long
+def test_an_invariant_job_is_held_to_the_same_bits_after_a_shrink(lab):
+    example = [ROOT / "examples/gpt.py", "--width", 16, "--context", 16, "--invariant"]
+    flags = ["--steps", 12, "--min-workers", 1, "--faults", "shrink"]
+    assert drill(lab, *flags, *example)[1]["shrink"]["verdict"] == "bit-identical"
+    text = example[0].read_text().replace("(), 1.0)", "(), 0.1 + state.world_size / 1e6)")
+    faults = drill(lab, *flags, lab.script(text), *example[1:], code=1)[1]
+    assert faults["shrink"]["verdict"] == "diverged"
+
+
 @pytest.mark.parametrize(
     ("flaw", "fault", "field"),
     [

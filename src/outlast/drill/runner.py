@@ -40,6 +40,7 @@ class Baseline:
     tail_s: float  # From its last step to its exit.
     losses: list[float]
     points: list[Point]
+    invariant: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +180,7 @@ class DrillRunner:
             ended_at - ordered[-1][1],
             [loss for loss in losses if isinstance(loss, int | float)],
             points,
+            any(row.invariant for row in trial.rows),
         )
 
     def _gates(self, fault: Fault) -> list[int]:
@@ -300,6 +302,9 @@ class DrillRunner:
         compared = comparison.first_difference(pairs)
         if compared.step is None:
             return compared
+        if self.baseline.invariant:  # Neither a resize nor an unseeded script is an excuse.
+            self.noise = self.noise or self._measure_noise()
+            return dataclasses.replace(compared, verdict="diverged")
         if name == "shrink":
             smaller = self._run_undisturbed("smaller", [workers])
             return comparison.compare(pairs, since, Noise(self._match(smaller)))
@@ -307,10 +312,13 @@ class DrillRunner:
             pairs = self._match(points, self._run_undisturbed("two-nodes", self._two_nodes()))
             if (compared := comparison.first_difference(pairs)).step is None:
                 return compared
-        self.noise = self.noise or Noise(self._match(self._run_undisturbed("undisturbed-again")))
+        self.noise = self.noise or self._measure_noise()
         if self.noise.comparison.step is None and self._expects_same_bits():
             return dataclasses.replace(compared, verdict="diverged")
         return comparison.compare(pairs, since, self.noise)
+
+    def _measure_noise(self) -> Noise:
+        return Noise(self._match(self._run_undisturbed("undisturbed-again")))
 
     def _expects_same_bits(self) -> bool:
         """Of a deterministic script, after a fault that leaves it as many workers.

@@ -54,6 +54,26 @@ def test_it_trains_as_plain_full_batches_do():
     torch.testing.assert_close(state.model.state_dict(), model.state_dict(), rtol=1e-6, atol=1e-7)
 
 
+def test_counted_weights_give_the_mean_over_what_is_counted():
+    def loss(model, x):
+        return model(x)[x[:, 0] > -1.5].square().mean()
+
+    state = make()
+    model = copy.deepcopy(state.model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in state.data.dataset.split(11):
+        optimizer.zero_grad()
+        loss(model, x).backward()
+        optimizer.step()
+    assert (state.data.dataset[:, 0] <= -1.5).any()
+    train(
+        state,
+        lambda state, x, weight: (weight * loss(state.model, x)).backward(),
+        lambda step, model: step.batches(model, count=lambda x: (x[:, 0] > -1.5).sum()),
+    )
+    torch.testing.assert_close(state.model.state_dict(), model.state_dict(), rtol=1e-6, atol=1e-7)
+
+
 def test_gradients_that_the_script_assigns_count_and_are_not_written_to():
     state, reference, made = make(), make(), []
 

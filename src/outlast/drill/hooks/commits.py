@@ -14,8 +14,10 @@ _tracer = tracing.tracer()  # Before the script can start a process that would i
 def trace_commit(state_fields: StateFields, spec: InitGroup) -> None:
     if _tracer is None:
         return
-    step, fingerprints = state_fields.step, {}
+    step, fingerprints, invariant = state_fields.step, {}, state_fields.is_invariant
     for name, value in state_fields.values.items():
+        if invariant and name in state_fields.per_rank:
+            continue  # It may depend on which micro-batches the rank was given.
         kind = kinds.kind_of(value)
         state = kinds.read(name, value, kind)
         if kind == "module" and spec.rank and name not in state_fields.per_rank:
@@ -23,4 +25,4 @@ def trace_commit(state_fields: StateFields, spec: InitGroup) -> None:
             state = {key: t for key, t in state.items() if isinstance(t, torch.nn.Parameter)}
         fingerprints[name] = fingerprint(state, rank=spec.rank)
     place = spec.rank, spec.world_size
-    _tracer.note("state", step, place, fingerprints, last=_tracer.ends_at(step))
+    _tracer.note("state", step, place, fingerprints, last=_tracer.ends_at(step), invariant=invariant)

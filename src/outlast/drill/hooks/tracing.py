@@ -36,6 +36,7 @@ class Row(Value):
     time: float
     holds: Literal["gate", "end", None]
     fields: dict[str, Fingerprint]
+    invariant: bool = False  # The job promises the same bits on any number of workers.
 
 
 class Tracer:
@@ -53,13 +54,15 @@ class Tracer:
         fields: dict[str, Fingerprint],
         *,
         last: bool,
+        invariant: bool = False,
     ) -> None:
         """``place`` is the rank and the number of workers."""
         folder = self._plan.folder
         gated = self._plan.gate == (step, place[0]) and not os.path.exists(f"{folder}/{RELEASED}")
         holds: Literal["gate", "end", None] = "end" if last else "gate" if gated else None
+        row = Row(kind, step, *place, os.getpid(), time.time(), holds, fields, invariant)
         with open(f"{folder}/{TRACE}", "ab", buffering=0) as file:
-            file.write(frame(Row(kind, step, *place, os.getpid(), time.time(), holds, fields)))
+            file.write(frame(row))
         while last or (gated and not os.path.exists(f"{folder}/{RELEASED}")):
             progress.beats += 1
             time.sleep(0.002)
