@@ -188,6 +188,12 @@ def test_the_first_run_and_all_that_reads_it(
     torch.testing.assert_close(dict(torch.load("all.pt")["model"]), exported)
 
 
+@runs(line=Quote("invariant", "outlast.Data"))
+def test_invariant_data(line):
+    exec(line.text, names := {"outlast": outlast, "dataset": range(128)})
+    assert len(names["data"]) == 2
+
+
 @runs(short=Quote("README", "@outlast.elastic"), full=Quote("elastic", "@outlast.elastic"))
 def test_the_elastic_loop(lab, short, full):
     assert ast.dump(ast.parse(short.text)) == ast.dump(ast.parse(full.text))  # But for comments.

@@ -14,7 +14,9 @@ def test_a_lasting_fault_is_named_and_undone(lab, rank):
     done = lab.run("--nproc-per-node", 3, *SAVING, *job(flips=[rank, 4, None], **OPTIONS))
     assert outcome(lab) == alone(**OPTIONS)
     (faulty,) = {note["pid"] for note in lab.notes("fault")}
-    assert {n["pid"] for n in lab.notes("started")} - {n["pid"] for n in lab.notes("result")} == {faulty}
+    assert {n["pid"] for n in lab.notes("started")} - {n["pid"] for n in lab.notes("result")} == {
+        faulty
+    }
     assert len(lab.notes("step", rank=2, step=5)) == 2  # It was committed with the wrong gradient.
     assert f"rank {rank} on" in done.output
     assert "computed a wrong gradient" in done.output

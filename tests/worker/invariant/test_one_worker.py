@@ -56,7 +56,8 @@ def test_it_trains_as_plain_full_batches_do():
 
 def test_counted_weights_give_the_mean_over_what_is_counted():
     def loss(model, x):
-        return model(x)[x[:, 0] > -1.5].square().mean()
+        kept = x[:, 0] > -0.6
+        return model(x)[kept].square().sum() / kept.sum().clamp(1)
 
     state = make()
     model = copy.deepcopy(state.model)
@@ -65,11 +66,11 @@ def test_counted_weights_give_the_mean_over_what_is_counted():
         optimizer.zero_grad()
         loss(model, x).backward()
         optimizer.step()
-    assert (state.data.dataset[:, 0] <= -1.5).any()
+    assert (state.data.dataset[:, 0] <= -0.6).any()
     train(
         state,
         lambda state, x, weight: (weight * loss(state.model, x)).backward(),
-        lambda step, model: step.batches(model, count=lambda x: (x[:, 0] > -1.5).sum()),
+        lambda step, model: step.batches(model, count=lambda x: (x[:, 0] > -0.6).sum()),
     )
     torch.testing.assert_close(state.model.state_dict(), model.state_dict(), rtol=1e-6, atol=1e-7)
 

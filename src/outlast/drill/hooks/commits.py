@@ -25,4 +25,6 @@ def trace_commit(state_fields: StateFields, spec: InitGroup) -> None:
             state = {key: t for key, t in state.items() if isinstance(t, torch.nn.Parameter)}
         fingerprints[name] = fingerprint(state, rank=spec.rank)
     place = spec.rank, spec.world_size
-    _tracer.note("state", step, place, fingerprints, last=_tracer.ends_at(step), invariant=invariant)
+    _tracer.note(
+        "state", step, place, fingerprints, last=_tracer.ends_at(step), invariant=invariant
+    )
