@@ -9,7 +9,7 @@ import json
 import os
 import random
 import sys
-import time
+import types
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch import nn
 
 import kit
 import outlast
-from outlast.worker.invariant import plans, reduction
+from outlast.worker.invariant import passes, plans, reduction
 
 DEFAULTS = {
     "device": "cpu",
@@ -125,13 +125,15 @@ class Faults:
         self._options, self._flips = options, options["flips"]
         if self._flips and not (os.environ["RANK"] == str(self._flips[0]) and kit.once("flips")):
             self._flips = None
+        self._now = 0  # A clock on which only the slow rank is slow, however busy the machine is.
+        passes.time = types.SimpleNamespace(perf_counter=lambda: self._now)
 
     def at(self, point, state):
         options = self._options
         if [point, state.step, state.rank] in options["kills"] and kit.once(f"{point}{state.step}"):
             kit.die()
-        if point == "forward" and options["slow"] is not None:
-            time.sleep(0.1 if state.rank == options["slow"] else 0.02)
+        if point == "forward":
+            self._now += 3000 if state.rank == options["slow"] else 1000
         if point == "committed" and options["pause"] and state.step >= options["pause"][0]:
             kit.note("paused")
             kit.wait_for(options["pause"][1])

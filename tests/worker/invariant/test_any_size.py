@@ -57,23 +57,24 @@ def test_growth_and_a_resume_on_another_size_change_nothing(cluster, lab):
     options = ALL | {"pause": [1, "grown"]}
     cluster.start("a", "1:2", "--nproc-per-node", 2, *job(**options), last_call_s=0)
     lab.wait_for_notes("paused")
-    cluster.start("b", "1:2", "--nproc-per-node", 2, *job(**options | {"pause": None}))
+    cluster.start(
+        "b", "1:2", "--nproc-per-node", 2, *job(**options | {"pause": None}), last_call_s=0
+    )
     lab.wait_for_notes("started", 4)
     lab.allow("grown")
     cluster.exit("ab")
     assert {note["size"] for note in lab.notes("step")} == {2, 4}
     assert outcome(lab) == alone(**options)
     (lab.folder / "notes.jsonl").unlink()
-    run(lab, 3, steps=12, **ALL)
+    run(lab, 3, "--reopen", steps=12, **ALL)
     assert lab.notes("step")[0]["step"] == 9
 
 
-@pytest.mark.parametrize("loaders", [0, pytest.param(1, marks=long)])
-@long
+@pytest.mark.parametrize("loaders", [1, pytest.param(0, marks=long)])
 def test_a_slow_worker_gets_fewer_micro_batches_and_nothing_moves(lab, loaders):
     run(lab, 3, slow=1, steps=12, batch=23, micro=2, loaders=loaders)
     assert lab.notes("step", rank=1, step=1)[0]["samples"] == 8
-    assert lab.notes("step", rank=1, step=11)[0]["samples"] <= 4
+    assert lab.notes("step", rank=1, step=11)[0]["samples"] == 4
     assert len(lab.events("group_formed")) == 1
 
 
