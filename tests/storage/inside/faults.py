@@ -98,6 +98,22 @@ def test_it_behaves_as_a_storage(storage):
         storage.read("a/empty")
 
 
+def test_a_folder_is_removed_in_few_requests_though_a_rival_removes_a_file(storage, proxy):
+    def rival(request):
+        if request.method in ("POST", "DELETE"):
+            proxy.rule = lambda _: None
+            storage.remove("folder/0")
+
+    for number in range(30):
+        storage.overwrite(f"folder/{number}", b"")
+    since = len(proxy.requests)
+    proxy.rule = rival
+    storage.remove("folder")
+    assert storage.names("folder") == []
+    if IS_S3:  # Unlike the others, it does not mind that a file is gone.
+        assert len(proxy.requests) - since < 10
+
+
 def test_of_racing_creators_one_wins(storage):
     contents = [b"a", b"b", b"c", b"d"]
     with ThreadPoolExecutor(len(contents)) as pool:

@@ -22,6 +22,7 @@ _PART_BYTES = 16 * 2**20
 _MAX_PARTS = 9000  # S3 allows 10,000.
 _PARALLEL_PARTS = 8
 _SMALL_BYTES = 2**20
+_DELETED_TOGETHER = 256  # Azure's limit for one request.
 
 
 class CloudStorage(Storage):
@@ -120,9 +121,16 @@ class CloudStorage(Storage):
         return True
 
     def remove(self, path: str) -> None:
-        for each in [item["path"] for item in self._below(path)] or [path]:
-            with contextlib.suppress(FileNotFoundError):
-                self._ask(each, functools.partial(obstore.delete, paths=each))
+        def delete(paths: list[str]) -> None:
+            try:
+                self._ask(path, functools.partial(obstore.delete, paths=paths))
+            except FileNotFoundError:  # GCS and Azure then stop, and leave the others.
+                for each in paths if len(paths) > 1 else ():
+                    delete([each])
+
+        found = [item["path"] for item in self._below(path)] or [path]
+        for start in range(0, len(found), _DELETED_TOGETHER):
+            delete(found[start : start + _DELETED_TOGETHER])
 
     @property
     def _limits(self) -> Limits:
