@@ -27,6 +27,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "timeout"]
 BENCHMARK = "import sys; sys.path.insert(0, 'benchmarks'); import gpu; gpu.main()"
+FIRST = "worker/test_gpu.py"  # Recovery under NCCL must not be what gets no time.
 KEPT = ".txt", ".log", ".jsonl"
 KEPT_BYTES = 2**17  # Of each file, from its end.
 
@@ -116,7 +117,8 @@ def collect(options, scratch, report):
     verdict, output = run(command, folder, options.limit, {})
     if verdict != "passed":
         report.add("collecting the tests", verdict, evidence=folder)
-    return re.findall(r"^\S+\.py::.+$", output, re.MULTILINE)
+    names = re.findall(r"^\S+\.py::.+$", output, re.MULTILINE)
+    return sorted(names, key=lambda name: not name.startswith(FIRST))
 
 
 def main(options, scratch):

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from support.runs import SCRIPTS, Lab
+from support.runs import SCRIPTS, Lab, is_alive
 from support.training import result, trainer
 
 
@@ -11,8 +11,11 @@ def _ask(query):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
 
 
-def pids_on_gpus():
-    return set(map(int, _ask("--query-compute-apps=pid")))
+def uses_a_gpu(pids):
+    """In a container, nvidia-smi gives the host's process ids or none, so it is not asked alone."""
+    return any(map(is_alive, pids)) or not set(map(str, pids)).isdisjoint(
+        _ask("--query-compute-apps=pid")
+    )
 
 
 def on_gpus(lab, workers=1):
