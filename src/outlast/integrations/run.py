@@ -26,12 +26,13 @@ from outlast.protocol.values import Cadence, Metrics
 from outlast.storage.base import is_url
 from outlast.storage.factory import open_storage
 from outlast.train import functions
-from outlast.train.checkpoint import Checkpoint, stored
+from outlast.train.checkpoint import Checkpoint
 from outlast.train.configs import CheckpointUploadMode
 from outlast.train.session import ReportRequest, TrainSession
 from outlast.worker import link
 from outlast.worker.heartbeat import heartbeat, progress
 from outlast.worker.snapshot.peer_transfer import Exchange
+from outlast.worker.snapshot.readers.download import download
 
 T = TypeVar("T")
 
@@ -177,7 +178,8 @@ class RunClient:
         folder = path = self.locate(entry)
         if is_url(path):
             folder = self._download_folder(entry)
-            self._read_together(lambda: self._is_local_leader and stored(path).to_directory(folder))
+            target = folder if self._is_local_leader else None
+            download(Exchange(), self.storage, entry.folder, target)
         if not os.path.exists(f"{folder}/{needed}"):
             raise UsageError(
                 f"{path} has no {needed}, so this callback did not save it and cannot resume from"

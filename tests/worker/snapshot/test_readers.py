@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import queue
 import socket
 import sys
@@ -11,14 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from outlast.checkpoints import manifest, shards
+from outlast.checkpoints import folders, manifest, shards
 from outlast.checkpoints.shards import Contents, Field, Piece
 from outlast.errors import CheckpointError
 from outlast.protocol.entries import CatalogEntry
 from outlast.storage.local import LocalStorage
 from outlast.worker.pytorch import tensors
-from outlast.worker.snapshot.load_plan import LoadPlan
+from outlast.worker.snapshot import peer_transfer
+from outlast.worker.snapshot.load_plan import LoadPlan, ReadItem
 from outlast.worker.snapshot.peer_transfer import Exchange
+from outlast.worker.snapshot.readers import download
 from outlast.worker.snapshot.readers.memory import MemoryReader
 from outlast.worker.snapshot.readers.questions import ask
 from outlast.worker.snapshot.readers.stored import StoredReader
@@ -44,6 +47,9 @@ class ThreadExchange(Exchange):
         self._meeting.wait(60)
         self.widest_gather = max(self.widest_gather, *map(len, gathered))
         return gathered
+
+    def broadcast(self, data, source):
+        return self.gather(data or b"")[source]
 
     def shift(self, data, distance):
         ahead, behind = ((self.rank + way) % self.world_size for way in (distance, -distance))
@@ -229,6 +235,42 @@ def test_parts_are_read_into_memory_once_and_damage_is_found_then(tmp_path):
     path = tmp_path / "4/c" / shards.file_name(2, 4)
     path.write_bytes(path.read_bytes()[:-1] + b"\xff")
     assert all("is damaged" in problem for problem in on_ranks(3, work)[0])
+
+
+@pytest.mark.parametrize("size", [1, 6])
+def test_a_frameworks_files_are_read_once_for_all_nodes(tmp_path, monkeypatch, size):
+    def work(exchange):
+        target = None if exchange.rank % 2 else str(tmp_path / f"node-{exchange.rank}")
+        try:
+            download.download(exchange, storage, "c", target)
+        except CheckpointError as error:
+            return str(error)
+
+    def contents(folder):
+        return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+    monkeypatch.setattr(download, "ROUND_BYTES", 5 * 2**20)
+    storage, saved = CountingStorage(tmp_path), tmp_path / "c"
+    for name, length in {"model": 9 * 2**20, "empty": 0, "in/a/folder": 10}.items():
+        storage.write(f"c/{name}", memoryview(os.urandom(length)))
+    files = folders.checksum_and_sync(storage, "c", folders.listing(storage, "c"), ())
+    manifest.write_manifest(storage, "c", CatalogEntry("c", 5, "a", "c", {}, True), files)
+    (saved / "added later").write_text("text")
+    storage.reads.clear()
+    assert not any(on_ranks(size, work)[0])
+    assert sum(storage.reads) == 9 * 2**20 + 14
+    assert all(contents(tmp_path / f"node-{n}") == contents(saved) for n in range(0, size, 2))
+    (saved / "in/a/folder").write_text("ten others")
+    assert all("in/a/folder is damaged" in problem for problem in on_ranks(size, work)[0])
+    (saved / "model").unlink()
+    assert all("model is missing" in problem for problem in on_ranks(size, work)[0])
+
+
+def test_a_scripts_default_device_moves_no_buffer_off_the_host():
+    piece, target = box("name", 0, 1), torch.zeros(2, ROWS).t()
+    with torch.device("meta"):
+        assert ReadItem(0, 0, piece, target, None).buffer(on_host=True).is_cpu
+        assert peer_transfer._tensor(b"bytes", 8).is_cpu
 
 
 @pytest.mark.parametrize("size", [1, 2, 7])

@@ -38,7 +38,7 @@ class ReadItem:
         """A flat byte buffer to read the piece into. It is our tensor itself where possible."""
         if self.fits_in_place(on_host=on_host):
             return tensors.as_bytes(self.target)
-        self._staging = torch.empty(self.piece.size_bytes, dtype=torch.uint8)
+        self._staging = torch.empty(self.piece.size_bytes, dtype=torch.uint8, device="cpu")
         return self._staging
 
     def finish(self) -> None:

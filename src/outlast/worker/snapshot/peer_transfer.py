@@ -39,7 +39,7 @@ class Exchange:
         """Returns the ``data`` of rank ``source``. That of the other ranks is ignored."""
         if self.world_size == 1:
             return data or b""
-        size = torch.tensor([len(data or b"")], device=self._device)
+        size = self._number(len(data or b""))
         dist.broadcast(size, source)
         self._synchronize()
         buffer = _tensor(data or b"", int(size)).to(self._device)
@@ -51,7 +51,7 @@ class Exchange:
         """For a few bytes: every rank gets as many from each as the longest has."""
         if self.world_size == 1:
             return [data]
-        sizes = self._gather_rows(torch.tensor([len(data)])).flatten().tolist()
+        sizes = self._gather_rows(self._number(len(data))).flatten().tolist()
         rows = self._gather_rows(_tensor(data, max(*sizes, 1))).numpy()
         return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
@@ -61,7 +61,7 @@ class Exchange:
 
     def shift(self, data: bytes, distance: int) -> bytes:
         """Sends to the rank that far ahead in a ring, and receives from the one that far behind."""
-        size = int(self._shift(torch.tensor([len(data)]), torch.tensor([0]), distance))
+        size = int(self._shift(self._number(len(data)), self._number(0), distance))
         received = self._shift(_tensor(data, len(data) or 1), _tensor(b"", size or 1), distance)
         return received[:size].numpy().tobytes()
 
@@ -94,6 +94,9 @@ class Exchange:
                 for part, received in zip(parts, data.split(list(map(len, parts))), strict=True):
                     part.copy_(received)
         self._wait(pending)
+
+    def _number(self, value: int) -> torch.Tensor:
+        return torch.tensor([value], device=self._device)
 
     def _gather_rows(self, row: torch.Tensor) -> torch.Tensor:
         rows = row.new_empty((self.world_size, len(row)), device=self._device)
@@ -146,6 +149,6 @@ def _bundles(moves: list[Move]) -> Iterator[list[Move]]:
 
 
 def _tensor(data: bytes, size: int) -> torch.Tensor:
-    tensor = torch.zeros(size, dtype=torch.uint8)
+    tensor = torch.zeros(size, dtype=torch.uint8, device="cpu")
     tensor[: len(data)].numpy()[:] = memoryview(data)
     return tensor

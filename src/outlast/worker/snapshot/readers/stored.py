@@ -51,7 +51,7 @@ class StoredReader:
         self._served = CheckpointReader(storage, folder, manifest)
         files = sorted(self._served.manifest.files)
         self._files = dict(zip(range(rank, count, size), files, strict=True))
-        self.parts = Parts(exchange, self._servers, self._together(self._read_layouts))
+        self.parts = Parts(exchange, self._servers, together(exchange, self._read_layouts))
 
     def fetch(self, reads: list[ReadItem]) -> None:
         reads = [read for read in reads if read.piece.size_bytes]
@@ -70,7 +70,7 @@ class StoredReader:
         rounds = read_plan.plan(shared, {p: reader.edges(name) for p, name in files.items()}, count)
         starts = {span[:2] for runs in rounds for run in runs for span in run.segments}
         alone = [read for read in reads if (read.part, read.offset) not in starts]
-        self._together(lambda: load_plan.read_from(reader, files, alone))
+        together(self._exchange, lambda: load_plan.read_from(reader, files, alone))
         arrivals = _Arrivals([read for read in reads if (read.part, read.offset) in starts])
         for runs in rounds:
             self._share(runs, reader, files, arrivals)
@@ -84,7 +84,9 @@ class StoredReader:
             progress.beats += 1
             return data
 
-        buffers = self._together(lambda: {part: read(name) for part, name in self._files.items()})
+        buffers = together(
+            self._exchange, lambda: {part: read(name) for part, name in self._files.items()}
+        )
         return MemoryReader(self._exchange, self._servers, buffers)
 
     def _deal_out_manifest(self) -> tuple[int, bytes]:
@@ -97,7 +99,7 @@ class StoredReader:
             hands = ({name: whole.files[name] for name in names[at::size]} for at in range(size))
             return [(len(names), _with_files(whole, files)) for files in hands]
 
-        dealt = self._together(deal if rank == 0 else list)
+        dealt = together(self._exchange, deal if rank == 0 else list)
         return ask(
             self._exchange,
             [(0, rank)],
@@ -129,7 +131,7 @@ class StoredReader:
         ours = [span for run in runs if run.reader == self._exchange.rank for span in run.segments]
         read = {s: torch.empty(s.end - s.start, dtype=torch.uint8, device="cpu") for s in ours}
         requests = [(files[s.part], s.start, tensors.as_memory(read[s])) for s in ours]
-        self._together(functools.partial(reader.fill, requests))
+        together(self._exchange, functools.partial(reader.fill, requests))
         moves = [
             Move(span, span.end - span.start, run.reader, run.ranks)
             for run in runs
@@ -142,19 +144,21 @@ class StoredReader:
             arrivals.note(span)
         progress.beats += 1
 
-    def _together(self, work: Callable[[], T]) -> T:
-        result: Any = None
-        found: tuple[int, str] | None = None
-        try:
-            result = work()
-        except _PROBLEMS as error:
-            nearest = next(kind for kind in type(error).mro() if kind in _PROBLEMS)
-            found = _PROBLEMS.index(nearest), str(error)
-        kind: Any = tuple[int, str] | None
-        if problems := list(filter(None, self._exchange.gather_values(found, kind))):
-            index, text = min(problems)
-            raise _PROBLEMS[index](text)
-        return result  # type: ignore[no-any-return]
+
+def together(exchange: Exchange, work: Callable[[], T]) -> T:
+    """All ranks call it. If the work of one finds damage or cannot read, all raise that."""
+    result: Any = None
+    found: tuple[int, str] | None = None
+    try:
+        result = work()
+    except _PROBLEMS as error:
+        nearest = next(kind for kind in type(error).mro() if kind in _PROBLEMS)
+        found = _PROBLEMS.index(nearest), str(error)
+    kind: Any = tuple[int, str] | None
+    if problems := list(filter(None, exchange.gather_values(found, kind))):
+        index, text = min(problems)
+        raise _PROBLEMS[index](text)
+    return result  # type: ignore[no-any-return]
 
 
 def _with_files(manifest: Manifest, files: dict[str, FileSum]) -> bytes:
