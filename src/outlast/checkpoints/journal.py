@@ -2,23 +2,27 @@
 
 Every takeover, commit and deletion claims the next number. A leader that has been deposed finds its
 next number taken, so it can change nothing.
+
+Now and then the leader appends a summary of the whole state, and removes the records before the
+previous summary. So a damaged summary loses nothing. It never removes a ``Leader`` record, because
+that is the one which has taken a deposed leader's next number.
 """
 
 import contextlib
+import dataclasses
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 from outlast.checkpoints import checksummed
+from outlast.checkpoints.journal_records import Change, Leader, Record
+from outlast.checkpoints.journal_state import JournalState
 from outlast.errors import CheckpointError, OutlastError
-from outlast.protocol.decisions import Decision
-from outlast.protocol.entries import CatalogEntry, ResumeRequest, Rewind
-from outlast.protocol.hangs import HangLessons
-from outlast.protocol.health import QuarantineEntry, Readmission, Strike
-from outlast.protocol.values import StateVersion, Value
+from outlast.protocol.entries import CatalogEntry
 from outlast.storage.base import Storage
 
 JOURNAL = "journal"
 _SLOT = re.compile(r"(\d{10})\.json")
+SUMMARY_EVERY = 128  # Records, or twice as many as there are checkpoints.
 
 
 class Fenced(OutlastError):
@@ -29,170 +33,28 @@ class RunFolderGone(OSError):
     """The run's folder has been deleted, or its path leads to another run's."""
 
 
-class LaunchCommand(Value, kw_only=True):
-    """What a launch was asked to run."""
-
-    program: str = ""  # As it was typed.
-    is_function: bool = False  # A trainer's, whose config stands for the arguments.
-    path: str = ""  # The program's file, and the hash of that.
-    digest: str = ""
-    arguments: dict[str, list[str]] = {}  # The values by flag; under "", those that follow none.
-    settings: dict[str, str] = {}  # The launcher's, by flag.
-    directory: str = ""
-    run_dir: str = ""
+class Summary(Record, tag="summary"):
+    state: JournalState
 
 
-class _Record(Value, tag_field="record", omit_defaults=False):
-    pass
+JournalRecord = Change | Summary
 
 
-class Leader(_Record, tag="leader", kw_only=True):
-    """A coordinator took the run. The number of this record is its term."""
-
-    run_id: str
-    node: str
-    host: str
-    pid: int
-    machine: str  # The kernel's boot id.
-    job: str  # Equal for the nodes of one job; empty for a job that takes no other node.
-    address: str = ""
-    port: int = 0
-    lease_s: float
-    launch: str = ""  # Passed on in a takeover, and new when the job is started again.
-    checkpoint_dir: str | None = None
-    recipe: LaunchCommand | None = None  # Only the first leader of a launch has it.
-
-
-class Resigned(_Record, tag="resigned"):
-    """The leader gave up its lease. With no exit code, the job goes on under another node."""
-
-    exit_code: int | None
-    reason: str = ""
-    step: int | None = None  # The furthest that the workers were seen at, under @elastic.
-    keeps_checkpoints: bool = False  # The script saves through Outlast, not by itself.
-
-
-class Reserved(_Record, tag="reserved"):
-    """A save writes straight into this folder, with no staging.
-
-    That is so for every reported checkpoint, and for all on storage that cannot rename.
-    """
-
-    folder: str
-
-
-class Committed(_Record, tag="committed"):
-    entry: CatalogEntry
-    staged: str
-    displaces: bool = False  # A folder of that name existed, and is moved to aside/.
-    rejected: list[str] = []  # Damaged checkpoints, which no longer count.
-
-
-class Amended(_Record, tag="amended"):
-    """A validation has ended: this is what the checkpoint's entry is now."""
-
-    entry: CatalogEntry
-
-
-class Deleted(_Record, tag="deleted"):
-    name: str
-    attempt: str
-    folder: str
-
-
-class Finished(_Record, tag="finished"):
-    """The ``@elastic`` function ran to its end."""
-
-
-class Struck(_Record, tag="struck"):
-    strike: Strike
-    time: float  # Seconds since 1970.
-
-
-class Quarantined(_Record, tag="quarantined"):
-    entry: QuarantineEntry
-
-
-class Readmitted(_Record, tag="readmitted"):
-    readmission: Readmission
-
-
-class Decided(_Record, tag="decided"):
-    decision: Decision
-
-
-class Learned(_Record, tag="learned"):
-    hangs: HangLessons
-
-
-class Withdrawn(_Record, tag="withdrawn"):
-    """An operator has taken a decision back."""
-
-    decision: Decision
-
-
-class Rewound(_Record, tag="rewound"):
-    rewind: Rewind
-
-
-JournalRecord = (
-    Leader
-    | Resigned
-    | Reserved
-    | Committed
-    | Amended
-    | Deleted
-    | Finished
-    | Struck
-    | Quarantined
-    | Readmitted
-    | Decided
-    | Learned
-    | Withdrawn
-    | Rewound
-)
-
-
-class Journal:
-    """The state that results from applying the records. ``refresh`` reads the new ones."""
+class Journal(JournalState):
+    """``refresh`` reads the new records."""
 
     def __init__(self, storage: Storage) -> None:
+        super().__init__()
         self.storage = storage
         self.length = 0
-        self.term = 0
-        self.leader: Leader | None = None
-        self.run_id = ""  # Unless the first record is lost.
-        self.leaders: dict[int, str] = {}  # The node of each term.
-        self.resigned: Resigned | None = None
-        self.endings: dict[str, Resigned] = {}  # By launch.
-        self.finished_at = 0  # The number of the record, unless a commit followed it.
-        self.has_finished = False  # Likewise, and also of a script that reports checkpoints.
-        self.recipe: LaunchCommand | None = None  # The latest launch's.
-        self.first_recipe: LaunchCommand | None = None  # Of the first launch that committed.
-        self.finishing_commands: list[LaunchCommand] = []  # Of the launches that finished the run.
-        self.entries: dict[str, CatalogEntry] = {}
-        self.undone: dict[str, CatalogEntry] = {}  # By a rewind. They are still stored.
-        self.rewinds: list[Rewind] = []
-        self.is_at_beginning = False  # A rewind has gone back there, and no commit has followed.
-        self._lines: dict[str, tuple[CatalogEntry, ...]] = {}  # What counted beside an undone one.
-        self.last_commit: Committed | None = None
-        self.deleted: dict[str, Deleted] = {}  # Since the last commit, by folder.
-        self.reserved: dict[str, bool] = {}  # By folder: whether it was committed.
-        self.written_off: set[tuple[str, str]] = set()  # Folders with their attempts.
-        self.decisions: list[Decision] = []
-        self.strikes: list[Struck] = []
-        self.quarantine: dict[str, QuarantineEntry] = {}  # By id.
-        self.hang_lessons: HangLessons | None = None
-        self.damage: list[str] = []
-        self._committer: LaunchCommand | None = None  # Of the last commit.
+        self._summarized_at = 0
         # The leader's record and the last one, to recognise this journal by.
         self._known_records: dict[str, tuple[int, bytes]] = {}
         self._unconfirmed: JournalRecord | None = None
 
     def refresh(self) -> None:
-        if self.length and not self.superseded():
-            return
-        self._read(self._new_slots())
+        if slots := self._new_slots():
+            self._read(slots)
 
     def skim(self, term: int) -> None:
         """Learns only who leads: it reads that term's record, and the last few."""
@@ -200,16 +62,22 @@ class Journal:
         self._read(sorted({*slots[-8:], *{term}.intersection(slots)}))
         self.damage.clear()
 
-    def _new_slots(self) -> list[int]:
+    def _slots(self) -> list[int]:
         matches = map(_SLOT.fullmatch, self.storage.names(JOURNAL))
-        return sorted(slot for m in matches if m and (slot := int(m[1])) > self.length)
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _new_slots(self) -> list[int]:
+        return [slot for slot in self._slots() if slot > self.length]
 
     def _read(self, slots: list[int]) -> None:
-        paths = [_path(slot) for slot in slots]
         with ThreadPoolExecutor(16) as pool:
             read = map if self.storage.is_local else pool.map
-            for slot, path, data in zip(slots, paths, read(self.storage.read, paths), strict=True):
-                self._decode_and_apply(slot, data, self.storage.locate(path))
+            for slot, data in zip(slots, read(self._read_if_there, slots), strict=True):
+                if data is not None:
+                    self._decode_and_apply(slot, data, self.storage.locate(_path(slot)))
+                elif slot not in (now := self._new_slots()):  # A summary has replaced it since.
+                    return self._read(now)
+        return None
 
     def _decode_and_apply(self, slot: int, data: bytes, where: str) -> None:
         """Raises at a record of a newer format, so this release never appends after one."""
@@ -225,7 +93,11 @@ class Journal:
 
     def _advance(self, slot: int, record: JournalRecord, data: bytes) -> None:
         self.length = slot
-        self._apply(record)
+        if isinstance(record, Summary):
+            vars(self).update(vars(record.state))
+            self._summarized_at = slot
+        else:
+            self.apply(record, slot)
         # A new dict, since other threads read it.
         self._known_records = self._known_records | {
             "leader" if slot == self.term else "last": (slot, data)
@@ -237,10 +109,12 @@ class Journal:
         Record numbers alone cannot fence a leader whose folder was replaced by another run's: its
         next number may be free there.
         """
-        for slot, known in self._known_records.values():
+        for which, (slot, known) in self._known_records.items():
             with contextlib.suppress(CheckpointError):  # Damage is no sign of another run.
                 if (data := self._read_if_there(slot)) == known:
                     continue
+                if data is None and which == "last" and self._slots()[-1:] > [slot]:
+                    continue  # A summary has replaced it.
                 if data is not None:
                     with contextlib.suppress(checksummed.NewerFormat):
                         checksummed.decode(data, JournalRecord, _path(slot))
@@ -260,24 +134,9 @@ class Journal:
             return last.staged
         return entry.folder
 
-    @property
-    def resume_requests(self) -> list[ResumeRequest]:
-        return [rewind.request for rewind in self.rewinds if rewind.request]
-
-    @property
-    def abandoned(self) -> list[StateVersion]:
-        return [rewind.abandoned for rewind in self.rewinds if rewind.abandoned]
-
-    def line_to(self, entry: CatalogEntry) -> list[CatalogEntry]:
-        """It and the stored checkpoints that came before it in its history, oldest first."""
-        line = self._lines[entry.name] if entry.name in self.undone else (*self.entries.values(),)
-        stored = {(each.name, each.attempt) for each in (self.undone | self.entries).values()}
-        earlier = line[: line.index(entry)]
-        return [*(each for each in earlier if (each.name, each.attempt) in stored), entry]
-
     def superseded(self) -> bool:
         """Whether someone has written past what this reader knows."""
-        return self.storage.exists(_path(self.length + 1))
+        return bool(self._new_slots())
 
     def deposed(self) -> bool:
         """Whether the next record is a rival's. Safe beside an ``append`` in another thread."""
@@ -304,89 +163,24 @@ class Journal:
         self._unconfirmed, data = record, checksummed.encode(record)
         created = self.storage.create(_path(self.length + 1), data)
         self._unconfirmed = None
-        if not created:
+        # To a standby that is far behind, a number may be free again because a summary has replaced
+        # its record. What the standby has written there is harmless, since the summary follows it.
+        if not created or (isinstance(record, Leader) and self._slots()[-1:] > [self.length + 1]):
             raise Fenced(f"another coordinator has taken over {self.storage.location}")
         self._advance(self.length + 1, record, data)
 
-    def _apply(self, record: JournalRecord) -> None:
-        match record:
-            case Leader():
-                self.leader, self.term, self.resigned = record, self.length, None
-                self.leaders[self.term] = record.node
-                self.run_id = record.run_id if self.term == 1 else self.run_id
-                self.recipe = record.recipe or self.recipe
-            case Resigned():
-                self.resigned = record
-                # The deletions are done. If such a folder exists again, a user has put it back.
-                self.deleted.clear()
-                if record.exit_code == 0 and self._is_the_reporting_command():
-                    self._note_finish()
-                if self.leader is not None and record.exit_code is not None:
-                    self.endings[self.leader.launch] = record
-            case Reserved():
-                self.reserved[record.folder] = False
-            case Committed(entry=entry):
-                for name in [*record.rejected, entry.name]:
-                    if former := self.entries.pop(name, None) or self.undone.pop(name, None):
-                        self.written_off.add((former.folder, former.attempt))
-                self.entries[entry.name] = entry
-                self.deleted.clear()
-                if entry.folder in self.reserved:
-                    self.reserved[entry.folder] = True
-                self.last_commit, self.finished_at = record, 0
-                self.has_finished, self.first_recipe = False, self.first_recipe or self.recipe
-                self._committer, self.is_at_beginning = self.recipe, False
-            case Amended(entry=entry):
-                if (known := self.entries.get(entry.name)) and known.attempt == entry.attempt:
-                    self.entries[entry.name] = entry
-            case Deleted():
-                for listed in (self.entries, self.undone):
-                    if (known := listed.get(record.name)) and known.attempt == record.attempt:
-                        del listed[record.name]
-                self.deleted[record.folder] = record
-            case Struck():
-                self.strikes.append(record)
-            case Quarantined():
-                self.quarantine[record.entry.id] = record.entry
-            case Readmitted(readmission=end):
-                self.quarantine.pop(end.id, None)
-                if end.by_command:
-                    self.strikes = [each for each in self.strikes if each.strike.name != end.name]
-            case Decided():
-                self.decisions.append(record.decision)
-            case Learned():
-                self.hang_lessons = record.hangs
-            case Withdrawn():
-                self.decisions = [each for each in self.decisions if each != record.decision]
-            case Rewound():
-                self._rewind(record.rewind)
-            case Finished():
-                self.finished_at = self.length
-                self._note_finish()
-
-    def _rewind(self, rewind: Rewind) -> None:
-        self._lines |= dict.fromkeys(self.entries, tuple(self.entries.values()))
-        self.undone |= self.entries
-        if (imported := rewind.imported) is not None:
-            self.undone[imported.name], self.reserved[imported.folder] = imported, True
-        self.entries = {name: self.undone.pop(name) for name in rewind.kept if name in self.undone}
-        shared = 0 if imported else rewind.step  # Steps that the old and the new history share.
-        self.decisions = [each for each in self.decisions if each.outlasts_rewind(shared)]
-        self.finished_at, self.has_finished = 0, False
-        self.is_at_beginning = not rewind.kept
-        self.rewinds.append(rewind)
-
-    def _is_the_reporting_command(self) -> bool:
-        """Another command that exits 0, such as an evaluation, does not finish the run."""
-        ours, theirs, last = self.recipe, self._committer, self.last_commit
-        if ours is None or theirs is None or last is None or last.entry.kind != "files":
-            return False
-        return (ours.program, ours.arguments) == (theirs.program, theirs.arguments)
-
-    def _note_finish(self) -> None:
-        self.has_finished = True
-        if self.recipe is not None and self.recipe not in self.finishing_commands[-1:]:
-            self.finishing_commands.append(self.recipe)
+    def summarize_if_due(self) -> None:
+        """For the leader. It bounds the number of records, however long the run."""
+        previous = self._summarized_at
+        if self.length - previous < max(SUMMARY_EVERY, 2 * len(self.entries)):
+            return
+        self.drop_needless()
+        names = (field.name for field in dataclasses.fields(JournalState))
+        self.append(Summary(JournalState(**{name: getattr(self, name) for name in names})))
+        replaced = (slot for slot in self._slots() if slot < previous and slot not in self.leaders)
+        with ThreadPoolExecutor(16) as pool:
+            each = map if self.storage.is_local else pool.map
+            list(each(self.storage.remove, map(_path, replaced)))
 
 
 def _path(slot: int) -> str:

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Callable
 
 from outlast.checkpoints import rewinds
-from outlast.checkpoints.journal import Decided, Journal, Withdrawn
+from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal_records import Decided, Withdrawn
 from outlast.checkpoints.store import CheckpointStore
 from outlast.core import skips
 from outlast.core.checkpointing.catalog import Catalog

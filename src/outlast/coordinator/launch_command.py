@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import msgspec
 import xxhash
 
-from outlast.checkpoints.journal import Journal, LaunchCommand
+from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal_records import LaunchCommand
 
 _HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)(_|$)")

@@ -9,15 +9,8 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.checkpoints.journal import (
-    Decided,
-    Fenced,
-    Finished,
-    Learned,
-    Resigned,
-    Rewound,
-    RunFolderGone,
-)
+from outlast.checkpoints.journal import Fenced, RunFolderGone
+from outlast.checkpoints.journal_records import Decided, Finished, Learned, Resigned, Rewound
 from outlast.checkpoints.store import CheckpointStore
 from outlast.coordinator import folder_watcher, health_records, interventions
 from outlast.coordinator.acceptor import Acceptor
@@ -315,6 +308,7 @@ class Coordinator:
                     lambda: self._commit(action),
                     lambda problem: a.CommitFinished(action.version, problem),
                 )
+                self._run_in_store(self._election.journal.summarize_if_due)
             case a.Discard():
                 self._run_in_store(lambda: store.discard(action.folder))
             case a.Amend():
