@@ -18,6 +18,7 @@ PARTS = (
     "steady",
     "invariant",
     "checks",
+    "guard",
     "frameworks",
     "framework_saves",
     "launch",

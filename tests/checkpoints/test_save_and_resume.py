@@ -452,7 +452,7 @@ def test_a_copy_that_training_waits_for_is_whole_and_checked_on_both_its_threads
         import torch, outlast
         values = {f"p{n}": torch.arange(2.0**17) + n for n in range(128)}
 
-        @outlast.elastic
+        @outlast.elastic(guard=outlast.Guard(nonfinite="ignore"))
         def train(state):
             weights = list(state.model.values())
             last = [weight[-1].item() for weight in weights]

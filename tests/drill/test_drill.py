@@ -123,7 +123,9 @@ def verdicts(faults):
     "names",
     [
         "kill,damage",
-        pytest.param("kill,freeze,node,stop,crash,damage,shrink", marks=pytest.mark.long),
+        pytest.param(
+            "kill,freeze,node,stop,crash,damage,nan,memory,shrink", marks=pytest.mark.long
+        ),
     ],
 )
 def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, names):
@@ -133,8 +135,9 @@ def test_the_example_holds_under_every_fault_and_a_real_run_is_untouched(lab, na
     assert list(faults) == names.split(",")
     assert (result["kind"], result["steps"], result["deterministic"]) == ("state", 24, True)
     for name, each in faults.items():
-        assert each["verdict"] == ("within tolerance" if name == "shrink" else "bit-identical")
-        if name in ("kill", "freeze", "stop", "shrink"):
+        rounds = name in ("shrink", "memory")
+        assert each["verdict"] == ("within tolerance" if rounds else "bit-identical")
+        if name in ("kill", "freeze", "stop", "nan", "memory", "shrink"):
             assert each["steps_redone"] == int(name != "stop")
     assert faults["damage"]["steps_redone"] > 3
     assert all(each["recovery_s"] > 0 for each in faults.values())
@@ -239,6 +242,7 @@ def test_a_pipeline_shrinks_to_a_size_that_its_mesh_fits(lab):
 def test_a_job_that_reports(lab):
     script = lab.script(REPORTS)
     result, faults, _ = drill(lab, "--min-workers", 1, script, "right")
+    assert {faults.pop(name)["verdict"] for name in ("nan", "memory")} == {"skipped"}
     assert (result["kind"], set(verdicts(faults).values())) == ("report", {"bit-identical"})
     crash = drill(lab, "--faults", "crash", script, "forgets", code=1)[1]["crash"]
     assert (crash["verdict"], crash["first_step"]) == ("diverged", crash["at_step"] + 1)

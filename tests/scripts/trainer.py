@@ -175,7 +175,10 @@ def update(state):
     state.schedule.step()
 
 
-@outlast.elastic(backend=options.get("backend"))
+@outlast.elastic(
+    backend=options.get("backend"),
+    guard=outlast.Guard(nonfinite="ignore" if "nan_at" in options else "skip"),
+)
 def train(state):
     now["step"] = state.step
     process = psutil.Process()

@@ -20,7 +20,7 @@ from outlast.wording import count
 if TYPE_CHECKING:
     from outlast.drill.runner import DrillRunner, FaultResult
 
-_FAULTS = ("kill", "freeze", "node", "stop", "crash", "damage", "shrink")
+_FAULTS = ("kill", "freeze", "node", "stop", "crash", "damage", "nan", "memory", "shrink")
 FLAGS = [
     Flag("--faults", flags.list_of(flags.one_of(*_FAULTS)), ", ".join(_FAULTS), metavar="NAME,..."),
     Flag("--steps", flags.integer(1), "end each run after this step or report", metavar="N"),
@@ -130,7 +130,9 @@ def _conclusion(runner: "DrillRunner", results: list["FaultResult"], kept: str |
             f" on, in {_first_few(noise.fields)}, by up to {noise.distance:.1e}. A wrong resume"
             " shows only if it is larger; seed the script for a sharper drill."
         )
-    elif any(r.verdict == "within tolerance" and r.fault != "shrink" for r in results):
+    elif any(
+        r.verdict == "within tolerance" and r.fault not in ("shrink", "memory") for r in results
+    ):
         lines.append(
             "Undisturbed runs are identical, and these are only close. On three or more workers,"
             " DDP's first step after a restart sums in another order, but a small value that is not"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlast.checkpoints.manifest import MANIFEST
+from outlast.drill.hooks.tracing import Strike
 from outlast.drill.trial import Trial, TrialError, files_in
 from outlast.protocol.values import ExitCode
 from outlast.storage.base import lies_in
@@ -21,10 +22,11 @@ class Fault:
     checkpoints: int = 1  # How many the job must have before the fault.
     interrupts: bool = True  # Whether the step in progress is lost.
     events: tuple[str, ...] = ("worker_failed",)  # Each proves that it fired.
+    strike: Strike | None = None  # The worker injects it itself, in the step after the gate.
 
     @property
     def strikes_one_rank(self) -> bool:
-        return self.events[0] in ("worker_failed", "hung", "node_left")
+        return self.strike is not None or self.events[0] in ("worker_failed", "hung", "node_left")
 
 
 def _kill(trial: Trial, victim: Process, _: random.Random) -> None:
@@ -39,6 +41,10 @@ def _freeze(trial: Trial, victim: Process, _: random.Random) -> None:
 
 def _lose_node(trial: Trial, victim: Process, _: random.Random) -> None:
     trial.replace_node_of(victim)
+    trial.release()
+
+
+def _release(trial: Trial, *_: object) -> None:
     trial.release()
 
 
@@ -91,6 +97,10 @@ FAULTS = {
     "stop": Fault(_stop, interrupts=False, events=("stop_requested",)),
     "crash": Fault(_crash, events=("run_vanished",)),
     "damage": Fault(_damage, checkpoints=2, events=("run_vanished",)),
+    "nan": Fault(_release, events=("step_decided",), strike="nan"),
+    "memory": Fault(
+        _release, events=("step_decided", "step_raised", "worker_failed"), strike="memory"
+    ),
     "shrink": Fault(_kill),  # With no restart allowed.
 }
 

@@ -16,7 +16,7 @@ from outlast.drill import comparison, faults
 from outlast.drill.command import DrillCommand
 from outlast.drill.comparison import Comparison, Noise, Pair
 from outlast.drill.faults import FAULTS, Fault
-from outlast.drill.hooks.tracing import TracePlan
+from outlast.drill.hooks.tracing import GUARDED, STRUCK, Strike, TracePlan
 from outlast.drill.points import Point, points_of
 from outlast.drill.trial import Trial, TrialError
 from outlast.errors import OutlastError, UsageError
@@ -25,6 +25,7 @@ from outlast.protocol.records import Recovered
 MIN_STEPS = 4
 _MIN_HANG_TIMEOUT_S = 3.0
 _CHECKPOINTS = 8  # How many a job with a State is told to save.
+_LEFT_ALONE = "the guard leaves NaN to a GradScaler or to the script"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Baseline:
     losses: list[float]
     points: list[Point]
     invariant: bool
+    guarded: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,8 @@ class DrillRunner:
             return "a hang shows only among several Python workers"
         if name == "node" and (job.workers < 2 or job.launcher != "torchrun"):
             return "it needs several workers, and torchrun's flags"
+        if FAULTS[name].strike and not baseline.guarded:
+            return "it needs a backward pass in a step that a guard can redo"
         if not self._gates(FAULTS[name]):
             return f"it needs {FAULTS[name].checkpoints} checkpoints before its last steps"
         return None
@@ -113,7 +117,7 @@ class DrillRunner:
         )
         sizes = self._two_nodes() if name == "node" else None
         try:
-            with self._trial(name, self._flags(name), gate, sizes) as trial:
+            with self._trial(name, self._flags(name), gate, sizes, fault.strike) as trial:
                 saves = fault.checkpoints if name in ("crash", "damage") else 0
                 # Wait for all earlier checkpoints, so that a seed always resumes from the same one.
                 if self.baseline.kind == "report":
@@ -121,8 +125,12 @@ class DrillRunner:
                 injected_at = faults.inject_at_gate(fault, trial, gate, saves, rng)
                 injected_at = max(injected_at, trial.launched_at)
                 trial.finish()
+                if name == "nan" and trial.is_marked(STRUCK) and not _has_decided(trial):
+                    return result(verdict="skipped", reason=_LEFT_ALONE)
                 self._check_fired(name, trial)
-                recovery_s, since = self._measure_recovery(trial, injected_at, gate[0])
+                recovery_s, since = self._measure_recovery(
+                    trial, injected_at, gate[0], replaced=fault.strike is None
+                )
                 points, records = points_of(trial), [i.record for i in trial.history.incidents]
                 # The script's mesh may have made some of the survivors stand by.
                 workers = trial.rows[-1].size if trial.rows else self._job.workers
@@ -145,6 +153,7 @@ class DrillRunner:
             with self._trial("undisturbed", {}) as trial:
                 trial.finish()
                 ended_at, points = time.time(), points_of(trial)
+                guarded = trial.is_marked(GUARDED)
         except TrialError as error:
             raise OutlastError(f"the job fails with no fault: {error}") from None
         kind = trial.rows[0].kind if trial.rows else "plain"
@@ -181,6 +190,7 @@ class DrillRunner:
             [loss for loss in losses if isinstance(loss, int | float)],
             points,
             any(row.invariant for row in trial.rows),
+            guarded,
         )
 
     def _gates(self, fault: Fault) -> list[int]:
@@ -220,6 +230,7 @@ class DrillRunner:
         flags: dict[str, object],
         gate: tuple[int, int] | None = None,
         sizes: list[int] | None = None,
+        strike: Strike | None = None,
     ) -> Iterator[Trial]:
         folder, last_step = f"{self._scratch}/{name}", self._last_step
         if last_step and name == "stop" and self.baseline.kind == "report":
@@ -228,7 +239,7 @@ class DrillRunner:
             self._job,
             folder,
             flags,
-            TracePlan(folder, last_step, gate),
+            TracePlan(folder, last_step, gate, strike),
             self._stall_timeout_s,
             sizes,
         )
@@ -258,11 +269,11 @@ class DrillRunner:
             raise TrialError("the damage went unnoticed")
 
     def _measure_recovery(
-        self, trial: Trial, injected_at: float, gate: int
+        self, trial: Trial, injected_at: float, gate: int, *, replaced: bool
     ) -> tuple[float | None, int]:
         """Returns the time until it trained again, and the first step that it then made."""
         if trial.rows:
-            old = {row.pid for row in trial.rows if row.time < injected_at}
+            old = {row.pid for row in trial.rows if row.time < injected_at and replaced}
             later = [row for row in trial.rows if row.time > injected_at]
             first = next(
                 (r for r in later if r.pid not in old or r.size != trial.rows[0].size), None
@@ -308,6 +319,10 @@ class DrillRunner:
         if name == "shrink":
             smaller = self._run_undisturbed("smaller", [workers])
             return comparison.compare(pairs, since, Noise(self._match(smaller)))
+        if name == "memory":  # Smaller micro-batches round differently, and draw other dropout.
+            with self._trial("split", self._flags(name), (0, 0), strike="memory") as trial:
+                trial.finish()
+                return comparison.compare(pairs, since, Noise(self._match(points_of(trial))))
         if name == "node":  # The script may lay its mesh out by the nodes.
             pairs = self._match(points, self._run_undisturbed("two-nodes", self._two_nodes()))
             if (compared := comparison.first_difference(pairs)).step is None:
@@ -337,3 +352,7 @@ class DrillRunner:
     def _match(self, points: list[Point], reference: list[Point] | None = None) -> list[Pair]:
         reference = reference or self.baseline.points
         return comparison.pair(reference, points, complete=self._last_step is None)
+
+
+def _has_decided(trial: Trial) -> bool:
+    return any(incident.kind == "decision" for incident in trial.history.incidents)

@@ -123,6 +123,9 @@ class Trial:
         """Lets the workers past the gate."""
         open(f"{self.folder}/{tracing.RELEASED}", "w").close()
 
+    def is_marked(self, name: str) -> bool:
+        return os.path.exists(f"{self.folder}/{name}")
+
     def wait_for(self, condition: Callable[[], T | None], what: str) -> T:
         reported_at = time.monotonic()
         while True:

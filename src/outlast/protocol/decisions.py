@@ -65,6 +65,7 @@ def merge(proposals: Sequence[Decision], world_size: int) -> Decision:
     ranks = sorted({rank for each in alike for rank in each.ranks})
     samples = first.samples
     if first.cause in ("nonfinite", "spike"):
+        world_size = len(alike) if len(alike) > 1 else world_size  # Others were interrupted first.
         samples = tuple(dict.fromkeys(sample for each in alike for sample in each.samples))
     return replace(
         first,

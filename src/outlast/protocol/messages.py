@@ -63,6 +63,7 @@ class Quiesced(Message):
     unfit_size: int = 0  # The script cannot run on this many workers, as ``error`` says.
     # A side thread says this. The worker can stage its state, but it can join no other group.
     stuck: bool = False
+    proposal: Decision | None = None  # It has found a step bad, and would have this done about it.
 
 
 class StateOffered(Message):

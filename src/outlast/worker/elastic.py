@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from outlast.errors import UsageError
 from outlast.protocol.messages import ElasticDeclared
 from outlast.worker import heartbeat, link
+from outlast.worker.guard.options import Guard, checked
 from outlast.worker.local_agent import LocalAgent
 from outlast.worker.session import ElasticOptions, ElasticSession
 from outlast.worker.state.container import State
@@ -27,6 +28,7 @@ def elastic(
     max_failures: int = ...,
     rollback: bool = ...,
     backend: str | None = ...,
+    guard: Guard | None = ...,
 ) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
 
 
@@ -38,6 +40,7 @@ def elastic(
     max_failures: int = 5,
     rollback: bool = True,
     backend: str | None = None,
+    guard: Guard | None = None,
 ) -> Any:
     """Makes a training function outlast failures. It is entered again after every regroup.
 
@@ -47,14 +50,15 @@ def elastic(
 
     A ``retry_on`` exception makes all ranks redo the step. After more than ``max_failures`` of its
     own in a row, or on any other exception, a worker leaves. With ``rollback=False`` the failed
-    step counts as done, and the state stays as the worker that raised left it.
+    step counts as done, and the state stays as the worker that raised left it. ``guard`` says
+    what a bad step gets, such as one whose gradients are not finite.
     """
     retried = tuple(retry_on) if isinstance(retry_on, tuple | list) else (retry_on,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in retried):
         raise UsageError(f"retry_on must hold exception classes, and is {retry_on!r}")
     if not isinstance(max_failures, int) or max_failures < 0:
         raise UsageError(f"max_failures must be a whole number from 0 up, and is {max_failures!r}")
-    options = ElasticOptions(retried, max_failures, rollback, backend)
+    options = ElasticOptions(retried, max_failures, rollback, backend, checked(guard))
 
     def decorate(function: Callable[..., R]) -> Callable[..., R]:
         if agent := link.attach():

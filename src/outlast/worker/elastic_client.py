@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from outlast.errors import Regroup
-from outlast.protocol.local_messages import ToOwnWorker
+from outlast.protocol.local_messages import FromOwnWorker, ToOwnWorker
 from outlast.protocol.messages import (
     Abort,
     AbortPending,
@@ -22,6 +22,7 @@ from outlast.protocol.messages import (
     QueryState,
     Release,
     SaveFinished,
+    SnapshotStaged,
     StageSnapshot,
     StepCadence,
     StoreCall,
@@ -72,7 +73,9 @@ class ElasticClient(AgentClient):
         self._saved: SaveFinished | None = None
         self._leave_at: int | None = None
         self._update: DecideUpdate | None = None
+        self.staged_nonfinite = False  # A snapshot has found weights that are not finite.
         super().__init__(agent)
+        self.send = self._send
 
     @property
     def interrupted(self) -> bool:
@@ -190,6 +193,11 @@ class ElasticClient(AgentClient):
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+    def _send(self, message: FromOwnWorker) -> None:
+        if isinstance(message, SnapshotStaged) and not message.finite:
+            self.staged_nonfinite = True
+        self.agent.send(message)
 
     def _has_save_result(self, version: StateVersion) -> bool:
         return self._saved is not None and self._saved.version.state == version

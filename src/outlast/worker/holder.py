@@ -11,6 +11,7 @@ from outlast.protocol.messages import InitGroup, Quiesced
 from outlast.worker import steps
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import kinds
+from outlast.worker.guard import weights
 from outlast.worker.snapshot.restore import Restorer
 from outlast.worker.state import initial, per_rank, placement, seeding, structure
 from outlast.worker.state.committed import CommittedState
@@ -28,6 +29,7 @@ class StateHolder:
         self.steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
         self.trial = initial.Trial()
         self.pristine = True  # The state is still as the script built it.
+        self.may_be_infinite: frozenset[str] = frozenset()
         self._build = None if isinstance(given, State) else given
         self._state = given if isinstance(given, State) else None
         self._local, self._own_group = local, own_group
@@ -71,6 +73,7 @@ class StateHolder:
         if build is not None or not self._declared:
             structure.declare(state_fields, spec.rank)
             committed.track(state_fields)
+            self.may_be_infinite = weights.built_infinite(state_fields)
             self._declared = True
         _drop_gradients(state_fields)
         committed.roll_back(only_per_rank=not resumable)

@@ -1,10 +1,13 @@
 """Stands in for the agent under plain ``python``: one worker, and nowhere to save."""
 
 import secrets
+import sys
 import warnings
 from collections.abc import Callable
 
 from outlast.core.membership.store import RendezvousStore
+from outlast.core.telemetry import decision_text
+from outlast.protocol.decisions import Decision
 from outlast.protocol.local_messages import (
     AcquireBuffer,
     BufferGranted,
@@ -14,6 +17,7 @@ from outlast.protocol.local_messages import (
     ToOwnWorker,
 )
 from outlast.protocol.messages import (
+    Decided,
     Digests,
     FromPeers,
     InitGroup,
@@ -33,6 +37,7 @@ class LocalAgent:
     def __init__(self) -> None:
         self._run_id = secrets.token_hex(8)
         self._generation = -1
+        self._decisions: tuple[Decision, ...] = ()
         self._store = RendezvousStore()
 
     def listen(self, handler: Callable[[ToOwnWorker], None]) -> None:
@@ -43,12 +48,24 @@ class LocalAgent:
             case Quiesced(cause="returned"):
                 self._deliver(Release(ExitCode.FINISHED))
             case Quiesced(version=version):
+                if message.proposal is not None:
+                    self._decide(message.proposal)
                 self._generation += 1
                 self._store = RendezvousStore()
                 source, step = FromPeers([0]), version.step if version else 0
+                place = 0, self._generation, 0, 1
                 self._deliver(
-                    InitGroup(0, self._generation, 0, 1, source, step, self._run_id, interface="lo")
+                    InitGroup(
+                        *place,
+                        source,
+                        step,
+                        self._run_id,
+                        decisions=self._decisions,
+                        interface="lo",
+                    )
                 )
+            case Decided():
+                self._decide(message.decision)
             case StoreCall():
                 for _, reply in self._store.handle("", message):
                     self._deliver(reply)
@@ -61,6 +78,10 @@ class LocalAgent:
             case SnapshotStaged():
                 self._deliver(SaveFinished(message.version, message.problem))
                 warnings.warn("no checkpoint is saved without `outlast run`", stacklevel=1)
+
+    def _decide(self, decision: Decision) -> None:
+        self._decisions += (decision,)
+        print(f"outlast: {decision_text.describe(decision)}", file=sys.stderr)
 
     def leave(self, error: ExceptionInfo) -> None:
         pass

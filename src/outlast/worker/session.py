@@ -13,15 +13,18 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from outlast.core.telemetry import decision_text
 from outlast.errors import (
     CheckpointError,
     JoinTimeout,
+    OutlastError,
     Regroup,
     StartOver,
     Stop,
     UnfitSize,
     UsageError,
 )
+from outlast.protocol.decisions import Decision
 from outlast.protocol.messages import (
     Abort,
     FieldsDiffer,
@@ -45,6 +48,9 @@ from outlast.worker.comm.handover import Handover
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
 from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
+from outlast.worker.guard import memory, unloadable
+from outlast.worker.guard.options import Guard
+from outlast.worker.guard.step_guard import GuardSetup
 from outlast.worker.holder import Cause, StateHolder
 from outlast.worker.invariant.audits import Soundness
 from outlast.worker.local_agent import LocalAgent
@@ -63,6 +69,7 @@ class ElasticOptions:
     max_failures: int
     rollback: bool
     backend: str | None
+    guard: Guard
 
 
 class ElasticSession:
@@ -140,12 +147,11 @@ class ElasticSession:
                 result, clean_exit = self._train(function, command)
                 quiesced = self._quiesce("returned")
             except Regroup:
-                entered = self._holder.steps_of(command)
-                quiesced = self._quiesce(
-                    "planned" if entered and entered.leaving else "interrupted"
-                )
+                quiesced = self._on_regroup(command)
             except Exception as error:
                 quiesced = self._on_error(error, command)
+            if quiesced.proposal is not None and quiesced.error is not None:
+                memory.release()
 
     def _train(
         self, function: Callable[[State], R], spec: InitGroup
@@ -191,6 +197,12 @@ class ElasticSession:
             self._stager,
             self._missing_fields,
             seed=seed,
+            guard=GuardSetup(
+                self._options.guard,
+                self._options.rollback,
+                self._local,
+                self._holder.may_be_infinite,
+            ),
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
             trial=self._holder.trial,
@@ -223,6 +235,33 @@ class ElasticSession:
             self._ddp.retire()
             self._groups.end()
 
+    def _on_regroup(self, spec: InitGroup) -> Quiesced:
+        entered = self._holder.steps_of(spec)
+        if entered is not None and entered.guard.proposal is not None:
+            return self._propose(entered.guard.proposal)
+        return self._quiesce("planned" if entered and entered.leaving else "interrupted")
+
+    def _propose(self, decision: Decision, error: Exception | None = None) -> Quiesced:
+        """Quiesces over a bad step. Without a coordinator to end the run, it raises."""
+        if self._local and (decision.action == "stop" or not self._committed.is_resumable()):
+            if error is None:
+                raise OutlastError(decision_text.describe(decision)) from None
+            if decision.action == "stop":
+                error.add_note(f"outlast: {decision_text.describe(decision)}")
+            raise error
+        if error is not None and decision.action == "stop":
+            traceback.print_exception(error)
+        raised = None if error is None else heartbeat.describe(error)
+        return msgspec.structs.replace(self._quiesce("interrupted", raised), proposal=decision)
+
+    def _is_for_the_guard(self, error: Exception) -> bool:
+        """Not if the script has asked to go on after such an error, or to try loading again."""
+        options = self._options
+        if not isinstance(error, options.retry_on):
+            return True
+        retries_loading = options.retry_on != (RuntimeError,) and unloadable.find(error) is not None
+        return options.rollback and not (retries_loading and self._failures < options.max_failures)
+
     def _on_error(self, error: Exception, spec: InitGroup) -> Quiesced:
         """Quiesces for another attempt, or raises."""
         entered, committed = self._holder.steps_of(spec), self._committed
@@ -242,12 +281,15 @@ class ElasticSession:
         aborted = self._groups.uses_nccl and self._client.broken
         if (raised.lost_peer or aborted) and not self._local:
             return self._quiesce("interrupted", raised)
-        if raised.refusal or not isinstance(error, options.retry_on):
-            raise error
         step = entered.state_fields.step if entered else spec.step
         # Only new progress resets the count, and not steps that are redone after a fall-back.
         if step > self._failed_step:
             self._failures = 0
+        guarded = entered is not None and not raised.refusal and self._is_for_the_guard(error)
+        if entered is not None and guarded and (decision := entered.guard.on_error(error)):
+            return self._propose(decision, error)
+        if raised.refusal or not isinstance(error, options.retry_on):
+            raise error
         self._failures += 1
         kept = not options.rollback and entered is not None
         self._failed_step = max(self._failed_step, step + kept)

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import EllipsisType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -22,9 +22,10 @@ from outlast.worker.checks.missing_fields import MissingFieldCheck
 from outlast.worker.comm import updates
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.fields import objects
+from outlast.worker.guard.step_guard import GuardSetup, StepGuard
 from outlast.worker.invariant.audits import Soundness
 from outlast.worker.invariant.passes import Passes
-from outlast.worker.pytorch import gpu, patches, pipelines, torch_private
+from outlast.worker.pytorch import gpu, meshes, patches, pipelines, torch_private
 from outlast.worker.snapshot.peer_transfer import Exchange
 from outlast.worker.snapshot.saver import CommitSaver
 from outlast.worker.snapshot.staging import Stager
@@ -58,6 +59,7 @@ class Steps:
         missing_fields: MissingFieldCheck,
         *,
         seed: int,
+        guard: GuardSetup,
         wait_for_all: bool,
         has_lost_a_peer: Callable[[], bool],
         trial: initial.Trial,
@@ -95,13 +97,19 @@ class Steps:
         self._recorded: Recorded = {}
         self._loaders_in_step = 0
         self._digests = DigestLog(state_fields, spec, client.agent)
-        self._drill_hook = _drill_hook()
+        self._drill = _drill_hooks()
         self._nccl = gpu.group_uses_nccl()
         self._synced_collectives: dict[str, int] | None = None
         self._given_rate: float | EllipsisType | None = ...
         self._measured_rate: float | None = None
         self._unreported: deque[tuple[int, PendingMetrics]] = deque()
         self._reporting = threading.Lock()
+        self.guard = StepGuard(guard, self, client, committed)
+
+    @property
+    def in_trial(self) -> bool:
+        """Whether this step's gradients will show whose first weights the ranks keep."""
+        return self._trial.pending
 
     @property
     def relative_rate(self) -> float | None:
@@ -127,8 +135,9 @@ class Steps:
             with (
                 patches.work_wait_wrapped(self._wrap_wait),
                 patches.loaders_started_in(self._starting_loader),
+                self.guard.watching(),
                 pipelines.inference_hidden(self.spec.step),
-                self._committed.before_optimizer_steps(self._before_update),
+                self._committed.before_optimizer_steps(self.prepare_update),
                 self.passes.running() if self.passes else contextlib.nullcontext(),
             ):
                 _running, self.active = self, True
@@ -173,8 +182,13 @@ class Steps:
         given = {} if metrics is None else freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
         saver.stage_if_due()
+        self.guard.before_commit()
         self.sync_collectives(always=not committed.optimizer_has_stepped)
+        self.guard.judge()
         self._agree_on_step()
+        self.guard.on_commit()
+        if self.guard.skipping:
+            self._recorded = {}
         self.timer.end_step()
         self.state_fields.unapplied.clear()
         for attributes in self.state_fields.attributes() if regroup else ():
@@ -185,6 +199,7 @@ class Steps:
             )
             saver.on_commit()
         step, self._recorded, self._agreed = flat.step, {}, False
+        self.guard.after_commit()
         self._check_restorable(flat)
         client.agent.publish_step(step)
         purposes = client.pass_boundary()
@@ -199,8 +214,10 @@ class Steps:
             own = per_rank.own_fields(self.state_fields, flat)
             self._stager.prepare(flat, spec.world_size, own)
         self.leaving |= regroup or "quiesce" in purposes
-        if self._drill_hook is not None:
-            self._drill_hook(self.state_fields, spec)
+        if self.guard.ends_split and meshes.pipelining_is_imported():
+            self.leaving = True  # A stage keeps the shapes of its first micro-batch.
+        if self._drill is not None:
+            self._drill.trace_commit(self.state_fields, spec)
         if self._wait_for_all:
             dist.barrier()
         if "checkpoint" in purposes or _is_multiple(step, spec.checkpoint_steps):
@@ -243,6 +260,7 @@ class Steps:
         self.sync_collectives()
         self._trial.pending, state_fields.as_built = False, None
         if self._uses_data and committed.phase is Phase.IN_STEP and committed.is_clean():
+            self.guard.finish()
             return
         for attributes in state_fields.attributes():
             attributes.frozen = True  # A reopened run continues from the end of the loop.
@@ -257,6 +275,7 @@ class Steps:
         if self._amend() and committed.flat is not None:
             committed.flat.compared = False
         committed.end_post_commit()
+        self.guard.finish()
 
     def sync_collectives(self, *, always: bool = True) -> None:
         """Raises ``Regroup`` unless all collectives so far are known to have succeeded.
@@ -273,6 +292,9 @@ class Steps:
         if self._client.broken or self._has_lost_a_peer():
             raise Regroup
         self._synced_collectives = entered
+
+    def await_all(self) -> None:
+        self._exchange.barrier()
 
     def warn(self, text: str) -> None:
         self._client.send(Warn(text))
@@ -328,15 +350,18 @@ class Steps:
         self._loaders_in_step = 0
         if self.passes is not None:
             self.passes.begin_step()
+        if self._drill is not None and not self._wait_for_all:
+            self._drill.arm(self.state_fields.step + 1, self.spec.rank)
         if not self.data_loops:
             seeding.seed_step(self._seed, self.state_fields.step, self._seed_rank)
         self.timer.begin_step()
 
-    def _before_update(self) -> None:
+    def prepare_update(self) -> None:
         if self.passes is not None:
             self.passes.check_update()
         self.saver.stage_if_due()
         self.sync_collectives(always=not (self._agreed and self._steps_together))
+        self.guard.judge()
         self._agree_on_step()
 
     def _agree_on_step(self) -> None:
@@ -361,6 +386,7 @@ class Steps:
 
     def _end_step(self, *, more: bool) -> None:
         """The commit is final now. This is the only place where a rank leaves its group by plan."""
+        self.guard.end_step()
         if (flat := self._committed.flat) is not None:
             self._digests.add(flat)
         self.saver.stage_if_due()
@@ -400,13 +426,19 @@ class Steps:
                 objects.trial_load(name, value, declared.initial_vars, declared.settings)
 
 
+class _DrillHooks(NamedTuple):
+    arm: Callable[[int, int], None]
+    trace_commit: Callable[[StateFields, InitGroup], None]
+
+
 @functools.cache
-def _drill_hook() -> Callable[[StateFields, InitGroup], None] | None:
+def _drill_hooks() -> _DrillHooks | None:
     if "OUTLAST_DRILL" not in os.environ:
         return None
+    from outlast.drill.hooks.bad_steps import arm
     from outlast.drill.hooks.commits import trace_commit
 
-    return trace_commit
+    return _DrillHooks(arm, trace_commit)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -79,7 +79,7 @@ def test_going_back_finds_the_step_that_spoils_the_weights_and_ends():
     assert run.decide(run.policy.on_weights(9, made_here=False)) == "redo"
     assert run.policy.suspects_weights(3)
     assert run.decide(run.policy.on_weights(7, made_here=True)) == "skip"
-    assert [run.policy.suspects_weights(n) for n in (6, 7, 8, 9)] == [False, True, True, False]
+    assert [run.policy.suspects_weights(n) for n in (5, 6, 8, 9)] == [False, True, True, False]
     assert run.end(9) == []
     assert run.decide(run.policy.on_weights(7, made_here=True)) == "stop"
     actions = [run.decide(run.policy.on_weights(20, made_here=False)) for _ in range(4)]
@@ -94,7 +94,7 @@ def test_the_micro_batch_is_halved_and_the_full_one_is_tried_ever_more_rarely():
     assert run.end(102) == [Decision(103, "split", "memory")]
     run.decide(run.policy.on_out_of_memory(103, 8))
     assert [run.policy.splits(step) for step in (302, 303)] == [1, 0]
-    assert run.decide(run.policy.on_out_of_memory(110, 1)) == "stop"
+    assert [run.decide(run.policy.on_out_of_memory(110, 1)) for _ in "12"] == ["redo", "stop"]
     assert [memory.halved(5, splits) for splits in range(5)] == [5, 3, 2, 1, 1]
 
 
@@ -117,7 +117,7 @@ def test_proposals_are_merged():
         Decision(4, "redo", "nonfinite", ranks=r, samples=(n,)) for n, r in enumerate([(), (1,)])
     ]
     assert merge(nan, 2) == Decision(4, "redo", "nonfinite", ranks=(1,), samples=(0, 1))
-    assert merge([*nan, Decision(4, "redo", "nonfinite", ranks=(0,))], 2).ranks == ()
+    assert merge([Decision(4, "redo", "nonfinite", ranks=(0,)), nan[1]], 3).ranks == ()
     assert merge([*nan, Decision(5, "redo", "weights")], 3).cause == "weights"
 
 

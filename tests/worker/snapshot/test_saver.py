@@ -13,7 +13,7 @@ LOOP = """
     optimizer = torch.optim.SGD(model.parameters(), float(setting("LR", 0.05)))
     data = outlast.Data(range(96), int(setting("BATCH", 8)), steps=int(setting("STEPS", 6)))
 
-    @outlast.elastic
+    @outlast.elastic(guard=outlast.Guard(nonfinite="ignore"))
     def train(state):
         wrapped = outlast.ddp(model)
         for step in state.data:

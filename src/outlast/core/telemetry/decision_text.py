@@ -39,6 +39,8 @@ def describe(decision: Decision) -> str:
             return f"{what}; skipping its batch{_samples(decision, ' of ')}"
         case "split" if decision.splits:
             return f"{what}; going on with 1/{2**decision.splits} of the micro-batch"
+        case "split" if decision.reason:
+            return f"going back to the full micro-batch from {step}, since {decision.reason}"
         case "split":
             return f"trying the full micro-batch again from {step}"
         case "omit":

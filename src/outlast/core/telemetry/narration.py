@@ -44,7 +44,7 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             at = "" if record.step is None else f" at step {record.step}"
             what = root_cause.first_line(record.error.summary)
             return f"rank {record.rank} on {record.host} raised {what}{at}; regrouping"
-        case r.StepDecided():
+        case r.StepDecided() if record.decision.action != "stop":  # The job's end says that.
             return decision_text.describe(record.decision)
         case r.Hung():
             then = "killing it" if record.killed else "--hang-timeout would kill it"

@@ -6,6 +6,7 @@ from outlast.drill.hooks import tracing
 from outlast.drill.hooks.fingerprints import fingerprint
 from outlast.protocol.messages import InitGroup
 from outlast.worker.fields import kinds
+from outlast.worker.guard.gradients import NORMS
 from outlast.worker.state.state_fields import StateFields
 
 _tracer = tracing.tracer()  # Before the script can start a process that would inherit the plan.
@@ -16,6 +17,8 @@ def trace_commit(state_fields: StateFields, spec: InitGroup) -> None:
         return
     step, fingerprints, invariant = state_fields.step, {}, state_fields.is_invariant
     for name, value in state_fields.values.items():
+        if name == NORMS:
+            continue
         if invariant and name in state_fields.per_rank:
             continue  # It may depend on which micro-batches the rank was given.
         kind = kinds.kind_of(value)

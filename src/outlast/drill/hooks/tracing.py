@@ -14,12 +14,18 @@ from outlast.worker.heartbeat import progress
 
 VARIABLE = "OUTLAST_DRILL"
 TRACE, RELEASED = "trace", "released"
+GUARDED, STRUCK = (
+    "guarded",
+    "struck",
+)  # A guarded step has made a backward pass, and one was spoiled.
+Strike = Literal["nan", "memory"]
 
 
 class TracePlan(Value):
     folder: str
     last_step: int | None = None
     gate: tuple[int, int] | None = None  # The step, and the rank that waits after it.
+    strike: Strike | None = None  # What befalls that rank's next backward pass.
 
 
 class Row(Value):
@@ -41,10 +47,10 @@ class Row(Value):
 
 class Tracer:
     def __init__(self, plan: TracePlan) -> None:
-        self._plan = plan
+        self.plan = plan
 
     def ends_at(self, step: int) -> bool:
-        return self._plan.last_step is not None and step >= self._plan.last_step
+        return self.plan.last_step is not None and step >= self.plan.last_step
 
     def note(
         self,
@@ -57,8 +63,8 @@ class Tracer:
         invariant: bool = False,
     ) -> None:
         """``place`` is the rank and the number of workers."""
-        folder = self._plan.folder
-        gated = self._plan.gate == (step, place[0]) and not os.path.exists(f"{folder}/{RELEASED}")
+        folder = self.plan.folder
+        gated = self.plan.gate == (step, place[0]) and not os.path.exists(f"{folder}/{RELEASED}")
         holds: Literal["gate", "end", None] = "end" if last else "gate" if gated else None
         row = Row(kind, step, *place, os.getpid(), time.time(), holds, fields, invariant)
         with open(f"{folder}/{TRACE}", "ab", buffering=0) as file:

@@ -14,10 +14,13 @@ from torch.utils.data import IterableDataset, Subset
 from outlast.errors import StateError, UsageError
 from outlast.worker import steps
 from outlast.worker.data import invariant_feed, probing, sampler, split_streams
+from outlast.worker.data.guarded import GuardedFeed
 from outlast.worker.data.invariant_feed import Portion
 from outlast.worker.data.sampler import Position, SamplingPlan, Share
 from outlast.worker.state import seeding
 from outlast.worker.telemetry import metrics
+
+_Feed = Generator[tuple[Share, Callable[[], list[Any]] | Portion], None, None]
 
 
 class Data:
@@ -92,7 +95,12 @@ class Data:
             self._position = self._start
             self._split_among = None
         rank, size, group = self._place()
-        feed = self._feed(training, rank, size, group)
+        guarded = (
+            GuardedFeed(training, self, self._plan, fixed=self._outlast_invariant)
+            if training
+            else None
+        )
+        feed = self._feed(training, guarded, rank, size, group)
         commits: deque[int] = deque(maxlen=3)
         with (
             contextlib.closing(feed),
@@ -113,11 +121,17 @@ class Data:
                 alike = self._outlast_invariant
                 seeding.seed_step(self._plan.seed, self._position.steps, 0 if alike else rank)
                 self._position = item[0].following
-                yield Step(*item, size, group)
+                if not (guarded and guarded.pass_over(item[0])):
+                    yield Step(*item, size, group, guarded)
 
     def _feed(
-        self, training: steps.Steps | None, rank: int, size: int, groups: list[Any]
-    ) -> Generator[tuple[Share, Callable[[], list[Any]] | Portion], None, None]:
+        self,
+        training: steps.Steps | None,
+        guarded: GuardedFeed | None,
+        rank: int,
+        size: int,
+        groups: list[Any],
+    ) -> _Feed:
         plan, position, first = self._plan, self._position, self._start.stream
         if plan.is_over(position):
             return
@@ -142,15 +156,18 @@ class Data:
             self._set_split(0, resizable=False)
         for attributes in training.state_fields.attributes() if training is not None else ():
             attributes.begin_loop(resumed=position.steps > 0)
-        if self._outlast_invariant:
-            passes = training.passes if training is not None else None
-            if passes is not None:
-                self._arithmetic = passes.check_arithmetic(self._arithmetic)
-            yield from invariant_feed.feed(plan, position, rank, size, passes)
-        elif self._split_among:
-            yield from split_streams.feed(plan, position, first, rank, size, gather)
-        else:
-            yield from sampler.feed(plan, position, rank, size)
+        passes = training.passes if training is not None and self._outlast_invariant else None
+        if passes is not None:
+            self._arithmetic = passes.check_arithmetic(self._arithmetic)
+
+        def start(plan: SamplingPlan, position: Position) -> _Feed:
+            if self._outlast_invariant:
+                return invariant_feed.feed(plan, position, rank, size, passes)
+            if self._split_among:
+                return split_streams.feed(plan, position, first, rank, size, gather)
+            return sampler.feed(plan, position, rank, size)
+
+        yield from guarded.feed(start, position) if guarded else start(plan, position)
 
     def _set_split(self, among: int, *, resizable: bool) -> None:
         if among and resizable:
@@ -241,7 +258,12 @@ class Step:
     """One global batch. ``indices`` are this rank's samples; ``ends_epoch`` marks the last."""
 
     def __init__(
-        self, share: Share, fetch: Callable[[], list[Any]] | Portion, size: int, groups: list[Any]
+        self,
+        share: Share,
+        fetch: Callable[[], list[Any]] | Portion,
+        size: int,
+        groups: list[Any],
+        guarded: GuardedFeed | None,
     ) -> None:
         self.epoch = share.epoch
         self.ends_epoch = share.following.epoch > share.epoch
@@ -250,6 +272,7 @@ class Step:
         self._fetch = fetch
         self._size = size
         self._groups = groups
+        self._guarded = guarded
 
     @property
     def totals(self) -> dict[str, float]:
@@ -274,6 +297,12 @@ class Step:
         """
         if sync not in ("last", "every"):
             raise UsageError(f'sync must be "last" or "every", and is {sync!r}')
+        batches = self._batches(model, count, sync)
+        yield from self._guarded.watched(self._share, batches) if self._guarded else batches
+
+    def _batches(
+        self, model: torch.nn.Module | None, count: Callable[[Any], Any] | None, sync: str
+    ) -> Generator[tuple[Any, float], None, None]:
         if isinstance(self._fetch, Portion):
             yield from self._fetch.batches(model, count)
             return
@@ -295,6 +324,7 @@ class Step:
             number = metrics.as_number(name, value)
             if (running := steps.running()) is not None:
                 running.record(name, number)
+                running.guard.evidence.note(number)
 
     def _sum_over_ranks(self, amount: float) -> float:
         total = torch.tensor(amount, dtype=torch.float64, device=_collective_device(self._groups))

@@ -109,7 +109,10 @@ class _FirstSamples(IterableDataset[int]):
             yield from sampler.stream_items(plan, 0, 0, skip=True)
         for index in range(plan.length or 0):
             seeding.seed_host(plan.seed, 0, index, "sample")
-            yield plan.dataset[index]
+            try:
+                yield plan.dataset[index]
+            except Exception:
+                yield None  # The step that has this sample will say so.
 
 
 class _Pickler(pickle.Pickler):

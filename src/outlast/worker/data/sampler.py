@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from outlast.errors import UsageError
 from outlast.worker import signals
+from outlast.worker.guard import memory, unloadable
 from outlast.worker.heartbeat import progress
 from outlast.worker.state import seeding
 
@@ -45,6 +46,8 @@ class SamplingPlan:
     seed: int
     drop_last: bool
     loader_options: dict[str, Any]
+    splits: int = 0  # How often the micro-batch is halved, for lack of memory.
+    omitted: frozenset[int] = frozenset()  # Samples that cannot be loaded.
 
     def is_over(self, position: Position) -> bool:
         if self.epochs is not None and position.epoch >= self.epochs:
@@ -63,8 +66,13 @@ class SamplingPlan:
     def is_step(self, samples: int) -> bool:
         return samples >= (self.batch_size if self.drop_last else 1)
 
-    def collate(self, samples: list[Any]) -> Any:
-        return (self.loader_options.get("collate_fn") or default_collate)(samples)
+    def micro_size(self, max_per_rank: int) -> int:
+        whole = min(self.micro_batch_size or max_per_rank, max_per_rank)
+        return max(memory.halved(whole, self.splits), 1)
+
+    def collate(self, samples: list[Any], indices: Sequence[int]) -> Any:
+        collate = self.loader_options.get("collate_fn") or default_collate
+        return unloadable.collated(collate, samples, indices)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +154,9 @@ def stream_items(
             item = next(iterator)
         except StopIteration:
             return
+        except Exception as error:
+            unloadable.blame(error, "load", [index])
+            raise
         if index >= offset:
             yield item
         else:
@@ -165,7 +176,7 @@ def _divide(
     ``pick`` gives the index at a position of the global batch.
     """
     max_per_rank = math.ceil(total / size)
-    micro = min(plan.micro_batch_size or max_per_rank, max_per_rank)
+    micro = plan.micro_size(max_per_rank)
     indices = [pick(position) for position in range(rank, total, size)]
     real = [indices[start : start + micro] for start in range(0, max_per_rank, micro)]
     # A filler is as large as a real micro-batch, since BatchNorm refuses a single sample.
@@ -192,7 +203,11 @@ def global_batches(plan: SamplingPlan, position: Position) -> Iterator[GlobalBat
             order, order_epoch = seeding.Permutation(plan.length, plan.seed, epoch), epoch
         more = plan.is_step(plan.length - end)
         position = Position(epoch + (not more), end if more else 0, position.steps + 1)
-        yield GlobalBatch(epoch, functools.partial(_at, order, start), end - start, position)
+        if plan.omitted:
+            kept = [i for at in range(start, end) if (i := order[at]) not in plan.omitted]
+            yield GlobalBatch(epoch, kept.__getitem__, len(kept), position)
+        else:
+            yield GlobalBatch(epoch, functools.partial(_at, order, start), end - start, position)
 
 
 def _at(order: Any, start: int, position: int) -> int:
@@ -215,8 +230,19 @@ class Samples(Dataset[Any]):
                 index == indices[-1] and "collate_fn" in plan.loader_options
             ):
                 seeding.seed_host(plan.seed, epoch, index, "sample")
-            samples.append(plan.dataset[index])
-        return plan.collate(samples)
+            try:
+                samples.append(plan.dataset[index])
+            except Exception:
+                samples.append(self._try_again(epoch, index))
+        return plan.collate(samples, indices)
+
+    def _try_again(self, epoch: int, index: int) -> Any:
+        seeding.seed_host(self._plan.seed, epoch, index, "sample")
+        try:
+            return self._plan.dataset[index]
+        except Exception as error:
+            unloadable.blame(error, "load", [index])
+            raise error from error.__cause__  # This hides the first try's traceback.
 
     def read(self, epoch: int, micro_batches: list[list[int]]) -> list[Any]:
         if self._deterministic and "collate_fn" not in self._plan.loader_options:
@@ -260,7 +286,9 @@ class _Stream(IterableDataset[Any]):
                 pick = functools.partial(_at, range(offset + len(batch)), offset)
                 division = _divide(plan, pick, len(batch), self._rank, self._size)
                 seeding.seed_host(plan.seed, epoch, offset, "collate")
-                loaded = [plan.collate([batch[i - offset] for i in ours]) for ours in division[1]]
+                loaded = [
+                    plan.collate([batch[i - offset] for i in ours], ours) for ours in division[1]
+                ]
                 yield Opaque(Share(epoch, *division, len(batch), position)), loaded
                 if plan.is_over(position):
                     return

@@ -82,7 +82,7 @@ class _RankStream(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[tuple[sampler.Opaque, list[Any]]]:
         plan, start, share = self._plan, self._start, self._share
-        micro = min(plan.micro_batch_size or self._max_per_rank, self._max_per_rank)
+        micro = plan.micro_size(self._max_per_rank)
         done = start.offset // plan.batch_size
         items = (
             iter(()) if start.exhausted else self._items(start.epoch, done * share, start.stream)
@@ -98,7 +98,8 @@ class _RankStream(IterableDataset[Any]):
             # The first sample of the step would do, but a rank whose stream has ended has none.
             padded = [each or (batch[:1] or self._filler) * micro for each in real]
             seeding.seed_host(plan.seed, start.epoch, step, self._rank, "collate")
-            loaded = list(map(plan.collate, padded))
+            places = itertools.count(step * share)
+            loaded = [plan.collate(each, [next(places) for _ in each]) for each in padded]
             yield sampler.Opaque(_RankBatch(list(map(len, real)), len(following), state)), loaded
             batch = following
 

@@ -29,6 +29,7 @@ class Policy:
         self._skipped: dict[int, Decision] = {}
         self._passed_over: list[Decision] = []  # The ranges of --skip-steps.
         self._splits: list[Decision] = []
+        self._unsplit: Decision | None = None  # The loop has turned out not to allow a split.
         self._omitted: list[Decision] = []
         self._streak = 0  # The steps that were skipped since the last update.
         for decision in decisions:
@@ -52,6 +53,8 @@ class Policy:
             self._skipped[decision.step] = decision
         elif decision.action == "split" and decision.splits:
             self._splits.append(decision)
+        elif decision.action == "split" and decision.reason:
+            self._unsplit = decision
         elif decision.action == "omit":
             self._omitted.append(decision)
 
@@ -70,6 +73,8 @@ class Policy:
 
     def splits(self, step: int) -> int:
         """How often each micro-batch of this step is halved."""
+        if not self._splits or (self._unsplit is not None and step >= self._unsplit.step):
+            return 0
         return max((d.splits for d in self._splits if d.step <= step <= d.last_step), default=0)
 
     def omitted(self, step: int, field: str = "") -> frozenset[int]:
@@ -79,7 +84,7 @@ class Policy:
 
     def suspects_weights(self, step: int) -> bool:
         """Whether to examine the weights after this step, to find the step that spoils them."""
-        recent = self._skipped.get(step - 1), self._skipped.get(step)
+        recent = map(self._skipped.get, (step - 1, step, step + 1))
         return any(cause == "weights" for _, cause in self._redone) or any(
             decision is not None and decision.cause == "weights" for decision in recent
         )
@@ -112,17 +117,22 @@ class Policy:
     def on_out_of_memory(
         self, step: int, micro_batch_size: int, *, fixed_by: str = "", **found: Any
     ) -> Decision:
-        """Returns a split or a stop. If ``fixed_by`` forbids a split, the step is redone once."""
+        """Returns a split. At one sample, or if ``fixed_by`` forbids it: a redo, then a stop."""
         decision = Decision(step, "split", "memory", **found)
-        if fixed_by:
+        reason = fixed_by and f"{fixed_by} forbids a smaller micro-batch"
+        reason = self._unsplit.reason if self._unsplit else reason
+        if reason or micro_batch_size <= 1:
             again = None if (step, "memory") in self._redone else self._redo(decision)
-            return again or self._stop(decision, f"{fixed_by} forbids a smaller micro-batch")
-        if micro_batch_size <= 1:
-            return self._stop(decision, "a single sample does not fit")
+            return again or self._stop(decision, reason or "a single sample does not fit")
         failures = sum(each.splits == 1 and each.step < step for each in self._splits)
         splits = self.splits(step) + 1
         doublings = min(max(failures - (splits > 1), 0), _MAX_DOUBLINGS)
         return replace(decision, splits=splits, steps=SPLIT_STEPS * 2**doublings)
+
+    def on_unfinished_step(self, step: int) -> Decision:
+        """A step that was split is about to update, with some of its micro-batches left."""
+        reason = "the loop does not go through all micro-batches before it updates"
+        return Decision(step, "split", "memory", attempt=1, reason=reason)
 
     def on_unloadable(
         self, step: int, samples: tuple[int, ...], *, redo: bool, needed: str = "", **found: Any

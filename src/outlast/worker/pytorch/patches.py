@@ -205,6 +205,47 @@ def compiling_each_shape() -> AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def clipping_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """``announce`` gets the total norm by which ``clip_grad_norm_`` or its second half clips."""
+
+    def wrap(real: Function) -> Function:
+        @functools.wraps(real)
+        def clip(parameters: Any, max_norm: float, total_norm: Any, *args: Any, **more: Any) -> Any:
+            announce(total_norm)
+            return real(parameters, max_norm, total_norm, *args, **more)
+
+        return clip
+
+    with (
+        _wrapped(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", wrap),
+        _wrapped(torch.nn.utils, "clip_grads_with_norm_", wrap),
+    ):
+        yield
+
+
+def wrap_backward(wrap: Callable[[Function], Function]) -> None:
+    """From now on, each backward pass goes through ``wrap(torch.autograd.backward)``."""
+    torch.autograd.backward = wrap(torch.autograd.backward)
+
+
+def fsdp_reductions_announced(
+    announce: Callable[[list[torch.Tensor]], None],
+) -> AbstractContextManager[None]:
+    """``announce`` gets this rank's unsharded gradients, before FSDP2 reduces a group of them."""
+
+    def wrap(real: Function) -> Function:
+        @functools.wraps(real)
+        def reduce(parameters: Any, gradients: list[torch.Tensor], *args: Any, **more: Any) -> Any:
+            announce(gradients)
+            return real(parameters, gradients, *args, **more)
+
+        return reduce
+
+    module = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+    return _wrapped(module, "foreach_reduce", wrap) if module else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
 def aliases_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[None]:
     """Calls ``announce`` before ``.data`` and ``.numpy()``, which bypass the version counter."""
     base: Any = torch._C.TensorBase

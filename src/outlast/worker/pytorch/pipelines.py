@@ -1,14 +1,9 @@
-"""Keeps the pass in which a new ``PipelineStage`` infers its shapes from changing the training.
-
-That pass updates BatchNorm's statistics from uninitialized memory, so they are always put back. It
-also makes DDP reduce the first micro-batch too, which rounds differently. An undisturbed run does
-that only in its first step, so it is prevented in all later ones.
-"""
+"""Keeps a new ``PipelineStage``, or a smaller micro-batch, from changing a pipeline's training."""
 
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +14,13 @@ from outlast.worker.pytorch import meshes, torch_private
 
 @contextlib.contextmanager
 def inference_hidden(step: int) -> Iterator[None]:
-    """For a training function that is entered after ``step`` steps."""
+    """For a training function that is entered after ``step`` steps.
+
+    The pass in which a new stage infers its shapes updates BatchNorm's statistics from
+    uninitialized memory, so they are always put back. It also makes DDP reduce the first
+    micro-batch too, which rounds differently. An undisturbed run does that only in its first step,
+    so it is prevented in all later ones.
+    """
     if not meshes.pipelining_is_imported():
         yield
         return
@@ -46,3 +47,21 @@ def inference_hidden(step: int) -> Iterator[None]:
         yield
     finally:
         stage_class._prepare_forward_infra = real
+
+
+@contextlib.contextmanager
+def scaling_postponed(postpone: Callable[[], bool]) -> Iterator[None]:
+    """A schedule divides the gradients after each of its steps, with all that they held before.
+
+    Where one of those steps has been split into several, only the last may do that.
+    """
+    if not meshes.pipelining_is_imported():
+        yield
+        return
+    stage_class = sys.modules["torch.distributed.pipelining"].PipelineStage
+    real = stage_class.scale_grads
+    stage_class.scale_grads = lambda *args: None if postpone() else real(*args)
+    try:
+        yield
+    finally:
+        del stage_class.scale_grads  # It is inherited.

@@ -320,5 +320,12 @@ def finish_reduction(wrapper: Any, made: int, total: int) -> bool:
     return True
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like ``torch.compiler.disable``, but the compiler is not imported before the first call."""
+    # torch sets an attribute on what it is given, which a bound method does not allow.
+    disabled: Callable[..., Any] = torch._compile._disable_dynamo(lambda *args: function(*args))
+    return disabled
+
+
 def tree_leaves(tree: Any) -> list[Any]:
     return torch.utils._pytree.tree_leaves(tree)

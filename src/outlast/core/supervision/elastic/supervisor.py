@@ -12,6 +12,7 @@ from outlast.core.snapshots.state_saver import StateSaver
 from outlast.core.snapshots.stop_save import StopSave
 from outlast.core.supervision.elastic.aborts import AbortGate
 from outlast.core.supervision.elastic.audits import Audits
+from outlast.core.supervision.elastic.findings import Findings
 from outlast.core.supervision.elastic.phases import (
     GroupPhase,
     Interrupted,
@@ -38,6 +39,8 @@ from outlast.protocol.values import ExceptionInfo, ExitCode, Failure, StateVersi
 
 # Nobody has died when a step raises, so collectives that all ranks have entered may finish.
 RAISE_GRACE_S = 0.25
+# Bad gradients are about to be found by the other ranks too, and one may know whose they are.
+FINDING_GRACE_S = 1.0
 CULPRIT_PATIENCE_S = 5.0
 
 
@@ -58,6 +61,7 @@ class ElasticSupervisor(Supervisor):
         self._survivors = Survivors(parts, self._workers, self._saver)
         self._stop_save = StopSave(context, parts.snapshots)
         self._updates = PendingUpdates(context, self._workers)
+        self._findings = Findings(parts, self._workers)
         self._regrouper = Regrouper(parts, self._workers, self._saver)
         self._releases = Releases(
             parts, self._workers, self._saver, self._report, self.on_worker_lost
@@ -194,6 +198,7 @@ class ElasticSupervisor(Supervisor):
         self._context.script.own_group |= quiesced.own_group
         self._regrouper.learn(quiesced)
         self._updates.on_back(worker, quiesced)
+        self._findings.add(worker, quiesced)
         if newcomer:
             if isinstance(phase, Training):
                 phase.newcomers += 1
@@ -206,6 +211,11 @@ class ElasticSupervisor(Supervisor):
             case _ if quiesced.unfit_size:
                 self._regrouper.unexplained = 0
                 self._interrupt(0)
+            case _ if quiesced.proposal is not None:
+                self._regrouper.unexplained = 0
+                self._interrupt(RAISE_GRACE_S if quiesced.error else FINDING_GRACE_S)
+            case "interrupted" if self._findings.any:
+                pass
             case "returned":
                 pass  # The others may have steps left, or code after their loop.
             case "planned":
@@ -292,7 +302,7 @@ class ElasticSupervisor(Supervisor):
         return self._context.script.own_group
 
     def _advance_group(self) -> None:
-        workers, result = self._workers, self._context.outcome.result
+        workers = self._workers
         self._parts.snapshots.advance()
         self._updates.advance()
         workers.kill_slow_starters()
@@ -300,13 +310,14 @@ class ElasticSupervisor(Supervisor):
         if workers.training:
             self._watch_training()
             return
+        self._findings.settle()
         self._parts.snapshots.divergence.mark_divided(workers.quiesced)
         if isinstance(self._phase, Training):
             if self._releases.finish():
                 self._phase = Released()
             return
         self._phase = Regrouping()
-        if result is not None:
+        if (result := self._context.outcome.result) is not None:
             if self._releases.wind_down(result):
                 self._phase = Released()
         elif self._releases.release_draining():
@@ -394,6 +405,7 @@ class ElasticSupervisor(Supervisor):
         self._aborts.begin()
         self._saver.begin()
         self._updates.begin()
+        self._findings.begin()
         self._stop_save.cancel()
         self._shutdown.cancel()
         self._parts.hangs.reset()
