@@ -217,6 +217,17 @@ class Trace:
         held = [am.HeldSnapshot(version, parts, 0) for version in self.nodes[name].kept]
         self.receive(name, am.MemoryShort("only 1 MiB was left", held))
 
+    def do_starve(self, name, /, *, save_fits=True):
+        """The node's memory is about to run out."""
+        self.receive(name, am.MemoryLow(200 * 2**20, 8 * 2**30, save_fits))
+
+    def do_feed(self, name, /):
+        self.receive(name, am.MemoryRecovered())
+
+    def do_disk(self, left, /, checkpoint=0, **fields):
+        """The run's disk of 1000 MiB is measured. The sizes are in MiB."""
+        self.handle(a.DiskMeasured(int(left) << 20, 1000 << 20, checkpoint << 20, **fields))
+
     # Any worker.
 
     def do_exit(self, who, how, /, **fields):

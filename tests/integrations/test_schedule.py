@@ -14,6 +14,7 @@ def test_a_save_by_the_clock_is_on_time_and_seldom_agreed(monkeypatch, step_s):
     step, agreed, saves = 0, [], []
     monkeypatch.setattr(time, "monotonic", lambda: step * step_s)
     run = types.SimpleNamespace(broadcast=lambda value: agreed.append(step) or value)
+    run.channel = types.SimpleNamespace(take_save_request=lambda: False)
     schedule = SaveSchedule(run, Cadence(seconds=60), 0)
     while len(saves) < 2:
         step += 1

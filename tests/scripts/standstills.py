@@ -40,7 +40,8 @@ def stop():
 
 
 def sleep_with_the_gil():
-    ctypes.PyDLL(None).sleep(10_000)
+    while True:  # The signal that reads its stack ends a sleep.
+        ctypes.PyDLL(None).sleep(10_000)
 
 
 def poll():

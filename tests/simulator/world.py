@@ -5,6 +5,7 @@ import heapq
 import itertools
 import random
 
+from outlast.protocol.agent_messages import MemoryLow
 from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.elastic import ElasticWorker
@@ -257,6 +258,7 @@ class World:
             case "short":
                 agent.short_until = self.now + lasts_s
                 agent.act(agent.memory.run_short)
+                agent.act(agent.report, MemoryLow(1, 100, save_fits=True))
             case "pause":
                 agent.pause(lasts_s)
             case "cut":

@@ -15,6 +15,7 @@ from outlast.agent.coordinator_client import Connection, CoordinatorClient
 from outlast.agent.discovery import DiscoveryFile, DiscoveryRecord
 from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
+from outlast.agent.memory_watch import MemoryWatch
 from outlast.agent.relay import Relay
 from outlast.agent.run_paths import RunPaths
 from outlast.agent.snapshots.service import SnapshotService
@@ -102,6 +103,7 @@ class Agent:
         self._validator = (
             Validator(launch.validator, self._forks, self._say) if launch.validator else None
         )
+        self._memory = MemoryWatch(self._manager)
         self._scans = SerialExecutor("outlast-scan")
         if launch.settings.hang_timeout_s and not launch.launcher.ranked:
             self._say("WARNING: --hang-timeout has no effect with --bare")
@@ -200,6 +202,8 @@ class Agent:
             await asyncio.sleep(1)
             self._manager.oom.sample()
             self._snapshots.check_memory()
+            if news := self._memory.check(self._loop.time()):
+                self._report(news)
 
     def _export_metrics(self, host: str, port: int) -> None:
         """Starts the metrics server, whose threads end with the process."""
@@ -333,6 +337,8 @@ class Agent:
                 failover=self._failover_state,
             )
         )
+        if self._memory.alarm is not None:
+            self._report(self._memory.alarm)
         if self._drain is not None:
             self._report(self._drain)
 

@@ -55,13 +55,23 @@ def _limits() -> Iterator[tuple[int, int]]:
                 yield int(limit), int(limit) - int(usage) + cache
 
 
+def tightest_limit() -> tuple[int, int]:
+    """All bytes and those left, of the machine or the cgroup that has the fewest left."""
+    total, left = min(_limits(), key=lambda limit: limit[1])
+    return total, max(left, 0)
+
+
 def available_bytes() -> int:
-    return max(min(left for _, left in _limits()), 0)
+    return tightest_limit()[1]
 
 
 def reserve_bytes() -> int:
     """What copies of snapshots leave free, for the training's own peaks."""
-    return min(min(total for total, _ in _limits()) // 10, _MAX_RESERVE_BYTES)
+    return reserve_of(min(total for total, _ in _limits()))
+
+
+def reserve_of(total_bytes: int) -> int:
+    return min(total_bytes // 10, _MAX_RESERVE_BYTES)
 
 
 def untouched_bytes(status: os.stat_result) -> int:
@@ -70,16 +80,26 @@ def untouched_bytes(status: os.stat_result) -> int:
 
 def promised_bytes(name: str) -> int:
     """The untouched bytes of all memfds of that name that this user holds in this cgroup."""
-    own_cgroup, found = _read("/proc/self/cgroup"), {}
+    own_cgroup = _read("/proc/self/cgroup")
+    found: dict[int, int] = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        if _read(f"/proc/{pid}/cgroup") != own_cgroup:
-            continue
-        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
-            for entry in entries:
-                with contextlib.suppress(FileNotFoundError):
-                    if os.readlink(entry.path) == f"/memfd:{name} (deleted)":
-                        found[entry.stat().st_ino] = untouched_bytes(entry.stat())
+        if _read(f"/proc/{pid}/cgroup") == own_cgroup:
+            found.update(_untouched_memfds(pid, f"{name} (deleted)"))
     return sum(found.values())
+
+
+def own_promised_bytes() -> int:
+    """The untouched bytes of this process's memfds."""
+    return sum(size for _, size in _untouched_memfds("self", ""))
+
+
+def _untouched_memfds(pid: str, prefix: str) -> Iterator[tuple[int, int]]:
+    """Each one's inode, and its untouched bytes."""
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(entry.path).startswith(f"/memfd:{prefix}"):
+                    yield entry.stat().st_ino, untouched_bytes(entry.stat())
 
 
 def machine_id() -> str:
@@ -98,6 +118,11 @@ class OomDetector:
         self._counts: deque[int] = deque(maxlen=5)  # A large process takes seconds to die.
         self._claimed = 0
         self.sample()
+
+    @property
+    def kills(self) -> int:
+        """So far, as of the last sample."""
+        return self._counts[-1]
 
     def sample(self) -> None:
         """Call this once a second."""

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from outlast.cli.text import table, text
 from outlast.core.telemetry.narration import failing
+from outlast.core.telemetry.shortage_text import headline
 from outlast.history.goodput import PARTS
 from outlast.protocol.metrics import scalars
 from outlast.wording import count, duration, name_ranks, size
@@ -45,6 +46,9 @@ def _summary(status: dict[str, Any]) -> Iterator[Text]:
     yield title + text("; saving fails" if unsaved else "", "bold red")
     if unsaved:
         yield text("  " + failing(unsaved["count"], unsaved["step"], unsaved["problem"]), "red")
+    for each in status["shortages"]:
+        what = headline(each["resource"], each["host"], each["left_bytes"], each["total_bytes"])
+        yield text(f"  since {_clock(each['time'])}, {what}", "red")
     if status["log_overdue"]:
         why = "its storage may be full or stalled, and then its saves fail too"
         yield text(f"  it has logged nothing for {age}: {why}", "red")

@@ -12,7 +12,7 @@ import msgspec
 from outlast.checkpoints.journal import Fenced, RunFolderGone
 from outlast.checkpoints.journal_records import Decided, Finished, Learned, Resigned, Rewound
 from outlast.checkpoints.store import CheckpointStore
-from outlast.coordinator import folder_watcher, health_records, interventions
+from outlast.coordinator import disk_watcher, folder_watcher, health_records, interventions
 from outlast.coordinator.acceptor import Acceptor
 from outlast.coordinator.election.renewal import LeaseRenewer
 from outlast.coordinator.election.takeover import Election
@@ -131,6 +131,11 @@ class Coordinator:
         self._watcher_tasks.append(
             asyncio.create_task(folder_watcher.watch(journal, self._on_gone))
         )
+        if journal.storage.is_local:
+            disk = disk_watcher.watch(
+                journal.storage, self._job, self._storage_executor, self._handle
+            )
+            self._watcher_tasks.append(asyncio.create_task(disk))
         if self._checkpoint_watcher is not None:
             self._watcher_tasks.append(asyncio.create_task(self._checkpoint_watcher.serve()))
         # A watcher's exception must reach the loop, which ends the node.

@@ -89,6 +89,17 @@ class ScriptSaved:
 
 
 @dataclass(frozen=True, slots=True)
+class DiskMeasured:
+    """The disk of the run's checkpoints, between two saves."""
+
+    left_bytes: int
+    total_bytes: int
+    checkpoint_bytes: int = 0  # Of the latest.
+    just_saved: bool = False  # That one is new since the last measurement.
+    is_memory: bool = False  # It is a tmpfs.
+
+
+@dataclass(frozen=True, slots=True)
 class ScriptCheckpointsVerified:
     """Answers ``VerifyScriptCheckpoints``."""
 
@@ -112,6 +123,7 @@ Event = (
     | ReadmissionAsked
     | StacksAsked
     | ScriptSaved
+    | DiskMeasured
     | ScriptCheckpointsVerified
 )
 

@@ -14,6 +14,7 @@ from outlast.core.failures.handler import FailureHandler
 from outlast.core.failures.hangs import HangDetector
 from outlast.core.health.checks import HealthChecks
 from outlast.core.health.quarantine import Quarantine
+from outlast.core.health.shortages import Shortages
 from outlast.core.health.strikes import Dated, Strikes
 from outlast.core.membership.drain import Drains
 from outlast.core.membership.failover import Failover, Succession
@@ -47,6 +48,7 @@ class Components:
 
         self.quarantine = Quarantine(context, quarantine)
         self.strikes = Strikes(context, self.quarantine, strikes)
+        self.shortages = Shortages(context)
         self.checks = HealthChecks(context, self.quarantine)
 
         self.failover = Failover(context, succession)
@@ -71,7 +73,7 @@ class Components:
 
         self.snapshots = SnapshotTracker(context, self.writer)
         self.pace = SnapshotPace(context, self.snapshots)
-        self.schedule = TimedSaves(context, self.snapshots, self.pace)
+        self.schedule = TimedSaves(context, self.snapshots, self.pace, self.shortages)
 
         self.progress = ProgressLog(context, self.pace)
         self.stacks = StackCollector(context)

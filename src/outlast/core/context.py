@@ -20,6 +20,7 @@ class ScriptTraits:
     is_elastic: bool = False  # It has called that function.
     attached: bool = False  # With --attach, it will probably report.
     reports: bool = False  # It uses outlast.train.
+    has_callback: bool = False  # A framework's, which saves when it is asked to.
     own_group: bool = False  # It makes the process group, so Outlast cannot rebuild that.
 
 

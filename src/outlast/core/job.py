@@ -96,6 +96,10 @@ class Job:
         return self.furthest_step is not None or self._context.script.reports
 
     @property
+    def is_saving(self) -> bool:
+        return self._parts.committing
+
+    @property
     def script_saved_nothing(self) -> bool:
         """After a stop: ``--checkpoint-dir`` is known to have gained nothing in this term."""
         return self._context.generation < 0 or self._parts.script_checkpoints.nothing_saved
@@ -183,6 +187,8 @@ class Job:
                 parts.failures.budget.note_progress()
             case a.ReadmissionAsked():
                 self._roster.readmit(event.id)
+            case a.DiskMeasured():
+                parts.shortages.on_disk(event)
             case a.StacksAsked():
                 parts.stacks.ask(event.request)
             case a.Tick():
@@ -223,6 +229,8 @@ class Job:
                 parts.scans.on_scanned(node, message)
             case Validated():
                 parts.validations.on_validated(message)
+            case am.MemoryLow() | am.MemoryRecovered():
+                parts.shortages.on_memory(node, message)
             case am.Drain():
                 self._on_drain(node, message)
             case am.Checked():
@@ -268,6 +276,10 @@ class Job:
                 parts.failures.budget.note_step(message.step)
             case m.ElasticDeclared():
                 context.script.declares_elastic = True
+            case m.RequestRestore():
+                context.script.has_callback = True
+            case m.SnapshotStaged() if message.state_bytes:
+                parts.shortages.state_bytes = message.state_bytes
             case m.Warn():
                 context.warn(message.text)
             case m.Decided():

@@ -115,7 +115,13 @@ class Roster:
         parts, workers = self._parts, list(node.workers.values())
         parts.placement.free_ranks(node)
         self._context.membership.remove_node(node)
-        for part in (parts.snapshots, parts.writer, parts.scans, parts.validations):
+        for part in (
+            parts.snapshots,
+            parts.writer,
+            parts.scans,
+            parts.validations,
+            parts.shortages,
+        ):
             part.on_node_gone(node)
         parts.quarantine.on_node_gone(node)
         parts.checks.on_node_gone(node)

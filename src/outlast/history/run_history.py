@@ -101,6 +101,7 @@ class RunHistory:
         self.activities: list[tuple[float, r.Activity | None]] = []  # None: it is not running.
         self.resume_choice: r.ResumeChosen | None = None
         self.hang_limits: r.HangLimitsSet | None = None
+        self.shortages: dict[r.Resource, tuple[float, r.ShortageBegan]] = {}  # While they last.
         self.goodput = Goodput()
         self._kept: dict[str, int] = {}  # From a name to its index in ``saves``.
         self._by_rank: dict[int, NodeSpan] = {}
@@ -159,7 +160,7 @@ class RunHistory:
             case r.HangLimitsSet():
                 self.hang_limits = record
             case r.RunStarted():
-                self.hang_limits = None
+                self.hang_limits, self.shortages = None, {}
                 self._on_start(record, before)
             case r.RunEnded():
                 self.end = record
@@ -293,6 +294,12 @@ class RunHistory:
                 self._add_incident("decision", record, rank=rank).step = decision.step
             case r.NodeBenched():
                 self._add_incident("warning", record, host=record.host)
+            case r.ShortageBegan():
+                self.shortages[record.resource] = self.time, record
+                self._add_incident("warning", record, host=record.host or None)
+            case r.ShortageEnded():
+                self.shortages.pop(record.resource, None)
+                self._add_incident("notice", record)
             case r.Recovered():
                 incident = self._add_incident("recovery", record)
                 incident.seconds, incident.step = record.seconds, record.step

@@ -11,7 +11,7 @@ from outlast.core.checkpointing.catalog import contenders, score_of
 from outlast.core.telemetry.metrics import interval_s
 from outlast.history.run_history import CheckpointHistory, Incident, NodeSpan, RunHistory
 from outlast.protocol.entries import CatalogEntry
-from outlast.protocol.records import HangLimitsSet, Record, StepDecided
+from outlast.protocol.records import HangLimitsSet, Record, ShortageBegan, StepDecided
 from outlast.protocol.values import ExitCode
 
 VERSION = 1
@@ -57,6 +57,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
     decisions = [incident for incident in history.incidents if incident.kind == "decision"]
     last = history.curve[-1][1] if history.curve else None
     at_risk = sample.steps_at_risk if sample and state == "running" else None
+    shortages = history.shortages.values() if state in ("running", "crashed") else ()
     limits = history.hang_limits if state == "running" else None
     step, step_s = history.step, history.goodput.pace_s
     if sample is not None and sample.activity == "training" and last and step is not None:
@@ -97,6 +98,7 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "warnings": _warnings(warnings),
         "decision_count": len(decisions),
         "decisions": [_decision(each) for each in decisions[-MAX_FAILURES:]],
+        "shortages": [{"time": at, **_fields(began, ShortageBegan)} for at, began in shortages],
         "failing_saves": failing_saves(history),
         "missing_checkpoints": sorted(history.missing),
         "score": history.start.score.metric if history.start and history.start.score else None,

@@ -20,6 +20,8 @@ class SaveSchedule:
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
+        if self._run.channel.take_save_request():  # Memory or the disk is about to run out.
+            return True
         if self._cadence.seconds is None:
             return crossed(self._saved_step, step, self._cadence.steps)
         if step < self._next_check:

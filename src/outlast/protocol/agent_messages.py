@@ -137,6 +137,18 @@ class MemoryShort(Message):
 SnapshotMessage = SnapshotWritten | RoomNeeded | CopyPortOpened | CopiesFetched | MemoryShort
 
 
+class MemoryLow(Message):
+    """The machine's memory, or its cgroup's, is about to run out."""
+
+    left_bytes: int
+    total_bytes: int
+    save_fits: bool
+
+
+class MemoryRecovered(Message):
+    pass
+
+
 class Drain(Message):
     """This node must leave, or with ``whole_job`` all must."""
 
@@ -161,6 +173,8 @@ NodeMessage = (
     | StackDumped
     | Examined
     | SnapshotMessage
+    | MemoryLow
+    | MemoryRecovered
     | Drain
     | train.Scanned
     | train.Validated

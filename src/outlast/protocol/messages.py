@@ -185,6 +185,7 @@ class SnapshotStaged(Message):
     differing: list[str] = []  # The fields that it saved for itself, after a ``FieldsDiffer``.
     awaited: bool = False  # The worker stays at this step until ``SaveFinished``.
     stage: int = 0  # Only the parts of one stage have fields in common.
+    state_bytes: int = 0  # About what all the parts take. The agent fills this in.
 
 
 class FoundDamage(Message):
@@ -322,6 +323,7 @@ class HandOver(Message):
 class ProposeStep(Message):
     generation: int
     proposal: int
+    to_quiesce: bool = False
 
 
 Purpose = Literal["snapshot", "checkpoint", "quiesce"]

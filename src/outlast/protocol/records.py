@@ -17,6 +17,8 @@ EVENTS_VERSION = 1
 
 Activity = Literal["startup", "training", "recovery", "checkpoint", "waiting_for_nodes", "shutdown"]
 RestoreOrigin = Literal["script", "peers", "memory", "storage"]
+Resource = Literal["memory", "disk"]
+ShortageResponse = Literal["saving", "just_saved", "no_room", "none"]
 
 
 def _snake_case(name: str) -> str:
@@ -126,6 +128,20 @@ class HangLimitsSet(Record):
     short_s: float | None
     long_s: float
     learned: bool
+
+
+class ShortageBegan(Record):
+    """It is about to run out. ``host`` is empty for the disk, and for memory the first to tell."""
+
+    resource: Resource
+    host: str
+    left_bytes: int
+    total_bytes: int
+    response: ShortageResponse
+
+
+class ShortageEnded(Record):
+    resource: Resource
 
 
 class GroupFormed(Record):

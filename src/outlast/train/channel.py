@@ -34,6 +34,7 @@ class Channel(AgentClient):
         self._passed: BarrierPassed | None = None
         self._catalog_replies: dict[int, list[CatalogReply]] = {}
         self._stop_at: int | None = None
+        self._save_at: int | None = None
         self._told_to_stop = False
         super().__init__(link)
         self._until_exit = contextlib.ExitStack()
@@ -75,6 +76,13 @@ class Channel(AgentClient):
             self.pass_boundary()
             return self._stop_at is not None and self.step >= self._stop_at
 
+    def take_save_request(self) -> bool:
+        """Whether the coordinator wants a checkpoint. It is True once, at one boundary for all."""
+        with self._changed:
+            if due := self._save_at is not None and self.step >= self._save_at:
+                self._save_at = None
+            return due
+
     @contextlib.contextmanager
     def awaiting_peers(self) -> Iterator[None]:
         """Heartbeats show this wait, so that the worker is not blamed for a hang."""
@@ -98,10 +106,14 @@ class Channel(AgentClient):
         return not self.is_training
 
     def _on_step_decided(self, step: int | None, purposes: list[Purpose]) -> None:
-        self._stop_at = step  # Stopping is the only thing that reporting workers agree on.
+        if "quiesce" in purposes:
+            self._stop_at, self._told_to_stop = step, True
+        if "checkpoint" in purposes and step is not None:
+            self._save_at = step
 
     def _handle(self, message: ToOwnWorker) -> None:
-        self._told_to_stop |= isinstance(message, ProposeStep | Stopping)
+        proposes_stop = isinstance(message, ProposeStep) and message.to_quiesce
+        self._told_to_stop |= proposes_stop or isinstance(message, Stopping)
         match message:
             case BarrierPassed():
                 self._passed = message

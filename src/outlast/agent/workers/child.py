@@ -54,6 +54,7 @@ class ChildProcess:
         self.output: Output | None = None
         self.status: asyncio.Future[int] = self._loop.create_future()
         self.dying = False
+        self.has_stepped = False
         # What a new coordinator needs to know.
         self.member = False
         self.quiesced: Quiesced | None = None

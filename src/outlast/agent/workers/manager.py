@@ -64,6 +64,7 @@ class WorkerManager:
         self.children: dict[str, ChildProcess] = {}
         self.elastic = False
         self.reporting = False
+        self.state_bytes = 0  # Of the whole job, as the latest part that was staged here suggests.
         self.address = "127.0.0.1"
 
     async def open(self) -> None:
@@ -222,6 +223,7 @@ class WorkerManager:
                     self._on_signal(message.signal)
                 return
             case lm.AcquireBuffer():
+                self.state_bytes = message.size_bytes * message.parts
                 self._run(self._grant_buffer(child, message))
                 return
             case lm.PrepareBuffers():
@@ -231,9 +233,12 @@ class WorkerManager:
             case lm.Imported():
                 self._preloader.on_imported(message)
                 return
-            case m.Heartbeat() if child.local_rank == 0 and not message.waiting:
-                self._preloader.on_heartbeat(message)
+            case m.Heartbeat():
+                child.has_stepped |= message.step > 0
+                if child.local_rank == 0 and not message.waiting:
+                    self._preloader.on_heartbeat(message)
             case m.SnapshotStaged():
+                message = msgspec.structs.replace(message, state_bytes=self.state_bytes)
                 self._snapshots.on_staged(message)
                 if child is self._last_holder and message.version.copy == lm.ALONE:
                     if message.problem is None:

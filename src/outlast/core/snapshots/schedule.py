@@ -1,6 +1,10 @@
-"""When a save that goes by the clock is due. The workers start those that go by steps."""
+"""When a save that goes by the clock, or by a shortage, is due.
+
+The workers start those that go by steps.
+"""
 
 from outlast.core.context import Context
+from outlast.core.health.shortages import Shortages
 from outlast.core.snapshots.pacing.pace import SNAPSHOT_MIN_INTERVAL_S, SnapshotPace
 from outlast.core.snapshots.tracker import SnapshotTracker
 from outlast.protocol.messages import Purpose
@@ -9,10 +13,13 @@ from outlast.protocol.messages import Purpose
 class TimedSaves:
     """It outlasts generations, so that frequent failures cannot put a checkpoint off for ever."""
 
-    def __init__(self, context: Context, snapshots: SnapshotTracker, pace: SnapshotPace) -> None:
+    def __init__(
+        self, context: Context, snapshots: SnapshotTracker, pace: SnapshotPace, shortages: Shortages
+    ) -> None:
         self._context = context
         self._snapshots = snapshots
         self._pace = pace
+        self._shortages = shortages
         self._asked_at: float | None = None  # For the last save, or else when training began.
         self._checkpoint = context.deadline()
         self._snapshot = context.deadline()
@@ -27,8 +34,11 @@ class TimedSaves:
             snapshots.redo = None
         idle = stepping and not snapshots.staging
         every_s = self._context.settings.checkpoint_every.seconds
-        if every_s and self._checkpoint.waited(every_s) and idle and not writing:
-            self._checkpoint.set(self._context.now + every_s)
+        is_time = bool(every_s and self._checkpoint.waited(every_s))
+        if (is_time or self._shortages.wants_save) and idle and not writing:
+            self._shortages.wants_save = False
+            if every_s:
+                self._checkpoint.set(self._context.now + every_s)
             self._snapshot.cancel()
             self._asked_at = self._context.now
             due.append("checkpoint")

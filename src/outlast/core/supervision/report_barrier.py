@@ -33,6 +33,7 @@ class ReportBarrier:
         self._checkpoints = parts.checkpoints
         self._failures = parts.failures
         self._uploads = parts.uploads
+        self._shortages = parts.shortages
         self._queries = CatalogQueries(context, parts.checkpoints, parts.uploads, parts.scans)
         self._curve = Curve(context.now)
         self._curve.begin(1)
@@ -49,7 +50,8 @@ class ReportBarrier:
         self.from_memory = False  # This launch starts from a snapshot.
         self._step = 0
         self._committed_step = 0  # A framework makes steps between its reports.
-        self._stop: StepAgreement | None = None
+        self._agreement = StepAgreement(self._context, self._members)
+        self._stopping = False
         if self._members:
             unused_settings.check_at_start(self._context)
 
@@ -87,9 +89,9 @@ class ReportBarrier:
 
     def stop_at_checkpoint(self, signal: str | None, why: str) -> None:
         """Has all ranks leave after the next report that has a checkpoint."""
-        if self._stop is None:
-            self._stop = StepAgreement(self._context, self._members)
-            self._stop.want("quiesce")
+        if not self._stopping:
+            self._stopping = True
+            self._agreement.want("quiesce")
             self._context.log(Waiting(f"waiting for the next reported checkpoint, {why}"))
         for worker in self._context.membership.workers.values() if signal else ():
             self._context.tell(worker, Stopping(str(signal)))
@@ -115,8 +117,8 @@ class ReportBarrier:
                 found = self._checkpoints.note_last_snapshot(message.folder, message.step)
                 if message.resumed:
                     self._context.log(Resumed(found.name, found.step))
-            case StepHeld() if self._stop is not None:
-                self._stop.on_held(worker, message)
+            case StepHeld():
+                self._agreement.on_held(worker, message)
 
     def on_exit(self, worker: Worker, *, clean: bool) -> None:
         self._uploads.on_departure(worker)
@@ -138,8 +140,10 @@ class ReportBarrier:
             self._break_barrier()
         elif len(self._arrivals) == len(self._members) and not self._context.outcome.failed:
             self._open_report()
-        if self._stop is not None:
-            self._stop.advance()
+        if self._shortages.wants_save and self.stepped and not (self._gone or self._uploads.open):
+            self._shortages.wants_save = False
+            self._agreement.want("checkpoint")
+        self._agreement.advance()
         self._uploads.advance()
         if self._uploads.latest is not None:
             self._failures.budget.note_step(self._uploads.latest.step)
@@ -201,7 +205,7 @@ class ReportBarrier:
             )
 
     def _pass(self, folder: str) -> None:
-        self.last_report_made = bool(folder) and self._stop is not None
+        self.last_report_made = bool(folder) and self._stopping
         latest = self._uploads.latest
         passed = BarrierPassed(
             self._step,
@@ -222,7 +226,7 @@ class ReportBarrier:
                 f" {waiting} reported once more. Every rank must call report() equally often."
             )
             context.outcome.fail(reason)
-        elif self._stop is not None:  # After a failure, all workers are stopped anyway.
+        elif self._stopping:  # After a failure, all workers are stopped anyway.
             for worker in self._arrivals:
                 context.tell(worker, BarrierPassed(None))
             self._arrivals.clear()

@@ -55,8 +55,9 @@ class StepAgreement:
         if not self._unanswered:
             self._proposal += 1
             self._unanswered = set(self._members)
+            proposal = ProposeStep(context.generation, self._proposal, "quiesce" in self._wanted)
             for worker in self._members:
-                context.tell(worker, ProposeStep(context.generation, self._proposal))
+                context.tell(worker, proposal)
         if self._expiry.waited(EXPIRES_S):
             self._decide(None)
             self._unanswered.clear()

@@ -1,7 +1,7 @@
 """The console's line for a record."""
 
 from outlast.core.failures import root_cause
-from outlast.core.telemetry import decision_text
+from outlast.core.telemetry import decision_text, shortage_text
 from outlast.protocol import records as r
 from outlast.protocol.entries import CatalogEntry
 from outlast.wording import count, size
@@ -46,6 +46,10 @@ def narrate(record: r.Record, *, several_nodes: bool) -> str | None:
             return f"rank {record.rank} on {record.host} raised {what}{at}; regrouping"
         case r.StepDecided() if record.decision.action != "stop":  # The job's end says that.
             return decision_text.describe(record.decision)
+        case r.ShortageBegan():
+            return shortage_text.warning(record)
+        case r.ShortageEnded():
+            return shortage_text.OVER[record.resource]
         case r.Hung():
             then = "killing it" if record.killed else "--hang-timeout would kill it"
             where = f"rank {record.rank} on {record.host}"
