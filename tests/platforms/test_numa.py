@@ -1,11 +1,13 @@
 """``--numa-binding``, on a made-up ``/sys``."""
 
+import glob
 import os
 import sys
 
 import pytest
 
 from outlast.platforms.numa import CannotBind, Machine, cpus_by_local_rank
+from support.needs import need
 
 # Two sockets of two NUMA nodes. Each node has four cores, in two complexes. CPU n + 16 is the
 # second thread of core n.
@@ -103,5 +105,6 @@ def test_a_worker_runs_on_the_cpus_that_were_chosen_for_it(lab):
 
 @pytest.mark.gpu
 def test_a_worker_is_bound_near_a_real_gpu():
+    need(glob.glob("/sys/bus/pci/devices/*/numa_node"), "a kernel that knows of NUMA")
     (cpus,) = cpus_by_local_rank("node", 1)
     assert cpus <= os.sched_getaffinity(0)

@@ -50,8 +50,6 @@ def fail(how):
         raise RuntimeError("a planted error")
     if "hang" in how:
         kit.sleep_for_ever()
-    if "out of memory" in how:
-        torch.empty(2**42, device=device)
     if "bad index" in how:  # On a GPU, every later call of this process fails too.
         torch.ones(1, device=device)[torch.tensor([7], device=device)].item()
     if "cut" in how:

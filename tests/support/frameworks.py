@@ -10,7 +10,16 @@ def forking_torchrun(*modules):
     """A torchrun command that imports the modules once, and forks workers of one thread each."""
     code = f"import {', '.join(modules)}, torch.distributed.run as run; run.main()"
     flags = ["--master-addr", "127.0.0.1", "--start-method", "fork", "--run-path"]
-    return ["env", "OMP_NUM_THREADS=1", sys.executable, "-c", code, *flags]
+    # An import that asked CUDA itself for a GPU would leave the forked workers unable to use one.
+    return [
+        "env",
+        "OMP_NUM_THREADS=1",
+        "PYTORCH_NVML_BASED_CUDA_CHECK=1",
+        sys.executable,
+        "-c",
+        code,
+        *flags,
+    ]
 
 
 def history(lab, tag=""):
