@@ -10,9 +10,9 @@ import pytest
 
 from outlast.errors import UsageError
 from outlast.net import endpoints
-from outlast.platforms import devices
 from outlast.platforms.launch_builder import build_launch
 from outlast.platforms.launchers import deepspeed_flags
+from outlast.system import devices
 from support.launchers import REPORT, differing_names, forbid_remote_shells, views
 from support.needs import need
 from support.runs import OUTLAST, free_port

@@ -197,6 +197,9 @@ def test_the_run_folder_follows_the_job_and_the_command_only(prepare, capfd):
         ({}, StopCause("time", True, False), True),
         ({}, StopCause("time", True, True), False),
         ({}, StopCause("warning", True, False), True),
+        ({"ExcNodeList": "n[1-2]"}, StopCause("node", True, True, ("n1", "n3")), True),
+        ({"ExcNodeList": "n[1-2]"}, StopCause("node", True, True, ("n1",)), False),
+        ({}, StopCause("node", False, False, ("n1",)), False),
         ({}, StopCause("warning", False, False), False),
         (
             {"JobState": "COMPLETING", "Reason": "TimeLimit"},

@@ -6,6 +6,9 @@ import time
 
 import pytest
 
+from outlast.checkpoints.journal import Journal, Quarantined
+from outlast.protocol.health import QuarantineEntry
+from outlast.storage.local import LocalStorage
 from support.environments.slurm import Slurm
 from support.runs import ROOT, SCRIPTS, matching, read_lines, wait_until
 from support.training import result, trainer, undisturbed
@@ -237,3 +240,35 @@ def test_node_names_that_only_slurm_knows(slurm, lab):
     slurm.publish({})
     job = slurm.submit_lines("srun outlast run script.py")
     assert places(job.ends("COMPLETED")) == [(0, 2, "node08"), (1, 2, "node09")]
+
+
+def quarantine_node08(lab, cause):
+    """As an earlier job of the run might have. Slurm gives out that node first."""
+    lab.run(lab.script("", "nothing.py"))
+    journal = Journal(LocalStorage(str(lab.run_dir)))
+    journal.refresh()
+    journal.append(Quarantined(QuarantineEntry("1.1", "node08", cause, "it is sick")))
+
+
+def test_a_requeue_excludes_the_quarantined_node(slurm, lab):
+    quarantine_node08(lab, "failures")
+    job = slurm.submit_lines(f"srun outlast run --run-dir run {COUNTER} report it", "--nodes=1")
+    job.wait_until(lambda: lab.notes("reporting", step=2), "no step")
+    slurm.ask("scancel", "--signal=USR1", job.id)
+    job.wait_for("SIGUSR1 warned of its end; it now excludes node08")
+    job.ends("COMPLETED", restarts=1)
+    assert [note["node"] for note in lab.notes("began")] == ["node08", "node09"]
+
+
+@pytest.mark.long
+def test_a_job_that_fails_through_a_sick_node_is_requeued_if_slurm_has_another(slurm, lab):
+    script = lab.script(WHERE)
+    quarantine_node08(lab, "wrong_results")
+    lines = f"srun outlast run --run-dir run --stop-signal TERM {script}"
+
+    job = slurm.submit_lines(lines).ends("FAILED")
+    assert "through a quarantined node, but Slurm cannot give it another" in job.output
+    job = slurm.submit_lines(lines, "--nodes=1")
+    job.wait_for("it has failed through a quarantined node; it now excludes node08")
+    job.ends("COMPLETED", restarts=1)
+    assert [note["SLURMD_NODENAME"] for note in lab.notes("where")] == ["node09"]

@@ -13,6 +13,7 @@ from typing import Any
 from outlast.agent import memory, scanner
 from outlast.agent.coordinator_client import Connection, CoordinatorClient
 from outlast.agent.discovery import DiscoveryFile, DiscoveryRecord
+from outlast.agent.health.service import HealthService
 from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
 from outlast.agent.memory_watch import MemoryWatch
@@ -104,6 +105,13 @@ class Agent:
             Validator(launch.validator, self._forks, self._say) if launch.validator else None
         )
         self._memory = MemoryWatch(self._manager)
+        self._health = HealthService(
+            launch,
+            self._forks,
+            has_torch=launch.preload and "torch" in plan.modules,
+            report=self._report,
+            run=self._start_task,
+        )
         self._scans = SerialExecutor("outlast-scan")
         if launch.settings.hang_timeout_s and not launch.launcher.ranked:
             self._say("WARNING: --hang-timeout has no effect with --bare")
@@ -116,6 +124,7 @@ class Agent:
             await self._manager.open()
             if self._launch.metrics_at is not None:
                 self._export_metrics(*self._launch.metrics_at)
+            self._health.start()
             self._start_task(self._stay_connected())
             self._start_task(self._watch_memory())
             outcome = await self._outcome
@@ -123,7 +132,7 @@ class Agent:
         finally:
             for task in self._tasks:
                 task.cancel()
-            for server in filter(None, (self._preloader.close(), self._forks)):
+            for server in filter(None, (self._preloader.close(), self._health.server, self._forks)):
                 self._manager.report_survivors(server.close())
             await self._manager.close(FLUSH_S)
             if self._client.coordinator is not None:  # With no other node, nobody takes over.
@@ -301,6 +310,7 @@ class Agent:
             if self._outcome.done():
                 return
             self._say(f"lost the coordinator: {reason}")
+            self._health.on_coordinator_lost()
             self._snapshots.store.forget_pending()
             manager.on_coordinator_lost()
             if self._validator is not None:
@@ -325,6 +335,10 @@ class Agent:
                 worker_ports=self._ports[1:],
                 via=connection.via,
                 machine=memory.machine_id(),
+                name=launch.node_name,
+                devices=self._health.devices,
+                check_limit_s=self._health.limit_s,
+                awaits_command=self._health.awaits_command,
                 sees_folder=election.sees_folder,
                 cannot_save=launch.cannot_save,
                 stands_by=launch.rendezvous.replaced,
@@ -339,6 +353,7 @@ class Agent:
         )
         if self._memory.alarm is not None:
             self._report(self._memory.alarm)
+        self._health.on_joined()
         if self._drain is not None:
             self._report(self._drain)
 
@@ -387,8 +402,8 @@ class Agent:
             case Validate():
                 assert self._validator is not None
                 self._reply_with(self._validator.run(command, paths))
-            case am.CheckHealth():  # Only for an agent whose Join offers checks.
-                pass
+            case am.CheckHealth():
+                self._health.on_asked(command.checks)
             case am.Say():
                 self._say(command.text)
             case am.Dismiss():

@@ -54,6 +54,9 @@ class Launch:
     modules: list[str] | None = None  # What to preload, where the program's source does not tell.
     attach: bool = False  # Gives each trainer that the script makes its callback.
     validator: Program | None = None
+    node_name: str = ""  # The machine's name in a quarantine, if that is not its host name.
+    health_check: str = ""  # A shell command.
+    health_check_timeout_s: float = 60
     metrics_at: tuple[str, int] | None = None
     interrupts_to_kill: int = 2
     reword: Callable[[str], str] = str  # Rewrites each line that the agent prints.

@@ -14,6 +14,7 @@ _COMMANDS = {
     "verify": "check a checkpoint, ours or another trainer's, or a folder of them",
     "status": "show a live or ended run: workers, failures, checkpoints, goodput",
     "doctor": "try the nodes, GPUs, network and run folder as a job would use them",
+    "readmit": "let quarantined nodes back into a run",
     "drill": "run a job undisturbed and under faults, and compare",
     "timeline": "draw a run as one HTML file: nodes, failures, curves, goodput",
     "export": "write a run's or a checkpoint's tensors to one .safetensors or .pt file",

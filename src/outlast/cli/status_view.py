@@ -1,5 +1,6 @@
 """Formats the data of ``outlast status --json`` as lines for a terminal."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -27,7 +28,16 @@ _ACTIVITIES = {
 
 def lines(status: dict[str, Any]) -> Iterator[Text]:
     yield from _summary(status)
-    for section in (_nodes, _failures, _decisions, _warnings, _checkpoints, _goodput, _stacks):
+    for section in (
+        _nodes,
+        _quarantine,
+        _failures,
+        _decisions,
+        _warnings,
+        _checkpoints,
+        _goodput,
+        _stacks,
+    ):
         if found := list(section(status)):
             yield Text()
             yield from found
@@ -101,6 +111,19 @@ def _nodes(status: dict[str, Any]) -> Iterator[Text]:
         yield text(f"  straggler: {where} works at {rate:.0%} of the fastest's rate", "yellow")
 
 
+def _quarantine(status: dict[str, Any]) -> Iterator[Text]:
+    entries = status["quarantine"]
+    if not entries:
+        return
+    yield text(f"{count(len(entries), 'node')} in quarantine", "bold")
+    yield from _more(len(entries) - _MAX_ROWS)
+    for each in entries[-_MAX_ROWS:]:
+        why = f"{each['name']}: {each['reason']}"
+        yield text(f"  {_clock(each['time'])}  ", "dim") + text(why, "red")
+    command = shlex.join(["outlast", "readmit", status["run_dir"], entries[-1]["name"]])
+    yield text(f"  to let {'one' if entries[1:] else 'it'} back: {command}")
+
+
 def _failures(status: dict[str, Any]) -> Iterator[Text]:
     shown = status["failures"][-_MAX_ROWS:]
     if not shown:
@@ -132,6 +155,7 @@ def _warnings(status: dict[str, Any]) -> Iterator[Text]:
     latest = {
         (each["event"], each["text"] if each["event"] == "warned" else ""): each
         for each in status["warnings"]
+        if each["event"] != "node_quarantined"
     }
     shown = sorted(latest.values(), key=lambda each: each["time"])[-2 * _MAX_ROWS :]
     if not shown:

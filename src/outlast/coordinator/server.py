@@ -192,7 +192,7 @@ class Coordinator:
                 self._say(
                     f"gave up waiting for {self._welcome.run_dir} after {CLOSING_TIMEOUT_S:g} s"
                 )
-            elif self._time_limit is not None and code is ExitCode.STOPPED:
+            elif self._time_limit is not None and code is not None:
                 # Requeue before dismissing the nodes: a scheduler may kill all of them once the
                 # first has exited.
                 await self._time_limit.requeue_if_needed()

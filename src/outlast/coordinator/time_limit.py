@@ -18,7 +18,7 @@ from outlast.system.executor import SerialExecutor
 ASK_EVERY_S = 60.0  # A limit can be changed while the job runs.
 _LOOK_EVERY_S = 0.5
 
-Cause = Literal["command", "time", "warning", "signal"]
+Cause = Literal["command", "time", "warning", "signal", "node"]  # "node": it failed through one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ class StopCause:
     cause: Cause
     saves: bool  # The job is known to save at a stop, and to resume.
     nothing_saved: bool  # It is known to have made no checkpoint since it was started.
+    quarantined: tuple[str, ...] = ()  # The machines that a requeued job is to avoid.
 
 
 class Scheduler(Protocol):
@@ -101,8 +102,14 @@ class TimeLimitWatcher:
             await executor.finish(0)
 
     async def requeue_if_needed(self) -> None:
-        """Requeues a stopped job, if need be. Call it once all its saves are durable."""
-        stop = StopCause(self._cause or "signal", self._saves, self._has_saved_nothing)
+        """Requeues a job that has ended, if need be. Call it once all its saves are durable."""
+        job, cause = self._job, self._cause or "signal"
+        if job.failed_for_a_node and cause != "command":
+            cause = "node"
+        elif job.outcome.failed or job.outcome.finished:
+            return
+        machines = tuple(dict.fromkeys(entry.machine for entry in job.quarantine))
+        stop = StopCause(cause, self._saves, self._has_saved_nothing, machines)
         executor = SerialExecutor("outlast-scheduler")
         self._say(await executor.run(lambda: self._scheduler.requeue_if_needed(stop)))
         await executor.finish(0)

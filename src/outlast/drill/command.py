@@ -9,11 +9,12 @@ from typing import Any
 
 from outlast.errors import UsageError
 from outlast.net.endpoints import reserve_port
-from outlast.platforms import command_line, devices, run_flags
+from outlast.platforms import command_line, run_flags
 from outlast.platforms.flags import Flag
 from outlast.platforms.launch_builder import TRANSLATORS, build_launch
 from outlast.platforms.launchers import torchrun_flags
 from outlast.storage.base import is_url, lies_in
+from outlast.system import devices
 
 # These flags belong to the user's real run or to its other nodes, so a drill drops them.
 _DROPPED = (

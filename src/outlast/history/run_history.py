@@ -1,10 +1,12 @@
 """Folds a run's events into its nodes, incidents, checkpoints, metrics and goodput."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
 
+from outlast.coordinator.health_records import asked_readmissions
 from outlast.core.failures import root_cause
 from outlast.core.telemetry.narration import narrate
 from outlast.errors import CheckpointError, UsageError, describe
@@ -12,6 +14,7 @@ from outlast.history import missing_checkpoints
 from outlast.history.events import EventReader
 from outlast.history.goodput import Goodput
 from outlast.protocol import records as r
+from outlast.protocol.health import QuarantineEntry
 from outlast.storage.base import Storage
 
 IncidentKind = Literal["failure", "recovery", "warning", "decision", "notice"]
@@ -28,6 +31,7 @@ class NodeSpan:
     left: float | None = None
     reason: str = ""
     lost: bool = False
+    quarantine: str = ""  # The id of its latest entry.
     ranks: list[int] = field(default_factory=list)
     assignments: list[tuple[float, list[int]]] = field(default_factory=list)  # With their times.
 
@@ -102,6 +106,7 @@ class RunHistory:
         self.resume_choice: r.ResumeChosen | None = None
         self.hang_limits: r.HangLimitsSet | None = None
         self.shortages: dict[r.Resource, tuple[float, r.ShortageBegan]] = {}  # While they last.
+        self.quarantine: dict[str, tuple[float, QuarantineEntry]] = {}  # By id, with its time.
         self.goodput = Goodput()
         self._kept: dict[str, int] = {}  # From a name to its index in ``saves``.
         self._by_rank: dict[int, NodeSpan] = {}
@@ -119,11 +124,14 @@ class RunHistory:
         return "missing" if lost else saved.fate
 
     def check_storage(self) -> "RunHistory":
-        """Refreshes, and finds the checkpoints that are gone though the log does not say so."""
+        """Refreshes, and finds what the log does not say: missing checkpoints, and readmissions."""
         before = dict(self.refresh()._kept)
         absent = missing_checkpoints.find(self.storage, before)
         self.refresh()  # A live run may have deleted or replaced one just now.
         self.missing = {name for name in absent if self._kept.get(name) == before[name]}
+        with contextlib.suppress(OSError):  # A run that is not live has yet to log these.
+            for entry_id in asked_readmissions(self.storage) if self.quarantine else ():
+                self.quarantine.pop(entry_id, None)
         return self
 
     def refresh(self) -> "RunHistory":
@@ -292,6 +300,15 @@ class RunHistory:
             case r.StepDecided(decision=decision):
                 rank = decision.ranks[0] if len(decision.ranks) == 1 else None
                 self._add_incident("decision", record, rank=rank).step = decision.step
+            case r.NodeQuarantined(entry=entry):
+                self.quarantine.setdefault(entry.id, (self.time, entry))
+                span = self.present.get(record.node) or self._by_host.get(record.host)
+                self._add_incident("notice" if record.earlier else "warning", record).span = span
+                if span is not None and span.node == record.node:
+                    span.quarantine = entry.id
+            case r.NodeReadmitted():
+                self.quarantine.pop(record.id, None)
+                self._add_incident("notice", record)
             case r.NodeBenched():
                 self._add_incident("warning", record, host=record.host)
             case r.ShortageBegan():

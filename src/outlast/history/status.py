@@ -84,6 +84,10 @@ def describe(history: RunHistory, state: str) -> dict[str, Any]:
         "metrics": last.metrics if last else {},
         "workers": sum(len(span.ranks) for span in spans if _took_part(span, history)),
         "nodes": [_node(span, history) for span in spans],
+        "quarantine": [
+            {"name": entry.name, "time": at, "cause": entry.cause, "reason": entry.reason}
+            for at, entry in history.quarantine.values()
+        ],
         "stragglers": [
             {
                 "rank": rank,
@@ -148,7 +152,8 @@ def _took_part(span: NodeSpan, history: RunHistory) -> bool:
 
 def _node(span: NodeSpan, history: RunHistory) -> dict[str, Any]:
     if _took_part(span, history):
-        state = "working" if span.ranks else "spare"
+        idle = "quarantined" if span.quarantine in history.quarantine else "spare"
+        state = "working" if span.ranks else idle
     else:
         state = "lost" if span.lost else "left"
     return {

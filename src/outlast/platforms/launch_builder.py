@@ -129,6 +129,9 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         with_rendezvous(launch, recipe=recipe),
         metrics_at=values["metrics_port"],
         attach=values["attach"],
+        node_name=values["node_name"] or "",
+        health_check=values["health_check"] or "",
+        health_check_timeout_s=values["health_check_timeout"],
     )
     if values["validate"] is None:
         return launch

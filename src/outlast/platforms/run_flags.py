@@ -27,6 +27,18 @@ def _function(text: str) -> tuple[str, str]:
     return module, function
 
 
+def _command(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a shell command")
+    return text
+
+
+def _node_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.@:-]{0,252}", text, re.ASCII):
+        raise ValueError("a name of letters, digits and . _ - : @")
+    return text
+
+
 def _address(text: str) -> tuple[str, int]:
     with contextlib.suppress(ValueError):
         host, port = flags.endpoint(f"127.0.0.1:{text}" if text.isdecimal() else text)
@@ -120,6 +132,19 @@ FLAGS = [
     Flag("--hang-report", _time, "without that, when to name a plain script's culprit", "60s", "T"),
     Flag("--join-timeout", _time, "waiting for the minimum (default: 10m)", metavar="T"),
     Flag("--node-timeout", _time, "a node that is silent this long is lost", "15s", "T"),
+    Flag(
+        "--health-check",
+        _command,
+        "run in a shell when a node joins, and after a failure on it; exit 0 means healthy",
+        metavar="COMMAND",
+    ),
+    Flag("--health-check-timeout", _time, "one that takes longer has failed", "60s", "T"),
+    Flag(
+        "--node-name",
+        _node_name,
+        "what a quarantine knows this machine by (default: its host name, or Slurm's for it)",
+        metavar="NAME",
+    ),
     Flag("--regroup-timeout", _time, "a survivor that takes longer is replaced", "60s", "T"),
     Flag("--failure-grace", flags.seconds, "for the siblings of a failed worker", "30s", "T"),
     Flag(

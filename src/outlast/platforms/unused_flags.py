@@ -58,6 +58,8 @@ def _outlast_cases(values: dict[str, Any], launch: Launch) -> _Cases:
         yield ("numa_binding",), launch.launcher.why_unbound
     if values["validate"] is None:
         yield ("validate_timeout",), "without --validate"
+    if values["health_check"] is None:
+        yield ("health_check_timeout",), "without --health-check"
     if values["hang_timeout"] is not None:
         yield ("hang_report",), "beside --hang-timeout"
     if not (rendezvous.run_dir or rendezvous.default_run_dir):

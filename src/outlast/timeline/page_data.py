@@ -80,6 +80,8 @@ class _PageData:
             yield f"Saving fails: {failing(len(history.failing), last.step, last.problem)}"
         if history.missing:
             yield f"No longer in the run folder: {count(len(history.missing), 'checkpoint')}"
+        for _, entry in list(history.quarantine.values())[-MAX_ALARMS:]:
+            yield f"In quarantine: {entry.name}: {entry.reason}"
         warnings = (each for each in history.incidents if each.event == "warned")
         yield from list(dict.fromkeys(each.headline for each in warnings))[-MAX_ALARMS:]
 

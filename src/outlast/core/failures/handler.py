@@ -126,7 +126,7 @@ class FailureHandler:
         self.latest_node = node = found[0].node
         self._siblings |= dict.fromkeys(node.workers.values(), context.now)
         self._strikes.add(found, replaceable=goes_on and self._placement.can_spare(node))
-        self._checks.on_failure(node)
+        self._checks.on_failure(node, stepped=failures[0][0].stepped)
 
     def _decide_on_launch(
         self, worker: Worker | None, cause: Failure | None, *, node_lost: bool

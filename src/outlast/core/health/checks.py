@@ -55,14 +55,14 @@ class HealthChecks:
             self._await(node, {"command"})
             node.held = True
 
-    def on_failure(self, node: Node) -> None:
+    def on_failure(self, node: Node, *, stepped: bool) -> None:
         """The checks run beside the recovery.
 
-        But if the node fails again meanwhile, it gets no worker until they have ended. A broken
-        node could otherwise use up all restarts before its checks have found it.
+        But if a worker fails there again meanwhile, without having ``stepped``, the node gets no
+        other until they have ended. It could otherwise use up all restarts before it is found out.
         """
         if node in self._failed:
-            node.held = self._has_peers and node.quarantine is None
+            node.held = self._has_peers and node.quarantine is None and not stepped
         else:
             self.check(node)
 

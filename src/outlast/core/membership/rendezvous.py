@@ -70,9 +70,11 @@ class Rendezvous:
     def is_complete(self) -> bool:
         """Whether a job that has its minimum should start. Only its first launch waits."""
         context, settings = self._context, self._context.settings
-        reserve = sum(not node.unfit for node in context.membership.quarantined.values())
+        # Before a quarantined node is put to work, a spare gets the last call to come.
+        quarantined = context.membership.quarantined.values() if settings.max_nodes > 1 else ()
+        reserve = sum(not node.unfit for node in quarantined)
         return (
-            self.nodes - reserve >= settings.max_nodes
+            (self.nodes >= settings.max_nodes and self.nodes - reserve >= settings.min_nodes)
             or context.generation >= 0
             or (
                 settings.max_workers is not None

@@ -13,7 +13,7 @@ from outlast.agent.launch import Launch
 from outlast.doctor import redaction
 from outlast.doctor.messages import Machine
 from outlast.net.endpoints import reserve_port
-from outlast.platforms import devices
+from outlast.system import devices
 
 _VARIABLES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "CUDA_", "HIP_", "ROCR_", "OMP_")
 _BUSY_MIB = 1024

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import socket
 
+from outlast.agent import memory
 from outlast.agent.launch import Launch
 from outlast.errors import UsageError
 from outlast.platforms import flags
@@ -45,6 +46,9 @@ def launch(request: LaunchRequest) -> Launch:
             launch = request.launch_at(_head(index), PORT, is_head=index == 0)
     # A pod that has an index, or peers, belongs to a controller, which will replace it.
     launch = with_rendezvous(launch, replaced=index is not None or launch.settings.max_nodes > 1)
+    # A pod's replacement has the same host name, and may be on another machine.
+    name = launch.node_name or f"{socket.gethostname()}@{memory.machine_id()[:8]}"
+    launch = dataclasses.replace(launch, node_name=name)
     if launch.rendezvous.run_dir is None:
         return dataclasses.replace(launch, cannot_save=_NO_RUN_DIR)
     return launch

@@ -1,15 +1,16 @@
-"""Asks Slurm how long a job has left and why it was stopped, and requeues it."""
+"""Asks Slurm how long a job has left and why it was stopped, and requeues it on sound nodes."""
 
 import contextlib
 import os
 import re
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from outlast.coordinator.time_limit import StopCause, TimeLimit
 from outlast.platforms import flags
+from outlast.platforms.clusters import hostlist
 
 LONGEST_MARGIN_S = 300.0
 _CALL_TIMEOUT_S = 30.0
@@ -37,6 +38,9 @@ class JobInfo:
     timed_out: bool
     limit_s: float | None
     used_s: float
+    partitions: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()  # The nodes that it must get, and those that it must not.
+    excluded: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str, job: str) -> "JobInfo":
@@ -62,6 +66,9 @@ class JobInfo:
                 timed_out=state == "TIMEOUT" or (not running and fields["Reason"] == "TimeLimit"),
                 limit_s=_seconds(fields["TimeLimit"]),
                 used_s=_seconds(fields["RunTime"]) or 0,
+                partitions=tuple(filter(None, fields.get("Partition", "").split(","))),
+                required=_nodes(fields.get("ReqNodeList", "")),
+                excluded=_nodes(fields.get("ExcNodeList", "")),
             )
         except (KeyError, ValueError):
             raise ScontrolError(f"scontrol's answer is not understood: {text[:200]!r}") from None
@@ -77,6 +84,10 @@ def decide_requeue(info: JobInfo, stop: StopCause, restarts: int) -> tuple[bool,
         why = "it has reached its time limit"
     elif not info.running:
         return False, "it was cancelled"
+    elif stop.cause == "node":
+        why = "it has failed through a quarantined node"
+        if set(stop.quarantined) <= set(info.excluded):  # So each such requeue has one node less.
+            return False, f"{why}, but Slurm cannot give it another"
     elif stop.cause == "signal":
         return False, "it was sent a signal, and is neither preempted nor out of time"
     else:
@@ -88,7 +99,7 @@ def decide_requeue(info: JobInfo, stop: StopCause, restarts: int) -> tuple[bool,
     if not stop.saves and not info.preempted:
         advice = "If it does, give --stop-signal or --checkpoint-dir"
         return False, f"{why}, but its script is not known to save and resume. {advice}"
-    if stop.nothing_saved and not info.preempted:
+    if stop.nothing_saved and not info.preempted and stop.cause != "node":
         return False, f"{why}, but it has made no new checkpoint, and might be requeued for ever"
     return True, why
 
@@ -143,20 +154,48 @@ class SlurmScheduler:
 
     def _requeue_if_due(self, stop: StopCause) -> str:
         """Reads the job's state before each try, because Slurm requeues even a cancelled job."""
-        info = self._job_info()
+        info, sick = self._job_info(), stop.quarantined
+        if stop.cause == "node":
+            stop = replace(stop, quarantined=_excludable(info, sick))
         if not (self._requeued_for and info.restarts > self._restarts):
             requeue, why = decide_requeue(info, stop, self._restarts)
             if not requeue:
-                return f"not requeueing Slurm job {self._name}: {why}"
+                excluded = self._exclude(sick) if info.restarts > self._restarts else ""
+                return f"not requeueing Slurm job {self._name}: {why}{excluded}"
             self._requeued_for = why
             _scontrol("requeue", self._name)
             # Check the effect. The agent reaps all children, so scontrol's exit status can be lost.
             if self._job_info().running:
                 raise ScontrolError("scontrol requeue had no effect")
-        return f"requeued Slurm job {self._name}: {self._requeued_for}"
+        return f"requeued Slurm job {self._name}: {self._requeued_for}{self._exclude(sick)}"
+
+    def _exclude(self, sick: tuple[str, ...]) -> str:
+        """Slurm allows it only once the job is pending again. Returns a clause for the console."""
+        if not sick:
+            return ""
+        try:
+            info = self._job_info()
+            if new := _excludable(info, sick):
+                listed = ",".join([*info.excluded, *new])
+                _scontrol("update", f"JobId={self._name}", f"ExcNodeList={listed}")
+        except ScontrolError as error:
+            return f"; WARNING: {', '.join(sick)} could not be excluded: {error}"
+        return f"; it now excludes {', '.join(new)}" if new else ""
 
     def _job_info(self) -> JobInfo:
         return JobInfo.parse(_scontrol("show", "job", self._name), self._id)
+
+
+def _excludable(info: JobInfo, sick: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that the job can do without. Slurm would accept more, and never start it again."""
+    offered: set[str] = set()
+    for partition in info.partitions:
+        offered.update(_nodes(_fields(_scontrol("show", "partition", partition)).get("Nodes", "")))
+    offered -= set(info.excluded)
+    candidates = [node for node in sick if node in offered and node not in info.required]
+    # Until its processes have ended, Slurm does not show the least that the job has asked for.
+    needed = flags.variable("SLURM_JOB_NUM_NODES", flags.integer(1)) or 1
+    return tuple(candidates[: max(len(offered) - needed, 0)])
 
 
 def restarts() -> int:
@@ -196,6 +235,12 @@ def _fields(text: str) -> dict[str, str]:
     """Parses ``KEY=VALUE`` pairs. The first wins. The job's name is free text, and is skipped."""
     pairs = re.findall(r"(?<!\S)(\w+)=(\S*)", re.sub(r" JobName=.*", "", text))
     return dict(reversed(pairs))
+
+
+def _nodes(text: str) -> tuple[str, ...]:
+    with contextlib.suppress(ValueError):
+        return () if text in ("", "(null)") else tuple(hostlist.expand(text))
+    return ()
 
 
 def _timestamp(text: str | None) -> datetime | None:

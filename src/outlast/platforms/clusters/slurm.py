@@ -17,12 +17,13 @@ from outlast.agent.logs import logger
 from outlast.checkpoints.journal import Journal
 from outlast.coordinator.election.config import DEFAULT_ROOT, may_use_default_root
 from outlast.errors import CheckpointError, UsageError
-from outlast.platforms import devices, flags
+from outlast.platforms import flags
 from outlast.platforms.clusters import hostlist, scontrol
 from outlast.platforms.flags import variable
 from outlast.platforms.request import LaunchRequest, with_rendezvous
 from outlast.protocol.values import ExitCode
 from outlast.storage.local import LocalStorage
+from outlast.system import devices
 from outlast.wording import count
 from outlast.worker.link import SHIELD_VARIABLE
 
@@ -84,7 +85,9 @@ def launch(request: LaunchRequest) -> Launch:
     launch.launcher.environment[SHIELD_VARIABLE] = "SIGUSR1" if other_signal else ""
     # srun never restarts a task, so if one leaves, the others would wait for it in vain.
     return dataclasses.replace(
-        launch, indispensable=step is not None and 1 < step.tasks == settings.min_nodes
+        launch,
+        indispensable=step is not None and 1 < step.tasks == settings.min_nodes,
+        node_name=launch.node_name or os.environ.get("SLURMD_NODENAME", ""),
     )
 
 

@@ -12,9 +12,10 @@ from outlast.agent.launch import Launch, Route, WorkerPlan
 from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
 from outlast.net import endpoints
-from outlast.platforms import checkpoint_argument, devices, programs
+from outlast.platforms import checkpoint_argument, programs
 from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
+from outlast.system import devices
 
 _LONGEST_VARIABLE = 48_000  # Paddle reads a longer list of endpoints from the backup file.
 

@@ -20,9 +20,10 @@ from outlast.coordinator.election.config import RendezvousConfig
 from outlast.errors import UsageError
 from outlast.forkserver.protocol import CPUS_VARIABLE, Program
 from outlast.net.endpoints import Endpoint
-from outlast.platforms import checkpoint_argument, devices, flags, numa, programs
+from outlast.platforms import checkpoint_argument, flags, numa, programs
 from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus, Settings
+from outlast.system import devices
 
 _SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"

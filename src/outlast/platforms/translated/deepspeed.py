@@ -14,13 +14,14 @@ from typing import Any
 from outlast.agent.launch import Launch, Route, WorkerPlan
 from outlast.errors import UsageError
 from outlast.net import endpoints
-from outlast.platforms import checkpoint_argument, command_line, devices, flags, programs
+from outlast.platforms import checkpoint_argument, command_line, flags, programs
 from outlast.platforms.flags import NO_EFFECT, Flag
 from outlast.platforms.launchers.deepspeed_flags import FLAGS, REFUSED
 from outlast.platforms.translated import deepspeed_files, translation
 from outlast.platforms.translated.translation import Translation
 from outlast.protocol.agent_messages import Spawn
 from outlast.protocol.values import ExitStatus
+from outlast.system import devices
 from outlast.wording import count
 
 _Warn = Callable[[str], None]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from outlast.errors import UsageError
-from outlast.platforms import devices
+from outlast.system import devices
 from outlast.train.configs import ScalingConfig
 from outlast.train.launch.agent_process import AgentProcess, AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload

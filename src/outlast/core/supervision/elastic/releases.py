@@ -71,6 +71,7 @@ class Releases:
             return False
         for worker in draining:
             self.release(worker, m.Release(ExitCode.STOPPED))
+            worker.stepped = False  # Its exit may come after the others have finished.
         # If the coordinator's own node drains, its handover would break a new group in mid-step.
         # So forming that group is left to the successor.
         hands_over = context.own_node in context.membership.draining

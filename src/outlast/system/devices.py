@@ -4,13 +4,16 @@ import contextlib
 import glob
 import itertools
 import os
+from collections.abc import Mapping
+
+_NVIDIA_FILES = "/dev/nvidia[0-9]*"
 
 
-def visible_gpus() -> list[str] | None:
+def visible_gpus(environment: Mapping[str, str] = os.environ) -> list[str] | None:
     """The GPUs that ``CUDA_VISIBLE_DEVICES`` or its AMD equivalents list. They are not checked."""
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
-        if variable in os.environ:
-            entries = (entry.strip() for entry in os.environ[variable].split(","))
+        if variable in environment:
+            entries = (entry.strip() for entry in environment[variable].split(","))
             return list(itertools.takewhile(lambda e: e and not e.startswith("-"), entries))
     return None
 
@@ -20,10 +23,15 @@ def gpus() -> list[str]:
     return [str(index) for index in range(gpu_count())] if visible is None else visible
 
 
+def has_nvidia_files() -> bool:
+    """Opens none of them, which can take seconds for each GPU."""
+    return bool(glob.glob(_NVIDIA_FILES))
+
+
 def gpu_count() -> int:
     """How many GPUs this machine has, whatever the variables list."""
     # Under a device cgroup, other jobs' GPUs have files here too, but they cannot be opened.
-    found = sum(map(_opens, glob.glob("/dev/nvidia[0-9]*")))
+    found = sum(map(_opens, glob.glob(_NVIDIA_FILES)))
     if not found and os.path.exists("/dev/kfd"):
         found = _render_nodes("0x1002")
     return found

@@ -1,0 +1,1 @@
+"""Runs this node's health checks. The coordinator judges their results."""

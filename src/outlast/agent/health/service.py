@@ -1,0 +1,111 @@
+"""Runs the checks when the agent starts and when the coordinator asks, and reports each result."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from outlast.agent.health import children, room
+from outlast.agent.health.devices import LIMIT_S, DeviceChecks
+from outlast.agent.launch import Launch
+from outlast.agent.workers.fork_client import ForkServer
+from outlast.protocol.agent_messages import Checked
+from outlast.protocol.health import Check, CheckResult
+from outlast.system.executor import SerialExecutor
+
+_ROOM_S = 30.0
+_SLACK_S = 10.0
+# So long after the start or a failure, new workers have been forked, and a recovery is mostly over.
+_WORKERS_FIRST_S = 1.0
+
+
+class HealthService:
+    def __init__(
+        self,
+        launch: Launch,
+        forks: ForkServer,
+        *,
+        has_torch: bool,
+        report: Callable[[Checked], None],
+        run: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        self._launch = launch
+        self._report, self._run = report, run
+        self._devices = DeviceChecks(launch, forks, has_torch=has_torch)
+        # The user's command has a fork server of its own, so that it runs while torch is imported.
+        self.server = None
+        if launch.health_check:
+            self.server = ForkServer(launch.launcher.environment, ["--health-check"], quiet=True)
+        self._running: set[Check] = set()
+        self._failed: set[Check] = set()
+        self._unsent: dict[Check, CheckResult] = {}
+        self._connected = False
+
+    @property
+    def devices(self) -> str:
+        return ",".join(self._devices.visible or ())
+
+    @property
+    def limit_s(self) -> float:
+        return max(LIMIT_S, self._launch.health_check_timeout_s) + _SLACK_S
+
+    @property
+    def awaits_command(self) -> bool:
+        return self.server is not None and "command" in {*self._running, *self._unsent}
+
+    def start(self) -> None:
+        self._start(["command", "disk", "memory"], 0)
+        self._start(["nvml", "product"], _WORKERS_FIRST_S)
+
+    def on_asked(self, checks: Iterable[Check]) -> None:
+        self._start(checks, _WORKERS_FIRST_S)
+
+    def on_joined(self) -> None:
+        self._connected = True
+        while self._unsent:
+            self._report(Checked(self._unsent.popitem()[1]))
+
+    def on_coordinator_lost(self) -> None:
+        """It may not have heard of a failed check, or not have got to judge it."""
+        self._connected = False
+        self._start(self._failed, 0)
+
+    def _start(self, checks: Iterable[Check], delay_s: float) -> None:
+        for check in [check for check in checks if check not in self._running]:
+            self._running.add(check)
+            self._run(self._check(check, delay_s))
+
+    async def _check(self, check: Check, delay_s: float) -> None:
+        await asyncio.sleep(delay_s)
+        try:
+            result = await self._try(check)
+        except OSError:  # Out of descriptors, for example. That says nothing about the node.
+            result = CheckResult(check)
+        self._running.discard(check)
+        self._failed = self._failed | {check} if result.problem else self._failed - {check}
+        if self._connected:
+            self._report(Checked(result))
+        else:
+            self._unsent[check] = result
+
+    async def _try(self, check: Check) -> CheckResult:
+        launch = self._launch
+        match check:
+            case "product":
+                return await self._devices.product()
+            case "nvml":
+                return await self._devices.nvml()
+            case "disk" | "memory":
+                return CheckResult(check, await _room_problem(check))
+            case "command" if self.server is not None and self.server.alive:
+                command = launch.health_check, launch.health_check_timeout_s
+                return CheckResult(check, await children.command_problem(self.server, *command))
+        return CheckResult(check)
+
+
+async def _room_problem(check: Check) -> str:
+    executor = SerialExecutor("outlast-health")
+    problem = executor.run(room.disk_problem if check == "disk" else room.memory_problem)
+    await executor.finish(0)
+    if await children.ends_within(_ROOM_S, problem):
+        return problem.result()
+    return f"a look at its free {check} had not ended after {_ROOM_S:g} s"
