@@ -13,11 +13,16 @@ from outlast.core.job import Job
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
+from outlast.protocol.health import CheckResult
 from simulator.world import KINDS, Violation, simulate
 
 SEEDS = range(300)
 FAULTS = ["crash", "pause", "cut", "takeover", "drain", "stop", "kill", "raise", "hang"]
 WITH_REPLICAS = ["replicas stood in", "an update was applied late", "a size did not fit the mesh"]
+WITH_SICK_NODES = [
+    *(f"a quarantine for {cause}" for cause in ("command", "failures", "wrong_results")),
+    "a quarantine was inherited",
+]
 WITH_COPIES = [
     "a copy was restored",
     "a copy was damaged",
@@ -33,6 +38,7 @@ def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind):
     assert all(faults[fault] > 10 for fault in FAULTS), faults
     assert faults["slow"] > 10 or kind in ("reporting", "snapshots")
     assert faults["the short limit ended a hang"] or kind not in ("replicated", "replicas"), faults
+    assert all(faults[event] for event in WITH_SICK_NODES), faults
     assert faults["restore"] > 10 or kind != "snapshots"
     assert all(faults[event] for event in WITH_REPLICAS) or kind != "replicas", faults
     assert all(faults[event] for event in WITH_COPIES) or kind == "reporting", faults
@@ -120,6 +126,15 @@ def taking_work_for_idleness(handle, event):
     return handle(event)
 
 
+def taking_every_control_for_healthy(handle, event):
+    actions = handle(event)
+    for action in list(actions):
+        match action:
+            case Send(node, am.CheckHealth((check,), call)):
+                actions += handle(Received(node, am.Checked(CheckResult(check), call)))
+    return actions
+
+
 def ignoring_the_need_for_room(handle, event):
     return [] if isinstance(getattr(event, "message", None), am.RoomNeeded) else handle(event)
 
@@ -128,6 +143,7 @@ def ignoring_the_need_for_room(handle, event):
     ("kind", "bug", "promise"),
     [
         ("replicated", deciding_a_step_too_early, "no rank passed the step"),
+        ("replicated", taking_every_control_for_healthy, "only a sick node fails a check"),
         ("replicated", waiting_only_for_the_first_node_to_write, "a checkpoint is whole"),
         ("replicated", overlooking(m.Quiesced, version=None), "costs one step|costs no step|saved"),
         ("sharded", overlooking(m.Quiesced, divided=False), "another's shard|from each rank"),

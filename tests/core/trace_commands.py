@@ -445,9 +445,9 @@ class Trace:
             case am.WriteSnapshot(version, folder, parts):
                 files = {f"part{part}": FileSum(1, []) for part in parts}
                 self.receive(node, am.SnapshotWritten(version, folder, files, **fields))
-            case am.CheckHealth(checks):  # Each field names a check that fails, with its problem.
+            case am.CheckHealth(checks, call):  # Each field is a failing check, with its problem.
                 for check in checks:
-                    self.receive(node, am.Checked(CheckResult(check, fields.get(check, ""))))
+                    self.receive(node, am.Checked(CheckResult(check, fields.get(check, "")), call))
             case am.OpenCopyPort():
                 self.receive(node, am.CopyPortOpened(0 if fields else 4000, **fields))
             case am.FetchCopies(wanted, source):

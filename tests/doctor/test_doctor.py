@@ -8,12 +8,16 @@ import sys
 
 import pytest
 
+from outlast.checkpoints.journal import Journal, Quarantined
+from outlast.protocol.health import QuarantineEntry
+from outlast.storage.local import LocalStorage
 from support.environments.bucket import Bucket
 from support.environments.cluster import start_etcd
 from support.environments.nfs import Mounts
 from support.environments.slurm import Slurm
 from support.gpus import on_gpus
 from support.needs import need_namespaces, need_program
+from support.nvml import NvmlStandIn
 from support.runs import OUTLAST, free_port
 
 LONG = pytest.mark.long
@@ -80,6 +84,28 @@ def test_a_folder_that_cannot_be_made_and_a_torch_that_hangs(lab):
     assert "importing torch failed: it had not ended after 2 s" in run.output
     assert "script.py/run" in run.output
     assert run.output.splitlines()[-1].startswith("A job cannot run: 2 problems")
+
+
+def test_it_runs_the_health_checks_and_reads_the_quarantine(quick):
+    nvml = NvmlStandIn(quick.folder / "nvml")
+    nvml.set(0, remap_failed=1)
+    nvml.set(1, used_gib=2)
+    quick.run(quick.script(""))
+    journal = Journal(LocalStorage(str(quick.run_dir)))
+    journal.refresh()
+    for name in ("this", "other"):
+        journal.append(Quarantined(QuarantineEntry(name, name, "wrong_results", "it miscounts")))
+    flags = ["--run-dir", quick.run_dir, "--node-name", "this"]
+    flags += ["--health-check", "echo $HF_TOKEN; exit 4"]
+    variables = {"CUDA_VISIBLE_DEVICES": "0,GPU-10", "HF_TOKEN": "hush-hush"} | nvml.variables
+    run = doctor(quick, *flags, env=variables).exits(1)
+    assert [text for _, text in found(run, "problem")] == [
+        "GPU 0 has broken memory that it could not remap",
+        "its --health-check exited 4: ***",
+        "this is quarantined: it miscounts",
+    ]
+    machine = report(run.output)["nodes"][0]["machine"]
+    assert (machine["driver"], machine["busy_gpus"]) == ("580.1", ["GPU-10"])
 
 
 @pytest.mark.parametrize(

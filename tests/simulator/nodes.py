@@ -62,6 +62,8 @@ class Leader:
             own_node=agent.id,
             succession=succession if agent.has_served else "none",
             now=world.now,
+            quarantine=world.health.quarantine.values(),
+            strikes=world.health.strikes,
             hang_lessons=world.hang_lessons,
         )
         world.leader, world.handed_over = self, False
@@ -119,6 +121,7 @@ class Leader:
             case a.Received(_, am.FromWorker(_, m.Heartbeat())):
                 self.has_seen_collective = True
         for action in actions:
+            self.world.health.observe(self, action)
             match action:
                 case a.Log(records.NodeJoined(node)):
                     self.joined[node] = {survivor.worker for survivor in survivors}
@@ -177,6 +180,8 @@ class Leader:
             case a.RememberHangs(lessons):
                 world.hang_lessons = lessons
                 world.seen["the short limit ended a hang"] += 0 < lessons.killed_after_s < 8
+            case a.RecordHealth(change):
+                world.health.store(change)
             case a.MarkFinished():
                 world.finished = True
             case a.Close():
@@ -277,6 +282,7 @@ class Agent:
         if ending or not (leader.agent is self or (self.reachable and leader.agent.reachable)):
             self.later(0.2, self.connect)
             return
+        checks = world.health.join_fields(self)
         self.link, self.has_served = Link(self, leader), True
         leader.dialled.append(self.link)
         self.link.send(leader.admit, self.link, up=True)
@@ -290,6 +296,7 @@ class Agent:
             survivors=[worker.survivor() for worker in self.workers.values()],
             held=self.memory.held(),
             failover=self.failover,
+            **checks,
         )
         self.report(join)
         if self.draining:
@@ -318,6 +325,9 @@ class Agent:
                 world.require(not taken, "a replacement starts once its predecessor is gone")
                 self.workers[command.worker] = world.worker_class(self, command)
                 self.elastic |= command.elastic
+                world.health.on_spawn(self.workers[command.worker])
+            case am.CheckHealth(checks, call):
+                world.health.check(self, checks, call)
             case am.StopWorker() if worker:
                 self.stop_worker(worker, command.signal, command.grace_s)
             case am.DumpStack() if worker:

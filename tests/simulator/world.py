@@ -9,6 +9,7 @@ from outlast.protocol.agent_messages import MemoryLow
 from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.elastic import ElasticWorker
+from simulator.health import Health
 from simulator.memory import Memory
 from simulator.nodes import Agent
 from simulator.replicas import ReplicaWorker
@@ -88,6 +89,7 @@ class World:
         self.struck_group = None  # The one that had made the last step, at the last fault.
         self.owed = None  # After such a loss: its time, and the step that must not be lost.
         self.agents = []
+        self.health = Health(self, seed)
         for place in range(max_nodes + (max_nodes > 1 and chance.random() < 0.3)):
             self.after(chance.random() * (place > 0), self.start_agent, place)
 
@@ -280,6 +282,11 @@ class World:
                 worker = chance.choice(workers)
                 worker.hung = bool(worker.can_hang) and not worker.ending
 
+    def note_disruption(self, kind):
+        self.faults[kind] += 1
+        self.struck_group = self.groups.get(self.newest_group)
+        self.covered, self.owed = False, None
+
     def _crash(self, agent, lasts_s):
         if agent.alive and not agent.dismissed:
             self.faults["crash"] += 1
@@ -293,7 +300,11 @@ class World:
         elif self.exit_code == ExitCode.FAILED:
             reason = self.leader.reason
             unsaved = "the disk is full" in reason or (self.faults["stop"] or self.faults["drain"])
-            self.require(unsaved and "checkpoint failed" in reason, "once healed, the run finishes")
+            unfit = self.faults["miscount"] and "the job cannot do without" in reason
+            self.require(
+                unfit or (unsaved and "checkpoint failed" in reason),
+                "once healed, the run finishes",
+            )
         elif self.exit_code == ExitCode.STOPPED:
             self.require(self.faults["stop"] or self.faults["drain"], "a run stops only on request")
             if self.is_planned:

@@ -120,7 +120,7 @@ def soak(folder, faults, seed, *, fixed, backend):
             site.await_training()
             invariants.check()
             fired[fault.__name__] += 1
-            print(f"{time.monotonic() - began:5.1f} s, then {site.size} workers", flush=True)
+            print(f"{time.monotonic() - began:5.1f} s", flush=True)
         growth = invariants.check_no_growth()
         site.cluster.nodes[LONG_LIVED].signal(signal.SIGUSR1)
         site.cluster.exit(NODES, 75)

@@ -6,6 +6,7 @@ import subprocess
 import psutil
 
 from outlast.checkpoints.journal import Journal
+from outlast.coordinator.health_records import ask_readmission
 from outlast.storage.factory import open_storage
 from support.environments.cluster import Cluster, Hosts
 from support.runs import SCRIPTS, is_alive, wait_until
@@ -14,7 +15,6 @@ NODES = "abc"
 NODE_TIMEOUT_S = 4
 HANG_TIMEOUT_S = 4
 DISK_MIB = 96
-BLOCKLISTED = "leaving it out"
 _GPT = SCRIPTS / "soaked_gpt.py"
 JOBS = {"gloo": [_GPT], "stand-in": [SCRIPTS / "on_stand_in.py", _GPT]}
 
@@ -36,7 +36,6 @@ class Site:
         self.journal = Journal(open_storage(str(lab.run_dir)))
         self.samples = {}  # By step and size: each rank's.
         self.damaged = set()  # The attempts of the checkpoints that a fault has damaged.
-        self.size = 0
         self._offset = 0
 
     def start(self, names):
@@ -61,7 +60,8 @@ class Site:
     def worker(self, name):
         with contextlib.suppress(psutil.NoSuchProcess):
             for server in psutil.Process(self.cluster.nodes[name].pid).children():
-                return next((w for w in server.children() if is_alive(w.pid)), None)
+                alive = (child for child in server.children() if is_alive(child.pid))
+                return next((w for w in alive if w.nice() == server.nice()), None)  # No probe.
         return None
 
     def any_worker(self, rng):
@@ -72,10 +72,12 @@ class Site:
         """While two nodes are enough, the third may be starting, and would show no fault."""
         return rng.choice(wait_until(lambda: list(filter(self.worker, names)), "no worker"))
 
-    def least_size(self):
-        """An elastic job leaves out a node that keeps failing, until its coordinator changes."""
-        said = self.cluster.nodes[self.leader()].output.rpartition("has taken over")[2]
-        return 2 if not self.fixed and BLOCKLISTED in said else 3
+    def readmit_all(self):
+        """By chance, the faults now and then make one node look worse than the others."""
+        self.journal.refresh()
+        for entry_id in self.journal.quarantine:
+            with contextlib.suppress(OSError):
+                ask_readmission(self.journal.storage, entry_id)
 
     def read_samples(self):
         """Returns the new lines: step, rank, size, pid."""
@@ -101,8 +103,8 @@ class Site:
             for step, _, size, pid in self.read_samples():
                 steps.setdefault((size, pid), set()).add(step)
             busy = [size for (size, _), made in steps.items() if len(made) >= 4]
-            self.size = next((size for size in (3, 2) if busy.count(size) >= size), 0)
-            return self.size == 3 or (self.size == 2 == self.least_size())
+            self.readmit_all()
+            return busy.count(3) >= 3
 
         wait_until(trains, lambda: f"the job hangs:\n{self.consoles()}")
 

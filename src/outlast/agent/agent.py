@@ -109,6 +109,7 @@ class Agent:
             launch,
             self._forks,
             has_torch=launch.preload and "torch" in plan.modules,
+            has_workers=lambda: bool(self._manager.children),
             report=self._report,
             run=self._start_task,
         )
@@ -403,7 +404,7 @@ class Agent:
                 assert self._validator is not None
                 self._reply_with(self._validator.run(command, paths))
             case am.CheckHealth():
-                self._health.on_asked(command.checks)
+                self._health.on_asked(command)
             case am.Say():
                 self._say(command.text)
             case am.Dismiss():

@@ -234,7 +234,7 @@ class Job:
             case am.Drain():
                 self._on_drain(node, message)
             case am.Checked():
-                parts.checks.on_result(node, message.result)
+                parts.checks.on_checked(node, message)
             case am.FromWorker() | am.Exited() | am.StackDumped() | am.Examined():
                 worker = self._context.membership.workers.get(message.worker)
                 if worker is None or worker.node is not node:

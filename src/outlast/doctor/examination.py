@@ -83,8 +83,8 @@ class Examination:
         # A run that has crashed on another machine shows as such after three of its leases.
         blocking = Blocking(self._timeout_s + 3 * self._launch.settings.node_timeout_s)
         try:
-            record.live_run = await blocking.run(
-                "the search for a live run", lambda: folder.find_live_run(self._storage)
+            record.live_run, record.quarantine = await blocking.run(
+                "the search for a live run", lambda: folder.find_run(self._storage)
             )
         except folder.ERRORS as error:
             record.problem = explain(error)
@@ -99,7 +99,7 @@ class Examination:
             await head.describe_nodes()
             if not record.folder.live_run:
                 if not record.folder.problem:
-                    await head.try_folder(self._storage)
+                    await head.try_folder(self._storage, self._launch.settings.node_timeout_s)
                 await head.try_network()
                 await head.try_torch()
             findings = judgement.judge(record, self._launch.settings, self._state_bytes)

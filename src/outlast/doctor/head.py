@@ -63,7 +63,7 @@ class Head:
         ordered = [machines[node] for node in order]
         self._record.nodes = list(map(NodeRecord, _names(ordered), ordered))
 
-    async def try_folder(self, storage: Storage) -> None:
+    async def try_folder(self, storage: Storage, lease_s: float) -> None:
         record, blocking = self._record.folder, Blocking(self._timeout_s)
         name = f".outlast-doctor-{secrets.token_hex(8)}"
         scratch = folder.Scratch(storage, name)
@@ -78,7 +78,8 @@ class Head:
             written = await blocking.run("the renewal of a lease", scratch.change)
             record.unseen_nodes = [node for node in seeing if node not in written]
             waits = dict.fromkeys(seeing, m.AwaitChange())
-            for node, seen in (await self._ask(waits, m.ChangeSeen, "reading a lease")).items():
+            changes = await self._ask(waits, m.ChangeSeen, "reading a lease", lease_s)
+            for node, seen in changes.items():
                 nodes[node].change = seen
         except folder.ERRORS as error:
             record.problem = explain(error)
@@ -118,9 +119,9 @@ class Head:
             member.link.send(verdict)
 
     async def _ask(
-        self, requests: Mapping[int, m.Request], kind: type[A], what: str
+        self, requests: Mapping[int, m.Request], kind: type[A], what: str, more_s: float = 0
     ) -> dict[int, A]:
-        limit_s = self._timeout_s + _SLACK_S
+        limit_s = self._timeout_s + more_s + _SLACK_S
         asked = (self._members[node].ask(each, what, limit_s) for node, each in requests.items())
         answers = zip(requests, await asyncio.gather(*asked), strict=True)
         for record, member in zip(self._record.nodes, self._members, strict=False):

@@ -14,6 +14,7 @@ class Describe(Message):
 
 class Machine(Message, kw_only=True):
     host: str
+    name: str = ""  # In a quarantine, if that is not ``host``.
     address: str
     via: str = ""  # The address at which it has reached the head.
     node_rank: int | None = None
@@ -32,6 +33,7 @@ class Machine(Message, kw_only=True):
     port: int = 0  # Where it answers ``TryPeers``.
     store_port: int = 0  # Where its first trial process may serve a store.
     port_problems: list[str] = []
+    health_problems: list[str] = []
 
 
 class TryFolder(Message):

@@ -9,7 +9,7 @@ import msgspec
 
 from outlast.agent.launch import Launch
 from outlast.doctor import messages as m
-from outlast.doctor.probes import folder, machine, trials
+from outlast.doctor.probes import folder, health, machine, trials
 from outlast.doctor.probes.reach import ReachProbe
 from outlast.doctor.redaction import explain, redact
 from outlast.net.endpoints import reserve_port
@@ -91,13 +91,7 @@ class Node:
     async def _answer(self, request: m.Request) -> m.Answer:
         match request:
             case m.Describe():
-                described = await SerialExecutor("outlast-describe").run(
-                    lambda: machine.describe(self._launch, self._address)
-                )
-                store_port = self._store_socket.getsockname()[1]
-                return msgspec.structs.replace(
-                    described, via=self._via, port=self._reach.port, store_port=store_port
-                )
+                return await self._describe()
             case m.TryFolder():
                 return await self._use_folder(request)
             case m.AwaitChange():
@@ -108,6 +102,19 @@ class Node:
                 return await trials.try_torch(request, self._timeout_s)
             case _:
                 assert_never(request)
+
+    async def _describe(self) -> m.Machine:
+        listed, problems = await health.check(self._launch, self._timeout_s)
+        described = await SerialExecutor("outlast-describe").run(
+            lambda: machine.describe(self._launch, self._address, listed)
+        )
+        return msgspec.structs.replace(
+            described,
+            via=self._via,
+            port=self._reach.port,
+            store_port=self._store_socket.getsockname()[1],
+            health_problems=problems,
+        )
 
     async def _use_folder(self, request: m.TryFolder) -> m.FolderUse:
         location = self._launch.rendezvous.run_dir or request.location
@@ -120,7 +127,8 @@ class Node:
     async def _await_change(self) -> m.ChangeSeen:
         scratch, limit_s = self._scratch, self._launch.settings.node_timeout_s
         assert scratch is not None
-        try:
-            return await self._blocking.run("a read", lambda: scratch.await_change(limit_s))
+        try:  # A short --timeout must not cut the wait that a job would have.
+            blocking = Blocking(self._timeout_s + limit_s)
+            return await blocking.run("a read", lambda: scratch.await_change(limit_s))
         except folder.ERRORS:
             return m.ChangeSeen(None)

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from outlast.doctor.messages import ChangeSeen, FolderUse, Machine, Reach, Trial
+from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.values import Value
 
 
@@ -24,6 +25,7 @@ class FolderRecord(msgspec.Struct, omit_defaults=True):
     file_system: str = ""
     free_bytes: int | None = None
     live_run: str = ""
+    quarantine: list[QuarantineEntry] = []
     problem: str = ""
     unseen_nodes: list[int] = []  # The head does not see what these have written.
     left_behind: str = ""

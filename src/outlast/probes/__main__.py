@@ -13,6 +13,7 @@ from outlast.protocol.values import Value
 
 
 def main(path: str, task: str = "") -> None:
+    os.nice(5)  # The workers come first.
     answer: Value = GpuList()
     if task:
         from outlast.probes import device_trials

@@ -159,9 +159,10 @@ class Drain(Message):
 
 
 class Checked(Message):
-    """One health check has ended: at the agent's start, or after ``CheckHealth``."""
+    """One health check has ended. It began after that ``call``, or with 0, by itself."""
 
     result: CheckResult
+    call: int = 0
 
 
 NodeMessage = (
@@ -311,6 +312,7 @@ SnapshotCommand = (
 
 class CheckHealth(Message):
     checks: tuple[Check, ...]
+    call: int
 
 
 class Say(Message):

@@ -195,7 +195,7 @@ def test_the_users_command_fails_by_its_exit_or_by_hanging_and_leaves_nothing(la
 def test_a_full_temporary_folder_fails_unless_it_is_read_only(lab):
     need_namespaces("--mount")
     script = """
-        look() { "$1" -c 'from outlast.agent.health import room; print(repr(room.disk_problem()))'; }
+        look() { "$1" -c 'import outlast.agent.health.room as r; print(repr(r.disk_problem()))'; }
         mount -t tmpfs -o size=1m small "$TMPDIR"; look "$0"
         head -c 2000000 /dev/zero > "$TMPDIR/filler"; look "$0"
         mount -o remount,ro "$TMPDIR"; look "$0"

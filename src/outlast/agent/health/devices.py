@@ -28,6 +28,7 @@ class DeviceChecks:
         self._environment = os.environ | launch.launcher.environment
         self.visible = devices.visible_gpus(self._environment)
         self._has_gpus = devices.has_nvidia_files() if self.visible is None else bool(self.visible)
+        self.listed = GpuList()  # All of the machine's, at the last look.
         self._first_errors: dict[str, int] = {}  # By UUID.
 
     async def nvml(self) -> CheckResult:
@@ -62,6 +63,7 @@ class DeviceChecks:
         found = await children.probe(self._forks, GpuList, _NVML_S) if self._has_gpus else None
         if found is None:
             return []
+        self.listed = found
         names = self.visible or [str(gpu.index) for gpu in found.gpus]
         names = names[: self._launch.workers] if self._launch.launcher.ranked else names
         gpus = [gpu for name in names if (gpu := found.find(name)) is not None]

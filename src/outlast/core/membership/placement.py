@@ -52,7 +52,7 @@ class Placement:
         membership = self._context.membership
         self._promote()
         vacant = [n for n in self._vacant if membership.active.get(n.id) is n and n.vacancies]
-        self._vacant = {n: None for n in vacant if n.held or self._checks.is_in_doubt(n)}
+        self._vacant = dict.fromkeys(filter(self._is_being_checked, vacant))
         node_ranks: dict[Worker, int] = {}
         for node in (n for n in vacant if n.drain_signal is None and n not in self._vacant):
             plan = self._current_rank_plan()
@@ -64,12 +64,18 @@ class Placement:
         if not node_ranks:
             return []
         leaving = [node for node in membership.draining.values() if node.id in membership.active]
-        workers = len(membership.workers) - sum(len(node.workers) for node in leaving)
+        leaving_too = (n for n in membership.quarantined.values() if n.id not in membership.active)
+        workers = len(membership.workers) - sum(len(n.workers) for n in (*leaving, *leaving_too))
         world_size = max(workers, self._context.min_workers, *(w.rank + 1 for w in node_ranks))
         nodes = max(len(membership.active) - len(leaving), max(node_ranks.values()) + 1)
         for worker, node_rank in node_ranks.items():
             self._spawn(worker, world_size, node_rank, nodes, elastic=True)
         return list(node_ranks)
+
+    @property
+    def awaits_checks(self) -> bool:
+        """Whether a replacement is due, and will start when its node's health checks have ended."""
+        return any(map(self._is_being_checked, self._vacant))
 
     def adopt(self, node: Node) -> None:
         """Puts a node to work whose workers are running already."""
@@ -98,8 +104,8 @@ class Placement:
         if len(membership.nodes) <= self._needed_nodes:
             return False
         working = [n for n in membership.active.values() if n is not node and not n.drain_signal]
-        spares = (n for n in membership.spares.values() if n is not node and self._is_idle(n))
-        return self._suffice(working + [n for n in spares if self._is_sound(n)])
+        spares = (n for n in membership.spares.values() if self._is_idle(n) and not n.quarantine)
+        return self._suffice(working + [n for n in spares if not self._is_being_checked(n)])
 
     def note_needed(self, node: Node) -> None:
         self._context.warn(f"{node.host} works in spite of its quarantine, as the job needs it")
@@ -148,7 +154,7 @@ class Placement:
         for node in filter(self._is_idle, membership.spares.values()):
             if len(ready) >= room:
                 break
-            if node.held or self._checks.is_in_doubt(node):
+            if self._is_being_checked(node):
                 awaited = True
             elif node.quarantine is not None:
                 reserve.append(node)
@@ -197,8 +203,8 @@ class Placement:
         workers = sum(node.size for node in nodes)
         return len(nodes) >= self._needed_nodes and workers >= self._context.min_workers
 
-    def _is_sound(self, node: Node) -> bool:
-        return not (node.quarantine or node.held or self._checks.is_in_doubt(node))
+    def _is_being_checked(self, node: Node) -> bool:
+        return node.held or self._checks.is_in_doubt(node)
 
     @staticmethod
     def _is_idle(spare: Node) -> bool:

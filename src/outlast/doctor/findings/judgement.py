@@ -2,7 +2,7 @@
 
 import msgspec
 
-from outlast.doctor.findings import folder, memory, network, torch_and_gpus
+from outlast.doctor.findings import folder, health, memory, network, torch_and_gpus
 from outlast.doctor.record import Finding, Record
 from outlast.protocol.values import Settings
 from outlast.wording import count
@@ -13,6 +13,7 @@ def judge(record: Record, settings: Settings, state_bytes: int | None) -> list[F
     nodes: dict[tuple[str, ...], tuple[Finding, dict[str, None]]] = {}
     for finding in (
         *network.of_nodes(record, settings),
+        *health.judge(record, settings),
         *network.of_reach(record),
         *torch_and_gpus.judge(record.nodes),
         *memory.judge(record.nodes, settings, state_bytes),

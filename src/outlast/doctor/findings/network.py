@@ -65,7 +65,8 @@ def _of_attendance(record: Record, settings: Settings) -> Iterator[Finding]:
         advice = "To wait longer for them, raise --rdzv-conf last_call_timeout."
         yield Finding("warning", "nodes", text, advice, [node.name for node in nodes])
     else:
-        yield Finding("ok", "nodes", f"{len(nodes)} nodes came, with {workers} workers")
+        text = f"{count(len(nodes), 'node')} came, with {count(workers, 'worker')}"
+        yield Finding("ok", "nodes", text)
 
 
 def of_reach(record: Record) -> Iterator[Finding]:

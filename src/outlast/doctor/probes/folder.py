@@ -12,13 +12,16 @@ import shutil
 import time
 from collections.abc import Callable
 
+import msgspec
 import psutil
 
 from outlast.coordinator.election.liveness import Liveness, RunObserver
+from outlast.coordinator.health_records import asked_readmissions
 from outlast.doctor.messages import ChangeSeen, FolderUse
 from outlast.doctor.record import FolderRecord
 from outlast.doctor.redaction import redact
 from outlast.errors import OutlastError
+from outlast.protocol.health import QuarantineEntry
 from outlast.storage.base import Storage, lies_in
 
 _TIMED_BYTES = 32 * 2**20
@@ -27,11 +30,18 @@ _POLL_S = 0.1
 ERRORS = (OSError, EOFError, OutlastError)
 
 
-def find_live_run(storage: Storage) -> str:
-    """Names the coordinator of the run that lives in the folder, if one does. Writes nothing."""
+def find_run(storage: Storage) -> tuple[str, list[QuarantineEntry]]:
+    """Names the run's coordinator, if it is live, and lists its quarantine. Writes nothing."""
     observer = RunObserver(storage)
     leader = observer.journal.leader if observer.judge() is Liveness.LIVE else None
-    return f"pid {leader.pid} on {leader.host}" if leader else ""
+    entries = observer.journal.quarantine
+    readmitted = asked_readmissions(storage) if entries else []
+    quarantine = [
+        msgspec.structs.replace(entry, reason=redact(entry.reason))
+        for entry in entries.values()
+        if entry.id not in readmitted
+    ]
+    return f"pid {leader.pid} on {leader.host}" if leader else "", quarantine
 
 
 class Scratch:

@@ -7,11 +7,11 @@ from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined
 from outlast.doctor.messages import TryTorch
 from outlast.doctor.probes.progress import Progress
 from outlast.doctor.redaction import explain
+from outlast.probes import product
 from outlast.worker.comm.process_groups import ProcessGroups
 from outlast.worker.pytorch import gpu
 
 _ELEMENTS = 2**20
-_SIDE = 1024
 
 
 class Ranks:
@@ -74,9 +74,7 @@ def _try_gpu(index: int, progress: Progress) -> None:
     torch.cuda.set_device(index)
     nccl = torch.cuda.nccl.version()
     progress.note(gpu=torch.cuda.get_device_name(), nccl=".".join(map(str, nccl)))
-    ones = torch.ones(_SIDE, _SIDE, device=gpu.current_device())
-    if not bool((ones @ ones == _SIDE).all()):
-        raise RuntimeError("a product of matrices came out wrong")
+    product.check(gpu.current_device())
 
 
 def try_nccl(ranks: Ranks, progress: Progress) -> None:

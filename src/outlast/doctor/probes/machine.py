@@ -6,24 +6,22 @@ import platform
 import resource
 import shutil
 import socket
-import subprocess
 
 from outlast.agent import memory
 from outlast.agent.launch import Launch
 from outlast.doctor import redaction
 from outlast.doctor.messages import Machine
 from outlast.net.endpoints import reserve_port
+from outlast.probes.results import Gpu, GpuList
 from outlast.system import devices
 
 _VARIABLES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "CUDA_", "HIP_", "ROCR_", "OMP_")
-_BUSY_MIB = 1024
-_SMI_TIMEOUT_S = 30
+_BUSY_BYTES = 2**30
 
 
-def describe(launch: Launch, address: str) -> Machine:
+def describe(launch: Launch, address: str, listed: GpuList) -> Machine:
     """Blocks."""
-    gpus, listed = devices.gpus(), _list_gpus()
-    used = {name for *names, _, mib in listed for name in names if _is_busy(mib)}
+    gpus = devices.gpus()
     file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     torch, shm_bytes = "", 0
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -32,15 +30,16 @@ def describe(launch: Launch, address: str) -> Machine:
         shm_bytes = shutil.disk_usage("/dev/shm").free
     return Machine(
         host=socket.gethostname(),
+        name=launch.node_name,
         address=address,
         node_rank=launch.rendezvous.node_rank,
         workers=launch.workers,
         python=platform.python_version(),
         system=platform.platform(),
         torch=torch,
-        driver=listed[0][2] if listed else "",
+        driver=listed.driver,
         gpus=gpus,
-        busy_gpus=[gpu for gpu in gpus if gpu in used],
+        busy_gpus=[gpu for gpu in gpus if _is_busy(listed.find(gpu))],
         memory_bytes=memory.available_bytes(),
         reserve_bytes=memory.reserve_bytes(),
         shm_bytes=shm_bytes,
@@ -50,24 +49,9 @@ def describe(launch: Launch, address: str) -> Machine:
     )
 
 
-def _is_busy(used_mib: str) -> bool:
-    return used_mib.isdecimal() and int(used_mib) > _BUSY_MIB
-
-
-def _list_gpus() -> list[list[str]]:
-    """Each GPU's index, UUID, driver and used memory."""
-    query = "--query-gpu=index,uuid,driver_version,memory.used"
-    try:
-        output = subprocess.check_output(
-            ["nvidia-smi", query, "--format=csv,noheader,nounits"],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            timeout=_SMI_TIMEOUT_S,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [row for line in output.splitlines() if len(row := line.split(", ")) == 4]
+def _is_busy(gpu: Gpu | None) -> bool:
+    """NVML counts what the driver has reserved as used, which is up to a hundredth."""
+    return gpu is not None and gpu.total_bytes * 0.99 - gpu.free_bytes > _BUSY_BYTES
 
 
 def _try_named_ports(launch: Launch) -> list[str]:

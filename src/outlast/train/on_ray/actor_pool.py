@@ -13,6 +13,9 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from outlast.checkpoints.journal import Journal
+from outlast.coordinator.health_records import asked_readmissions
+from outlast.errors import OutlastError
 from outlast.storage.factory import open_storage
 from outlast.train.launch.agent_process import AgentResult
 from outlast.train.launch.payloads import AgentSpec, FunctionPayload
@@ -23,6 +26,7 @@ from outlast.train.on_ray.placement import RayNode, Resources
 
 _START_S = 60.0  # Doubled whenever it runs out: a runtime environment can take long to install.
 _FINISH_S = 20.0
+_JOURNAL_S = 2.0
 _REQUEST_AFTER_S = 2.0  # Ray's count of free resources lags, so wait before asking for more.
 
 
@@ -59,10 +63,12 @@ class ActorPool:
     ) -> None:
         self._needs = needs
         self._storage = open_storage(run_dir)
+        self._journal = Journal(self._storage)
         self._arguments = work, handles
         self._environment = environment
         self._class: Any = ray.remote(NodeActor)
         self._backoff = Backoff()
+        self._quarantined: dict[str, bool] = {}
         self._unfit: set[str] = set()
         self._start_s = _START_S
         self._probe: str | None = None
@@ -77,6 +83,17 @@ class ActorPool:
     @property
     def all_ready(self) -> bool:
         return all(member.port is not None for member in self.members)
+
+    def quarantined(self) -> dict[str, bool]:
+        """By the names of the run's quarantined nodes: whether each is unfit."""
+        with contextlib.suppress(OSError, OutlastError), self._storage.hurry(_JOURNAL_S):
+            self._journal.refresh()
+            entries = self._journal.quarantine
+            readmitted = asked_readmissions(self._storage) if entries else []
+            self._quarantined = {
+                e.machine: e.unfit for e in entries.values() if e.id not in readmitted
+            }
+        return self._quarantined
 
     def free_nodes(self) -> list[RayNode]:
         """The nodes that may get an actor now, with their free resources."""

@@ -150,8 +150,15 @@ class _Engine:
 
     def _scale_up(self) -> None:
         pool = self.pool
-        nodes = pool.free_nodes() if pool.workers < self._max_workers else []
-        plan = placement.plan(nodes, self._needs, self._max_workers - pool.workers)
+        # A quarantined node's agent stays, and works only until others can take its place.
+        sick = pool.quarantined()
+        sound = sum(m.workers for m in pool.members if m.node_info.name not in sick)
+        nodes = pool.free_nodes() if sound < self._max_workers else []
+        choice = [node_info for node_info in nodes if node_info.name not in sick]
+        plan = placement.plan(choice, self._needs, self._max_workers - sound)
+        reserve = [node_info for node_info in nodes if sick.get(node_info.name) is False]
+        lacking = self._min_workers - pool.workers - sum(n for _, n in plan)
+        plan += placement.plan(reserve, self._needs, max(lacking, 0))
         if self._attempt is None and pool.workers + sum(n for _, n in plan) < self._min_workers:
             plan = []
             pool.shut_down()  # Two trainers that each held a part would wait for each other.
@@ -163,7 +170,7 @@ class _Engine:
                 raise UsageError(f"storage_path: cannot use {describe(error)}") from None
             self._last_loss = f". The trainer cannot use {describe(error)}"
         missing = self._min_workers - pool.workers
-        pool.request_nodes(max(missing, int(pool.workers < self._max_workers)))
+        pool.request_nodes(max(missing, int(sound + sum(n for _, n in plan) < self._max_workers)))
         if missing <= 0:
             self._short_since, self._logged_wait = None, False
             return
@@ -197,6 +204,7 @@ class _Engine:
         flags = [
             f"--nproc-per-node={member.workers}",
             f"--local-addr={member.node_info.address}",
+            f"--node-name={member.node_info.name}",
             f"--rdzv-conf=is_host={int(member is attempt.host)}",
         ]
         return msgspec.structs.replace(

@@ -16,6 +16,11 @@ class RayNode:
     address: str
     free: Resources
 
+    @property
+    def name(self) -> str:
+        """What a quarantine knows it by. Ray nodes may share a host name."""
+        return f"ray-{self.node[:8]}@{self.address}"
+
 
 def needs_of(scaling: ScalingConfig) -> Resources:
     """The resources of one worker."""

@@ -376,6 +376,8 @@ class ElasticSupervisor(Supervisor):
         return not self._workers.starting or phase.admit.waited(last_call_s)
 
     def _regroup(self) -> None:
+        if self._parts.placement.awaits_checks:
+            return
         if not (self._own_group or self._survivors.restart_stuck()):
             return
         # A process group that the script made serves only the launch that made it, and only once.
