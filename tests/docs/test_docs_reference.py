@@ -29,7 +29,7 @@ LAUNCHERS = {
     "DeepSpeed's flags": deepspeed_flags.FLAGS,
     "Paddle's flags": paddle_flags.FLAGS,
 }
-ARGPARSED = ["stop", "verify", "status", "timeline", "export"]
+ARGPARSED = ["stop", "verify", "status", "timeline", "export", "readmit"]
 # Users get these and do not make them, so their constructors are not public.
 RETURNED = {
     "LocalTrainContext", "Problem", "ReportedCheckpoint", "Result", "Step", "StopResult",

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from outlast.checkpoints.journal import Journal, Quarantined
+from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal_records import Quarantined
 from outlast.protocol.health import QuarantineEntry
 from outlast.storage.local import LocalStorage
 from support.environments.bucket import Bucket

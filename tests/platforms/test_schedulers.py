@@ -31,6 +31,7 @@ JobId=41 JobName=a name with Restarts=9 in it
    RunTime={RunTime} TimeLimit={TimeLimit} TimeMin=N/A
    StartTime=2030-01-01T00:00:00 EndTime=2030-01-01T01:00:00 Deadline=N/A
    PreemptEligibleTime=2030-01-01T00:00:00 PreemptTime={PreemptTime}
+   ExcNodeList={ExcNodeList}
    Comment=JobState=CANCELLED
 """
 
@@ -38,6 +39,7 @@ JobId=41 JobName=a name with Restarts=9 in it
 def record(**fields):
     usual = {"JobState": "RUNNING", "Reason": "None", "PreemptTime": "None", "Requeue": 1}
     usual |= {"BatchFlag": 1, "RunTime": "00:10:00", "TimeLimit": "01:00:00"}
+    usual |= {"ExcNodeList": "(null)"}
     return RECORD.format(**usual | fields)
 
 

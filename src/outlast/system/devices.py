@@ -9,8 +9,9 @@ from collections.abc import Mapping
 _NVIDIA_FILES = "/dev/nvidia[0-9]*"
 
 
-def visible_gpus(environment: Mapping[str, str] = os.environ) -> list[str] | None:
+def visible_gpus(environment: Mapping[str, str] | None = None) -> list[str] | None:
     """The GPUs that ``CUDA_VISIBLE_DEVICES`` or its AMD equivalents list. They are not checked."""
+    environment = os.environ if environment is None else environment
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         if variable in environment:
             entries = (entry.strip() for entry in environment[variable].split(","))
