@@ -22,9 +22,7 @@ class Tile(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, layouts: Iterable[Layout], *, whole: bool = True) -> None:
-        """Unless they are ``whole``, the layouts list only the pieces that one rank needs."""
-        self._whole = whole
+    def __init__(self, layouts: Iterable[Layout]) -> None:
         self._by_name: dict[str, list[Tile]] = {}
         for part, layout in enumerate(layouts):
             for piece, offset in layout.pieces:
@@ -41,7 +39,7 @@ class Tiles:
         pieces, first = [tile.piece for tile in tiles], tiles[0].piece
         alike = all((p.dtype, p.full_shape) == (first.dtype, first.full_shape) for p in pieces)
         boxes = [(piece.origin, piece.shape) for piece in pieces]
-        if not alike or (self._whole and tiling_fault(first.full_shape, boxes)):
+        if not alike or tiling_fault(first.full_shape, boxes):
             raise CheckpointError(f"the pieces of the tensor {name} do not tile it")
         return tiles
 
@@ -56,12 +54,6 @@ def overlap(one: Piece, other: Piece) -> tuple[Slices, Slices] | None:
         in_one.append(slice(start - a, end - a))
         in_other.append(slice(start - b, end - b))
     return tuple(in_one), tuple(in_other)
-
-
-def covered(box: Piece, pieces: Iterable[Piece]) -> int:
-    """How many of the box's elements the pieces hold."""
-    common = filter(None, (overlap(box, piece) for piece in pieces))
-    return sum(math.prod(cut.stop - cut.start for cut in cuts) for cuts, _ in common)
 
 
 def tiling_fault(shape: tuple[int, ...], boxes: Sequence[Box]) -> str | None:
