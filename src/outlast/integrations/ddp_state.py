@@ -63,6 +63,10 @@ class DDPState:
             self.wrapper.require_forward_param_sync = False
         self._buffers.restore(own if own and _LAYOUT in own else first)
 
+    def statistics(self) -> list[torch.Tensor]:
+        """The buffers of BatchNorm and its kin."""
+        return self._buffers.statistics()
+
     def mark(self) -> None:
         """Before a step's first forward pass. It waits for no GPU."""
         self._buffers.mark()
@@ -169,6 +173,12 @@ class _Buffers:
         }
         self._captures = 0
         self._marked: list[tuple[list[tuple[str, torch.Tensor]], torch.Tensor]] = []
+
+    def statistics(self) -> list[torch.Tensor]:
+        owned = (
+            o._buffers.get(key) for o, key in self._places.values() if isinstance(o, _NormBase)
+        )
+        return [buffer for buffer in owned if buffer is not None]
 
     def mark(self) -> None:
         """Until the first capture, any buffer may be one that changes."""

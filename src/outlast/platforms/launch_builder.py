@@ -92,6 +92,7 @@ def _build(launcher: str, command: list[str], explicit: set[str], values: dict[s
         resume_nonfinite=values["resume_nonfinite"],
         resume_from=values["resume_from"],
         skip_steps=values["skip_steps"],
+        guard=values["guard"] or (),
         hang_timeout_s=values["hang_timeout"],
         hang_floor_s=variable("OUTLAST_HANG_FLOOR", positive_seconds) or Settings().hang_floor_s,
         hang_report_s=values["hang_report"],

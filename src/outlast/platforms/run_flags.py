@@ -3,14 +3,16 @@
 import contextlib
 import os
 import re
+from typing import Any
 
 from outlast.errors import UsageError
 from outlast.platforms import checkpoint_argument, command_line, flags
 from outlast.platforms.command_line import LAUNCHER_FLAGS
 from outlast.platforms.flags import Flag
-from outlast.protocol.values import Score, SkipSteps
+from outlast.protocol.values import GuardFields, Score, SkipSteps
 from outlast.storage.base import is_url
 from outlast.storage.factory import open_storage
+from outlast.worker.guard.options import Guard, overridden
 
 
 def _score(text: str) -> Score:
@@ -78,6 +80,19 @@ def _skip_steps(text: str) -> SkipSteps:
     return SkipSteps(sorted(ranges), forget="none" in items)
 
 
+def _guard(text: str) -> GuardFields:
+    kinds: dict[str, Any] = {"nonfinite": str, "spike": float, "skip_samples": int}
+    try:
+        pairs = (item.replace("-", "_").split("=") for item in text.replace(" ", "").split(","))
+        fields = tuple((name, kinds[name](value)) for name, value in pairs)
+        overridden(Guard(), fields)
+    except (KeyError, ValueError):
+        raise ValueError(
+            "a list such as spike=6,skip_samples=10,nonfinite=stop (or skip, or ignore)"
+        ) from None
+    return fields
+
+
 _time = flags.positive_seconds
 FLAGS = [
     Flag("--help", None, "show this; with --launcher, that launcher's flags", aliases=("-h",)),
@@ -101,6 +116,12 @@ FLAGS = [
         _skip_steps,
         "pass over the data of those steps; the run remembers it",
         metavar="A-B,...",
+    ),
+    Flag(
+        "--guard",
+        _guard,
+        "what a bad step gets, such as spike=6,skip_samples=10",
+        metavar="NAME=VALUE,...",
     ),
     Flag(
         "--min-workers",

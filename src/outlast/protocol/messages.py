@@ -15,6 +15,7 @@ from outlast.protocol.values import (
     Cadence,
     ExceptionInfo,
     ExitCode,
+    GuardFields,
     Message,
     Metrics,
     StateVersion,
@@ -279,6 +280,7 @@ class InitGroup(Message):
     nodes: int = 1
     local_size: int = 1
     decisions: tuple[Decision, ...] = ()
+    guard: GuardFields = ()
     # The agent fills these in.
     interface: str | None = None
     buffers: dict[int, str] = {}
@@ -299,6 +301,7 @@ class Restore(Message):
     source: FromMemory | None
     snapshot_every: Cadence | None = None
     decisions: tuple[Decision, ...] = ()
+    guard: GuardFields = ()
     buffers: dict[int, str] = {}  # The agent fills this in, as for ``InitGroup``.
 
 

@@ -63,6 +63,9 @@ class Validation(Value):
     max_retries: int = 3
 
 
+GuardFields = tuple[tuple[str, str | int | float], ...]  # Those that ``--guard`` sets.
+
+
 class SkipSteps(Value):
     """Each range is a first and a last step. ``forget`` drops those that the run remembers."""
 
@@ -89,6 +92,7 @@ class Settings(Value, kw_only=True):
     resume_nonfinite: bool = False
     resume_from: str | None = None
     skip_steps: SkipSteps | None = None
+    guard: GuardFields = ()
     hang_timeout_s: float | None = None
     hang_floor_s: float = 35  # The least that the learned limits, the short and the long, can be.
     hang_long_floor_s: float = 600

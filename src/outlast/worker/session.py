@@ -49,7 +49,7 @@ from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
 from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.guard import memory, unloadable
-from outlast.worker.guard.options import Guard
+from outlast.worker.guard.options import Guard, overridden
 from outlast.worker.guard.step_guard import GuardSetup
 from outlast.worker.holder import Cause, StateHolder
 from outlast.worker.invariant.audits import Soundness
@@ -198,7 +198,7 @@ class ElasticSession:
             self._missing_fields,
             seed=seed,
             guard=GuardSetup(
-                self._options.guard,
+                overridden(self._options.guard, spec.guard),
                 self._options.rollback,
                 self._local,
                 self._holder.may_be_infinite,

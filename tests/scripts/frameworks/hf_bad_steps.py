@@ -26,10 +26,10 @@ class Regression(torch.nn.Module):
 
 
 class Rows(torch.utils.data.Dataset):
-    """The ``broken`` ones raise. Without Outlast they are None, which the collator drops."""
+    """The ``broken`` ones raise, and the ``odd`` ones fit no batch. A calm run drops both."""
 
-    def __init__(self, count, model, broken):
-        self.count, self.model, self.broken = count, model, broken
+    def __init__(self, count, model, broken, odd):
+        self.count, self.model, self.broken, self.odd = count, model, broken, odd
 
     def __len__(self):
         return self.count
@@ -37,10 +37,12 @@ class Rows(torch.utils.data.Dataset):
     def __getitem__(self, number):
         if (info := torch.utils.data.get_worker_info()) is not None:
             assert info.dataset is self
+        if TAG and number in (*self.broken, *self.odd):
+            return None
         if number in self.broken:
-            if TAG:
-                return None
             raise ValueError("a torn record")
+        if number in self.odd:
+            return {"x": torch.zeros(3), "labels": 0.0}
         if self.model in ("text", "packed"):
             ids = (torch.arange(8) * (number + 3)) % 31
             return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(8) < number % 9, -100)}
@@ -59,7 +61,7 @@ def pack(rows):
     return batch | {"position_ids": torch.arange(8).repeat(1, len(rows))}
 
 
-def train(number, model="random", rows=48, broken=(), guard=None, scaler=False, **options):
+def train(number, model="random", rows=48, broken=(), odd=(), guard=None, scaler=False, **options):
     spoiling = {key: options.pop(key) for key in options.keys() & {"plan", "fits", "gathers"}}
     defaults = {
         "output_dir": f"out{TAG}{number}",
@@ -84,10 +86,12 @@ def train(number, model="random", rows=48, broken=(), guard=None, scaler=False, 
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0.0
     is_text = model in ("text", "packed")
     trainer = Spoiled(
-        transformers.GPT2LMHeadModel(config) if is_text else Regression(model == "random"),
+        transformers.GPT2LMHeadModel(config)
+        if is_text
+        else Regression(model in ("random", "noisy")),
         transformers.TrainingArguments(**defaults | options),
         pack if model == "packed" else collate,
-        Rows(rows, model, broken),
+        Rows(rows, model, broken, odd),
         callbacks=[Witness(100 * number)],
         **spoiling,
     )

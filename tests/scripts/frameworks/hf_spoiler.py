@@ -28,11 +28,12 @@ class Spoiled(Trainer):
         if "hook" in plan:
             self.add_callback(_BeforeUpdate(self))
 
-    def strikes(self, kind, ahead=1):
-        step = self.state.global_step + ahead
-        if TAG or not any(
-            each in self.plan for each in ([kind, str(step), r] for r in (RANK, "*"))
-        ):
+    def plans(self, kind):
+        return any([kind, str(self.state.global_step + 1), r] in self.plan for r in (RANK, "*"))
+
+    def strikes(self, kind):
+        step = self.state.global_step + 1
+        if TAG or not self.plans(kind):
             return False
         if kind in _ONCE and not kit.once(f"{self.args.output_dir}-{kind}-{step}-{RANK}"):
             return False
@@ -45,8 +46,6 @@ class Spoiled(Trainer):
 
     def training_step(self, model, inputs, *rest):
         if self.is_left_out():
-            if self.is_deepspeed_enabled and self.accelerator.sync_gradients:
-                model.lr_scheduler.step()
             return torch.zeros((), device=self.args.device)
         if self.strikes("scribble"):
             inputs["x"][0] = math.nan
@@ -55,7 +54,9 @@ class Spoiled(Trainer):
     def compute_loss(self, model, inputs, *rest, **options):
         if not model.training:
             return super().compute_loss(model, inputs, *rest, **options)
-        is_large = inputs["labels"].shape[0] > self.fits or "position_ids" in inputs
+        is_packed = "position_ids" in inputs
+        size = (inputs["position_ids"] == 0).sum() if is_packed else len(inputs["labels"])
+        is_large = size > self.fits
         if is_large and self.strikes("memory"):
             _run_out()
         loss = super().compute_loss(model, inputs, *rest, **options)
@@ -66,6 +67,8 @@ class Spoiled(Trainer):
             _once(first, _run_out)
         if self.accelerator.sync_gradients and self.strikes("gradient"):
             _once(first, lambda gradient: gradient * math.nan)
+        if self.plans("overflow"):  # Also without Outlast.
+            return loss * math.inf
         if self.strikes("nan") or self.strikes("poison"):
             return loss * math.nan
         return loss * 1e4 if self.strikes("spike") or self.strikes("burst") else loss

@@ -40,7 +40,11 @@ def on_plain_end(context: Context) -> None:
 
 def _warn_of_callback_flags(context: Context) -> None:
     settings = context.settings
-    given = {"--snapshot-every": settings.snapshot_every, "--skip-steps": settings.skip_steps}
+    given = {
+        "--snapshot-every": settings.snapshot_every,
+        "--skip-steps": settings.skip_steps,
+        "--guard": settings.guard or None,
+    }
     for flag in (flag for flag, value in given.items() if value is not None):
         context.warn(f"{flag} has no effect without an @elastic function or a callback")
 

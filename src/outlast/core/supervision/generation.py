@@ -60,6 +60,7 @@ class Generation:
                 nodes=len(self.nodes),
                 local_size=local_sizes[worker.node],
                 decisions=parts.decisions.all,
+                guard=settings.guard,
             )
             context.tell(worker, command)
 

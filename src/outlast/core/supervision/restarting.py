@@ -136,7 +136,8 @@ class RestartingSupervisor(Supervisor):
         launch.snapshot_takers[worker] = None
         place = context.term, context.generation, worker.rank, len(launch.members)
         cadence, decisions = context.settings.snapshot_every, self._parts.decisions.all
-        context.tell(worker, m.Restore(*place, launch.restore_from, cadence, decisions))
+        guard = context.settings.guard
+        context.tell(worker, m.Restore(*place, launch.restore_from, cadence, decisions, guard))
 
     def _rescue(self) -> Rescue:
         """Starts one, unless this failure has one."""

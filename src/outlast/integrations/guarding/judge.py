@@ -3,7 +3,7 @@
 import array
 import math
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import msgspec
@@ -18,6 +18,7 @@ from outlast.protocol.values import Value
 from outlast.worker.guard import spikes
 from outlast.worker.guard.options import Guard
 from outlast.worker.guard.policy import Policy
+from outlast.worker.pytorch import tensors
 from outlast.worker.pytorch.norms import Norm
 
 
@@ -46,8 +47,16 @@ class Evidence(Value):
 class Judge:
     """Steps are the run's."""
 
-    def __init__(self, run: RunClient, recovery: Recovery, guard: Guard) -> None:
-        self._run, self._recovery, self._guard = run, recovery, guard
+    def __init__(
+        self,
+        run: RunClient,
+        recovery: Recovery,
+        guard: Guard,
+        weights: Callable[[], list[torch.Tensor]],
+    ) -> None:
+        self._run, self._recovery, self._guard, self._weights = run, recovery, guard, weights
+        # A weight that has an infinity from the start, as a learned mask does, may keep it.
+        self._masks = {n for n, each in _not_finite(weights()) if not each.isnan().any()}
         # An earlier training's samples and micro-batches are not this one's.
         base, lasting = run.place.training.base, ("memory", "unloadable")
         ours = (
@@ -112,17 +121,19 @@ class Judge:
         found = {"ranks": (rank,), "detail": why}
         return self.policy.on_unloadable(step, (sample,), redo=False, needed=needed, **found)
 
-    def has_finite(self, weights: Iterable[torch.Tensor]) -> bool:
+    def has_finite_weights(self, statistics: Sequence[torch.Tensor] = ()) -> bool:
         """If not, this rank gives up its commit before any peer can ask for a restart."""
-        floating = (each for each in weights if each.is_floating_point())
-        if self._guard.nonfinite == "ignore" or math.isfinite(Norm(floating).read()):
+        if self._guard.nonfinite == "ignore":
+            return True
+        found = _not_finite([*self._weights(), *statistics])
+        if all(place in self._masks and not each.isnan().any() for place, each in found):
             return True
         self._recovery.withdraw()
         return False
 
-    def examine(self, step: int, weights: Iterable[torch.Tensor], *, made_here: bool) -> None:
+    def examine(self, step: int, statistics: Sequence[torch.Tensor], *, made_here: bool) -> None:
         """All ranks call it. Unless their weights are finite, they go back or stop."""
-        verdicts = self._recovery.gather(bytes([self.has_finite(weights)]))
+        verdicts = self._recovery.gather(bytes([self.has_finite_weights(statistics)]))
         self._require_finite(step, [bool(each[0]) for each in verdicts], made_here=made_here)
 
     def take(self, decision: Decision) -> None:
@@ -165,6 +176,17 @@ class Judge:
                 self.policy.on_weights(step, made_here=made_here, ranks=(rank,)) for rank in spoiled
             ]
             self.leave(merge(proposals, len(verdicts)))
+
+
+def _not_finite(values: list[torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+    """Each with its place in the list."""
+    if math.isfinite(Norm(each for each in values if each.is_floating_point()).read()):
+        return []
+    return [
+        (n, each)
+        for n, each in enumerate(map(tensors.local, values))
+        if not tensors.is_finite(each)
+    ]
 
 
 def _culprits(ranks: list[Evidence], *, is_spike: bool) -> tuple[int, ...]:

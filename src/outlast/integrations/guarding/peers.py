@@ -19,12 +19,13 @@ class Reduction:
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        self._after_broadcasts = 0  # The count once DDP has sent the buffers of this step.
+        self._at_start = self._after_broadcasts = 0  # DDP begins a step by sending the buffers.
         self._before_reduction: int | None = None
         self._reductions: int | None = None  # Of the last step, if it had no other collective.
 
     def begin(self) -> None:
-        self._after_broadcasts = count_collectives() + torch_private.ddp_broadcasts(self._wrapper)
+        self._at_start = count_collectives()
+        self._after_broadcasts = self._at_start + torch_private.ddp_broadcasts(self._wrapper)
         self._before_reduction = None
 
     def before_reducing(self) -> None:
@@ -37,8 +38,11 @@ class Reduction:
 
     def make_up(self) -> bool:
         """Takes part with zeros in the rest of this step's collectives, if it knows them."""
-        made = count_collectives() - self._after_broadcasts
-        is_known = self._before_reduction == self._after_broadcasts or made == 0
+        count = count_collectives()
+        is_known = count in (self._at_start, self._after_broadcasts)
+        is_known |= self._before_reduction == self._after_broadcasts
         if self._reductions is None or not is_known:
             return False
-        return torch_private.finish_reduction(self._wrapper, made, self._reductions)
+        return torch_private.finish_reduction(
+            self._wrapper, count - self._after_broadcasts, self._reductions
+        )

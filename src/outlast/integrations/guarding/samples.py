@@ -12,10 +12,10 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from outlast.integrations.recovery import random_state, set_random_state
+from outlast.worker.guard import unloadable
 from outlast.worker.pytorch import loaders
 
 _STAND_INS = 16  # How many other samples are tried for a batch that has none left.
-_NO_FAULT_OF_A_SAMPLE = ConnectionError, TimeoutError, MemoryError
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -41,7 +41,8 @@ class SampleWatch:
     """
 
     def __init__(self, loader: Any, *, ahead: int) -> None:
-        self._dataset, self._collate = _Samples(loader.dataset), _Collate(loader.collate_fn)
+        self._dataset = _Samples(loader.dataset)
+        self._collate = _Collate(loader.collate_fn, self._dataset)
         self._ahead = ahead
         self._recent: collections.deque[Loaded | None] = collections.deque()
 
@@ -85,10 +86,9 @@ class _Samples:
     def __getitems__(self, indices: Sequence[Any]) -> tuple[Any, Loaded]:
         before = random_state()
         try:
-            return self._fetch(indices), Loaded(indices)
+            return self.fetch(indices), Loaded(indices)
         except Exception as error:
-            is_numbered = all(isinstance(index, Integral) for index in indices)
-            if isinstance(error, _NO_FAULT_OF_A_SAMPLE) or not is_numbered:
+            if unloadable.is_passing(error) or not _are_numbers(indices):
                 raise
         set_random_state(before)
         return self.load(indices, frozenset())
@@ -102,35 +102,56 @@ class _Samples:
             following = ((indices[0] + n) % len(self.dataset) for n in range(1, _STAND_INS))
             rest = next(([n] for n in following if n not in without and not self._try(n)), [])
         set_random_state(before)
-        return self._fetch(rest) if rest else None, Loaded(rest, (*failures.items(),), is_void)
+        return self.fetch(rest) if rest else None, Loaded(rest, (*failures.items(),), is_void)
 
-    def _fetch(self, indices: Sequence[Any]) -> Any:
+    def fetch(self, indices: Sequence[Any]) -> Any:
         if fetch := getattr(self.dataset, "__getitems__", None):
             return fetch(indices)
         return [self.dataset[index] for index in indices]
 
     def _try(self, index: Any) -> str | None:
         try:
-            self._fetch([index])
-        except _NO_FAULT_OF_A_SAMPLE:
-            raise
+            self.fetch([index])
         except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            return f"{summary(error)}, at {where.filename}, line {where.lineno}"
+            if unloadable.is_passing(error):
+                raise
+            return _describe(error)
         return None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Collate:
     collate: Callable[[Any], Any]
+    samples: _Samples
 
     def __call__(self, fetched: tuple[Any, Loaded]) -> tuple[Any, Loaded]:
         rows, loaded = fetched
-        return self.collate(rows) if len(loaded.indices) else None, loaded
+        try:
+            return self.collate(rows) if len(loaded.indices) else None, loaded
+        except Exception as error:
+            if unloadable.is_passing(error) or not _are_numbers(loaded.indices):
+                raise
+            # The collator may have changed the rows, so each try gets new ones.
+            places = unloadable.find_culprits(self._collate_anew, list(loaded.indices))
+            if not places or len(places) == len(loaded.indices) > 1:
+                raise
+            culprits = {int(loaded.indices[place]): _describe(error) for place in places}
+        rows, rest = self.samples.load(loaded.indices, culprits.keys())
+        failures = (*loaded.failures, *culprits.items(), *rest.failures)
+        batch = self.collate(rows) if rest.indices else None
+        return batch, dataclasses.replace(rest, failures=failures)
+
+    def _collate_anew(self, indices: list[Any]) -> Any:
+        return self.collate(self.samples.fetch(indices))
 
 
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ").splitlines()[0][:200]
+def _are_numbers(indices: Sequence[Any]) -> bool:
+    return all(isinstance(index, Integral) for index in indices)
+
+
+def _describe(error: Exception) -> str:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{unloadable.summary(error)}, at {where.filename}, line {where.lineno}"
 
 
 def _start_process(start: Callable[[int], None] | None, number: int) -> None:

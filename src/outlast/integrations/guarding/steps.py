@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
+from outlast.drill.hooks import bad_steps
 from outlast.errors import UsageError
 from outlast.integrations.ddp_state import DDPState
-from outlast.integrations.guarding import peers, pieces, samples
+from outlast.integrations.guarding import peers, pieces
 from outlast.integrations.guarding.framework import Framework, Pass
 from outlast.integrations.guarding.judge import Evidence, Judge, Shortage
 from outlast.integrations.guarding.pieces import Piece
 from outlast.integrations.guarding.samples import Loaded, SampleWatch
 from outlast.integrations.recovery import Recovery, random_state, set_random_state
 from outlast.integrations.run import RunClient
-from outlast.worker.guard import memory
-from outlast.worker.guard.options import Guard
+from outlast.worker.guard import memory, unloadable
+from outlast.worker.guard.options import Guard, overridden
 from outlast.worker.guard.policy import MAX_IN_A_ROW
 from outlast.worker.heartbeat import heartbeat
 from outlast.worker.pytorch import torch_private
@@ -62,8 +63,9 @@ class StepGuard:
         ddp: DDPState,
         watch: SampleWatch | None,
     ) -> None:
+        guard = overridden(guard, recovery.guard_fields)
         self._run, self._guard, self._framework, self._ddp = run, guard, framework, ddp
-        self._watch, self._judge = watch, Judge(run, recovery, guard)
+        self._watch, self._judge = watch, Judge(run, recovery, guard, framework.weights)
         self._policy = self._judge.policy
         self._reduction = peers.Reduction(ddp.wrapper) if ddp.wrapper is not None else None
         self._looks = guard.nonfinite != "ignore" or guard.spike is not None
@@ -160,8 +162,9 @@ class StepGuard:
         self._unloadable.clear()
         is_suspect = self._policy.suspects_weights(now.number)
         if is_suspect:
-            weights = self._framework.weights()
-            self._judge.examine(now.number, weights, made_here=self._had_finite_weights)
+            self._judge.examine(
+                now.number, self._ddp.statistics(), made_here=self._had_finite_weights
+            )
         self._had_finite_weights = is_suspect
         self._judge.end_step(now.number, updated=updated and not now.skips)
         skip = self._policy.skip(now.number)
@@ -170,10 +173,10 @@ class StepGuard:
     def examine_weights(self, step: int) -> None:
         """Before an evaluation and before a save, of which the training's end must have one."""
         if self._guard.nonfinite != "ignore":
-            number = self._run.run_step(step)
-            self._judge.examine(number, self._framework.weights(), made_here=False)
+            self._judge.examine(self._run.run_step(step), self._ddp.statistics(), made_here=False)
 
     def _begin(self, number: int) -> _Step:
+        bad_steps.arm(number, self._run.rank)
         self._framework.mark()
         self._ddp.mark()
         if self._reduction:
@@ -193,7 +196,7 @@ class StepGuard:
         except Exception as error:
             if self._framework.handles_memory or not memory.is_out_of_memory(error):
                 raise
-            detail = samples.summary(error)
+            detail = unloadable.summary(error)
         else:
             if share != 1 and not self._is_weighted:
                 raise UsageError(
@@ -258,7 +261,7 @@ class StepGuard:
                 unloadable=tuple(self._unloadable),
                 is_finite=is_finite,
                 own_norm=own_norm if has_finite_loss else math.nan,
-                has_finite_weights=self._judge.has_finite(self._framework.weights()),
+                has_finite_weights=self._judge.has_finite_weights(),
                 can_repeat=self._can_repeat(now),
                 collectives=peers.count_collectives(),
             )

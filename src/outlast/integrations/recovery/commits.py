@@ -80,7 +80,8 @@ class Recovery:
         threading.Thread(target=self._serve, name="outlast-rescue", daemon=True).start()
         self._client.on_command = self._on_command
         self._launch = self._client.request(m.RequestRestore(), m.Restore)
-        self.decisions = self._launch.decisions  # About the run's bad steps, so far.
+        # The run's decisions about bad steps so far, and what ``--guard`` says.
+        self.decisions, self.guard_fields = self._launch.decisions, self._launch.guard
 
     def restore(self) -> Restored | None:
         """This training's snapshot, if it has one that is newer than its latest checkpoint."""

@@ -1,10 +1,11 @@
 """``Guard``."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from outlast.errors import UsageError
+from outlast.protocol.values import GuardFields
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +42,9 @@ def checked(guard: object) -> Guard:
     if guard is not None and not isinstance(guard, Guard):
         raise UsageError(f"guard must be an outlast.Guard, and is {guard!r}")
     return guard or Guard()
+
+
+def overridden(guard: Guard, fields: GuardFields) -> Guard:
+    """With what ``--guard`` says in place of the script's own."""
+    changes: dict[str, Any] = dict(fields)
+    return replace(guard, **changes)

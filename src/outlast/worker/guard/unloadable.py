@@ -27,7 +27,7 @@ class Unloadable(NamedTuple):
 def blame(error: Exception, verb: str, samples: Sequence[int]) -> None:
     """An error that says nothing about the sample, such as a timeout, is noted in other words."""
     named = f"sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples))}"
-    if _is_passing(error):
+    if is_passing(error):
         error.add_note(f"Outlast was loading {named}")
     elif find(error) is None:
         error.add_note(f"Outlast cannot {verb} {named}: {summary(error)}")
@@ -49,12 +49,12 @@ def collated(collate: Callable[[list[Any]], Any], items: list[Any], samples: Seq
     try:
         return collate(items)
     except Exception as error:
-        culprits = [] if _is_passing(error) else _culprits(collate, items)
+        culprits = [] if is_passing(error) else find_culprits(collate, items)
         blame(error, "collate", [samples[at] for at in culprits] or samples)
         raise
 
 
-def _culprits(collate: Callable[[list[Any]], Any], items: list[Any]) -> list[int]:
+def find_culprits(collate: Callable[[list[Any]], Any], items: list[Any]) -> list[int]:
     """Those that fail alone, or else the odd one out."""
 
     def fails(some: list[Any]) -> bool:
@@ -70,7 +70,7 @@ def _culprits(collate: Callable[[list[Any]], Any], items: list[Any]) -> list[int
     return [at for at in places if not fails(items[:at] + items[at + 1 :])]
 
 
-def _is_passing(error: Exception) -> bool:
+def is_passing(error: Exception) -> bool:
     """Libraries have network errors of their own, which are known only by their names."""
     return (
         any(_OF_THE_NETWORK.search(kind.__name__) for kind in type(error).__mro__)

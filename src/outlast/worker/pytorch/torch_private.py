@@ -305,6 +305,7 @@ def ddp_broadcasts(wrapper: Any) -> int:
 def finish_reduction(wrapper: Any, made: int, total: int) -> bool:
     """Enters the rest of a backward pass's collectives with zeros, as a rank that has joined does.
 
+    It has ``made`` some already, or if that is negative not even the broadcasts of the buffers.
     It returns False, and does nothing, unless DDP alone accounts for the ``total`` of them.
     """
     finds_unused = wrapper.find_unused_parameters and not wrapper.static_graph
@@ -313,7 +314,9 @@ def finish_reduction(wrapper: Any, made: int, total: int) -> bool:
     buckets = wrapper.reducer._get_zeros_like_grad_buckets()
     if len(buckets) + finds_unused != total:
         return False
-    for work in [wrapper.reducer._run_comm_hook(bucket) for bucket in buckets[made:]]:
+    if made < 0:
+        wrapper._sync_buffers()
+    for work in [wrapper.reducer._run_comm_hook(each) for each in buckets[max(made, 0) :]]:
         work.wait()
     if finds_unused and made < total:
         wrapper.process_group.allreduce(wrapper.reducer._get_local_used_map()).wait()
