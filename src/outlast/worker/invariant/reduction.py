@@ -21,10 +21,13 @@ from outlast.worker.invariant.parameters import Gradient
 from outlast.worker.invariant.plans import Plan
 from outlast.worker.pytorch import gpu, torch_private
 
+# gloo's all_gather goes through a buffer of its own, which takes half as long again as broadcasts.
+_BROADCASTS_UP_TO_RANKS = 6
+
 
 def chunk_bytes(device: torch.device, ranks: int) -> int:
-    """On a CPU, a chunk that fits the cache is added up faster. No rank's slice is tiny."""
-    return max((32 if device.type == "cuda" else 4) * 2**20, ranks * 2**17)
+    """Each collective has a fixed cost, and so has each rank's slice."""
+    return max((32 if device.type == "cuda" else 16) * 2**20, ranks * 2**17)
 
 
 class Transport:
@@ -44,6 +47,13 @@ class Transport:
         if (group := self._group()) is None:
             raise Regroup
         return group
+
+    def gather(self, whole: torch.Tensor) -> list[Any]:
+        """Gives all ranks each rank's slice, in place. Returns the works."""
+        slices = whole.chunk(self.size)
+        if self.nccl or self.size > _BROADCASTS_UP_TO_RANKS:
+            return [torch_private.all_gather(whole, slices[self.rank], self.group)]
+        return [dist.broadcast(s, rank, self.group, async_op=True) for rank, s in enumerate(slices)]
 
     def connect(self) -> None:
         """NCCL connects two ranks when they first send to each other, and no abort ends that."""
@@ -172,7 +182,7 @@ class Reduction:
             fold.push(node, slices[node])
         (terms,) = fold.terms_with(last, slices[last])
         _sum_into(ours, terms)
-        self._gathers.append(torch_private.all_gather(whole, ours, self._transport.group))
+        self._gathers += self._transport.gather(whole)
 
 
 def _pack(target: torch.Tensor, chunk: Chunk, terms: list[Gradient]) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from outlast.errors import Regroup
-from outlast.worker.pytorch import gpu, tensors, torch_private
+from outlast.worker.pytorch import gpu, tensors
 
 _HEADER_BYTES = 4
 
@@ -58,9 +58,9 @@ class Reports:
 
     def _gather_rows(self, data: bytes) -> list[memoryview]:
         room = self._room_bytes
-        ours = torch.frombuffer(bytearray(data[:room].ljust(room)), dtype=torch.uint8)
-        every = torch.empty(self._size * room, dtype=torch.uint8, device=self._device)
-        torch_private.all_gather(every, ours.to(self._device), None).wait()
+        ours = torch.frombuffer(bytearray(data[:room].ljust(room) * self._size), dtype=torch.uint8)
+        every = torch.empty_like(ours, device=self._device)
+        dist.all_to_all_single(every, ours.to(self._device))  # One hop, where a ring takes many.
         self._synchronize()
         memory = tensors.as_memory(every.cpu())
         return [memory[at : at + room] for at in range(0, len(memory), room)]
