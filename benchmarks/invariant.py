@@ -31,7 +31,7 @@ def healthy(name, workers, **options):
         jobs = []
         for mode in ("invariant", "plain"):
             jobs.append(stack.enter_context(start(mode, workers, width=width, **options)))
-            ends(jobs[-1], 2)
+            ends(jobs[-1], 4)  # Outlast faults its snapshots' memory in during the first steps.
             jobs[-1].signal_all(signal.SIGSTOP)
         ours, theirs = take_turns(jobs, *turns)
     row(f"A step, {name} parameters on {workers} workers", ours, "plain DDP", theirs, 1.10)

@@ -6,6 +6,7 @@ an uneven last batch. ``OPTIONS`` is JSON, with keys from ``DEFAULTS``.
 
 import hashlib
 import json
+import math
 import os
 import random
 import sys
@@ -35,7 +36,9 @@ DEFAULTS = {
     "pause": None,  # [step, flag]: that step waits for ``lab.allow(flag)``.
     "slow": None,  # A rank.
     "flips": None,  # [rank, from step, how many times or None]: it flips a gradient's low bit.
+    "drifts": None,  # [rank, step]: after that step's update, it flips a weight's bit.
     "audit_every": None,
+    "bad": False,  # A sample cannot be loaded, a batch gives NaN, and another a spike.
 }
 WORDS, WIDTH, LENGTH = 40, 16, 6
 
@@ -43,12 +46,17 @@ WORDS, WIDTH, LENGTH = 40, 16, 6
 class Sentences:
     """Padded with zeros. Reading one draws random numbers, as an augmentation does."""
 
+    def __init__(self, bad=False):
+        self._bad = bad
+
     def __len__(self):
         return 71
 
     def __getitem__(self, index):
         if index >= len(self):
             raise IndexError(index)
+        if self._bad and index == 30:
+            raise OSError("a planted error")
         tokens = torch.randint(1, WORDS, (LENGTH + 1,))
         tokens[2 + index % LENGTH :] = 0
         return tokens
@@ -80,7 +88,7 @@ def build(options):
     critic.to(options["device"], memory_format=torch.channels_last)
     critic.phase = nn.Parameter(torch.ones(3, dtype=torch.cfloat, device=options["device"]))
     data = outlast.Data(
-        Stream() if options["stream"] else Sentences(), options["batch"],
+        Stream() if options["stream"] else Sentences(options["bad"]), options["batch"],
         micro_batch_size=options["micro"], epochs=None, steps=options["steps"], invariant=True,
         num_workers=options["loaders"],
     )  # fmt: skip
@@ -92,6 +100,7 @@ def build(options):
         scaler=torch.amp.GradScaler(options["device"], enabled=options["habits"]),
         data=data,
         losses=[],
+        extras=[],
     )
 
 
@@ -120,6 +129,15 @@ def other_habits(state, step):
         state.critic_optimizer.zero_grad(set_to_none=False)
 
 
+def evaluate(state):
+    data = outlast.Data(Sentences(), 5, micro_batch_size=2, steps=1, invariant=True)
+    for step in data:
+        for tokens, weight in step.batches(count=count):
+            with torch.no_grad():
+                step.record(held_out=weight * loss_of(state.model, tokens.to(state.device)))
+        state.extras.append(step.totals["held_out"] + random.random())
+
+
 class Faults:
     def __init__(self, options):
         self._options, self._flips = options, options["flips"]
@@ -134,6 +152,13 @@ class Faults:
             kit.die()
         if point == "forward":
             self._now += 3000 if state.rank == options["slow"] else 1000
+        if (
+            point == "updated"
+            and options["drifts"] == [state.rank, state.step]
+            and kit.once("drifts")
+        ):
+            kit.note("fault")
+            state.model.tokens.weight.detach().view(torch.int32)[1, 0] ^= 1 << 12
         if point == "committed" and options["pause"] and state.step >= options["pause"][0]:
             kit.note("paused")
             kit.wait_for(options["pause"][1])
@@ -148,7 +173,6 @@ class Faults:
         return gradient
 
 
-@outlast.elastic(backend=json.loads(sys.argv[1]).get("backend") if __name__ == "__main__" else None)
 def train(state, options, faults):
     wrap = nn.parallel.DistributedDataParallel if options["stock"] else outlast.ddp
     model, scaler = wrap(state.model), state.scaler
@@ -161,6 +185,8 @@ def train(state, options, faults):
                 faults.at("forward", state)
                 with torch.autocast(options["device"], torch.bfloat16, enabled=options["bf16"]):
                     loss = weight * loss_of(model, tokens.to(state.device), random.random() < 0.1)
+                if options["bad"] and random.random() < 0.2:
+                    loss = loss * {2: math.nan, 21: 1000}.get(state.step, 1)
                 scaler.scale(loss).backward()
                 step.record(loss=loss)
             scaler.unscale_(state.optimizer)
@@ -168,10 +194,14 @@ def train(state, options, faults):
             step.record(norm=norm, tenth=0.1)
             if options["habits"]:
                 other_habits(state, step)
+                torch.rand(state.rank)  # As a sample that only some ranks log would.
             scaler.step(state.optimizer)
             scaler.update()
             faults.at("updated", state)
             state.losses.append(step.totals["loss"])
+            if options["habits"]:
+                state.extras.append(random.random())
+                evaluate(state)
             state.commit()
             kit.note("step", step=state.step, size=state.world_size, samples=len(step.indices))
             faults.at("committed", state)
@@ -183,11 +213,13 @@ def main():
     plans.AUDIT_EVERY = options["audit_every"] or plans.AUDIT_EVERY
     kit.note("started")
     state = build(options)
-    train(state, options, Faults(options))
+    guard = outlast.Guard(spike=6, skip_samples=1) if options["bad"] else None
+    outlast.elastic(backend=options["backend"], guard=guard)(train)(state, options, Faults(options))
     assert state.model.unused.weight.grad is None
     weights = [*state.model.parameters(), *state.critic.parameters()]
     data = b"".join(weight.detach().cpu().numpy().tobytes() for weight in weights)
-    kit.note("result", digest=hashlib.sha256(data).hexdigest(), losses=state.losses)
+    digest = hashlib.sha256(data + repr(state.extras).encode()).hexdigest()
+    kit.note("result", digest=digest, losses=state.losses)
 
 
 if __name__ == "__main__":

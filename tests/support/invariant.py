@@ -8,7 +8,17 @@ from pathlib import Path
 
 from support.runs import SCRIPTS, Lab
 
-_NO_EFFECT = "kills", "pause", "slow", "flips", "audit_every", "loaders", "stock", "backend"
+_NO_EFFECT = (
+    "kills",
+    "pause",
+    "slow",
+    "flips",
+    "drifts",
+    "audit_every",
+    "loaders",
+    "stock",
+    "backend",
+)
 
 
 def job(**options):

@@ -75,8 +75,9 @@ class Steps:
         self.passes: Passes | None = None
         if state_fields.is_invariant:
             self.passes = Passes(
-                state_fields, spec, device, client, committed, self.timer, soundness
-            )
+                state_fields, spec, device, client, committed, self.timer, soundness,
+                on_sent=lambda total: self.guard.evidence.note(total),
+            )  # fmt: skip
         self.check_interruption = client.check_interruption
         self.active = False  # The function is running, and its commits count.
         self.data_loops = 0  # How many loops over a ``Data`` field are open.
@@ -177,7 +178,7 @@ class Steps:
     ) -> bool:
         spec, client, committed, saver = self.spec, self._client, self._committed, self.saver
         if self.passes is not None:
-            self.passes.check_update()
+            self.passes.before_commit()
         post_commit.forget()
         given = {} if metrics is None else freeze(metrics)
         self._given_rate = rate if rate is None or rate is ... else _checked_rate(rate)
@@ -358,7 +359,7 @@ class Steps:
 
     def prepare_update(self) -> None:
         if self.passes is not None:
-            self.passes.check_update()
+            self.passes.before_update()
         self.saver.stage_if_due()
         self.sync_collectives(always=not (self._agreed and self._steps_together))
         self.guard.judge()

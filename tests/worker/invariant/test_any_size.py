@@ -91,3 +91,76 @@ def test_unlike_workers_are_refused_before_the_first_step(lab):
     done = lab.run("--nproc-per-node", 2, "script.py", *job(), code=2)
     assert "the number of threads is 1 on rank 0 and 2 on rank 1" in done.output
     assert not lab.notes("step")
+
+
+@long
+def test_bad_steps_are_judged_alike_at_any_size(lab):
+    run(lab, 3, bad=True, steps=24)
+    decided = {
+        (e["decision"]["action"], e["decision"]["cause"]) for e in lab.events("step_decided")
+    }
+    assert {("skip", "nonfinite"), ("skip", "spike"), ("omit", "unloadable")} <= decided
+
+
+SETUPS = """
+    import sys, kit, outlast, torch, torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    how = sys.argv[1]
+
+    class Own(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.full((4,), dist.get_rank() + n / 9) for n in range(40))
+
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout())
+        dataset = Own() if how == "split" else torch.randn(40, 4)
+        if how == "sharded":
+            fully_shard(model)
+        if how == "own group":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        if how == "zero":
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        else:
+            optimizer = torch.optim.Adam(model.parameters())
+        data = outlast.Data(dataset, 10, micro_batch_size=2, invariant=True)
+        return outlast.State(model=model, optimizer=optimizer, data=data)
+
+    @outlast.elastic
+    def train(state):
+        for step in state.data:
+            state.optimizer.zero_grad()
+            for x, weight in step.batches():
+                (weight * state.model(x + state.rank * (how == "by rank")).mean()).backward()
+            state.optimizer.step()
+            state.commit()
+        kit.note("weights", values=str([each.tolist() for each in state.model.parameters()]))
+
+    if how == "own group":
+        dist.init_process_group("gloo")
+    train(build() if how == "own group" else build)
+"""
+
+
+@long
+def test_a_group_of_the_scripts_own_and_zero_give_the_same_bits(lab):
+    for workers, how in (1, "plain"), (3, "own group"), (2, "zero"):
+        lab.run("--nproc-per-node", workers, lab.script(SETUPS), how, run_dir=lab.folder / how)
+    assert len(lab.notes("weights")) == 6
+    assert len({note["values"] for note in lab.notes("weights")}) == 1
+
+
+@long
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("sharded", "model.0.weight is sharded"),
+        ("split", "split by rank"),
+        ("by rank", "a use of the rank"),
+    ],
+)
+def test_what_shows_only_on_several_workers_is_refused(lab, how, words):
+    assert words in lab.run("--nproc-per-node", 3, lab.script(SETUPS), how, code=2).output
+    assert not lab.checkpoints()

@@ -24,6 +24,16 @@ def test_a_lasting_fault_is_named_and_undone(lab, rank):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("fault", [{"drifts": [1, 4]}, {"flips": [1, 0, None]}], ids=str)
+def test_a_wrong_update_or_a_fault_from_the_start_is_undone_with_no_checkpoint(lab, fault):
+    done = lab.run("--nproc-per-node", 3, *job(**fault, **OPTIONS))
+    assert outcome(lab) == alone(**OPTIONS)
+    assert lab.notes("fault")
+    assert "rank 1 on" in done.output
+    assert "computed a wrong gradient" in done.output
+
+
+@pytest.mark.long
 def test_a_faulty_node_is_quarantined_and_the_others_go_on(cluster, lab):
     cluster.start("abc", "2:3", *SAVING, *job(flips=[2, 4, None], **OPTIONS))
     cluster.exit("ab")

@@ -158,7 +158,7 @@ REFUSED = {
     "needs micro_batch_size": lambda: outlast.Data(range(4), 2, invariant=True),
     "no mesh": lambda: outlast.Data(range(4), 2, micro_batch_size=1, invariant=True, mesh=object()),
     "split by rank": lambda: outlast.Data({1}, 2, micro_batch_size=1, invariant=True, split=True),
-    "is for training": lambda: list(next(iter(make().data)).batches()),
+    "works only inside": lambda: list(next(iter(make().data)).batches()),
     "step.totals needs": lambda: next(iter(outlast.Data(range(4), 2))).totals,
 }
 

@@ -44,18 +44,18 @@ def check_options(micro_batch_size: int | None, mesh: Any, split: bool | None) -
 class Portion:
     """A rank's part of one step."""
 
-    def __init__(self, loaded: _Loaded, seed: int, passes: Passes | None, load_s: float) -> None:
+    def __init__(self, loaded: _Loaded, seed: int, load_s: float, *, trains: bool) -> None:
         self.totals: dict[str, float] = {}
         self._share, self._plan, self._load = loaded
-        self._seed, self._passes, self._load_s = seed, passes, load_s
+        self._seed, self._load_s, self._trains = seed, load_s, trains
 
     def batches(
         self, model: torch.nn.Module | None, count: Callable[[Any], Any] | None
     ) -> Iterator[tuple[Any, float]]:
-        if (passes := self._passes) is None or (running := steps.running()) is None:
+        if (running := steps.running()) is None or (passes := running.passes) is None:
             raise StateError(
-                "Data(invariant=True) is for training: make it a field of the State, and loop over"
-                " it inside the @elastic function"
+                "Data(invariant=True) works only inside an @elastic function whose State has such a"
+                " Data as a field"
             )
         wrappers.silence_any(model)
         began = time.perf_counter()
@@ -68,7 +68,8 @@ class Portion:
         total = sum(amounts)
         weights = [amount / total if total else 0.0 for amount in amounts]
         key = self._seed, self._share.following.steps - 1
-        totals = yield from passes.run(Work(self._plan, key, self._load, weights, load_s))
+        loop = passes.run if self._trains else passes.evaluate
+        totals = yield from loop(Work(self._plan, key, self._load, weights, load_s))
         for name, value in totals.items():
             self.totals[name] = self.totals.get(name, 0.0) + value
             running.record(name, value)
@@ -83,7 +84,8 @@ def feed(
     for loaded in (_stream if sampling.length is None else _rescheduled)(
         sampling, start, rank, schedule
     ):
-        yield loaded[0], Portion(loaded, sampling.seed, passes, time.perf_counter() - began)
+        load_s = time.perf_counter() - began
+        yield loaded[0], Portion(loaded, sampling.seed, load_s, trains=passes is not None)
         began = time.perf_counter()
 
 

@@ -40,6 +40,11 @@ class Gradients:
         return self.kept or not (self._lost or (not self._learned and self.unknown))
 
     @property
+    def accumulates(self) -> bool:
+        """Whether the loop is known to add to gradients that no optimizer has used yet."""
+        return self.habits.get(_UNUSED, False)
+
+    @property
     def came_back(self) -> bool:
         """Whether any that the parameters have were kept by the commit that was just restored."""
         return self._restored and not self._restored_as_zeros

@@ -85,7 +85,7 @@ class GradientCheck:
         if self._guard.nonfinite == "ignore" or self.skipping or self.updated or self.has_scaler:
             return
         for declared in self._fields.declared.values():
-            if declared.gradients is not None and declared.gradients.habits.get("adds to unused"):
+            if declared.gradients is not None and declared.gradients.accumulates:
                 self._measured.append(_Measured(None, _norm(declared.gradients.parameters())))
 
     @property

@@ -40,7 +40,7 @@ class Auditor:
             soundness.sound_at = min(soundness.sound_at, spec.step)
         self._results: list[Result] = []  # Of the attempts at this pass.
         self._doubted_until = 0
-        self._has_passed = False
+        self._audited: int | None = None  # The last commit, if this step has had an audit.
 
     @property
     def errors(self) -> int:
@@ -67,11 +67,16 @@ class Auditor:
         self._results = []
         if verdict.errors:
             self._doubt(verdict, step)
-        elif not self.is_doubtful(step):
-            self._soundness.sound_at, self._has_passed = step, True
+        self._audited = step
+        return []
+
+    def end_step(self) -> None:
+        """Vouches only now, since a fault may show in just one of a step's passes."""
+        step, self._audited = self._audited, None
+        if step is not None and not self.is_doubtful(step):
+            self._soundness.sound_at = step
             if self._spec.rank == 0:
                 self._client.send(Vouched(self._version(step)))
-        return []
 
     def _doubt(self, verdict: verdicts.Verdict, step: int) -> None:
         self._soundness.errors += verdict.errors.get(self._spec.rank, 0)
@@ -99,7 +104,7 @@ class Auditor:
                 f" on {name_ranks(verdict.undecided)}, and nothing shows which is right. Either a"
                 f" machine is faulty, or the script does not repeat itself. {_CAUSES}"
             )
-            if not self._has_passed and step == 0:  # Nothing has been trained that could be wrong.
+            if step == 0:  # Nothing has been trained that could be wrong.
                 raise StateError(reason)
         if soundness.alone:
             raise OutlastError(reason if rank is None else f"this machine is faulty: {reason}")

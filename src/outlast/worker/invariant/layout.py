@@ -63,7 +63,7 @@ class Layout:
         if not users or users != self._users_when_free:
             self._buffers = {}
             for dtype, length in self._lengths.items():
-                self._buffers[dtype] = torch.empty(length, dtype=dtype, device=device)
+                self._buffers[dtype] = torch.zeros(length, dtype=dtype, device=device)
             self._users_when_free = torch_private.storage_users(list(self._buffers.values()))
         return self._buffers
 

@@ -6,6 +6,7 @@ sum over all ranks. It drives the script's loop, so it can also have a micro-bat
 
 import contextlib
 import copy
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -18,7 +19,7 @@ from outlast.errors import StateError
 from outlast.protocol.messages import InitGroup
 from outlast.worker.comm.waits import run_in_thread
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.invariant import arithmetic, plans, refusals
+from outlast.worker.invariant import arithmetic, plans, refusals, wrappers
 from outlast.worker.invariant import parameters as gradients
 from outlast.worker.invariant.audits import PROBATION_STEPS, Auditor, Soundness
 from outlast.worker.invariant.balance import Balancer
@@ -61,21 +62,23 @@ class Passes:
         committed: CommittedState,
         timer: StepTimer,
         soundness: Soundness,
+        on_sent: Callable[[torch.Tensor], None],
     ) -> None:
         self.noted: Recorded | None = None  # What the micro-batch that is running has recorded.
         self.load = 1.0  # This rank's share of the last step, over an even one.
         self._fields, self._spec, self._client = state_fields, spec, client
         self._committed, self._timer = committed, timer
-        self._transport = Transport(device, nccl=gpu.group_uses_nccl())
+        self._transport = Transport(device, on_sent)
         self._reports = Reports(lambda: client.broken)
         self._auditor = Auditor(client, spec, soundness)
         self._balancer = Balancer(spec.world_size)
         self._arithmetic: arithmetic.Arithmetic | None = None
-        self._audit_before: int | None = None
+        self._audit_before, self._has_run = 0, False
         self._parameters = Parameters({}, self._on_gradient)
         self._found_for: object = None
         self._habits = defaultdict[int, Habits](Habits)
         self._sum: GradientSum | None = None
+        self._key: tuple[int, int] | None = None  # Of this step's last pass.
         self._pristine: dict[int, Any] = {}  # Micro-batches of this pass, as the script got them.
         self._changes = refusals.ChangeCheck(state_fields, self._parameters)
         self.begin_step()
@@ -85,20 +88,25 @@ class Passes:
         """The training function runs inside this block."""
         with arithmetic.pinned(self._transport.device):
             try:
+                for value in self._fields.values.values():
+                    wrappers.silence_any(value)
                 self._find_parameters()
                 yield
             finally:
                 self._parameters.release()
                 if self._sum is not None:
                     self._sum.close()
+                self._habits.clear()  # This frees the buffers before the next generation's restore.
+                self._sum = None
 
     def begin_step(self) -> None:
         self._passes = 0
+        self._key, self._draws = None, itertools.count()
         self._unfinished = self._stray = self._productive = False
 
     def schedule(self, step: int) -> Schedule:
         """``step`` is the number in its ``Data``. A generation's first step is audited."""
-        if self._audit_before is None:
+        if not self._has_run:
             self._audit_before = step + 1
         if self._audit_before <= step and self._auditor.is_doubtful(self._fields.step):
             self._audit_before = step + PROBATION_STEPS
@@ -121,7 +129,7 @@ class Passes:
         numbers = [ours.get(index, 0.0) for index in range(length)]
         return self._reports.sum(numbers)
 
-    def check_update(self) -> None:
+    def before_update(self) -> None:
         """Call it before an optimizer's step, and before a commit."""
         if self.noted is not None:
             raise StateError(refusals.STEPPED_INSIDE)
@@ -129,6 +137,11 @@ class Passes:
             raise StateError(refusals.LEFT_EARLY)
         if self._stray and not self._productive:
             raise StateError(refusals.OUTSIDE)
+        self._reseed()
+
+    def before_commit(self) -> None:
+        self.before_update()
+        self._auditor.end_step()
 
     def on_alias(self, tensor: torch.Tensor) -> None:
         if self._sum is not None and self._sum.overlap is not None:
@@ -138,7 +151,7 @@ class Passes:
         """Yields (micro-batch, weight). It returns the sums of what they have recorded."""
         if self._unfinished:
             raise StateError(refusals.LEFT_EARLY)
-        self._unfinished = True
+        self._unfinished = self._has_run = True
         self._find_parameters()
         for declared in self._fields.declared.values():
             if declared.gradients is not None:
@@ -154,13 +167,20 @@ class Passes:
         if self._passes == 0:
             self._balancer.add([report.seconds for report in reports], plan.micro_batches)
             self.load = _load(plan, self._spec.rank)
-        seeding.seed_step(*work.key, self._passes, "after")
+        self._key = work.key
+        self._reseed()
         self._passes += 1
         self._unfinished, self._productive = False, self._productive or bool(total)
-        totals: dict[str, float] = {}
-        for recorded in (each for report in reports for each in report.recorded):
-            totals.update((name, totals.get(name, 0.0) + value) for name, value in recorded.items())
-        return totals
+        return _totals(reports)
+
+    def evaluate(self, work: Work) -> Loop:
+        """Like ``run``, for a ``Data`` that is no field. It computes each micro-batch just once."""
+        noted = []
+        with seeding.preserving_rng():
+            for index in work.plan.shares[self._spec.rank]:
+                key = *work.key, "evaluation", index
+                noted.append((yield from self._compute(work.load(index), work.weights[index], key)))
+        return _totals(self._reports.gather(Report(_summed(noted))))
 
     def _attempt(
         self, work: Work, plan: Plan
@@ -176,14 +196,14 @@ class Passes:
         began = time.perf_counter()
         with contextlib.closing(total):
             for index in extras:  # They come first, so that the share's end overlaps the reduction.
-                yield from self._compute(work, index, counts=index in plan.audited)
+                yield from self._train_on(work, index, counts=index in plan.audited)
                 gradient = self._parameters.take()
                 if index in plan.audited:
                     checksums.append((index, gradients.checksum(gradient)))
                 del gradient
             for index in share:
                 total.begin(index)
-                noted.append((yield from self._compute(work, index, counts=True)))
+                noted.append((yield from self._train_on(work, index, counts=True)))
                 gradient = total.take()
                 if index in plan.audited:
                     checksums.append((index, gradients.checksum(gradient)))
@@ -194,39 +214,51 @@ class Passes:
                 gpu.current_stream(transport.device).synchronize()
             seconds = (time.perf_counter() - began + work.load_s) / (len(share) + len(extras))
             total.post(self._timer.waiting)
-            recorded = [{n: sum(map(float, each[n])) for n in each} for each in noted]
             errors, surprises = self._auditor.errors, total.surprises()
-            report = Report(seconds, recorded, checksums, errors, surprises, total.guessed_wrong)
+            report = Report(
+                _summed(noted), seconds, checksums, errors, surprises, total.guessed_wrong
+            )
             reports = self._reports.gather(report)
             result = total.total(reports)
         self._sum = None
         return result, reports
 
-    def _compute(
+    def _train_on(
         self, work: Work, index: int, *, counts: bool
     ) -> Generator[tuple[Any, float], None, Recorded]:
-        self._client.check_interruption()
         batch = work.load(index)
         if index in self._pristine:
             batch = copy.deepcopy(self._pristine[index])
         elif work.plan.audited:  # It may be computed again, and the script may write to it.
             self._pristine[index] = copy.deepcopy(batch)
-        seeding.seed_step(*work.key, self._passes, index)
+        weight = work.weights[index] if counts else 0.0
+        return self._compute(batch, weight, (*work.key, self._passes, index))
+
+    def _compute(
+        self, batch: Any, weight: float, key: tuple[object, ...]
+    ) -> Generator[tuple[Any, float], None, Recorded]:
+        self._client.check_interruption()
+        seeding.seed_step(*key)
         overlaps = self._sum is not None and self._sum.overlap is not None
         entered = None if overlaps else torch_private.collectives()
         noted = self.noted = {}
         try:
-            yield batch, work.weights[index] if counts else 0.0
+            yield batch, weight
         finally:
             self.noted = None
         if not overlaps and entered != torch_private.collectives():
             raise StateError(refusals.COLLECTIVE)
         return noted
 
+    def _reseed(self) -> None:
+        """Makes the ranks draw alike again, whatever each has drawn by itself in this step."""
+        if self._key is not None:
+            seeding.seed_step(*self._key, "between", next(self._draws))
+
     def _on_gradient(self, number: int) -> None:
-        if self.noted is None:
+        if self._sum is None:
             self._stray = True
-        elif self._sum is not None and self._sum.overlap is not None:
+        elif self._sum.overlap is not None:
             self._sum.overlap.on_gradient(number)
 
     def _find_parameters(self) -> None:
@@ -243,6 +275,19 @@ class Passes:
                 fields.reduced.update(map(id, named))
             self._changes = refusals.ChangeCheck(fields, self._parameters)
         self._parameters.watch()
+
+
+def _summed(noted: list[Recorded]) -> list[dict[str, float]]:
+    return [{name: sum(map(float, values)) for name, values in each.items()} for each in noted]
+
+
+def _totals(reports: list[Report]) -> dict[str, float]:
+    """Adds up in the order of the micro-batches."""
+    totals: dict[str, float] = {}
+    for recorded in (each for report in reports for each in report.recorded):
+        for name, value in recorded.items():
+            totals[name] = totals.get(name, 0.0) + value
+    return totals
 
 
 def _load(plan: Plan, rank: int) -> float:

@@ -8,7 +8,7 @@ import contextlib
 import queue
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,9 +33,10 @@ def chunk_bytes(device: torch.device, ranks: int) -> int:
 class Transport:
     """One generation's group, and the stream on which a GPU exchanges gradients."""
 
-    def __init__(self, device: torch.device, *, nccl: bool) -> None:
+    def __init__(self, device: torch.device, on_sent: Callable[[torch.Tensor], None]) -> None:
+        """``on_sent`` gets the sum of each chunk that this rank sends, to trace a NaN to it."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.device, self.nccl = device, nccl
+        self.device, self.nccl, self.on_sent = device, gpu.group_uses_nccl(), on_sent
         self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self.chunk_bytes = chunk_bytes(device, self.size)
         # A thread that outlives a broken group must not post to the next one.
@@ -161,9 +162,10 @@ class Reduction:
         width, works, slices = len(whole) // size, [], dict[range, torch.Tensor]()
         for turn in range(max(map(len, nodes))):
             sends = turn < len(self._terms)
-            outgoing = whole[:0] if not sends else torch.empty_like(whole) if turn else whole
+            outgoing = whole[:0] if not sends else torch.zeros_like(whole) if turn else whole
             if sends:
                 _pack(outgoing, chunk, self._terms[turn])
+                self._transport.on_sent(outgoing.sum())
             coming = [each[turn] for each in nodes if turn < len(each)]
             incoming = whole.new_empty(len(coming) * width)
             splits = [width * (turn < len(each)) for each in nodes], [width * sends] * size

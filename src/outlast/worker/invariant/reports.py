@@ -13,13 +13,13 @@ _HEADER_BYTES = 4
 
 
 class Report(msgspec.Struct, array_like=True):
-    seconds: float  # For one micro-batch.
     recorded: list[dict[str, float]]  # For each micro-batch of the rank's share.
-    checksums: list[tuple[int, int]]  # Each after its micro-batch.
-    errors: int  # That earlier audits have found in this process.
+    seconds: float = 0.0  # For one micro-batch.
+    checksums: list[tuple[int, int]] = []  # Each after its micro-batch.
+    errors: int = 0  # That earlier audits have found in this process.
     # The parameters that got a gradient here and are not in the layout, or the other way round.
-    surprises: list[int]
-    guessed_wrong: bool  # It sent a gradient that was not final.
+    surprises: list[int] = []
+    guessed_wrong: bool = False  # It sent a gradient that was not final.
 
 
 _decoder = msgspec.msgpack.Decoder(Report)

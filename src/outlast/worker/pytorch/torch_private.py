@@ -98,8 +98,9 @@ def retire_ddp(wrapper: Any) -> None:
         for handle in getattr(wrapper, "_accum_grad_hooks", []):
             handle.remove()
         wrapper.reducer = wrapper.logger = _Retired()
-        wrapper.process_group = None
         _reducers_groups.pop(wrapper, None)
+    if "reducer" in vars(wrapper):
+        wrapper.process_group = None
 
 
 def stop_reducing(wrapper: Any) -> None:
@@ -107,7 +108,7 @@ def stop_reducing(wrapper: Any) -> None:
     if ddp_reduces(wrapper):
         wrapper._remove_autograd_hooks()
     wrapper.reducer = wrapper.logger = _Retired()
-    wrapper._use_python_reducer = True
+    wrapper._use_python_reducer, wrapper.require_backward_grad_sync = True, False
 
 
 def ddp_reduces(wrapper: Any) -> bool:
@@ -152,7 +153,7 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def uncompiled(model: object) -> object:
-    return getattr(model, "_modules", {}).get("_orig_mod", model)
+    return model._modules.get("_orig_mod", model) if isinstance(model, torch.nn.Module) else model
 
 
 def add_each(targets: list[torch.Tensor], others: list[torch.Tensor]) -> None:

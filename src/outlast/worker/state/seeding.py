@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -28,9 +29,13 @@ def seed_step(*key: object) -> None:
         torch.cuda.manual_seed(derive(*key))
 
 
+def preserving_host_rng() -> AbstractContextManager[None]:
+    return preserving_rng(gpu=False)
+
+
 @contextlib.contextmanager
-def preserving_host_rng() -> Iterator[None]:
-    restore = checkpoint_rng(gpu=False)
+def preserving_rng(*, gpu: bool = True) -> Iterator[None]:
+    restore = checkpoint_rng(gpu=gpu)
     try:
         yield
     finally:
