@@ -7,6 +7,7 @@ from common import JOBS, LAUNCHES, OUTLAST, result_of, row
 
 MODELS = {
     "transformer": "a transformer on 512 tokens a rank",
+    "transformer spike": "the same with `spike`",
     "mlp": "1M parameters on 32 samples a rank",
 }
 
@@ -14,7 +15,7 @@ MODELS = {
 def launch(model):
     with tempfile.TemporaryDirectory() as folder:
         flags = "--nproc-per-node", 2, "--run-dir", folder
-        return result_of([*OUTLAST, *flags, JOBS / "guarded.py", model])
+        return result_of([*OUTLAST, *flags, JOBS / "guarded.py", *model.split()])
 
 
 def main():

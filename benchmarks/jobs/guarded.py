@@ -1,4 +1,4 @@
-"""Rank 0 prints the CPU seconds of a step, and of the guard in it: ``guarded.py MODEL``.
+"""Rank 0 prints the CPU seconds of a step and of its guard: ``guarded.py MODEL [spike]``.
 
 Two launches of one job differ by more than the guard costs, so its calls are timed instead.
 """
@@ -17,14 +17,14 @@ from outlast.worker.guard import evidence, gradients, step_guard
 TIMED = {
     step_guard.StepGuard: ("judge", "before_commit", "on_commit", "after_commit", "end_step"),
     gradients.GradientCheck: ("_before_step", "_after_step", "_on_clip"),
-    evidence: ("Norm",),
+    evidence.Evidence: ("_measure",),
 }
 WARM_STEPS = 5
 spent_s = 0.0
 
 
 def timed(function):
-    @functools.wraps(function, updated=())
+    @functools.wraps(function)
     def call(*args, **kwargs):
         global spent_s
         began = time.thread_time()
@@ -50,7 +50,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 data = outlast.Data(samples, 64, epochs=None, steps=steps)
 
 
-@outlast.elastic(guard=outlast.Guard(spike=100))
+@outlast.elastic(guard=outlast.Guard(spike=100 if "spike" in sys.argv else None))
 def train(state):
     wrapped = outlast.ddp(model)
     for step in state.data:

@@ -150,7 +150,7 @@ class ElasticSession:
                 quiesced = self._on_regroup(command)
             except Exception as error:
                 quiesced = self._on_error(error, command)
-            if quiesced.proposal is not None and quiesced.error is not None:
+            if quiesced.proposal is not None and quiesced.proposal.cause == "memory":
                 memory.release()
 
     def _train(

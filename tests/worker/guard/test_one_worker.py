@@ -1,6 +1,5 @@
 """Bad steps under plain ``python``, against the same training without Outlast."""
 
-import gc
 import math
 from collections import Counter
 
@@ -317,7 +316,6 @@ def test_a_step_that_has_no_sample_left_is_passed_over(options):
 def test_a_sample_that_cannot_be_loaded_is_named(dataset, error, reason, workers):
     with pytest.raises(error, match=f"cannot load sample 50 on rank 0.*{reason}"):
         Training().run(dataset, num_workers=workers)
-    gc.collect()  # This ends the loader's process.
 
 
 def test_an_evaluations_sample_is_not_left_out_of_the_training():

@@ -102,6 +102,8 @@ def test_a_fixed_micro_batch_is_redone_once():
     run = Run()
     actions = [run.decide(run.policy.on_out_of_memory(3, 8, fixed_by="x")) for _ in range(2)]
     assert actions == ["redo", "stop"]
+    run.decide(run.policy.on_out_of_memory(4, 8, fixed_by="x", ranks=(1,)))
+    assert run.end(4) == [Decision(4, "cleared", "memory")]  # It blames no machine.
 
 
 def test_each_sample_that_is_left_out_counts_once():

@@ -44,6 +44,7 @@ class GuardedFeed:
                     if self._wanted() != wanted:
                         break
                 else:
+                    self._guard.batch = None
                     return
 
     def watched(self, share: Share, batches: Generator[T, None, None]) -> Iterator[T]:

@@ -152,7 +152,7 @@ def _indexed(
 
 def _plan(sampling: SamplingPlan, schedule: Schedule, total: int, following: Position) -> Plan:
     assert sampling.micro_batch_size is not None
-    micro_batches = math.ceil(total / sampling.micro_batch_size)
+    micro_batches = math.ceil(total / sampling.micro_batch_size) or 1  # All may be left out.
     return schedule.plan(following.steps - 1, micro_batches, last=sampling.is_over(following))
 
 

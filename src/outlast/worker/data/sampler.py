@@ -20,6 +20,7 @@ from outlast.errors import UsageError
 from outlast.worker import signals
 from outlast.worker.guard import memory, unloadable
 from outlast.worker.heartbeat import progress
+from outlast.worker.pytorch import torch_private
 from outlast.worker.state import seeding
 
 _OWN_OPTIONS = {"dataset", "batch_size", "sampler", "batch_sampler", "generator", "in_order"}
@@ -234,7 +235,7 @@ class Samples(Dataset[Any]):
                 samples.append(plan.dataset[index])
             except Exception:
                 samples.append(self._try_again(epoch, index))
-        return plan.collate(samples, indices)
+        return plan.collate(samples, indices) if samples else None
 
     def _try_again(self, epoch: int, index: int) -> Any:
         seeding.seed_host(self._plan.seed, epoch, index, "sample")
@@ -310,7 +311,16 @@ def loader(dataset: Dataset[Any], requests: Any, options: dict[str, Any]) -> Ite
         "persistent_workers": False,  # One loader serves all the epochs anyway.
         "generator": torch.Generator(),  # The loader must not draw from the training's generator.
     }
-    return iter(DataLoader(dataset, batch_size=None, sampler=requests, **options))
+    return _ended_by_errors(iter(DataLoader(dataset, batch_size=None, sampler=requests, **options)))
+
+
+def _ended_by_errors(batches: Iterator[Any]) -> Iterator[Any]:
+    """An error puts the loader into a cycle, and the collector would wait 5 s for each process."""
+    try:
+        yield from batches
+    except Exception:
+        torch_private.end_loader(batches)
+        raise
 
 
 def _unchanged(batch: Any) -> Any:

@@ -16,7 +16,7 @@ from outlast.worker.fields import optimizers
 from outlast.worker.guard import spikes
 from outlast.worker.guard.options import Guard
 from outlast.worker.guard.skipping import HiddenGradients
-from outlast.worker.pytorch import patches, tensors, torch_private
+from outlast.worker.pytorch import norms, patches, tensors, torch_private
 from outlast.worker.pytorch.norms import Norm
 from outlast.worker.state.state_fields import StateFields
 
@@ -118,6 +118,8 @@ class GradientCheck:
 
     def _on_clip(self, total_norm: torch.Tensor) -> None:
         """Clipping hides a spike, so the norm that it has found is judged in place of our own."""
+        if norms.is_capturing():
+            return
         if tensors.is_sharded(total_norm):
             total_norm = total_norm.full_tensor()  # type: ignore[attr-defined]
         self._clipped = [*(self._clipped or ()), Norm([total_norm])]

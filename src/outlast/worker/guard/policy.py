@@ -165,7 +165,7 @@ class Policy:
         if not (self._redone or self._splits):
             return []
         news = [
-            Decision(each.step, "cleared", each.cause, ranks=each.ranks, attempt=each.attempt)
+            _cleared(each)
             for each in self._redone.values()
             if each.step <= step and self.skip(each.step) is None
         ]
@@ -193,6 +193,12 @@ class Policy:
     def _stop(self, decision: Decision, reason: str) -> Decision:
         attempt = self._redos[_subject(decision.step, decision.cause)]
         return replace(decision, action="stop", reason=reason, attempt=attempt)
+
+
+def _cleared(redo: Decision) -> Decision:
+    """It is held against the ranks' machines, which a passing lack of memory or data is not."""
+    ranks = () if redo.cause in ("memory", "unloadable") else redo.ranks
+    return Decision(redo.step, "cleared", redo.cause, ranks=ranks, attempt=redo.attempt)
 
 
 def _subject(step: int, cause: Cause) -> tuple[int, Cause]:

@@ -81,7 +81,7 @@ class StepGuard:
         self._gradients = GradientCheck(
             setup.guard, self._fields, steps.prepare_update, self._judge_closure
         )
-        self.evidence = Evidence()
+        self.evidence = Evidence(thorough=setup.guard.spike is not None)
         self._ended = self._spec.step  # The last step that ``end_step`` has seen.
         self._finite_at: int | None = None  # The last step whose weights were seen to be finite.
         self._updated = False  # In the step that was committed last.

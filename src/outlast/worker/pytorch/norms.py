@@ -56,6 +56,11 @@ class Norm:
         self._parts.append(part)
 
 
+def is_capturing() -> bool:
+    """Whether GPU work is being recorded into a CUDA graph, which a ``Norm`` would ruin."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _norm(group: list[torch.Tensor]) -> torch.Tensor:
     first = group[0]
     if first.element_size() == 1:

@@ -324,6 +324,12 @@ def finish_reduction(wrapper: Any, made: int, total: int) -> bool:
     return True
 
 
+def end_loader(iterator: Any) -> None:
+    """Ends the processes behind a ``DataLoader``'s iterator, if it has any."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like ``torch.compiler.disable``, but the compiler is not imported before the first call."""
     # torch sets an attribute on what it is given, which a bound method does not allow.

@@ -338,7 +338,8 @@ class CommittedState:
             self._hooks.pop(optimizer).remove()
         for optimizer in present:
             if optimizer not in self._hooks:
-                self._hooks[optimizer] = optimizer.register_step_pre_hook(self._on_field_step)
+                hook = torch_private.never_compiled(self._on_field_step)
+                self._hooks[optimizer] = optimizer.register_step_pre_hook(hook)
 
     def _consider_undo(self, flat: FlatState) -> None:
         irreplaceable = (

@@ -58,17 +58,19 @@ class Regrouper:
         if not self._has_saved(rebuild=rebuild):
             return Regrouping()
         catalog, ranked = parts.checkpoints.catalog, assign_ranks(self._size.choose(quiesced))
-        snapshot, may_start_over = parts.snapshots.latest, not catalog.had_any
-        if any(each.cause == "weights" for each in parts.decisions.all):
-            # The run goes back to its last finite state, and that may be its first.
-            snapshot = snapshot if snapshot is not None and snapshot.finite else None
-            may_start_over |= bool(catalog.entries) and not (catalog.latest() or catalog.rejected)
+        snapshot = parts.snapshots.latest
+        if (
+            snapshot
+            and not snapshot.finite
+            and any(d.cause == "weights" for d in parts.decisions.all)
+        ):
+            snapshot = None  # The run is going back to its last finite state, or else to its first.
         decision = restore_sources.choose(
             ranked,
             quiesced,
             snapshot,
             parts.checkpoints.resumable(),
-            may_start_over=may_start_over,
+            may_start_over=not catalog.had_any,
             nonfinite=context.settings.resume_nonfinite,
         )
         # If a node that holds a part of the snapshot has no worker here, go by way of storage.
@@ -82,7 +84,7 @@ class Regrouper:
             error = next(errors, ExceptionInfo("no error was reported"))
             reason = f"the workers cannot keep a process group together: {error.summary}"
             context.outcome.decide(JobResult(ExitCode.FAILED, reason, ExitStatus(1, error=error)))
-        elif decision is None and not may_start_over and not rebuild:
+        elif decision is None and catalog.had_any and not rebuild:
             context.outcome.fail(catalog.refusal())
         elif decision is None or rebuild:
             return Restarting(context.deadline())
