@@ -135,6 +135,16 @@ def elastic():
     fit(stepping, 2, "short", failures=1, wait_s=10)
 
 
+def sick():
+    def crashing():
+        if os.environ["NODE"] == "b":
+            kit.note("crashing")
+            raise OSError(5, "Input/output error")
+        return stepping()
+
+    fit(crashing, 2, failures=9)
+
+
 def alone():
     fit(stepping, 1, failures=1)
 

@@ -193,3 +193,15 @@ def test_ray_stays_an_extra(lab):
     code = "import sys, outlast.train; assert 'ray' not in sys.modules; sys.modules['ray'] = None;"
     run = lab.spawn(sys.executable, "-c", code + FIT).exits(1)
     assert "needs Outlast's `ray` extra" in run.output
+
+
+@pytest.mark.long
+def test_the_workers_of_a_quarantined_node_move_to_another(ray, lab):
+    start(ray, a=0, b=1, c=1, d=1)
+    driver = ray.drive(DRIVER, "sick")
+    assert sorted(launch(lab, 0, 2)[0]) == ["c", "d"]
+    (event,) = lab.events("node_quarantined")
+    assert event["entry"]["name"].endswith(f"@{ray.address('b')}")
+    lab.allow("run")
+    assert "value" in ended(lab)
+    driver.exits()

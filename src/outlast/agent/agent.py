@@ -339,6 +339,7 @@ class Agent:
                 name=launch.node_name,
                 devices=self._health.devices,
                 check_limit_s=self._health.limit_s,
+                can_move=launch.rendezvous.scheduler is not None,
                 awaits_command=self._health.awaits_command,
                 sees_folder=election.sees_folder,
                 cannot_save=launch.cannot_save,

@@ -95,4 +95,4 @@ def _judge(trial: _Trial, code: int) -> list[CheckResult]:
         return []
     what = "computes wrong results" if code == _WRONG else "cannot compute"
     problem = f"{trial.name} {what}: {os.read(trial.pipe, 200).decode()}"
-    return [CheckResult("product", problem, wrong_results=code == _WRONG)]
+    return [CheckResult("product", problem, hardware=code == _BROKEN, wrong_results=code == _WRONG)]

@@ -54,6 +54,7 @@ class Join(Message):
     name: str = ""  # The machine's name in a quarantine, if that is not ``host``.
     devices: str = ""  # The GPUs that it was told to use, if it was.
     check_limit_s: float = 0  # The longest that its health checks can take; 0 if it has none.
+    can_move: bool = False  # A scheduler could start the job again on other machines.
     awaits_command: bool = False  # Its first --health-check has yet to be reported.
     sees_folder: bool = True
     cannot_save: str = ""  # Why the job must be refused if it turns out to save checkpoints.

@@ -19,6 +19,7 @@ class CheckResult(Value):
 
     check: Check
     problem: str = ""
+    hardware: bool = False  # The driver itself says that a device is broken.
     wrong_results: bool = False
 
 

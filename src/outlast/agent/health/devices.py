@@ -41,7 +41,7 @@ class DeviceChecks:
             new = gpu.memory_errors - self._first_errors.setdefault(gpu.uuid, gpu.memory_errors)
             if gpu.fault or new > 0:
                 what = gpu.fault or "has had an uncorrectable memory error during this job"
-                return CheckResult("nvml", f"GPU {gpu.index} {what}")
+                return CheckResult("nvml", f"GPU {gpu.index} {what}", hardware=True)
         return CheckResult("nvml")
 
     async def product(self) -> CheckResult:

@@ -54,8 +54,9 @@ class HealthChecks:
 
     @property
     def delay_the_end(self) -> bool:
-        """A job that has failed waits to learn whether a node was the cause."""
-        return self._has_peers and (bool(self._suspects) or self._is_inquiring)
+        """A job that has failed waits to learn if a node was the cause, unless it has no other."""
+        suspects = any(self._has_peers or node.join.can_move for node in self._suspects)
+        return suspects or self._is_inquiring
 
     def is_in_doubt(self, node: Node) -> bool:
         """Whether it has failed a check, and the controls have yet to answer."""
@@ -90,6 +91,8 @@ class HealthChecks:
             self._quarantine.add(node, "wrong_results", result.problem)
         elif not result.problem:
             self._on_pass(node, check, as_control=answers and node in inquiry.controls)
+        elif result.hardware and not self._has_peers:
+            self._quarantine.add(node, check, result.problem)
         elif node.quarantine is None:
             inquiry.failing[node] = result.problem
             if not inquiry.controls:

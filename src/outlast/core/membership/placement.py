@@ -64,8 +64,8 @@ class Placement:
         if not node_ranks:
             return []
         leaving = [node for node in membership.draining.values() if node.id in membership.active]
-        leaving_too = (n for n in membership.quarantined.values() if n.id not in membership.active)
-        workers = len(membership.workers) - sum(len(n.workers) for n in (*leaving, *leaving_too))
+        expelled = (n for n in membership.quarantined.values() if n.id not in membership.active)
+        workers = len(membership.workers) - sum(len(n.workers) for n in (*leaving, *expelled))
         world_size = max(workers, self._context.min_workers, *(w.rank + 1 for w in node_ranks))
         nodes = max(len(membership.active) - len(leaving), max(node_ranks.values()) + 1)
         for worker, node_rank in node_ranks.items():
@@ -108,7 +108,9 @@ class Placement:
         return self._suffice(working + [n for n in spares if not self._is_being_checked(n)])
 
     def note_needed(self, node: Node) -> None:
-        self._context.warn(f"{node.host} works in spite of its quarantine, as the job needs it")
+        assert node.quarantine is not None
+        name = node.quarantine.name
+        self._context.warn(f"{name} works in spite of its quarantine, as the job needs it")
 
     def stand_down(self, node: Node) -> None:
         """Makes a working node a spare."""
@@ -138,7 +140,7 @@ class Placement:
                 self._called_up.set(context.now + 0.1)
 
     def promotable(self) -> list[Node]:
-        """The spares for which there is room. Suspect ones serve only to reach the minimum."""
+        """The spares for which there is room. Quarantined ones serve only to reach the minimum."""
         context, membership = self._context, self._context.membership
         if not membership.spares:
             return []
