@@ -31,10 +31,12 @@ class HangLimits:
 
     @property
     def short_s(self) -> float | None:
-        """None until a step has been timed."""
-        if self.step_s is None:
+        """None until a step has been timed, and where a kill might end the job."""
+        settings, restarts = self._context.settings, self._context.restarts
+        is_spent = settings.max_restarts is not None and restarts >= settings.max_restarts
+        if self.step_s is None or is_spent:
             return None
-        floor_s = self._context.settings.hang_floor_s
+        floor_s = settings.hang_floor_s
         return max(floor_s, math.ceil(MARGIN * self.step_s), self.lessons.short_s)
 
     @property

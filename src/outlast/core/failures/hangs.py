@@ -186,7 +186,7 @@ class HangDetector:
         peers = [worker for worker in suspects if worker is not culprits[0]]
         least = self._least_entered(suspects)
         alone = len(culprits) == 1 and peers and all(self._waits(w, least) for w in peers)
-        standstill.culprit = None
+        standstill.culprit = standstill.frozen = None
         while self._findings:
             worker, finding = self._findings.popitem()
             heartbeat, heard_at = self._heartbeats.get(worker, (Heartbeat(), 0))
@@ -196,6 +196,8 @@ class HangDetector:
             if sign == "none" and not (alone and worker is culprits[0]):
                 sign = "excuse"
             standstill.note(worker, sign, self._context.now)
+            if silent and sign == "none":
+                standstill.frozen = worker
 
     def _may_do_chores(self, worker: Worker, peers: list[Worker]) -> bool:
         """Scripts have rank 0 save and evaluate, after a step or with the others at a barrier.
@@ -219,7 +221,10 @@ class HangDetector:
         return seen.place if seen else None
 
     def _train(self, workers: Collection[Worker]) -> bool:
-        return all(w in self._heartbeats and self._heartbeats[w][0].training for w in workers)
+        """The last heartbeat of a frozen worker may be from before the step in which it froze."""
+        frozen = self._standstill.frozen if self._standstill else None
+        others = (w for w in workers if w is not frozen or len(workers) == 1)
+        return all(w in self._heartbeats and self._heartbeats[w][0].training for w in others)
 
     def _stalled(self, worker: Worker) -> bool:
         return worker in self._heartbeats and self._heartbeats[worker][0].gpu_stalled

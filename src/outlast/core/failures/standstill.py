@@ -22,6 +22,7 @@ class Standstill:
     worked_at: float
     asked: set[Worker] = field(default_factory=set)  # Their agents are examining them.
     culprit: Worker | None = None  # All others wait for it, and its last examination had no sign.
+    frozen: Worker | None = None  # The culprit, if its heartbeats have stopped too.
 
     def note(self, worker: Worker, sign: Sign, now: float) -> None:
         self.culprit = worker if sign == "none" else None
