@@ -263,7 +263,8 @@ class DrillRunner:
         events = {incident.event for incident in trial.history.incidents}
         if events.isdisjoint(FAULTS[name].events):
             raise TrialError("it was over before the fault took effect; give it more steps")
-        if self.baseline.kind == "report" and "resumed" not in events:
+        must_resume = FAULTS[name].strike is None or "worker_failed" in events
+        if self.baseline.kind == "report" and must_resume and "resumed" not in events:
             raise TrialError("it started over: the script does not call get_checkpoint()")
         if name == "damage" and trial.rows and "checkpoint_rejected" not in events:
             raise TrialError("the damage went unnoticed")
