@@ -35,6 +35,7 @@ class Decision(Value):
     ranks: tuple[int, ...] = ()  # Where the cause showed.
     detail: str = ""
     field: str = ""  # The ``Data`` that ``samples`` belong to.
+    update: int = 0  # If an optimizer steps several times between two commits: which time.
     attempt: int = 0  # How often the step had been redone before.
     streak: int = 0  # How many bad steps it makes since the last update.
     reason: str = ""
@@ -51,7 +52,8 @@ class Decision(Value):
     def key(self) -> tuple[object, ...]:
         """Equal for one decision, whichever rank tells of it and however often it is replayed."""
         omitted = self.samples if self.action == "omit" else ()
-        return self.step, self.steps, self.action, self.cause, self.splits, omitted, self.attempt
+        where = self.step, self.steps, self.update
+        return *where, self.action, self.cause, self.splits, omitted, self.attempt
 
 
 def merge(proposals: Sequence[Decision], world_size: int) -> Decision:
@@ -60,7 +62,9 @@ def merge(proposals: Sequence[Decision], world_size: int) -> Decision:
     Spoiled weights explain whatever else has gone wrong. Otherwise the earliest step counts, and
     the trouble in any other will show again. What shows on all ranks points at none of them.
     """
-    first = min(proposals, key=lambda d: (d.cause != "weights", d.step, d.action != "stop"))
+    first = min(
+        proposals, key=lambda d: (d.cause != "weights", d.step, d.update, d.action != "stop")
+    )
     alike = [each for each in proposals if each.key == first.key]
     ranks = sorted({rank for each in alike for rank in each.ranks})
     samples = first.samples

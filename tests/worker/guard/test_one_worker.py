@@ -199,6 +199,23 @@ def test_after_an_update_has_begun_the_rest_of_it_is_skipped_in_place(decided, c
     assert training.optimizers[1].state[training.model[2].bias]["step"] == 4
 
 
+def test_sparse_gradients_that_are_zeroed_in_place(decided):
+    table = nn.Embedding(4, 2, sparse=True)
+    optimizer = torch.optim.SparseAdam(list(table.parameters()))
+
+    @outlast.elastic
+    def loop(state):
+        while state.step < 6:
+            optimizer.zero_grad(set_to_none=False)
+            (table(torch.tensor([1])).sum() * (math.nan if state.step == 3 else 1)).backward()
+            optimizer.step()
+            state.commit()
+
+    loop(outlast.State(table=table, optimizer=optimizer))
+    assert actions(decided) == [(4, "redo"), (4, "skip")]
+    assert optimizer.state[table.weight]["step"] == 5
+
+
 def test_a_run_does_not_return_with_weights_that_are_not_finite():
     training = Training()
     training.model.mask = nn.Parameter(torch.tensor([0, -math.inf]), requires_grad=False)

@@ -122,6 +122,30 @@ def test_ten_in_a_row_stop_the_run_and_a_resume_repeats_all_decisions(lab, refer
     assert weights(lab) == reference(16, 2, skipped=range(4, 13), split_from=2)
 
 
+def test_a_loop_that_commits_once_an_epoch_loses_only_its_bad_updates(lab):
+    script = """
+        import kit, outlast, torch
+
+        weight = torch.nn.Parameter(torch.zeros(()))
+        optimizer = torch.optim.SGD([weight], 1)
+
+        @outlast.elastic
+        def train(state):
+            while state.step < 2:
+                for batch in range(8):
+                    optimizer.zero_grad()
+                    (weight * (torch.nan if batch in (0, 5) else -1)).backward()
+                    optimizer.step()
+                state.commit()
+
+        train(outlast.State(weight=weight, optimizer=optimizer))
+        kit.note("result", weights=weight.item())
+    """
+    lab.run("--max-restarts", 0, lab.script(script))
+    assert weights(lab) == 12
+    assert [each[1] for each in decided(lab)] == ["redo", "skip"] * 4
+
+
 @long
 def test_skip_steps_passes_over_their_data(lab, reference):
     launch(lab, "--skip-steps", "1-2,7", faults=[["sample", 100]], data={"num_workers": 1})

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from outlast.worker.data import sampler
 from outlast.worker.data.sampler import Position, SamplingPlan, Share
-from outlast.worker.guard import unloadable
+from outlast.worker.guard import memory, unloadable
 from outlast.worker.guard.step_guard import Batch, MicroBatch
 from outlast.worker.steps import Steps
 
@@ -56,7 +56,8 @@ class GuardedFeed:
                     samples = share.micro_batches[index]
                     guard.micro_batch = MicroBatch(len(samples), samples, index == last)
                 else:  # A rank's own stream, or an invariant job, does not say which is which.
-                    size = max(share.counts) or self._plan.micro_size(self._plan.batch_size)
+                    filler = memory.halved(self._plan.batch_size, guard.policy.splits(guard.step))
+                    size = max(share.counts) or filler
                     guard.micro_batch = MicroBatch(size, share.indices, index >= last)
                 yield batch
                 guard.micro_batch = None
@@ -84,9 +85,7 @@ class GuardedFeed:
     def _adjusted(self, splits: int, omitted: frozenset[int], unwanted: bool) -> SamplingPlan:
         plan = self._plan
         options = plan.loader_options
-        if (
-            unwanted
-        ):  # Without a loader, no sample is read unless it is asked for. A stream must be.
+        if unwanted:  # Without a loader, no sample is read unasked. A stream has to be read.
             options = options | {"collate_fn": len} if plan.length is None else {}
         return dataclasses.replace(plan, splits=splits, omitted=omitted, loader_options=options)
 

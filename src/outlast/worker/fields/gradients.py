@@ -97,7 +97,8 @@ class Gradients:
         """The parameters to restore with a zero gradient. Optimizers skip None, but not zero."""
         if self.kept or self.came_back or not self.habits.get(_ZEROED):
             return []
-        return [parameter for parameter in self.parameters() if parameter.grad is not None]
+        # A dense zero would make the next sparse gradient dense, which DDP and SparseAdam refuse.
+        return [p for p in self.parameters() if p.grad is not None and not p.grad.is_sparse]
 
     def reset(self, habits: dict[str, bool], zeroed: list[torch.Tensor]) -> None:
         self.habits = habits | {kind: adds for kind, adds in self.habits.items() if adds}

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -26,12 +27,14 @@ NORMS = "outlast-norms"  # A field of Outlast's own, with each optimizer's windo
 class BadGradients(NamedTuple):
     cause: Literal["nonfinite", "spike"]
     norm: float
+    update: int
     detail: str = ""
 
 
 class _Measured(NamedTuple):
     name: str | None  # Of the optimizer, if the gradients are complete and can be a spike.
     norm: Norm
+    update: int = 0
     clipped: list[Norm] | None = None  # The norms before clipping, if this step clips.
     scale: torch.Tensor | float | None = None  # A GradScaler has left its work to the optimizer.
 
@@ -43,14 +46,17 @@ class GradientCheck:
         self,
         guard: Guard,
         state_fields: StateFields,
+        skips: Callable[[int], bool],
         before_skip: Callable[[], None],
         judge_now: Callable[[], None],
     ) -> None:
-        """``before_skip`` may still read the gradients. ``judge_now`` follows a closure."""
-        self.skipping = False  # The optimizers' steps are to change nothing.
-        self.updated = False  # An optimizer has stepped since the commit.
+        """``skips`` gets the number of an update: how often its optimizer has stepped before.
+
+        ``before_skip`` may still read the gradients. ``judge_now`` follows a closure.
+        """
+        self._updates: Counter[str] = Counter()  # By optimizer, since the commit.
         self._guard, self._fields = guard, state_fields
-        self._before_skip, self._judge_now = before_skip, judge_now
+        self._skips, self._before_skip, self._judge_now = skips, before_skip, judge_now
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._measured: list[_Measured] = []
         self._clipped: list[Norm] | None = None
@@ -69,20 +75,23 @@ class GradientCheck:
                 stack.enter_context(patches.clipping_announced(on_clip))
             yield
 
-    def reset(self, *, skipping: bool) -> None:
+    @property
+    def updated(self) -> bool:
+        return bool(self._updates)
+
+    def reset(self) -> None:
         """A step begins."""
-        self.skipping, self.updated = skipping, False
+        self._updates.clear()
         self._clipped, self._stepping = None, []
 
-    def skip_from_here(self) -> None:
-        """Also stops the optimizer's step that has begun."""
-        self.skipping = True
+    def skip_current(self) -> None:
+        """Keeps the optimizer's step that has begun from changing anything."""
         for optimizer in self._stepping[:1]:
             self._hidden.hide(optimizers.parameters(optimizer))
 
     def measure_accumulated(self) -> None:
         """At a commit with no update: the gradients that the next step adds to."""
-        if self._guard.nonfinite == "ignore" or self.skipping or self.updated or self.has_scaler:
+        if self._guard.nonfinite == "ignore" or self.updated or self._skips(0) or self.has_scaler:
             return
         for declared in self._fields.declared.values():
             if declared.gradients is not None and declared.gradients.accumulates:
@@ -101,7 +110,7 @@ class GradientCheck:
         norm = measured.norm.read()
         if not math.isfinite(norm):
             left_alone = measured.scale is not None or self._guard.nonfinite == "ignore"
-            return None if left_alone else BadGradients("nonfinite", norm)
+            return None if left_alone else BadGradients("nonfinite", norm, measured.update)
         if self._guard.spike is None or measured.name is None or measured.clipped == []:
             return None
         if measured.clipped:
@@ -111,7 +120,7 @@ class GradientCheck:
         windows = self._fields.values.get(NORMS, {})
         window = windows.get(measured.name, b"")
         if detail := spikes.spike(window, norm, self._guard.spike):
-            return BadGradients("spike", norm, detail)
+            return BadGradients("spike", norm, measured.update, detail)
         if math.isfinite(norm):
             self._fields.values[NORMS] = windows | {measured.name: spikes.extended(window, norm)}
         return None
@@ -130,8 +139,8 @@ class GradientCheck:
         self._stepping.append(optimizer)
         if len(self._stepping) > 1:
             return None
-        self.updated = True
-        if self.skipping:
+        self._updates[name] += 1
+        if self._skips(self._updates[name] - 1):
             self._before_skip()
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
@@ -160,15 +169,16 @@ class GradientCheck:
 
     def _examine(self, name: str, optimizer: Any) -> None:
         guard, parameters, clipped = self._guard, optimizers.parameters(optimizer), self._clipped
-        if self.skipping:
+        if self._skips(update := self._updates[name] - 1):
             self._hidden.hide(parameters)
         elif guard.nonfinite != "ignore" or guard.spike is not None:
             scale = None
             if hasattr(optimizer, "found_inf"):
                 scale = 1.0 if optimizer.grad_scale is None else optimizer.grad_scale
             whole = guard.spike is not None and clipped is None
-            self._measured.append(_Measured(name, _norm(parameters, whole=whole), clipped, scale))
-            self._clipped = None if clipped is None else []
+            norm = _norm(parameters, whole=whole)
+            self._measured.append(_Measured(name, norm, update, clipped, scale))
+        self._clipped = None if clipped is None else []
 
     def _name_of(self, optimizer: Any) -> str | None:
         """None for an optimizer that the state does not hold, such as an inner loop's."""

@@ -27,6 +27,7 @@ class Policy:
         self._redone: dict[tuple[int, Cause], Decision] = {}  # Whose outcome is still open.
         self._redos: Counter[tuple[int, Cause]] = Counter()
         self._skipped: dict[int, Decision] = {}
+        self._skipped_updates: dict[tuple[int, int], Decision] = {}
         self._passed_over: list[Decision] = []  # The ranges of --skip-steps.
         self._splits: list[Decision] = []
         self._unsplit: Decision | None = None  # The loop has turned out not to allow a split.
@@ -51,6 +52,7 @@ class Policy:
             self._passed_over.append(decision)
         elif decision.action == "skip":
             self._skipped[decision.step] = decision
+            self._skipped_updates[decision.step, decision.update] = decision
         elif decision.action == "split" and decision.splits:
             self._splits.append(decision)
         elif decision.action == "split" and decision.reason:
@@ -67,9 +69,11 @@ class Policy:
                 return decision
         return self._skipped.get(step)
 
-    def is_redone(self, step: int) -> bool:
-        """Whether this step has had bad gradients, and may have them again."""
-        return (step, "nonfinite") in self._redone
+    def skips_update(self, step: int, update: int) -> bool:
+        """A loop that commits once an epoch must not lose all its updates to one bad batch."""
+        skip = self.skip(step)
+        whole = skip is not None and skip.cause in ("operator", "weights")
+        return whole or (step, update) in self._skipped_updates
 
     def splits(self, step: int) -> int:
         """How often each micro-batch of this step is halved."""
@@ -95,9 +99,11 @@ class Policy:
         self, step: int, cause: Literal["nonfinite", "spike"], *, redo: bool = True, **found: Any
     ) -> Decision:
         """Returns a redo, a skip or a stop. Without ``redo``, the step cannot be made again."""
+        decision = Decision(step, "redo", cause, **found)
         first = self._redone.get(_subject(step, cause))
-        streak = first.streak if first else self._next_streak(step)
-        decision = Decision(step, "redo", cause, streak=streak, **found)
+        first = first if first and first.update == decision.update else None
+        streak = first.streak if first else self._next_streak(step, decision.update)
+        decision = replace(decision, streak=streak)
         if redo and first is None and (again := self._redo(decision)):
             return again
         return self._skip(decision)
@@ -175,7 +181,10 @@ class Policy:
             self.learn(decision)
         return news
 
-    def _next_streak(self, step: int) -> int:
+    def _next_streak(self, step: int, update: int = 0) -> int:
+        if update:
+            before = self._skipped_updates.get((step, update - 1))
+            return before.streak + 1 if before else 1
         before = self._skipped.get(step - 1)
         return max(self._streak, before.streak if before else 0) + 1
 

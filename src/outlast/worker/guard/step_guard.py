@@ -7,7 +7,6 @@ what the others were waiting for.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, Protocol
@@ -53,7 +52,7 @@ class Training(Protocol):
 
 
 class Batch(NamedTuple):
-    """The global batch that ``Data`` has last handed out, or is loading."""
+    """The global batch that ``Data`` has last handed out."""
 
     field: str
     samples: Callable[[], Sequence[int]]
@@ -79,7 +78,7 @@ class StepGuard:
         self._setup, self._steps, self._client, self._committed = setup, steps, client, committed
         self._fields, self._spec = steps.state_fields, steps.spec
         self._gradients = GradientCheck(
-            setup.guard, self._fields, steps.prepare_update, self._judge_closure
+            setup.guard, self._fields, self._skips_update, steps.prepare_update, self._judge_closure
         )
         self.evidence = Evidence(thorough=setup.guard.spike is not None)
         self._ended = self._spec.step  # The last step that ``end_step`` has seen.
@@ -93,7 +92,7 @@ class StepGuard:
 
     @property
     def skipping(self) -> bool:
-        return self._gradients.skipping
+        return self.policy.skip(self.step) is not None
 
     @property
     def ends_split(self) -> bool:
@@ -106,7 +105,6 @@ class StepGuard:
         looks = guard.nonfinite != "ignore" or guard.spike is not None
         if self.policy.suspects_weights(self.step) and self._spoiled() is None:
             self._finite_at = self._fields.step
-        self._begin_step()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._gradients.hooked())
             stack.enter_context(pipelines.scaling_postponed(self._is_partway))
@@ -136,7 +134,8 @@ class StepGuard:
 
     def after_commit(self) -> None:
         self.micro_batch = None
-        self._begin_step()
+        self._gradients.reset()
+        self.evidence.forget()
 
     def end_step(self) -> None:
         """The commit is final, with all that the code after it has changed."""
@@ -185,9 +184,8 @@ class StepGuard:
         self.load_error = None
         return self.proposal
 
-    def _begin_step(self) -> None:
-        self._gradients.reset(skipping=self.policy.skip(self.step) is not None)
-        self.evidence.forget()
+    def _skips_update(self, update: int) -> bool:
+        return self.policy.skips_update(self.step, update)
 
     def _is_partway(self) -> bool:
         """Whether this step has been split, and more of its micro-batches are to come."""
@@ -210,8 +208,10 @@ class StepGuard:
         if bad.cause == "nonfinite":
             self._check_weights()
         stays = self._setup.alone and not self._committed.is_resumable()
-        propose = functools.partial(self.policy.on_gradients, self.step, bad.cause)
-        decision = propose(
+        decision = self.policy.on_gradients(
+            self.step,
+            bad.cause,
+            update=bad.update,
             redo=self._setup.can_redo and not stays,
             ranks=(self._spec.rank,) if self._has_erred(bad) else (),
             detail=bad.detail,
@@ -225,7 +225,7 @@ class StepGuard:
         # An earlier optimizer has stepped, and there is nothing to go back to. Its update stands.
         self.policy.learn(decision)
         self._client.send(Decided(decision))
-        self._gradients.skip_from_here()
+        self._gradients.skip_current()
 
     def _has_erred(self, bad: BadGradients) -> bool:
         """Whether the trouble began on this rank. In a pipeline, it reaches all stages at once."""
