@@ -26,6 +26,8 @@ from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import QuarantineEntry
 from outlast.protocol.values import StateVersion
 
+_MAX_STRIKES = 1000  # The coordinator goes by no more.
+
 
 @dataclass(eq=False)
 class JournalState:
@@ -133,11 +135,12 @@ class JournalState:
                 self._note_finish()
 
     def drop_needless(self) -> None:
-        """Forgets what it knows of checkpoints that are gone, which would grow without end."""
+        """Forgets checkpoints that are gone and old strikes, which would pile up without end."""
         stored = {entry.folder for entry in [*self.entries.values(), *self.undone.values()]}
         needed = stored | self.deleted.keys()
         self.reserved = {f: done for f, done in self.reserved.items() if not done or f in needed}
         self.written_off = {each for each in self.written_off if each[0] not in stored}
+        del self.strikes[:-_MAX_STRIKES]
         self.lines = {name: line for name, line in self.lines.items() if name in self.undone}
 
     def _rewind(self, rewind: Rewind) -> None:
