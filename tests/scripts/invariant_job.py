@@ -33,6 +33,7 @@ DEFAULTS = {
     "compile": False,
     "habits": False,  # See ``other_habits``.
     "kills": [],  # Each is [point, step, rank].
+    "hangs": None,  # [rank, step].
     "pause": None,  # [step, flag]: that step waits for ``lab.allow(flag)``.
     "slow": None,  # A rank.
     "flips": None,  # [rank, from step, how many times or None]: it flips a gradient's low bit.
@@ -150,6 +151,8 @@ class Faults:
         options = self._options
         if [point, state.step, state.rank] in options["kills"] and kit.once(f"{point}{state.step}"):
             kit.die()
+        if options["hangs"] == [state.rank, state.step] and kit.once("hangs"):
+            kit.sleep_for_ever()
         if point == "forward":
             self._now += 3000 if state.rank == options["slow"] else 1000
         if (

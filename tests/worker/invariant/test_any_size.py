@@ -52,6 +52,13 @@ def test_kills_and_shrinks_change_nothing(lab, backend):
 
 
 @long
+def test_a_worker_that_hangs_is_the_one_replaced(lab):
+    lab.run("--nproc-per-node", 3, "--hang-timeout", 10, *job(hangs=[1, 3]))
+    assert outcome(lab) == alone()
+    assert [event["failure"]["rank"] for event in lab.events("worker_failed")] == [1]
+
+
+@long
 def test_growth_and_a_resume_on_another_size_change_nothing(cluster, lab):
     """Both fall between two steps of the critic's optimizer."""
     options = ALL | {"pause": [1, "grown"]}
@@ -132,6 +139,8 @@ SETUPS = """
     def train(state):
         for step in state.data:
             state.optimizer.zero_grad()
+            if how == "before":
+                state.model(torch.full((4,), float(state.rank))).sum().backward()
             for x, weight in step.batches():
                 (weight * state.model(x + state.rank * (how == "by rank")).mean()).backward()
             state.optimizer.step()
@@ -158,6 +167,7 @@ def test_a_group_of_the_scripts_own_and_zero_give_the_same_bits(lab):
     [
         ("sharded", "model.0.weight is sharded"),
         ("split", "split by rank"),
+        ("before", "different gradients before the loop"),
         ("by rank", "a use of the rank"),
     ],
 )

@@ -93,6 +93,30 @@ def test_gradients_that_the_script_assigns_count_and_are_not_written_to():
     assert all(torch.equal(*pair) for pair in made)
 
 
+def test_an_optimizer_may_loop_over_the_batches_in_its_closure():
+    state, losses = make(), []
+    state.optimizer = torch.optim.LBFGS(state.model.parameters(), max_iter=4)
+
+    @outlast.elastic
+    def loop(state):
+        for step in state.data:
+
+            def closure(step=step):
+                state.optimizer.zero_grad()
+                before = step.totals.get("loss", 0.0)
+                for x, weight in step.batches():
+                    (loss := weight * state.model(x).square().mean()).backward()
+                    step.record(loss=loss)
+                losses.append(step.totals["loss"] - before)
+                return losses[-1]
+
+            state.optimizer.step(closure)
+            state.commit()
+
+    loop(state)
+    assert losses[-1] < losses[0] / 10
+
+
 def test_a_batch_that_the_script_writes_to_is_audited_as_it_was():
     train(make(), lambda state, x, weight: backward(state, x.add_(1), weight))
 
@@ -129,6 +153,17 @@ class SparseTable(nn.Embedding):
         return super().forward(x.argmax(1))
 
 
+def as_a_graph_does():
+    """A body and a loop for ``train``, which write to a gradient from before the loop."""
+    captured = torch.zeros(4)
+
+    def batches(step, model):
+        model.module[0].bias.grad = captured
+        return step.batches(model)
+
+    return lambda _state, x, _weight: captured.data.copy_(x[0]), batches
+
+
 own_generator = torch.Generator()
 REFUSED = {
     "model.1 is a BatchNorm1d whose": lambda: train(
@@ -151,6 +186,7 @@ REFUSED = {
     "does not repeat itself": lambda: train(
         make(), lambda s, x, w: backward(s, x + torch.rand(4, generator=own_generator), w)
     ),
+    "earlier gradient of model.0.bias": lambda: train(make(), *as_a_graph_does()),
     "communication hook": lambda: train(make(), wrap=with_hook),
     "parameters to ignore": lambda: train(make(), wrap=ignoring),
     "'more' is a Data without": lambda: train(make(more=outlast.Data(range(4), 2))),

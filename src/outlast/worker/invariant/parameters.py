@@ -116,7 +116,8 @@ def add(left: Gradient, right: Gradient) -> Gradient:
 def checksum(gradient: Gradient) -> int:
     """It waits for the GPU. There each tensor counts as one row, so that little is read back."""
     digest = xxhash.xxh3_64()
-    for number, pending in [(n, checksums.checksum(flat[None])) for n, flat in gradient.items()]:
+    rows = ((number, each.to_dense().flatten()[None]) for number, each in gradient.items())
+    for number, pending in [(number, checksums.checksum(row)) for number, row in rows]:
         digest.update(number.to_bytes(4) + checksums.read(pending))
     return digest.intdigest()
 

@@ -37,6 +37,8 @@ from outlast.worker.telemetry.metrics import Recorded
 from outlast.worker.telemetry.step_timer import StepTimer
 
 Loop = Generator[tuple[Any, float], None, dict[str, float]]
+# The first passes of a step have buffers of their own, as a GAN's two do. A line search's share one.
+_LAYOUTS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,14 +153,19 @@ class Passes:
         """Yields (micro-batch, weight). It returns the sums of what they have recorded."""
         if self._unfinished:
             raise StateError(refusals.LEFT_EARLY)
-        self._unfinished = self._has_run = True
+        first, self._unfinished, self._has_run = not self._has_run, True, True
         self._find_parameters()
         for declared in self._fields.declared.values():
             if declared.gradients is not None:
                 declared.gradients.before_backward()
         earlier, plan, step = self._parameters.set_aside(), work.plan, self._fields.step
+        # Those that exist before the pass are not added up over the ranks, so they must be alike.
+        digest = gradients.checksum(earlier) if first else 0
         while True:
-            total, reports = yield from self._attempt(work, plan)
+            self._changes.begin(earlier, thorough=bool(plan.audited))
+            total, reports = yield from self._attempt(work, plan, digest)
+            if len({report.earlier for report in reports}) > 1:
+                raise StateError(refusals.UNLIKE_GRADIENTS)
             if not (plan.audited and (disputed := self._auditor.hear(reports, step))):
                 break
             plan = plans.retrial(plan, disputed)
@@ -183,16 +190,15 @@ class Passes:
         return _totals(self._reports.gather(Report(_summed(noted))))
 
     def _attempt(
-        self, work: Work, plan: Plan
+        self, work: Work, plan: Plan, earlier: int
     ) -> Generator[tuple[Any, float], None, tuple[Gradient, list[Report]]]:
         rank, transport = self._spec.rank, self._transport
         share, extras = plan.shares[rank], plan.extras[rank]
         total = self._sum = GradientSum(
-            transport, self._parameters, self._habits[self._passes], plan
+            transport, self._parameters, self._habits[min(self._passes, _LAYOUTS - 1)], plan
         )
         checksums: list[tuple[int, int]] = []
         noted: list[Recorded] = []
-        self._changes.begin(thorough=bool(plan.audited))
         began = time.perf_counter()
         with contextlib.closing(total):
             for index in extras:  # They come first, so that the share's end overlaps the reduction.
@@ -216,7 +222,7 @@ class Passes:
             total.post(self._timer.waiting)
             errors, surprises = self._auditor.errors, total.surprises()
             report = Report(
-                _summed(noted), seconds, checksums, errors, surprises, total.guessed_wrong
+                _summed(noted), seconds, checksums, errors, surprises, total.guessed_wrong, earlier
             )
             reports = self._reports.gather(report)
             result = total.total(reports)

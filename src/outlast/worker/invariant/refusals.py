@@ -27,6 +27,11 @@ COLLECTIVE = (
     "a collective runs inside the loop over step.batches. With Data(invariant=True) a micro-batch"
     " cannot depend on what other ranks compute at that moment"
 )
+UNLIKE_GRADIENTS = (
+    "the ranks have different gradients before the loop over step.batches, which"
+    " Data(invariant=True) does not add up. Compute them inside that loop, or resume from a step"
+    " that ended with an update"
+)
 
 
 def refuse(what: str, advice: str) -> StateError:
@@ -65,17 +70,21 @@ class ChangeCheck:
         self._buffers = list(_persistent_buffers(state_fields))
         self._before: dict[str, object] = {}
         self._versions: list[int] = []
+        self._earlier: dict[int, torch.Tensor] = {}
         self._thorough = False
 
-    def begin(self, *, thorough: bool) -> None:
-        """``thorough`` also reads objects, and every byte of the tensors that are no weights."""
-        self._thorough = thorough
+    def begin(self, earlier: dict[int, torch.Tensor], *, thorough: bool) -> None:
+        """``earlier`` are the gradients that were set aside, to which a CUDA graph would write.
+
+        ``thorough`` also reads objects, and every byte of the tensors that are no weights.
+        """
+        self._earlier, self._thorough = earlier, thorough
         self._before = self._marks()
         self._versions = torch_private.versions(self._parameters.tensors)
 
     def end(self) -> None:
         versions = torch_private.versions(self._parameters.tensors)
-        now = self._marks()
+        now, self._earlier = self._marks(), {}
         if now == self._before and versions == self._versions:
             return
         weights = zip(self._parameters.names, versions, self._versions, strict=True)
@@ -100,6 +109,9 @@ class ChangeCheck:
             for path, _, table, key in self._buffers
             if table.get(key) is not None
         }
+        for number, gradient in self._earlier.items() if self._thorough else ():
+            path = f"the earlier gradient of {self._parameters.names[number]}"
+            marks[path] = self._mark(path, gradient)
         for name, value in self._fields.values.items():
             kind = kinds.kind_of(value)
             if name not in self._fields.per_rank and (

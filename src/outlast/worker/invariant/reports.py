@@ -20,6 +20,7 @@ class Report(msgspec.Struct, array_like=True):
     # The parameters that got a gradient here and are not in the layout, or the other way round.
     surprises: list[int] = []
     guessed_wrong: bool = False  # It sent a gradient that was not final.
+    earlier: int = 0  # A checksum of the gradients from before the generation's first pass.
 
 
 _decoder = msgspec.msgpack.Decoder(Report)
