@@ -15,7 +15,7 @@ class Health:
 
     def __init__(self, world, seed):
         self.world, self._random = world, random.Random(f"health {seed}")
-        self.ailment = self._random.choice([None] * 6 + AILMENTS)
+        self.ailment = self._random.choice(AILMENTS) if seed % 2 else None
         self.has_command = self.ailment is not None and self._random.random() < 0.5
         self._place = self._random.randrange(world.settings.max_nodes)
         self._began = False
