@@ -72,6 +72,10 @@ class DDPState:
         self._buffers.mark()
         self._broadcasts = self.wrapper is not None and self.wrapper.require_forward_param_sync
 
+    def rewind_buffers(self) -> None:
+        """Puts back only those, which it can do in the middle of the script's step."""
+        self._buffers.rewind()
+
     def rewind(self, *, is_broken: bool) -> None:
         """All ranks go back to their ``mark``. ``is_broken`` says that a pass was cut short."""
         self._buffers.rewind()
@@ -199,8 +203,8 @@ class _Buffers:
                 owner, key = self._places[name]
                 if getattr(owner._buffers.get(key), "shape", None) != buffer.shape:
                     continue  # A cache that has grown, and whose length the module has noted.
-                if not buffer.ravel().equal(value):
-                    buffer.detach().copy_(value.view_as(buffer))
+                if not buffer.ravel().equal(value):  # A graph that holds it must stay usable.
+                    buffer.data.copy_(value.view_as(buffer))
                 owner._buffers[key] = buffer
 
     def capture(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import random
 import sys
 from collections import defaultdict
 
-import accelerate
+import accelerate_layouts
 import numpy as np
 import torch
 from accelerate import Accelerator
@@ -197,15 +197,7 @@ def resizable():
 
 def sharded():
     """With FSDP or DeepSpeed."""
-    state = accelerate.PartialState(cpu=True)
-    if sys.argv[2] == "fsdp":  # Accelerate shards only on what it takes for GPUs.
-        state.distributed_type = accelerate.DistributedType.MULTI_GPU
-        plugin = {"fsdp_plugin": accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)}
-    else:
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__.clear()  # It would spend minutes compiling one.
-        plugin = {"deepspeed_plugin": accelerate.DeepSpeedPlugin(zero_stage=int(sys.argv[2]))}
+    plugin = accelerate_layouts.plugin(sys.argv[2])
     accelerator = Accelerator(gradient_accumulation_steps=2, **plugin)
     set_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 2))

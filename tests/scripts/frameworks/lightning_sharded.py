@@ -1,19 +1,15 @@
-"""``lightning_faults`` under the sharded ``STRATEGY``.
+"""``lightning_faults`` under the sharded ``STRATEGY``."""
 
-Lightning allows FSDP and DeepSpeed only on GPUs, so without one its checks are stepped around.
-"""
-
-import importlib
 import os
 
-import lightning.pytorch as pl
 import lightning_faults as job
 import torch
+from lightning_layouts import strategy
 from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-NAME, ON_CPU = os.environ["STRATEGY"], not torch.cuda.is_available()
+NAME = os.environ["STRATEGY"]
 
 
 class Model(job.Model):
@@ -46,41 +42,9 @@ class Manual(Model):
             self.optimizers().zero_grad()
 
 
-class FSDP(pl.strategies.FSDPStrategy):
-    def _setup_model(self, model):
-        wrapper = torch.distributed.fsdp.FullyShardedDataParallel
-        return wrapper(model, device_id=self.root_device, use_orig_params=True)
-
-
-class DeepSpeed(pl.strategies.DeepSpeedStrategy):
-    @property
-    def root_device(self):  # DeepSpeed needs an index.
-        return torch.device("cpu", 0) if ON_CPU else super().root_device
-
-    def setup_environment(self):
-        if ON_CPU:
-            # Compiling that takes minutes.
-            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-            self.accelerator.setup_device(self.root_device)
-            self.set_world_ranks()
-            self._init_deepspeed_distributed()
-        else:
-            super().setup_environment()
-
-
-def strategy():
-    if NAME in ("model parallel", "manual"):
-        return pl.strategies.ModelParallelStrategy(job.WORKERS, tensor_parallel_size=1)
-    if NAME == "fsdp":
-        return FSDP(state_dict_type="sharded")
-    if NAME.startswith("deepspeed"):
-        return DeepSpeed(stage=int(NAME[-1]), allgather_bucket_size=1000, reduce_bucket_size=1000)
-    return "ddp"
-
-
 devices = int(os.environ["LOCAL_WORLD_SIZE"])
 options = {"devices": devices, "num_nodes": job.WORKERS // devices, "max_epochs": 3}
 if NAME == "manual":
     options["accumulate_grad_batches"] = 1
 kind = Manual if NAME == "manual" else Model
-job.main(int(os.environ.get("ROWS", 24)), 0, kind, strategy=strategy(), **options)
+job.main(int(os.environ.get("ROWS", 24)), 0, kind, strategy=strategy(NAME, job.WORKERS), **options)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from outlast.integrations.accelerate.source.loops import Loop
+from outlast.integrations.accelerate.source.loops import Loop, NextPiece
 from outlast.protocol.messages import Warn
 from outlast.system.requirements import require_supported
 from outlast.worker import link
@@ -29,6 +29,7 @@ _NO_LOOP = (
 
 class ScriptLoops:
     no_context = contextlib.nullcontext()
+    NextPiece = NextPiece
 
     def __init__(self) -> None:
         self.loops: list[Loop] = []
@@ -61,9 +62,12 @@ class ScriptLoops:
             return wrapper
 
         @functools.wraps(backward)
-        def watched_backward(accelerator: Any, *arguments: Any, **options: Any) -> Any:
-            with self._around_backward(accelerator):
-                return backward(accelerator, *arguments, **options)
+        def watched_backward(accelerator: Any, loss: Any, **options: Any) -> Any:
+            call = functools.partial(backward, accelerator, **options)
+            if self._training is not None and self._training.accelerator is accelerator:
+                return self._training.backward(call, loss)
+            self._warn_if_unserved(accelerator)
+            return call(loss)
 
         accelerator_class.prepare_model = prepare_and_note
         accelerator_class.backward = watched_backward
@@ -150,16 +154,13 @@ class ScriptLoops:
         if self._training is not None and self._training.accelerator is accelerator:
             self._training.begin_batch()
 
-    def _around_backward(self, accelerator: Any) -> contextlib.AbstractContextManager[None]:
-        if self._training is not None and self._training.accelerator is accelerator:
-            return self._training.backward()
+    def _warn_if_unserved(self, accelerator: Any) -> None:
         if not self._has_warned and weakref.ref(accelerator) in self._accelerators:
             self.is_used = self._has_warned = True
             agent = link.attach()
             assert agent is not None
             why = self._obstacle if self._training is None and self._obstacle else _NO_LOOP
             agent.send(Warn(f"--attach neither saves nor resumes this training: {why}"))
-        return self.no_context
 
     def _on_load(self, accelerator: Any, *_: Any, **__: Any) -> None:
         if self._training is None:

@@ -153,6 +153,22 @@ def thaw(frozen: Any, present: Any = None) -> Any:
             return datetime.datetime.fromisoformat(contents)
 
 
+def is_finite(frozen: Any) -> bool:
+    if type(frozen) is not tuple:
+        return type(frozen) is not float or math.isfinite(frozen)
+    tag, _, contents = frozen
+    match tag:
+        case "dict" | "list" | "tuple" | "set":
+            return all(map(is_finite, contents[1] if tag == "dict" else contents))
+        case "tensor":
+            return bool(thaw(frozen).isfinite().all())
+        case "array" | "number":
+            value = thaw(frozen)
+            return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
+        case _:
+            return True
+
+
 def generator_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.device.type, generator.get_state().numpy().tobytes()

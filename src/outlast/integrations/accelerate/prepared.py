@@ -1,9 +1,7 @@
 """What an ``Accelerator`` has prepared: the state that its ``save_state`` holds, and a bit more."""
 
-import contextlib
 import copy
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,7 +25,7 @@ class Prepared:
         self._accelerator = accelerator
         kind = accelerator.distributed_type.value
         self.is_replicated = kind not in ("FSDP", "DEEPSPEED")  # Every rank holds all the state.
-        self._engines = list(accelerator._models) if kind == "DEEPSPEED" else []
+        self.engines = list(accelerator._models) if kind == "DEEPSPEED" else []
         by_model = {id(_unwrap(wrapper)): wrapper for wrapper in wrappers}
         self.models = [_unwrap(model) for model in accelerator._models]
         wrapped = [by_model.get(id(model), model) for model in self.models]
@@ -36,8 +34,8 @@ class Prepared:
         self._schedulers = [wrapper.scheduler for wrapper in accelerator._schedulers]
         self._scalers = [accelerator.scaler] if accelerator.scaler is not None else []
         self._registered = list(accelerator._custom_objects)
-        self._ddp = [DDPState(model, every_rank=True) for model in wrapped]
-        self._modules = [module for model in wrapped for module in model.modules()]
+        self.ddp = [DDPState(model, every_rank=True) for model in wrapped]
+        self.modules = [module for model in wrapped for module in model.modules()]
         self.parameters = [each for model in self.models for each in model.parameters()]
         # Such as ``training``, or a dropout's rate. No ``state_dict`` has them.
         self._settings = [
@@ -62,7 +60,7 @@ class Prepared:
         buffers = (buffer for model in self.models for buffer in model.buffers())
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         objects = itertools.chain(
-            *(self._modules, self.parameters, buffers, self.optimizers, groups, self._schedulers),
+            *(self.modules, self.parameters, buffers, self.optimizers, groups, self._schedulers),
             *(self._scalers, self._registered, accelerator._optimizers, accelerator._schedulers),
         )
         return {id(each): each for each in objects}
@@ -72,17 +70,6 @@ class Prepared:
             return "the loop prepares or registers another object, or adds a parameter group"
         return None
 
-    @contextlib.contextmanager
-    def before_updates(self, call: Callable[[Any], None]) -> Iterator[None]:
-        """Within the block, ``call`` gets each optimizer that is about to step."""
-        with contextlib.ExitStack() as hooks:
-            for engine in self._engines:
-                engine.step = functools.partial(_step_engine, engine, engine.step, call)
-                hooks.callback(delattr, engine, "step")
-            for each in self.optimizers if not self._engines else ():
-                hooks.enter_context(each.register_step_pre_hook(lambda own, *_: call(own)))
-            yield
-
     def trains_only_models(self) -> bool:
         return self._trained <= set(map(id, self.parameters))
 
@@ -90,7 +77,7 @@ class Prepared:
         return [each for each in found if id(each) not in self._trained]
 
     def has_gradients(self, optimizer: Any) -> bool:
-        if self._engines:  # DeepSpeed clears them itself.
+        if self.engines:  # DeepSpeed clears them itself.
             return False
         found = [tensors.local(p.grad) for p in _parameters_of(optimizer) if p.grad is not None]
         return any((each._values() if each.is_sparse else each).any() for each in found)
@@ -106,8 +93,8 @@ class Prepared:
 
     def origin(self, *, has_loaded_state: bool) -> str | None:
         """Tells apart the states that the script may have loaded by itself. None if it has not."""
-        if self._engines:
-            steps = self._engines[0].global_steps
+        if self.engines:
+            steps = self.engines[0].global_steps
             return repr(steps) if steps or has_loaded_state else None
         states = (state for optimizer in self.optimizers for state in optimizer.state.values())
         if not has_loaded_state and not any(state.get("step", bool(state)) for state in states):
@@ -122,7 +109,7 @@ class Prepared:
         if now != self._first_settings:
             pairs = enumerate(zip(now, self._first_settings, strict=True))
             changed = {n: new for n, (new, old) in pairs if new != old}
-        ddp = [state.capture() for state in self._ddp]
+        ddp = [state.capture() for state in self.ddp]
         return {"settings": changed, "ddp": ddp}
 
     def restore_own(self, first: dict[str, Any], own: dict[str, Any]) -> None:
@@ -130,7 +117,7 @@ class Prepared:
             value = own["settings"].get(index, self._first_settings[index])
             if getattr(owner, name, None) != value:
                 setattr(owner, name, value)
-        for state, *saved in zip(self._ddp, first["ddp"], own["ddp"], strict=True):
+        for state, *saved in zip(self.ddp, first["ddp"], own["ddp"], strict=True):
             state.restore(*saved)
 
     def commit(self) -> tuple[Callable[[], dict[str, Any]], list[torch.Tensor]]:
@@ -213,14 +200,6 @@ class _Held:
 
     def state_dict(self) -> Any:
         return self.state
-
-
-def _step_engine(
-    engine: Any, step: Callable[..., Any], call: Callable[[Any], None], *more: Any, **options: Any
-) -> Any:
-    if engine.is_gradient_accumulation_boundary():
-        call(engine.optimizer)
-    return step(*more, **options)
 
 
 def _unwrap(model: Any) -> Any:

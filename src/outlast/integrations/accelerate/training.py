@@ -10,11 +10,12 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from outlast.errors import Stop, UsageError
+from outlast.integrations.accelerate.bad_steps import BadSteps, Feed
 from outlast.integrations.accelerate.commits import Check, Commits
 from outlast.integrations.accelerate.prepared import Prepared
 from outlast.integrations.accelerate.resizing import Resizing
@@ -57,7 +58,15 @@ class Training:
         self._uses_at_turn = _model_uses
         self._watching = contextlib.ExitStack()
         self._sought: Record | None = None  # The turn, while a resume goes to its midpoint.
-        self._is_loading = self._has_updated = False
+        self._has_updated = False
+        self._bad_steps = BadSteps(
+            accelerator,
+            self._prepared,
+            self._run,
+            self._commits.recovery,
+            next_step=lambda: self._step + (not self._has_updated),
+            can_go_back=lambda: not self._commits.own.get("problem"),
+        )
         self._uses_midpoints = self._prepared.is_replicated
         self._shares_before_update = self._prepared.trains_only_models()
         self._update_changes_record = False
@@ -84,7 +93,7 @@ class Training:
             self._run.warn("after a resume, persistent loader processes draw other random numbers")
         with (
             self._watching,
-            self._prepared.before_updates(self._before_update),
+            self._bad_steps.watching_updates(self._before_update),
             self._commits.guard(),
         ):
             yield
@@ -106,15 +115,23 @@ class Training:
             yield
             if self._resume is not None:
                 raise self._lost_way()
+            self._bad_steps.end_batch()
             if outer is None:
                 self._save_end()
             elif self._has_updated and running.capture_end():
                 self._end_inner_loop()
+        except Exception as error:
+            self._bad_steps.answer(error)
+            raise
         finally:
             del self._loops[-1], self._prologues[-1]
 
     def turns(self, iterable: Iterable[Any]) -> Iterator[Any]:
         running, depth, items = self._loops[-1], len(self._loops) - 1, iter(iterable)
+        feed = Feed(iterable if running.loop.is_innermost else (), self._run.world_size)
+        if self._has_resumed and feed.replace_processes():
+            running.enter_again()
+        items = feed.opened(items)
         if (resume := self._resume) is not None:
             saved = self._resizing.turn_on_these_workers(running.loop, resume.turn_at(depth))
             item = running.pass_over(items, saved)
@@ -127,8 +144,7 @@ class Training:
                     self._say_finished(running.loop)
                 return
             if "ending" not in saved:
-                self._watch_model(running.loop)
-                yield item
+                yield from self._turns_for(running, feed, item)
         while (item := self._fetch(running, items)) is not END:
             self._watching.close()
             heartbeat()
@@ -136,8 +152,7 @@ class Training:
                 raise self._lost_way()
             if self._has_updated:
                 self._end_step()
-            self._watch_model(running.loop)
-            yield item
+            yield from self._turns_for(running, feed, item)
 
     def midpoint(self, frame: FrameType) -> None:
         running = self._loops[-1]
@@ -147,6 +162,8 @@ class Training:
         # The end of an inner loop, in a function that this one calls, has served already.
         is_new = self._has_updated and not running.has_run_inner_loop
         if not (is_new and self._uses_midpoints and frame is running.frame):
+            return
+        if self._bad_steps.guard.has_skipped:  # The rest of the turn may add a NaN to a sum.
             return
         self._has_passed_midpoint = True
         if self._may_keep_gradients():
@@ -166,13 +183,12 @@ class Training:
         """From here to the end of the backward pass, a rank that makes no progress hangs."""
         self._run.watch_for_hangs(self._step > self._first_step)
 
-    @contextlib.contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self, backward: Callable[[Any], Any], loss: Any) -> Any:
         if self._maybe_stale:
             self._maybe_stale = list(filter(self._prepared.has_gradients, self._maybe_stale))
         self.begin_batch()
         try:
-            yield
+            return self._bad_steps.backward(backward, loss, self._loops[-1].variables)
         finally:
             self._run.watch_for_hangs(False)
 
@@ -189,6 +205,14 @@ class Training:
     def log(self, metrics: Mapping[str, Any]) -> None:
         self._metrics |= metrics
         self._run.log(self._step, metrics)
+
+    def _turns_for(self, running: RunningLoop, feed: Feed, item: Any) -> Iterator[Any]:
+        self._watch_model(running.loop)
+        if running.loop.is_innermost and not self.is_seeking:
+            yield from self._bad_steps.turns(feed, running.variables, item)
+        else:
+            yield item
+            self._bad_steps.end_batch()
 
     def _fetch(self, running: RunningLoop, items: Iterator[Any]) -> Any:
         self._run.watch_for_hangs(running.loop.is_innermost and self._step > self._first_step)
@@ -213,8 +237,6 @@ class Training:
         return None
 
     def _before_update(self, optimizer: Any) -> None:
-        if self._is_loading:  # FSDP steps an optimizer that has no state yet, to make room for it.
-            return
         if self._resume is not None:
             raise self._lost_way()
         if self._run.place.is_left_behind:  # Its loop has been made longer, which this refuses.
@@ -228,6 +250,8 @@ class Training:
             self._has_updated, self._metrics = True, {}
             self._step, self.is_recorded = self._step + 1, False
             self._resizing.note_loop(running.loop, running.frame, running.loader())
+        if self._bad_steps.guard.has_skipped:  # No weight changes, so the last commit can stay.
+            return
         # With the midpoint's record shared now, a rank that dies in the update costs nothing more.
         is_last = running.frame.f_lineno == running.loop.step_line
         if is_last and self._uses_midpoints and self._shares_before_update:
@@ -262,7 +286,8 @@ class Training:
         if step <= self._first_step + 2 or step % _LOG_EVERY == 0:
             run.mark_trained()
             run.log(step, {})
-        if (is_stopping := run.should_stop()) or self._schedule.is_due(step):
+        is_due = self._bad_steps.take_save_request()
+        if (is_stopping := run.should_stop()) or is_due or self._schedule.is_due(step):
             self._warn_of(problem := self._save(own))
             if is_stopping and problem:
                 run.warn(f"step {step} is not saved: {problem}")
@@ -289,6 +314,7 @@ class Training:
         if self.is_recorded:
             return
         self._run.mark_trained()
+        self._bad_steps.guard.examine_weights(self._step)  # Also if they cannot be saved.
         problem: str | None = "its loop has a `return` or an `else`"
         if self._loops[0].capture_end():
             problem = self._save(self._capture())
@@ -304,15 +330,19 @@ class Training:
         problems += [self._prepared.problem()]
         if self._keeps_gradients:
             problems += ["the gradients of one step are still there in the next"]
-        own = self._prepared.capture_own() | {
-            "problem": next(filter(None, problems), None),
-            "origin": self._origin,
-            "began_at": self._began_at,
-            "workers": self._run.world_size,
-            "batch": self._resizing.record(),
-            "keeps_gradients": self._keeps_gradients,
-            "depth": len(self._loops),
-        }
+        own = (
+            self._prepared.capture_own()
+            | self._bad_steps.guard.capture()
+            | {
+                "problem": next(filter(None, problems), None),
+                "origin": self._origin,
+                "began_at": self._began_at,
+                "workers": self._run.world_size,
+                "batch": self._resizing.record(),
+                "keeps_gradients": self._keeps_gradients,
+                "depth": len(self._loops),
+            }
+        )
         for depth, running in enumerate(self._loops):  # Apart, since only changes are sent.
             own |= {f"entry {depth}": running.entry, f"turn {depth}": running.turn}
         return own
@@ -323,6 +353,7 @@ class Training:
 
     def _save(self, own: Record) -> str | None:
         """Returns why it has not saved. At a stop, it raises ``Stop`` if it has."""
+        self._bad_steps.guard.examine_weights(self._step)
         problem = self._commits.save(self._step, own, self._large_values(), self._metrics)
         if problem is None:
             self._saved_step, self._is_step_saved = self._step, True
@@ -337,9 +368,11 @@ class Training:
         self._has_updated = "midpoint" in turn or ("ending" in turn and len(self._loops) > 1)
         self._resume, self._is_step_saved = None, not self._has_updated
         self._keeps_gradients = resume.own["keeps_gradients"]
-        self._is_loading = True
+        # FSDP steps an optimizer that has no state yet, to make room for it.
+        self._bad_steps.is_paused = True
         resume.load()
-        self._is_loading = False
+        self._bad_steps.is_paused = False
+        self._bad_steps.guard.restore(resume.own)
         self._prepared.restore_own(resume.first, resume.own)
         self._resizing.after_load()
         self._run.drop_download()

@@ -59,6 +59,10 @@ class RunningLoop:
             self._restore(saved_entry)
         self.entry = self._capture() | {"loop": self.loop.name}
 
+    def enter_again(self) -> None:
+        """Takes back what has been drawn since ``enter``."""
+        self._restore(self.entry)
+
     def fetch(self, items: Iterator[Any]) -> Any:
         """Begins the next turn. Returns its item, or ``END``."""
         before = random_state()

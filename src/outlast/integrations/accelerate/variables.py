@@ -89,6 +89,7 @@ class Variables:
         self._outer_large = outer._large if outer else {}
         # A value that has changed is saved from then on, even if it changes back.
         self._changed: set[Path] = set(outer._changed if outer else ())
+        self._recent: Saved | None = None  # All the values at the last capture.
         self._entry: _Walk | None = None
         self._entry = self._walk({})
         self._baseline: Saved = outer._baseline if outer else self._entry.values
@@ -100,7 +101,7 @@ class Variables:
         ``further`` has variables that count only at this point of the turn.
         """
         walk = self._walk(further or {})
-        passing = walk.passing
+        passing, self._recent = walk.passing, walk.values
         for path, value in walk.values.items():
             # Unless the script seeds them, the generators differ from one launch to the next.
             is_random = path[-1] == "initial_seed" or (
@@ -123,7 +124,20 @@ class Variables:
         found = ((path, value) for path, value in self._baseline.items() if type(value) is int)
         return {_name(path): value for path, value in found if path[0] != LOADERS}
 
+    def values(self, *, may_be_recent: bool = False) -> Saved:
+        """All the small ones, as they are now or were at the last ``capture``."""
+        return (may_be_recent and self._recent) or self._walk({}).values
+
+    def put_back(self, earlier: Saved, *, only_spoiled: bool = False) -> None:
+        """Of those ``values``, the ones that have changed, or that are no longer finite."""
+        now, is_finite = self.values(), plain_data.is_finite
+        changed = {path: was for path, was in earlier.items() if now.get(path, was) != was}
+        if only_spoiled:
+            changed = {k: was for k, was in changed.items() if is_finite(was) > is_finite(now[k])}
+        self.restore(changed)
+
     def restore(self, saved: Saved) -> None:
+        self._recent = None
         self._changed |= saved.keys()
         for path, frozen in saved.items():
             owner = self._roots

@@ -49,3 +49,19 @@ def pass_over(engine: Any) -> None:
     engine.global_steps += 1
     if engine.lr_scheduler is not None:
         engine.lr_scheduler.step()
+
+
+def drop(engine: Any) -> None:
+    """The gradients of a step whose passes are all done, with or without ZeRO."""
+    if can_discard(engine):
+        discard(engine)
+    else:
+        engine.optimizer.zero_grad()
+        engine.zero_grad()
+
+
+def pass_over_batch(engine: Any) -> None:
+    """In place of ``step``, which counts every batch of a step that is skipped."""
+    if engine.is_gradient_accumulation_boundary():
+        pass_over(engine)
+    engine.micro_steps += 1

@@ -1,4 +1,4 @@
-"""What a framework supplies to a ``StepGuard``."""
+"""What a framework supplies to a guard."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -25,18 +25,37 @@ class Pass:
     loaded: Loaded | None = None  # None for a stream.
 
 
-class Framework(ABC):
+class BaseFramework(ABC):
     micro_batch_size: int  # The same on all ranks.
-    is_sharded = False
-    can_discard = True  # Otherwise the workers restart to be rid of a step's gradients.
-    can_repeat = True  # Whether a ``Pass`` can be run again.
     fixed_by = ""  # What forbids a smaller micro-batch, if anything does.
-    handles_memory = False  # It has its own way to go on after running out of memory.
-    scales_loss = False  # With fp16. Its scaler skips the steps that overflow, which is normal.
 
     @abstractmethod
     def weights(self) -> list[torch.Tensor]:
         """This rank's share of those that are trained."""
+
+    @abstractmethod
+    def mark(self) -> None:
+        """A step begins. Notes the sums and counters that its passes will change."""
+
+    def count_targets(self, batch: Any) -> int | None:
+        """What the loss is a mean over, unless that is the samples."""
+        return None
+
+    def prepare(self, batch: Any) -> Any:
+        """Does to a piece that has been loaded anew what it does to its loader's batches."""
+        return batch
+
+
+class Framework(BaseFramework):
+    """What a ``StepGuard`` needs."""
+
+    is_sharded = False
+    can_discard = True  # Otherwise the workers restart to be rid of a step's gradients.
+    can_repeat = True  # Whether a ``Pass`` can be run again.
+    # Whether a pass may wait for the step's end. If not, a split begins with a restart.
+    puts_off = True
+    handles_memory = False  # It has its own way to go on after running out of memory.
+    scales_loss = False  # With fp16. Its scaler skips the steps that overflow, which is normal.
 
     @abstractmethod
     def gradients(self) -> list[torch.Tensor]:
@@ -45,10 +64,6 @@ class Framework(ABC):
     def gradient_norm(self) -> float:
         """From before clipping: the whole, or this rank's share. It may be known already."""
         return Norm(self.gradients()).read()
-
-    @abstractmethod
-    def mark(self) -> None:
-        """A step begins. Notes the sums and counters that its passes will change."""
 
     @abstractmethod
     def discard(self) -> None:
@@ -61,7 +76,3 @@ class Framework(ABC):
     @abstractmethod
     def finish(self, losses: list[torch.Tensor]) -> None:
         """The passes have been run again. Does what follows them, up to the update."""
-
-    def count_targets(self, batch: Any) -> int | None:
-        """What the loss is a mean over, unless that is the samples."""
-        return None

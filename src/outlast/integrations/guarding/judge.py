@@ -4,7 +4,7 @@ import array
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import msgspec
 import torch
@@ -90,7 +90,7 @@ class Judge:
         gathered = self._recovery.gather(msgspec.msgpack.encode(own()))
         return [msgspec.msgpack.decode(data, type=Evidence) for data in gathered]
 
-    def decide(self, step: int, ranks: list[Evidence]) -> Decision | None:
+    def decide(self, step: int, ranks: list[Evidence], *, redo: bool = True) -> Decision | None:
         """What becomes of the step's gradients. With None, they are applied."""
         for rank, evidence in enumerate(ranks):
             for failure in evidence.unloadable:
@@ -107,7 +107,8 @@ class Judge:
             "ranks": _culprits(ranks, is_spike=is_finite),
             "detail": self._spike or "",
         }
-        return self.policy.on_gradients(step, "spike" if is_finite else "nonfinite", **found)
+        cause: Literal["spike", "nonfinite"] = "spike" if is_finite else "nonfinite"
+        return self.policy.on_gradients(step, cause, redo=redo, **found)
 
     def on_shortage(self, step: int, rank: int, shortage: Shortage) -> Decision:
         found = {"ranks": (rank,), "samples": shortage.samples, "detail": shortage.detail}

@@ -1,6 +1,9 @@
 """Frees the ranks that wait in DDP's all-reduce for one whose pass has failed."""
 
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from outlast.worker.pytorch import torch_private
 
@@ -8,6 +11,15 @@ from outlast.worker.pytorch import torch_private
 def count_collectives() -> int:
     """How many this rank has entered, in all groups."""
     return sum(torch_private.collectives().values())
+
+
+def before_reduction(loss: torch.Tensor, wrappers: list[Any], call: Callable[[], None]) -> None:
+    """Makes that call when this rank's own gradients are whole, if DDP leaves them so long.
+
+    DDP copies the mean into the gradients in a callback that is queued after this one.
+    """
+    if loss.requires_grad and not any(each.gradient_as_bucket_view for each in wrappers):
+        loss.register_hook(lambda _: torch_private.after_backward(call))
 
 
 class Reduction:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from outlast.integrations.guarding.framework import Framework, Pass
-from outlast.integrations.guarding.samples import SampleWatch
+from outlast.integrations.guarding.framework import BaseFramework
+from outlast.integrations.guarding.samples import Loaded, SampleWatch
 
 
 class Piece(NamedTuple):
@@ -18,33 +18,38 @@ class Piece(NamedTuple):
     samples: tuple[int, ...]
 
 
-def whole(one: Pass, framework: Framework) -> Piece:
-    loaded = one.loaded
+def whole(batch: Any, loaded: Loaded | None, framework: BaseFramework) -> Piece:
     if loaded is not None:
-        return Piece(one.batch, float(not loaded.is_void), len(loaded.indices), loaded.samples)
+        return Piece(batch, float(not loaded.is_void), len(loaded.indices), loaded.samples)
     # More rows than samples may be pairs, which belong together.
-    rows = _count_rows(one.batch)
-    return Piece(one.batch, 1.0, rows if rows and rows <= framework.micro_batch_size else None, ())
+    rows = _count_rows(batch)
+    return Piece(batch, 1.0, rows if rows and rows <= framework.micro_batch_size else None, ())
 
 
-def cut(one: Pass, splits: int, framework: Framework, watch: SampleWatch | None) -> list[Piece]:
+def cut(
+    batch: Any,
+    loaded: Loaded | None,
+    splits: int,
+    framework: BaseFramework,
+    watch: SampleWatch | None,
+) -> list[Piece]:
     """A pass may use collectives, so a short batch gives as many pieces as the other ranks'.
 
     Those that it has no samples or no targets for repeat another, and have no share.
     """
-    entire = whole(one, framework)
+    entire = whole(batch, loaded, framework)
     if not splits or (size := entire.size) is None:
         return [entire]
-    count, by_rows = min(2**splits, max(framework.micro_batch_size, size)), _count_rows(one.batch)
+    count, by_rows = min(2**splits, max(framework.micro_batch_size, size)), _count_rows(batch)
     bounds, pieces = sorted({size * number // count for number in range(count + 1)}), []
     for rows in itertools.starmap(slice, itertools.pairwise(bounds)):
         if by_rows == size:
-            batch = _take_rows(one.batch, rows)
+            part = _take_rows(batch, rows)
         else:  # The collator has packed the samples, or given each several rows.
             assert watch is not None
-            assert one.loaded is not None
-            batch = watch.load(one.loaded.indices[rows])[0]
-        pieces.append(Piece(batch, 0.0, rows.stop - rows.start, entire.samples[rows]))
+            assert loaded is not None
+            part = framework.prepare(watch.load(loaded.indices[rows])[0])
+        pieces.append(Piece(part, 0.0, rows.stop - rows.start, entire.samples[rows]))
     targets = [framework.count_targets(piece.batch) or 0 for piece in pieces]
     weights = targets if any(targets) else [piece.size or 0 for piece in pieces]
     counting = [

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import traceback
+import weakref
 from collections.abc import Callable, Sequence, Set
 from numbers import Integral
 from typing import Any
@@ -47,7 +48,9 @@ class SampleWatch:
         self._recent: collections.deque[Loaded | None] = collections.deque()
 
     def following(self, loader: Any) -> contextlib.AbstractContextManager[None]:
-        """Of that loader, or of a copy."""
+        """Of that loader, or of a copy. The script may have given it other parts since."""
+        self._dataset.dataset = loader.dataset
+        self._collate = _Collate(loader.collate_fn, self._dataset)
         start = functools.partial(_start_process, loader.worker_init_fn)
         parts = {"dataset": self._dataset, "collate_fn": self._collate, "worker_init_fn": start}
         return loaders.intercepted(loader, parts, self._follow_iterator)
@@ -75,6 +78,14 @@ class SampleWatch:
             return batch
 
         return take
+
+
+_watches: weakref.WeakKeyDictionary[Any, SampleWatch] = weakref.WeakKeyDictionary()
+
+
+def watch_of(loader: Any, *, ahead: int) -> SampleWatch:
+    """Always the same one, since persistent processes report to the one they were started with."""
+    return _watches.setdefault(loader, SampleWatch(loader, ahead=ahead))
 
 
 class _Samples:
@@ -119,10 +130,10 @@ class _Samples:
         return None
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
 class _Collate:
-    collate: Callable[[Any], Any]
-    samples: _Samples
+    def __init__(self, collate: Callable[[Any], Any], samples: _Samples) -> None:
+        self.collate = self.__wrapped__ = collate  # Its random generators are looked for there.
+        self.samples = samples
 
     def __call__(self, fetched: tuple[Any, Loaded]) -> tuple[Any, Loaded]:
         rows, loaded = fetched

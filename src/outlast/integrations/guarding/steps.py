@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,15 +12,15 @@ from outlast.drill.hooks import bad_steps
 from outlast.errors import UsageError
 from outlast.integrations.ddp_state import DDPState
 from outlast.integrations.guarding import peers, pieces
+from outlast.integrations.guarding.base import BaseGuard
 from outlast.integrations.guarding.framework import Framework, Pass
-from outlast.integrations.guarding.judge import Evidence, Judge, Shortage
+from outlast.integrations.guarding.judge import Evidence
 from outlast.integrations.guarding.pieces import Piece
-from outlast.integrations.guarding.samples import Loaded, SampleWatch
+from outlast.integrations.guarding.samples import SampleWatch
 from outlast.integrations.recovery import Recovery, random_state, set_random_state
 from outlast.integrations.run import RunClient
 from outlast.worker.guard import memory, unloadable
-from outlast.worker.guard.options import Guard, overridden
-from outlast.worker.guard.policy import MAX_IN_A_ROW
+from outlast.worker.guard.options import Guard
 from outlast.worker.heartbeat import heartbeat
 from outlast.worker.pytorch import torch_private
 from outlast.worker.pytorch.norms import Norm
@@ -47,8 +48,8 @@ class _Step:
     own_norm: Norm | None = None
 
 
-class StepGuard:
-    """Serves one training, in its own steps, which count from 1. All ranks make the same calls.
+class StepGuard(BaseGuard):
+    """For a framework that hands over its passes as closures.
 
     A step is: ``admit`` and ``make_pass`` for each micro-batch, ``settle``, the update unless that
     has said no, and ``end_step``.
@@ -63,16 +64,11 @@ class StepGuard:
         ddp: DDPState,
         watch: SampleWatch | None,
     ) -> None:
-        guard = overridden(guard, recovery.guard_fields)
-        self._run, self._guard, self._framework, self._ddp = run, guard, framework, ddp
-        self._watch, self._judge = watch, Judge(run, recovery, guard, framework.weights)
-        self._policy = self._judge.policy
+        super().__init__(run, recovery, guard, framework, [ddp], watch)
+        self._framework, self._ddp = framework, ddp
         self._reduction = peers.Reduction(ddp.wrapper) if ddp.wrapper is not None else None
-        self._looks = guard.nonfinite != "ignore" or guard.spike is not None
         self._step: _Step | None = None
         self._share, self._is_weighted = 1.0, False  # Of the running pass.
-        self._unloadable: list[tuple[int, str]] = []
-        self._had_finite_weights = True  # They were examined before this step, or were loaded.
 
     @property
     def is_idle(self) -> bool:
@@ -80,30 +76,10 @@ class StepGuard:
         return self._step is not None and (self._step.skips or self._step.is_put_off)
 
     def capture(self) -> dict[str, Any]:
-        """Keys for a rank's own state at the end of a step. It serves from ``settle`` on."""
         return {_WINDOW: self._judge.window} if self._judge.window else {}
 
     def restore(self, own: dict[str, Any]) -> None:
         self._judge.window = own.get(_WINDOW, b"")
-
-    def admit(self, step: int, batch: Any) -> tuple[Any, Loaded | None]:
-        """Call it as the framework takes a batch from its loader, and go on with the result."""
-        number, judge = self._run.run_step(step), self._judge
-        if self._watch is None or (loaded := self._watch.last_taken()) is None:
-            return batch, None
-        omitted, failures = self._policy.omitted(number), dict(loaded.failures)
-        if omitted and not omitted.isdisjoint(loaded.samples):  # They load now, and once did not.
-            batch, loaded = self._watch.load(loaded.indices, omitted)
-        needed = "none of the samples near it loads either" if batch is None else ""
-        if not needed and self._policy.skip(number):
-            return batch, loaded
-        for sample, why in (failures | dict(loaded.failures)).items():
-            if needed or sample not in omitted:
-                decision = judge.on_unloadable(number, self._run.rank, sample, why, needed)
-                if decision.action == "stop":
-                    judge.leave(decision)
-                self._unloadable.append((sample, why))
-        return batch, loaded
 
     def make_pass(self, step: int, one: Pass) -> torch.Tensor | None:
         """Returns the loss, or None if the pass has been left out or put off."""
@@ -112,6 +88,8 @@ class StepGuard:
         now.passes.append(_Kept(one, random_state(), found, torch_private.versions(found)))
         if self.is_idle:
             return None
+        if self._splits(now.number):
+            return self._make_pieces(now, one, is_last=True)
         return self._attempt(now, one, None)
 
     def before_backward(self, loss: torch.Tensor) -> torch.Tensor:
@@ -121,8 +99,8 @@ class StepGuard:
             return loss
         if self._reduction and self._ddp.wrapper.require_backward_grad_sync:
             self._reduction.before_reducing()
-            if self._looks and loss.requires_grad and not self._ddp.wrapper.gradient_as_bucket_view:
-                loss.register_hook(self._measure_before_reduction)
+            if self.looks:
+                peers.before_reduction(loss, [self._ddp.wrapper], self._measure_own)
         self._is_weighted = True
         return loss if share == 1 else loss * share
 
@@ -157,23 +135,7 @@ class StepGuard:
         Returns whether to save a checkpoint now, since one more bad step would end the job.
         """
         now, self._step = self._step, None
-        if now is None:
-            return False
-        self._unloadable.clear()
-        is_suspect = self._policy.suspects_weights(now.number)
-        if is_suspect:
-            self._judge.examine(
-                now.number, self._ddp.statistics(), made_here=self._had_finite_weights
-            )
-        self._had_finite_weights = is_suspect
-        self._judge.end_step(now.number, updated=updated and not now.skips)
-        skip = self._policy.skip(now.number)
-        return skip is not None and skip.streak == MAX_IN_A_ROW - 1
-
-    def examine_weights(self, step: int) -> None:
-        """Before an evaluation and before a save, of which the training's end must have one."""
-        if self._guard.nonfinite != "ignore":
-            self._judge.examine(self._run.run_step(step), self._ddp.statistics(), made_here=False)
+        return now is not None and self._conclude(now.number, updated=updated and not now.skips)
 
     def _begin(self, number: int) -> _Step:
         bad_steps.arm(number, self._run.rank)
@@ -181,18 +143,17 @@ class StepGuard:
         self._ddp.mark()
         if self._reduction:
             self._reduction.begin()
-        splits = self._policy.splits(number) and not self._framework.fixed_by
-        return _Step(
-            number, self._judge.window, self._policy.skip(number) is not None, bool(splits)
-        )
+        is_put_off = self._framework.puts_off and self._splits(number) > 0
+        return _Step(number, self._judge.window, self._policy.skip(number) is not None, is_put_off)
 
     def _attempt(self, now: _Step, one: Pass, piece: Piece | None) -> torch.Tensor | None:
         """Returns None if it has run out of memory. The ranks have then agreed how to go on."""
         share = piece.share if piece else float(not (one.loaded and one.loaded.is_void))
         self._share, self._is_weighted = share, False
+        batch = piece.batch if piece else one.batch
         try:
             # The script may pop the labels from its batch.
-            loss = one.run(copy.copy(piece.batch if piece else one.batch), share)
+            loss = one.run(copy.copy(batch) if isinstance(batch, Mapping) else batch, share)
         except Exception as error:
             if self._framework.handles_memory or not memory.is_out_of_memory(error):
                 raise
@@ -207,17 +168,18 @@ class StepGuard:
             return loss
         finally:
             self._share = 1.0
-        self._on_shortage(now, piece or pieces.whole(one, self._framework), detail)
+        self._on_shortage(
+            now, piece or pieces.whole(one.batch, one.loaded, self._framework), detail
+        )
         return None
 
     def _on_shortage(self, now: _Step, piece: Piece, detail: str) -> None:
         framework = self._framework
-        fixed_by = framework.fixed_by or ("" if piece.size else "the form of its batch")
-        shortage = Shortage(detail, piece.size or 0, piece.samples, fixed_by)
+        shortage = self._describe_shortage(piece, detail)
         alone = self._judge.on_shortage(now.number, self._run.rank, shortage)
         # A sharded model is left with some of its weights gathered, and its hooks half way.
         is_whole = self._reduction is not None or self._run.world_size == 1
-        if not (is_whole and framework.can_discard and not framework.is_sharded):
+        if framework.is_sharded or not (is_whole and framework.can_discard and framework.puts_off):
             self._judge.leave(alone)
         framework.discard()
         memory.release()
@@ -242,7 +204,7 @@ class StepGuard:
     def _read_norm(self) -> float:
         if self._reduction:
             self._reduction.end()
-        if not self._looks:
+        if not self.looks:
             return 0.0
         with self._run.channel.awaiting_peers():  # A GPU may still be in the all-reduce.
             return self._framework.gradient_norm()
@@ -302,35 +264,32 @@ class StepGuard:
         now.losses, now.own_norm, self._judge.window = [], None, now.window
 
     def _repeat(self, now: _Step) -> None:
-        framework, losses = self._framework, []
-        splits = 0 if framework.fixed_by else self._policy.splits(now.number)
-        now.is_put_off = False
+        now.is_put_off, losses = False, []
         if self._reduction:
             self._reduction.begin()
         for kept in now.passes:
             # Pieces draw other numbers than the whole did, so they just go on from the first.
-            if kept is now.passes[0] or not splits:
+            if kept is now.passes[0] or not self._splits(now.number):
                 set_random_state(kept.random)
-            parts, before = pieces.cut(kept.one, splits, framework, self._watch), len(now.losses)
-            for number, piece in enumerate(parts, 1):
-                is_piece = number < len(parts)
-                is_last = kept is now.passes[-1] and not is_piece
-                with framework.repeating(is_last=is_last, is_piece=is_piece):
-                    if self._attempt(now, kept.one, piece) is None:
-                        return
-                heartbeat()
-            losses.append(torch.stack(now.losses[before:]).sum(0))
-        framework.finish(losses)
+            if (loss := self._make_pieces(now, kept.one, is_last=kept is now.passes[-1])) is None:
+                return
+            losses.append(loss)
+        self._framework.finish(losses)
 
-    def _measure_before_reduction(self, _: torch.Tensor) -> None:
-        """DDP copies the mean into the gradients in a callback that is queued after this one."""
-        now = self._step
-        assert now is not None
+    def _make_pieces(self, now: _Step, one: Pass, *, is_last: bool) -> torch.Tensor | None:
+        framework, before = self._framework, len(now.losses)
+        parts = pieces.cut(one.batch, one.loaded, self._splits(now.number), framework, self._watch)
+        for number, piece in enumerate(parts, 1):
+            is_piece = number < len(parts)
+            with framework.repeating(is_last=is_last and not is_piece, is_piece=is_piece):
+                if self._attempt(now, one, piece) is None:
+                    return None
+            heartbeat()
+        return torch.stack(now.losses[before:]).sum(0)
 
-        def measure() -> None:
-            now.own_norm = self._measure_gradients()
-
-        torch_private.after_backward(measure)
+    def _measure_own(self) -> None:
+        assert self._step is not None
+        self._step.own_norm = self._measure_gradients()
 
     def _measure_gradients(self) -> Norm:
         return Norm(self._framework.gradients())

@@ -11,6 +11,7 @@ from outlast.integrations.lightning import logs
 from outlast.integrations.lightning.fit import Fit
 from outlast.platforms import flags
 from outlast.system.requirements import require_supported
+from outlast.worker.guard.options import Guard, checked
 from outlast.worker.heartbeat import heartbeat
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -37,17 +38,21 @@ class LightningCallback(_Callback):  # type: ignore[misc]
     DDP, a worker that fails costs at most one step, whatever was saved.
 
     A training that the script has ended early stays ended, unless ``resume_after_early_stop``.
-    Outside an Outlast run it does nothing.
+    ``guard`` says what a bad step gets. Outside an Outlast run it does nothing.
     """
 
     def __init__(
-        self, *, checkpoint_every: int | str = "5m", resume_after_early_stop: bool = False
+        self,
+        *,
+        checkpoint_every: int | str = "5m",
+        guard: Guard | None = None,
+        resume_after_early_stop: bool = False,
     ) -> None:
         try:
             self._cadence = flags.cadence(str(checkpoint_every))
         except ValueError as error:
             raise UsageError(f"checkpoint_every is {error}, not {checkpoint_every!r}") from None
-        self._resume_after_early_stop = resume_after_early_stop
+        self._guard, self._resume_after_early_stop = checked(guard), resume_after_early_stop
         self._fit: Fit | None = None
         # The script may have imported the other package since. In 2.5, each takes only its own.
         LightningCallback.__bases__ = tuple(sys.modules[name].Callback for name in _imported())
@@ -63,7 +68,11 @@ class LightningCallback(_Callback):  # type: ignore[misc]
             package = "lightning" if unified else "pytorch_lightning"
             require_supported("LightningCallback", "torch", package)
             self._fit = Fit(
-                trainer, self, self._cadence, resume_after_early_stop=self._resume_after_early_stop
+                trainer,
+                self,
+                self._cadence,
+                self._guard,
+                resume_after_early_stop=self._resume_after_early_stop,
             )
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:

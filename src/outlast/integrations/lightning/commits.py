@@ -83,6 +83,11 @@ class Commits:
         """Whether no batch has been begun since the last update."""
         return self._batches == self._batches_begun()
 
+    @property
+    def changes_weights(self) -> bool | None:
+        """Whether the script changes weights between updates. None until that has been watched."""
+        return self._copies_weights if self._next_watch > 1 else None
+
     def note_resume(self) -> None:
         self._batches = self._batches_begun()
 

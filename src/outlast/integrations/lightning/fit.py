@@ -9,6 +9,7 @@ from typing import Any
 
 from outlast.integrations import run, settings
 from outlast.integrations.lightning import hooks, recipe, resumption
+from outlast.integrations.lightning.bad_steps import BadSteps, Parts, guard_steps
 from outlast.integrations.lightning.checkpoint_io import Saver
 from outlast.integrations.lightning.commits import Commits, Unfinished
 from outlast.integrations.lightning.logs import Logs
@@ -22,6 +23,7 @@ from outlast.integrations.recovery import Recovery, Shards, find_shards
 from outlast.integrations.schedule import SaveSchedule, crossed
 from outlast.platforms import flags
 from outlast.protocol.values import Cadence
+from outlast.worker.guard.options import Guard
 from outlast.worker.heartbeat import heartbeat
 
 _SERVED = ("DDPStrategy", "SingleDeviceStrategy", "FSDPStrategy", "ModelParallelStrategy")
@@ -34,14 +36,22 @@ class Fit:
     _schedule: SaveSchedule
 
     def __init__(
-        self, trainer: Any, callback: object, cadence: Cadence, *, resume_after_early_stop: bool
+        self,
+        trainer: Any,
+        callback: object,
+        cadence: Cadence,
+        guard: Guard,
+        *,
+        resume_after_early_stop: bool,
     ) -> None:
         self._trainer, self._callback, self._cadence = trainer, callback, cadence
-        self._resume_after_early_stop = resume_after_early_stop
+        self._guard, self._resume_after_early_stop = guard, resume_after_early_stop
         self._run = run.RunClient(trainer.world_size, _ADVICE, str(trainer.default_root_dir))
         self._recipe = TrainingRecipe(self._run)
         self._recovery = Recovery(self._run) if hooks.is_a(trainer.strategy, *_SERVED) else None
+        self._can_commit = self._recovery is not None
         self._shards: Shards | None = None
+        self._bad_steps: BadSteps | None = None  # Once the training begins.
         self._files = ModelCheckpoints(trainer, self._run)
         resume = resumption.find(self._run, self._recovery, self._recipe, self._files.is_cut_off)
         self._resume = resume
@@ -50,12 +60,15 @@ class Fit:
         self._batch = GlobalBatch(
             trainer, patches, resume.global_batch if resume else {}, self._warn
         )
-        self._position = LoopPosition(trainer, patches, self._batch, self._warn)
+        self._position = LoopPosition(
+            trainer, patches, self._batch, self._warn, is_guarded=self._recovery is not None
+        )
         self._logs = Logs(trainer, patches, self._run.training)
         self._validations = Validations(trainer, self._run)
         self._saver = Saver(trainer, self._run, self._recipe, self._batch)
         self._recipe_text = ""
         self._is_loaded = self._has_validated = False
+        self._is_save_due = False  # One more bad step would end the job.
         self._is_ended_early = False  # By EarlyStopping, as opposed to a signal handler.
         self._first_step = self._step = self._saved_step = 0
         # Lightning's signal handlers start a collective wherever a rank happens to be, and can
@@ -125,7 +138,7 @@ class Fit:
             if self._shards is not None:
                 self._recovery.use(self._shards)
             elif not is_replicated(strategy) or getattr(strategy, "_model_averager", None):
-                self._recovery = None  # No one rank holds the whole state.
+                self._can_commit = False  # No one rank holds the whole state.
         self._state = RankState(
             trainer, self._patches, self._position, self._logs, self._shards, self._warn
         )
@@ -189,17 +202,18 @@ class Fit:
         self._batch.check_accumulation()
         cadence = self._choose_cadence()
         self._schedule = SaveSchedule(self._run, cadence, self._step if cadence.steps else step)
-        if self._recovery is not None:
+        if self._can_commit:
             self._recipe_text = self._recipe.text()
         self._commits = Commits(
             trainer,
             self._run,
-            self._recovery,
+            self._recovery if self._can_commit else None,
             self._shards,
             self._state,
             self._describe,
             self._files.before_snapshot,
         )
+        self._guard_steps()
         self._commits.install(patches)
         self._validations.install(patches)
         self._files.install(patches)
@@ -216,6 +230,19 @@ class Fit:
         patches.wrap(loop.epoch_loop.val_loop, "run", self._validate)
         patches.wrap(loop, "on_advance_end", self._end_epoch)
         patches.wrap(loop, "on_run_end", self._end_training)
+
+    def _guard_steps(self) -> None:
+        trainer = self._trainer
+        if self._recovery is None:
+            self._warn(f"bad steps go unnoticed under {type(trainer.strategy).__name__}")
+            return
+        parts = Parts(trainer, self._patches, self._position, self._state.ddp, self._commits)
+        self._bad_steps = guard_steps(parts, self._run, self._recovery, self._guard)
+        self._state.guard = self._bad_steps.guard
+
+    def _examine_weights(self) -> None:
+        if self._bad_steps is not None:
+            self._bad_steps.guard.examine_weights(self._trainer.global_step)
 
     def _choose_cadence(self) -> Cadence:
         flag = self._run.checkpoint_every
@@ -261,7 +288,10 @@ class Fit:
         self._position.on_fetch()
         self._watch_for_hangs()
         try:
-            advance(fetcher)
+            if self._bad_steps is None:
+                advance(fetcher)
+            else:
+                self._is_save_due |= self._bad_steps.train_batch(advance, fetcher)
         finally:
             self._run.watch_for_hangs(False)
         self._defer_to_agreed_stop()
@@ -291,6 +321,9 @@ class Fit:
             self._commits.after_validation()
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
+        self._examine_weights()
+        if self._bad_steps is not None:
+            self._bad_steps.note_validation()
         can_stop = self._commits.before_validation()
         outputs = self._validations.run(validate, self._save_last_commit if can_stop else None)
         self._has_validated = True
@@ -300,6 +333,7 @@ class Fit:
         return outputs
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
+        self._examine_weights()  # ModelCheckpoint may be about to save them.
         self._commits.before_epoch_end()
         end()
         self._commits.after_epoch_end()
@@ -337,7 +371,8 @@ class Fit:
         self._step = step
         self._files.poll()
         validated = (self._validations.step or 0) > self._saved_step
-        if self._run.should_stop() or validated or self._schedule.is_due(step):
+        is_due, self._is_save_due = self._is_save_due or validated, False
+        if self._run.should_stop() or is_due or self._schedule.is_due(step):
             self._save(mid_epoch=mid_epoch)
         elif step > self._first_step and (
             last == self._first_step or crossed(last, step, self._trainer.log_every_n_steps)
@@ -356,6 +391,7 @@ class Fit:
 
     def _save(self, *, mid_epoch: bool) -> None:
         trainer = self._trainer
+        self._examine_weights()
         final = self._is_ended_by_script
         state = self._state.capture(mid_epoch=mid_epoch, whole=True) | {
             "mid_epoch": mid_epoch,

@@ -1,6 +1,7 @@
 """Wraps methods of Lightning's objects, and tells which hooks hold the script's own code."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,11 @@ def is_stock(value: object) -> bool:
 
 def any_active(trainer: Any, *hooks: str) -> bool:
     return any(is_active(each, *hooks) for each in (trainer.lightning_module, *trainer.callbacks))
+
+
+def takes_iterator(trainer: Any) -> bool:
+    """Whether ``training_step`` fetches its batches itself."""
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
 
 
 def is_a(value: object, *classes: str) -> bool:

@@ -15,7 +15,7 @@ from outlast.integrations.lightning.hooks import Patches, is_a
 _MAX_BYTES_PER_STEP = 64 * 1024  # Of one torchmetric.
 _MAX_PARTS_PER_STEP = 256
 _SUMS = frozenset({"value", "cumulated_batch_size"})
-_LOGGED = (*sorted(_SUMS), "_forward_cache")
+LOGGED = (*sorted(_SUMS), "_forward_cache")
 # By the name of a torchmetric's reduction. A state with any other stays its rank's own.
 _MERGES: dict[str, Callable[..., torch.Tensor]] = {
     "dim_zero_sum": torch.add,
@@ -177,7 +177,7 @@ def _arguments(item: Any) -> dict[str, Any]:
 
 
 def _sums(item: Any) -> dict[str, Any]:
-    return _tensors({field: vars(item).get(field) for field in _LOGGED})
+    return _tensors({field: vars(item).get(field) for field in LOGGED})
 
 
 def _merge_of(item: Any) -> Callable[..., torch.Tensor] | None:

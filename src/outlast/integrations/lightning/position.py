@@ -4,6 +4,7 @@ A loader draws its order when it is opened, or at its first batch. A resume sets
 those two moments to get the same order, and then skips the batches that were already trained on.
 """
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from outlast.integrations.lightning.hooks import Patches, module_of
+from outlast.integrations.guarding.samples import SampleWatch, watch_of
+from outlast.integrations.lightning.hooks import Patches, module_of, takes_iterator
 from outlast.integrations.lightning.resizing import EpochOrder, GlobalBatch
 from outlast.integrations.recovery import random_state, set_random_state
 from outlast.worker.heartbeat import heartbeat
@@ -25,10 +27,16 @@ _GENERATOR_OWNERS = ("sampler", "batch_sampler", "dataset", "_sampler")
 
 class LoopPosition:
     def __init__(
-        self, trainer: Any, patches: Patches, batch: GlobalBatch, warn: Callable[[str], None]
+        self,
+        trainer: Any,
+        patches: Patches,
+        batch: GlobalBatch,
+        warn: Callable[[str], None],
+        *,
+        is_guarded: bool,
     ) -> None:
         self._trainer, self._batch, self._warn = trainer, batch, warn
-        self._loop = trainer.fit_loop
+        self._loop, self._is_guarded = trainer.fit_loop, is_guarded
         self._order = EpochOrder(warn)
         self._generators: list[torch.Generator] = []
         self._data_generators: list[Any] = []
@@ -41,6 +49,9 @@ class LoopPosition:
         # How many batches counted as done at the first fetch. It is above 0 after a resume from the
         # script's own ``ckpt_path``.
         self._began_at: int | None = None
+        self.watch: SampleWatch | None = None  # Of the present training loader, if it has indices.
+        self._opening = contextlib.ExitStack()
+        patches.wrap(self._loop, "setup_data", self._set_up_data)
         patches.wrap(self._loop, "_load_combined_loader_states", self._on_open)
         patches.wrap(self._loop.epoch_loop.val_loop, "reset", self._on_open_validation)
         patches.on_undo(self._unfollow)
@@ -55,7 +66,8 @@ class LoopPosition:
         processes = _processes(self._loaders[0])
         if processes is not None:
             processes.is_training_pass = True
-        start(fetcher)
+        with self._watched():
+            start(fetcher)
         if processes is not None:
             processes.is_training_pass = False
         if self._loop._combined_loader._iterator is not before:
@@ -167,6 +179,14 @@ class LoopPosition:
     def _are_stateful(self) -> bool:
         return all(hasattr(loader, "state_dict") for loader in self._loaders)
 
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        """Around the opening of the loader. At other times it stays one that can be pickled."""
+        return self.watch.following(self._loaders[0]) if self.watch else contextlib.nullcontext()
+
+    def _set_up_data(self, set_up: Callable[[], None]) -> None:
+        with self._opening:
+            set_up()
+
     def _on_open(self, load_states: Callable[[], None]) -> None:
         """Lightning opens new loaders right after this."""
         load_states()
@@ -184,6 +204,8 @@ class LoopPosition:
                 " keep the result the same."
             )
         self._at_opening, self._first_opening, self._began_at = self._rng_states(), True, None
+        self.watch = _watch_samples(self._trainer) if self._is_guarded else None
+        self._opening.enter_context(self._watched())
 
     def _on_open_validation(self, reset: Callable[[], None]) -> None:
         found = self._loop.epoch_loop.val_loop._combined_loader.flattened
@@ -253,7 +275,8 @@ class LoopPosition:
             if saved:
                 processes.load_state_dict(saved)
             if loader.persistent_workers and not self._first_opening:
-                processes.start_idle(loader)
+                with self._watched():
+                    processes.start_idle(loader)
 
         def reopen() -> None:
             if not self._first_opening:
@@ -261,7 +284,8 @@ class LoopPosition:
             self._set_rng_states(self._at_opening)
             if processes is not None:
                 processes.to_skip, processes.is_training_pass = count, True
-            iter(fetcher)
+            with self._watched():
+                iter(fetcher)
             if self._first_opening:
                 start_epoch()
             self._set_rng_states(self._at_first_batch)
@@ -296,6 +320,14 @@ class LoopPosition:
         if len(of_data) == len(self._data_generators):
             for generator, state in zip(self._data_generators, of_data, strict=True):
                 loaders.set_generator_state(generator, state)
+
+
+def _watch_samples(trainer: Any) -> SampleWatch | None:
+    loader = trainer.fit_loop._combined_loader.iterables
+    if not loaders.is_indexed(loader) or takes_iterator(trainer):
+        return None
+    # Lightning fetches one batch ahead unless it knows how many there are.
+    return watch_of(loader, ahead=module_of(trainer, "loops.fetchers").sized_len(loader) is None)
 
 
 def _are_equal(one: Any, other: Any) -> bool:

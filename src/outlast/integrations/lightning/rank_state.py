@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from outlast.integrations.ddp_state import DDPState
+from outlast.integrations.guarding import BaseGuard
 from outlast.integrations.lightning import hooks
 from outlast.integrations.lightning.frozen import copy_tree, to_host
 from outlast.integrations.lightning.logs import Logs
@@ -51,8 +52,9 @@ class RankState:
         self._shards, model = shards, trainer.lightning_module
         wrapped = trainer.strategy.model if is_replicated(trainer.strategy) else model
         # Under manual optimization, DDP broadcasts the buffers only in the first step.
-        self._ddp = DDPState(wrapped, every_rank=not model.automatic_optimization)
+        self.ddp = DDPState(wrapped, every_rank=not model.automatic_optimization)
         self._modes: dict[str, str] = {}
+        self.guard: BaseGuard | None = None  # Once the training begins.
 
     def on_epoch_started(self) -> None:
         """Fine-tuning callbacks freeze and thaw layers there, which no checkpoint records."""
@@ -65,9 +67,10 @@ class RankState:
         return {
             "position": self._position.state_dict(mid_epoch=mid_epoch),
             "values": self._values.state_dict(whole=whole),
-            "ddp": self._ddp.capture(),
+            "ddp": self.ddp.capture(),
             "modes": self._modes,
             "rows": self.rows(),
+            "guard": self.guard.capture() if self.guard else {},
         }
 
     def update_counts(self) -> UpdateCounts:
@@ -79,7 +82,7 @@ class RankState:
         if (
             any(are_summed)
             or self._position.has_drawn_since(own["position"])
-            or self._ddp.capture() != own["ddp"]
+            or self.ddp.capture() != own["ddp"]
         ):
             return Change.STATE
         return Change.LOG if are_summed else Change.NONE
@@ -107,6 +110,8 @@ class RankState:
                     if getattr(owner, name) != (mode == "1"):
                         setattr(owner, name, mode == "1")
         self._restore_values(first, own)
+        if self.guard is not None:
+            self.guard.restore(state.get("guard", {}))
         for gone in inherited if mid_epoch else []:
             if "values" in gone:
                 self._values.absorb(gone["values"])
@@ -121,7 +126,7 @@ class RankState:
         state = own or first
         if "values" in state:
             self._values.restore(state["values"], mid_epoch=state["mid_epoch"], is_new_rank=not own)
-        self._ddp.restore(first.get("ddp", {}), own and own.get("ddp"))
+        self.ddp.restore(first.get("ddp", {}), own and own.get("ddp"))
 
     def _start(self, checkpoint: dict[str, Any]) -> None:
         """Calls the hooks of the epoch's start, for what they set that no checkpoint holds.

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import copy
 import functools
+import inspect
 import io
 import itertools
 import pickle
@@ -186,7 +187,7 @@ class _Worker:
         if self.init_fn is not None:
             self.init_fn(number)
         info = get_worker_info()
-        own = find_generators([info and info.dataset, self.collate_fn])
+        own = find_generators([info and info.dataset, inspect.unwrap(self.collate_fn)])
         self.number, self.generators = number, [torch.default_generator, *own]
         if saved := self.states.get(str(number)):
             python, numpy, others = _PlainUnpickler.loads(saved)

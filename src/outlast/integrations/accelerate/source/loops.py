@@ -1,7 +1,7 @@
 """Finds a script's training loops, and puts a hook around each.
 
 ``for batch in loader: ...`` becomes ``with HOOK.loop(n): for batch in HOOK.turns(loader): ...``,
-with the same line numbers.
+with the same line numbers. A turn of it ends early if it raises ``HOOK.NextPiece``.
 """
 
 import ast
@@ -14,6 +14,10 @@ from outlast.integrations.accelerate.source.liveness import Liveness, Names, own
 
 HOOK = "__outlast_loops__"
 _MUTATES = re.compile(r"^(pop|update|append|extend|setdefault|clear)|_$")
+
+
+class NextPiece(BaseException):
+    """Ends a turn at its backward pass. The script's ``except Exception`` must let it through."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +127,9 @@ class _Hooks(ast.NodeTransformer):
             loop, node.iter = node, _call("turns", node.iter)
         if way := self._ways[node]:
             loop.body = midpoints.insert(loop.body, way, _of_hook)
+        if isinstance(node, ast.For):
+            handler = ast.ExceptHandler(_of_hook("NextPiece"), None, [ast.Pass()])
+            loop.body = [ast.Try(loop.body, [handler], [], [])]
         return ast.fix_missing_locations(
             ast.copy_location(ast.With([ast.withitem(hook)], [loop]), node)
         )

@@ -1,0 +1,100 @@
+"""Runs one turn of the script's loop on the pieces of its batch.
+
+Every piece but the last gets the turn only as far as ``accelerator.backward``, which then raises.
+The variables go back to what they were, so the loop counts, clips and updates once, as it would
+have for the whole batch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from outlast.integrations import patching
+from outlast.integrations.accelerate.prepared import Prepared
+from outlast.integrations.accelerate.source.loops import NextPiece
+from outlast.integrations.accelerate.variables import Variables
+from outlast.integrations.guarding import LoopGuard
+from outlast.integrations.guarding.pieces import Piece
+from outlast.worker.heartbeat import heartbeat
+from outlast.worker.pytorch import tensors, torch_private
+
+_NOT_ONCE = "the loop does not call backward exactly once for a batch, and before it updates"
+
+
+class Split:
+    def __init__(self, accelerator: Any, prepared: Prepared, guard: LoopGuard) -> None:
+        self._accelerator, self._prepared, self._guard = accelerator, prepared, guard
+        self._has_more = self._has_passed = False  # Of the present piece.
+        self._keeping = contextlib.ExitStack()
+
+    def run(self, pieces: list[Piece], variables: Variables) -> Iterator[Any]:
+        """Yields a batch for each turn."""
+        values, batches = variables.values(), self._accelerator.step
+        with self._keeping:
+            for number, piece in enumerate(pieces, 1):
+                self._guard.piece, self._has_more = piece, number < len(pieces)
+                self._has_passed = False
+                yield piece.batch
+                if not self._has_passed and number > 1:
+                    self._guard.give_up_splitting(_NOT_ONCE)
+                if not (self._has_passed and self._has_more):  # The script may leave a batch out.
+                    return
+                heartbeat()
+                variables.put_back(values)
+                self._accelerator.step = batches
+                self._keeping.enter_context(self._keeping_gradients())
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        if self._has_passed:
+            self._guard.give_up_splitting(_NOT_ONCE)
+        self._keeping.close()
+        with self._without_update() if self._has_more else contextlib.nullcontext():
+            yield
+        self._has_passed = True
+        if self._has_more:
+            raise NextPiece
+
+    def before_update(self) -> None:
+        if self._has_more or not self._has_passed:
+            self._guard.give_up_splitting(_NOT_ONCE)
+
+    @contextlib.contextmanager
+    def _without_update(self) -> Iterator[None]:
+        """DeepSpeed makes it within ``accelerator.backward``."""
+        with contextlib.ExitStack() as stack:
+            for engine in self._prepared.engines:
+                for owner, name, value in (
+                    (self._accelerator.gradient_state, "_sync_gradients", False),
+                    (engine, "_is_gradient_accumulation_boundary", False),
+                    (engine, "step", _do_nothing),
+                ):
+                    stack.enter_context(patching.replaced(owner, name, value))
+            yield
+
+    @contextlib.contextmanager
+    def _keeping_gradients(self) -> Iterator[None]:
+        """A loop may clear them before its backward pass, which only the first piece must do."""
+        prepared, before = self._prepared, self._stamp_gradients()
+        with contextlib.ExitStack() as stack:
+            for owner in (*prepared.optimizers, *prepared.modules):
+                stack.enter_context(patching.replaced(owner, "zero_grad", _do_nothing))
+            yield
+        if self._stamp_gradients() != before:
+            self._guard.give_up_splitting("the loop changes the gradients before its backward pass")
+
+    def _stamp_gradients(self) -> list[tuple[int, int]]:
+        """Of those that no sharding moves between a forward pass and its backward pass."""
+        prepared = self._prepared
+        found: list[torch.Tensor] = [
+            tensors.local(each.grad)
+            for each in prepared.parameters
+            if each.grad is not None and (prepared.is_replicated or tensors.is_sharded(each))
+        ]
+        return [(torch_private.storage_id(each), torch_private.version(each)) for each in found]
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
