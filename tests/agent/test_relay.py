@@ -7,6 +7,7 @@ from outlast.core.telemetry.metrics import Curve
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol.batches import Packer, unpack
+from outlast.protocol.decisions import Decision
 from outlast.protocol.framing import frame
 from outlast.protocol.values import StateVersion
 
@@ -87,3 +88,12 @@ def test_commands_reach_each_worker_in_order_and_a_source_takes_no_room():
     assert [each for one in packed for each in unpack(one)] == commands
     assert len(packed) == 5
     assert sum(len(frame(one)) for one in packed) < 1000
+
+
+def test_a_worker_gets_only_those_samples_of_a_decision_that_it_must_leave_out():
+    skip = Decision(3, "skip", "nonfinite", samples=tuple(range(4096)), detail="a NaN")
+    omit = Decision(4, "omit", "unloadable", samples=(7,))
+    packer = Packer()
+    packer.add("node", am.ToWorker("a", m.Restore(1, 1, 0, 1, None, decisions=(skip, omit))))
+    ((sent,),) = map(unpack, packer.by_node["node"])
+    assert sent.command.decisions == (Decision(3, "skip", "nonfinite"), omit)

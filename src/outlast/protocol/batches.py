@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
+from outlast.protocol.decisions import Decision
 
+_Start = m.InitGroup | m.Restore
 LARGE_JOB_RANKS = 32
 LARGE_JOB_HEARTBEAT_S = 1.0
 
@@ -26,19 +28,30 @@ class Packer:
     def __init__(self) -> None:
         self.by_node: dict[str, list[am.AgentCommand]] = {}
         self._runs: dict[int, tuple[m.RestoreSource, list[tuple[int, int]]]] = {}
+        self._brief: dict[int, tuple[Decision, ...]] = {}
 
     def add(self, node: str, command: am.AgentCommand) -> None:
         queued = self.by_node.setdefault(node, [])
         if not isinstance(command, am.ToWorker):
             queued.append(command)
         elif isinstance(inner := command.command, m.InitGroup | m.Restore):
-            queued.append(self._without_ranks(command.worker, inner))
+            queued.append(self._without_ranks(command.worker, self._with_brief_decisions(inner)))
         elif queued and isinstance(last := queued[-1], am.ToWorkers) and last.command == inner:
             last.workers.append(command.worker)
         else:
             queued.append(am.ToWorkers([command.worker], inner))
 
-    def _without_ranks(self, worker: str, command: m.InitGroup | m.Restore) -> am.ToWorkers:
+    def _with_brief_decisions(self, command: _Start) -> _Start:
+        """A skip lists a whole global batch, which is for the user and no worker needs."""
+        decisions = command.decisions
+        if id(decisions) not in self._brief:
+            self._brief[id(decisions)] = tuple(
+                replace(each, detail="", samples=each.samples * (each.action == "omit"))
+                for each in decisions
+            )
+        return replace(command, decisions=self._brief[id(decisions)]) if decisions else command
+
+    def _without_ranks(self, worker: str, command: _Start) -> am.ToWorkers:
         """A source lists up to all ranks, and every rank gets it."""
         source = command.source
         if not isinstance(source, m.FromPeers | m.FromMemory):
