@@ -10,7 +10,8 @@ from outlast.protocol.messages import ElasticDeclared
 from outlast.worker import heartbeat, link
 from outlast.worker.guard.options import Guard, checked
 from outlast.worker.local_agent import LocalAgent
-from outlast.worker.session import ElasticOptions, ElasticSession
+from outlast.worker.retries import ElasticOptions
+from outlast.worker.session import ElasticSession
 from outlast.worker.state.container import State
 
 R = TypeVar("R")

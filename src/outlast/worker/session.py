@@ -6,7 +6,6 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar, cast
 
 import msgspec
@@ -48,28 +47,20 @@ from outlast.worker.comm.handover import Handover
 from outlast.worker.comm.process_groups import ProcessGroups, end_kept_groups
 from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.guard import memory, unloadable
-from outlast.worker.guard.options import Guard, overridden
+from outlast.worker.guard import memory
+from outlast.worker.guard.options import overridden
 from outlast.worker.guard.step_guard import GuardSetup
 from outlast.worker.holder import Cause, StateHolder
 from outlast.worker.invariant.audits import Soundness
 from outlast.worker.local_agent import LocalAgent
 from outlast.worker.pytorch import gpu, patches
+from outlast.worker.retries import ElasticOptions, Retries
 from outlast.worker.snapshot.staging import Stager
 from outlast.worker.state.committed import Phase
 from outlast.worker.state.container import State
 from outlast.worker.state.state_fields import StateFields
 
 R = TypeVar("R")
-
-
-@dataclass(frozen=True, slots=True)
-class ElasticOptions:
-    retry_on: tuple[type[Exception], ...]
-    max_failures: int
-    rollback: bool
-    backend: str | None
-    guard: Guard
 
 
 class ElasticSession:
@@ -89,8 +80,7 @@ class ElasticSession:
         self._missing_fields = MissingFieldCheck()
         self._soundness = Soundness(alone=self._local)
         self._mesh_dimensions: set[str] = set()  # The names of those with several ranks.
-        self._failures = 0
-        self._failed_step = 0
+        self._retries = Retries(options)
         self._client = ElasticClient(
             agent, self._groups, self._settled_step, self._serve, self._on_fields_differ
         )
@@ -254,14 +244,6 @@ class ElasticSession:
         raised = None if error is None else heartbeat.describe(error)
         return msgspec.structs.replace(self._quiesce("interrupted", raised), proposal=decision)
 
-    def _is_for_the_guard(self, error: Exception) -> bool:
-        """Not if the script has asked to go on after such an error, or to try loading again."""
-        options = self._options
-        if not isinstance(error, options.retry_on):
-            return True
-        retries_loading = options.retry_on != (RuntimeError,) and unloadable.find(error) is not None
-        return options.rollback and not (retries_loading and self._failures < options.max_failures)
-
     def _on_error(self, error: Exception, spec: InitGroup) -> Quiesced:
         """Quiesces for another attempt, or raises."""
         entered, committed = self._holder.steps_of(spec), self._committed
@@ -269,7 +251,7 @@ class ElasticSession:
         if stepped and not self._local and heartbeat.lost_peer(error):
             # The usual case. It skips formatting the traceback, which takes milliseconds.
             return self._quiesce("interrupted")
-        options, raised = self._options, heartbeat.describe(error)
+        raised = heartbeat.describe(error)
         if isinstance(error, UnfitSize) and not (self._local or self._own_group):
             why = ExceptionInfo(str(error))
             return msgspec.structs.replace(self._quiesce("start", why), unfit_size=spec.world_size)
@@ -281,21 +263,15 @@ class ElasticSession:
         aborted = self._groups.uses_nccl and self._client.broken
         if (raised.lost_peer or aborted) and not self._local:
             return self._quiesce("interrupted", raised)
-        step = entered.state_fields.step if entered else spec.step
-        # Only new progress resets the count, and not steps that are redone after a fall-back.
-        if step > self._failed_step:
-            self._failures = 0
-        guarded = entered is not None and not raised.refusal and self._is_for_the_guard(error)
-        if entered is not None and guarded and (decision := entered.guard.on_error(error)):
-            return self._propose(decision, error)
-        if raised.refusal or not isinstance(error, options.retry_on):
+        if raised.refusal:
             raise error
-        self._failures += 1
-        kept = not options.rollback and entered is not None
-        self._failed_step = max(self._failed_step, step + kept)
-        if self._failures > options.max_failures:
-            limit = f"Exceeded max number of recoverable failures: {options.max_failures}"
-            raise RuntimeError(limit) from error
+        step = entered.state_fields.step if entered else spec.step
+        self._retries.note_step(step)
+        guard = entered.guard if entered and self._retries.leaves_to_guard(error) else None
+        if guard is not None and (decision := guard.on_error(error)):
+            return self._propose(decision, error)
+        kept = not self._options.rollback and entered is not None
+        self._retries.spend(error, step + kept)
         if kept:
             committed.replace(step + (committed.phase is Phase.IN_STEP), spec.rank, ({}, {}))
         if self._local and not (committed.is_resumable() or self._holder.pristine):
