@@ -14,6 +14,7 @@ from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import Rewind
 from outlast.storage.local import LocalStorage
 from support.disk import Disk, PowerLoss
+from support.runs import ROOT
 from support.stores import latest, save, take_over
 
 RIVAL = Leader(run_id="run", node="rival", host="h", pid=2, machine="", job="", lease_s=1)
@@ -129,3 +130,20 @@ def test_power_lost_at_any_operation_of_a_summary_loses_nothing(tmp_path, monkey
         if not crashed:
             break
     assert records(root)[1].name > records(start)[1].name
+
+
+@pytest.mark.parametrize("source", ["its records", "its summary"])
+def test_the_stored_journal_of_version_2_opens_whole(tmp_path, source):
+    root = shutil.copytree(ROOT / "tests/fixtures/run-v2", tmp_path / "run")
+    *earlier, summary = records(root)
+    for path in [summary] if source == "its records" else earlier:
+        path.unlink()
+    journal = reader(root)
+    assert (journal.damage, journal.has_finished, journal.term) == ([], True, 12)
+    assert [entry.step for entry in journal.entries.values()] == [1, 2]
+    assert [entry.step for entry in journal.line_to(journal.undone["step-00000003"])] == [1, 3]
+    assert [request.place for request in journal.resume_requests] == ["1"]
+    assert journal.decisions == [Decision(90, "skip", "operator", steps=6)]
+    assert [entry.name for entry in journal.quarantine.values()] == ["b"]
+    assert [each.strike.symptom for each in journal.strikes] == ["SIGSEGV"]
+    assert journal.hang_lessons.short_s == 90

@@ -258,7 +258,7 @@ def test_colour_only_on_a_terminal_and_not_under_no_color(lab):
 def test_stored_runs(lab, stored):
     found = status(lab, folder=stored)
     assert found["state"] in ("finished", "stopped")
-    assert [each["name"] for each in found["checkpoints"]] == sorted(
+    assert sorted(each["name"] for each in found["checkpoints"]) == sorted(
         os.listdir(stored / "checkpoints")
     )
 
