@@ -29,7 +29,6 @@ class StateHolder:
         self.steps: steps.Steps | None = None  # Of the last generation that this rank trained in.
         self.trial = initial.Trial()
         self.pristine = True  # The state is still as the script built it.
-        self.may_be_infinite: frozenset[str] = frozenset()
         self._build = None if isinstance(given, State) else given
         self._state = given if isinstance(given, State) else None
         self._local, self._own_group = local, own_group
@@ -73,7 +72,7 @@ class StateHolder:
         if build is not None or not self._declared:
             structure.declare(state_fields, spec.rank)
             committed.track(state_fields)
-            self.may_be_infinite = weights.built_infinite(state_fields)
+            state_fields.masks = weights.built_infinite(state_fields)
             self._declared = True
         _drop_gradients(state_fields)
         committed.roll_back(only_per_rank=not resumable)

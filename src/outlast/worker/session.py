@@ -188,10 +188,7 @@ class ElasticSession:
             self._missing_fields,
             seed=seed,
             guard=GuardSetup(
-                overridden(self._options.guard, spec.guard),
-                self._options.rollback,
-                self._local,
-                self._holder.may_be_infinite,
+                overridden(self._options.guard, spec.guard), self._options.rollback, self._local
             ),
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,

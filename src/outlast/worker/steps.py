@@ -348,6 +348,7 @@ class Steps:
 
     def _begin_step(self) -> None:
         self._committed.begin_step()
+        self.guard.begin_step()
         self._loaders_in_step = 0
         if self.passes is not None:
             self.passes.begin_step()

@@ -177,6 +177,60 @@ def test_a_scalers_own_skips_are_left_alone(decided, fused):
     assert not decided
 
 
+def test_a_fused_optimizer_does_not_keep_the_scale_of_a_step_that_is_given_up(decided):
+    def train(faults):
+        training, scaler = Training(fused=True), torch.amp.GradScaler("cpu")
+
+        @outlast.elastic(guard=outlast.Guard(spike=50))
+        def loop(state):
+            while state.step < STEPS:
+                state.model.zero_grad()
+                scaler.scale(state.model(X).square().mean() * faults.pop(state.step, 1)).backward()
+                scaler.step(state.optimizer0)
+                scaler.update()
+                state.commit()
+
+        loop(training.state(scaler=scaler))
+        return training.weights()
+
+    assert train({19: 1e3}) == train({})
+    assert actions(decided) == [(20, "redo"), (20, "cleared")]
+
+
+class Anchored(torch.optim.Optimizer):
+    """It needs every gradient, and keeps a copy of the first weights."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 1})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight].setdefault("first", weight.clone())
+            weight -= weight.grad
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_skipped_step_runs_none_of_an_optimizers_code(decided):
+    mask = nn.Parameter(torch.tensor([0, -math.inf]))
+    optimizer = Anchored([mask])
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer)
+    step = optimizer.step
+
+    @outlast.elastic
+    def loop(state):
+        while state.step < 4:
+            optimizer.zero_grad()
+            (mask[0] * (math.nan if state.step in (0, 2) else -1)).backward()
+            optimizer.step()
+            scheduler.step()
+            state.commit()
+
+    loop(outlast.State(mask=mask, optimizer=optimizer, scheduler=scheduler))
+    assert mask.tolist() == [2, -math.inf]
+    assert optimizer.step is step
+
+
 @pytest.mark.parametrize("closure", [False, True])
 def test_after_an_update_has_begun_the_rest_of_it_is_skipped_in_place(decided, closure):
     training = Training(two=True)

@@ -146,6 +146,45 @@ def test_a_loop_that_commits_once_an_epoch_loses_only_its_bad_updates(lab):
     assert [each[1] for each in decided(lab)] == ["redo", "skip"] * 4
 
 
+def test_a_masked_model_that_reduces_each_micro_batch_and_leaves_a_layer_out(lab):
+    """The second pass adds to a NaN on both ranks. The mask does not spoil a checkpoint."""
+    script = """
+        import kit, outlast, torch
+
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        model.mask = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
+        model[0].unused = torch.nn.Linear(2, 2)
+
+        @outlast.elastic
+        def train(state):
+            wrapped = outlast.ddp(model, find_unused_parameters=True)
+            while state.step < 8:
+                model.zero_grad()
+                for number in range(2):
+                    here = state.step, number, state.rank
+                    errs = here in [(1, 0, 1), (3, 1, 0)] and kit.once(here)
+                    (wrapped(torch.ones(2)).sum() * (torch.nan if errs else 1)).backward()
+                state.optimizer.step()
+                if state.step == 5 and kit.once(["weights", state.rank]):
+                    model[0].bias.detach().fill_(torch.inf)
+                state.commit()
+
+        train(outlast.State(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1)))
+    """
+    flags = "--nproc-per-node", 2, "--max-restarts", 0, "--checkpoint-every", 2
+    run = lab.run(*flags, lab.script(script))
+    assert decided(lab)[:4] == [
+        (2, "redo", 1),
+        (2, "cleared", 1),
+        (4, "redo", 0),
+        (4, "cleared", 0),
+    ]
+    assert [each[1] for each in decided(lab)[4:]] == ["redo", "cleared"]
+    saved = outlast.load(lab.run_dir)
+    assert saved["step"] == 8, run.said
+    assert saved["model"]["0.bias"].isfinite().all()
+
+
 @long
 def test_skip_steps_passes_over_their_data(lab, reference):
     launch(lab, "--skip-steps", "1-2,7", faults=[["sample", 100]], data={"num_workers": 1})

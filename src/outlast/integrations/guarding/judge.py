@@ -56,7 +56,8 @@ class Judge:
     ) -> None:
         self._run, self._recovery, self._guard, self._weights = run, recovery, guard, weights
         # A weight that has an infinity from the start, as a learned mask does, may keep it.
-        self._masks = {n for n, each in _not_finite(weights()) if not each.isnan().any()}
+        self._masks = {n: t.shape for n, t in _not_finite(weights()) if not t.isnan().any()}
+        recovery.masks = {str(place): shape for place, shape in self._masks.items()}
         # An earlier training's samples and micro-batches are not this one's.
         base, lasting = run.place.training.base, ("memory", "unloadable")
         ours = (

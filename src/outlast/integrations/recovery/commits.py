@@ -82,6 +82,7 @@ class Recovery:
         self._launch = self._client.request(m.RequestRestore(), m.Restore)
         # The run's decisions about bad steps so far, and what ``--guard`` says.
         self.decisions, self.guard_fields = self._launch.decisions, self._launch.guard
+        self.masks: dict[str, torch.Size] = {}  # The weights that may have an infinity.
 
     def restore(self) -> Restored | None:
         """This training's snapshot, if it has one that is newer than its latest checkpoint."""
@@ -341,6 +342,7 @@ class Recovery:
 
     def _flatten(self, commit: _Commit, version: StateVersion) -> trees.FlatTree:
         shards, flat = self._shards, trees.FlatTree(version.step, self._run.rank, compared=False)
+        flat.masks = self.masks
         if shards is None or commit.capture_shard is None:
             contents = Contents(commit.step, commit.build(), commit.records)
             flat.add_shared(

@@ -1,6 +1,7 @@
 """Examines the gradients that the state's optimizers are about to apply."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections import Counter
@@ -60,7 +61,7 @@ class GradientCheck:
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._measured: list[_Measured] = []
         self._clipped: list[Norm] | None = None
-        self._hidden = HiddenGradients()
+        self._hidden, self._bypasses = HiddenGradients(), contextlib.ExitStack()
         self._stepping: list[Any] = []  # An optimizer's step may call that of another.
 
     @contextlib.contextmanager
@@ -73,15 +74,40 @@ class GradientCheck:
             if self._guard.spike is not None:
                 on_clip = torch_private.never_compiled(self._on_clip)
                 stack.enter_context(patches.clipping_announced(on_clip))
+            stack.enter_context(self._bypasses)
+            stack.callback(self._give_up_steps)
             yield
+
+    def _give_up_steps(self) -> None:
+        for optimizer in self._stepping:
+            torch_private.forget_scale(optimizer)
+
+    def bypass_skipped(self) -> None:
+        """Until ``reset``, an update that is to be skipped runs none of the optimizer's code.
+
+        Hiding the gradients is not enough for one that needs them, or takes None for zero. That is
+        left for a ``step`` which the script has looked up earlier, or which has already begun.
+        """
+        self._bypasses.close()
+        for optimizer in {each for _, each in self._optimizers()}:
+            skips = functools.partial(self._skips_next, optimizer)
+            self._bypasses.enter_context(patches.optimizer_bypassed(optimizer, skips))
+
+    def _skips_next(self, optimizer: Any) -> bool:
+        return not self._stepping and self._skips(self._updates[self._name_of(optimizer) or ""])
 
     @property
     def updated(self) -> bool:
         return bool(self._updates)
 
+    @property
+    def updates(self) -> int:
+        return self._updates.total()
+
     def reset(self) -> None:
         """A step begins."""
         self._updates.clear()
+        self._bypasses.close()
         self._clipped, self._stepping = None, []
 
     def skip_current(self) -> None:
@@ -183,10 +209,14 @@ class GradientCheck:
     def _name_of(self, optimizer: Any) -> str | None:
         """None for an optimizer that the state does not hold, such as an inner loop's."""
         if optimizer not in self._names:
-            for name, declared in self._fields.declared.items():
-                for index, each in enumerate(declared.optimizers(self._fields.values[name])):
-                    self._names.setdefault(each, f"{name}.{index}")
+            for name, each in self._optimizers():
+                self._names.setdefault(each, name)
         return self._names.get(optimizer)
+
+    def _optimizers(self) -> Iterator[tuple[str, Any]]:
+        for name, declared in self._fields.declared.items():
+            for index, each in enumerate(declared.optimizers(self._fields.values[name])):
+                yield f"{name}.{index}", each
 
 
 def _norm(parameters: list[torch.Tensor], *, whole: bool = False) -> Norm:

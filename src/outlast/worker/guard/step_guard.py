@@ -35,7 +35,6 @@ class GuardSetup:
     guard: Guard
     can_redo: bool  # A step that is made again gets the same batch.
     alone: bool  # Under plain ``python``, where there is no snapshot to go back to.
-    may_be_infinite: frozenset[str]
 
 
 class Training(Protocol):
@@ -80,7 +79,9 @@ class StepGuard:
         self._gradients = GradientCheck(
             setup.guard, self._fields, self._skips_update, steps.prepare_update, self._judge_closure
         )
-        self.evidence = Evidence(thorough=setup.guard.spike is not None)
+        self.evidence = Evidence(
+            lambda: self._gradients.updates, thorough=setup.guard.spike is not None
+        )
         self._ended = self._spec.step  # The last step that ``end_step`` has seen.
         self._finite_at: int | None = None  # The last step whose weights were seen to be finite.
         self._updated = False  # In the step that was committed last.
@@ -120,6 +121,10 @@ class StepGuard:
             self._give_up(self.policy.on_unfinished_step(self.step))
         if bad := self._gradients.judge():
             self._on_bad_gradients(bad)
+
+    def begin_step(self) -> None:
+        if self.skipping:
+            self._gradients.bypass_skipped()
 
     def before_commit(self) -> None:
         """Call it before the commit waits for a GPU."""
@@ -242,7 +247,7 @@ class StepGuard:
         flat = self._committed.flat
         if flat is None or self._setup.guard.nonfinite == "ignore":
             return None
-        return weights.first_spoiled(flat, self._setup.may_be_infinite)
+        return weights.first_spoiled(flat)
 
     def _check_weights(self, *, in_step: bool = True) -> None:
         step, flat = self._fields.step, self._committed.flat

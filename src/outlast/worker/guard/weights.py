@@ -8,17 +8,17 @@ from outlast.worker.state.flattening import flatten
 from outlast.worker.state.state_fields import StateFields
 
 
-def built_infinite(state_fields: StateFields) -> frozenset[str]:
+def built_infinite(state_fields: StateFields) -> dict[str, torch.Size]:
     """The weights that have an infinity as the script builds them, as a learned mask does."""
     flat = flatten(state_fields, 0, 0)
-    return frozenset(name for name in flat.weights if _is_infinite(flat.tensors[name]))
+    return {n: flat.tensors[n].shape for n in flat.weights if _is_infinite(flat.tensors[n])}
 
 
-def first_spoiled(flat: FlatState, may_be_infinite: frozenset[str]) -> str | None:
+def first_spoiled(flat: FlatState) -> str | None:
     """The name of a weight, a moment or a statistic that is not finite. It waits for the GPU."""
     for name, tensor in flat.tensors.items():
-        spoiled = flat.must_be_finite(name) and not tensors.is_finite(tensors.local(tensor))
-        if spoiled and not (name in may_be_infinite and _is_infinite(tensor)):
+        data, is_mask = tensors.local(tensor), flat.may_be_infinite(name)
+        if flat.must_be_finite(name) and not tensors.is_sound(data, may_be_infinite=is_mask):
             return name
     return None
 

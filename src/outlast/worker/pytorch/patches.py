@@ -9,6 +9,7 @@ import functools
 import socket
 import sys
 import time
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -182,6 +183,38 @@ def around_buffer_sync(wrapper: Any, around: Callable[[Any], Any]) -> None:
     """Wraps the broadcast of rank 0's buffers, which this wrapper does in each forward pass."""
     if wrapper.modules_buffers:
         wrapper._sync_buffers = around(wrapper._sync_buffers)
+
+
+# Optimizers.
+
+
+@contextlib.contextmanager
+def optimizer_bypassed(optimizer: Any, when: Callable[[], bool]) -> Iterator[None]:
+    """Whenever ``when`` says so, ``optimizer.step`` calls only its hooks and its closure."""
+    real, before, active = optimizer.step, vars(optimizer).get("step"), True
+
+    @functools.wraps(getattr(real, "__func__", real))
+    def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (active and torch_private.has_step_hooks(optimizer) and when()):
+            return real(*args, **kwargs)
+        optimizer._opt_called = True  # Or a scheduler would warn that it comes first.
+        return _empty_step(optimizer, *args, **kwargs)
+
+    ours = optimizer.step = types.MethodType(step, optimizer)
+    try:
+        yield
+    finally:
+        active = False
+        if vars(optimizer).get("step") is ours:  # A new scheduler may have wrapped it.
+            del optimizer.step
+            vars(optimizer).update({"step": before} if before else {})
+
+
+@torch.optim.Optimizer.profile_hook_step
+def _empty_step(_: Any, closure: Any = None, /, *_args: Any, **kwargs: Any) -> Any:
+    closure = kwargs.get("closure", closure)
+    with torch.enable_grad():
+        return closure() if callable(closure) else None
 
 
 # The compiler.

@@ -112,5 +112,9 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
+def is_sound(tensor: torch.Tensor, *, may_be_infinite: bool) -> bool:
+    return is_finite(tensor) or (may_be_infinite and not tensor.isnan().any())
+
+
 def _placements(tensor: Any) -> Any:
     return tensor.placements

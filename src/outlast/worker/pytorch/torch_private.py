@@ -248,6 +248,15 @@ def reset_scaler(scaler: Any) -> None:
         scaler._per_optimizer_states.clear()
 
 
+def forget_scale(optimizer: Any) -> None:
+    """A ``GradScaler`` leaves these on a fused optimizer whose step raises.
+
+    It would multiply its next scale by the one that it finds there.
+    """
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)
+
+
 def pickled_tensor(storage: object, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """What ``__reduce__`` must return for ``torch.load`` to rebuild a contiguous tensor."""
     strides = torch.empty(shape, device="meta").stride()

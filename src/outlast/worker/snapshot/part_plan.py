@@ -47,14 +47,14 @@ class PartPlan:
 
         # A tied tensor is stored under each of its names, as stock readers expect.
         self.sources: dict[str, torch.Tensor] = {}
-        self.must_be_finite: set[str] = set()
+        self._checked: dict[str, bool] = {}  # With whether it may be infinite.
         for name, n in first.items():
             if name in ranked:
                 self.sources[stored[name]] = tensors.local(flat.tensors[n])
             elif savers.saves(n) if n in flat.sharded else shares.get(name, 0) == part:
                 self.sources[stored.get(name, name)] = flat.tensors[n]
             if flat.must_be_finite(name):
-                self.must_be_finite.add(stored.get(name, name))
+                self._checked[stored.get(name, name)] = flat.may_be_infinite(n)
         saved = flat.fields
         shared = {name: item for name, item in saved.items() if name not in own and part == 0}
         if partition.stages > 1:
@@ -65,6 +65,11 @@ class PartPlan:
         )
         pieces = [tensors.piece_of(name, tensor) for name, tensor in self.sources.items()]
         self.head, self.layout = shards.lay_out(contents, pieces)
+
+    def is_sound(self, name: str, data: torch.Tensor) -> bool:
+        """Whether the snapshot counts as finite with this data under that name."""
+        is_mask = self._checked.get(name)
+        return is_mask is None or tensors.is_sound(data, may_be_infinite=is_mask)
 
 
 class _ShardSavers:

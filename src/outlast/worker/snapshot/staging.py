@@ -147,18 +147,16 @@ class Stager:
 
         In a ``hurry`` it releases the loan first, and checks the copy afterwards.
         """
-        unchecked: list[torch.Tensor] = []
+        unchecked: list[tuple[str, torch.Tensor]] = []
         finite: list[bool] = []
 
         def copy(piece: shards.Piece, offset: int) -> None:
             target = tensors.typed(buffer[offset : offset + piece.size_bytes], piece)
             _copy(target, tensors.local(part.sources[piece.name]))
-            if piece.name not in part.must_be_finite:
-                return
             if hurry or ready:
-                unchecked.append(target)
+                unchecked.append((piece.name, target))
             else:  # Check it now, while it is in the CPU's cache.
-                finite.append(tensors.is_finite(target))
+                finite.append(part.is_sound(piece.name, target))
 
         with torch.no_grad(), gpu.side_stream(ready, "snapshot"):
             if granted.on_disk:
@@ -171,7 +169,7 @@ class Stager:
         if not loan.is_clean():
             raise StateError("a weight changed outside the optimizer's step while it was copied")
         loan.release()
-        return all(finite) and all(map(tensors.is_finite, unchecked))
+        return all(finite) and all(part.is_sound(*each) for each in unchecked)
 
     def _map(self, path: str, size_bytes: int, *, pin: bool = False) -> torch.Tensor:
         """Keeps the last two mappings, since page tables are half the cost of a first write."""
@@ -234,6 +232,6 @@ def _write_file(path: str, part: PartPlan) -> bool:
         file.write(part.head)
         for piece, _ in part.layout.pieces:
             source = tensors.local(part.sources[piece.name]).cpu()
-            finite = finite and (piece.name not in part.must_be_finite or tensors.is_finite(source))
+            finite = finite and part.is_sound(piece.name, source)
             file.write(tensors.as_memory(source))
     return finite

@@ -37,6 +37,7 @@ class FlatState:
     private: set[str] = field(default_factory=set)  # In PerRank fields.
     sharded: set[str] = field(default_factory=set)
     copied: set[str] = field(default_factory=set)  # Private copies. The others are live.
+    masks: dict[str, torch.Size] = field(default_factory=dict)  # Weights built with an infinity.
     # What the step reported.
     metrics: Metrics = field(default_factory=dict)
     recorded: dict[str, Any] = field(default_factory=dict)
@@ -76,6 +77,12 @@ class FlatState:
         """Other buffers and values may well hold an infinity, in a mask say."""
         statistics = name.endswith((".running_mean", ".running_var"))
         return statistics or name in self.weights or name in self.owned
+
+    def may_be_infinite(self, name: str) -> bool:
+        """A mask may, and so may an optimizer's copy of it, which is known only by its shape."""
+        if name in self.weights or not self.masks:
+            return name in self.masks
+        return self.tensors[name].shape in self.masks.values()
 
     def copy(self, names: set[str], spare: "FlatState | None") -> None:
         """Replaces these live tensors by copies, reusing the memory of ``spare`` where it fits."""

@@ -65,7 +65,7 @@ def flatten(
 
     flat = FlatState(step, rank, **{name: getattr(cache.flat, name).copy() for name in _TABLES})
     flat.cache, flat.module_caches, encoder = cache, module_caches, _Encoder(flat, owned, before)
-    flat.partition, trees = state_fields.partition, {}
+    flat.partition, flat.masks, trees = state_fields.partition, state_fields.masks, {}
     for name, kind in kind_of.items():
         state = states[name]
         if name in cached:

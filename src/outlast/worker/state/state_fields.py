@@ -34,6 +34,7 @@ class StateFields:
         self.originals: dict[str, Any] = {}
         self.declared: dict[str, Declaration] = {}
         self.declared_weights: set[str] = set()
+        self.masks: dict[str, torch.Size] = {}  # The weights that were built with an infinity.
         self.initial_digests: dict[str, InitialDigest] = {}
         # Modules whose first weights differed between ranks although the ranks were seeded alike.
         self.built_by_rank: set[str] = set()
