@@ -44,6 +44,7 @@ class Uploads:
         self.open: OrderedDict[int, Upload] = OrderedDict()  # By step.
         self.latest: CatalogEntry | None = None  # Of this launch.
         self.asked_to_validate = False
+        self.storage_problem: str | None = None  # It fails this launch.
         self._abandoned: list[str] = []  # Folders to remove once no worker can write there.
 
     @property
@@ -89,7 +90,7 @@ class Uploads:
             upload.reserved = (
                 None  # The commit may have happened after all: the next start decides.
             )
-            self.refuse(upload, f"cannot commit {entry.folder}: {problem}")
+            self.on_storage_error(upload, f"cannot commit {entry.folder}: {problem}")
             return
         del self.open[entry.step]
         if upload.reserved not in (None, entry.folder):
@@ -117,7 +118,7 @@ class Uploads:
         for folder in self._abandoned:
             if folder not in in_use:
                 self._checkpoints.discard(folder)
-        self._abandoned, self.latest = [], None
+        self._abandoned, self.latest, self.storage_problem = [], None, None
         self._catalog.pruned.clear()
 
     def _proceed(self, upload: Upload) -> None:
@@ -164,6 +165,12 @@ class Uploads:
                 upload.nonfinite = upload.nonfinite or f"{name} {file.nonfinite}"
         if problem := result.problem or result.damage:
             self.refuse(upload, f"cannot commit {upload.folder}: {problem}")
+
+    def on_storage_error(self, upload: Upload, problem: str) -> None:
+        """It may pass, as a full disk does. So it costs a restart, as a failed upload does."""
+        upload.problem, self.storage_problem = upload.problem or problem, problem
+        if self._context.outcome.decided:
+            self._context.outcome.fail(problem)
 
     def refuse(self, upload: Upload, problem: str) -> None:
         upload.problem = upload.problem or problem

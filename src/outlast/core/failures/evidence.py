@@ -10,14 +10,20 @@ from outlast.protocol.values import Failure
 
 @dataclass(slots=True)
 class Evidence:
-    """Truthy once a worker has failed or a node is lost."""
+    """Truthy once a worker has failed, a node is lost or storage has refused a checkpoint."""
 
     failures: list[tuple[float, Worker, Failure]] = field(default_factory=list)
     clean_exits: list[tuple[Worker, Failure]] = field(default_factory=list)
     lost_node: str | None = None  # As a sentence.
+    storage_problem: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.failures) or self.lost_node is not None
+        return bool(self.failures) or self.outside_cause is not None
+
+    @property
+    def outside_cause(self) -> str | None:
+        """What has gone wrong that is no worker's failure."""
+        return self.lost_node or self.storage_problem
 
     def add(self, worker: Worker, failure: Failure, now: float) -> None:
         """Dates the failure from the worker's exception, if it raised one, not from its exit."""
@@ -36,13 +42,13 @@ class Evidence:
         """Whether all that is known so far is that some ranks have lost a peer."""
         raised = any(w.error is not None and not w.error.lost_peer for w in running)
         victims = all(root_cause.is_victim(failure) for _, _, failure in self.failures)
-        return victims and not (raised or self.clean_exits or self.lost_node)
+        return victims and not (raised or self.clean_exits or self.outside_cause)
 
     def blame(self) -> tuple[Worker, Failure, list[int]] | None:
-        """The worker at fault, its failure and its victims. None if the lost node is the cause."""
+        """The worker at fault, its failure and its victims. None if the cause lies outside."""
         suspects = self.in_order()
         if all(root_cause.is_victim(failure) for _, failure in suspects):
-            if self.lost_node is not None:
+            if self.outside_cause is not None:
                 return None
             suspects += self.clean_exits[:1]  # It left while the others still needed it.
         cause, victims = root_cause.first_cause([failure for _, failure in suspects])

@@ -45,7 +45,7 @@ class FailureHandler:
         context, self.restarted_at = self._context, evidence.began_at
         worker, cause, victims = evidence.blame() or (None, None, [])
         if cause is None:
-            self._note(str(evidence.lost_node), str(evidence.lost_node))
+            self._note(str(evidence.outside_cause), str(evidence.outside_cause))
         else:
             self._note(root_cause.headline(cause), root_cause.explain(cause, victims))
         preempted = cause is None or cause.death.signal in symptoms.PREEMPTIONS
@@ -141,7 +141,8 @@ class FailureHandler:
             if decision.allowed:
                 return decision
         decision = self._spend_restart(worker)
-        if decision.allowed or not context.script.reports or (cause and cause.death.error):
+        has_died = node_lost if cause is None else not cause.death.error
+        if decision.allowed or not context.script.reports or not has_died:
             return decision
         shrinking = worker.node if worker is not None and worker.node in nodes else None
         smaller = policy.shrink(settings, context.min_workers, nodes, shrinking)

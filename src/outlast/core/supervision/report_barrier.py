@@ -128,7 +128,8 @@ class ReportBarrier:
     def _on_folder(self, upload: Upload, ready: StagingReady) -> None:
         upload.busy = False
         if ready.problem is not None:
-            self._uploads.refuse(upload, f"cannot make a checkpoint's folder: {ready.problem}")
+            problem = f"cannot make a checkpoint's folder: {ready.problem}"
+            self._uploads.on_storage_error(upload, problem)
         else:
             upload.reserved = ready.folder
             self._pass(ready.folder)

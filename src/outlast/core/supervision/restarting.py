@@ -217,6 +217,7 @@ class RestartingSupervisor(Supervisor):
     def advance(self) -> Next:
         context, settings, outcome = self._context, self._context.settings, self._context.outcome
         is_left = self._launch.is_left
+        self.evidence.storage_problem = self._parts.uploads.storage_problem
         if (self.evidence or is_left or self._launch.rescue) and not self._rescue().advance():
             return Next.CONTINUE
         if (self.evidence or outcome.failed) and self._awaits_uploads():
