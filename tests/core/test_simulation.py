@@ -8,11 +8,12 @@ import collections
 import pytest
 from msgspec.structs import replace
 
-from outlast.core.actions import Received, Send
+from outlast.core.actions import Received, Remember, RewindRecorded, Send
 from outlast.core.job import Job
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
 from outlast.protocol import report_messages as r
+from outlast.protocol.entries import Rewind
 from outlast.protocol.health import CheckResult
 from simulator.world import KINDS, Violation, simulate
 
@@ -23,6 +24,7 @@ WITH_SICK_NODES = [
     *(f"a quarantine for {cause}" for cause in ("command", "failures", "wrong_results")),
     "a quarantine was inherited",
 ]
+WITH_VERDICTS = ["a decision to redo", "a decision to skip", "a rewind undid a checkpoint"]
 WITH_COPIES = [
     "a copy was restored",
     "a copy was damaged",
@@ -41,6 +43,7 @@ def test_the_promises_hold_and_every_run_makes_progress_once_healed(kind):
     assert all(faults[event] for event in WITH_SICK_NODES), faults
     assert faults["restore"] > 10 or kind != "snapshots"
     assert all(faults[event] for event in WITH_REPLICAS) or kind != "replicas", faults
+    assert all(faults[event] for event in WITH_VERDICTS) or kind != "invariant", faults
     assert all(faults[event] for event in WITH_COPIES) or kind == "reporting", faults
 
 
@@ -135,6 +138,14 @@ def taking_every_control_for_healthy(handle, event):
     return actions
 
 
+def not_waiting_for_a_rewind_s_record(handle, event):
+    actions = [] if isinstance(event, RewindRecorded) else handle(event)
+    for action in list(actions):
+        if isinstance(action, Remember) and isinstance(action.what, Rewind):
+            actions += handle(RewindRecorded(action.what))
+    return actions
+
+
 def ignoring_the_need_for_room(handle, event):
     return [] if isinstance(getattr(event, "message", None), am.RoomNeeded) else handle(event)
 
@@ -169,6 +180,7 @@ def ignoring_the_need_for_room(handle, event):
         ("replicas", applying_every_pending_update, "no rank applies an incomplete step"),
         ("replicas", overlooking(m.Quiesced, replica=None), "a failure costs one step"),
         ("replicated", taking_work_for_idleness, "no healthy work is killed"),
+        ("invariant", not_waiting_for_a_rewind_s_record, "no state that was given up"),
         ("snapshots", giving_only_rank_0_the_snapshot, "all ranks restore one snapshot"),
     ],
 )

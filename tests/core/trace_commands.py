@@ -467,6 +467,8 @@ class Trace:
                 if not fields:
                     self.catalog[entry.name] = entry
                 self.handle(a.CommitFinished(version, **fields))
+            case a.Remember(rewind):
+                self.handle(a.RewindRecorded(rewind, **fields))
             case a.VerifyScriptCheckpoints():
                 self.handle(a.ScriptCheckpointsVerified(request, **fields))
 
@@ -533,6 +535,7 @@ class Trace:
                 self.undone |= self.catalog
                 self.catalog = {name: self.undone.pop(name) for name in kept if name in self.undone}
                 self.abandoned.append(abandoned)
+                self.requests.append((None, None, action))
             case a.Remember(decision):
                 self.decisions.append(decision)
             case a.RecordHealth(Strike() as strike):

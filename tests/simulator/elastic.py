@@ -31,7 +31,9 @@ class Generation(Group):
                 states = {world.checkpoints[source.checkpoint][1]}
         state = states.pop()
         world.require(not states and world.history.get(state) == step, "the state is whole")
-        newest = max((w.version for w in members if w.holds_state), default=None)
+        world.verdicts.require_standing(state, "restored")
+        holders = (w for w in members if w.holds_state and world.verdicts.stands(w.state))
+        newest = max((worker.version for worker in holders), default=None)
         if newest and not world.ranks_differ:
             latest = (newest.term, newest.generation) == world.newest_group
             world.require(not latest or step >= newest.step, "a failure costs one step")

@@ -54,14 +54,17 @@ class Leader:
         world.term += 1
         self.term = world.term
         succession = "handover" if world.handed_over else "crash"
+        journal, entries = world.journal, (entry for entry, _ in world.checkpoints.values())
+        self.inherited_decisions = tuple(journal.decisions)
         self.job = Job(
             world.settings,
-            Catalog(entry for entry, _ in world.checkpoints.values()),
+            Catalog(entries, journal.undone.values(), journal.abandoned),
             run_id="run",
             term=self.term,
             own_node=agent.id,
             succession=succession if agent.has_served else "none",
             now=world.now,
+            decisions=self.inherited_decisions,
             quarantine=world.health.quarantine.values(),
             strikes=world.health.strikes,
             hang_lessons=world.hang_lessons,
@@ -81,6 +84,9 @@ class Leader:
         if self.links.get(link.agent.id) is link:
             del self.links[link.agent.id]
             self.handle(a.NodeLost(link.agent.id, "it fell silent"))
+
+    def stall_storage(self, for_s):
+        self._storage_busy_until = max(self._storage_busy_until, self.world.now + for_s)
 
     def step_down(self):
         self.open = False
@@ -122,6 +128,7 @@ class Leader:
                 self.has_seen_collective = True
         for action in actions:
             self.world.health.observe(self, action)
+            self.world.verdicts.observe(self, action)
             match action:
                 case a.Log(records.NodeJoined(node)):
                     self.joined[node] = {survivor.worker for survivor in survivors}
@@ -177,6 +184,8 @@ class Leader:
                 world.discard(folder)
             case a.Delete(entry):
                 world.delete(entry)
+            case a.Remember(what):
+                world.verdicts.store(self, what)
             case a.RememberHangs(lessons):
                 world.hang_lessons = lessons
                 world.seen["the short limit ended a hang"] += 0 < lessons.killed_after_s < 8

@@ -60,6 +60,7 @@ class Group:
         world.history[state], world.furthest_step = step, max(world.furthest_step, step)
         for worker in members:
             worker.begin_update(self, state)
+        return state
 
     def state_in_memory(self, source):
         """A rank reads a part from its own agent if that holds it, and else from its server."""

@@ -5,11 +5,14 @@ import heapq
 import itertools
 import random
 
+from outlast.checkpoints.journal_records import Committed, Deleted
+from outlast.checkpoints.journal_state import JournalState
 from outlast.protocol.agent_messages import MemoryLow
 from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings
 from simulator.elastic import ElasticWorker
 from simulator.health import Health
+from simulator.invariant import UNDECIDED, InvariantWorker, Verdicts
 from simulator.memory import Memory
 from simulator.nodes import Agent
 from simulator.replicas import ReplicaWorker
@@ -21,6 +24,7 @@ KINDS = {
     "replicas": ReplicaWorker,  # Its shards have replicas.
     "per rank": ElasticWorker,  # The state has PerRank fields.
     "own group": ElasticWorker,  # The script made the process group.
+    "invariant": InvariantWorker,  # It has bad steps, audits and rewinds.
     "reporting": ReportingWorker,
     "snapshots": ReportingWorker,  # It also takes snapshots, and restores them after a restart.
 }
@@ -73,6 +77,7 @@ class World:
         self.handed_over = False
         self.staged = collections.defaultdict(dict)  # By folder, then by part: the state in it.
         self.checkpoints = {}  # By name: the entry and its state.
+        self.journal = JournalState()  # For the decisions and the rewinds.
         self.damaged = set()  # Folders.
         self.hang_lessons = None
         self.finished = False
@@ -90,6 +95,7 @@ class World:
         self.owed = None  # After such a loss: its time, and the step that must not be lost.
         self.agents = []
         self.health = Health(self, seed)
+        self.verdicts = Verdicts(self, seed)
         for place in range(max_nodes + (max_nodes > 1 and chance.random() < 0.3)):
             self.after(chance.random() * (place > 0), self.start_agent, place)
 
@@ -130,6 +136,8 @@ class World:
         if commit.folder.startswith("last-snapshot/"):
             return  # It is no checkpoint: only a framework's callback reads it.
         self.require(not self.reports or entry.step > self.stored_step, "reports commit in order")
+        self.journal.apply(Committed(entry, commit.folder, rejected=commit.rejected), 0)
+        self.verdicts.require_standing(state, "committed")
         self.checkpoints = {
             name: each for name, each in self.checkpoints.items() if name != entry.name
         } | {entry.name: (entry, state)}
@@ -148,6 +156,7 @@ class World:
         self.staged.pop(folder, None)
 
     def delete(self, entry):
+        self.journal.apply(Deleted(entry.name, entry.attempt, entry.folder), 0)
         if entry in self.good_checkpoints:
             newest = self.good_checkpoints[-1 if self.reports else -2 :]
             self.require(entry not in newest, "the newest checkpoints are kept")
@@ -235,6 +244,14 @@ class World:
             self.require(self.now < GIVE_UP_AT_S, "every wait ends")
         self._check_end()
 
+    def strike_soon(self):
+        """Now and then, so that a fault also meets what the coordinator is just deciding."""
+        if self.random.random() < 0.3:
+            self.after(self.random.choice([0.01, 0.05, 0.5]) * self.random.random(), self._strike)
+
+    def strike_leader_within(self, seconds):
+        self.after(self.random.random() * seconds, self._crash, self.leader.agent, 3.0)
+
     def _strike(self):
         chance = self.random
         agents = [agent for agent in self.agents if agent.alive]
@@ -300,7 +317,8 @@ class World:
         elif self.exit_code == ExitCode.FAILED:
             reason = self.leader.reason
             unsaved = "the disk is full" in reason or (self.faults["stop"] or self.faults["drain"])
-            unfit = self.faults["miscount"] and "the job cannot do without" in reason
+            miscounts = self.faults["miscount"] or self.faults["wrong sums"]
+            unfit = miscounts and ("the job cannot do without" in reason or UNDECIDED in reason)
             self.require(
                 unfit or (unsaved and "checkpoint failed" in reason),
                 "once healed, the run finishes",

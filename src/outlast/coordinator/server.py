@@ -345,8 +345,13 @@ class Coordinator:
         append = self._election.journal.append
         if isinstance(what, Decision):
             self._run_in_store(lambda: append(Decided(what)))
-        else:
-            self._run_in_store(lambda: append(Rewound(what)), lambda why: a.RewindFailed(what, why))
+            return
+
+        def record() -> a.Event:
+            append(Rewound(what))
+            return a.RewindRecorded(what)
+
+        self._run_in_store(record, lambda why: a.RewindRecorded(what, why))
 
     def _correct_dismissal(self, farewell: Dismiss) -> Dismiss:
         """If the run folder is gone, the final message must not promise a resume from it."""

@@ -42,11 +42,11 @@ class CommitFinished:
 
 
 @dataclass(frozen=True, slots=True)
-class RewindFailed:
-    """Its record may not be in the journal."""
+class RewindRecorded:
+    """Answers ``Remember`` of a rewind. With a ``problem``, the journal may lack the record."""
 
     rewind: Rewind
-    problem: str
+    problem: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +116,7 @@ Event = (
     | NodeLost
     | StagingReady
     | CommitFinished
-    | RewindFailed
+    | RewindRecorded
     | Tick
     | Slept
     | StopAsked

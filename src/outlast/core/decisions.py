@@ -23,3 +23,8 @@ class Decisions:
         self._context.actions.append(Remember(decision))
         self._context.log(StepDecided(decision))
         return True
+
+    def rewind(self, step: int) -> None:
+        """Forgets what the journal does when the run goes back to that step."""
+        self.all = tuple(each for each in self.all if each.outlasts_rewind(step))
+        self._known = {decision.key: decision for decision in self.all}

@@ -172,8 +172,8 @@ class Job:
                 parts.checkpoints.on_staging_ready(event)
             case a.CommitFinished():
                 parts.checkpoints.on_commit_finished(event)
-            case a.RewindFailed():
-                parts.checkpoints.on_rewind_failed(event)
+            case a.RewindRecorded():
+                parts.checkpoints.on_rewind_recorded(event)
             case a.Slept():
                 self._context.clock.postpone(event.seconds)
                 parts.hangs.reset()

@@ -45,6 +45,7 @@ class CheckpointManager:
         self._folders = itertools.count()  # A node that was cut off may still write into one.
         self._opening: list[tuple[StateVersion, Callable[[a.StagingReady], None]]] = []
         self._committing: dict[StateVersion, _PendingCommit] = {}
+        self._rewinding: list[Callable[[], None]] = []
 
     def resumable(self, training: int | None = None) -> CatalogEntry | None:
         """The checkpoint that a resume would take, of the run or of one of its trainings."""
@@ -131,16 +132,26 @@ class CheckpointManager:
     def is_committing(self, version: StateVersion) -> bool:
         return version in self._committing
 
-    def rewind(self, abandoned: StateVersion) -> list[str]:
+    @property
+    def is_rewinding(self) -> bool:
+        """Whether a successor might not know of the last rewind."""
+        return bool(self._rewinding)
+
+    def rewind(self, abandoned: StateVersion, recorded: Callable[[], None]) -> list[str]:
         """Gives up the steps after that one. Returns the names of the undone checkpoints."""
+        self._rewinding.append(recorded)
         undone = self.catalog.rewind(abandoned)
         coming = [commit.entry for commit in self._committing.values()]  # Their records come first.
         kept = [e.name for e in [*self.catalog.entries, *coming] if e.step <= abandoned.step]
         self._context.actions.append(a.Remember(Rewind(abandoned.step, kept, abandoned=abandoned)))
         return undone
 
-    def on_rewind_failed(self, event: a.RewindFailed) -> None:
-        """Training on would hide that the journal still lists spoilt checkpoints."""
+    def on_rewind_recorded(self, event: a.RewindRecorded) -> None:
+        recorded = self._rewinding.pop(0)
+        if event.problem is None:
+            recorded()
+            return
+        # Training on would hide that the journal still lists spoilt checkpoints.
         sound = event.rewind.kept[-1] if event.rewind.kept else 0
         self._context.outcome.fail(
             f"cannot record that the steps after {event.rewind.step} are spoilt: {event.problem}."

@@ -3,7 +3,12 @@
 Such a worker's gradients reach every replica alike, so all later states are spoilt: those of the
 survivors, the snapshots and the checkpoints. The rewind is journaled at once, with the generation
 that it gives up. So a successor refuses those states too, though the survivors still offer them.
+
+Until that record is stored, the worker stays and no group forms. If the coordinator is lost
+meanwhile, its successor then finds the same worker in its first audit.
 """
+
+import functools
 
 import msgspec
 
@@ -34,28 +39,32 @@ class Audits:
             return False
         # Workers know only of the audits since they joined.
         step = found.sound_at.step if vouched is None else min(found.sound_at.step, vouched)
-        undone = parts.checkpoints.rewind(StateVersion(context.term, context.generation, step))
+        culprit = None if found.rank is None else members[found.rank]
+        undone = parts.checkpoints.rewind(
+            StateVersion(context.term, context.generation, step),
+            functools.partial(self._remove, culprit, found.reason),
+        )
+        parts.decisions.rewind(step)
         parts.snapshots.drop_abandoned()
         for worker, holds in self._workers.quiesced.items():
             self._workers.quiesced[worker] = self.vet(holds)
         self._catalog.vouched_step = step
         checkpoint, snapshot = self._catalog.latest(), parts.snapshots.latest
         stored = max(checkpoint.step if checkpoint else 0, snapshot.version.step if snapshot else 0)
-        culprit = None if found.rank is None else members[found.rank]
         who = f"rank {culprit.rank} on {culprit.node.host}" if culprit else "a worker"
         why = f"since {who} may have computed wrong results after step {step}"
         context.log(RunRewound(stored, why, undone, []))
         if culprit is None:
             context.outcome.fail(found.reason)
-        elif culprit.id in context.membership.workers:
-            self._remove(culprit, found.reason)
         return True
 
-    def _remove(self, culprit: Worker, how: str) -> None:
+    def _remove(self, culprit: Worker | None, how: str) -> None:
         """A node that the job needs gets one more chance, since the fault may be the process's.
 
         Its new worker is audited in its first step.
         """
+        if culprit is None or culprit.id not in self._context.membership.workers:
+            return
         parts, node = self._parts, culprit.node
         reason = f"rank {culprit.rank} computed wrong results ({how})"
         again = node.quarantine is not None and node.quarantine.cause == "audit"
@@ -64,6 +73,7 @@ class Audits:
         else:
             parts.quarantine.add(node, "audit", reason)
             culprit.corruption = how
+            self._workers.remove(culprit)  # No group takes it in while it dies.
             self._context.send(node, StopWorker(culprit.id, None, 0))
 
     def vet(self, holds: Quiesced) -> Quiesced:

@@ -376,7 +376,7 @@ class ElasticSupervisor(Supervisor):
         return not self._workers.starting or phase.admit.waited(last_call_s)
 
     def _regroup(self) -> None:
-        if self._parts.placement.awaits_checks:
+        if self._parts.placement.awaits_checks or self._parts.checkpoints.is_rewinding:
             return
         if not (self._own_group or self._survivors.restart_stuck()):
             return
