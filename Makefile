@@ -59,14 +59,11 @@ bench: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --editable '.[bench]'
 	$(BIN)/python benchmarks/run.py
 
-# Needs root, for the namespaces. Each of the two sizes gets FAULTS; `make -j2` runs both at once.
-FAULTS ?= 500
+# Needs root, for the namespaces. FAULTS are shared out among KINDS, which by default are all.
+FAULTS ?= 2000
 SEED ?= 0
-BACKEND ?= gloo
-soak: soak-fixed soak-elastic
-
-soak-%: .venv/installed
-	cd tests && TEST_COLD=1 unshare --mount ../$(BIN)/python -m soak $* $(FAULTS) $(SEED) $(BACKEND)
+soak: .venv/installed
+	cd tests && ../$(BIN)/python -m soak $(KINDS) --faults $(FAULTS) --seed $(SEED) --jobs $(JOBS)
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -7,7 +7,9 @@ import time
 
 import psutil
 
-from soak.site import NODES
+from outlast.core.failures.policy import FRUITLESS_RESTARTS
+from outlast.core.health.strikes import STRIKES
+from soak.site import NODE_TIMEOUT_S, NODES, Tail
 from support.runs import is_alive, wait_until
 
 LONG_LIVED = "c"  # Its agent is never ended, so that a leak in it would add up.
@@ -15,19 +17,38 @@ RESTARTED = NODES.replace(LONG_LIVED, "")
 
 
 def kill_worker(site, rng):
-    worker = site.any_worker(rng)
-    worker.kill()
-    wait_until(lambda: not is_alive(worker.pid), "the worker lives")
+    pid = site.any_worker(rng)
+    os.kill(pid, signal.SIGKILL)
+    site.wait(lambda: not is_alive(pid), "the worker lives")
+
+
+def kill_all_workers(site, rng):
+    pids = [pid for name in NODES for pid in site.workers(name)]
+    site.struck.update(NODES)
+    _signal(pids, signal.SIGKILL)
+    site.wait(lambda: pids and not any(map(is_alive, pids)), "a worker lives")
+
+
+def strike_during_recovery(site, rng):
+    """No more often than the default budget allows without a new step."""
+    kill_worker(site, rng)
+    for _ in range(rng.randint(1, FRUITLESS_RESTARTS - 1)):
+        time.sleep(rng.uniform(0, 0.15 if site.kind.way == "elastic" else 0.6))
+        if rng.random() < 0.04:
+            return kill_agent(site, rng)
+        _signal([site.any_worker(rng)], signal.SIGKILL)
+    return None
 
 
 def freeze_worker(site, rng):
-    worker = site.any_worker(rng)
-    worker.suspend()
-    wait_until(lambda: not is_alive(worker.pid), lambda: f"it stays frozen:\n{site.consoles()}")
+    pid = site.any_worker(rng)
+    os.kill(pid, signal.SIGSTOP)
+    site.wait(lambda: not is_alive(pid), "it stays frozen")
 
 
 def kill_agent(site, rng, name=None):
     name = name or rng.choice(RESTARTED)
+    site.struck[name] += 1
     site.cluster.nodes[name].signal(signal.SIGKILL)
     site.restart(name, -signal.SIGKILL)
 
@@ -41,10 +62,11 @@ def kill_coordinator(site, rng):
 
 
 def freeze_agent(site, rng, name=None):
-    name, said = name or site.any_member(rng), site.said_so_far()
-    leads = name == site.leader()
+    name, has_said = name or rng.choice(NODES), site.listen()
+    text = "has taken over" if name == site.leader() else "was lost"
+    site.struck[name] += 1
     site.cluster.signal_all_of(name, signal.SIGSTOP)
-    site.await_said("has taken over" if leads else "was lost", said)
+    site.wait(lambda: has_said(text), f"none said {text!r}")
     site.cluster.signal_all_of(name, signal.SIGCONT)
 
 
@@ -53,34 +75,81 @@ def freeze_coordinator(site, rng):
 
 
 def partition(site, rng):
-    name, said = site.any_member(rng), site.said_so_far()
+    name, has_said = rng.choice(NODES), site.listen()
+    site.struck.update(NODES if name == site.leader() else name)  # It cannot tell who is cut off.
     site.hosts.cut(name, NODES.replace(name, ""))
-    site.await_said("lost the coordinator", said)
+    site.wait(lambda: has_said("lost the coordinator"), "none has noticed")
     time.sleep(rng.uniform(0, 3))  # How long it lasts is part of the fault.
     site.hosts.heal()
 
 
 def drain_and_join(site, rng):
-    name = site.any_member(rng, RESTARTED)
+    name = rng.choice(RESTARTED)
     site.cluster.nodes[name].signal(signal.SIGTERM)
     site.restart(name, 75)
 
 
 def fill_disk(site, rng):
-    ballast, said = site.disk / "ballast", site.said_so_far()
+    ballast, has_said = site.disk / "ballast", site.listen()
     with ballast.open("wb", buffering=0) as file:
 
         def refill_and_look():  # Retention frees room.
             with contextlib.suppress(OSError):
                 while True:
                     file.write(bytes(2**16))
-            nodes = site.cluster.nodes
-            return any("No space left" in nodes[n].output[at:] for n, at in said.items())
+            return has_said("No space left")
 
-        wait_until(refill_and_look, lambda: f"no save failed:\n{site.consoles()}")
-    if rng.random() < 0.5:
+        site.wait(refill_and_look, "no save failed")
+    if site.kind.way == "reporting":  # A failed upload fails its worker.
+        site.struck.update(NODES)
+    elif rng.random() < 0.5:
         kill_worker(site, rng)
     ballast.unlink()
+
+
+def storage_outage(site, rng):
+    """Some outlast the coordinator's lease."""
+    flag, refusals = site.lab.folder / "outage", Tail(site.server.log, at_end=True)
+    flag.touch()
+    site.wait(lambda: "refused PUT" in refusals.read(), "no write was refused")
+    if rng.random() < 0.5:
+        kill_worker(site, rng)
+    time.sleep(rng.choice([0.3, 1, 1.5 * NODE_TIMEOUT_S]))
+    flag.unlink()
+
+
+def machine_nan(site, rng):
+    """One backward pass on one node gives NaN."""
+    name, has_said = rng.choice(NODES), site.listen()
+    site.struck[name] += 1
+    step = site.ask(f"nan-{name}")
+    if rng.random() < 0.3:  # This may come before anyone has noticed.
+        time.sleep(rng.uniform(0, 0.05))
+        kill_worker(site, rng)
+    else:
+        audited = site.kind.invariant  # An audit of that micro-batch would mend it first.
+        site.wait(
+            lambda: _is_decided(site, step, "cleared") or (audited and has_said("wrong result")),
+            f"step {step} was not made again",
+        )
+
+
+def data_nan(site, rng):
+    """A step gives NaN whenever it is made. The reference leaves it out."""
+    step = site.ask("poison")
+    if rng.random() < 0.3:
+        time.sleep(rng.uniform(0, 0.3))
+        kill_worker(site, rng)
+    site.wait(lambda: _is_decided(site, step, "skip"), f"step {step} was not skipped")
+
+
+def miscount(site, rng):
+    """A worker is slightly wrong from now on, so its steps must be undone."""
+    name = rng.choice(NODES)
+    (pid,), rewinds = site.workers(name), len(site.journal.rewinds)
+    site.struck[name] += STRIKES
+    site.ask(f"miscount-{name}")
+    site.wait(lambda: len(site.journal.rewinds) > rewinds and not is_alive(pid), "it goes on")
 
 
 def damage_checkpoint(site, rng):
@@ -114,60 +183,65 @@ def damage_checkpoint(site, rng):
             site.cluster.signal_all_of(name, signal.SIGCONT)
         return False
 
-    wait_until(two_are_good, "two checkpoints in a row that are not damaged")
-    wait_until(freeze_between_saves, "a moment between two saves")
-    from_memory = len(site.lab.events("group_formed", source="memory"))
-    *older, newest = site.journal.entries.values()
-    files = sorted((site.lab.run_dir / newest.folder).glob("*"))
-    if files and older:
-        with rng.choice(files).open("r+b") as file:
-            at = rng.randrange(os.fstat(file.fileno()).st_size - 1)
-            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
-        site.damaged.add(newest.attempt)
-    for worker in filter(None, map(site.worker, NODES)):
-        worker.kill()
-    said = {LONG_LIVED: site.said_so_far()[LONG_LIVED]} | dict.fromkeys(RESTARTED, 0)
+    site.wait(two_are_good, "two checkpoints in a row that are not damaged")
+    site.wait(freeze_between_saves, "a moment between two saves")
+    from_memory, has_said = len(site.lab.events("group_formed", source="memory")), site.listen()
+    newest = list(site.journal.entries.values())[-1]
+    flip_a_bit(site, rng, newest)
+    site.struck.update(NODES)
+    _signal([pid for name in NODES for pid in site.workers(name)], signal.SIGKILL)
     for name in RESTARTED:
-        servers = site.cluster.nodes[name].descendants()
+        servers = [process.pid for process in site.cluster.nodes[name].descendants()]
         site.cluster.nodes[name].signal(signal.SIGKILL)
-        for process in servers:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+        _signal(servers, signal.SIGCONT)
     site.cluster.signal_all_of(LONG_LIVED, signal.SIGCONT)
-    for name in RESTARTED:
-        site.restart(name, -signal.SIGKILL)
+    site.cluster.exit(RESTARTED, -signal.SIGKILL)
+    site.start(RESTARTED)
 
     def passed_over():
-        nodes, text = site.cluster.nodes, f"not using checkpoint {newest.name}"
         unread = len(site.lab.events("group_formed", source="memory")) > from_memory
-        return unread or any(text in nodes[name].output[at:] for name, at in said.items())
+        return unread or has_said(f"not using checkpoint {newest.name}")
 
-    if newest.attempt in site.damaged:
-        wait_until(passed_over, lambda: f"the damage was not found:\n{site.consoles()}")
-
-
-def strike_during_recovery(site, rng):
-    kill_worker(site, rng)
-    for _ in range(rng.randint(1, 3)):
-        time.sleep(rng.uniform(0, 0.15))
-        if rng.random() < 0.04:
-            return kill_agent(site, rng)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            site.any_worker(rng).kill()
-    return None
+    site.wait(passed_over, "the damage was not found")
 
 
-# The rare ones take seconds, for a timeout or for a new agent's import of torch.
-WEIGHTS = {
-    kill_worker: 46,
-    strike_during_recovery: 30,
-    fill_disk: 5,
-    drain_and_join: 3,
-    freeze_worker: 3,
-    partition: 3,
-    kill_agent: 2,
-    kill_coordinator: 2,
-    damage_checkpoint: 2,
-    freeze_agent: 2,
-    freeze_coordinator: 2,
-}
+def flip_a_bit(site, rng, entry):
+    folder = site.lab.run_dir / site.journal.folder_of(entry)
+    with rng.choice(sorted(filter(os.path.isfile, folder.glob("*")))).open("r+b") as file:
+        at = rng.randrange(os.fstat(file.fileno()).st_size - 1)
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, at)[0] ^ 1]), at)
+    site.damaged.add(entry.attempt)
+
+
+def _is_decided(site, step, action):
+    site.journal.refresh()
+    return any((each.step, each.action) == (step, action) for each in site.journal.decisions)
+
+
+def _signal(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def weights(kind):
+    """The faults that this kind of job can have. The rare ones take seconds, for a timeout."""
+    every = {
+        kill_worker: 36,
+        strike_during_recovery: 20,
+        kill_all_workers: 6,
+        freeze_worker: 3,
+        drain_and_join: 3,
+        partition: 3,
+        kill_agent: 3,
+        kill_coordinator: 3,
+        freeze_agent: 2,
+        freeze_coordinator: 2,
+        fill_disk: 6 * (not kind.in_bucket),
+        storage_outage: 25 * kind.in_bucket,
+        machine_nan: 14 * kind.is_guarded,
+        data_nan: 14 * kind.is_guarded,
+        miscount: 4 * kind.invariant,
+        damage_checkpoint: 2 * (kind.way == "elastic" and not kind.in_bucket),
+    }
+    return {fault: weight for fault, weight in every.items() if weight}

@@ -77,7 +77,7 @@ class Run:
 
     def __init__(self, command, log, cold=False, **options):
         """With ``cold``, a launch imports torch itself: see ``support.warm``."""
-        self._log = log
+        self.log = log
         popen = subprocess.Popen if cold else templates.popen
         with log.open("wb") as file:
             options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file} | options
@@ -86,7 +86,7 @@ class Run:
 
     @property
     def output(self):
-        return self._log.read_text(errors="replace")
+        return self.log.read_text(errors="replace")
 
     @property
     def said(self):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 
 import psutil
@@ -70,12 +71,16 @@ class Hosts:
         self._hold("hub")
         self._run("hub", self._ip, "link", "add", "bridge0", "up", "type", "bridge")
         for name in names:
-            pair = (
-                f"link add to-{name} master bridge0 up type veth peer eth0 netns {self._hold(name)}"
-            )
-            self._run("hub", self._ip, *pair.split())
-            steps = f"addr add {self.address(name)}/24 dev eth0\nlink set eth0 up\nlink set lo up\n"
-            self._run(name, self._ip, "-batch", "-", input=steps)
+            self._plug(name, self._hold(name))
+
+    def join(self, name):
+        """Makes the caller's network one more host, and returns its address.
+
+        The caller must have a network namespace of its own.
+        """
+        assert socket.if_nameindex() == [(1, "lo")], "this is the real network"
+        self._plug(name, os.getpid())
+        return self.address(name)
 
     @staticmethod
     def address(name):
@@ -123,6 +128,13 @@ class Hosts:
         ours = os.readlink("/proc/self/ns/net")
         wait_until(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != ours, "a namespace")
         return holder.pid
+
+    def _plug(self, name, pid):
+        pair = f"link add to-{name} master bridge0 up type veth peer eth0 netns {pid}"
+        self._run("hub", self._ip, *pair.split())
+        steps = f"addr add {self.address(name)}/24 dev eth0\nlink set eth0 up\nlink set lo up\n"
+        command = "nsenter", f"--net=/proc/{pid}/ns/net", self._ip, "-batch", "-"
+        subprocess.run(command, check=True, text=True, input=steps)
 
     def _run(self, name, *command, **options):
         subprocess.run([*self.enter(name), *command], check=True, text=True, **options)

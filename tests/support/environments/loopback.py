@@ -9,6 +9,18 @@ from support.runs import ROOT
 _OF_CLOUDS = "AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "GCE_"
 
 
+def without_credentials(environment):
+    """With these changes no client gets the user's credentials, or asks an instance's metadata."""
+    theirs = [n for n in environment if n.startswith(_OF_CLOUDS) or "_proxy" in n.lower()]
+    return dict.fromkeys(theirs) | {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AZURE_TOKEN_CREDENTIALS": "AzureCliCredential",
+        "NO_GCE_CHECK": "true",
+    }
+
+
 class Loopback:
     """A child process holds the namespace, so it vanishes even if the test is killed."""
 
@@ -20,15 +32,7 @@ class Loopback:
         self._holder.wait_for("isolated")
         self.enter = ["nsenter", f"--net=/proc/{self._holder.pid}/ns/net"]
         self._lab = lab
-        theirs = [n for n in lab.environment if n.startswith(_OF_CLOUDS) or "_proxy" in n.lower()]
-        # No client gets the user's credentials, or asks an instance's metadata for any.
-        self.environment = dict.fromkeys(theirs) | {
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AZURE_TOKEN_CREDENTIALS": "AzureCliCredential",
-            "NO_GCE_CHECK": "true",
-        }
+        self.environment = without_credentials(lab.environment)
 
     def check(self, file, *arguments, env=None):
         """Runs the tests in that file inside the network."""
