@@ -54,8 +54,8 @@ class Verdicts:
                 self._unrecorded[leader] = rewind
                 self.world.note_disruption("rewind")
                 if self.random.random() < 0.2:
-                    leader.stall_storage(2)
-                    self.world.strike_leader_within(2)
+                    leader.stall_storage(0.7)
+                    self.world.strike_leader_within(0.7)
             case a.Send(_, am.ToWorker(_, m.InitGroup() as init)):
                 handed = list(init.decisions) == standing
                 self.world.require(handed, "a group gets the decisions that the journal keeps")

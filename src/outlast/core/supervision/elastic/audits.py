@@ -37,8 +37,9 @@ class Audits:
         context, parts, vouched = self._context, self._parts, self._catalog.vouched_step
         if not self._is_current(found.sound_at):
             return False
-        # Workers know only of the audits since they joined.
-        step = found.sound_at.step if vouched is None else min(found.sound_at.step, vouched)
+        if vouched is None:  # No audit has passed under this coordinator, or before a checkpoint.
+            vouched = before.step if (before := self._catalog.latest()) else 0
+        step = min(found.sound_at.step, vouched)  # Workers know only of audits since they joined.
         culprit = None if found.rank is None else members[found.rank]
         undone = parts.checkpoints.rewind(
             StateVersion(context.term, context.generation, step),
