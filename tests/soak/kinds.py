@@ -25,6 +25,11 @@ class Kind:
         return self.way in ("attached", "elastic")
 
     @property
+    def hang_timeout_s(self):
+        """A framework imports much between its first collective and its first step."""
+        return 15 if self.way == "attached" else 5
+
+    @property
     def size(self):
         return sum(self.workers)
 

@@ -21,7 +21,6 @@ from support.runs import is_alive, wait_until
 
 NODES = "abc"
 NODE_TIMEOUT_S = 4
-HANG_TIMEOUT_S = 5
 DISK_MIB = 32
 
 
@@ -53,7 +52,7 @@ class Site:
     def start(self, names):
         kind, command = self.kind, self.kind.command
         flags = ["--rdzv-backend", "c10d", *kind.flags]
-        flags += ["--node-timeout", NODE_TIMEOUT_S, "--hang-timeout", HANG_TIMEOUT_S]
+        flags += ["--node-timeout", NODE_TIMEOUT_S, "--hang-timeout", kind.hang_timeout_s]
         if kind.way == "plain":
             flags, command = [*flags, "--checkpoint-dir", self.saves], [*command, "${checkpoint}"]
         for name in names:

@@ -19,7 +19,8 @@ class Soaked(lightning.LightningModule):
     def training_step(self, rows):
         step, size = self.global_step + 1, self.trainer.world_size
         factor = soaking.factor(step, holds_poison=self.global_rank == step % size)
-        return factor * soaking.loss_of(self.layers, rows)
+        with torch.random.fork_rng(enabled=soaking.is_left_out(step)):
+            return factor * soaking.loss_of(self.layers, rows)
 
     def on_before_optimizer_step(self, optimizer):
         if soaking.is_left_out(self.global_step + 1):
