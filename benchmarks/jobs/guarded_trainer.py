@@ -8,9 +8,8 @@ import time
 import torch
 import transformers
 
-import outlast
 from outlast.integrations import HuggingFaceCallback, guarding
-from outlast.integrations.guarding import samples
+from outlast.integrations.guarding import probe, samples
 from outlast.integrations.hugging_face.bad_steps import BadSteps
 
 STEPS, WARM_STEPS = 60, 5
@@ -42,8 +41,9 @@ def timed(function, for_guard):
     return call
 
 
-count(BadSteps, "_training_step before_update after_update end_step", for_guard=True)
-count(guarding.StepGuard, "admit before_backward _measure_gradients capture", for_guard=True)
+count(BadSteps, "_training_step before_update after_update end_step gradients", for_guard=True)
+count(guarding.StepGuard, "admit before_backward capture", for_guard=True)
+count(probe.Probe, "measure", for_guard=True)
 count(samples._Samples, "__getitems__", for_guard=True)
 count(transformers.Trainer, "training_step", for_guard=False)
 
@@ -72,7 +72,7 @@ with tempfile.TemporaryDirectory() as folder:
         report_to="none",
         disable_tqdm=True,
     )
-    callbacks = [HuggingFaceCallback(guard=outlast.Guard(spike=100)), Clock()]
+    callbacks = [HuggingFaceCallback(), Clock()]
     trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()

@@ -62,7 +62,7 @@ def test_bad_steps_are_made_again_split_or_skipped_in_place(lab):
     compare(
         lab,
         2,
-        {"plan": "nan:1:1 gradient:3:0 hook:5:1"},
+        {"plan": "nan:1:1 gradient:3:0 hook:5:1", "width": 2**15},
         {"plan": "poison:2:1", "dataloader_num_workers": 1},
         {"plan": "memory:4:1", "model": "plain", "fits": 2},
         {"plan": "backward:4:0", "model": "text", "ddp_find_unused_parameters": True},
@@ -189,7 +189,7 @@ def test_peers_that_wait_in_the_scripts_own_collective_are_restarted(lab):
 def test_what_no_guard_can_mend_ends_the_job_at_once_and_by_name(lab, options, words):
     launch(lab, 2, BAD, json.dumps(options), code=1)
     assert re.search(words, lab.events("run_ended")[0]["reason"])
-    assert launches(lab) == 1
+    assert len(lab.events("workers_launched")) == 1
     if "plan" in options:
         assert len(os.listdir(lab.run_dir / "last-snapshot")) == 1
 

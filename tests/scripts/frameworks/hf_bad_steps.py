@@ -16,10 +16,12 @@ from outlast.integrations import HuggingFaceCallback
 class Regression(torch.nn.Module):
     """With ``is_random``, all that a step can change beside the weights is changed."""
 
-    def __init__(self, is_random):
+    def __init__(self, is_random, width):
         super().__init__()
-        middle = [torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.2)] * is_random
-        self.layers = torch.nn.Sequential(torch.nn.Linear(8, 32), *middle, torch.nn.Linear(32, 1))
+        middle = [torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.2)] * is_random
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(8, width), *middle, torch.nn.Linear(width, 1)
+        )
 
     def forward(self, x, labels):
         return {"loss": (self.layers(x)[:, 0] - labels / 50).square().mean()}
@@ -62,6 +64,7 @@ def pack(rows):
 
 
 def train(number, model="random", rows=48, broken=(), odd=(), guard=None, scaler=False, **options):
+    width = options.pop("width", 32)
     spoiling = {key: options.pop(key) for key in options.keys() & {"plan", "fits", "gathers"}}
     defaults = {
         "output_dir": f"out{TAG}{number}",
@@ -88,7 +91,7 @@ def train(number, model="random", rows=48, broken=(), odd=(), guard=None, scaler
     trainer = Spoiled(
         transformers.GPT2LMHeadModel(config)
         if is_text
-        else Regression(model in ("random", "noisy")),
+        else Regression(model in ("random", "noisy"), width),
         transformers.TrainingArguments(**defaults | options),
         pack if model == "packed" else collate,
         Rows(rows, model, broken, odd),
@@ -101,7 +104,7 @@ def train(number, model="random", rows=48, broken=(), odd=(), guard=None, scaler
         trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type)
     trainer.train()
     values = torch.cat([each.detach().flatten() for each in trainer.model.parameters()])
-    kit.note("weights", tag=TAG, number=number, values=values.tolist())
+    kit.note("weights", tag=TAG, number=number, values=values[:2000].tolist())
 
 
 for place, text in enumerate(sys.argv[1:]):

@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from outlast.errors import Stop
+from outlast.integrations.guarding.probe import Probe
 from outlast.integrations.recovery import Recovery
 from outlast.integrations.run import RunClient
 from outlast.protocol.decisions import Decision, merge
@@ -64,6 +65,7 @@ class Judge:
             each for each in recovery.decisions if each.step > base or each.cause not in lasting
         )
         self.policy = Policy(guard, ours)
+        self.probe = Probe(is_thorough=any(each.action == "redo" for each in recovery.decisions))
         self.window = b""  # The recent norms.
         self._norm = 0.0  # Of the last exchange, over all ranks.
         self._spike: str | None = None
@@ -103,6 +105,7 @@ class Judge:
         is_finite = all(each.is_finite for each in ranks)
         if is_finite and not self._spike:
             return None
+        self.probe.is_thorough = True
         found: dict[str, Any] = {
             "samples": tuple(dict.fromkeys(sample for each in ranks for sample in each.samples)),
             "ranks": _culprits(ranks, is_spike=is_finite),
@@ -137,6 +140,7 @@ class Judge:
         """All ranks call it. Unless their weights are finite, they go back or stop."""
         verdicts = self._recovery.gather(bytes([self.has_finite_weights(statistics)]))
         self._require_finite(step, [bool(each[0]) for each in verdicts], made_here=made_here)
+        self.end_step(step, updated=False)  # A restart may have mended them, with no step left.
 
     def take(self, decision: Decision) -> None:
         """All ranks call it, with the same decision."""

@@ -7,6 +7,8 @@ import torch
 
 from outlast.worker.pytorch import torch_private
 
+_LAYOUT_BROADCASTS = 2  # With these, DDP agrees on its new buckets in its second step.
+
 
 def count_collectives() -> int:
     """How many this rank has entered, in all groups."""
@@ -33,28 +35,31 @@ class Reduction:
         self._wrapper = wrapper
         self._at_start = self._after_broadcasts = 0  # DDP begins a step by sending the buffers.
         self._before_reduction: int | None = None
-        self._reductions: int | None = None  # Of the last step, if it had no other collective.
+        self.reductions: int | None = None  # Of the last step, if it had no other collective.
 
     def begin(self) -> None:
         self._at_start = count_collectives()
         self._after_broadcasts = self._at_start + torch_private.ddp_broadcasts(self._wrapper)
         self._before_reduction = None
+        self._was_laid_out = torch_private.has_rebuilt_buckets(self._wrapper)
 
     def before_reducing(self) -> None:
         if self._before_reduction is None:
             self._before_reduction = count_collectives()
 
     def end(self) -> None:
+        if torch_private.has_rebuilt_buckets(self._wrapper) and not self._was_laid_out:
+            self._after_broadcasts += _LAYOUT_BROADCASTS
         is_plain = self._before_reduction == self._after_broadcasts
-        self._reductions = count_collectives() - self._after_broadcasts if is_plain else None
+        self.reductions = count_collectives() - self._after_broadcasts if is_plain else None
 
     def make_up(self) -> bool:
         """Takes part with zeros in the rest of this step's collectives, if it knows them."""
         count = count_collectives()
         is_known = count in (self._at_start, self._after_broadcasts)
         is_known |= self._before_reduction == self._after_broadcasts
-        if self._reductions is None or not is_known:
+        if self.reductions is None or not is_known:
             return False
         return torch_private.finish_reduction(
-            self._wrapper, count - self._after_broadcasts, self._reductions
+            self._wrapper, count - self._after_broadcasts, self.reductions
         )

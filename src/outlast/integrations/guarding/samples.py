@@ -38,11 +38,12 @@ class Loaded:
 class SampleWatch:
     """For a loader that ``loaders.is_indexed``.
 
-    ``ahead`` is how many batches the framework takes from it before it has need of them.
+    ``ahead`` is how many batches the framework takes from it before it has need of them. Unless it
+    ``may_draw``, the dataset is known to use no random numbers.
     """
 
-    def __init__(self, loader: Any, *, ahead: int) -> None:
-        self._dataset = _Samples(loader.dataset)
+    def __init__(self, loader: Any, *, ahead: int, may_draw: bool = True) -> None:
+        self._dataset = _Samples(loader.dataset, may_draw=may_draw)
         self._collate = _Collate(loader.collate_fn, self._dataset)
         self._ahead = ahead
         self._recent: collections.deque[Loaded | None] = collections.deque()
@@ -91,17 +92,18 @@ def watch_of(loader: Any, *, ahead: int) -> SampleWatch:
 class _Samples:
     """Stands in for the dataset, in the loader's processes too."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, *, may_draw: bool) -> None:
+        self.dataset, self._may_draw = dataset, may_draw
 
     def __getitems__(self, indices: Sequence[Any]) -> tuple[Any, Loaded]:
-        before = random_state()
+        before = random_state() if self._may_draw else None
         try:
             return self.fetch(indices), Loaded(indices)
         except Exception as error:
             if unloadable.is_passing(error) or not _are_numbers(indices):
                 raise
-        set_random_state(before)
+        if before is not None:
+            set_random_state(before)
         return self.load(indices, frozenset())
 
     def load(self, indices: Sequence[Any], without: Set[int]) -> tuple[Any, Loaded]:

@@ -26,7 +26,7 @@ from outlast.worker.pytorch import torch_private
 from outlast.worker.pytorch.norms import Norm
 
 _PATIENCE_S = 10.0  # For the peers of a rank that is out of memory. They may be stuck.
-_WINDOW = "recent_norms"
+_WINDOW, _REDUCTIONS = "recent_norms", "reductions"
 
 
 @dataclasses.dataclass(slots=True)
@@ -76,10 +76,14 @@ class StepGuard(BaseGuard):
         return self._step is not None and (self._step.skips or self._step.is_put_off)
 
     def capture(self) -> dict[str, Any]:
-        return {_WINDOW: self._judge.window} if self._judge.window else {}
+        reductions = self._reduction and self._reduction.reductions
+        # With weights_only, torch.load refuses empty bytes.
+        return {_WINDOW: self._judge.window or None, _REDUCTIONS: reductions}
 
     def restore(self, own: dict[str, Any]) -> None:
-        self._judge.window = own.get(_WINDOW, b"")
+        self._judge.window = own.get(_WINDOW) or b""
+        if self._reduction:
+            self._reduction.reductions = own.get(_REDUCTIONS)
 
     def make_pass(self, step: int, one: Pass) -> torch.Tensor | None:
         """Returns the loss, or None if the pass has been left out or put off."""
@@ -127,7 +131,7 @@ class StepGuard(BaseGuard):
         now = self._step
         if now is None or self._guard.nonfinite == "ignore" or self._framework.scales_loss:
             return True
-        return self._agree(now, self._measure_gradients().read(), may_spike=False)
+        return self._agree(now, Norm(self._framework.gradients()).read(), may_spike=False)
 
     def end_step(self, *, updated: bool) -> bool:
         """After the update, and the script's hooks. ``updated`` is False if a scaler skipped it.
@@ -289,10 +293,7 @@ class StepGuard(BaseGuard):
 
     def _measure_own(self) -> None:
         assert self._step is not None
-        self._step.own_norm = self._measure_gradients()
-
-    def _measure_gradients(self) -> Norm:
-        return Norm(self._framework.gradients())
+        self._step.own_norm = self._judge.probe.measure(self._framework.gradients())
 
 
 def _leaves(batch: Any) -> list[torch.Tensor]:

@@ -199,7 +199,7 @@ class BadSteps(Framework):
         base, is_ahead = loader.unwrap(outer), type(outer) is DataLoaderShard
         if not (loaders.is_indexed(base) and (is_ahead or outer is base)):
             return None
-        watch = SampleWatch(base, ahead=is_ahead)
+        watch = SampleWatch(base, ahead=is_ahead, may_draw=loader.may_augment(base))
         self._stack.enter_context(watch.following(base))
 
         def skip_first_batches(skip: Method, *rest: Any, **options: Any) -> Any:

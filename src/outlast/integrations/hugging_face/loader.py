@@ -35,7 +35,7 @@ class LoaderPosition:
         self._parts = dict(_parts_of(base, "loader"))
         self._processes = getattr(base, "num_workers", 0)
         self._persistent = getattr(base, "persistent_workers", False)
-        self._may_augment = _may_augment(base)
+        self._may_augment = may_augment(base)
         self._at_opening: RankState = {}
         self._before_fetch: RankState = {}
 
@@ -130,7 +130,7 @@ def _parts_of(owner: Any, path: str, depth: int = 4) -> Iterator[tuple[str, dict
             yield from _parts_of(fields.get(name), f"{path}.{name}", depth - 1)
 
 
-def _may_augment(loader: Any) -> bool:
+def may_augment(loader: Any) -> bool:
     """False only for stored rows and a stock collator that masks nothing."""
     dataset, collate = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
     collate = getattr(collate, "data_collator", collate)

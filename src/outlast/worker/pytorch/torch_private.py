@@ -312,6 +312,10 @@ def ddp_broadcasts(wrapper: Any) -> int:
     return len({buffer.dtype for buffer in buffers})
 
 
+def has_rebuilt_buckets(wrapper: Any) -> bool:
+    return bool(wrapper._has_rebuilt_buckets)
+
+
 def finish_reduction(wrapper: Any, made: int, total: int) -> bool:
     """Enters the rest of a backward pass's collectives with zeros, as a rank that has joined does.
 
