@@ -8,7 +8,9 @@ one lasts for about those seconds.
 
 import ctypes
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -47,6 +49,23 @@ def sleep_with_the_gil():
 def poll():
     while not kit.allowed("never"):
         time.sleep(0.05)
+
+
+def load(sample, **options):
+    class Samples(list):
+        def __getitem__(self, index):
+            sample()
+            return 0
+
+    list(torch.utils.data.DataLoader(Samples([0]), **options))
+
+
+def dead_dataset():
+    load(deadlock)
+
+
+def dead_loader():
+    load(deadlock, num_workers=2)
 
 
 # Healthy work. These names give nothing away.
@@ -98,12 +117,20 @@ def rest():
 
 
 def cold_storage():
-    class Cold(list):
-        def __getitem__(self, index):
-            time.sleep(seconds)
-            return 0
+    def fetch():
+        silent = socket.create_server(("127.0.0.1", 0))
+        with silent, socket.create_connection(silent.getsockname()) as connection:
+            select.select([connection], [], [], seconds)
 
-    list(torch.utils.data.DataLoader(Cold([0])))
+    load(fetch, num_workers=2)
+
+
+def throttled_storage():
+    load(lambda: [time.sleep(seconds / 40) for _ in range(40)])
+
+
+def evaluate_on_slow_data():
+    load(rest)
 
 
 def save_weights():

@@ -425,7 +425,7 @@ class Agent:
         elif isinstance(command, am.DumpStack):
             self._start_task(self._manager.dump_stack(child, kill=command.kill))
         elif isinstance(command, am.Examine):
-            self._reply_with(child.examine(command.seconds))
+            self._reply_with(child.examine(command.seconds, command.place))
         else:
             self._manager.send(child, command.command)
 

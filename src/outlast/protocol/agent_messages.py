@@ -1,7 +1,7 @@
 """What agents and the coordinator say to each other. Like a worker's messages, none is stored."""
 
 from outlast.protocol import report_messages as train
-from outlast.protocol.hangs import Finding
+from outlast.protocol.hangs import Finding, Place
 from outlast.protocol.health import Check, CheckResult
 from outlast.protocol.messages import Quiesced, WorkerCommand, WorkerMessage
 from outlast.protocol.values import ExitCode, ExitStatus, FileSum, Message, StateVersion, Value
@@ -223,6 +223,7 @@ class Examine(Message):
 
     worker: str
     seconds: float
+    place: Place | None = None  # Where its stack was last seen.
 
 
 class ToWorker(Message):

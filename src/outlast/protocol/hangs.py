@@ -4,7 +4,17 @@ from typing import Literal
 
 from outlast.protocol.values import Value
 
-Place = Literal["step", "between steps", "barrier", "compiler", "data", "evaluation", "save"]
+Place = Literal[
+    "step",
+    "between steps",
+    "barrier",
+    "compiler",
+    "data",  # It loads samples itself.
+    "loader",  # It waits for its loader's processes.
+    "evaluation",
+    "save",
+]
+DATA_PLACES: tuple[Place, ...] = ("data", "loader")
 
 # What the kernel shows of a worker and its descendants over a few seconds.
 Finding = Literal[

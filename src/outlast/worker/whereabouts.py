@@ -7,7 +7,7 @@ import os
 from collections import deque
 from types import CodeType, FrameType
 
-from outlast.protocol.hangs import Place, Whereabouts
+from outlast.protocol.hangs import DATA_PLACES, Place, Whereabouts
 from outlast.worker.pytorch import places
 
 _RECENT_LOOKS = 20  # Five seconds of heartbeats.
@@ -42,15 +42,20 @@ class StackWatch:
 
 
 def _place(innermost: FrameType, between_steps: bool) -> Place:
+    """An evaluation that waits for its data is still an evaluation."""
     frame: FrameType | None = innermost
+    loading: Place | None = None
     while frame is not None:
-        if place := places.place_of(frame.f_code):
+        place = places.place_of(frame.f_code)
+        if place in DATA_PLACES:
+            loading = loading or place
+        elif place:
             return place
         # In a loop without ``Data``, only the source shows that this code follows the commit.
         commit = _last_commit(frame.f_code)
         between_steps |= commit is not None and frame.f_lasti > commit
         frame = frame.f_back
-    return "between steps" if between_steps else "step"
+    return loading or ("between steps" if between_steps else "step")
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,10 +10,14 @@ from support.frameworks import QUIET
 from support.runs import OUTLAST, SCRIPTS, wait_until
 
 FLOOR_S = 3
-HANGS = ["deadlock", "spin", "stop", "sleep_with_the_gil", "poll", "deadlock:inside"]
+HANGS = [
+    *("deadlock", "spin", "stop", "sleep_with_the_gil", "poll", "deadlock:inside"),
+    *("dead_dataset", "dead_loader"),
+]
 SLOW_WORK = [
     *("compute", "compute_in_a_child", "write_in_a_thread", "wait_for_a_server", "recompile"),
-    *("cold_storage", "save_weights", "rest:barrier", "rest:after"),
+    *("cold_storage", "throttled_storage", "evaluate_on_slow_data"),
+    *("save_weights", "rest:barrier", "rest:after"),
 ]
 
 
@@ -30,8 +34,8 @@ def long(*values):
 @pytest.mark.parametrize(
     ("kind", "names"),
     [
-        ("elastic", ["rest:barrier", "compute", "deadlock", "spin", "stop"]),
-        ("trainer", ["rest:barrier", "deadlock"]),
+        ("elastic", ["rest:barrier", "compute", "cold_storage", "dead_loader", "spin"]),
+        long("trainer", ["rest:barrier", "deadlock"]),
         long("lightning", ["rest:barrier", "deadlock"]),
         *(long(kind, SLOW_WORK + HANGS) for kind in ("elastic", "trainer", "lightning")),
     ],

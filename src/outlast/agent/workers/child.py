@@ -17,6 +17,7 @@ from outlast.core.failures import root_cause
 from outlast.forkserver.protocol import Fork, Forked, Program, Reaped, Signal
 from outlast.net.links import SocketLink
 from outlast.protocol.agent_messages import Examined, Survivor
+from outlast.protocol.hangs import Place
 from outlast.protocol.local_messages import ToOwnWorker
 from outlast.protocol.messages import Digests, Quiesced
 from outlast.protocol.report_messages import Halt
@@ -220,14 +221,14 @@ class ChildProcess:
         lines = lines or ["(no stack: it did not answer, and may be stuck in the kernel)"]
         return "\n".join(lines + ["(the process is stopped, as by SIGSTOP)"] * stopped)
 
-    async def examine(self, seconds: float) -> Examined:
+    async def examine(self, seconds: float, place: Place | None) -> Examined:
         """Watches it for that long. One that cannot be seen gets the benefit of the doubt."""
         process = self._attached_process()
         before = process and activity.measure(process)
         await asyncio.sleep(seconds)
         if not (process and before and process.is_running()):
             return Examined(self.id, "blocked")
-        return Examined(self.id, activity.compare(before, activity.measure(process)))
+        return Examined(self.id, activity.compare(before, activity.measure(process), place))
 
     def _on_fork_reply(self, reply: Forked | Reaped) -> None:
         if isinstance(reply, Forked):

@@ -173,7 +173,7 @@ class HangDetector:
             else:
                 for worker in heapq.nsmallest(_EXAMINED_AT_ONCE, culprits, key=lambda w: w.rank):
                     standstill.asked.add(worker)
-                    context.send(worker.node, Examine(worker.id, window_s))
+                    context.send(worker.node, Examine(worker.id, window_s, self._place(worker)))
         if not overdue:
             return None
         waited_s, self._redoing = max(round(context.now - since), 1), True

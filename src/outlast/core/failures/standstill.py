@@ -5,7 +5,7 @@ from typing import Literal
 
 from outlast.core.failures.hang_limits import MARGIN
 from outlast.core.nodes import Worker
-from outlast.protocol.hangs import Finding, Whereabouts
+from outlast.protocol.hangs import DATA_PLACES, Finding, Whereabouts
 from outlast.protocol.messages import Heartbeat
 
 # An excuse is a reason to think that it may be at work, and earns the long limit.
@@ -50,5 +50,5 @@ def weigh(finding: Finding, heartbeat: Heartbeat, *, silent: bool, chores_expect
         return "work"
     waits_busily = finding == "computing" and (seen.spinning or heartbeat.gpu_stalled)
     at_rest = finding == "idle" or waits_busily
-    in_step = seen.place in ("step", "between steps")
+    in_step = seen.place in ("step", "between steps", *DATA_PLACES)
     return "none" if at_rest and in_step and not chores_expected else "excuse"

@@ -15,6 +15,7 @@ _FILES: dict[Place, tuple[str, ...]] = {
         "/triton/compiler/",
         "<frozen importlib._bootstrap>",
     ),
+    "loader": ("/torch/utils/data/dataloader.py", "/stateful_dataloader.py"),
     "data": ("/torch/utils/data/", "/outlast/worker/data/"),
     "save": ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/"),
 }
