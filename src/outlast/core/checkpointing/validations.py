@@ -48,10 +48,13 @@ class Validations:
         running, validation = self._running, context.settings.validation
         if running is not None and pending.get(running.entry.name) is not running.entry:
             self._running, self._failures = None, 0  # It was replaced, or found damaged.
+        elif running is not None and running.node.unfit:
+            self._running = None  # Its result could not be trusted.
         if validation is None or not pending or self._running is not None:
             return
         nodes = (n for n in context.membership.nodes.values() if n.join.sees_folder)
-        if node := next((node for node in nodes if node.drain_signal is None), None):
+        able = (node for node in nodes if node.drain_signal is None and not node.unfit)
+        if node := min(able, key=lambda node: node.quarantine is not None, default=None):
             entry = next(iter(pending.values()))
             task = entry.task or ValidationTask()
             task = ValidationTask(task.kwargs, task.timeout_s or validation.timeout_s)

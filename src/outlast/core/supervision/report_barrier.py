@@ -87,6 +87,10 @@ class ReportBarrier:
                 self._context, self._checkpoints.catalog, asked_to_validate=asked
             )
 
+    @property
+    def awaits_last_report(self) -> bool:
+        return self._stopping and not self.last_report_made
+
     def stop_at_checkpoint(self, signal: str | None, why: str) -> None:
         """Has all ranks leave after the next report that has a checkpoint."""
         if not self._stopping:

@@ -181,6 +181,16 @@ class RestartingSupervisor(Supervisor):
             context.outcome.correct(JobResult(ExitCode.STOPPED, reason))
         elif _is_crash(status):
             context.log(WorkerFailed(failure, [], "it was being stopped, and may not have saved"))
+            self._give_up_last_report()
+        elif status.signal == "SIGKILL" and not status.provoked:
+            self._give_up_last_report()
+
+    def _give_up_last_report(self) -> None:
+        """It needs a worker that has died. Under NCCL, the peers would wait for that one."""
+        context = self._context
+        if self._reports.awaits_last_report and not self._parts.uploads.under_way:
+            for worker in context.membership.workers.values():
+                context.dismiss(worker, None, context.settings.failure_grace_s)
 
     def on_node_lost(self, node: Node, reason: str) -> None:
         if node.drain_signal is None and not self._context.outcome.finished:
@@ -189,6 +199,8 @@ class RestartingSupervisor(Supervisor):
     def on_worker_lost(self, worker: Worker) -> None:
         self._reports.on_exit(worker, clean=False)
         self._forget(worker)
+        if worker.dismissed:
+            self._give_up_last_report()
 
     def on_drain(self, node: Node, drain: am.Drain) -> Next:
         context, settings = self._context, self._context.settings
