@@ -48,8 +48,9 @@ class Resizing:
         self._before: Record | None = None  # Only in a launch on other workers than the last.
 
     def note_loop(self, loop: Loop, frame: FrameType, loader: Any) -> None:
-        """``loader`` is the prepared one that gives the loop its batches."""
-        if self._loop["loader"] is None and (samples := _samples_per_turn(loader)):
+        """``loader`` feeds the loop. ``skip_first_batches`` makes an unprepared one."""
+        is_prepared = loader in self._prepared.loaders
+        if self._loop["loader"] is None and is_prepared and (samples := _samples_per_turn(loader)):
             unsafe = (each for each in loop.batch_work.calls if not self._is_safe(each, frame))
             obstacles = [loop.batch_work.obstacle, *(f"calls `{c}` for each batch" for c in unsafe)]
             obstacle = next(filter(None, obstacles), None)
