@@ -92,6 +92,7 @@ def test_an_operator_can_return_to_the_undone_history(run):
 def test_a_step_that_is_saved_again_replaces_the_undone_one_and_overtakes_earlier_ones(run):
     store = launch(run, "--resume-from", 0)
     catalog = store.catalog()
+    assert catalog.is_rewound
     assert not catalog.had_any
     with pytest.raises(CheckpointError, match="no checkpoint yet"):
         latest(run)
@@ -99,6 +100,8 @@ def test_a_step_that_is_saved_again_replaces_the_undone_one_and_overtakes_earlie
     for old in [catalog.add(new), *retention.overtaken(catalog, new, None)]:
         store.delete(old)
     assert (latest(run), steps(run)) == ((20, 1), ([20], [30]))
+    assert not catalog.is_rewound
+    assert not store.catalog().is_rewound
     assert sorted(path.name[-2:] for path in run.glob("*/step-*")) == ["20", "30"]
 
 

@@ -162,6 +162,23 @@ def test_resume_from_takes_a_framework_back_once_and_to_the_same_training(lab, f
     assert [event["step"] for event in lab.events("run_rewound")] == [2]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("framework", "own"),
+    [("trainer", "checkpoint-4"), ("lightning", "epoch=1-step=4.ckpt"), ("accelerate", "step_2")],
+)
+def test_a_scripts_own_later_checkpoint_does_not_win_over_a_rewind(lab, framework, own):
+    text = OPENING + UNCHANGED[framework].replace("assert preloaded", "")
+    command, env = ["--attach", *TWO, lab.script(text)], QUIET | ON_CPU | {"TAG": "first"}
+    lab.run(*command, env=env)
+    run = lab.start("--resume-from", 0, *command, "--resume", f"outfirst/{own}", env=env)
+    if framework == "trainer":
+        run.exits()
+        assert first_steps(lab, "first") == [1, 1]
+    else:
+        assert "--resume-from has taken the run back" in run.exits(2).output
+
+
 def test_under_attach_a_kill_before_any_trainer_exists_gets_a_restart(lab):
     text = "import kit\nif kit.once('fault'):\n    kit.die()"
     run = lab.run("--attach", lab.script(text))

@@ -49,7 +49,7 @@ class JournalState:
     # By a rewind. They are still stored.
     undone: dict[str, CatalogEntry] = field(default_factory=dict)
     rewinds: list[Rewind] = field(default_factory=list)
-    is_at_beginning: bool = False  # A rewind has gone back there, and no commit has followed.
+    is_rewound: bool = False  # No commit has followed the last rewind.
     # What counted beside an undone one.
     lines: dict[str, tuple[CatalogEntry, ...]] = field(default_factory=dict)
     last_commit: Committed | None = None
@@ -66,6 +66,10 @@ class JournalState:
     @property
     def resume_requests(self) -> list[ResumeRequest]:
         return [rewind.request for rewind in self.rewinds if rewind.request]
+
+    @property
+    def is_at_beginning(self) -> bool:
+        return self.is_rewound and not self.rewinds[-1].kept
 
     @property
     def abandoned(self) -> list[StateVersion]:
@@ -105,7 +109,7 @@ class JournalState:
                     self.reserved[entry.folder] = True
                 self.last_commit, self.finished_at = record, 0
                 self.has_finished, self.first_recipe = False, self.first_recipe or self.recipe
-                self.committer, self.is_at_beginning = self.recipe, False
+                self.committer, self.is_rewound = self.recipe, False
             case Amended(entry=entry):
                 if (known := self.entries.get(entry.name)) and known.attempt == entry.attempt:
                     self.entries[entry.name] = entry
@@ -152,7 +156,7 @@ class JournalState:
         shared = 0 if imported else rewind.step  # Steps that the old and the new history share.
         self.decisions = [each for each in self.decisions if each.outlasts_rewind(shared)]
         self.finished_at, self.has_finished = 0, False
-        self.is_at_beginning = not rewind.kept
+        self.is_rewound = True
         self.rewinds.append(rewind)
 
     def _is_the_reporting_command(self) -> bool:

@@ -173,7 +173,8 @@ def catalog_of(journal: Journal, unlisted: UnlistedCheckpoints | None = None) ->
     entries += unlisted.adopted
     # A run that has gone back to its beginning may start there, whatever lies in its folder.
     unreadable = not entries and not journal.is_at_beginning and _has_unlisted(journal)
-    return Catalog(entries, journal.undone.values(), journal.abandoned, unreadable=unreadable)
+    undone, abandoned = journal.undone.values(), journal.abandoned
+    return Catalog(entries, undone, abandoned, unreadable=unreadable, is_rewound=journal.is_rewound)
 
 
 def _has_unlisted(journal: Journal) -> bool:

@@ -153,6 +153,18 @@ class RunClient:
             return self.place.for_framework(entry)
         return None
 
+    @property
+    def is_rewound(self) -> bool:
+        """After ``latest``: whether the script's own checkpoints may hold undone steps."""
+        return self.channel.is_rewound
+
+    def refuse_own_checkpoint_after_rewind(self, how: str) -> None:
+        if self.is_rewound:
+            raise UsageError(
+                f"--resume-from has taken the run back, and the script {how}, which may hold the"
+                " undone steps. Launch it again without that, or choose another --run-dir."
+            )
+
     def find(self, step: int) -> CatalogEntry | None:
         entries = self._session.ask("committed") or []
         own = (self.place.for_framework(e) for e in entries if e.training.number == self.training)

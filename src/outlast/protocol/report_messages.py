@@ -82,6 +82,7 @@ class CatalogReply(Message):
     call: int
     entries: list[CatalogEntry]
     more: bool = False
+    is_rewound: bool = False  # The run has gone back, and has made no checkpoint since.
 
 
 class Stopping(Message):

@@ -33,6 +33,7 @@ class Channel(AgentClient):
         self._calls = itertools.count()
         self._passed: BarrierPassed | None = None
         self._catalog_replies: dict[int, list[CatalogReply]] = {}
+        self.is_rewound = False  # As the last answer about the catalog has it.
         self._stop_at: int | None = None
         self._save_at: int | None = None
         self._told_to_stop = False
@@ -118,6 +119,7 @@ class Channel(AgentClient):
             case BarrierPassed():
                 self._passed = message
             case CatalogReply():
+                self.is_rewound = message.is_rewound
                 self._catalog_replies.get(message.call, []).append(message)
             case SaveEvery():
                 self.checkpoint_every = message.cadence

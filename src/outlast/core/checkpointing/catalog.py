@@ -23,10 +23,12 @@ class Catalog:
         abandoned: Iterable[StateVersion] = (),
         *,
         unreadable: bool = False,
+        is_rewound: bool = False,
     ) -> None:
         self._entries = {entry.name: entry for entry in entries}
         self.undone = {entry.name: entry for entry in undone}  # By a rewind. They do not count.
         self._abandoned = list(abandoned)
+        self.is_rewound = is_rewound  # Before this term, and no commit has followed.
         # The last step that no faulty worker can have spoilt, in a job that audits its workers.
         self.vouched_step = self.entries[-1].vouched if self._entries else None
         self.pending = {e.name: e for e in self.entries if e.status == "pending_validation"}
@@ -71,6 +73,7 @@ class Catalog:
         replaced = self.remove(entry.name)
         self.amend(entry)
         self._rejected.clear()
+        self.is_rewound = False
         self._trainings.add(entry.training.number)
         return replaced
 

@@ -82,6 +82,5 @@ class CatalogQueries:
     def _answer(self, worker: Worker, call: int, entries: list[CatalogEntry]) -> None:
         for start in range(0, len(entries) or 1, _ENTRIES_PER_ANSWER):
             end = start + _ENTRIES_PER_ANSWER
-            self._context.tell(
-                worker, CatalogReply(call, entries[start:end], more=end < len(entries))
-            )
+            more, is_rewound = end < len(entries), self._catalog.is_rewound
+            self._context.tell(worker, CatalogReply(call, entries[start:end], more, is_rewound))

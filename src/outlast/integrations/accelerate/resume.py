@@ -63,9 +63,14 @@ def find_resume(
     recipe.add(prepared.model_settings())
     has_left_loop = resume is not None and resume.turn_at(0).get("ending") == "break"
     recipe.check_changes(finished=has_left_loop or run.place.is_left_behind, overshot=False)
+    is_own = origin is not None and (
+        resume is None or run.broadcast(resume.first["origin"] != origin)
+    )
+    if is_own and (resume or not run.training):
+        run.refuse_own_checkpoint_after_rewind("has loaded a state by itself")
     if resume is None:
         return step, None
-    if origin is not None and run.broadcast(resume.first["origin"] != origin):
+    if is_own:
         run.warn(
             "the script has resumed by itself, so it goes on from its own checkpoint and not from"
             f" the run's step {step}. Without its own loading, --attach would resume from there."

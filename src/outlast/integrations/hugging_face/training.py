@@ -7,6 +7,7 @@ progress is committed after each of these that happens, and a resume does what w
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -73,9 +74,17 @@ class Training:
             self._start.choose(self._recovery)
             stack.enter_context(patching.wrapped(handler, "on_train_begin", self._on_train_begin))
             with self._loop, self._recovery.guard():
-                result = train(self._start.folder or checkpoint)
+                result = train(self._start.folder or self._unless_undone(checkpoint))
         self._run.close()
         return result
+
+    def _unless_undone(self, checkpoint: Any) -> Any:
+        """After a rewind to the run's beginning, ``output_dir`` still has the undone steps."""
+        if not checkpoint or not self._run.is_rewound or self._run.training:
+            return checkpoint
+        output_dir = Path(self._trainer.args.output_dir).resolve()
+        is_ours = checkpoint is True or Path(checkpoint).absolute().parent.resolve() == output_dir
+        return None if is_ours else checkpoint
 
     def _on_train_begin(self, call: Method, args: Any, state: Any, control: Any) -> Any:
         trainer, start, run = self._trainer, self._start, self._run

@@ -110,6 +110,8 @@ class Fit:
         self._saver.note_loading(options, weights_only=weights_only)
         self._recipe.add(recipe.of_model(trainer) | self._script_settings)
         if (resume := self._resume) is None:
+            if path is not None and not self._run.training:
+                self._run.refuse_own_checkpoint_after_rewind(f"passes ckpt_path={str(path)!r}")
             load(path, **options)
             return
         load_file = functools.partial(load, **options)
