@@ -7,11 +7,11 @@ calls for. All that depends on the kind of job is left to the ``Supervisor``.
 from collections import deque
 from collections.abc import Iterable
 from enum import Enum, auto
-from typing import assert_never
 
 import msgspec
 
 from outlast.core import actions as a
+from outlast.core import routing
 from outlast.core.checkpointing.catalog import Catalog
 from outlast.core.components import Components
 from outlast.core.context import Context
@@ -25,7 +25,6 @@ from outlast.core.supervision.elastic.supervisor import ElasticSupervisor
 from outlast.core.supervision.report_barrier import ReportBarrier
 from outlast.core.supervision.restarting import RestartingSupervisor
 from outlast.core.supervision.supervisor import Next, Supervisor
-from outlast.core.telemetry import decision_text
 from outlast.core.telemetry.narration import resume_hint
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m
@@ -33,7 +32,7 @@ from outlast.protocol import records
 from outlast.protocol.decisions import Decision
 from outlast.protocol.hangs import HangLessons
 from outlast.protocol.health import QuarantineEntry
-from outlast.protocol.report_messages import Registered, Scanned, Validated
+from outlast.protocol.report_messages import Registered
 from outlast.protocol.values import ExceptionInfo, ExitCode, ExitStatus, Failure, Settings
 
 
@@ -168,33 +167,12 @@ class Job:
                 self._roster.on_lost(nodes[name], event.reason, self._supervisor)
             case a.NodeLost():
                 parts.rendezvous.forget_contender(event.node)
-            case a.StagingReady():
-                parts.checkpoints.on_staging_ready(event)
-            case a.CommitFinished():
-                parts.checkpoints.on_commit_finished(event)
-            case a.RewindRecorded():
-                parts.checkpoints.on_rewind_recorded(event)
-            case a.Slept():
-                self._context.clock.postpone(event.seconds)
-                parts.hangs.reset()
             case a.StopAsked():
                 self._on_stop_asked(event)
-            case a.ScriptCheckpointsVerified():
-                parts.script_checkpoints.on_verified(event)
-            case a.ScriptSaved():
-                parts.progress.note_progress()
-                parts.hangs.reset()
-                parts.failures.budget.note_progress()
             case a.ReadmissionAsked():
                 self._roster.readmit(event.id)
-            case a.DiskMeasured():
-                parts.shortages.on_disk(event)
-            case a.StacksAsked():
-                parts.stacks.ask(event.request)
-            case a.Tick():
-                pass
             case _:
-                assert_never(event)
+                routing.on_event(parts, event)
 
     def _on_join(self, name: str, join: am.Join) -> None:
         context, parts = self._context, self._parts
@@ -219,22 +197,8 @@ class Job:
                     worker = self._context.membership.workers.get(item.worker)
                     if worker is not None and worker.node is node:
                         self._on_worker_message(worker, item.message)
-            case am.SnapshotWritten():
-                parts.writer.on_written(node, message)
-            case am.RoomNeeded():
-                parts.snapshots.on_room_needed(node, message)
-            case am.CopyPortOpened() | am.CopiesFetched() | am.MemoryShort():
-                parts.snapshots.copier.on_message(node, message)
-            case Scanned():
-                parts.scans.on_scanned(node, message)
-            case Validated():
-                parts.validations.on_validated(message)
-            case am.MemoryLow() | am.MemoryRecovered():
-                parts.shortages.on_memory(node, message)
             case am.Drain():
                 self._on_drain(node, message)
-            case am.Checked():
-                parts.checks.on_checked(node, message)
             case am.FromWorker() | am.Exited() | am.StackDumped() | am.Examined():
                 worker = self._context.membership.workers.get(message.worker)
                 if worker is None or worker.node is not node:
@@ -248,6 +212,8 @@ class Job:
                 else:
                     parts.stacks.on_stack(worker, message.stack)
                     parts.hangs.on_stack(worker, message)
+            case _:
+                routing.on_node_message(parts, node, message)
 
     def _on_stop_asked(self, asked: a.StopAsked) -> None:
         membership = self._context.membership
@@ -262,51 +228,20 @@ class Job:
             self._follow(self._supervisor.on_drain(node, drain))
 
     def _on_worker_message(self, worker: Worker, message: m.WorkerMessage) -> None:
-        context, parts = self._context, self._parts
+        parts = self._parts
         if isinstance(message, m.StoreCall):
-            self._on_store_call(worker, message)
+            routing.on_store_call(parts, worker, message)
             return
         saves = isinstance(message, (Registered, m.Quiesced))
         if saves and (dismissal := self._roster.check_can_save(worker, self._supervisor)):
             self._dismiss(worker.node, dismissal)
-        match message:
-            case m.Heartbeat():
-                parts.hangs.on_heartbeat(worker, message)
-                parts.progress.on_heartbeat(worker, message)
-                parts.failures.budget.note_step(message.step)
-            case m.ElasticDeclared():
-                context.script.declares_elastic = True
-            case m.RequestRestore():
-                context.script.has_callback = True
-            case m.SnapshotStaged() if message.state_bytes:
-                parts.shortages.state_bytes = message.state_bytes
-            case m.Warn():
-                context.warn(message.text)
-            case m.Decided():
-                if parts.decisions.add(message.decision):
-                    parts.failures.on_step_decided(message.decision)
-                if message.decision.action == "stop":
-                    self.outcome.fail(decision_text.describe(message.decision))
-            case m.WorkerRaised():
-                self._on_raised(worker, message.error)
-            case m.StateRefused():
-                context.outcome.refuse(message.reason)
-            case m.Stepped():
-                parts.failures.budget.note_step(message.step)
-            case m.Quiesced():
-                parts.failures.budget.note_step(message.version.step if message.version else 0)
-                if self._phase is JobPhase.RUNNING and not worker.dismissed:
-                    self._supervise_elastically(own_group=message.own_group)
-        parts.snapshots.on_message(worker, message)
-        parts.pace.on_message(worker, message)
+        running = self._phase is JobPhase.RUNNING and not worker.dismissed
+        if isinstance(message, m.WorkerRaised):
+            self._on_raised(worker, message.error)
+        elif isinstance(message, m.Quiesced) and running:
+            self._supervise_elastically(own_group=message.own_group)
+        routing.on_worker_message(parts, worker, message)
         self._supervisor.on_message(worker, message)
-
-    def _on_store_call(self, worker: Worker, call: m.StoreCall) -> None:
-        context, workers = self._context, self._context.membership.workers
-        if call.generation == context.generation:
-            for caller, reply in self._parts.store.handle(worker.id, call):
-                if caller in workers:
-                    context.tell(workers[caller], reply)
 
     def _on_raised(self, worker: Worker, error: ExceptionInfo) -> None:
         if worker.error is None:
