@@ -49,6 +49,7 @@ from outlast.worker.ddp import DDPTracker
 from outlast.worker.elastic_client import ElasticClient
 from outlast.worker.guard import memory
 from outlast.worker.guard.options import overridden
+from outlast.worker.guard.places import Places
 from outlast.worker.guard.step_guard import GuardSetup
 from outlast.worker.holder import Cause, StateHolder
 from outlast.worker.invariant.audits import Soundness
@@ -78,6 +79,7 @@ class ElasticSession:
         self._committed = self._holder.committed
         self._ddp = DDPTracker(self._committed)
         self._missing_fields = MissingFieldCheck()
+        self._places = Places()
         self._soundness = Soundness(alone=self._local)
         self._mesh_dimensions: set[str] = set()  # The names of those with several ranks.
         self._retries = Retries(options)
@@ -188,7 +190,10 @@ class ElasticSession:
             self._missing_fields,
             seed=seed,
             guard=GuardSetup(
-                overridden(self._options.guard, spec.guard), self._options.rollback, self._local
+                overridden(self._options.guard, spec.guard),
+                self._options.rollback,
+                self._local,
+                self._places,
             ),
             wait_for_all=not self._options.rollback,
             has_lost_a_peer=self._groups.has_lost_a_peer,
@@ -310,6 +315,7 @@ class ElasticSession:
     def _installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._ddp.tracking())
+            stack.enter_context(self._places.following())
             stack.enter_context(self._missing_fields.watching(self._committed.on_any_step))
             stack.enter_context(patches.aliases_announced(self._on_alias))
             stack.enter_context(patches.meshes_announced(self._on_mesh))

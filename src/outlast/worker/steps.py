@@ -294,8 +294,8 @@ class Steps:
             raise Regroup
         self._synced_collectives = entered
 
-    def await_all(self) -> None:
-        self._exchange.barrier()
+    def is_so_on_any_rank(self, fact: bool) -> bool:
+        return any(self._exchange.gather_values(fact, bool))
 
     def warn(self, text: str) -> None:
         self._client.send(Warn(text))

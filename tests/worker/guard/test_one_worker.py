@@ -1,12 +1,13 @@
 """Bad steps under plain ``python``, against the same training without Outlast."""
 
+import itertools
 import math
 from collections import Counter
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 import outlast
 from outlast.protocol.decisions import Decision
@@ -131,6 +132,27 @@ def test_a_passing_nan_changes_nothing_and_a_lasting_one_skips_its_batch(decided
 def test_a_loop_without_data(decided):
     assert Training(FAULTS).run_without_data() == Training().reference(skipped=[7])
     assert actions(decided) == REDONE_AND_SKIPPED
+
+
+@pytest.mark.parametrize("kind", ["loader", "list", "kept"])
+def test_a_loop_that_begins_its_epoch_anew_comes_to_an_end(decided, kind):
+    training, samples = Training(), X[: 4 * BATCH].clone()
+    samples[2 * BATCH] = math.nan
+    batches = samples.split(BATCH) if kind == "list" else DataLoader(samples, BATCH)
+    training.faults = {1: (math.nan, kind == "kept")}
+
+    @outlast.elastic
+    def loop(state):
+        for x in itertools.islice(batches, state.step if kind == "kept" else 0, None):
+            training.backward(state.step, x)
+            training.update(0)
+            state.commit()
+
+    loop(training.state())
+    laps = {"loader": 1, "list": 10, "kept": 1}[kind]
+    last = ["redo", "skip"] if kind == "kept" else ["skip"]
+    assert [each.action for each in decided] == ["redo", "cleared"] * laps + last
+    assert decided[2 * laps - 1].ranks == ((0,) if kind == "kept" else ())
 
 
 def test_without_rollback_there_is_no_redo_and_no_blame(decided):

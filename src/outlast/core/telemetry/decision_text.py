@@ -30,6 +30,11 @@ def describe(decision: Decision) -> str:
             return f"{what}; making it again"
         case "cleared" if decision.cause in ("memory", "unloadable"):
             return f"{step} was fine when it was made again"
+        case "cleared" if decision.reason:
+            return (
+                f"{step} got another batch when it was made again, since {decision.reason}; no"
+                " step is redone from now on. Use outlast.Data, or keep that place in the State"
+            )
         case "cleared":
             machine = f"the machine of {ranks}" if ranks else "a machine"
             return f"{step} was fine when it was made again, so {machine} has erred"

@@ -18,6 +18,7 @@ MAX_IN_A_ROW = 10
 MAX_REDOS = 3  # Of a step that is fine whenever it is redone, and then goes bad again.
 SPLIT_STEPS = 100  # Until the full micro-batch is tried again. It doubles each time that fails.
 _MAX_DOUBLINGS = 6
+LOST_PLACE = "the loop does not keep its place in the data"
 
 
 class Policy:
@@ -32,6 +33,8 @@ class Policy:
         self._splits: list[Decision] = []
         self._unsplit: Decision | None = None  # The loop has turned out not to allow a split.
         self._omitted: list[Decision] = []
+        self.cleared: list[int] = []  # The steps that a machine was held to have spoiled.
+        self.loses_place = False  # A step that is made again gets another batch.
         self._streak = 0  # The steps that were skipped since the last update.
         for decision in decisions:
             self.learn(decision)
@@ -59,6 +62,11 @@ class Policy:
             self._unsplit = decision
         elif decision.action == "omit":
             self._omitted.append(decision)
+        elif decision.action == "cleared" and decision.cause not in ("memory", "unloadable"):
+            self.cleared.append(decision.step)
+            self.loses_place |= bool(decision.reason)
+        elif decision.action == "stop":  # The script may have been mended since.
+            self.loses_place = False
 
     # How a step is to be made.
 
@@ -158,10 +166,15 @@ class Policy:
             return decision
         return self._stop(decision, f"leaving it out takes Guard(skip_samples={wanted}) or more")
 
-    def on_step_end(self, step: int, *, updated: bool) -> list[Decision]:
+    def clears(self, step: int) -> list[Decision]:
+        """The redos that have gone well once this step has."""
+        return [d for d in self._redone.values() if d.step <= step and self.skip(d.step) is None]
+
+    def on_step_end(self, step: int, *, updated: bool, lost_place: bool = False) -> list[Decision]:
         """Every step that went well or was skipped ends here. ``updated``: an optimizer stepped.
 
-        Returns what follows from that. It is the same on all ranks, and has been learned already.
+        With ``lost_place``, a redo has had another batch. Returns what follows from all that. It is
+        the same on all ranks, and has been learned already.
         """
         skip = self.skip(step)
         if skip is None and updated:
@@ -170,11 +183,9 @@ class Policy:
             self._streak = skip.streak
         if not (self._redone or self._splits):
             return []
-        news = [
-            _cleared(each)
-            for each in self._redone.values()
-            if each.step <= step and self.skip(each.step) is None
-        ]
+        news = list(map(_cleared, self.clears(step)))
+        if lost_place:
+            news = [replace(each, ranks=(), reason=LOST_PLACE) for each in news]
         if self.splits(step) and not self.splits(step + 1):
             news.append(Decision(step + 1, "split", "memory"))
         for decision in news:

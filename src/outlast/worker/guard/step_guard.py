@@ -17,11 +17,11 @@ from outlast.errors import Regroup
 from outlast.protocol.decisions import Decision
 from outlast.protocol.messages import Decided, InitGroup
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.guard import memory, skipping, unloadable, weights
+from outlast.worker.guard import memory, places, skipping, unloadable, weights
 from outlast.worker.guard.evidence import Evidence
 from outlast.worker.guard.gradients import BadGradients, GradientCheck
 from outlast.worker.guard.options import Guard
-from outlast.worker.guard.policy import Policy
+from outlast.worker.guard.policy import LOST_PLACE, Policy
 from outlast.worker.pytorch import pipelines
 from outlast.worker.state import per_rank
 from outlast.worker.state.committed import CommittedState
@@ -35,6 +35,7 @@ class GuardSetup:
     guard: Guard
     can_redo: bool  # A step that is made again gets the same batch.
     alone: bool  # Under plain ``python``, where there is no snapshot to go back to.
+    places: places.Places
 
 
 class Training(Protocol):
@@ -47,7 +48,7 @@ class Training(Protocol):
 
     def sync_collectives(self) -> None: ...
 
-    def await_all(self) -> None: ...
+    def is_so_on_any_rank(self, fact: bool) -> bool: ...
 
 
 class Batch(NamedTuple):
@@ -117,6 +118,7 @@ class StepGuard:
         """Raises ``Regroup`` if the step is bad. Call it after all collectives have succeeded."""
         if self.proposal is not None:  # The script has swallowed the first one.
             raise Regroup
+        self._setup.places.look(self.step)
         if self._is_partway():
             self._give_up(self.policy.on_unfinished_step(self.step))
         if bad := self._gradients.judge():
@@ -189,6 +191,10 @@ class StepGuard:
         self.load_error = None
         return self.proposal
 
+    @property
+    def _loses_place(self) -> bool:
+        return self.policy.loses_place and not self._fields.data_meshes()
+
     def _skips_update(self, update: int) -> bool:
         return self.policy.skips_update(self.step, update)
 
@@ -199,9 +205,11 @@ class StepGuard:
 
     def _conclude(self, step: int) -> None:
         self._ended = step
-        news = self.policy.on_step_end(step, updated=self._updated)
-        if any(decision.action == "cleared" for decision in news):
-            self._steps.await_all()  # A rank that has found the step bad again never gets here.
+        policy, is_lost = self.policy, self._setup.places.end_step(step)
+        if policy.clears(step):  # A rank that has found the step bad again never gets here.
+            is_lost |= places.goes_in_circles([*policy.cleared, step])
+            is_lost = self._steps.is_so_on_any_rank(is_lost and not self._fields.data_meshes())
+        news = policy.on_step_end(step, updated=self._updated, lost_place=is_lost)
         for decision in news if self._spec.rank == 0 else ():
             self._client.send(Decided(decision))
 
@@ -212,7 +220,8 @@ class StepGuard:
     def _on_bad_gradients(self, bad: BadGradients) -> None:
         if bad.cause == "nonfinite":
             self._check_weights()
-        stays = self._setup.alone and not self._committed.is_resumable()
+        is_lost = self._loses_place
+        stays = is_lost or (self._setup.alone and not self._committed.is_resumable())
         decision = self.policy.on_gradients(
             self.step,
             bad.cause,
@@ -225,9 +234,12 @@ class StepGuard:
             decision = replace(
                 decision, samples=tuple(self.batch.samples()), field=self.batch.field
             )
+        flat = self._committed.flat if self._spec.world_size > 1 else None
+        if is_lost and flat and per_rank.is_divided(self._fields, flat):
+            decision = replace(decision, action="stop", reason=LOST_PLACE)  # Peers may not see it.
         if not (stays and decision.action == "skip"):
             self._give_up(decision)
-        # An earlier optimizer has stepped, and there is nothing to go back to. Its update stands.
+        # There is no going back. If an earlier optimizer has stepped, its update stands.
         self.policy.learn(decision)
         self._client.send(Decided(decision))
         self._gradients.skip_current()
@@ -267,8 +279,11 @@ class StepGuard:
         if self._setup.alone:
             reason = "without `outlast run` there is no earlier state to go back to"
             decision = replace(decision, action="stop", reason=reason)
+        elif self._loses_place:
+            decision = replace(decision, action="stop", reason=LOST_PLACE)
         self._give_up(decision)
 
     def _give_up(self, decision: Decision) -> NoReturn:
         self.proposal = decision
+        self._setup.places.mark(decision.step)
         raise Regroup

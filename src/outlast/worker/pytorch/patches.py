@@ -326,6 +326,20 @@ def loaders_started_in(
     return _wrapped(torch.utils.data.dataloader._BaseDataLoaderIter, "__init__", wrap)
 
 
+def batches_announced(announce: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """``announce`` gets each batch that a ``DataLoader`` hands out."""
+
+    def wrap(real: Function) -> Function:
+        @functools.wraps(real)
+        def take(iterator: Any) -> Any:
+            announce(batch := real(iterator))
+            return batch
+
+        return take
+
+    return _wrapped(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", wrap)
+
+
 def announce_saves(announce: Callable[[str], None]) -> None:
     """From now on, ``announce`` gets each path that ``torch.save`` is about to open."""
     archive: Any = torch.serialization._open_zipfile_writer_file
