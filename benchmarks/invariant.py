@@ -2,13 +2,14 @@
 
 import contextlib
 import signal
+import statistics
 
 from common import JOBS, OUTLAST, row, wait_for
 from steady import take_turns
 from training import TORCHRUN, launched
 
-# The width, and the turns of each job with their seconds.
-SIZES = {"1M": (1024, 16, 0.5), "50M": (49152, 9, 4)}
+# The width, the pairs of launches, and the turns of each job with their seconds.
+SIZES = {"1M": (1024, 4, 16, 0.5), "50M": (49152, 1, 9, 4)}
 MICRO_BATCHES, SAMPLES = 16, 32
 
 
@@ -25,15 +26,20 @@ def ends(job, steps):
     return [step.at for step in job.steps if step.rank == 0][:steps]
 
 
-def healthy(name, workers, **options):
-    width, *turns = SIZES[name]
+def compare(workers, width, turns, options):
     with contextlib.ExitStack() as stack:
         jobs = []
         for mode in ("invariant", "plain"):
             jobs.append(stack.enter_context(start(mode, workers, width=width, **options)))
             ends(jobs[-1], 4)  # Outlast faults its snapshots' memory in during the first steps.
             jobs[-1].signal_all(signal.SIGSTOP)
-        ours, theirs = take_turns(jobs, *turns)
+        return list(take_turns(jobs, *turns))
+
+
+def healthy(name, workers, **options):
+    width, launches, *turns = SIZES[name]
+    pairs = [compare(workers, width, turns, options) for _ in range(launches)]
+    ours, theirs = map(statistics.mean, zip(*pairs, strict=True))
     row(f"A step, {name} parameters on {workers} workers", ours, "plain DDP", theirs, 1.10)
 
 

@@ -37,7 +37,7 @@ from outlast.worker.telemetry.metrics import Recorded
 from outlast.worker.telemetry.step_timer import StepTimer
 
 Loop = Generator[tuple[Any, float], None, dict[str, float]]
-# The first passes of a step have buffers of their own, as a GAN's two do. A line search's share one.
+# A GAN's two passes each have buffers of their own. Further ones, as of a line search, share.
 _LAYOUTS = 2
 
 
@@ -238,21 +238,24 @@ class Passes:
         elif work.plan.audited:  # It may be computed again, and the script may write to it.
             self._pristine[index] = copy.deepcopy(batch)
         weight = work.weights[index] if counts else 0.0
-        return self._compute(batch, weight, (*work.key, self._passes, index))
+        key = *work.key, self._passes, index
+        return self._compute(batch, weight, key, watched=bool(work.plan.audited))
 
     def _compute(
-        self, batch: Any, weight: float, key: tuple[object, ...]
+        self, batch: Any, weight: float, key: tuple[object, ...], *, watched: bool = True
     ) -> Generator[tuple[Any, float], None, Recorded]:
+        """If it is ``watched``, a collective is refused. Looking costs a small model 1%."""
         self._client.check_interruption()
         seeding.seed_step(*key)
-        overlaps = self._sum is not None and self._sum.overlap is not None
-        entered = None if overlaps else torch_private.collectives()
+        # The reduction's own collectives would count too, if it overlaps this micro-batch.
+        counted = watched and (self._sum is None or self._sum.overlap is None)
+        entered = torch_private.collectives() if counted else None
         noted = self.noted = {}
         try:
             yield batch, weight
         finally:
             self.noted = None
-        if not overlaps and entered != torch_private.collectives():
+        if counted and entered != torch_private.collectives():
             raise StateError(refusals.COLLECTIVE)
         return noted
 
