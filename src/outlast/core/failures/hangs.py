@@ -41,6 +41,11 @@ class HangDetector:
         self._limit = context.deadline()
         self.distributed = False  # Some worker of this launch has been seen in torch.distributed.
 
+    @property
+    def is_starting(self) -> bool:
+        """Whether the workers have done no more than to wait for each other."""
+        return not any(beat.collectives or beat.beats for beat, _ in self._heartbeats.values())
+
     def reset(self) -> None:
         """The job has a reason not to have moved."""
         self._pauses.clear()

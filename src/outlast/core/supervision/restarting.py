@@ -271,7 +271,9 @@ class RestartingSupervisor(Supervisor):
         context, settings, hangs = self._context, self._context.settings, self._parts.hangs
         if hangs.distributed or self._was_distributed:
             timeout_s = settings.hang_timeout_s or settings.hang_report_s
-            if not hangs.distributed:  # The script is starting, which shows no progress.
+            # A script that is starting shows no progress. After a restart, a node that is new may
+            # still be importing while the others, whose imports are preloaded, wait for it.
+            if not hangs.distributed or (context.generation > 0 and hangs.is_starting):
                 timeout_s = max(timeout_s, settings.join_timeout_s)
             workers = context.membership.workers.values()
             hangs.check(workers, timeout_s, kill=bool(settings.hang_timeout_s))
