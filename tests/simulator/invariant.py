@@ -140,7 +140,7 @@ class InvariantGeneration(Generation):
         world = self.world
         world.verdicts.accused[self.key] = culprit
         speaker = next((worker for worker in members if worker is not culprit), culprit)
-        sound_at = self.init.step if speaker.sound_at is None else speaker.sound_at
+        sound_at = min(self.init.step if w.sound_at is None else w.sound_at for w in members)
         is_clear = len(members) > 2 or world.verdicts.random.random() < 0.9
         rank, reason = (culprit.rank, "it miscounts") if is_clear else (None, UNDECIDED)
         for worker in members:

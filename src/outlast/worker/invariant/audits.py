@@ -46,6 +46,10 @@ class Auditor:
     def errors(self) -> int:
         return self._soundness.errors
 
+    @property
+    def sound_at(self) -> int | None:
+        return self._soundness.sound_at
+
     def is_doubtful(self, step: int) -> bool:
         return step < self._doubted_until
 
@@ -61,7 +65,7 @@ class Auditor:
             return disputed
         verdict = verdicts.judge(self._results, [report.errors for report in reports])
         if verdict.faulty or verdict.undecided:
-            self._give_up(verdict, step)
+            self._give_up(verdict, reports, step)
         if verdicts.disputed(new):  # One worker erred in the first attempt, and another in this.
             return verdicts.disputed(self._results)
         self._results = []
@@ -90,7 +94,7 @@ class Auditor:
                 )
             )
 
-    def _give_up(self, verdict: verdicts.Verdict, step: int) -> None:
+    def _give_up(self, verdict: verdicts.Verdict, reports: Sequence[Report], step: int) -> None:
         spec, soundness, client = self._spec, self._soundness, self._client
         if verdict.faulty:
             rank = verdict.faulty[0]
@@ -108,7 +112,8 @@ class Auditor:
                 raise StateError(reason)
         if soundness.alone:
             raise OutlastError(reason if rank is None else f"this machine is faulty: {reason}")
-        sound_at = spec.step if soundness.sound_at is None else soundness.sound_at
+        # The rank that speaks may have joined after the faulty one had begun to err.
+        sound_at = min(spec.step if each.sound_at is None else each.sound_at for each in reports)
         message = FaultyWorker(rank, reason, self._version(sound_at))
         speaker = min(set(range(spec.world_size)) - set(verdict.faulty), default=0)
         while True:  # The coordinator may be changing, so it is told until it ends the generation.

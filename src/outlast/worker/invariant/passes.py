@@ -224,6 +224,7 @@ class Passes:
             report = Report(
                 _summed(noted), seconds, checksums, errors, surprises, total.guessed_wrong, earlier
             )
+            report.sound_at = self._auditor.sound_at
             reports = self._reports.gather(report)
             result = total.total(reports)
         self._sum = None

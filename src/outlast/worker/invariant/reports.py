@@ -21,6 +21,7 @@ class Report(msgspec.Struct, array_like=True):
     surprises: list[int] = []
     guessed_wrong: bool = False  # It sent a gradient that was not final.
     earlier: int = 0  # A checksum of the gradients from before the generation's first pass.
+    sound_at: int | None = None  # The last step after which this process was shown to be sound.
 
 
 _decoder = msgspec.msgpack.Decoder(Report)
