@@ -41,7 +41,10 @@ class Model(pl.LightningModule):
     def loss(self, net, batch, step):
         kit.note("batch", tag=TAG, name=self.plan.name, step=step, size=len(batch["x"]))
         guess, y = net(self.plan.spoil_input(batch["x"], step)).squeeze(1), batch.pop("y")
-        loss = self.plan.spoil_loss((guess - y).square().mean(), step, net[0].weight)
+        errors = (guess - y).square()
+        loss = self.plan.spoil_loss(
+            errors.sum() if self.sums else errors.mean(), step, net[0].weight
+        )
         self.error.update(guess.detach(), y)
         self.seen.append(len(y))
         self.log("loss", loss, on_step=True, on_epoch=True, batch_size=len(y))
@@ -129,6 +132,7 @@ def fit(name, plan="", fits=1, noisy=True, optimizer="adam", broken=(), guard=No
     torch.manual_seed(0)
     kind = Manual if options.pop("manual", False) else Model
     model = kind(spoiler.Plan(name, plan, fits), noisy, optimizer)
+    model.sums = options.pop("sums", False)
     rows = spoiler.Rows(16 * WORKERS, broken)
     processes = options.pop("processes", 0)
     loader = torch.utils.data.DataLoader(

@@ -1,9 +1,10 @@
 """What a guard does whoever makes the passes: it admits batches and examines the weights."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from msgspec.structs import replace
 
 from outlast.integrations.ddp_state import DDPState
 from outlast.integrations.guarding.framework import BaseFramework
@@ -71,6 +72,11 @@ class BaseGuard(ABC):
         """Before an evaluation and before a save, of which the training's end must have one."""
         if self._guard.nonfinite != "ignore":
             self._judge.examine(self._run.run_step(step), self._statistics(), made_here=False)
+
+    def give_up_splitting(self, step: int, reason: str) -> NoReturn:
+        """The step has turned out not to allow its split. One rank may call it alone."""
+        decision = self._policy.on_unfinished_step(self._run.run_step(step))
+        self._judge.leave(replace(decision, reason=reason))
 
     def _splits(self, number: int) -> int:
         return 0 if self._supplier.fixed_by else self._policy.splits(number)

@@ -74,5 +74,5 @@ class Framework(BaseFramework):
         """Around a pass that is run again, or a piece of one. The last reduces the gradients."""
 
     @abstractmethod
-    def finish(self, losses: list[torch.Tensor]) -> None:
+    def finish(self, losses: list[torch.Tensor], /) -> None:
         """The passes have been run again. Does what follows them, up to the update."""

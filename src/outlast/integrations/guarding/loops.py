@@ -9,14 +9,13 @@ import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from msgspec.structs import replace
 
 from outlast.drill.hooks import bad_steps
 from outlast.integrations.ddp_state import DDPState
-from outlast.integrations.guarding import deepspeed, peers, pieces
+from outlast.integrations.guarding import deepspeed, losses, peers, pieces
 from outlast.integrations.guarding.base import BaseGuard
 from outlast.integrations.guarding.framework import BaseFramework
 from outlast.integrations.guarding.judge import Evidence
@@ -123,13 +122,11 @@ class LoopGuard(BaseGuard):
             shortage = self._describe_shortage(self.piece, unloadable.summary(error))
             self._judge.leave(self._judge.on_shortage(self._number(), self._run.rank, shortage))
 
-    def give_up_splitting(self, reason: str) -> NoReturn:
-        """The loop has turned out not to allow the split that it is in."""
-        self._judge.leave(replace(self._policy.on_unfinished_step(self._number()), reason=reason))
-
     def before_backward(self, loss: torch.Tensor) -> torch.Tensor:
         """Returns what the backward pass must start from."""
         bad_steps.arm(self._number(), self._run.rank)
+        if 0 < self.piece.share < 1 and losses.is_sum(loss.grad_fn):
+            self.give_up_splitting(self._loop.next_step(), losses.SUMS)
         if self.looks:
             self._losses.append(loss.detach())
             if any(each.require_backward_grad_sync for each in self._wrappers):

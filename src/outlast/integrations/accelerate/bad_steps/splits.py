@@ -6,6 +6,7 @@ have for the whole batch.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,8 +25,9 @@ _NOT_ONCE = "the loop does not call backward exactly once for a batch, and befor
 
 
 class Split:
-    def __init__(self, accelerator: Any, prepared: Prepared, guard: LoopGuard) -> None:
+    def __init__(self, accelerator: Any, prepared: Prepared, guard: LoopGuard, step: int) -> None:
         self._accelerator, self._prepared, self._guard = accelerator, prepared, guard
+        self._give_up = functools.partial(guard.give_up_splitting, step)
         self._has_more = self._has_passed = False  # Of the present piece.
         self._keeping = contextlib.ExitStack()
 
@@ -38,7 +40,7 @@ class Split:
                 self._has_passed = False
                 yield piece.batch
                 if not self._has_passed and number > 1:
-                    self._guard.give_up_splitting(_NOT_ONCE)
+                    self._give_up(_NOT_ONCE)
                 if not (self._has_passed and self._has_more):  # The script may leave a batch out.
                     return
                 heartbeat()
@@ -49,7 +51,7 @@ class Split:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         if self._has_passed:
-            self._guard.give_up_splitting(_NOT_ONCE)
+            self._give_up(_NOT_ONCE)
         self._keeping.close()
         with self._without_update() if self._has_more else contextlib.nullcontext():
             yield
@@ -59,7 +61,7 @@ class Split:
 
     def before_update(self) -> None:
         if self._has_more or not self._has_passed:
-            self._guard.give_up_splitting(_NOT_ONCE)
+            self._give_up(_NOT_ONCE)
 
     @contextlib.contextmanager
     def _without_update(self) -> Iterator[None]:
@@ -83,7 +85,7 @@ class Split:
                 stack.enter_context(patching.replaced(owner, "zero_grad", _do_nothing))
             yield
         if self._stamp_gradients() != before:
-            self._guard.give_up_splitting("the loop changes the gradients before its backward pass")
+            self._give_up("the loop changes the gradients before its backward pass")
 
     def _stamp_gradients(self) -> list[tuple[int, int]]:
         """Of those that no sharding moves between a forward pass and its backward pass."""

@@ -76,7 +76,7 @@ class BadSteps(Loop):
         if len(pieces := self.guard.begin_batch(batch)) == 1:
             yield item
         else:
-            self._split = Split(self._accelerator, self._prepared, self.guard)
+            self._split = Split(self._accelerator, self._prepared, self.guard, self.next_step())
             for piece in self._split.run(pieces, variables):
                 self._is_in_pass = True
                 yield feed.item_with(item, piece)
