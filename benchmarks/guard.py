@@ -10,6 +10,8 @@ MODELS = {
     "the same with `spike`": (JOBS / "guarded.py", "transformer", "spike"),
     "1M parameters on 32 samples a rank": (JOBS / "guarded.py", "mlp"),
     "the Trainer on 256 tokens a rank": (JOBS / "guarded_trainer.py",),
+    "Lightning on the same": ("--attach", JOBS / "guarded_loops.py", "lightning"),
+    "a loop on an Accelerator on the same": ("--attach", JOBS / "guarded_loops.py", "accelerate"),
 }
 
 

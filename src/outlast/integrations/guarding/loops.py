@@ -258,8 +258,8 @@ class LoopGuard(BaseGuard):
         return False
 
     def _measure_own(self) -> None:
-        optimizers = self._loop.optimizers
-        self._own_norms.append(Norm(grad for each in optimizers for grad in _gradients(each)))
+        found = [grad for each in self._loop.optimizers for grad in _gradients(each)]
+        self._own_norms.append(self._judge.probe.measure(found))
 
     def _rewind_buffers(self) -> None:
         for model in self._models:
