@@ -79,7 +79,7 @@ class AutomaticSteps(BadSteps, Framework):
         self._loaded: Loaded | None = None
         self._pieces = Pieces(trainer)
         self._clip: Callable[[], None] | None = None  # While the step is judged after it.
-        self._norm: Norm | None = None  # From before that clipping.
+        self._read_norm: Callable[[], float] | None = None  # From before that clipping.
         self._is_open = self._is_last = self._is_judged = self._is_skipped = False
         self.guard = StepGuard(run, recovery, guard, self, parts.ddp, None)
         plugin = trainer.precision_plugin
@@ -95,7 +95,7 @@ class AutomaticSteps(BadSteps, Framework):
         return [grad for each in self._parameters() if (grad := each.grad) is not None]
 
     def gradient_norm(self) -> float:
-        norm = (self._norm or Norm(self.gradients())).read()
+        norm = (self._read_norm or Norm(self.gradients()).read)()
         if self._engine is not None:
             return norm / deepspeed.loss_scale(self._engine)
         return norm / float(self._scaler.get_scale()) if self._scaler else norm
@@ -129,7 +129,7 @@ class AutomaticSteps(BadSteps, Framework):
             for each in self._parameters():
                 each.grad = None
         torch_private.reset_scaler(self._scaler)
-        self._norm = None
+        self._read_norm = None
         self._pieces.forget()
         self._take_back_logs()
 
@@ -149,8 +149,18 @@ class AutomaticSteps(BadSteps, Framework):
                 self._pieces.has_more = False
 
     def finish(self, _: list[torch.Tensor]) -> None:
-        if self._clip is not None:
-            self._norm = Norm(self.gradients()) if self.guard.looks else None
+        if self._clip is None:
+            return
+        trainer, plugin = self._trainer, self._trainer.precision_plugin
+        is_stock = getattr(plugin.clip_grad_by_norm, "__qualname__", "").startswith("Precision.")
+        by_norm = (
+            trainer.gradient_clip_val or 0
+        ) > 0 and trainer.gradient_clip_algorithm != "value"
+        if is_stock and by_norm and not self.is_sharded:
+            with patching.replaced(plugin, "clip_grad_by_norm", self._clip_by_norm):
+                self._clip()
+        else:
+            self._read_norm = Norm(self.gradients()).read if self.guard.looks else None
             self._clip()
 
     def prepare(self, batch: Any) -> Any:
@@ -273,9 +283,14 @@ class AutomaticSteps(BadSteps, Framework):
         if self._is_skipped:
             raise _Skipped
 
+    def _clip_by_norm(self, optimizer: Any, limit: float) -> None:
+        """As Lightning's own, which drops the norm. Keeping it saves a pass over the gradients."""
+        weights = self._trainer.precision_plugin.main_params(optimizer)
+        self._read_norm = torch.nn.utils.clip_grad_norm_(weights, limit).item
+
     def _settle(self) -> None:
         is_good = self.guard.settle()
-        self._is_judged, self._clip, self._norm = True, None, None
+        self._is_judged, self._clip, self._read_norm = True, None, None
         if not is_good:
             self._skip()
 
