@@ -188,6 +188,11 @@ class AutomaticSteps(BadSteps, Framework):
         closure, engine = make(kwargs, optimizer, index), self._engine
         if self._is_open and closure._zero_grad_fn is not None and engine is None:
             self.guard.end_step(updated=False)  # An epoch was ended within it, so it is dropped.
+        if closure._backward_fn is None:
+            # Weight averaging ends with an epoch that has no gradients and counts as one step. A
+            # guard would keep all its batches.
+            self._is_open = self._is_last = self._is_skipped = False
+            return closure
         self._result = result = self._loop.output_result_cls(None)
         batch = _Batch(make_for, kwargs["batch"], self._loaded, result, closure._zero_grad_fn)
         self._is_open, self._is_judged, self._is_skipped = True, False, False
@@ -238,7 +243,7 @@ class AutomaticSteps(BadSteps, Framework):
             call(self.guard.before_backward(loss))
 
         closure._zero_grad_fn = functools.partial(self._zero_grad, batch)
-        closure._backward_fn = closure._backward_fn and backward
+        closure._backward_fn = backward
         with self._pieces.logging(piece, share):
             result = closure.closure()
         loss = torch.zeros(()) if result.loss is None else result.loss
