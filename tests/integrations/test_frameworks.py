@@ -1,5 +1,6 @@
 """Unchanged scripts of the frameworks under ``outlast run``, and what the callbacks import."""
 
+import os
 import sys
 
 import pytest
@@ -169,8 +170,10 @@ def test_resume_from_takes_a_framework_back_once_and_to_the_same_training(lab, f
 )
 def test_a_scripts_own_later_checkpoint_does_not_win_over_a_rewind(lab, framework, own):
     text = OPENING + UNCHANGED[framework].replace("assert preloaded", "")
+    text = text.replace("save_steps=2", "save_steps=2, save_total_limit=1")
     command, env = ["--attach", *TWO, lab.script(text)], QUIET | ON_CPU | {"TAG": "first"}
     lab.run(*command, env=env)
+    os.utime(lab.folder / "outfirst" / own, (2**32, 2**32))  # The Trainer takes it for the newest.
     run = lab.start("--resume-from", 0, *command, "--resume", f"outfirst/{own}", env=env)
     if framework == "trainer":
         run.exits()

@@ -87,6 +87,8 @@ class Checkpoints:
             if not in_output_dir:
                 stack.enter_context(patching.replaced(args, "save_total_limit", None))
                 stack.enter_context(patching.replaced(args, "push_to_hub", False))
+            elif (limit := args.save_total_limit or 0) > 0 and (later := self._count_later()):
+                stack.enter_context(patching.replaced(args, "save_total_limit", limit + later))
             yield
             if args.hub_strategy in ("checkpoint", "all_checkpoints"):
                 trainer._finish_current_push()  # It reads the folder, which is about to change.
@@ -98,6 +100,15 @@ class Checkpoints:
         trainer.state.best_model_checkpoint = best
         if any(self._run.gather(any(map(_may_read_files, private.listeners(trainer, "on_save"))))):
             self._run.wait_for_files()
+
+    def _count_later(self) -> int:
+        """The folders of later steps, which a rewind leaves in ``output_dir``.
+
+        Where files have no true times, the Trainer would keep those and delete the new one.
+        """
+        names = os.listdir(self.output_dir) if os.path.isdir(self.output_dir) else []
+        matches = (re.fullmatch(r"checkpoint-(\d+)", name) for name in names)
+        return sum(int(match[1]) > self._trainer.state.global_step for match in matches if match)
 
     def upload(self, metrics: dict[str, Any], *, in_output_dir: bool, may_be_best: bool) -> None:
         """Raises ``Stop`` if the job is stopping."""
