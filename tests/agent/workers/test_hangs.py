@@ -10,15 +10,14 @@ from support.frameworks import QUIET
 from support.runs import OUTLAST, SCRIPTS, wait_until
 
 FLOOR_S = 3
-HANGS = [
-    *("deadlock", "spin", "stop", "sleep_with_the_gil", "poll", "deadlock:inside"),
-    *("dead_dataset", "dead_loader"),
-]
+KINDS = "elastic", "trainer", "lightning"
+HANGS = ["deadlock", "spin", "stop", "sleep_with_the_gil", "poll", "deadlock:inside"]
 SLOW_WORK = [
     *("compute", "compute_in_a_child", "write_in_a_thread", "wait_for_a_server", "recompile"),
-    *("cold_storage", "throttled_storage", "evaluate_on_slow_data"),
     *("save_weights", "rest:barrier", "rest:after"),
 ]
+DEAD_DATA = ["dead_dataset", "dead_loader"]
+SLOW_DATA = ["cold_storage", "throttled_storage", "evaluate_on_slow_data"]
 
 
 def start(lab, kind, names, floor_s=FLOOR_S, slow_s=2 * FLOOR_S):
@@ -35,16 +34,15 @@ def long(*values):
     ("kind", "names"),
     [
         ("elastic", ["rest:barrier", "compute", "cold_storage", "dead_loader", "spin"]),
-        long("trainer", ["rest:barrier", "deadlock"]),
-        long("lightning", ["rest:barrier", "deadlock"]),
-        *(long(kind, SLOW_WORK + HANGS) for kind in ("elastic", "trainer", "lightning")),
+        *(long(kind, SLOW_WORK + HANGS) for kind in KINDS),
+        *(long(kind, SLOW_DATA + DEAD_DATA) for kind in KINDS),
     ],
 )
 def test_slow_work_is_left_alone_and_a_hang_after_it_is_still_killed(lab, kind, names):
     run = start(lab, kind, names).exits()
     assert [note["name"] for note in lab.notes("began")] == names
-    assert [note["name"] for note in lab.notes("ended")] == [n for n in names if n in SLOW_WORK]
-    hangs = [name for name in names if name in HANGS]
+    hangs = [name for name in names if name in HANGS + DEAD_DATA]
+    assert [note["name"] for note in lab.notes("ended")] == [n for n in names if n not in hangs]
     killed = lab.events("hung", killed=True)
     assert [event["rank"] for event in killed] == [int(":" not in name) for name in hangs], (
         run.output
