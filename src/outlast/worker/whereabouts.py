@@ -47,6 +47,8 @@ def _place(innermost: FrameType, between_steps: bool) -> Place:
     loading: Place | None = None
     while frame is not None:
         place = places.place_of(frame.f_code)
+        if place == "evaluation" and frame.f_code.co_filename.startswith(_OUTLAST):
+            place = None  # Such a function of Outlast's may run a step's closure.
         if place in DATA_PLACES:
             loading = loading or place
         elif place:
