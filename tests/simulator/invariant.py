@@ -64,7 +64,8 @@ class Verdicts:
                 rewind = self._unrecorded.get(leader)
                 accused = rewind and self.accused[_group_of(rewind.abandoned)]
                 ended = accused and accused.id == worker and accused.agent.id == action.node
-                self._act_on(rewind if ended and not leader.job.outcome.decided else None)
+                if ended and not (accused.agent.draining or leader.job.outcome.decided):
+                    self._act_on(rewind)  # Otherwise it would have left anyway.
 
     def store(self, leader, what):
         world, journal = self.world, self.world.journal

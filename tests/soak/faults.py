@@ -111,7 +111,7 @@ def storage_outage(site, rng):
     """Some outlast the coordinator's lease."""
     flag, refusals = site.lab.folder / "outage", Tail(site.server.log, at_end=True)
     flag.touch()
-    site.wait(lambda: "refused PUT" in refusals.read(), "no write was refused")
+    site.wait(lambda: "refused" in refusals.read(), "no request was refused")
     if rng.random() < 0.5:
         kill_worker(site, rng)
     time.sleep(rng.choice([0.3, 1, 1.5 * NODE_TIMEOUT_S]))

@@ -37,7 +37,8 @@ class Promises:
 
     def check_no_growth(self):
         """Compares the last quarter with the first half, when that agent has also been leader."""
-        quarter = max(len(self._usage) // 4, 1)
+        if (quarter := len(self._usage) // 4) < 3:  # The first checkpoint still imports modules.
+            return "too short to judge growth"
         early, late = self._usage[: 2 * quarter], self._usage[-quarter:]
         memory, descriptors = (
             (max(row[i] for row in early), min(row[i] for row in late)) for i in (0, 1)
