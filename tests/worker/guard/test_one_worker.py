@@ -368,6 +368,41 @@ def test_a_loop_that_takes_one_micro_batch_is_not_left_with_half_of_it(decided):
     assert [each.splits for each in decided] == [1, 0]
 
 
+@pytest.mark.parametrize("lasts", [False, True])
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [("ignores", "multiply the whole loss"), ("drops", "drops the"), ("zeroes", "drops the")],
+)
+def test_a_loop_that_would_get_another_gradient_from_a_split_is_not_split(habit, reason, lasts):
+    def train(faults):
+        torch.manual_seed(0)
+        model = nn.Linear(6, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @outlast.elastic
+        def loop(state):
+            for step in state.data:
+                optimizer.zero_grad()
+                for x, weight in step.batches():
+                    if state.step == 1 and len(x) == BATCH and faults:
+                        raise faults.pop()
+                    if habit != "ignores":
+                        optimizer.zero_grad(set_to_none=habit == "drops")
+                    (model(x).square().mean() * (1 if habit == "ignores" else weight)).backward()
+                optimizer.step()
+                state.commit()
+
+        loop(outlast.State(model=model, optimizer=optimizer, data=outlast.Data(X, BATCH, steps=3)))
+        assert not faults
+        return model.weight.tolist()
+
+    if lasts:
+        with pytest.raises(RuntimeError, match=reason):
+            train([torch.OutOfMemoryError()] * 9)
+    else:
+        assert train([torch.OutOfMemoryError()]) == train([])
+
+
 class Damaged:
     def __init__(self, missing=(), short=(), flaky=()):
         self.missing, self.short, self.flaky = missing, short, set(flaky)

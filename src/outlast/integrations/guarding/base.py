@@ -75,7 +75,7 @@ class BaseGuard(ABC):
 
     def give_up_splitting(self, step: int, reason: str) -> NoReturn:
         """The step has turned out not to allow its split. One rank may call it alone."""
-        decision = self._policy.on_unfinished_step(self._run.run_step(step))
+        decision = self._policy.on_unfit_loop(self._run.run_step(step))
         self._judge.leave(replace(decision, reason=reason))
 
     def _splits(self, number: int) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from outlast.worker.data import sampler
 from outlast.worker.data.sampler import Position, SamplingPlan, Share
@@ -14,6 +14,7 @@ from outlast.worker.steps import Steps
 
 T = TypeVar("T")
 Items = Generator[tuple[Share, T], None, None]
+Weighted = tuple[Any, float]
 _FIXED_BY = "Data(invariant=True)"
 
 
@@ -47,7 +48,7 @@ class GuardedFeed:
                     self._guard.batch = None
                     return
 
-    def watched(self, share: Share, batches: Generator[T, None, None]) -> Iterator[T]:
+    def watched(self, share: Share, batches: Generator[Weighted, None, None]) -> Iterator[Weighted]:
         """Lets the guard know which micro-batch the script is working on."""
         guard, last = self._guard, len(share.counts) - 1
         with contextlib.closing(batches), self.loading():
@@ -59,7 +60,7 @@ class GuardedFeed:
                     filler = memory.halved(self._plan.batch_size, guard.policy.splits(guard.step))
                     size = max(share.counts) or filler
                     guard.micro_batch = MicroBatch(size, share.indices, index >= last)
-                yield batch
+                yield from guard.hand_out(*batch, first=index == 0)
                 guard.micro_batch = None
 
     @contextlib.contextmanager

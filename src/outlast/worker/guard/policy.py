@@ -18,6 +18,7 @@ MAX_IN_A_ROW = 10
 MAX_REDOS = 3  # Of a step that is fine whenever it is redone, and then goes bad again.
 SPLIT_STEPS = 100  # Until the full micro-batch is tried again. It doubles each time that fails.
 _MAX_DOUBLINGS = 6
+_UNFINISHED = "the loop does not go through all micro-batches before it updates"
 LOST_PLACE = "the loop does not keep its place in the data"
 
 
@@ -143,9 +144,8 @@ class Policy:
         doublings = min(max(failures - (splits > 1), 0), _MAX_DOUBLINGS)
         return replace(decision, splits=splits, steps=SPLIT_STEPS * 2**doublings)
 
-    def on_unfinished_step(self, step: int) -> Decision:
-        """A step that was split is about to update, with some of its micro-batches left."""
-        reason = "the loop does not go through all micro-batches before it updates"
+    def on_unfit_loop(self, step: int, reason: str = _UNFINISHED) -> Decision:
+        """A step was split, and the loop would not get the right gradient from the pieces."""
         return Decision(step, "split", "memory", attempt=1, reason=reason)
 
     def on_unloadable(

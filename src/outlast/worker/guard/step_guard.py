@@ -9,7 +9,7 @@ what the others were waiting for.
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from msgspec.structs import replace
 
@@ -17,7 +17,8 @@ from outlast.errors import Regroup
 from outlast.protocol.decisions import Decision
 from outlast.protocol.messages import Decided, InitGroup
 from outlast.worker.elastic_client import ElasticClient
-from outlast.worker.guard import memory, places, skipping, unloadable, weights
+from outlast.worker.fields import kinds
+from outlast.worker.guard import accumulation, memory, places, skipping, unloadable, weights
 from outlast.worker.guard.evidence import Evidence
 from outlast.worker.guard.gradients import BadGradients, GradientCheck
 from outlast.worker.guard.options import Guard
@@ -120,9 +121,21 @@ class StepGuard:
             raise Regroup
         self._setup.places.look(self.step)
         if self._is_partway():
-            self._give_up(self.policy.on_unfinished_step(self.step))
+            self._give_up(self.policy.on_unfit_loop(self.step))
         if bad := self._gradients.judge():
             self._on_bad_gradients(bad)
+
+    def hand_out(self, batch: Any, weight: float, *, first: bool) -> Iterator[tuple[Any, float]]:
+        """Yields the micro-batch. At the start of a split, the loop is tried with it."""
+        begins = self.policy.splits(self.step) > self.policy.splits(self.step - 1)
+        # In a pipeline, the schedule makes the backward passes.
+        if not (first and begins and self._is_partway() and self._fields.partition.stages == 1):
+            yield batch, weight
+            return
+        values = self._fields.values.values()
+        parameters = (p for value in values for p in kinds.parameters(value, kinds.kind_of(value)))
+        if reason := (yield from accumulation.trial(batch, weight, parameters)):
+            self._give_up(self.policy.on_unfit_loop(self.step, reason))
 
     def begin_step(self) -> None:
         if self.skipping:

@@ -256,6 +256,20 @@ def clipping_announced(announce: Callable[[torch.Tensor], None]) -> Iterator[Non
         yield
 
 
+def backward_announced(announce: Callable[[Any, Any], None]) -> AbstractContextManager[None]:
+    """``announce`` gets the outputs of each backward pass and their gradients, before it runs."""
+
+    def wrap(real: Function) -> Function:
+        @functools.wraps(real)
+        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+            announce(tensors, grad_tensors)
+            return real(tensors, grad_tensors, *args, **kwargs)
+
+        return backward
+
+    return _wrapped(torch.autograd, "backward", wrap)
+
+
 def wrap_backward(wrap: Callable[[Function], Function]) -> None:
     """From now on, each backward pass goes through ``wrap(torch.autograd.backward)``."""
     torch.autograd.backward = wrap(torch.autograd.backward)
