@@ -85,7 +85,7 @@ def train(number, model, rows=20, stream=False, patience=None, **options):
     trainer.train(os.environ.get("RESUME"))
 
 
-multiprocessing.set_start_method("fork")  # Its loaders must not run this script again.
+multiprocessing.set_start_method("fork", force=True)  # Its loaders must not run this script again.
 set_seed(0)
 shared = Model()
 for place, text in enumerate(sys.argv[1:]):
