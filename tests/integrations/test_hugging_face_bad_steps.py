@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 
+from support.bad_steps import brief, decisions, launches
 from support.frameworks import QUIET, committed
 from support.needs import need
 from support.runs import SCRIPTS
@@ -30,18 +31,6 @@ def compare(lab, workers, *trainings, flags=()):
     launch(lab, workers, *command, flags=flags)
     planned = {fault.split(":")[0] for each in trainings for fault in each.get("plan", "").split()}
     assert {note["kind"] for note in lab.notes("spoiled")} == planned - {"passed", "overflow"}
-
-
-def decisions(lab):
-    return [event["decision"] for event in lab.events("step_decided")]
-
-
-def brief(lab):
-    return [(d["step"], d["action"], d["cause"], *d.get("ranks", ())) for d in decisions(lab)]
-
-
-def launches(lab):
-    return len({note["pid"] for note in lab.notes("batch", tag="", rank=0)})
 
 
 def assert_same_bits(lab, number, *, logs=True):
