@@ -8,8 +8,8 @@ import timeit
 
 from common import JOBS, OUTLAST, result_of, row
 
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Committed
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Committed
 from outlast.checkpoints.store import catalog_of
 from outlast.core.checkpointing import retention
 from outlast.protocol.entries import CatalogEntry

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from outlast.checkpoints import journal as journal_module
-from outlast.checkpoints.journal import Fenced, Journal, RunFolderGone
-from outlast.checkpoints.journal_records import Decided, Leader, Rewound
-from outlast.checkpoints.journal_state import JournalState
+from outlast.checkpoints.journal import log
+from outlast.checkpoints.journal.log import Fenced, Journal, RunFolderGone
+from outlast.checkpoints.journal.records import Decided, Leader, Rewound
+from outlast.checkpoints.journal.state import JournalState
 from outlast.protocol.decisions import Decision
 from outlast.protocol.entries import Rewind
 from outlast.storage.local import LocalStorage
@@ -22,7 +22,7 @@ RIVAL = Leader(run_id="run", node="rival", host="h", pid=2, machine="", job="", 
 
 @pytest.fixture(autouse=True)
 def _frequent_summaries(monkeypatch):
-    monkeypatch.setattr(journal_module, "SUMMARY_EVERY", 6)
+    monkeypatch.setattr(log, "SUMMARY_EVERY", 6)
 
 
 def reader(root):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Decided, Finished
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Decided, Finished
 from outlast.coordinator import interventions
 from outlast.core import skips
 from outlast.core.checkpointing import retention

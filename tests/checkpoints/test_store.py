@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.checkpoints import checksummed, shards
-from outlast.checkpoints.journal import Fenced, Journal, JournalRecord, RunFolderGone
-from outlast.checkpoints.journal_records import Resigned
+from outlast.checkpoints.journal.log import Fenced, Journal, JournalRecord, RunFolderGone
+from outlast.checkpoints.journal.records import Resigned
 from outlast.checkpoints.tiles import Tiles
 from outlast.errors import CheckpointError, UsageError
 from outlast.protocol.entries import CatalogEntry

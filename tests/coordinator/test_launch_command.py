@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from outlast import train
-from outlast.checkpoints.journal_records import Committed, Finished, Resigned
+from outlast.checkpoints.journal.records import Committed, Finished, Resigned
 from outlast.coordinator.election.takeover import Election
 from outlast.platforms.launch_builder import build_launch
 from outlast.protocol.entries import CatalogEntry

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Quarantined
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Quarantined
 from outlast.protocol.health import QuarantineEntry
 from outlast.storage.local import LocalStorage
 from support.environments.bucket import Bucket

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Quarantined
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Quarantined
 from outlast.protocol.health import QuarantineEntry
 from outlast.storage.local import LocalStorage
 from support.environments.slurm import Slurm

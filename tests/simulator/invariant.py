@@ -8,7 +8,7 @@ import random
 
 from msgspec.structs import replace
 
-from outlast.checkpoints.journal_records import Decided, Rewound
+from outlast.checkpoints.journal.records import Decided, Rewound
 from outlast.core import actions as a
 from outlast.protocol import agent_messages as am
 from outlast.protocol import messages as m

@@ -5,8 +5,8 @@ import heapq
 import itertools
 import random
 
-from outlast.checkpoints.journal_records import Committed, Deleted
-from outlast.checkpoints.journal_state import JournalState
+from outlast.checkpoints.journal.records import Committed, Deleted
+from outlast.checkpoints.journal.state import JournalState
 from outlast.protocol.agent_messages import MemoryLow
 from outlast.protocol.messages import FromMemory
 from outlast.protocol.values import Cadence, ExitCode, Settings

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.coordinator.health_records import ask_readmission
 from outlast.storage.factory import open_storage
 from soak.kinds import SOAKED

@@ -1,8 +1,8 @@
 """A run folder with tiny checkpoints, made with no process. Each is filled with one byte."""
 
 from outlast.checkpoints import shards
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Leader
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Leader
 from outlast.checkpoints.lookup import read_latest
 from outlast.checkpoints.manifest import write_shard
 from outlast.checkpoints.store import CheckpointStore

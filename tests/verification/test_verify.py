@@ -14,8 +14,8 @@ import xxhash
 
 import outlast
 from outlast.checkpoints import checksummed, shards
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Committed
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Committed
 from outlast.checkpoints.manifest import Manifest, write_shard
 from outlast.cli.main import main
 from outlast.protocol.values import FileSum

@@ -11,8 +11,8 @@ by the next leader, with the other two functions here.
 from collections.abc import Callable, Container
 
 from outlast.checkpoints import layout
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Deleted
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Deleted
 from outlast.checkpoints.layout import ASIDE, STAGING
 from outlast.checkpoints.manifest import MANIFEST, holds_attempt
 

@@ -2,7 +2,7 @@
 
 import re
 
-from outlast.checkpoints.journal import JOURNAL
+from outlast.checkpoints.journal.log import JOURNAL
 from outlast.protocol.entries import LAST_SNAPSHOT
 from outlast.protocol.records import EVENTS
 from outlast.storage.base import Storage

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.checkpoints.layout import CHECKPOINTS
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
 from outlast.checkpoints.store import catalog_of

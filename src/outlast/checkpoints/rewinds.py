@@ -11,8 +11,8 @@ import re
 import msgspec
 
 from outlast.checkpoints import folders, lookup
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Rewound
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Rewound
 from outlast.checkpoints.manifest import MANIFEST, CheckpointReader, read_manifest
 from outlast.checkpoints.store import CheckpointStore
 from outlast.errors import CheckpointError, UsageError

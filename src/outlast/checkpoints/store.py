@@ -11,8 +11,8 @@ import re
 from collections.abc import Container
 
 from outlast.checkpoints import deletion, folders, layout
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Amended, Committed, Deleted, Reserved
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Amended, Committed, Deleted, Reserved
 from outlast.checkpoints.layout import ASIDE, CHECKPOINTS, STAGING
 from outlast.checkpoints.manifest import MANIFEST, holds_attempt, write_manifest
 from outlast.checkpoints.unlisted import UnlistedCheckpoints, find_unlisted, require_own_checkpoints

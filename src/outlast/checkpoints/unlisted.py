@@ -8,7 +8,7 @@ import contextlib
 import os
 from dataclasses import dataclass, field
 
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.checkpoints.layout import (
     CHECKPOINTS,
     checkpoint_folders,

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
 
     from outlast.agent.logs import console
     from outlast.checkpoints import export
-    from outlast.checkpoints.journal import JOURNAL
+    from outlast.checkpoints.journal.log import JOURNAL
     from outlast.checkpoints.lookup import read_latest
     from outlast.checkpoints.manifest import MANIFEST, CheckpointReader
     from outlast.verification import weights

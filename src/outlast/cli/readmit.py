@@ -1,7 +1,7 @@
 """``outlast readmit``."""
 
 from outlast.agent.logs import console
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.cli.parsing import Parser
 from outlast.coordinator import health_records
 from outlast.errors import CheckpointError, UsageError, describe

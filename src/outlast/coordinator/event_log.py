@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.protocol.records import EVENTS, EVENTS_VERSION, Record
 from outlast.system.executor import SerialExecutor
 

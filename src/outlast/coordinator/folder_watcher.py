@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from outlast.checkpoints.journal import Journal, RunFolderGone
+from outlast.checkpoints.journal.log import Journal, RunFolderGone
 from outlast.coordinator.mailbox import poll_interval_s
 from outlast.system.executor import SerialExecutor
 

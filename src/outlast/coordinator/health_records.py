@@ -7,8 +7,8 @@ The file names one entry of the quarantine, so it cannot end a later quarantine 
 
 import time
 
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Quarantined, Readmitted, Struck
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Quarantined, Readmitted, Struck
 from outlast.coordinator.mailbox import REQUESTS, withdraw
 from outlast.core.health.strikes import Dated
 from outlast.protocol.health import HealthChange, QuarantineEntry, Strike

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable
 
 from outlast.checkpoints import rewinds
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Decided, Withdrawn
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Decided, Withdrawn
 from outlast.checkpoints.store import CheckpointStore
 from outlast.core import skips
 from outlast.core.checkpointing.catalog import Catalog

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import msgspec
 import xxhash
 
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import LaunchCommand
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import LaunchCommand
 
 _HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)(_|$)")

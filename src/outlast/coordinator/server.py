@@ -9,8 +9,8 @@ from typing import assert_never
 
 import msgspec
 
-from outlast.checkpoints.journal import Fenced, RunFolderGone
-from outlast.checkpoints.journal_records import Decided, Finished, Learned, Resigned, Rewound
+from outlast.checkpoints.journal.log import Fenced, RunFolderGone
+from outlast.checkpoints.journal.records import Decided, Finished, Learned, Resigned, Rewound
 from outlast.checkpoints.store import CheckpointStore
 from outlast.coordinator import disk_watcher, folder_watcher, health_records, interventions
 from outlast.coordinator.acceptor import Acceptor

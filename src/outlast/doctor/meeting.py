@@ -16,7 +16,7 @@ import msgspec
 
 from outlast.agent.endpoint import open_endpoint
 from outlast.agent.launch import Launch
-from outlast.checkpoints.journal_records import Leader
+from outlast.checkpoints.journal.records import Leader
 from outlast.coordinator.acceptor import HANDSHAKE_TIMEOUT_S
 from outlast.coordinator.election.etcd_lease import EtcdLease
 from outlast.doctor.messages import Answer, Request, Verdict

@@ -4,7 +4,7 @@ import secrets
 import time
 
 from outlast.checkpoints import checksummed
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.coordinator import mailbox
 from outlast.core.telemetry.stacks import PATIENCE_S
 from outlast.errors import OutlastError, describe

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from outlast.checkpoints.journal_records import Resigned
+from outlast.checkpoints.journal.records import Resigned
 from outlast.coordinator import mailbox
 from outlast.coordinator.election.liveness import Liveness, RunObserver
 from outlast.errors import UsageError, describe

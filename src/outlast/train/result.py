@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.checkpoints.store import catalog_of
 from outlast.core.checkpointing.catalog import contenders, has_metric
 from outlast.errors import CheckpointError, OutlastError, Unreadable, UsageError

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from outlast.checkpoints.journal import JOURNAL, Journal
+from outlast.checkpoints.journal.log import JOURNAL, Journal
 from outlast.checkpoints.layout import CHECKPOINTS
 from outlast.checkpoints.store import catalog_of
 from outlast.checkpoints.unlisted import find_unlisted

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outlast.checkpoints.journal_records import Leader, Resigned
+from outlast.checkpoints.journal.records import Leader, Resigned
 from outlast.coordinator.election.lease import Lease, LeaseState, machine_id
 from outlast.storage.factory import open_storage
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from outlast.checkpoints import folders
-from outlast.checkpoints.journal import Journal
-from outlast.checkpoints.journal_records import Resigned
+from outlast.checkpoints.journal.log import Journal
+from outlast.checkpoints.journal.records import Resigned
 from outlast.checkpoints.manifest import CheckpointReader
 from outlast.coordinator.election.config import RendezvousConfig
 from outlast.coordinator.election.takeover import Election

@@ -5,7 +5,7 @@ import os
 import tempfile
 from dataclasses import dataclass, field
 
-from outlast.checkpoints.journal_records import LaunchCommand
+from outlast.checkpoints.journal.records import LaunchCommand
 from outlast.coordinator.time_limit import Scheduler
 from outlast.net.endpoints import Endpoint
 from outlast.storage.drafts import draft_name

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from outlast.checkpoints.journal_records import Leader
+from outlast.checkpoints.journal.records import Leader
 from outlast.errors import UsageError
 from outlast.net.endpoints import Endpoint
 

@@ -11,8 +11,8 @@ import os
 import time
 from enum import Enum, auto
 
-from outlast.checkpoints.journal import Fenced, Journal
-from outlast.checkpoints.journal_records import Leader, Resigned
+from outlast.checkpoints.journal.log import Fenced, Journal
+from outlast.checkpoints.journal.records import Leader, Resigned
 from outlast.storage.base import Storage
 
 LEASES = "leases"

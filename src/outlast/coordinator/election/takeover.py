@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import msgspec
 
 from outlast.checkpoints import rewinds
-from outlast.checkpoints.journal import Fenced, Journal, RunFolderGone
-from outlast.checkpoints.journal_records import LaunchCommand, Leader, Resigned
+from outlast.checkpoints.journal.log import Fenced, Journal, RunFolderGone
+from outlast.checkpoints.journal.records import LaunchCommand, Leader, Resigned
 from outlast.checkpoints.unlisted import require_own_checkpoints
 from outlast.coordinator import launch_command
 from outlast.coordinator.election.config import RendezvousConfig, default_root

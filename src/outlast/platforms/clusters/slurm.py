@@ -14,7 +14,7 @@ import psutil
 
 from outlast.agent.launch import Launch
 from outlast.agent.logs import logger
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.coordinator.election.config import DEFAULT_ROOT, may_use_default_root
 from outlast.errors import CheckpointError, UsageError
 from outlast.platforms import flags

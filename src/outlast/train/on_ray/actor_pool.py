@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from outlast.checkpoints.journal import Journal
+from outlast.checkpoints.journal.log import Journal
 from outlast.coordinator.health_records import asked_readmissions
 from outlast.errors import OutlastError
 from outlast.storage.factory import open_storage

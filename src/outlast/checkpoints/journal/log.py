@@ -14,8 +14,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from outlast.checkpoints import checksummed
-from outlast.checkpoints.journal_records import Change, Leader, Record
-from outlast.checkpoints.journal_state import JournalState
+from outlast.checkpoints.journal.records import Change, Leader, Record
+from outlast.checkpoints.journal.state import JournalState
 from outlast.errors import CheckpointError, OutlastError
 from outlast.protocol.entries import CatalogEntry
 from outlast.storage.base import Storage

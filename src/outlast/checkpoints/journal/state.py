@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from outlast.checkpoints.journal_records import (
+from outlast.checkpoints.journal.records import (
     Amended,
     Change,
     Committed,

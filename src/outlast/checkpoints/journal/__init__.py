@@ -1,0 +1,1 @@
+"""A run's journal: its records, the state that they come to, and the log that stores them."""
