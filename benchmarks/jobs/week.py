@@ -11,7 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from outlast.checkpoints import checksummed, journal
+from outlast.checkpoints import checksummed
+from outlast.checkpoints.journal import records as journal
+from outlast.checkpoints.journal.log import JOURNAL
 from outlast.core.telemetry.metrics import interval_s
 from outlast.protocol import records as r
 from outlast.protocol.entries import CatalogEntry, checkpoint_name
@@ -117,12 +119,10 @@ class Week:
         self.sample("training")
 
     def write(self):
-        (self.folder / journal.JOURNAL).mkdir(parents=True)
+        (self.folder / JOURNAL).mkdir(parents=True)
         (self.folder / "events.jsonl").write_bytes(b"".join(self.lines))
         for slot, record in enumerate(self.records, 1):
-            (self.folder / journal.JOURNAL / f"{slot:010}.json").write_bytes(
-                checksummed.encode(record)
-            )
+            (self.folder / JOURNAL / f"{slot:010}.json").write_bytes(checksummed.encode(record))
 
 
 if __name__ == "__main__":
