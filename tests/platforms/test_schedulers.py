@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -302,6 +303,14 @@ def test_a_busy_controller_is_asked_again(lab, in_job):
     assert "requeued Slurm job 41: it was preempted" in job.exits(75).said
     assert not (lab.folder / "outage").exists()
     assert calls(lab).count("requeue 41") == 1
+
+
+def test_the_signal_that_a_requeue_sends_does_not_end_scontrol(lab, monkeypatch):
+    text = f"#!{sys.executable}\nimport os\nos.kill(os.getpid(), 15)\nprint('NodeAddr=192.0.2.1')"
+    lab.script(text, "bin/scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{lab.folder}/bin")
+    assert scontrol.node_address("node") == "192.0.2.1"
+    assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
 def test_with_no_scontrol_it_saves_in_time_and_says_how_to_requeue(lab):

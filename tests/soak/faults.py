@@ -9,6 +9,9 @@ import psutil
 
 from outlast.core.failures.policy import FRUITLESS_RESTARTS
 from outlast.core.health.strikes import STRIKES
+from outlast.history.events import EventReader
+from outlast.protocol.records import GroupFormed
+from outlast.storage.local import LocalStorage
 from soak.site import NODE_TIMEOUT_S, NODES, Tail
 from support.runs import is_alive, wait_until
 
@@ -185,7 +188,7 @@ def damage_checkpoint(site, rng):
 
     site.wait(two_are_good, "two checkpoints in a row that are not damaged")
     site.wait(freeze_between_saves, "a moment between two saves")
-    from_memory, has_said = len(site.lab.events("group_formed", source="memory")), site.listen()
+    from_memory, has_said = restores_from_memory(site), site.listen()
     newest = list(site.journal.entries.values())[-1]
     flip_a_bit(site, rng, newest)
     site.struck.update(NODES)
@@ -199,10 +202,16 @@ def damage_checkpoint(site, rng):
     site.start(RESTARTED)
 
     def passed_over():
-        unread = len(site.lab.events("group_formed", source="memory")) > from_memory
+        unread = restores_from_memory(site) > from_memory
         return unread or has_said(f"not using checkpoint {newest.name}")
 
     site.wait(passed_over, "the damage was not found")
+
+
+def restores_from_memory(site):
+    """A full disk may have cut a line of the events short, which Outlast's own reader skips."""
+    events = EventReader(LocalStorage(str(site.lab.run_dir))).read()
+    return sum(isinstance(each, GroupFormed) and each.source == "memory" for _, each in events)
 
 
 def flip_a_bit(site, rng, entry):

@@ -411,7 +411,7 @@ class Coordinator:
         one_console = self._settings.max_workers is not None
         if len(self._links) <= _NARRATE_TO_NODES and not one_console:
             for node, link in self._links.items():
-                if node != self._node:
+                if node != self._node and node not in self._dismissed:
                     link.send(Say(text))
 
 

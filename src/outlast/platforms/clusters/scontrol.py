@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import time
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from outlast.platforms.clusters import hostlist
 LONGEST_MARGIN_S = 300.0
 _CALL_TIMEOUT_S = 30.0
 _RUNNING = ("RUNNING", "SIGNALING", "RESIZING", "SUSPENDED", "STOPPED")
+_JOB_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT
 _RETRY_DELAYS_S = (0.5, 1, 2, 4, 8)
 
 
@@ -209,8 +211,9 @@ def node_address(node: str) -> str | None:
 
 
 def _scontrol(*arguments: str) -> str:
-    """Slurm's signals to the job also reach this child, so a failure may be worth a retry."""
+    """Slurm's signals to the job would also end this child, so it inherits them as blocked."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("SCONTROL_")}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:
         done = subprocess.run(
             ["scontrol", *arguments],
@@ -225,6 +228,8 @@ def _scontrol(*arguments: str) -> str:
         raise ScontrolError(f"scontrol gave no answer in {_CALL_TIMEOUT_S:g} s") from None
     except OSError as error:
         raise ScontrolError(f"cannot run scontrol: {error.strerror}", final=True) from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if done.returncode:
         output = (done.stderr or done.stdout).strip()[-200:] or f"status {done.returncode}"
         raise ScontrolError(f"scontrol {arguments[0]}: {output}")
